@@ -1,0 +1,56 @@
+//! How cargo is run for the BPF target, shared by `cargo xtask` and the build script that embeds the object.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+/// The root of the checkout.
+pub fn workspace() -> &'static Path {
+    let here = Path::new(env!("CARGO_MANIFEST_DIR"));
+    here.ancestors().nth(2).unwrap_or(here)
+}
+
+/// Where `cargo xtask setup` puts the tools that it builds or downloads.
+pub fn tools() -> PathBuf {
+    workspace().join("target/tools")
+}
+
+/// The linker, built against the LLVM inside this toolchain.
+pub fn linker() -> PathBuf {
+    tools().join("bin/bpf-linker")
+}
+
+/// The prefix that holds the source of `core` where rustup could not supply it.
+pub fn rust_src_prefix() -> PathBuf {
+    tools().join("rust-src")
+}
+
+/// The object that `cargo("build")` produces.
+pub fn object() -> PathBuf {
+    target_dir().join("bpfel-unknown-none/release/eniac-ebpf")
+}
+
+fn target_dir() -> PathBuf {
+    workspace().join("target/ebpf")
+}
+
+/// A cargo `subcommand` for the `ebpf` crate. The target and flags are in `ebpf/.cargo/config.toml`.
+pub fn cargo(subcommand: &str) -> Command {
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    cargo
+        .current_dir(workspace().join("ebpf"))
+        .args([subcommand, "--release", "--locked"])
+        .env("CARGO_TARGET_DIR", target_dir())
+        .env("CARGO_TARGET_BPFEL_UNKNOWN_NONE_LINKER", linker())
+        // `core` has no prebuilt copy for BPF, and building it is still unstable.
+        .env("RUSTC_BOOTSTRAP", "1");
+    // An outer cargo sets these for the host's build.
+    for name in ["RUSTFLAGS", "CARGO_ENCODED_RUSTFLAGS", "RUSTC_WORKSPACE_WRAPPER", "CARGO_INCREMENTAL"] {
+        cargo.env_remove(name);
+    }
+    let library = rust_src_prefix().join("lib/rustlib/src/rust/library");
+    if library.is_dir() {
+        cargo.env("__CARGO_TESTS_ONLY_SRC_ROOT", library);
+    }
+    cargo
+}
