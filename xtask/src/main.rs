@@ -1,22 +1,88 @@
 //! `cargo xtask`: sets up, builds, lints, tests and demonstrates eniac.
 
+mod cargo;
+mod demo;
 mod instance_types;
+mod interrupt;
+mod lint;
+mod process;
+mod root;
+mod setup;
+mod test;
+mod vm;
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::process::ExitCode;
 
+use anyhow::Result;
 use clap::Parser;
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about)]
 enum Task {
+    /// Install the packages and tools that are missing
+    Setup,
+    /// Build eniac, eniac-cni and eniac-sim into target/release
+    Build,
+    /// Check formatting and run clippy, on the eBPF programs too
+    Lint,
+    /// Run the tests; all but the unit tests need root or sudo
+    Test {
+        /// The suite to run [default: all three]
+        suite: Option<test::Suite>,
+        /// Name filters and options for the test executables
+        #[arg(last = true, value_name = "FILTER")]
+        filters: Vec<String>,
+    },
+    /// Start pods on a simulated p5.48xlarge and show what the network sees
+    Demo,
+    /// Run a command as root on Linux 6.1 in QEMU, with this machine's files
+    Vm {
+        #[arg(last = true, required = true)]
+        command: Vec<String>,
+    },
     /// Regenerate the agent's table of instance types
     InstanceTypes {
         /// The output of `aws ec2 describe-instance-types --output json`
         file: PathBuf,
     },
+
+    // xtask runs these itself: as root, or inside a lab.
+    #[command(hide = true)]
+    Boot(vm::Job),
+    #[command(hide = true)]
+    Tour { sim: PathBuf },
+    #[command(hide = true)]
+    Reflect { address: SocketAddr, connections: usize },
+    #[command(hide = true)]
+    Ask { address: SocketAddr },
 }
 
-fn main() -> anyhow::Result<()> {
-    let Task::InstanceTypes { file } = Task::parse();
-    instance_types::generate(&file)
+fn run(task: Task) -> Result<()> {
+    match task {
+        Task::Setup => setup::all(),
+        Task::Build => setup::all().and_then(|()| cargo::build()).map(drop),
+        Task::Lint => lint::run(),
+        Task::Test { suite, filters } => test::run(suite, &filters),
+        Task::Demo => demo::run(),
+        Task::Vm { command } => vm::run(command),
+        Task::InstanceTypes { file } => instance_types::generate(&file),
+        Task::Boot(job) => vm::boot(&job),
+        Task::Tour { sim } => demo::tour(&sim),
+        Task::Reflect { address, connections } => demo::probe::reflect(address, connections),
+        Task::Ask { address } => demo::probe::ask(address),
+    }
+}
+
+fn main() -> ExitCode {
+    let Err(error) = run(Task::parse()) else { return ExitCode::SUCCESS };
+    if interrupt::check().is_err() {
+        eprintln!("interrupted");
+        return ExitCode::from(130);
+    }
+    if !error.is::<root::Reported>() {
+        eprintln!("error: {error:#}");
+    }
+    ExitCode::FAILURE
 }

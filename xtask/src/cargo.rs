@@ -1,0 +1,98 @@
+//! Runs cargo for the host, always in the same way, so that the AWS SDK is compiled only once.
+
+use std::env;
+use std::io::{BufRead, BufReader};
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+
+use crate::process::{Run, step};
+
+/// An executable that cargo built, or found to be fresh.
+pub struct Executable {
+    pub path: PathBuf,
+    /// The folder of its package.
+    pub package: PathBuf,
+    pub kind: Kind,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Program,
+    UnitTests,
+    IntegrationTests,
+}
+
+/// Plain cargo, in the root of the checkout.
+pub fn bare() -> Command {
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    cargo.current_dir(bpf_toolchain::workspace());
+    // `cargo run` set these for xtask. Build scripts that watch them, as ring's does, would run
+    // again, and all that depends on them be rebuilt, after each use of cargo from a shell.
+    for (name, _) in env::vars_os() {
+        if name.to_str().is_some_and(|n| n.starts_with("CARGO_PKG_") || n.starts_with("CARGO_MANIFEST_")) {
+            cargo.env_remove(name);
+        }
+    }
+    cargo
+}
+
+/// `subcommand` for the whole workspace: selecting packages would change their dependencies' features.
+pub fn workspace(subcommand: &str) -> Command {
+    let mut cargo = bare();
+    cargo.args([subcommand, "--release", "--workspace", "--locked"]);
+    cargo
+}
+
+/// Builds the programs, and returns the folder that holds them.
+pub fn build() -> Result<PathBuf> {
+    step("Building");
+    // Asking for examples brings in the features of dev-dependencies, as `cargo test` does.
+    let built = executables(workspace("build").args(["--bins", "--examples"]))?;
+    let eniac = built.iter().find(|program| program.path.ends_with("eniac"));
+    Ok(eniac.and_then(|eniac| eniac.path.parent()).context("cargo built no program named eniac")?.into())
+}
+
+pub fn build_tests() -> Result<Vec<Executable>> {
+    step("Building the tests");
+    executables(workspace("test").arg("--no-run"))
+}
+
+fn executables(cargo: &mut Command) -> Result<Vec<Executable>> {
+    let mut cargo =
+        cargo.arg("--message-format=json-render-diagnostics").stdout(Stdio::piped()).background()?;
+    let messages = BufReader::new(cargo.0.stdout.take().context("cargo has no output")?);
+    let mut built: Vec<_> = messages.lines().map_while(Result::ok).filter_map(|line| parse(&line)).collect();
+    ensure!(cargo.0.wait()?.success(), "the build failed");
+    built.sort_by(|a, b| a.path.cmp(&b.path));
+    Ok(built)
+}
+
+/// Reads one of cargo's messages, most of which are about something other than an executable.
+fn parse(message: &str) -> Option<Executable> {
+    #[derive(Deserialize)]
+    struct Artifact {
+        executable: PathBuf,
+        manifest_path: PathBuf,
+        profile: Profile,
+        target: Target,
+    }
+    #[derive(Deserialize)]
+    struct Profile {
+        test: bool,
+    }
+    #[derive(Deserialize)]
+    struct Target {
+        kind: Vec<String>,
+    }
+
+    let artifact: Artifact = serde_json::from_str(message).ok()?;
+    let kind = match (artifact.profile.test, artifact.target.kind == ["test"]) {
+        (_, true) => Kind::IntegrationTests,
+        (true, false) => Kind::UnitTests,
+        (false, false) => Kind::Program,
+    };
+    Some(Executable { path: artifact.executable, package: artifact.manifest_path.parent()?.into(), kind })
+}

@@ -1,0 +1,87 @@
+//! Running other programs, with errors that name them.
+
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::path::PathBuf;
+use std::process::{Child, Command, ExitStatus, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+/// Announces a step that may take a while.
+pub fn step(what: impl AsRef<str>) {
+    eprintln!("==> {}", what.as_ref());
+}
+
+/// The caller's PATH and the folders that Debian gives to root alone, where `nft` and `bpftool` are.
+pub fn path() -> OsString {
+    let mut path = env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
+    path.push(":/usr/local/sbin:/usr/sbin:/sbin");
+    path
+}
+
+/// Looks a program up in [`path`]. An absolute name is only checked for existence.
+pub fn find(program: &str) -> Option<PathBuf> {
+    env::split_paths(&path()).map(|folder| folder.join(program)).find(|file| file.is_file())
+}
+
+pub fn command(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
+    command.env("PATH", path());
+    command
+}
+
+pub trait Run {
+    /// Runs to the end, and fails if the program does.
+    fn run(&mut self) -> Result<()>;
+    /// The same, but returns the standard output.
+    fn read(&mut self) -> Result<String>;
+    /// Whether the program starts and succeeds. Its output is discarded.
+    fn works(&mut self) -> bool;
+    fn background(&mut self) -> Result<Background>;
+}
+
+impl Run for Command {
+    fn run(&mut self) -> Result<()> {
+        let status = self.status().with_context(|| cannot_start(self))?;
+        check(self, status)
+    }
+
+    fn read(&mut self) -> Result<String> {
+        let output = self.stderr(Stdio::inherit()).output().with_context(|| cannot_start(self))?;
+        let text = String::from_utf8_lossy(&output.stdout).into_owned();
+        if !output.status.success() {
+            // Some programs, CNI plugins among them, explain a failure on standard output.
+            eprint!("{text}");
+        }
+        check(self, output.status).map(|()| text)
+    }
+
+    fn works(&mut self) -> bool {
+        self.output().is_ok_and(|output| output.status.success())
+    }
+
+    fn background(&mut self) -> Result<Background> {
+        self.spawn().map(Background).with_context(|| cannot_start(self))
+    }
+}
+
+/// A child that is killed when this is dropped.
+pub struct Background(pub Child);
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+fn cannot_start(command: &Command) -> String {
+    format!("cannot start {}", command.get_program().display())
+}
+
+fn check(command: &Command, status: ExitStatus) -> Result<()> {
+    let words = [command.get_program()].into_iter().chain(command.get_args());
+    let words: Vec<_> = words.map(OsStr::to_string_lossy).collect();
+    ensure!(status.success(), "`{}` failed ({status})", words.join(" "));
+    Ok(())
+}

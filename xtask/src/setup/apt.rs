@@ -1,0 +1,73 @@
+//! Debian packages: installed, or only unpacked.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::process::{self, Run, step};
+use crate::root;
+
+pub struct Package {
+    pub name: &'static str,
+    /// A program or file that shows the package is there, on systems without dpkg too.
+    pub provides: &'static str,
+}
+
+pub fn install(packages: &[Package]) -> Result<()> {
+    let missing: Vec<_> =
+        packages.iter().filter(|package| process::find(package.provides).is_none()).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let described: Vec<_> = missing.iter().map(|p| format!("{} (Debian's {})", p.provides, p.name)).collect();
+    ensure!(
+        is_available(),
+        "this system has no apt, so install these with its own package manager: {}",
+        described.join(", ")
+    );
+
+    let names: Vec<_> = missing.iter().map(|package| package.name).collect();
+    root::require(&format!("to install {}", names.join(", ")))?;
+    update()?;
+    step(format!("Installing {}", names.join(", ")));
+    root::command("env")
+        .args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "install", "-qq", "--no-install-recommends"])
+        .args(["-o", "DPkg::Lock::Timeout=120"])
+        .args(names)
+        .run()?;
+    for Package { name, provides } in missing {
+        ensure!(
+            process::find(provides).is_some(),
+            "{name} is installed, but {provides} is not there. On Debian 12, reinstall the package; \
+             elsewhere it may be laid out differently"
+        );
+    }
+    Ok(())
+}
+
+pub fn is_available() -> bool {
+    process::find("apt-get").is_some()
+}
+
+pub fn update() -> Result<()> {
+    step("Updating apt's package lists");
+    root::require("to update apt's package lists")?;
+    root::command("apt-get").args(["update", "-qq"]).run()
+}
+
+/// The names of the packages that `package` depends on.
+pub fn dependencies(package: &str) -> Result<Vec<String>> {
+    let answer = process::command("apt-cache").env("LC_ALL", "C").args(["depends", package]).read()?;
+    Ok(answer.lines().filter_map(|line| line.trim().strip_prefix("Depends: ")).map(String::from).collect())
+}
+
+/// Puts a package's files under `root` without installing it.
+pub fn unpack(package: &str, root: &Path) -> Result<()> {
+    let downloads = tempfile::tempdir().context("cannot make a folder for downloads")?;
+    // As root, apt would warn that its own user cannot write to this folder.
+    let download = ["download", "-qq", "-o", "APT::Sandbox::User=root", package];
+    process::command("apt-get").current_dir(&downloads).args(download).run()?;
+    let archive = fs::read_dir(&downloads)?.next().with_context(|| format!("apt fetched no {package}"))??;
+    process::command("dpkg-deb").arg("--extract").arg(archive.path()).arg(root).run()
+}

@@ -1,0 +1,52 @@
+//! The source of `core`, which has no prebuilt copy for the BPF target.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+
+use super::{Toolchain, add_component};
+use crate::process::{self, Run, step};
+
+pub fn install(toolchain: &Toolchain) -> Result<()> {
+    let release = &toolchain.release;
+    let prefix = bpf_toolchain::rust_src_prefix();
+    if has_core(&prefix) && is_release(&prefix, release) {
+        return Ok(());
+    }
+    // The prefix takes precedence over the sysroot, so one for another compiler must go.
+    if prefix.exists() {
+        fs::remove_dir_all(&prefix)
+            .with_context(|| format!("cannot remove the stale {}", prefix.display()))?;
+    }
+    if has_core(&toolchain.sysroot) || (add_component("rust-src").is_ok() && has_core(&toolchain.sysroot)) {
+        return Ok(());
+    }
+
+    let advice = format!(
+        "the eBPF programs need the source of Rust {release}'s standard library. Make `rustup component add \
+         rust-src` work, or let micromamba install conda-forge's rust-src {release}"
+    );
+    ensure!(process::find("micromamba").is_some(), "rustup failed and micromamba is not installed: {advice}");
+    step(format!("rustup could not; installing rust-src {release} from conda-forge"));
+    process::command("micromamba")
+        .args(["create", "--yes", "--quiet", "--no-deps", "--override-channels", "--channel", "conda-forge"])
+        .arg("--prefix")
+        .arg(&prefix)
+        .arg(format!("rust-src={release}"))
+        .run()
+        .context(advice.clone())?;
+    ensure!(has_core(&prefix), "micromamba left no source in {}: {advice}", prefix.display());
+    Ok(())
+}
+
+fn has_core(prefix: &Path) -> bool {
+    prefix.join("lib/rustlib/src/rust/library/core/Cargo.toml").is_file()
+}
+
+/// micromamba records a package once all its files are in place.
+fn is_release(prefix: &Path, release: &str) -> bool {
+    let record = format!("rust-src-{release}-");
+    let mut records = fs::read_dir(prefix.join("conda-meta")).into_iter().flatten().flatten();
+    records.any(|entry| entry.file_name().to_string_lossy().starts_with(&record))
+}

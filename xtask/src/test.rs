@@ -1,0 +1,142 @@
+//! The three test suites. All are built as the caller; only executables that need root get it.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+
+use crate::cargo::{self, Executable, Kind};
+use crate::process::{self, Run, step};
+use crate::{interrupt, root, setup, vm};
+
+const E2E_PACKAGE: &str = "tests/e2e";
+/// The integration tests of these packages make namespaces and load programs.
+const PRIVILEGED_PACKAGES: [&str; 2] = [E2E_PACKAGE, "tests/sim"];
+
+/// The tests whose outcome depends on the kernel. The rest would only be slow under emulation.
+const KERNEL_FILTERS: [&str; 2] = ["datapath::", "loading::"];
+const KERNEL_SETTINGS: [&str; 2] = ["ENIAC_SIM_TIMEOUT=300", "ENIAC_E2E_SLOW=1"];
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Suite {
+    /// Tests that need no privileges, and doc tests
+    Unit,
+    /// The real binaries in the simulator, on this machine's kernel
+    E2e,
+    /// The datapath's end-to-end tests on Linux 6.1 in QEMU
+    Kernel,
+}
+
+pub fn run(only: Option<Suite>, filters: &[String]) -> Result<()> {
+    let wanted = |suite| only.is_none_or(|only| only == suite);
+
+    // Whatever can refuse does so now, and not after minutes of building.
+    if only == Some(Suite::Unit) {
+        setup::toolchain()?;
+    } else {
+        root::require_namespaces("for all tests but `cargo xtask test unit`")?;
+        setup::all()?;
+    }
+    if wanted(Suite::Kernel) {
+        vm::prepare()?;
+    }
+    let programs = cargo::build()?;
+    let tests = cargo::build_tests()?;
+
+    let mut results = Vec::new();
+    if wanted(Suite::Unit) {
+        let unprivileged = tests.iter().filter(|test| test.kind != Kind::Program && !needs_root(test));
+        results.extend(unprivileged.map(|test| (title(test), unit(test, filters))));
+        results.push(("doc tests".into(), doc(filters)));
+    }
+    if wanted(Suite::E2e) {
+        e2e_executable(&tests)?;
+        let privileged = tests.iter().filter(|test| needs_root(test));
+        results.extend(privileged.map(|test| (title(test), e2e(test, filters))));
+    }
+    if wanted(Suite::Kernel) {
+        results.push(("Linux 6.1".into(), kernel(e2e_executable(&tests)?, &programs, filters)));
+    }
+    interrupt::check()?;
+
+    let failed = |(title, result): (String, Result<()>)| Some(format!("\n  {title}: {:#}", result.err()?));
+    let failures: String = results.into_iter().filter_map(failed).collect();
+    ensure!(failures.is_empty(), "tests failed:{failures}");
+    Ok(())
+}
+
+fn needs_root(test: &Executable) -> bool {
+    test.kind == Kind::IntegrationTests && PRIVILEGED_PACKAGES.iter().any(|name| test.package.ends_with(name))
+}
+
+fn e2e_executable(tests: &[Executable]) -> Result<&Executable> {
+    let found = tests.iter().find(|test| needs_root(test) && test.package.ends_with(E2E_PACKAGE));
+    found.with_context(|| format!("cargo built no integration test in {E2E_PACKAGE}"))
+}
+
+fn title(test: &Executable) -> String {
+    let package = test.package.strip_prefix(bpf_toolchain::workspace()).unwrap_or(&test.package);
+    format!("{} ({})", package.display(), test.path.file_name().unwrap_or_default().display())
+}
+
+fn unit(test: &Executable, filters: &[String]) -> Result<()> {
+    step(format!("Testing {}", title(test)));
+    let mut command = process::command(&test.path);
+    command.current_dir(&test.package).env("CARGO_MANIFEST_DIR", &test.package).args(filters).run()
+}
+
+fn doc(filters: &[String]) -> Result<()> {
+    step("Testing the examples in doc comments");
+    cargo::workspace("test").args(["--doc", "--no-fail-fast", "--"]).args(filters).run()
+}
+
+fn e2e(test: &Executable, filters: &[String]) -> Result<()> {
+    step(format!("Testing {} as root", title(test)));
+    root::command(&test.path).current_dir(&test.package).args(threads(filters)).args(filters).run()
+}
+
+fn kernel(test: &Executable, programs: &Path, filters: &[String]) -> Result<()> {
+    step(format!("Testing {} on Linux 6.1", title(test)));
+    let mut command = vec!["env".to_owned()];
+    command.extend(KERNEL_SETTINGS.map(String::from));
+    // Later ones win, so the caller can override the two above.
+    command.extend(root::settings());
+    command.push(test.path.to_str().context("the path of the tests is not UTF-8")?.into());
+    command.extend(threads(filters).map(String::from));
+    command.extend_from_slice(filters);
+    if !names_tests(filters) {
+        command.extend(KERNEL_FILTERS.map(String::from));
+    }
+    vm::Job { folder: test.package.clone(), keep: vec![programs.into()], expect_tests: true, command }.run()
+}
+
+/// Each test builds a lab, so more threads would not help. libtest refuses the option twice.
+fn threads(filters: &[String]) -> Option<&'static str> {
+    (!filters.iter().any(|filter| filter.starts_with("--test-threads"))).then_some("--test-threads=2")
+}
+
+/// Whether libtest's arguments select tests by name, and are not all options.
+fn names_tests(filters: &[String]) -> bool {
+    let mut words = filters.iter();
+    while let Some(word) = words.next() {
+        if ["--skip", "--test-threads", "--color", "--format", "--logfile"].contains(&word.as_str()) {
+            words.next();
+        } else if !word.starts_with('-') {
+            return true;
+        }
+    }
+    false
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn options_alone_keep_the_default_filters() {
+        let names = |line: &str| names_tests(&line.split_whitespace().map(String::from).collect::<Vec<_>>());
+        assert!(!names(""));
+        assert!(!names("--nocapture --skip upload --test-threads 1"));
+        assert!(names("--skip upload nat::"));
+    }
+}

@@ -1,0 +1,103 @@
+//! Debian's cloud kernel and a static busybox, unpacked under target/tools.
+//!
+//! Installing them would change how this machine boots.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use super::LINUX;
+use crate::process::{self, Run, step};
+use crate::setup::apt;
+
+pub struct Image {
+    root: PathBuf,
+    /// As `uname -r` prints it.
+    pub release: String,
+}
+
+impl Image {
+    pub fn fetch() -> Result<()> {
+        if Self::open().is_ok() {
+            return Ok(());
+        }
+        ensure!(
+            apt::is_available(),
+            "the guest's kernel comes from Debian 12 through apt; run this on Debian 12"
+        );
+        step(format!("Fetching Linux {LINUX}"));
+        // apt's lists may be absent, or name a kernel that has since left the archive.
+        download().or_else(|_| apt::update().and_then(|()| download()))
+    }
+
+    pub fn open() -> Result<Self> {
+        let image = Self::at(&location())?;
+        ensure!(
+            image.kernel().is_file() && image.busybox().is_file(),
+            "{} is incomplete",
+            image.root.display()
+        );
+        Ok(image)
+    }
+
+    fn at(root: &Path) -> Result<Self> {
+        let absent = || format!("{} holds no kernel modules", root.display());
+        let entry =
+            fs::read_dir(root.join("lib/modules")).with_context(absent)?.next().with_context(absent)??;
+        Ok(Self { root: root.into(), release: entry.file_name().to_string_lossy().into() })
+    }
+
+    pub fn kernel(&self) -> PathBuf {
+        self.root.join(format!("boot/vmlinuz-{}", self.release))
+    }
+
+    pub fn busybox(&self) -> PathBuf {
+        self.root.join("bin/busybox")
+    }
+
+    pub fn modules(&self) -> PathBuf {
+        self.root.join("lib/modules").join(&self.release)
+    }
+
+    /// The files to load for the modules `names`, each after those it depends on.
+    pub fn load_order(&self, names: &[&str]) -> Result<Vec<PathBuf>> {
+        let answer = process::command("modprobe")
+            .args(["--show-depends", "--all", "--config", "/dev/null", "--set-version", &self.release])
+            .arg("--dirname")
+            .arg(&self.root)
+            .args(names)
+            .read()?;
+        let mut files = Vec::new();
+        for file in answer.lines().filter_map(|line| line.trim().strip_prefix("insmod ")).map(PathBuf::from) {
+            if !files.contains(&file) {
+                files.push(file);
+            }
+        }
+        Ok(files)
+    }
+}
+
+fn location() -> PathBuf {
+    bpf_toolchain::tools().join(format!("linux-{LINUX}"))
+}
+
+fn download() -> Result<()> {
+    let offered = apt::dependencies("linux-image-cloud-amd64").unwrap_or_default();
+    let package = offered.iter().find(|name| name.starts_with(&format!("linux-image-{LINUX}.")));
+    let package = package.with_context(|| {
+        format!("apt's linux-image-cloud-amd64 is not Linux {LINUX} (it offers {offered:?}); run this on Debian 12")
+    })?;
+
+    // Moved into place only when whole, so an interrupted download is never taken for a kernel.
+    let staging = location().with_added_extension("partial");
+    for folder in [&staging, &location()].into_iter().filter(|folder| folder.exists()) {
+        fs::remove_dir_all(folder).with_context(|| format!("cannot remove {}", folder.display()))?;
+    }
+    fs::create_dir_all(&staging).with_context(|| format!("cannot create {}", staging.display()))?;
+    apt::unpack(package, &staging)?;
+    apt::unpack("busybox-static", &staging)?;
+    // The package leaves the index of modules to its install script.
+    process::command("depmod").arg("--basedir").arg(&staging).arg(Image::at(&staging)?.release).run()?;
+    fs::rename(&staging, location()).with_context(|| format!("cannot create {}", location().display()))
+}

@@ -1,0 +1,17 @@
+# Runs the command in the guest, reports how it ended, and powers off.
+. /run/vm/settings
+# A dumb terminal keeps colour codes out of the lines that the host reads.
+export PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin HOME=/root TERM=dumb
+ulimit -n 1048576
+
+# These bring sysctls and device files, whose use does not load them.
+modprobe -a nf_conntrack tun
+/run/vm/busybox ip link set lo up
+
+eval "set -- $command"
+(cd "$folder" && exec "$@") </dev/null
+printf '\neniac-vm: exit status %s\n' "$?"
+
+# Changing the terminal's settings waits until its output has been sent.
+stty sane
+/run/vm/busybox poweroff -f

@@ -1,0 +1,148 @@
+//! Starts QEMU and its file server, and relays the console.
+
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Write};
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::sys::resource::{Resource, getrlimit};
+
+use super::VIRTIOFSD;
+use super::console::Console;
+use crate::interrupt;
+use crate::process::{self, Background, Run, step};
+
+const MEMORY: &str = "3G";
+/// Where /dev/kvm opens but does not work, as inside some VMs, the guest hangs without a word.
+const KVM_PATIENCE: Duration = Duration::from_secs(10);
+const TICK: Duration = Duration::from_millis(100);
+
+pub struct Machine<'a> {
+    pub kernel: PathBuf,
+    pub initramfs: PathBuf,
+    pub scratch: &'a Path,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Accelerator {
+    Kvm,
+    Emulation,
+}
+
+impl Machine<'_> {
+    pub fn run(&self, timeout: Duration) -> Result<Console> {
+        if File::options().read(true).write(true).open("/dev/kvm").is_ok() {
+            step("Booting with KVM");
+            let console = self.attempt(Accelerator::Kvm, timeout)?;
+            if console.booted {
+                return Ok(console);
+            }
+        }
+        step("Booting under emulation, as KVM does not work here");
+        self.attempt(Accelerator::Emulation, timeout)
+    }
+
+    fn attempt(&self, accelerator: Accelerator, timeout: Duration) -> Result<Console> {
+        let _files = self.serve_files()?;
+        let mut qemu = self.start(accelerator)?;
+        let lines = lines(qemu.0.stdout.take().context("QEMU has no output")?);
+        let started = Instant::now();
+        let mut console = Console::default();
+        loop {
+            interrupt::check()?;
+            match lines.recv_timeout(TICK) {
+                Ok(line) => {
+                    writeln!(io::stdout(), "{line}")?;
+                    console.note(&line);
+                }
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return Ok(console),
+            }
+            if accelerator == Accelerator::Kvm && !console.booted && started.elapsed() > KVM_PATIENCE {
+                return Ok(console);
+            }
+            if started.elapsed() > timeout {
+                drop(qemu);
+                // An unfinished line may name the test that hung.
+                lines.iter().for_each(|line| println!("{line}"));
+                bail!(
+                    "the guest was stopped after {} s; ENIAC_VM_TIMEOUT sets that limit",
+                    timeout.as_secs()
+                );
+            }
+        }
+    }
+
+    /// Debian's cloud kernel has no 9p, so the files go by virtiofs. A server lasts for one guest.
+    fn serve_files(&self) -> Result<Background> {
+        let socket = self.scratch.join("files");
+        let _ = fs::remove_file(&socket);
+        // Kept off the terminal, because it reports even a clean power-off as an error.
+        let log = self.scratch.join("files.log");
+        let mut server = process::command(VIRTIOFSD)
+            .arg(format!("--socket-path={}", socket.display()))
+            // The chroot sandbox stays one process, so that killing it ends it.
+            .args(["-o", "source=/,sandbox=chroot,cache=always,log_level=err"])
+            // By default it raises its limit on open files, and gives up where that is forbidden.
+            .arg(format!("--rlimit-nofile={}", open_files_limit()?))
+            .stdin(Stdio::null())
+            .stderr(File::create(&log)?)
+            .background()?;
+        let started = Instant::now();
+        while !socket.exists() {
+            interrupt::check()?;
+            ensure!(
+                server.0.try_wait()?.is_none(),
+                "virtiofsd stopped: {}",
+                fs::read_to_string(&log)?.trim()
+            );
+            ensure!(started.elapsed() < Duration::from_secs(30), "virtiofsd did not open its socket");
+            thread::sleep(TICK);
+        }
+        Ok(server)
+    }
+
+    fn start(&self, accelerator: Accelerator) -> Result<Background> {
+        let accelerator = match accelerator {
+            Accelerator::Kvm => ["-accel", "kvm", "-cpu", "host"],
+            Accelerator::Emulation => ["-accel", "tcg", "-cpu", "max"],
+        };
+        process::command("qemu-system-x86_64")
+            .current_dir(self.scratch)
+            .args(accelerator)
+            .args(["-smp", "2", "-m", MEMORY, "-nic", "none"])
+            .args(["-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot"])
+            // virtiofsd reads and writes the guest's memory directly.
+            .args(["-object", &format!("memory-backend-memfd,id=memory,size={MEMORY},share=on")])
+            .args(["-numa", "node,memdev=memory", "-chardev", "socket,id=files,path=files"])
+            .args(["-device", "vhost-user-fs-pci,chardev=files,tag=host"])
+            .arg("-kernel")
+            .arg(&self.kernel)
+            .arg("-initrd")
+            .arg(&self.initramfs)
+            // With -no-reboot, an oops or a panic ends QEMU. Mitigations only slow a guest like this.
+            .args(["-append", "console=ttyS0 quiet oops=panic panic=-1 mitigations=off"])
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .background()
+    }
+}
+
+fn open_files_limit() -> Result<u64> {
+    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    Ok(hard.min(1_000_000))
+}
+
+/// Reads on a thread of its own, so that a silent guest cannot block the timeout.
+fn lines(output: impl io::Read + Send + 'static) -> Receiver<String> {
+    let (sender, receiver) = mpsc::channel();
+    thread::spawn(move || {
+        let mut lines = BufReader::new(output).split(b'\n').map_while(Result::ok);
+        lines.try_for_each(|line| sender.send(String::from_utf8_lossy(&line).replace('\r', "")))
+    });
+    receiver
+}
