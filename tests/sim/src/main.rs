@@ -1,1 +1,89 @@
-fn main() {}
+//! EC2, IMDS and a VPC made of network namespaces. docs/simulator.md is the manual.
+//!
+//! `cloud` is the model, and holds AWS's rules. `ec2` and `imds` show it over HTTP, and `vpc` makes
+//! the kernel follow it. All four live in a lab's `server`; the commands in `lab` come and go.
+
+mod cli;
+mod cloud;
+mod ec2;
+mod imds;
+mod lab;
+mod os;
+mod scenario;
+mod server;
+mod vpc;
+
+use std::io::{self, ErrorKind, Write};
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use clap::Parser;
+use cli::{Agent, Carrier, Cli, Pod, Vpc};
+use lab::pod::{self, Sandbox};
+use lab::{Outcome, agent, exec, lifecycle};
+use nix::sys::signal::Signal;
+use server::control::{self, Request};
+
+fn main() -> ExitCode {
+    run(Cli::parse()).unwrap_or_else(|error| {
+        eprintln!("eniac-sim: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn run(cli: Cli) -> Result<ExitCode> {
+    ensure!(
+        nix::unistd::geteuid().is_root(),
+        "a lab is made of namespaces, which need root; run this with sudo"
+    );
+    match cli {
+        Cli::Up { lab, file, env, fault, no_agent, wait } => {
+            lifecycle::up(&lab, &file, env, fault)?;
+            if !no_agent {
+                agent::start(&lab, None, &[], wait.timeout)?;
+            }
+        }
+        Cli::Down { lab } => lifecycle::down(&lab)?,
+        Cli::Pod(Pod::Add { target, annotation, port }) => {
+            let sandbox =
+                Sandbox { annotations: annotation.into_iter().collect(), ports: port, ..target.sandbox() };
+            return report(pod::add(&target.lab, sandbox)?);
+        }
+        Cli::Pod(Pod::Del { target, no_netns }) => {
+            return report(pod::del(&target.lab, target.sandbox(), !no_netns)?);
+        }
+        Cli::Exec { lab, host, command } => match exec::exec(&lab, &host, &command)? {},
+        Cli::Agent(Agent::Start { target, env, wait }) => {
+            agent::start(&target.lab, target.node.as_deref(), &env, wait.timeout)?;
+        }
+        Cli::Agent(Agent::Stop(target)) => agent::end(&target.lab, target.node.as_deref(), Signal::SIGTERM)?,
+        Cli::Agent(Agent::Kill(target)) => agent::end(&target.lab, target.node.as_deref(), Signal::SIGKILL)?,
+        Cli::Fault { lab, faults } => drop(control::ask(&lab, &Request::Faults(faults))?),
+        Cli::State { lab } => print(&format!("{:#}", lifecycle::state(&lab)?))?,
+        Cli::Vpc(Vpc::AddCidr { lab, cidr }) => drop(control::ask(&lab, &Request::AddCidr(cidr))?),
+        Cli::Link { lab, eni, carrier } => {
+            control::ask(&lab, &Request::Carrier { eni, up: carrier == Carrier::Up })?;
+        }
+        Cli::Serve { lab } => server::run(&lab)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn report(outcome: Outcome) -> Result<ExitCode> {
+    match outcome {
+        Outcome::Done(result) => {
+            result.iter().try_for_each(|result| print(&format!("{result:#}")))?;
+            Ok(ExitCode::SUCCESS)
+        }
+        Outcome::Failed { code, output } => {
+            print(output.trim_end())?;
+            Ok(ExitCode::from(code))
+        }
+    }
+}
+
+/// A reader that has seen enough, such as `head`, is no failure.
+fn print(text: &str) -> io::Result<()> {
+    writeln!(io::stdout(), "{text}")
+        .or_else(|error| if error.kind() == ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })
+}

@@ -1,0 +1,196 @@
+//! The command line.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use ipnet::Ipv4Net;
+
+use crate::lab::Lab;
+use crate::lab::pod::{PortMapping, Sandbox};
+use crate::scenario::check_variable;
+
+type Pair = (String, String);
+
+/// EC2, IMDS and a VPC made of network namespaces, for running eniac without AWS.
+#[derive(Parser)]
+#[command(name = "eniac-sim", version)]
+pub enum Cli {
+    /// Build a lab, start its agents, and wait until each can serve a pod
+    Up {
+        #[arg(value_parser = lab)]
+        lab: Lab,
+        /// The scenario
+        file: PathBuf,
+        /// Set a variable on every node
+        #[arg(long, value_name = "K=V", value_parser = pair)]
+        env: Vec<Pair>,
+        /// Start with this fault set
+        #[arg(long, value_name = "NAME=VALUE", value_parser = pair)]
+        fault: Vec<Pair>,
+        /// Build the lab only
+        #[arg(long)]
+        no_agent: bool,
+        #[command(flatten)]
+        wait: Wait,
+    },
+    /// Remove a lab, also after a crash
+    Down {
+        #[arg(value_parser = lab)]
+        lab: Lab,
+    },
+    /// Add or delete a pod, as a container runtime would
+    #[command(subcommand)]
+    Pod(Pod),
+    /// Run a command on a node, on a host or in a pod
+    Exec {
+        #[arg(value_parser = lab)]
+        lab: Lab,
+        host: String,
+        #[arg(last = true, required = true)]
+        command: Vec<OsString>,
+    },
+    /// Start or end agents
+    #[command(subcommand)]
+    Agent(Agent),
+    /// Make the cloud misbehave, or behave again
+    Fault {
+        #[arg(value_parser = lab)]
+        lab: Lab,
+        #[arg(required = true, value_name = "NAME=VALUE", value_parser = pair)]
+        faults: Vec<Pair>,
+    },
+    /// Print interfaces, call counts, drops and paths as JSON
+    State {
+        #[arg(value_parser = lab)]
+        lab: Lab,
+    },
+    /// Change the VPC
+    #[command(subcommand)]
+    Vpc(Vpc),
+    /// Give an interface carrier, or take it away
+    Link {
+        #[arg(value_parser = lab)]
+        lab: Lab,
+        eni: String,
+        carrier: Carrier,
+    },
+    /// The lab's server, which `up` starts
+    #[command(hide = true)]
+    Serve {
+        #[arg(value_parser = lab)]
+        lab: Lab,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum Pod {
+    /// Run the CNI chain's ADD, print its result, and exit as it did
+    Add {
+        #[command(flatten)]
+        target: PodTarget,
+        /// Annotate the pod
+        #[arg(long, value_name = "K=V", value_parser = pair)]
+        annotation: Vec<Pair>,
+        /// Map a port of the node to the pod
+        #[arg(long, value_name = "HOST:POD[/udp]")]
+        port: Vec<PortMapping>,
+    },
+    /// Run the CNI chain's DEL, and exit as it did
+    Del {
+        #[command(flatten)]
+        target: PodTarget,
+        /// Pass an empty namespace path
+        #[arg(long)]
+        no_netns: bool,
+    },
+}
+
+#[derive(Args)]
+pub struct PodTarget {
+    #[arg(value_parser = lab)]
+    pub lab: Lab,
+    name: String,
+    /// [default: the pod's node, or else the first]
+    #[arg(long)]
+    node: Option<String>,
+    /// The container ID [default: derived from the name]
+    #[arg(long, value_name = "ID")]
+    sandbox: Option<String>,
+}
+
+impl PodTarget {
+    pub fn sandbox(&self) -> Sandbox {
+        Sandbox {
+            pod: self.name.clone(),
+            id: self.sandbox.clone(),
+            node: self.node.clone(),
+            ..Sandbox::default()
+        }
+    }
+}
+
+#[derive(Subcommand)]
+pub enum Agent {
+    /// Start agents, and wait until each can serve a pod
+    Start {
+        #[command(flatten)]
+        target: AgentTarget,
+        /// Add a variable to the lab's, for this start only
+        #[arg(long, value_name = "K=V", value_parser = pair)]
+        env: Vec<Pair>,
+        #[command(flatten)]
+        wait: Wait,
+    },
+    /// Send SIGTERM and wait for the exit
+    Stop(AgentTarget),
+    /// Send SIGKILL and wait for the exit
+    Kill(AgentTarget),
+}
+
+#[derive(Args)]
+pub struct AgentTarget {
+    #[arg(value_parser = lab)]
+    pub lab: Lab,
+    /// [default: every node]
+    #[arg(long)]
+    pub node: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Wait {
+    /// How long an agent may take to become ready
+    #[arg(long, value_name = "SECONDS", env = "ENIAC_SIM_TIMEOUT", default_value = "25", value_parser = seconds)]
+    pub timeout: Duration,
+}
+
+#[derive(Subcommand)]
+pub enum Vpc {
+    /// Associate another IPv4 range
+    AddCidr {
+        #[arg(value_parser = lab)]
+        lab: Lab,
+        cidr: Ipv4Net,
+    },
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Carrier {
+    Up,
+    Down,
+}
+
+fn lab(name: &str) -> anyhow::Result<Lab> {
+    Lab::named(name)
+}
+
+fn pair(text: &str) -> Result<Pair, String> {
+    let pair = text.split_once('=').filter(|(name, value)| check_variable(name, value).is_ok());
+    pair.map(|(name, value)| (name.into(), value.into())).ok_or_else(|| "write NAME=VALUE".into())
+}
+
+fn seconds(text: &str) -> Result<Duration, String> {
+    let seconds = text.parse().ok().filter(|seconds| (0.0..=86_400.0).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or_else(|| "give a number of seconds, at most 86400".into())
+}

@@ -1,0 +1,192 @@
+//! Handing out and taking back a subnet's addresses and /28 prefixes.
+
+use std::collections::BTreeSet;
+use std::net::Ipv4Addr;
+
+use ipnet::{Ipv4AddrRange, Ipv4Net};
+
+use super::instance_types::{Hypervisor, InstanceType};
+use super::{Cloud, Eni, Outcome, Refusal};
+use crate::scenario::Subnet;
+
+const PREFIX_LENGTH: u8 = 28;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Amount<T> {
+    Count(usize),
+    Exactly(Vec<T>),
+}
+
+impl<T> Amount<T> {
+    fn len(&self) -> usize {
+        match self {
+            Self::Count(count) => *count,
+            Self::Exactly(items) => items.len(),
+        }
+    }
+}
+
+/// One call asks for addresses or for prefixes, never both.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Wanted {
+    Addresses(Amount<Ipv4Addr>),
+    Prefixes(Amount<Ipv4Net>),
+}
+
+#[derive(Debug, Default)]
+pub struct Granted {
+    pub addresses: Vec<Ipv4Addr>,
+    pub prefixes: Vec<Ipv4Net>,
+}
+
+pub fn all(block: Ipv4Net) -> Ipv4AddrRange {
+    Ipv4AddrRange::new(block.network(), block.broadcast())
+}
+
+/// A scratch copy of a subnet's use. Nothing is committed, so a call that fails halfway takes nothing.
+pub struct Pool<'a> {
+    subnet: &'a Subnet,
+    taken: BTreeSet<Ipv4Addr>,
+    exhaustion_error: Option<&'a str>,
+}
+
+impl Pool<'_> {
+    pub fn available(&self) -> usize {
+        all(self.subnet.cidr).filter(|address| self.is_free(*address)).count()
+    }
+
+    pub fn take(&mut self, wanted: &Wanted) -> Outcome<Granted> {
+        Ok(match wanted {
+            Wanted::Addresses(amount) => Granted { addresses: self.addresses(amount)?, prefixes: Vec::new() },
+            Wanted::Prefixes(amount) => Granted { addresses: Vec::new(), prefixes: self.prefixes(amount)? },
+        })
+    }
+
+    pub fn addresses(&mut self, amount: &Amount<Ipv4Addr>) -> Outcome<Vec<Ipv4Addr>> {
+        let chosen: Vec<_> = match amount {
+            Amount::Exactly(named) => named.clone(),
+            Amount::Count(count) => all(self.subnet.cidr).filter(|a| self.is_free(*a)).take(*count).collect(),
+        };
+        if chosen.len() < amount.len() {
+            return Err(self.exhausted("InsufficientFreeAddressesInSubnet"));
+        }
+        chosen.iter().try_for_each(|address| self.claim(*address))?;
+        Ok(chosen)
+    }
+
+    fn prefixes(&mut self, amount: &Amount<Ipv4Net>) -> Outcome<Vec<Ipv4Net>> {
+        let chosen: Vec<_> = match amount {
+            Amount::Exactly(named) => named.clone(),
+            Amount::Count(count) => {
+                let blocks = self.subnet.cidr.subnets(PREFIX_LENGTH).into_iter().flatten();
+                blocks.filter(|block| all(*block).all(|a| self.is_free(a))).take(*count).collect()
+            }
+        };
+        if chosen.len() < amount.len() {
+            return Err(self.exhausted("InsufficientCidrBlocks"));
+        }
+        for prefix in &chosen {
+            if prefix.prefix_len() != PREFIX_LENGTH || *prefix != prefix.trunc() {
+                return Err(Refusal::invalid_value(format!("{prefix} is not a /28 prefix")));
+            }
+            all(*prefix).try_for_each(|address| self.claim(address))?;
+        }
+        Ok(chosen)
+    }
+
+    fn is_free(&self, address: Ipv4Addr) -> bool {
+        self.subnet.can_assign(address) && !self.taken.contains(&address)
+    }
+
+    fn claim(&mut self, address: Ipv4Addr) -> Outcome {
+        if !self.subnet.can_assign(address) {
+            let message = format!("Address {address} is reserved or outside the subnet's address range");
+            return Err(Refusal::invalid_value(message));
+        }
+        if !self.taken.insert(address) {
+            return Err(Refusal::new("InvalidIPAddress.InUse", format!("Address {address} is in use")));
+        }
+        Ok(())
+    }
+
+    fn exhausted(&self, usual_code: &str) -> Refusal {
+        let code = self.exhaustion_error.unwrap_or(usual_code);
+        let id = &self.subnet.id;
+        let message = match code {
+            "InvalidParameterValue" => "There aren't sufficient free Ipv4 addresses or prefixes".into(),
+            "InsufficientCidrBlocks" => format!("The subnet {id} does not have enough free cidr blocks"),
+            _ => format!("The subnet {id} does not have enough free addresses to satisfy the request"),
+        };
+        Refusal::new(code, message)
+    }
+}
+
+/// Whether an instance of this type can carry an ENI with so many addresses and prefixes.
+pub fn check_capacity(limits: &InstanceType, addresses: usize, prefixes: usize) -> Outcome {
+    if prefixes > 0 && limits.hypervisor == Hypervisor::Xen {
+        return Err(Refusal::invalid_value(format!("Prefixes need a Nitro instance, not {}", limits.name)));
+    }
+    if addresses.saturating_add(prefixes) > limits.addresses_per_interface {
+        let message = format!(
+            "Number of private addresses will exceed the limit of {} for {}",
+            limits.addresses_per_interface, limits.name
+        );
+        return Err(Refusal::new("PrivateIpAddressLimitExceeded", message));
+    }
+    Ok(())
+}
+
+impl Cloud {
+    pub fn pool<'a>(&'a self, subnet: &'a Subnet) -> Pool<'a> {
+        let enis = self.enis.iter().filter(|eni| eni.subnet.id == subnet.id);
+        let taken = enis.flat_map(Eni::owned).chain(self.hosts.iter().map(|host| host.address)).collect();
+        Pool { subnet, taken, exhaustion_error: self.faults.exhaustion_error.as_deref() }
+    }
+
+    /// All or nothing. With `reassign`, a named address moves here from another ENI's secondaries.
+    pub fn assign(&mut self, id: &str, wanted: &Wanted, reassign: bool) -> Outcome<Granted> {
+        let eni = self.eni(id)?;
+        if !eni.kind.has_ip() {
+            return Err(Refusal::invalid_value(format!("The efa-only interface {id} cannot have addresses")));
+        }
+        if let Some(attachment) = &eni.attachment {
+            let (addresses, prefixes) = match wanted {
+                Wanted::Addresses(amount) => (amount.len(), 0),
+                Wanted::Prefixes(amount) => (0, amount.len()),
+            };
+            let limits = &self.instance(&attachment.instance_id)?.limits;
+            check_capacity(limits, eni.addresses.len() + addresses, eni.prefixes.len() + prefixes)?;
+        }
+        let mut pool = self.pool(&eni.subnet);
+        if reassign && matches!(wanted, Wanted::Addresses(Amount::Exactly(_))) {
+            for secondary in self.enis.iter().flat_map(|other| other.addresses.iter().skip(1)) {
+                pool.taken.remove(secondary);
+            }
+        }
+        let granted = pool.take(wanted)?;
+        for other in &mut self.enis {
+            other.addresses.retain(|address| !granted.addresses.contains(address));
+        }
+        let eni = self.eni_mut(id)?;
+        eni.addresses.extend(&granted.addresses);
+        eni.prefixes.extend(&granted.prefixes);
+        Ok(granted)
+    }
+
+    /// All or nothing: one stale entry fails the call.
+    pub fn unassign(&mut self, id: &str, addresses: &[Ipv4Addr], prefixes: &[Ipv4Net]) -> Outcome {
+        let eni = self.eni_mut(id)?;
+        if eni.addresses.first().is_some_and(|primary| addresses.contains(primary)) {
+            return Err(Refusal::invalid_value(format!("The primary address of {id} cannot be unassigned")));
+        }
+        if !addresses.iter().all(|a| eni.addresses.contains(a))
+            || !prefixes.iter().all(|p| eni.prefixes.contains(p))
+        {
+            let message = format!("Some of the specified addresses are not assigned to interface {id}");
+            return Err(Refusal::invalid_value(message));
+        }
+        eni.addresses.retain(|address| !addresses.contains(address));
+        eni.prefixes.retain(|prefix| !prefixes.contains(prefix));
+        Ok(())
+    }
+}

@@ -1,0 +1,177 @@
+//! Creating, tagging and deleting ENIs.
+
+use std::net::Ipv4Addr;
+
+use super::{
+    Amount, Cloud, DEFAULT_GROUP, Eni, Outcome, Refusal, Resource, Tracking, Wanted, mac, resource_id,
+};
+use crate::scenario::{InterfaceKind, Pairs};
+
+const MAX_TAGS: usize = 50;
+const MAX_GROUPS: usize = 5;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct NewInterface {
+    pub subnet: String,
+    pub kind: InterfaceKind,
+    pub primary: Option<Ipv4Addr>,
+    pub extra: Option<Wanted>,
+    pub groups: Vec<String>,
+    pub description: String,
+    pub tags: Pairs,
+    pub tracking: Tracking,
+}
+
+impl Cloud {
+    /// A replayed token creates nothing and gets the first answer again.
+    pub fn create_once(&mut self, request: NewInterface, token: &str) -> Outcome<Eni> {
+        if token.len() > 64 || !token.is_ascii() {
+            return Err(Refusal::invalid_value("ClientToken must be at most 64 ASCII characters"));
+        }
+        match self.creations.get(token) {
+            Some((first, eni)) if *first == request => Ok(eni.clone()),
+            Some(_) => Err(Refusal::new(
+                "IdempotentParameterMismatch",
+                format!("The client token {token} was already used with different parameters"),
+            )),
+            None => {
+                let eni = self.create(&request)?;
+                self.creations.insert(token.into(), (request, eni.clone()));
+                Ok(eni)
+            }
+        }
+    }
+
+    pub fn create(&mut self, request: &NewInterface) -> Outcome<Eni> {
+        let subnet = self.subnet(&request.subnet)?;
+        self.check_groups(&request.groups)?;
+        check_description(&request.description)?;
+        let tags = merge_tags(&Pairs::new(), &request.tags)?;
+        if self.enis.len() >= self.faults.eni_quota {
+            let message = "The maximum number of network interfaces has been reached";
+            return Err(Refusal::new("NetworkInterfaceLimitExceeded", message));
+        }
+
+        let (mut addresses, mut prefixes) = (Vec::new(), Vec::new());
+        if request.kind.has_ip() {
+            // Whatever is named goes first, so that an address picked for the caller cannot collide with it.
+            let mut pool = self.pool(subnet);
+            if let Some(primary) = request.primary {
+                addresses = pool.addresses(&Amount::Exactly(vec![primary]))?;
+            }
+            let extra =
+                request.extra.as_ref().map(|wanted| pool.take(wanted)).transpose()?.unwrap_or_default();
+            if addresses.is_empty() {
+                addresses = pool.addresses(&Amount::Count(1))?;
+            }
+            addresses.extend(extra.addresses);
+            prefixes = extra.prefixes;
+        } else if request.primary.is_some() || request.extra.is_some() {
+            return Err(Refusal::invalid_combination("An efa-only interface cannot have addresses"));
+        }
+
+        let serial = self.enis_created + 1;
+        let eni = Eni {
+            serial,
+            id: resource_id("eni", serial),
+            mac: mac(0xe1, serial),
+            kind: request.kind,
+            subnet: subnet.clone(),
+            addresses,
+            prefixes,
+            groups: if request.groups.is_empty() {
+                vec![DEFAULT_GROUP.into()]
+            } else {
+                request.groups.clone()
+            },
+            description: request.description.clone(),
+            tags,
+            tracking: request.tracking,
+            attachment: None,
+            visible_at: self.now + self.faults.new_eni_not_found,
+        };
+        self.enis_created = serial;
+        self.enis.push(eni.clone());
+        Ok(eni)
+    }
+
+    pub fn delete(&mut self, id: &str) -> Outcome {
+        if let Some(attachment) = &self.eni(id)?.attachment {
+            // The first code is the documented one; users report the second just after a detach.
+            let code = match attachment.detach_at {
+                None => "InvalidNetworkInterface.InUse",
+                Some(_) => "InvalidParameterValue",
+            };
+            return Err(Refusal::new(code, format!("Network interface '{id}' is currently in use.")));
+        }
+        self.enis.retain(|eni| eni.id != id);
+        Ok(())
+    }
+
+    pub fn set_groups(&mut self, id: &str, groups: Vec<String>) -> Outcome {
+        self.check_groups(&groups)?;
+        self.eni_mut(id)?.groups = groups;
+        Ok(())
+    }
+
+    pub fn set_description(&mut self, id: &str, description: String) -> Outcome {
+        check_description(&description)?;
+        self.eni_mut(id)?.description = description;
+        Ok(())
+    }
+
+    pub fn tags_mut(&mut self, id: &str) -> Outcome<&mut Pairs> {
+        let (resource, tags) = match id.split_once('-').map(|(prefix, _)| prefix) {
+            Some("eni") => return Ok(&mut self.eni_mut(id)?.tags),
+            Some("i") => {
+                (Resource::Instance, self.instances.iter_mut().find(|i| i.id == id).map(|i| &mut i.tags))
+            }
+            Some("sg") => (Resource::Group, self.groups.iter_mut().find(|g| g.id == id).map(|g| &mut g.tags)),
+            Some("subnet") => {
+                (Resource::Subnet, self.subnets.iter_mut().find(|s| s.id == id).map(|s| &mut s.tags))
+            }
+            Some("vpc") => (Resource::Vpc, (self.vpc_id == id).then_some(&mut self.vpc_tags)),
+            _ => return Err(Refusal::new("InvalidID", format!("The ID '{id}' is not valid"))),
+        };
+        tags.ok_or_else(|| Refusal::not_found(resource, id))
+    }
+
+    fn check_groups(&self, groups: &[String]) -> Outcome {
+        if let Some(unknown) = groups.iter().find(|id| self.groups.iter().all(|group| group.id != **id)) {
+            return Err(Refusal::not_found(Resource::Group, unknown));
+        }
+        if groups.len() > MAX_GROUPS {
+            let message = format!("An interface can have at most {MAX_GROUPS} security groups");
+            return Err(Refusal::new("SecurityGroupsPerInterfaceLimitExceeded", message));
+        }
+        Ok(())
+    }
+}
+
+/// The tags that a resource has after `new` overwrite its `old`.
+pub fn merge_tags(old: &Pairs, new: &Pairs) -> Outcome<Pairs> {
+    for (key, value) in new {
+        if key.is_empty()
+            || key.starts_with("aws:")
+            || key.chars().count() > 128
+            || value.chars().count() > 256
+        {
+            return Err(Refusal::invalid_value(format!(
+                "Tag '{key}' is invalid: keys have 1 to 128 characters and no 'aws:' prefix, values at most 256"
+            )));
+        }
+    }
+    let mut tags = old.clone();
+    tags.extend(new.clone());
+    if tags.len() > MAX_TAGS {
+        return Err(Refusal::new("TagLimitExceeded", format!("A resource can have at most {MAX_TAGS} tags")));
+    }
+    Ok(tags)
+}
+
+fn check_description(description: &str) -> Outcome {
+    if description.chars().count() > 255 {
+        return Err(Refusal::invalid_value("A description can have at most 255 characters"));
+    }
+    Ok(())
+}

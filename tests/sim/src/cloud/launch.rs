@@ -1,0 +1,128 @@
+//! Turning a scenario into running instances, by the rules that EC2 applies at launch.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use super::attachments::When;
+use super::instance_types::catalogue;
+use super::{Amount, Cloud, DEFAULT_GROUP, Faults, Instance, NewInterface, Outcome, Wanted, resource_id};
+use crate::scenario::{Interface, InterfaceKind, Node, Pairs, Scenario, SecurityGroup};
+
+impl Cloud {
+    pub fn launch(scenario: &Scenario, now: Instant) -> Result<Self> {
+        let mut cloud = Self {
+            vpc_id: scenario.vpc.id.clone(),
+            vpc_tags: Pairs::new(),
+            cidrs: scenario.vpc.cidrs.clone(),
+            subnets: scenario.subnets.clone(),
+            groups: scenario.security_groups.clone(),
+            instance_types: catalogue(&scenario.instance_types),
+            instances: Vec::new(),
+            hosts: scenario.hosts.clone(),
+            enis: Vec::new(),
+            faults: Faults::default(),
+            creations: BTreeMap::new(),
+            now,
+            enis_created: 0,
+            attachments_made: 0,
+        };
+        cloud.ensure_group(DEFAULT_GROUP);
+        for (serial, node) in (1001..).zip(&scenario.nodes) {
+            cloud.launch_node(node, serial).with_context(|| format!("cannot launch node {}", node.name))?;
+        }
+        Ok(cloud)
+    }
+
+    fn launch_node(&mut self, node: &Node, serial: u32) -> Result<()> {
+        let limits =
+            self.instance_types.iter().find(|t| t.name == node.instance_type).with_context(|| {
+                let known: Vec<_> = self.instance_types.iter().map(|t| t.name.as_str()).collect();
+                let (name, known) = (&node.instance_type, known.join(", "));
+                format!(
+                    "the type {name} is unknown; declare it as an [[instance_type]], or use one of {known}"
+                )
+            })?;
+        let subnet =
+            self.subnet(&node.subnet).map_err(|refusal| anyhow!("{refusal}; add it as a [[subnet]]"))?;
+        check_primary(node)?;
+
+        let id = resource_id("i", serial);
+        self.instances.push(Instance {
+            id: id.clone(),
+            node: node.name.clone(),
+            limits: limits.clone(),
+            zone: subnet.zone.clone(),
+            tags: Pairs::from([("Name".into(), node.name.clone())]),
+        });
+        let mut groups = node.security_groups.clone();
+        if groups.is_empty() {
+            groups.push(format!("sg-{}", node.name));
+            self.ensure_group(&groups[0]);
+        }
+
+        let mut places: Vec<_> = node
+            .interfaces
+            .iter()
+            .flat_map(|entry| entry.cards.0.iter().map(move |card| (*card, entry)))
+            .collect();
+        places.sort_by_key(|(card, entry)| (*card, entry.device));
+        for (card, entry) in places {
+            let place = format!("the {} at card {card}, device {}", entry.kind, entry.device);
+            ensure!(
+                entry.kind.has_ip() || !entry.configured,
+                "{place} has no device to set up; remove `configured`"
+            );
+            self.launch_interface(node, &id, &groups, card, entry).map_err(|refusal| {
+                anyhow!("EC2 refuses {place} ({refusal}); change that entry of `interfaces` or what it names")
+            })?;
+        }
+        Ok(())
+    }
+
+    fn launch_interface(
+        &mut self,
+        node: &Node,
+        instance: &str,
+        node_groups: &[String],
+        card: u32,
+        entry: &Interface,
+    ) -> Outcome {
+        let eni = self.create(&NewInterface {
+            subnet: entry.subnet.as_ref().unwrap_or(&node.subnet).clone(),
+            kind: entry.kind,
+            extra: (entry.addresses > 0).then_some(Wanted::Addresses(Amount::Count(entry.addresses))),
+            groups: if entry.security_groups.is_empty() { node_groups } else { &entry.security_groups }
+                .to_vec(),
+            description: entry.description.clone(),
+            tags: entry.tags.clone(),
+            ..NewInterface::default()
+        })?;
+        let attachment = self.place(&eni.id, instance, card, entry.device, When::AtLaunch)?;
+        attachment.configured = entry.configured || attachment.is_primary();
+        Ok(())
+    }
+
+    fn ensure_group(&mut self, id: &str) {
+        if self.groups.iter().all(|group| group.id != id) {
+            self.groups.push(SecurityGroup { id: id.into(), tags: Pairs::new() });
+        }
+    }
+}
+
+fn check_primary(node: &Node) -> Result<()> {
+    let primary = node.interfaces.iter().find(|entry| entry.device == 0 && entry.cards.0.contains(&0));
+    let primary = primary.context(r#"it has no primary; add { cards = "0", device = 0 } to `interfaces`"#)?;
+    ensure!(
+        matches!(primary.kind, InterfaceKind::Interface | InterfaceKind::Efa),
+        "the primary (card 0, device 0) cannot be {}; make it interface or efa",
+        primary.kind
+    );
+    ensure!(
+        primary.subnet.as_ref().is_none_or(|subnet| *subnet == node.subnet),
+        "the primary must be in the node's subnet, {}; remove its `subnet`",
+        node.subnet
+    );
+    Ok(())
+}

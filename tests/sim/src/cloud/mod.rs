@@ -1,0 +1,214 @@
+//! What AWS knows about a lab, and the rules by which it changes. No I/O: the time is handed in.
+
+mod addresses;
+mod attachments;
+mod faults;
+pub mod instance_types;
+mod interfaces;
+mod launch;
+mod refusal;
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+use std::time::Instant;
+
+use ipnet::Ipv4Net;
+
+pub use addresses::{Amount, Wanted};
+pub use faults::Faults;
+use instance_types::InstanceType;
+pub use interfaces::{NewInterface, merge_tags};
+pub use refusal::{Outcome, Refusal, Resource};
+
+use crate::scenario::{self, Host, InterfaceKind, Pairs, SecurityGroup, Subnet};
+
+pub const REGION: &str = "us-west-2";
+pub const ACCOUNT: &str = "111122223333";
+/// The group of an ENI that is created without any.
+pub const DEFAULT_GROUP: &str = "sg-default";
+
+pub struct Cloud {
+    pub vpc_id: String,
+    pub vpc_tags: Pairs,
+    pub cidrs: Vec<Ipv4Net>,
+    pub subnets: Vec<Subnet>,
+    pub groups: Vec<SecurityGroup>,
+    pub instance_types: Vec<InstanceType>,
+    pub instances: Vec<Instance>,
+    pub hosts: Vec<Host>,
+    /// In order of creation.
+    pub enis: Vec<Eni>,
+    pub faults: Faults,
+    /// By ClientToken: the request, and the ENI as it was first reported.
+    creations: BTreeMap<String, (NewInterface, Eni)>,
+    now: Instant,
+    enis_created: u32,
+    attachments_made: u32,
+}
+
+#[derive(Clone, Debug)]
+pub struct Instance {
+    pub id: String,
+    pub node: String,
+    pub limits: InstanceType,
+    pub zone: String,
+    pub tags: Pairs,
+}
+
+#[derive(Clone, Debug)]
+pub struct Eni {
+    /// Counts from 1 in order of creation.
+    pub serial: u32,
+    pub id: String,
+    pub mac: String,
+    pub kind: InterfaceKind,
+    pub subnet: Subnet,
+    /// The primary first. Empty on an efa-only ENI.
+    pub addresses: Vec<Ipv4Addr>,
+    pub prefixes: Vec<Ipv4Net>,
+    pub groups: Vec<String>,
+    pub description: String,
+    pub tags: Pairs,
+    pub tracking: Tracking,
+    pub attachment: Option<Attachment>,
+    visible_at: Instant,
+}
+
+/// Connection-tracking timeouts in seconds, where they were set.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Tracking {
+    pub tcp_established: Option<u32>,
+    pub udp_stream: Option<u32>,
+    pub udp: Option<u32>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Attachment {
+    pub id: String,
+    pub instance_id: String,
+    pub node: String,
+    pub card: u32,
+    pub device: u32,
+    pub time: jiff::Timestamp,
+    pub delete_on_termination: bool,
+    /// The node's OS sets the device up, as it does the primary.
+    pub configured: bool,
+    pub carrier: bool,
+    /// When the device will appear in the node, until it has.
+    pub plug_at: Option<Instant>,
+    /// When a detach that was asked for will finish.
+    pub detach_at: Option<Instant>,
+}
+
+impl Attachment {
+    pub fn is_primary(&self) -> bool {
+        (self.card, self.device) == (0, 0)
+    }
+
+    pub fn status(&self) -> &'static str {
+        if self.detach_at.is_some() { "detaching" } else { "attached" }
+    }
+}
+
+impl Eni {
+    pub fn status(&self) -> &'static str {
+        if self.attachment.is_some() { "in-use" } else { "available" }
+    }
+
+    /// Every address that it may send from, those of its prefixes too.
+    pub fn owned(&self) -> impl Iterator<Item = Ipv4Addr> {
+        self.addresses.iter().copied().chain(self.prefixes.iter().flat_map(|prefix| addresses::all(*prefix)))
+    }
+
+    /// The name of its device in the node, once it has one.
+    pub fn link(&self) -> Option<String> {
+        let plugged = self.kind.has_ip() && self.attachment.as_ref()?.plug_at.is_none();
+        plugged.then(|| format!("ens{}", self.serial + 4))
+    }
+}
+
+impl Cloud {
+    /// Moves the clock, and finishes the attaches and detaches that are due. True if there were any.
+    pub fn advance(&mut self, now: Instant) -> bool {
+        self.now = now;
+        let mut changed = false;
+        for eni in &mut self.enis {
+            changed |= eni.attachment.take_if(|a| a.detach_at.is_some_and(|at| at <= now)).is_some();
+            if let Some(attachment) = &mut eni.attachment {
+                changed |= attachment.plug_at.take_if(|at| *at <= now).is_some();
+            }
+        }
+        changed
+    }
+
+    pub fn now(&self) -> Instant {
+        self.now
+    }
+
+    /// When `advance` will next have something to do.
+    pub fn next_deadline(&self) -> Option<Instant> {
+        let attachments = self.enis.iter().filter_map(|eni| eni.attachment.as_ref());
+        attachments.flat_map(|a| [a.plug_at, a.detach_at]).flatten().min()
+    }
+
+    /// The ENIs that the API admits to.
+    pub fn visible_enis(&self) -> impl Iterator<Item = &Eni> {
+        self.enis.iter().filter(|eni| eni.visible_at <= self.now)
+    }
+
+    pub fn attached_to<'a>(&'a self, instance: &'a str) -> impl Iterator<Item = (&'a Eni, &'a Attachment)> {
+        let attached = self.enis.iter().filter_map(|eni| Some((eni, eni.attachment.as_ref()?)));
+        attached.filter(move |(_, attachment)| attachment.instance_id == instance)
+    }
+
+    pub fn primary_of<'a>(&'a self, instance: &'a str) -> Option<&'a Eni> {
+        self.attached_to(instance).find(|(_, attachment)| attachment.is_primary()).map(|(eni, _)| eni)
+    }
+
+    pub fn eni(&self, id: &str) -> Outcome<&Eni> {
+        self.visible_enis()
+            .find(|eni| eni.id == id)
+            .ok_or_else(|| Refusal::not_found(Resource::Interface, id))
+    }
+
+    pub fn eni_mut(&mut self, id: &str) -> Outcome<&mut Eni> {
+        let found = self.enis.iter_mut().find(|eni| eni.id == id && eni.visible_at <= self.now);
+        found.ok_or_else(|| Refusal::not_found(Resource::Interface, id))
+    }
+
+    pub fn instance(&self, id: &str) -> Outcome<&Instance> {
+        self.instances.iter().find(|i| i.id == id).ok_or_else(|| Refusal::not_found(Resource::Instance, id))
+    }
+
+    fn subnet(&self, id: &str) -> Outcome<&Subnet> {
+        self.subnets.iter().find(|s| s.id == id).ok_or_else(|| Refusal::not_found(Resource::Subnet, id))
+    }
+
+    pub fn add_cidr(&mut self, cidr: Ipv4Net) -> anyhow::Result<()> {
+        scenario::check_vpc_cidr(cidr, &self.cidrs)?;
+        if let Some(host) = self.hosts.iter().find(|host| cidr.contains(&host.address)) {
+            anyhow::bail!(
+                "{cidr} holds the outside host {} ({}); choose another range",
+                host.name,
+                host.address
+            );
+        }
+        self.cidrs.push(cidr);
+        Ok(())
+    }
+}
+
+/// The same in every run, but in no order, so that nothing can rely on IDs or MACs being sorted.
+fn scramble(serial: u32) -> u64 {
+    u64::from(serial).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+}
+
+pub fn resource_id(prefix: &str, serial: u32) -> String {
+    format!("{prefix}-0{:016x}", scramble(serial))
+}
+
+/// A locally administered MAC. `class` keeps ENIs, routers and hosts apart.
+pub fn mac(class: u8, serial: u32) -> String {
+    let [.., a, b, c, d] = scramble(serial).to_be_bytes();
+    format!("02:{class:02x}:{d:02x}:{c:02x}:{b:02x}:{a:02x}")
+}

@@ -1,0 +1,63 @@
+//! An error as EC2 gives it.
+
+#[derive(Debug, thiserror::Error)]
+#[error("{code}: {message}")]
+pub struct Refusal {
+    pub code: String,
+    pub message: String,
+}
+
+pub type Outcome<T = ()> = Result<T, Refusal>;
+
+impl Refusal {
+    pub fn new(code: &str, message: impl Into<String>) -> Self {
+        Self { code: code.into(), message: message.into() }
+    }
+
+    pub fn invalid_value(message: impl Into<String>) -> Self {
+        Self::new("InvalidParameterValue", message)
+    }
+
+    pub fn invalid_combination(message: impl Into<String>) -> Self {
+        Self::new("InvalidParameterCombination", message)
+    }
+
+    pub fn missing(parameter: &str) -> Self {
+        Self::new("MissingParameter", format!("The request must contain the parameter {parameter}"))
+    }
+
+    pub fn not_found(resource: Resource, id: &str) -> Self {
+        let (code, noun) = match resource {
+            Resource::Attachment => ("InvalidAttachmentID.NotFound", "attachment ID"),
+            Resource::Group => ("InvalidGroup.NotFound", "security group"),
+            Resource::Instance => ("InvalidInstanceID.NotFound", "instance ID"),
+            Resource::InstanceType => ("InvalidInstanceType", "instance type"),
+            Resource::Interface => ("InvalidNetworkInterfaceID.NotFound", "networkInterface ID"),
+            Resource::Subnet => ("InvalidSubnetID.NotFound", "subnet ID"),
+            Resource::Vpc => ("InvalidVpcID.NotFound", "vpc ID"),
+        };
+        Self::new(code, format!("The {noun} '{id}' does not exist"))
+    }
+
+    pub fn http_status(&self) -> u16 {
+        match self.code.as_str() {
+            "AuthFailure" => 401,
+            "UnauthorizedOperation" => 403,
+            "DryRunOperation" => 412,
+            "InternalError" => 500,
+            "RequestLimitExceeded" | "Unavailable" | "ServiceUnavailable" => 503,
+            _ => 400,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Resource {
+    Attachment,
+    Group,
+    Instance,
+    InstanceType,
+    Interface,
+    Subnet,
+    Vpc,
+}

@@ -1,0 +1,96 @@
+//! A query-protocol request. Reading a parameter consumes it, so that what is left over can be refused.
+
+use std::str::FromStr;
+
+use crate::cloud::{Outcome, Refusal};
+use crate::scenario::Pairs;
+
+pub struct Params(Pairs);
+
+impl Params {
+    pub fn parse(form: &[u8]) -> Self {
+        Self(form_urlencoded::parse(form).into_owned().collect())
+    }
+
+    pub fn optional<T: FromStr>(&mut self, name: &str) -> Outcome<Option<T>> {
+        let Some(text) = self.0.remove(name) else { return Ok(None) };
+        let value =
+            text.parse().map_err(|_| Refusal::invalid_value(format!("Invalid value '{text}' for {name}")))?;
+        Ok(Some(value))
+    }
+
+    pub fn required<T: FromStr>(&mut self, name: &str) -> Outcome<T> {
+        self.optional(name)?.ok_or_else(|| Refusal::missing(name))
+    }
+
+    /// One of the API's integers, which are 32 bits and signed, where a negative makes no sense.
+    pub fn number(&mut self, name: &str) -> Outcome<Option<u32>> {
+        let convert =
+            |n: i32| u32::try_from(n).map_err(|_| Refusal::invalid_value(format!("{name} is negative")));
+        self.optional(name)?.map(convert).transpose()
+    }
+
+    /// `name.1`, `name.2` and so on.
+    pub fn list<T: FromStr>(&mut self, name: &str) -> Outcome<Vec<T>> {
+        self.each(name, |params, item| params.required(item))
+    }
+
+    /// Calls `read` with `name.1`, `name.2` and so on, for as long as anything is there.
+    pub fn each<T>(
+        &mut self,
+        name: &str,
+        mut read: impl FnMut(&mut Self, &str) -> Outcome<T>,
+    ) -> Outcome<Vec<T>> {
+        let mut items = Vec::new();
+        loop {
+            let item = format!("{name}.{}", items.len() + 1);
+            if !self.has(&item) {
+                return Ok(items);
+            }
+            items.push(read(self, &item)?);
+        }
+    }
+
+    /// Whether the parameter, or any member of it, is present.
+    pub fn has(&self, name: &str) -> bool {
+        let member = format!("{name}.");
+        self.0.contains_key(name)
+            || self.0.range(member.clone()..).next().is_some_and(|(k, _)| k.starts_with(&member))
+    }
+
+    pub fn tags(&mut self, name: &str) -> Outcome<Pairs> {
+        let pairs: Vec<(String, String)> = self.each(name, |params, tag| {
+            let key = params.required(&format!("{tag}.Key"))?;
+            Ok((key, params.optional(&format!("{tag}.Value"))?.unwrap_or_default()))
+        })?;
+        let count = pairs.len();
+        let tags = Pairs::from_iter(pairs);
+        if tags.len() < count {
+            return Err(Refusal::invalid_value("Duplicate tag key specified"));
+        }
+        Ok(tags)
+    }
+
+    /// Ends the reading, for an action that has a DryRun parameter.
+    pub fn finish(mut self) -> Outcome {
+        let dry_run = self.optional("DryRun")?;
+        self.finish_without_dry_run()?;
+        if dry_run == Some(true) {
+            return Err(Refusal::new(
+                "DryRunOperation",
+                "Request would have succeeded, but DryRun flag is set.",
+            ));
+        }
+        Ok(())
+    }
+
+    pub fn finish_without_dry_run(self) -> Outcome {
+        match self.0.into_keys().next() {
+            None => Ok(()),
+            Some(name) => Err(Refusal::new(
+                "UnknownParameter",
+                format!("The parameter {name} is not recognized, or is not simulated"),
+            )),
+        }
+    }
+}

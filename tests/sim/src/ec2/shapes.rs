@@ -1,0 +1,177 @@
+//! Resources as EC2 writes them.
+
+use ipnet::Ipv4Net;
+
+use super::xml::Xml;
+use crate::cloud::instance_types::{Hypervisor, InstanceType};
+use crate::cloud::{ACCOUNT, Attachment, Cloud, Eni, Instance, Tracking, resource_id};
+use crate::scenario::{InterfaceKind, Pairs, SecurityGroup, Subnet};
+
+pub fn interface(cloud: &Cloud, eni: &Eni) -> Xml {
+    let attachment = eni.attachment.as_ref();
+    interface_core(cloud, eni)
+        .text("availabilityZone", &eni.subnet.zone)
+        .text("requesterManaged", false)
+        .list("tagSet", tags(&eni.tags))
+        .child_if(
+            "attachment",
+            attachment.map(|a| {
+                attachment_core(a).text("instanceId", &a.instance_id).text("instanceOwnerId", ACCOUNT)
+            }),
+        )
+}
+
+/// What DescribeInstances also tells of an ENI. It leaves the tags out.
+fn interface_core(cloud: &Cloud, eni: &Eni) -> Xml {
+    let addresses = eni.addresses.iter().enumerate();
+    let addresses =
+        addresses.map(|(n, address)| Xml::new().text("privateIpAddress", address).text("primary", n == 0));
+    let tracking = (eni.tracking != Tracking::default()).then(|| {
+        Xml::new()
+            .text_if("tcpEstablishedTimeout", eni.tracking.tcp_established)
+            .text_if("udpStreamTimeout", eni.tracking.udp_stream)
+            .text_if("udpTimeout", eni.tracking.udp)
+    });
+    let xml = Xml::new()
+        .text("networkInterfaceId", &eni.id)
+        .text("subnetId", &eni.subnet.id)
+        .text("vpcId", &cloud.vpc_id)
+        .text("description", &eni.description)
+        .text("ownerId", ACCOUNT)
+        .text("status", eni.status())
+        .text("macAddress", &eni.mac)
+        .text_if("privateIpAddress", eni.addresses.first())
+        .text("sourceDestCheck", true)
+        .text("interfaceType", eni.kind)
+        .list("groupSet", eni.groups.iter().map(|id| group(id)))
+        .list("privateIpAddressesSet", addresses)
+        .list("ipv6AddressesSet", [])
+        .child_if("connectionTrackingConfiguration", tracking);
+    if eni.prefixes.is_empty() { xml } else { xml.list("ipv4PrefixSet", prefixes(&eni.prefixes)) }
+}
+
+fn attachment_core(attachment: &Attachment) -> Xml {
+    Xml::new()
+        .text("attachmentId", &attachment.id)
+        .text("deviceIndex", attachment.device)
+        .text("networkCardIndex", attachment.card)
+        .text("status", attachment.status())
+        .text("attachTime", format_args!("{:.3}", attachment.time))
+        .text("deleteOnTermination", attachment.delete_on_termination)
+}
+
+pub fn prefixes(prefixes: &[Ipv4Net]) -> impl Iterator<Item = Xml> {
+    prefixes.iter().map(|prefix| Xml::new().text("ipv4Prefix", prefix))
+}
+
+pub fn reservation(cloud: &Cloud, instance: &Instance) -> Xml {
+    let primary = cloud.primary_of(&instance.id);
+    let mut enis: Vec<_> = cloud.attached_to(&instance.id).collect();
+    // EC2 promises no order here, so the primary must not reliably come first.
+    enis.sort_by_key(|(eni, _)| &eni.id);
+    let enis =
+        enis.into_iter().map(|(eni, a)| interface_core(cloud, eni).child("attachment", attachment_core(a)));
+    let described = Xml::new()
+        .text("instanceId", &instance.id)
+        .text("instanceType", &instance.limits.name)
+        .child("instanceState", Xml::new().text("code", 16).text("name", "running"))
+        .child("placement", Xml::new().text("availabilityZone", &instance.zone))
+        .text("vpcId", &cloud.vpc_id)
+        .text_if("subnetId", primary.map(|eni| &eni.subnet.id))
+        .text_if("privateIpAddress", primary.and_then(|eni| eni.addresses.first()))
+        .list("groupSet", primary.into_iter().flat_map(|eni| &eni.groups).map(|id| group(id)))
+        .list("tagSet", tags(&instance.tags))
+        .list("networkInterfaceSet", enis);
+    Xml::new()
+        .text("reservationId", instance.id.replacen('i', "r", 1))
+        .text("ownerId", ACCOUNT)
+        .list("instancesSet", [described])
+}
+
+pub fn instance_type(limits: &InstanceType) -> Xml {
+    let cards = limits.cards.iter().enumerate().map(|(index, card)| {
+        Xml::new()
+            .text("networkCardIndex", index)
+            .text("maximumNetworkInterfaces", card.slots)
+            .text("baselineBandwidthInGbps", card.baseline_gbps)
+            .text("peakBandwidthInGbps", card.peak_gbps)
+            .list("interfaceTypeSet", card.kinds.iter().map(Xml::value))
+    });
+    let efas =
+        limits.cards.iter().filter(|card| card.kinds.iter().copied().any(InterfaceKind::has_efa)).count();
+    let tracking = Xml::new()
+        .text("defaultTcpEstablishedTimeout", limits.tcp_tracking)
+        .text("defaultUdpStreamTimeout", 180)
+        .text("defaultUdpTimeout", 30);
+    let network = Xml::new()
+        .text("maximumNetworkInterfaces", limits.cards.iter().map(|card| card.slots).sum::<u32>())
+        .text("maximumNetworkCards", limits.cards.len())
+        .text("defaultNetworkCardIndex", 0)
+        .list("networkCards", cards)
+        .text("ipv4AddressesPerInterface", limits.addresses_per_interface)
+        .text("ipv6AddressesPerInterface", limits.addresses_per_interface)
+        .text("ipv6Supported", true)
+        .text("efaSupported", efas > 0)
+        .child_if("efaInfo", (efas > 0).then(|| Xml::new().text("maximumEfaInterfaces", efas)))
+        .text("enaSrdSupported", limits.ena_express)
+        .child("connectionTrackingConfiguration", tracking);
+    let hypervisor = match limits.hypervisor {
+        Hypervisor::Nitro => Some("nitro"),
+        Hypervisor::Xen => Some("xen"),
+        Hypervisor::Metal => None,
+    };
+    Xml::new()
+        .text("instanceType", &limits.name)
+        .text("bareMetal", hypervisor.is_none())
+        .text_if("hypervisor", hypervisor)
+        .child("vCpuInfo", Xml::new().text("defaultVCpus", limits.vcpus))
+        .child("networkInfo", network)
+}
+
+pub fn subnet(cloud: &Cloud, subnet: &Subnet) -> Xml {
+    Xml::new()
+        .text("subnetId", &subnet.id)
+        .text("state", "available")
+        .text("vpcId", &cloud.vpc_id)
+        .text("ownerId", ACCOUNT)
+        .text("cidrBlock", subnet.cidr)
+        .text("availableIpAddressCount", cloud.pool(subnet).available())
+        .text("availabilityZone", &subnet.zone)
+        .list("ipv6CidrBlockAssociationSet", [])
+        .list("tagSet", tags(&subnet.tags))
+}
+
+pub fn vpc(cloud: &Cloud) -> Xml {
+    let associations = (1..).zip(&cloud.cidrs).map(|(serial, cidr)| {
+        Xml::new()
+            .text("associationId", resource_id("vpc-cidr-assoc", serial))
+            .text("cidrBlock", cidr)
+            .child("cidrBlockState", Xml::new().text("state", "associated"))
+    });
+    Xml::new()
+        .text("vpcId", &cloud.vpc_id)
+        .text("state", "available")
+        .text("ownerId", ACCOUNT)
+        .text_if("cidrBlock", cloud.cidrs.first())
+        .list("cidrBlockAssociationSet", associations)
+        .list("tagSet", tags(&cloud.vpc_tags))
+}
+
+pub fn security_group(cloud: &Cloud, described: &SecurityGroup) -> Xml {
+    group(&described.id)
+        .text("vpcId", &cloud.vpc_id)
+        .text("ownerId", ACCOUNT)
+        .list("tagSet", tags(&described.tags))
+}
+
+pub fn group_name(id: &str) -> &str {
+    id.strip_prefix("sg-").unwrap_or(id)
+}
+
+fn group(id: &str) -> Xml {
+    Xml::new().text("groupId", id).text("groupName", group_name(id))
+}
+
+fn tags(tags: &Pairs) -> impl Iterator<Item = Xml> {
+    tags.iter().map(|(key, value)| Xml::new().text("key", key).text("value", value))
+}

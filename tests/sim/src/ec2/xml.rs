@@ -1,0 +1,44 @@
+//! Just enough XML for EC2's replies.
+
+use std::fmt::Display;
+
+use quick_xml::escape::escape;
+
+/// A run of sibling elements.
+#[derive(Default)]
+pub struct Xml(String);
+
+impl Xml {
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    pub fn text(self, name: &str, value: impl Display) -> Self {
+        self.child(name, Self::value(value))
+    }
+
+    pub fn text_if(self, name: &str, value: Option<impl Display>) -> Self {
+        self.child_if(name, value.map(Self::value))
+    }
+
+    pub fn child(mut self, name: &str, content: Self) -> Self {
+        self.0.extend(["<", name, ">", &content.0, "</", name, ">"]);
+        self
+    }
+
+    pub fn child_if(self, name: &str, content: Option<Self>) -> Self {
+        content.into_iter().fold(self, |xml, content| xml.child(name, content))
+    }
+
+    pub fn list(self, name: &str, items: impl IntoIterator<Item = Self>) -> Self {
+        self.child(name, items.into_iter().fold(Self::new(), |list, item| list.child("item", item)))
+    }
+
+    pub fn value(value: impl Display) -> Self {
+        Self(escape(value.to_string()).into_owned())
+    }
+
+    pub fn document(self, root: &str, attributes: &str) -> String {
+        format!("<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<{root}{attributes}>{}</{root}>", self.0)
+    }
+}

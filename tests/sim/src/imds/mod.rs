@@ -1,0 +1,93 @@
+//! One instance's metadata service, IMDSv2 only.
+
+#[cfg(test)]
+mod tests;
+mod tree;
+
+use std::collections::{HashMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use axum::http::{HeaderMap, Method, StatusCode};
+use tree::Tree;
+
+use crate::cloud::{Cloud, Instance};
+
+pub const TTL_HEADER: &str = "x-aws-ec2-metadata-token-ttl-seconds";
+const TOKEN_HEADER: &str = "x-aws-ec2-metadata-token";
+
+pub struct Reply {
+    pub body: String,
+    /// The seconds that the token has left, which SDKs need with a new one.
+    pub ttl: u64,
+}
+
+pub struct Imds {
+    shown: Tree,
+    /// Later states, each with the time from which it is shown.
+    pending: VecDeque<(Instant, Tree)>,
+    frozen: bool,
+    tokens: HashMap<String, Instant>,
+}
+
+impl Imds {
+    pub fn new(cloud: &Cloud, instance: &Instance) -> Self {
+        Self {
+            shown: Tree::of(cloud, instance),
+            pending: VecDeque::new(),
+            frozen: false,
+            tokens: HashMap::new(),
+        }
+    }
+
+    /// Takes note of the cloud's present state, to be shown once the lag has passed.
+    pub fn follow(&mut self, cloud: &Cloud, instance: &Instance) {
+        self.catch_up(cloud.now());
+        self.frozen = cloud.faults.imds_frozen;
+        let due = cloud.now() + cloud.faults.imds_lag;
+        // A shortened lag also holds for what is already waiting.
+        self.pending.iter_mut().for_each(|(at, _)| *at = due.min(*at));
+        let tree = Tree::of(cloud, instance);
+        if tree != *self.pending.back().map_or(&self.shown, |(_, latest)| latest) {
+            self.pending.push_back((due, tree));
+        }
+    }
+
+    pub fn request(
+        &mut self,
+        now: Instant,
+        method: &Method,
+        path: &str,
+        headers: &HeaderMap,
+    ) -> Result<Reply, StatusCode> {
+        let header = |name| headers.get(name).and_then(|value| value.to_str().ok());
+        self.tokens.retain(|_, expiry| *expiry > now);
+        if path == "/latest/api/token" {
+            if method != Method::PUT {
+                return Err(StatusCode::METHOD_NOT_ALLOWED);
+            }
+            if headers.contains_key("x-forwarded-for") {
+                return Err(StatusCode::FORBIDDEN);
+            }
+            let ttl =
+                header(TTL_HEADER).and_then(|ttl| ttl.parse().ok()).filter(|ttl| (1..=21_600).contains(ttl));
+            let ttl = ttl.ok_or(StatusCode::BAD_REQUEST)?;
+            let token = format!("{:032x}", fastrand::u128(..));
+            self.tokens.insert(token.clone(), now + Duration::from_secs(ttl));
+            return Ok(Reply { body: token, ttl });
+        }
+        if method != Method::GET && method != Method::HEAD {
+            return Err(StatusCode::METHOD_NOT_ALLOWED);
+        }
+        let expiry =
+            *header(TOKEN_HEADER).and_then(|token| self.tokens.get(token)).ok_or(StatusCode::UNAUTHORIZED)?;
+        self.catch_up(now);
+        let body = path.strip_prefix("/latest/").and_then(|path| self.shown.get(path));
+        Ok(Reply { body: body.ok_or(StatusCode::NOT_FOUND)?, ttl: (expiry - now).as_secs() })
+    }
+
+    fn catch_up(&mut self, now: Instant) {
+        while let Some((_, tree)) = self.pending.pop_front_if(|(due, _)| !self.frozen && *due <= now) {
+            self.shown = tree;
+        }
+    }
+}

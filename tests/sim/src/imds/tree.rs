@@ -1,0 +1,68 @@
+//! An instance's metadata at one moment.
+
+use crate::cloud::{ACCOUNT, Attachment, Cloud, Eni, Instance, REGION};
+use crate::scenario::Pairs;
+
+/// Values by their path under `/latest/`.
+#[derive(Default, PartialEq)]
+pub struct Tree(Pairs);
+
+impl Tree {
+    pub fn of(cloud: &Cloud, instance: &Instance) -> Self {
+        let mut tree = Self::default();
+        tree.put("meta-data/instance-id", [&instance.id]);
+        tree.put("meta-data/instance-type", [&instance.limits.name]);
+        tree.put("meta-data/placement/availability-zone", [&instance.zone]);
+        tree.put("meta-data/placement/region", [REGION]);
+        let primary = cloud.primary_of(&instance.id);
+        tree.put("meta-data/mac", primary.map(|eni| &eni.mac));
+        tree.put("meta-data/local-ipv4", primary.and_then(|eni| eni.addresses.first()));
+        for (eni, attachment) in cloud.attached_to(&instance.id) {
+            tree.put_interface(cloud, instance, eni, attachment);
+        }
+        tree
+    }
+
+    fn put_interface(&mut self, cloud: &Cloud, instance: &Instance, eni: &Eni, attachment: &Attachment) {
+        let key = |name| format!("meta-data/network/interfaces/macs/{}/{name}", eni.mac);
+        self.put(&key("device-number"), [attachment.device]);
+        self.put(&key("interface-id"), [&eni.id]);
+        self.put(&key("ipv4-prefix"), &eni.prefixes);
+        self.put(&key("local-ipv4s"), &eni.addresses);
+        self.put(&key("mac"), [&eni.mac]);
+        self.put(&key("network-card"), (instance.limits.cards.len() > 1).then_some(attachment.card));
+        self.put(&key("owner-id"), [ACCOUNT]);
+        self.put(&key("security-group-ids"), &eni.groups);
+        self.put(&key("subnet-id"), [&eni.subnet.id]);
+        self.put(&key("subnet-ipv4-cidr-block"), [eni.subnet.cidr]);
+        self.put(&key("vpc-id"), [&cloud.vpc_id]);
+        self.put(&key("vpc-ipv4-cidr-block"), cloud.cidrs.first());
+        self.put(&key("vpc-ipv4-cidr-blocks"), &cloud.cidrs);
+        if !eni.kind.has_ip() && cloud.faults.efa_only_keys_empty {
+            self.0.extend(
+                ["local-ipv4s", "ipv4-prefix", "ipv6s", "ipv6-prefix"].map(|name| (key(name), String::new())),
+            );
+        }
+    }
+
+    /// An empty list has no key at all.
+    fn put<T: ToString>(&mut self, path: &str, lines: impl IntoIterator<Item = T>) {
+        let lines: Vec<_> = lines.into_iter().map(|line| line.to_string()).collect();
+        if !lines.is_empty() {
+            self.0.insert(path.into(), lines.join("\n"));
+        }
+    }
+
+    /// A value, or a folder's listing, in which subfolders end with a slash.
+    pub fn get(&self, path: &str) -> Option<String> {
+        let path = path.trim_end_matches('/');
+        if let Some(value) = self.0.get(path) {
+            return Some(value.clone());
+        }
+        let folder = format!("{path}/");
+        let below = self.0.keys().filter_map(|key| key.strip_prefix(&folder));
+        let mut names: Vec<_> = below.filter_map(|rest| rest.split_inclusive('/').next()).collect();
+        names.dedup();
+        (!names.is_empty()).then(|| names.join("\n"))
+    }
+}

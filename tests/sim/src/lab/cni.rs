@@ -1,0 +1,154 @@
+//! Running a node's chain of CNI plugins, as libcni does. Call it in the node's namespaces.
+
+use std::fs;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use super::manifests::POD_NAMESPACE;
+use super::pod::Sandbox;
+use super::{Node, program_folder};
+use crate::os::{names_in, tools};
+
+pub enum Outcome {
+    /// With the last plugin's result, after an ADD.
+    Done(Option<Value>),
+    /// A plugin's exit code and what it printed.
+    Failed { code: u8, output: String },
+}
+
+type Plugin = Map<String, Value>;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct ConfigList {
+    cni_version: String,
+    name: String,
+    plugins: Vec<Plugin>,
+}
+
+pub struct Chain {
+    list: ConfigList,
+    folders: Vec<PathBuf>,
+}
+
+impl Chain {
+    pub fn load(node: &Node) -> Result<Self> {
+        let configs = node.cni_configs();
+        let Some(name) = names_in(&configs).into_iter().find(|name| name.ends_with(".conflist")) else {
+            // A runtime would refuse here. Calling the plugin shows its own account of what is wrong.
+            let plugins = vec![Plugin::from_iter([("type".into(), json!("eniac-cni"))])];
+            let list = ConfigList { cni_version: "1.0.0".into(), name: "eniac".into(), plugins };
+            return Ok(Self { list, folders: vec![program_folder()?] });
+        };
+        let file = configs.join(name);
+        let read = || -> Result<ConfigList> {
+            let list: ConfigList = serde_json::from_slice(&fs::read(&file)?)?;
+            ensure!(!list.plugins.is_empty(), "it lists no plugins");
+            Ok(list)
+        };
+        let list = read().with_context(|| format!("cannot use {}; correct or remove it", file.display()))?;
+        Ok(Self { list, folders: vec![node.cni_programs(), "/usr/lib/cni".into(), "/opt/cni/bin".into()] })
+    }
+
+    pub fn add(&self, sandbox: &Sandbox, netns: &Path) -> Result<Outcome> {
+        let mut result = None;
+        for plugin in &self.list.plugins {
+            match self.call("ADD", plugin, sandbox, netns, result.as_ref())? {
+                Outcome::Done(next) => result = next,
+                failed => return Ok(failed),
+            }
+        }
+        Ok(Outcome::Done(result))
+    }
+
+    pub fn del(&self, sandbox: &Sandbox, netns: &Path) -> Result<Outcome> {
+        for plugin in self.list.plugins.iter().rev() {
+            if let failed @ Outcome::Failed { .. } =
+                self.call("DEL", plugin, sandbox, netns, sandbox.result.as_ref())?
+            {
+                return Ok(failed);
+            }
+        }
+        Ok(Outcome::Done(None))
+    }
+
+    fn call(
+        &self,
+        verb: &str,
+        plugin: &Plugin,
+        sandbox: &Sandbox,
+        netns: &Path,
+        previous: Option<&Value>,
+    ) -> Result<Outcome> {
+        let program = self.find(plugin)?;
+        let container = sandbox.container_id();
+        let arguments = format!(
+            "IgnoreUnknown=1;K8S_POD_NAMESPACE={POD_NAMESPACE};K8S_POD_NAME={};\
+             K8S_POD_INFRA_CONTAINER_ID={container};K8S_POD_UID={}",
+            sandbox.pod,
+            sandbox.pod_uid()
+        );
+        let mut command = Command::new(&program);
+        command
+            .env_clear()
+            .env("PATH", tools::search_path())
+            .env("CNI_COMMAND", verb)
+            .env("CNI_CONTAINERID", container)
+            .env("CNI_NETNS", netns)
+            .env("CNI_IFNAME", "eth0")
+            .env("CNI_ARGS", arguments)
+            .env("CNI_PATH", std::env::join_paths(&self.folders)?);
+        let input = serde_json::to_vec(&self.input(plugin, sandbox, previous))?;
+        let output =
+            tools::feed(&mut command, &input).with_context(|| format!("cannot run {}", program.display()))?;
+
+        let text = String::from_utf8_lossy(&output.stdout).into_owned();
+        if !output.status.success() {
+            let code = output.status.code().or(output.status.signal().map(|signal| 128 + signal));
+            return Ok(Outcome::Failed {
+                code: code.and_then(|code| code.try_into().ok()).unwrap_or(1),
+                output: text,
+            });
+        }
+        let result = (verb == "ADD").then(|| serde_json::from_str(&text)).transpose();
+        Ok(Outcome::Done(
+            result.with_context(|| format!("{} gave no JSON result: {text:?}", program.display()))?,
+        ))
+    }
+
+    fn input(&self, plugin: &Plugin, sandbox: &Sandbox, previous: Option<&Value>) -> Plugin {
+        let mut input = plugin.clone();
+        input.insert("cniVersion".into(), json!(self.list.cni_version));
+        input.insert("name".into(), json!(self.list.name));
+        input.extend(previous.map(|result| ("prevResult".into(), result.clone())));
+
+        let mut offered = Map::new();
+        offered.insert("io.kubernetes.cri.pod-annotations".into(), json!(sandbox.annotations));
+        if !sandbox.ports.is_empty() {
+            offered.insert("portMappings".into(), json!(sandbox.ports));
+        }
+        offered.retain(|name, _| plugin.get("capabilities").is_some_and(|declared| declared[name] == true));
+        if !offered.is_empty() {
+            input.insert("runtimeConfig".into(), offered.into());
+        }
+        input
+    }
+
+    fn find(&self, plugin: &Plugin) -> Result<PathBuf> {
+        let name = plugin.get("type").and_then(Value::as_str).filter(|name| !name.contains('/'));
+        let name =
+            name.context("a plugin in the CNI configuration has no usable `type`; give its file name")?;
+        self.folders.iter().map(|folder| folder.join(name)).find(|path| path.is_file()).with_context(|| {
+            format!(
+                "the CNI plugin {name} is not in {:?}; eniac-cni comes from `cargo xtask build`, \
+                 the standard ones from the package containernetworking-plugins",
+                self.folders
+            )
+        })
+    }
+}

@@ -1,0 +1,93 @@
+//! The Kubernetes objects that a node's agent reads in place of an API server.
+
+use std::fs;
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use super::Node;
+use super::pod::Sandbox;
+use crate::cloud::{Cloud, Instance, REGION};
+use crate::os::{allow_missing, write_atomically};
+use crate::scenario::Pairs;
+
+pub const POD_NAMESPACE: &str = "default";
+
+/// The Node and every ENIConfig.
+pub fn write_cluster(node: &Node, cloud: &Cloud, instance: &Instance) -> Result<()> {
+    let well_known = [
+        ("kubernetes.io/hostname", node.name()),
+        ("kubernetes.io/os", "linux"),
+        ("node.kubernetes.io/instance-type", &instance.limits.name),
+        ("topology.kubernetes.io/region", REGION),
+        ("topology.kubernetes.io/zone", &instance.zone),
+    ];
+    let mut labels = Pairs::from(well_known.map(|(key, value)| (key.to_owned(), value.to_owned())));
+    labels.extend(node.spec.labels.clone());
+    let pods = json!({ "pods": node.spec.max_pods.to_string() });
+    let address = cloud.primary_of(&instance.id).and_then(|eni| eni.addresses.first());
+    let object = json!({
+        "apiVersion": "v1",
+        "kind": "Node",
+        "metadata": { "name": node.name(), "labels": labels, "annotations": node.spec.annotations },
+        "spec": { "providerID": format!("aws:///{}/{}", instance.zone, instance.id) },
+        "status": {
+            "capacity": pods,
+            "allocatable": pods,
+            "addresses": [{ "type": "InternalIP", "address": address }],
+        },
+    });
+    write(node, "node", &object)?;
+
+    for config in &node.config.scenario.eniconfigs {
+        let mut object = json!({
+            "apiVersion": "crd.k8s.amazonaws.com/v1alpha1",
+            "kind": "ENIConfig",
+            "metadata": { "name": config.name, "annotations": config.annotations },
+            "spec": { "subnet": config.subnet },
+        });
+        if !config.security_groups.is_empty() {
+            object["spec"]["securityGroups"] = json!(config.security_groups);
+        }
+        write(node, &format!("eniconfig-{}", config.name), &object)?;
+    }
+    Ok(())
+}
+
+/// Pending until its sandbox has an address, as kubelet reports it.
+pub fn write_pod(node: &Node, sandbox: &Sandbox) -> Result<()> {
+    let ports = sandbox.ports.iter();
+    let ports = ports.map(
+        |p| json!({ "hostPort": p.host, "containerPort": p.pod, "protocol": p.protocol.to_uppercase() }),
+    );
+    let address =
+        sandbox.result.as_ref().and_then(|result| result["ips"][0]["address"].as_str()?.split('/').next());
+    let status = match address {
+        Some(address) => json!({ "phase": "Running", "podIP": address, "podIPs": [{ "ip": address }] }),
+        None => json!({ "phase": "Pending" }),
+    };
+    let object = json!({
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {
+            "name": sandbox.pod,
+            "namespace": POD_NAMESPACE,
+            "uid": sandbox.pod_uid(),
+            "annotations": sandbox.annotations,
+        },
+        "spec": {
+            "nodeName": node.name(),
+            "containers": [{ "name": "main", "image": "pause", "ports": ports.collect::<Value>() }],
+        },
+        "status": status,
+    });
+    write(node, &format!("pod-{}", sandbox.pod), &object)
+}
+
+pub fn remove_pod(node: &Node, pod: &str) -> Result<()> {
+    Ok(allow_missing(fs::remove_file(node.manifests().join(format!("pod-{pod}.yaml"))))?)
+}
+
+fn write(node: &Node, stem: &str, object: &Value) -> Result<()> {
+    write_atomically(&node.manifests().join(format!("{stem}.yaml")), &serde_yaml_ng::to_string(object)?)
+}

@@ -1,0 +1,61 @@
+//! Running `ip` and `nft`, and writing sysctls, in the calling thread's network namespace.
+
+use std::io::Write;
+use std::process::{Command, Output, Stdio};
+use std::{env, fs, io, thread};
+
+use anyhow::{Context, Result, ensure};
+
+/// The caller's PATH, and the system folders that an unprivileged user's lacks.
+pub fn search_path() -> String {
+    let system = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+    env::var("PATH").map_or_else(|_| system.into(), |path| format!("{path}:{system}"))
+}
+
+/// Runs the command to its end, with `input` on its stdin and its stdout captured.
+pub fn feed(command: &mut Command, input: &[u8]) -> io::Result<Output> {
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+    let stdin = child.stdin.take();
+    thread::scope(|scope| {
+        // A program may exit without reading; its status then tells why.
+        scope.spawn(move || stdin.map(|mut stdin| stdin.write_all(input)));
+        child.wait_with_output()
+    })
+}
+
+pub fn run(program: &str, arguments: &[&str], input: &str) -> Result<String> {
+    let mut command = Command::new(program);
+    command.args(arguments).env("PATH", search_path()).stderr(Stdio::piped());
+    let output = feed(&mut command, input.as_bytes())
+        .with_context(|| format!("cannot run {program}; install iproute2 and nftables"))?;
+    ensure!(
+        output.status.success(),
+        "`{program} {}` failed: {}",
+        arguments.join(" "),
+        String::from_utf8_lossy(&output.stderr).trim()
+    );
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+pub fn ip(lines: &[String]) -> Result<()> {
+    if !lines.is_empty() {
+        let batch = lines.join("\n") + "\n";
+        run("ip", &["-batch", "-"], &batch).with_context(|| format!("cannot apply:\n{batch}"))?;
+    }
+    Ok(())
+}
+
+/// Applies the lines as one transaction.
+pub fn nft(lines: &[String]) -> Result<()> {
+    if !lines.is_empty() {
+        run("nft", &["-f", "-"], &(lines.join("\n") + "\n"))
+            .context("cannot load the VPC's rules; the kernel needs nf_tables with nft_fwd_netdev")?;
+    }
+    Ok(())
+}
+
+/// `name` is a path under /proc/sys/net.
+pub fn sysctl(name: &str, value: u32) -> Result<()> {
+    fs::write(format!("/proc/sys/net/{name}"), value.to_string())
+        .with_context(|| format!("cannot set net/{name}"))
+}

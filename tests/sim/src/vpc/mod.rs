@@ -1,0 +1,134 @@
+//! The VPC's data plane: a switch namespace with a veth to each ENI and host, and an internet gateway.
+
+mod gateway;
+mod machines;
+mod plan;
+mod rules;
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+use std::path::Path;
+
+use anyhow::Result;
+use gateway::Gateway;
+use plan::{Plan, Port};
+
+use crate::cloud::Cloud;
+use crate::lab::Lab;
+use crate::os::netns::Netns;
+use crate::os::tools;
+use crate::scenario::Subnet;
+
+/// The internet gateway's own address: the source of its ICMP errors, and the router of outside hosts.
+pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
+const GATEWAY_MAC: &str = "02:00:00:00:00:01";
+const GATEWAY_PORT: &str = "gateway";
+const JUMBO_MTU: u32 = 9001;
+
+pub struct Vpc {
+    lab: Lab,
+    switch: Netns,
+    gateway: Gateway,
+    applied: Plan,
+}
+
+impl Vpc {
+    /// Makes the namespaces of the VPC, its nodes and its hosts, and wires them.
+    pub fn build(lab: &Lab, cloud: &Cloud) -> Result<Self> {
+        for instance in &cloud.instances {
+            machines::boot_node(&lab.create_namespace(&instance.node)?)?;
+        }
+        for host in &cloud.hosts {
+            lab.create_namespace(&host.name)?;
+        }
+        let switch = lab.create_namespace("_vpc")?;
+        make_router(&switch)?;
+        switch.sysctls(&[("ipv4/conf/all/proxy_arp", 1)])?;
+
+        let routers: Vec<_> = cloud.subnets.iter().map(Subnet::router).chain([GATEWAY]).collect();
+        let gateway = Gateway::build(lab, &switch, cloud, &routers)?;
+        switch.within(|| {
+            tools::nft(&rules::base(&routers))?;
+            // Proxy ARP answers only for what it has a route to, by another device.
+            tools::ip(&[
+                format!("link set {GATEWAY_PORT} up"),
+                format!("route add default dev {GATEWAY_PORT}"),
+            ])
+        })?;
+        let mut vpc = Self { lab: lab.clone(), switch, gateway, applied: Plan::default() };
+        vpc.follow(cloud)?;
+        Ok(vpc)
+    }
+
+    pub fn switch(&self) -> &Netns {
+        &self.switch
+    }
+
+    pub fn dropped(&self) -> Result<BTreeMap<String, u64>> {
+        self.switch.within(rules::dropped)
+    }
+
+    /// Brings the kernel in line with the cloud. It is in force when this returns.
+    pub fn follow(&mut self, cloud: &Cloud) -> Result<()> {
+        self.gateway.follow(&cloud.faults)?;
+        let plan = Plan::of(cloud);
+        if plan == self.applied {
+            return Ok(());
+        }
+        let old = &self.applied;
+        let added: Vec<_> = plan.ports.iter().filter(|(name, _)| !old.ports.contains_key(*name)).collect();
+        self.switch.within(|| {
+            tools::ip(&added.iter().map(|(name, port)| add_veth(name, port)).collect::<Vec<_>>())?;
+            for (name, _) in &added {
+                tools::sysctl(&format!("ipv4/neigh/{name}/proxy_delay"), 0)?;
+            }
+            tools::nft(&rules::change(old, &plan))
+        })?;
+
+        // A device enters its machine last, so that it works as soon as it is seen there.
+        let mut links = Vec::new();
+        links.extend(
+            old.ports.keys().filter(|name| !plan.ports.contains_key(*name)).map(|n| format!("link del {n}")),
+        );
+        for (name, port) in &plan.ports {
+            if old.ports.get(name).is_some_and(|before| before.carrier) != port.carrier {
+                links.push(format!("link set {name} {}", if port.carrier { "up" } else { "down" }));
+            }
+        }
+        let mut setups = BTreeMap::<_, Vec<_>>::new();
+        for (_, port) in added {
+            let machine = self.lab.namespace(&port.machine);
+            links.push(format!("link set {} netns {}", port.link, machine.0));
+            setups.entry(machine).or_default().extend(machines::setup(port));
+        }
+        self.applied = plan;
+        self.switch.ip(&links)?;
+        setups.iter().try_for_each(|(machine, lines)| machine.ip(lines))
+    }
+}
+
+fn add_veth(name: &str, port: &Port) -> String {
+    let Port { link, mac, segment, .. } = port;
+    let router_mac = &segment.router_mac;
+    format!(
+        "link add {name} address {router_mac} mtu {JUMBO_MTU} type veth peer name {link} address {mac} mtu 1500"
+    )
+}
+
+/// Forwarding on, and nothing said or filtered that the lab did not ask for.
+fn make_router(namespace: &Netns) -> Result<()> {
+    namespace.sysctls(&[
+        ("ipv4/ip_forward", 1),
+        ("ipv4/conf/default/forwarding", 1),
+        ("ipv4/conf/all/rp_filter", 0),
+        ("ipv4/conf/default/rp_filter", 0),
+        ("ipv4/conf/all/arp_ignore", 0),
+        ("ipv4/conf/default/arp_ignore", 0),
+        ("ipv4/conf/all/send_redirects", 0),
+        ("ipv4/conf/default/send_redirects", 0),
+    ])?;
+    if Path::new("/proc/sys/net/ipv6").exists() {
+        namespace.sysctls(&[("ipv6/conf/default/disable_ipv6", 1)])?;
+    }
+    Ok(())
+}

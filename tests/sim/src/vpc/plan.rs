@@ -1,0 +1,110 @@
+//! The VPC's forwarding state, as it follows from the cloud's.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
+
+use ipnet::Ipv4Net;
+
+use super::GATEWAY;
+use crate::cloud::{Cloud, Eni, mac};
+use crate::scenario::{Host, Subnet};
+
+#[derive(Default, PartialEq)]
+pub struct Plan {
+    /// By the name of the VPC's end of the veth.
+    pub ports: BTreeMap<String, Port>,
+    pub cidrs: BTreeSet<Ipv4Net>,
+    /// The addresses that the internet gateway translates.
+    pub public: BTreeSet<Ipv4Addr>,
+}
+
+/// An ENI's or a host's connection to the VPC.
+#[derive(PartialEq)]
+pub struct Port {
+    /// The node or host at the far end.
+    pub machine: String,
+    /// The device's name and MAC there.
+    pub link: String,
+    pub mac: String,
+    pub segment: Segment,
+    pub owned: BTreeSet<Ipv4Addr>,
+    pub carrier: bool,
+    pub setup: Setup,
+}
+
+/// What a machine can find by ARP.
+#[derive(PartialEq)]
+pub struct Segment {
+    pub cidr: Ipv4Net,
+    pub router: Ipv4Addr,
+    pub router_mac: String,
+}
+
+/// The state in which the machine's OS leaves the device.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Setup {
+    Untouched,
+    Primary(Ipv4Addr),
+    Secondary { address: Ipv4Addr, card: u32, device: u32 },
+    Host(Ipv4Addr),
+}
+
+impl Plan {
+    pub fn of(cloud: &Cloud) -> Self {
+        let hosts = (1..).zip(&cloud.hosts).filter(|(_, host)| !host.is_on_internet());
+        let hosts = hosts.map(|(serial, host)| (format!("host{serial}"), host_port(cloud, serial, host)));
+        let primaries = cloud.instances.iter().filter_map(|instance| cloud.primary_of(&instance.id));
+        Self {
+            ports: cloud.enis.iter().filter_map(eni_port).chain(hosts).collect(),
+            cidrs: cloud.cidrs.iter().copied().collect(),
+            public: primaries.filter_map(|eni| eni.addresses.first().copied()).collect(),
+        }
+    }
+}
+
+fn eni_port(eni: &Eni) -> Option<(String, Port)> {
+    let (link, attachment, address) = (eni.link()?, eni.attachment.as_ref()?, *eni.addresses.first()?);
+    let setup = if attachment.is_primary() {
+        Setup::Primary(address)
+    } else if attachment.configured {
+        Setup::Secondary { address, card: attachment.card, device: attachment.device }
+    } else {
+        Setup::Untouched
+    };
+    let port = Port {
+        machine: attachment.node.clone(),
+        link,
+        mac: eni.mac.clone(),
+        segment: Segment::of(&eni.subnet),
+        owned: eni.owned().collect(),
+        carrier: attachment.carrier,
+        setup,
+    };
+    // Named after the attachment, so that attaching an ENI again always makes a new device.
+    let unique = attachment.id.get(attachment.id.len().saturating_sub(10)..)?;
+    Some((format!("port{unique}"), port))
+}
+
+fn host_port(cloud: &Cloud, serial: u32, host: &Host) -> Port {
+    let subnet = cloud.subnets.iter().find(|subnet| Some(&subnet.id) == host.subnet.as_ref());
+    Port {
+        machine: host.name.clone(),
+        link: format!("guest{serial}"),
+        mac: mac(0xb0, serial),
+        segment: subnet.map_or_else(|| Segment::new(GATEWAY.into(), GATEWAY), Segment::of),
+        owned: BTreeSet::from([host.address]),
+        carrier: true,
+        setup: Setup::Host(host.address),
+    }
+}
+
+impl Segment {
+    fn of(subnet: &Subnet) -> Self {
+        Self::new(subnet.cidr, subnet.router())
+    }
+
+    /// Each subnet's router has its own MAC, so a frame built for one ENI is not valid on all.
+    fn new(cidr: Ipv4Net, router: Ipv4Addr) -> Self {
+        Self { cidr, router, router_mac: mac(0xa0, router.to_bits()) }
+    }
+}

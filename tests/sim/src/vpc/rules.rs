@@ -1,0 +1,163 @@
+//! The VPC's switch, as nftables rules at each port's ingress.
+//!
+//! Frames go from port to port and never meet an IP stack, so the VPC keeps no state, leaves TTL alone
+//! and passes fragments as they are. Only ARP requests go up, to be answered by the kernel's proxy ARP.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use super::plan::{Plan, Port};
+use super::{GATEWAY_MAC, GATEWAY_PORT};
+use crate::os::tools;
+
+const TABLE: &str = "netdev vpc";
+
+const DROP_REASONS: [&str; 7] = [
+    "source_check",
+    "no_public_address",
+    "no_owner",
+    "no_route",
+    "wrong_router_mac",
+    "arp_unanswered",
+    "not_ipv4",
+];
+
+fn count_and_drop(reason: &str) -> String {
+    format!("counter name {reason} drop")
+}
+
+fn chain(name: &str, rules: &[String]) -> String {
+    format!("table {TABLE} {{\n chain {name} {{\n  {}\n }}\n}}", rules.join("\n  "))
+}
+
+fn ingress(device: &str) -> String {
+    format!(r#"type filter hook ingress device "{device}" priority 0; policy drop;"#)
+}
+
+/// What does not depend on the ports. `routers` are the addresses that the gateway namespace answers for.
+pub fn base(routers: &[Ipv4Addr]) -> Vec<String> {
+    let mut lines = vec![
+        format!("add table {TABLE}"),
+        format!("add map {TABLE} deliver {{ type ipv4_addr : verdict; }}"),
+        format!("add set {TABLE} cidrs {{ type ipv4_addr; flags interval; }}"),
+    ];
+    lines.extend(
+        ["assigned", "public", "routers"].map(|set| format!("add set {TABLE} {set} {{ type ipv4_addr; }}")),
+    );
+    lines.extend(routers.iter().map(|router| format!("add element {TABLE} routers {{ {router} }}")));
+    lines.extend(DROP_REASONS.map(|reason| format!("add counter {TABLE} {reason}")));
+    lines.push(chain("to_gateway", &[format!(r#"ether daddr set {GATEWAY_MAC} fwd to "{GATEWAY_PORT}""#)]));
+    lines.push(chain(
+        "switch",
+        &[
+            "ip daddr vmap @deliver".into(),
+            "ip daddr @routers goto to_gateway".into(),
+            format!("ip daddr @cidrs {}", count_and_drop("no_owner")),
+            "ip saddr @public goto to_gateway".into(),
+            count_and_drop("no_public_address"),
+        ],
+    ));
+    lines.push(chain(
+        "from_gateway",
+        &[
+            ingress(GATEWAY_PORT),
+            "ip daddr @public ip daddr vmap @deliver".into(),
+            "ip saddr @routers ip daddr vmap @deliver".into(),
+            format!("ip daddr @cidrs {}", count_and_drop("no_public_address")),
+            count_and_drop("no_route"),
+        ],
+    ));
+    lines
+}
+
+/// One transaction that leads from `old` to `new`. It touches only what differs, so traffic never meets a gap.
+pub fn change(old: &Plan, new: &Plan) -> Vec<String> {
+    let (before, after) = (elements(old), elements(new));
+    let mut lines = Vec::new();
+    for (name, port) in new.ports.iter().filter(|(name, _)| !old.ports.contains_key(*name)) {
+        lines.extend(add_port(name, port));
+    }
+    lines.extend(
+        before.difference(&after).map(|e| format!("delete element {TABLE} {} {{ {} }}", e.set, e.key)),
+    );
+    lines.extend(
+        after
+            .difference(&before)
+            .map(|e| format!("add element {TABLE} {} {{ {}{} }}", e.set, e.key, e.value)),
+    );
+    for name in old.ports.keys().filter(|name| !new.ports.contains_key(*name)) {
+        for chain in [format!("from_{name}"), format!("to_{name}")] {
+            lines.extend([format!("flush chain {TABLE} {chain}"), format!("delete chain {TABLE} {chain}")]);
+        }
+        lines.push(format!("delete set {TABLE} own_{name}"));
+    }
+    lines
+}
+
+fn add_port(name: &str, port: &Port) -> [String; 3] {
+    let Port { mac, segment, .. } = port;
+    let (cidr, router, router_mac) = (segment.cidr, segment.router, &segment.router_mac);
+    let spoofed = count_and_drop("source_check");
+    let from = [
+        ingress(name),
+        format!("ether type != {{ ip, arp }} {}", count_and_drop("not_ipv4")),
+        format!("ether saddr != {mac} {spoofed}"),
+        format!("ip saddr != @own_{name} {spoofed}"),
+        format!("meta protocol ip ether daddr != {router_mac} {}", count_and_drop("wrong_router_mac")),
+        "meta protocol ip goto switch".into(),
+        format!("arp saddr ether != {mac} {spoofed}"),
+        // A probe for a duplicate address claims no source.
+        format!("arp saddr ip 0.0.0.0 {}", count_and_drop("arp_unanswered")),
+        format!("arp saddr ip != @own_{name} {spoofed}"),
+        format!("arp operation request arp daddr ip {router} accept"),
+        format!(
+            "arp operation request arp daddr ip {cidr} arp daddr ip @assigned arp daddr ip != @own_{name} accept"
+        ),
+        count_and_drop("arp_unanswered"),
+    ];
+    let to = format!(r#"ether saddr set {router_mac} ether daddr set {mac} fwd to "{name}""#);
+    [
+        format!("add set {TABLE} own_{name} {{ type ipv4_addr; }}"),
+        chain(&format!("to_{name}"), &[to]),
+        chain(&format!("from_{name}"), &from),
+    ]
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Element {
+    set: String,
+    key: String,
+    value: String,
+}
+
+/// Prefixes are listed address by address: hash sets, unlike interval sets, stay exact while they change.
+fn elements(plan: &Plan) -> BTreeSet<Element> {
+    let member = |set: &str, key: String| Element { set: set.into(), key, value: String::new() };
+    let mut elements = BTreeSet::new();
+    elements.extend(plan.cidrs.iter().map(|cidr| member("cidrs", cidr.to_string())));
+    elements.extend(plan.public.iter().map(|address| member("public", address.to_string())));
+    for (name, port) in &plan.ports {
+        for address in &port.owned {
+            elements.insert(member(&format!("own_{name}"), address.to_string()));
+            elements.insert(member("assigned", address.to_string()));
+            elements.insert(Element {
+                value: format!(" : goto to_{name}"),
+                ..member("deliver", address.to_string())
+            });
+        }
+    }
+    elements
+}
+
+/// Packets dropped, by reason. Call it in the switch's namespace.
+pub fn dropped() -> Result<BTreeMap<String, u64>> {
+    let listing: Value = serde_json::from_str(&tools::run("nft", &["--json", "list", "counters"], "")?)?;
+    let entries = listing["nftables"].as_array().context("nft listed no counters")?;
+    let counters = entries.iter().filter_map(|entry| entry.get("counter"));
+    Ok(counters
+        .filter_map(|counter| Some((counter["name"].as_str()?.into(), counter["packets"].as_u64()?)))
+        .collect())
+}
