@@ -6,6 +6,10 @@ ulimit -n 1048576
 
 # These bring sysctls and device files, whose use does not load them.
 modprobe -a nf_conntrack tun
+# Only the first network namespace can raise these, and the defaults fit few labs.
+echo 262144 >/proc/sys/net/netfilter/nf_conntrack_max
+echo 8192 >/proc/sys/net/ipv4/neigh/default/gc_thresh2
+echo 16384 >/proc/sys/net/ipv4/neigh/default/gc_thresh3
 /run/vm/busybox ip link set lo up
 
 eval "set -- $command"

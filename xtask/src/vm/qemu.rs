@@ -60,7 +60,7 @@ impl Machine<'_> {
                     console.note(&line);
                 }
                 Err(RecvTimeoutError::Timeout) => {}
-                Err(RecvTimeoutError::Disconnected) => return Ok(console),
+                Err(RecvTimeoutError::Disconnected) => return interrupt::check().map(|()| console),
             }
             if accelerator == Accelerator::Kvm && !console.booted && started.elapsed() > KVM_PATIENCE {
                 return Ok(console);
