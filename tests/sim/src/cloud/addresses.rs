@@ -55,14 +55,30 @@ impl Pool<'_> {
         all(self.subnet.cidr).filter(|address| self.is_free(*address)).count()
     }
 
-    pub fn take(&mut self, wanted: &Wanted) -> Outcome<Granted> {
+    /// A new ENI's addresses, the primary first.
+    pub fn take_for_new(&mut self, primary: Option<Ipv4Addr>, extra: Option<&Wanted>) -> Outcome<Granted> {
+        let primary = primary.map_or(Amount::Count(1), |address| Amount::Exactly(vec![address]));
+        // What the caller named goes first, so that a primary picked for it cannot collide with that.
+        let (primary, mut granted) = match extra {
+            Some(named @ (Wanted::Addresses(Amount::Exactly(_)) | Wanted::Prefixes(Amount::Exactly(_)))) => {
+                let granted = self.take(named)?;
+                (self.addresses(&primary)?, granted)
+            }
+            Some(counted) => (self.addresses(&primary)?, self.take(counted)?),
+            None => (self.addresses(&primary)?, Granted::default()),
+        };
+        granted.addresses = [primary, granted.addresses].concat();
+        Ok(granted)
+    }
+
+    fn take(&mut self, wanted: &Wanted) -> Outcome<Granted> {
         Ok(match wanted {
             Wanted::Addresses(amount) => Granted { addresses: self.addresses(amount)?, prefixes: Vec::new() },
             Wanted::Prefixes(amount) => Granted { addresses: Vec::new(), prefixes: self.prefixes(amount)? },
         })
     }
 
-    pub fn addresses(&mut self, amount: &Amount<Ipv4Addr>) -> Outcome<Vec<Ipv4Addr>> {
+    fn addresses(&mut self, amount: &Amount<Ipv4Addr>) -> Outcome<Vec<Ipv4Addr>> {
         let chosen: Vec<_> = match amount {
             Amount::Exactly(named) => named.clone(),
             Amount::Count(count) => all(self.subnet.cidr).filter(|a| self.is_free(*a)).take(*count).collect(),

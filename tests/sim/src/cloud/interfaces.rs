@@ -2,9 +2,8 @@
 
 use std::net::Ipv4Addr;
 
-use super::{
-    Amount, Cloud, DEFAULT_GROUP, Eni, Outcome, Refusal, Resource, Tracking, Wanted, mac, resource_id,
-};
+use super::addresses::Granted;
+use super::{Cloud, DEFAULT_GROUP, Eni, Outcome, Refusal, Resource, Tracking, Wanted, mac, resource_id};
 use crate::scenario::{InterfaceKind, Pairs};
 
 const MAX_TAGS: usize = 50;
@@ -52,23 +51,13 @@ impl Cloud {
             return Err(Refusal::new("NetworkInterfaceLimitExceeded", message));
         }
 
-        let (mut addresses, mut prefixes) = (Vec::new(), Vec::new());
-        if request.kind.has_ip() {
-            // Whatever is named goes first, so that an address picked for the caller cannot collide with it.
-            let mut pool = self.pool(subnet);
-            if let Some(primary) = request.primary {
-                addresses = pool.addresses(&Amount::Exactly(vec![primary]))?;
-            }
-            let extra =
-                request.extra.as_ref().map(|wanted| pool.take(wanted)).transpose()?.unwrap_or_default();
-            if addresses.is_empty() {
-                addresses = pool.addresses(&Amount::Count(1))?;
-            }
-            addresses.extend(extra.addresses);
-            prefixes = extra.prefixes;
-        } else if request.primary.is_some() || request.extra.is_some() {
+        let granted = if request.kind.has_ip() {
+            self.pool(subnet).take_for_new(request.primary, request.extra.as_ref())?
+        } else if request.primary.is_none() && request.extra.is_none() {
+            Granted::default()
+        } else {
             return Err(Refusal::invalid_combination("An efa-only interface cannot have addresses"));
-        }
+        };
 
         let serial = self.enis_created + 1;
         let eni = Eni {
@@ -77,8 +66,8 @@ impl Cloud {
             mac: mac(0xe1, serial),
             kind: request.kind,
             subnet: subnet.clone(),
-            addresses,
-            prefixes,
+            addresses: granted.addresses,
+            prefixes: granted.prefixes,
             groups: if request.groups.is_empty() {
                 vec![DEFAULT_GROUP.into()]
             } else {

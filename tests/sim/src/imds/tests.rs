@@ -1,1 +1,122 @@
+use super::*;
+use crate::cloud::{Amount, Wanted};
+use crate::scenario::Scenario;
 
+const SCENARIO: &str = r#"
+vpc = { cidrs = ["10.0.0.0/16"] }
+subnet = [{ id = "subnet-a", cidr = "10.0.0.0/24" }]
+[[node]]
+name = "node1"
+type = "TYPE"
+subnet = "subnet-a"
+interfaces = [{ cards = "0", device = 0 }, { cards = "0", device = 1, type = "efa-only" }]
+"#;
+
+struct Machine {
+    cloud: Cloud,
+    imds: Imds,
+}
+
+impl Machine {
+    fn new(instance_type: &str) -> Self {
+        let scenario = Scenario::parse(&SCENARIO.replace("TYPE", instance_type)).unwrap();
+        let cloud = Cloud::launch(&scenario, Instant::now()).unwrap();
+        Self { imds: Imds::new(&cloud, &cloud.instances[0]), cloud }
+    }
+
+    fn send(&mut self, method: Method, path: &str, headers: &[(&str, &str)]) -> Result<String, u16> {
+        let headers =
+            headers.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect();
+        let reply = self.imds.request(self.cloud.now(), &method, &format!("/latest/{path}"), &headers);
+        reply.map(|reply| reply.body).map_err(|status| status.as_u16())
+    }
+
+    fn token(&mut self, ttl: &str) -> Result<String, u16> {
+        self.send(Method::PUT, "api/token", &[(TTL_HEADER, ttl)])
+    }
+
+    fn get(&mut self, path: &str) -> Result<String, u16> {
+        let token = self.token("60")?;
+        self.send(Method::GET, &format!("meta-data/{path}"), &[(TOKEN_HEADER, &token)])
+    }
+
+    fn key(&mut self, eni: usize, name: &str) -> Result<String, u16> {
+        self.get(&format!("network/interfaces/macs/{}/{name}", self.cloud.enis[eni].mac))
+    }
+
+    fn fault(&mut self, name: &str, value: &str) {
+        self.cloud.faults.set(name, value).unwrap();
+        self.imds.follow(&self.cloud, &self.cloud.instances[0]);
+    }
+
+    fn assign_one(&mut self) {
+        self.cloud
+            .assign(&self.cloud.enis[0].id.clone(), &Wanted::Addresses(Amount::Count(1)), false)
+            .unwrap();
+        self.imds.follow(&self.cloud, &self.cloud.instances[0]);
+    }
+
+    fn wait(&mut self, seconds: u64) {
+        self.cloud.advance(self.cloud.now() + Duration::from_secs(seconds));
+    }
+}
+
+#[test]
+fn reads_need_a_live_token() {
+    let mut node = Machine::new("p5.48xlarge");
+    for ttl in ["0", "21601", "soon"] {
+        assert_eq!(node.token(ttl), Err(400));
+    }
+    assert_eq!(node.send(Method::PUT, "api/token", &[]), Err(400));
+    assert_eq!(
+        node.send(Method::PUT, "api/token", &[(TTL_HEADER, "5"), ("x-forwarded-for", "10.0.0.9")]),
+        Err(403)
+    );
+    assert_eq!(node.send(Method::GET, "meta-data/local-ipv4", &[]), Err(401));
+
+    let token = node.token("5").unwrap();
+    assert_eq!(
+        node.send(Method::GET, "meta-data/local-ipv4", &[(TOKEN_HEADER, &token)]).unwrap(),
+        "10.0.0.4"
+    );
+    node.wait(5);
+    assert_eq!(node.send(Method::GET, "meta-data/local-ipv4", &[(TOKEN_HEADER, &token)]), Err(401));
+}
+
+#[test]
+fn an_efa_only_interface_is_listed_without_addresses() {
+    let mut node = Machine::new("p5.48xlarge");
+    let listing = node.get("network/interfaces/macs/").unwrap();
+    assert_eq!(listing.lines().count(), 2);
+    assert!(listing.contains(&format!("{}/", node.cloud.enis[1].mac)));
+    assert_eq!(node.key(1, "interface-id").unwrap(), node.cloud.enis[1].id);
+    assert_eq!(node.key(1, "local-ipv4s"), Err(404));
+    node.fault("efa-only-address-keys", "empty");
+    assert_eq!(node.key(1, "local-ipv4s").unwrap(), "");
+    assert_eq!(node.key(0, "ipv4-prefix"), Err(404));
+}
+
+#[test]
+fn only_multi_card_types_name_the_card() {
+    assert_eq!(Machine::new("p5.48xlarge").key(0, "network-card").unwrap(), "0");
+    assert_eq!(Machine::new("g5.48xlarge").key(0, "network-card"), Err(404));
+}
+
+#[test]
+fn changes_wait_for_the_lag_and_the_thaw() {
+    let mut node = Machine::new("p5.48xlarge");
+    let addresses = |node: &mut Machine| node.key(0, "local-ipv4s").unwrap().lines().count();
+    node.fault("imds-lag-ms", "2000");
+    node.assign_one();
+    node.wait(1);
+    assert_eq!(addresses(&mut node), 1);
+    node.wait(1);
+    assert_eq!(addresses(&mut node), 2);
+
+    node.fault("imds-frozen", "true");
+    node.assign_one();
+    node.wait(60);
+    assert_eq!(addresses(&mut node), 2);
+    node.fault("imds-frozen", "false");
+    assert_eq!(addresses(&mut node), 3);
+}

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
+use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result, bail, ensure};
 use ipnet::Ipv4Net;
@@ -64,10 +65,8 @@ pub fn check_vpc_cidr(cidr: Ipv4Net, others: &[Ipv4Net]) -> Result<()> {
     if let Some(other) = others.iter().find(|other| overlap(cidr, **other)) {
         bail!("{cidr} overlaps the VPC's {other}; choose another range");
     }
-    let first = cidr.addr();
     ensure!(
-        !(first.octets()[0] == 0 || first.octets()[0] >= 224 || first.is_loopback() || first.is_link_local())
-            && !cidr.contains(&GATEWAY),
+        !is_special(cidr.addr()) && !cidr.contains(&GATEWAY),
         "{cidr} is reserved; choose a private range"
     );
     Ok(())
@@ -110,8 +109,7 @@ fn check_host(scenario: &Scenario, host: &Host) -> Result<()> {
             "{address} is inside the VPC; name its subnet, or choose an address outside"
         );
         ensure!(
-            !(address == GATEWAY || address.is_loopback() || address.is_link_local())
-                && (1..224).contains(&address.octets()[0]),
+            !is_special(address) && address != GATEWAY,
             "{address} is reserved; choose another, such as 198.51.100.10"
         );
         return Ok(());
@@ -138,6 +136,11 @@ fn check_unique<T: Ord + Display>(what: &str, items: impl Iterator<Item = T>) ->
         seen.insert(item);
     }
     Ok(())
+}
+
+/// Linux would not route it as an ordinary unicast address.
+fn is_special(address: Ipv4Addr) -> bool {
+    !(1..224).contains(&address.octets()[0]) || address.is_loopback() || address.is_link_local()
 }
 
 fn overlap(a: Ipv4Net, b: Ipv4Net) -> bool {
