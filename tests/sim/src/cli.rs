@@ -69,6 +69,17 @@ pub enum Cli {
     /// Change the VPC
     #[command(subcommand)]
     Vpc(Vpc),
+    /// Call EC2 as the account's operator, past every fault, and print the reply
+    Ec2 {
+        #[arg(value_parser = lab)]
+        lab: Lab,
+        action: String,
+        /// Raw query parameters, not URL-encoded
+        #[arg(value_name = "PARAM=VALUE", value_parser = pair)]
+        params: Vec<Pair>,
+    },
+    /// Reboot nodes, without starting their agents
+    Reboot(NodeTarget),
     /// Give an interface carrier, or take it away
     Link {
         #[arg(value_parser = lab)]
@@ -96,6 +107,9 @@ pub enum Pod {
         /// Map a port of the node to the pod
         #[arg(long, value_name = "HOST:POD[/udp]")]
         port: Vec<PortMapping>,
+        /// Only write the Pending Pod's manifest
+        #[arg(long, conflicts_with = "sandbox")]
+        bound_only: bool,
     },
     /// Run the CNI chain's DEL, and exit as it did
     Del {
@@ -136,7 +150,7 @@ pub enum Agent {
     /// Start agents, and wait until each can serve a pod
     Start {
         #[command(flatten)]
-        target: AgentTarget,
+        target: NodeTarget,
         /// Add a variable to the lab's, for this start only
         #[arg(long, value_name = "K=V", value_parser = pair)]
         env: Vec<Pair>,
@@ -144,13 +158,13 @@ pub enum Agent {
         wait: Wait,
     },
     /// Send SIGTERM and wait for the exit
-    Stop(AgentTarget),
+    Stop(NodeTarget),
     /// Send SIGKILL and wait for the exit
-    Kill(AgentTarget),
+    Kill(NodeTarget),
 }
 
 #[derive(Args)]
-pub struct AgentTarget {
+pub struct NodeTarget {
     #[arg(value_parser = lab)]
     pub lab: Lab,
     /// [default: every node]
@@ -172,6 +186,19 @@ pub enum Vpc {
         #[arg(value_parser = lab)]
         lab: Lab,
         cidr: Ipv4Net,
+    },
+    /// Have others take or give back addresses until so many are free
+    SetFree {
+        #[arg(value_parser = lab)]
+        lab: Lab,
+        subnet: String,
+        free: usize,
+    },
+    /// Have others take an address in every /28
+    Fragment {
+        #[arg(value_parser = lab)]
+        lab: Lab,
+        subnet: String,
     },
 }
 

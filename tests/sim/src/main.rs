@@ -20,9 +20,9 @@ use anyhow::{Result, ensure};
 use clap::Parser;
 use cli::{Agent, Carrier, Cli, Pod, Vpc};
 use lab::pod::{self, Sandbox};
-use lab::{Outcome, agent, exec, lifecycle};
+use lab::{Outcome, agent, exec, lifecycle, reboot};
 use nix::sys::signal::Signal;
-use server::control::{self, Request};
+use server::control::{self, Change, Request};
 
 fn main() -> ExitCode {
     run(Cli::parse()).unwrap_or_else(|error| {
@@ -44,10 +44,13 @@ fn run(cli: Cli) -> Result<ExitCode> {
             }
         }
         Cli::Down { lab } => lifecycle::down(&lab)?,
-        Cli::Pod(Pod::Add { target, annotation, port }) => {
+        Cli::Pod(Pod::Add { target, annotation, port, bound_only }) => {
             let sandbox =
                 Sandbox { annotations: annotation.into_iter().collect(), ports: port, ..target.sandbox() };
-            return report(pod::add(&target.lab, sandbox)?);
+            if !bound_only {
+                return report(pod::add(&target.lab, sandbox)?);
+            }
+            pod::bind(&target.lab, &sandbox)?;
         }
         Cli::Pod(Pod::Del { target, no_netns }) => {
             return report(pod::del(&target.lab, target.sandbox(), !no_netns)?);
@@ -58,11 +61,22 @@ fn run(cli: Cli) -> Result<ExitCode> {
         }
         Cli::Agent(Agent::Stop(target)) => agent::end(&target.lab, target.node.as_deref(), Signal::SIGTERM)?,
         Cli::Agent(Agent::Kill(target)) => agent::end(&target.lab, target.node.as_deref(), Signal::SIGKILL)?,
-        Cli::Fault { lab, faults } => drop(control::ask(&lab, &Request::Faults(faults))?),
+        Cli::Fault { lab, faults } => control::change(&lab, Change::Faults(faults))?,
         Cli::State { lab } => print(&format!("{:#}", lifecycle::state(&lab)?))?,
-        Cli::Vpc(Vpc::AddCidr { lab, cidr }) => drop(control::ask(&lab, &Request::AddCidr(cidr))?),
+        Cli::Vpc(Vpc::AddCidr { lab, cidr }) => control::change(&lab, Change::AddCidr(cidr))?,
+        Cli::Vpc(Vpc::SetFree { lab, subnet, free }) => {
+            control::change(&lab, Change::SetFree { subnet, free })?
+        }
+        Cli::Vpc(Vpc::Fragment { lab, subnet }) => control::change(&lab, Change::Fragment { subnet })?,
+        Cli::Ec2 { lab, action, params } => {
+            let request = Request::Ec2 { action, params: params.into_iter().collect() };
+            let reply: ec2::Reply = serde_json::from_value(control::ask(&lab, &request)?)?;
+            print(&reply.body)?;
+            return Ok(if reply.status == 200 { ExitCode::SUCCESS } else { ExitCode::FAILURE });
+        }
+        Cli::Reboot(target) => reboot::reboot(&target.lab, target.node.as_deref())?,
         Cli::Link { lab, eni, carrier } => {
-            control::ask(&lab, &Request::Carrier { eni, up: carrier == Carrier::Up })?;
+            control::change(&lab, Change::Carrier { eni, up: carrier == Carrier::Up })?;
         }
         Cli::Serve { lab } => server::run(&lab)?,
     }

@@ -5,11 +5,15 @@ use std::net::Ipv4Addr;
 
 use ipnet::{Ipv4AddrRange, Ipv4Net};
 
+use super::crowding::Crowd;
+use super::faults::Placement;
 use super::instance_types::{Hypervisor, InstanceType};
 use super::{Cloud, Eni, Outcome, Refusal};
 use crate::scenario::Subnet;
 
 const PREFIX_LENGTH: u8 = 28;
+/// The first four of a subnet, and the last.
+const RESERVED: usize = 5;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Amount<T> {
@@ -26,7 +30,6 @@ impl<T> Amount<T> {
     }
 }
 
-/// One call asks for addresses or for prefixes, never both.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Wanted {
     Addresses(Amount<Ipv4Addr>),
@@ -39,6 +42,18 @@ pub struct Granted {
     pub prefixes: Vec<Ipv4Net>,
 }
 
+impl Granted {
+    /// Every address, those of the prefixes too.
+    fn each(&self) -> impl Iterator<Item = Ipv4Addr> {
+        self.addresses.iter().copied().chain(self.prefixes.iter().flat_map(|prefix| all(*prefix)))
+    }
+}
+
+/// The places where a prefix could be.
+pub fn blocks(cidr: Ipv4Net) -> impl Iterator<Item = Ipv4Net> {
+    cidr.subnets(PREFIX_LENGTH).into_iter().flatten()
+}
+
 pub fn all(block: Ipv4Net) -> Ipv4AddrRange {
     Ipv4AddrRange::new(block.network(), block.broadcast())
 }
@@ -47,12 +62,23 @@ pub fn all(block: Ipv4Net) -> Ipv4AddrRange {
 pub struct Pool<'a> {
     subnet: &'a Subnet,
     taken: BTreeSet<Ipv4Addr>,
+    crowd: Option<&'a Crowd>,
+    placement: Placement,
+    /// A count that does not fit gets what there is.
+    partial: bool,
     exhaustion_error: Option<&'a str>,
 }
 
 impl Pool<'_> {
     pub fn available(&self) -> usize {
-        all(self.subnet.cidr).filter(|address| self.is_free(*address)).count()
+        let size = 1usize << (32 - self.subnet.cidr.prefix_len());
+        let taken = self.taken.iter().filter(|address| self.subnet.can_assign(**address)).count();
+        size.saturating_sub(RESERVED + taken + self.crowd.map_or(0, Crowd::len))
+    }
+
+    /// Lowest first.
+    pub(super) fn free(&self) -> impl Iterator<Item = Ipv4Addr> {
+        all(self.subnet.cidr).filter(|address| self.is_free(*address))
     }
 
     /// A new ENI's addresses, the primary first.
@@ -81,9 +107,15 @@ impl Pool<'_> {
     fn addresses(&mut self, amount: &Amount<Ipv4Addr>) -> Outcome<Vec<Ipv4Addr>> {
         let chosen: Vec<_> = match amount {
             Amount::Exactly(named) => named.clone(),
-            Amount::Count(count) => all(self.subnet.cidr).filter(|a| self.is_free(*a)).take(*count).collect(),
+            Amount::Count(count) if self.placement == Placement::Random => {
+                let mut free: Vec<_> = self.free().collect();
+                fastrand::shuffle(&mut free);
+                free.truncate(*count);
+                free
+            }
+            Amount::Count(count) => self.free().take(*count).collect(),
         };
-        if chosen.len() < amount.len() {
+        if self.falls_short(chosen.len(), amount.len()) {
             return Err(self.exhausted("InsufficientFreeAddressesInSubnet"));
         }
         chosen.iter().try_for_each(|address| self.claim(*address))?;
@@ -93,12 +125,12 @@ impl Pool<'_> {
     fn prefixes(&mut self, amount: &Amount<Ipv4Net>) -> Outcome<Vec<Ipv4Net>> {
         let chosen: Vec<_> = match amount {
             Amount::Exactly(named) => named.clone(),
-            Amount::Count(count) => {
-                let blocks = self.subnet.cidr.subnets(PREFIX_LENGTH).into_iter().flatten();
-                blocks.filter(|block| all(*block).all(|a| self.is_free(a))).take(*count).collect()
-            }
+            Amount::Count(count) => blocks(self.subnet.cidr)
+                .filter(|block| all(*block).all(|a| self.is_free(a)))
+                .take(*count)
+                .collect(),
         };
-        if chosen.len() < amount.len() {
+        if self.falls_short(chosen.len(), amount.len()) {
             return Err(self.exhausted("InsufficientCidrBlocks"));
         }
         for prefix in &chosen {
@@ -110,8 +142,16 @@ impl Pool<'_> {
         Ok(chosen)
     }
 
+    fn falls_short(&self, found: usize, wanted: usize) -> bool {
+        found < wanted && (found == 0 || !self.partial)
+    }
+
+    fn is_foreign(&self, address: Ipv4Addr) -> bool {
+        self.crowd.is_some_and(|crowd| crowd.holds(address))
+    }
+
     fn is_free(&self, address: Ipv4Addr) -> bool {
-        self.subnet.can_assign(address) && !self.taken.contains(&address)
+        self.subnet.can_assign(address) && !self.taken.contains(&address) && !self.is_foreign(address)
     }
 
     fn claim(&mut self, address: Ipv4Addr) -> Outcome {
@@ -119,7 +159,7 @@ impl Pool<'_> {
             let message = format!("Address {address} is reserved or outside the subnet's address range");
             return Err(Refusal::invalid_value(message));
         }
-        if !self.taken.insert(address) {
+        if self.is_foreign(address) || !self.taken.insert(address) {
             return Err(Refusal::new("InvalidIPAddress.InUse", format!("Address {address} is in use")));
         }
         Ok(())
@@ -156,53 +196,85 @@ impl Cloud {
     pub fn pool<'a>(&'a self, subnet: &'a Subnet) -> Pool<'a> {
         let enis = self.enis.iter().filter(|eni| eni.subnet.id == subnet.id);
         let taken = enis.flat_map(Eni::owned).chain(self.hosts.iter().map(|host| host.address)).collect();
-        Pool { subnet, taken, exhaustion_error: self.faults.exhaustion_error.as_deref() }
+        Pool {
+            subnet,
+            taken,
+            crowd: self.crowds.get(&subnet.id).map(AsRef::as_ref),
+            placement: self.faults.placement,
+            partial: false,
+            exhaustion_error: self.faults.exhaustion_error.as_deref(),
+        }
     }
 
-    /// All or nothing. With `reassign`, a named address moves here from another ENI's secondaries.
-    pub fn assign(&mut self, id: &str, wanted: &Wanted, reassign: bool) -> Outcome<Granted> {
+    /// All or nothing, unless `assign-partial` is set. With `reassign`, a named address moves here from another ENI's secondaries.
+    pub fn assign(&mut self, id: &str, wanted: &[Wanted], reassign: bool) -> Outcome<Granted> {
         let eni = self.eni(id)?;
         if !eni.kind.has_ip() {
             return Err(Refusal::invalid_value(format!("The efa-only interface {id} cannot have addresses")));
         }
         if let Some(attachment) = &eni.attachment {
-            let (addresses, prefixes) = match wanted {
-                Wanted::Addresses(amount) => (amount.len(), 0),
-                Wanted::Prefixes(amount) => (0, amount.len()),
-            };
-            let limits = &self.instance(&attachment.instance_id)?.limits;
-            check_capacity(limits, eni.addresses.len() + addresses, eni.prefixes.len() + prefixes)?;
+            let (mut addresses, mut prefixes) = (eni.addresses.len(), eni.prefixes.len());
+            for part in wanted {
+                match part {
+                    Wanted::Addresses(amount) => addresses += amount.len(),
+                    Wanted::Prefixes(amount) => prefixes += amount.len(),
+                }
+            }
+            check_capacity(&self.instance(&attachment.instance_id)?.limits, addresses, prefixes)?;
         }
-        let mut pool = self.pool(&eni.subnet);
-        if reassign && matches!(wanted, Wanted::Addresses(Amount::Exactly(_))) {
-            for secondary in self.enis.iter().flat_map(|other| other.addresses.iter().skip(1)) {
-                pool.taken.remove(secondary);
+        let mut pool = Pool { partial: self.faults.assign_partial, ..self.pool(&eni.subnet) };
+        for part in wanted.iter().filter(|_| reassign) {
+            if let Wanted::Addresses(Amount::Exactly(named)) = part {
+                let secondaries = self.enis.iter().flat_map(|other| other.addresses.iter().skip(1));
+                for moving in secondaries.filter(|address| named.contains(address)) {
+                    pool.taken.remove(moving);
+                }
             }
         }
-        let granted = pool.take(wanted)?;
-        for other in &mut self.enis {
-            other.addresses.retain(|address| !granted.addresses.contains(address));
+        // The choosiest part goes first, so that no other takes what it needs.
+        let mut parts: Vec<_> = wanted.iter().collect();
+        parts.sort_by_key(|part| match part {
+            Wanted::Addresses(Amount::Exactly(_)) | Wanted::Prefixes(Amount::Exactly(_)) => 0,
+            Wanted::Prefixes(Amount::Count(_)) => 1,
+            Wanted::Addresses(Amount::Count(_)) => 2,
+        });
+        let mut granted = Granted::default();
+        for part in parts {
+            let taken = pool.take(part)?;
+            granted.addresses.extend(taken.addresses);
+            granted.prefixes.extend(taken.prefixes);
         }
+        for other in &mut self.enis {
+            let moved = other.addresses.extract_if(.., |address| granted.addresses.contains(address));
+            self.propagation.release(&other.id, moved, self.now, self.faults.released_lingers);
+        }
+        self.propagation.grant(granted.each(), self.now, self.faults.assign_delay);
         let eni = self.eni_mut(id)?;
         eni.addresses.extend(&granted.addresses);
         eni.prefixes.extend(&granted.prefixes);
         Ok(granted)
     }
 
-    /// All or nothing: one stale entry fails the call.
+    /// One stale entry fails the call, which then removes nothing unless `unassign-stale-removes-rest` is set.
     pub fn unassign(&mut self, id: &str, addresses: &[Ipv4Addr], prefixes: &[Ipv4Net]) -> Outcome {
+        let removes_rest = self.faults.unassign_stale_removes_rest;
         let eni = self.eni_mut(id)?;
         if eni.addresses.first().is_some_and(|primary| addresses.contains(primary)) {
             return Err(Refusal::invalid_value(format!("The primary address of {id} cannot be unassigned")));
         }
-        if !addresses.iter().all(|a| eni.addresses.contains(a))
-            || !prefixes.iter().all(|p| eni.prefixes.contains(p))
-        {
+        let stale = !addresses.iter().all(|a| eni.addresses.contains(a))
+            || !prefixes.iter().all(|p| eni.prefixes.contains(p));
+        if !stale || removes_rest {
+            let removed = Granted {
+                addresses: eni.addresses.extract_if(.., |address| addresses.contains(address)).collect(),
+                prefixes: eni.prefixes.extract_if(.., |prefix| prefixes.contains(prefix)).collect(),
+            };
+            self.propagation.release(id, removed.each(), self.now, self.faults.released_lingers);
+        }
+        if stale {
             let message = format!("Some of the specified addresses are not assigned to interface {id}");
             return Err(Refusal::invalid_value(message));
         }
-        eni.addresses.retain(|address| !addresses.contains(address));
-        eni.prefixes.retain(|prefix| !prefixes.contains(prefix));
         Ok(())
     }
 }

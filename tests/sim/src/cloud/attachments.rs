@@ -19,7 +19,7 @@ impl Cloud {
         device: u32,
     ) -> Outcome<Attachment> {
         // Users report that, with no card named, the index must be free on every card.
-        if card.is_none() && self.attached_to(instance).any(|(_, other)| other.device == device) {
+        if card.is_none() && self.slot_holders(instance).any(|(_, other)| other.device == device) {
             self.eni(id)?;
             return Err(index_taken(instance, device));
         }
@@ -47,11 +47,16 @@ impl Cloud {
             delete_on_termination: when == When::AtLaunch,
             configured: false,
             carrier: true,
-            plug_at: (when == When::Running).then(|| self.now + self.faults.link_delay),
+            plug_at: (when == When::Running).then(|| self.now + self.faults.link_delay()),
+            publish_at: Some(self.now + self.faults.imds_half_published).filter(|at| *at > self.now),
             detach_at: None,
         };
         self.attachments_made += 1;
         Ok(self.eni_mut(id)?.attachment.insert(attachment))
+    }
+
+    fn slot_holders<'a>(&'a self, instance: &'a str) -> impl Iterator<Item = (&'a Eni, &'a Attachment)> {
+        self.attached_to(instance).filter(|(_, a)| self.faults.detaching_holds_slot || a.detach_at.is_none())
     }
 
     fn check_slot(
@@ -72,7 +77,7 @@ impl Cloud {
             return Err(Refusal::invalid_value(message));
         }
         let neighbours: Vec<_> =
-            self.attached_to(&instance.id).filter(|(_, other)| other.card == card).collect();
+            self.slot_holders(&instance.id).filter(|(_, other)| other.card == card).collect();
         if neighbours.iter().any(|(_, other)| other.device == device) {
             return Err(index_taken(&instance.id, device));
         }
@@ -101,9 +106,9 @@ impl Cloud {
         Ok(())
     }
 
-    /// Begins the detach. The ENI holds its slot until that is over, and its addresses afterwards too.
+    /// Begins the detach. The ENI keeps its addresses, also afterwards.
     pub fn detach(&mut self, attachment_id: &str) -> Outcome {
-        let done = self.now + self.faults.detach_delay;
+        let done = self.now + self.faults.detach_delay();
         let mut attached = self.enis.iter_mut().filter_map(|eni| Some((eni.kind, eni.attachment.as_mut()?)));
         let (kind, attachment) = attached
             .find(|(_, attachment)| attachment.id == attachment_id)

@@ -1,8 +1,11 @@
 //! Creating, tagging and deleting ENIs.
 
 use std::net::Ipv4Addr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use super::addresses::Granted;
+use super::faults::Replay;
 use super::{Cloud, DEFAULT_GROUP, Eni, Outcome, Refusal, Resource, Tracking, Wanted, mac, resource_id};
 use crate::scenario::{InterfaceKind, Pairs};
 
@@ -21,24 +24,39 @@ pub struct NewInterface {
     pub tracking: Tracking,
 }
 
+/// What EC2 remembers of a ClientToken.
+pub(super) struct Creation {
+    request: NewInterface,
+    /// As it was first reported.
+    eni: Eni,
+    at: Instant,
+}
+
 impl Cloud {
     /// A replayed token creates nothing and gets the first answer again.
     pub fn create_once(&mut self, request: NewInterface, token: &str) -> Outcome<Eni> {
         if token.len() > 64 || !token.is_ascii() {
             return Err(Refusal::invalid_value("ClientToken must be at most 64 ASCII characters"));
         }
-        match self.creations.get(token) {
-            Some((first, eni)) if *first == request => Ok(eni.clone()),
-            Some(_) => Err(Refusal::new(
-                "IdempotentParameterMismatch",
-                format!("The client token {token} was already used with different parameters"),
-            )),
-            None => {
-                let eni = self.create(&request)?;
-                self.creations.insert(token.into(), (request, eni.clone()));
-                Ok(eni)
+        let remembered =
+            |first: &&Arc<Creation>| self.faults.token_lifetime.is_none_or(|life| self.now < first.at + life);
+        if let Some(first) = self.creations.get(token).filter(remembered) {
+            if first.request != request {
+                let message = format!("The client token {token} was already used with different parameters");
+                return Err(Refusal::new("IdempotentParameterMismatch", message));
+            }
+            let deleted = self.enis.iter().all(|eni| eni.id != first.eni.id);
+            match self.faults.replay_after_delete {
+                Replay::New if deleted => {}
+                Replay::Error if deleted => {
+                    return Err(Refusal::not_found(Resource::Interface, &first.eni.id));
+                }
+                _ => return Ok(first.eni.clone()),
             }
         }
+        let eni = self.create(&request)?;
+        self.creations.insert(token.into(), Arc::new(Creation { request, eni: eni.clone(), at: self.now }));
+        Ok(eni)
     }
 
     pub fn create(&mut self, request: &NewInterface) -> Outcome<Eni> {
@@ -79,6 +97,8 @@ impl Cloud {
             attachment: None,
             visible_at: self.now + self.faults.new_eni_not_found,
         };
+        self.propagation.grant(eni.owned().take(1), self.now, Duration::ZERO);
+        self.propagation.grant(eni.owned().skip(1), self.now, self.faults.assign_delay);
         self.enis_created = serial;
         self.enis.push(eni.clone());
         Ok(eni)

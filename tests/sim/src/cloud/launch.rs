@@ -7,6 +7,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 use super::attachments::When;
 use super::instance_types::catalogue;
+use super::propagation::Propagation;
 use super::{Amount, Cloud, DEFAULT_GROUP, Faults, Instance, NewInterface, Outcome, Wanted, resource_id};
 use crate::scenario::{Interface, InterfaceKind, Node, Pairs, Scenario, SecurityGroup};
 
@@ -23,7 +24,10 @@ impl Cloud {
             hosts: scenario.hosts.clone(),
             enis: Vec::new(),
             faults: Faults::default(),
+            propagation: Propagation::default(),
             creations: BTreeMap::new(),
+            crowds: BTreeMap::new(),
+            operating: false,
             now,
             enis_created: 0,
             attachments_made: 0,
@@ -31,6 +35,14 @@ impl Cloud {
         cloud.ensure_group(DEFAULT_GROUP);
         for (serial, node) in (1001..).zip(&scenario.nodes) {
             cloud.launch_node(node, serial).with_context(|| format!("cannot launch node {}", node.name))?;
+        }
+        for subnet in &scenario.subnets {
+            if subnet.fragmented {
+                cloud.fragment(&subnet.id)?;
+            }
+            if let Some(free) = subnet.free {
+                cloud.set_free(&subnet.id, free).context("cannot apply a subnet's `free`")?;
+            }
         }
         Ok(cloud)
     }

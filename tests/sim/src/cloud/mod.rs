@@ -2,22 +2,30 @@
 
 mod addresses;
 mod attachments;
+mod crowding;
 mod faults;
 pub mod instance_types;
 mod interfaces;
+mod lagged;
 mod launch;
+mod propagation;
 mod refusal;
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
+use std::sync::Arc;
 use std::time::Instant;
 
 use ipnet::Ipv4Net;
 
 pub use addresses::{Amount, Wanted};
+use crowding::Crowd;
 pub use faults::Faults;
 use instance_types::InstanceType;
+use interfaces::Creation;
 pub use interfaces::{NewInterface, merge_tags};
+pub use lagged::{Lagged, Staleness};
+use propagation::Propagation;
 pub use refusal::{Outcome, Refusal, Resource};
 
 use crate::scenario::{self, Host, InterfaceKind, Pairs, SecurityGroup, Subnet};
@@ -27,6 +35,7 @@ pub const ACCOUNT: &str = "111122223333";
 /// The group of an ENI that is created without any.
 pub const DEFAULT_GROUP: &str = "sg-default";
 
+#[derive(Clone)]
 pub struct Cloud {
     pub vpc_id: String,
     pub vpc_tags: Pairs,
@@ -39,8 +48,13 @@ pub struct Cloud {
     /// In order of creation.
     pub enis: Vec<Eni>,
     pub faults: Faults,
-    /// By ClientToken: the request, and the ENI as it was first reported.
-    creations: BTreeMap<String, (NewInterface, Eni)>,
+    pub propagation: Propagation,
+    /// By ClientToken. This and the crowds are shared, because stale reads keep copies of the cloud.
+    creations: BTreeMap<String, Arc<Creation>>,
+    /// By subnet ID.
+    crowds: BTreeMap<String, Arc<Crowd>>,
+    /// The operator is calling, from whom no new ENI is hidden.
+    operating: bool,
     now: Instant,
     enis_created: u32,
     attachments_made: u32,
@@ -96,6 +110,8 @@ pub struct Attachment {
     pub carrier: bool,
     /// When the device will appear in the node, until it has.
     pub plug_at: Option<Instant>,
+    /// When IMDS will have all of its keys, until it has.
+    pub publish_at: Option<Instant>,
     /// When a detach that was asked for will finish.
     pub detach_at: Option<Instant>,
 }
@@ -128,14 +144,15 @@ impl Eni {
 }
 
 impl Cloud {
-    /// Moves the clock, and finishes the attaches and detaches that are due. True if there were any.
+    /// Moves the clock, and finishes whatever is due. True if there was anything.
     pub fn advance(&mut self, now: Instant) -> bool {
         self.now = now;
-        let mut changed = false;
+        let mut changed = self.propagation.advance(now);
         for eni in &mut self.enis {
             changed |= eni.attachment.take_if(|a| a.detach_at.is_some_and(|at| at <= now)).is_some();
             if let Some(attachment) = &mut eni.attachment {
                 changed |= attachment.plug_at.take_if(|at| *at <= now).is_some();
+                changed |= attachment.publish_at.take_if(|at| *at <= now).is_some();
             }
         }
         changed
@@ -148,12 +165,27 @@ impl Cloud {
     /// When `advance` will next have something to do.
     pub fn next_deadline(&self) -> Option<Instant> {
         let attachments = self.enis.iter().filter_map(|eni| eni.attachment.as_ref());
-        attachments.flat_map(|a| [a.plug_at, a.detach_at]).flatten().min()
+        let deadlines = attachments.flat_map(|a| [a.plug_at, a.publish_at, a.detach_at]);
+        deadlines.chain([self.propagation.next_deadline()]).flatten().min()
+    }
+
+    /// This earlier state, under the clock and the faults of the present.
+    pub fn recalled_in(&self, present: &Self) -> Self {
+        Self { now: present.now, faults: present.faults.clone(), ..self.clone() }
+    }
+
+    /// Does `work` with every fault at its default.
+    pub fn as_operator<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        let faults = std::mem::take(&mut self.faults);
+        self.operating = true;
+        let result = work(self);
+        (self.faults, self.operating) = (faults, false);
+        result
     }
 
     /// The ENIs that the API admits to.
     pub fn visible_enis(&self) -> impl Iterator<Item = &Eni> {
-        self.enis.iter().filter(|eni| eni.visible_at <= self.now)
+        self.enis.iter().filter(|eni| self.operating || eni.visible_at <= self.now)
     }
 
     pub fn attached_to<'a>(&'a self, instance: &'a str) -> impl Iterator<Item = (&'a Eni, &'a Attachment)> {
@@ -172,7 +204,8 @@ impl Cloud {
     }
 
     pub fn eni_mut(&mut self, id: &str) -> Outcome<&mut Eni> {
-        let found = self.enis.iter_mut().find(|eni| eni.id == id && eni.visible_at <= self.now);
+        let found =
+            self.enis.iter_mut().find(|eni| eni.id == id && (self.operating || eni.visible_at <= self.now));
         found.ok_or_else(|| Refusal::not_found(Resource::Interface, id))
     }
 

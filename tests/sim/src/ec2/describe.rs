@@ -20,7 +20,7 @@ fn attached<'a, T: ToString>(eni: &'a Eni, field: impl Fn(&'a Attachment) -> T) 
     each(eni.attachment.as_ref().map(field))
 }
 
-pub fn interfaces(cloud: &mut Cloud, params: Params) -> Outcome<Xml> {
+pub fn interfaces(cloud: &Cloud, params: Params) -> Outcome<Xml> {
     Listing::<Eni> {
         resource: Resource::Interface,
         id_parameter: "NetworkInterfaceId",
@@ -48,10 +48,10 @@ pub fn interfaces(cloud: &mut Cloud, params: Params) -> Outcome<Xml> {
         ],
         render: &|eni| shapes::interface(cloud, eni),
     }
-    .answer(params, cloud.visible_enis())
+    .answer(params, &cloud.faults, cloud.visible_enis())
 }
 
-pub fn instances(cloud: &mut Cloud, params: Params) -> Outcome<Xml> {
+pub fn instances(cloud: &Cloud, params: Params) -> Outcome<Xml> {
     Listing::<Instance> {
         resource: Resource::Instance,
         id_parameter: "InstanceId",
@@ -68,10 +68,10 @@ pub fn instances(cloud: &mut Cloud, params: Params) -> Outcome<Xml> {
         ],
         render: &|instance| shapes::reservation(cloud, instance),
     }
-    .answer(params, &cloud.instances)
+    .answer(params, &cloud.faults, &cloud.instances)
 }
 
-pub fn instance_types(cloud: &mut Cloud, params: Params) -> Outcome<Xml> {
+pub fn instance_types(cloud: &Cloud, params: Params) -> Outcome<Xml> {
     Listing::<InstanceType> {
         resource: Resource::InstanceType,
         id_parameter: "InstanceType",
@@ -81,10 +81,10 @@ pub fn instance_types(cloud: &mut Cloud, params: Params) -> Outcome<Xml> {
         fields: &[("instance-type", &|limits| one(&limits.name))],
         render: &shapes::instance_type,
     }
-    .answer(params, &cloud.instance_types)
+    .answer(params, &cloud.faults, &cloud.instance_types)
 }
 
-pub fn subnets(cloud: &mut Cloud, params: Params) -> Outcome<Xml> {
+pub fn subnets(cloud: &Cloud, params: Params) -> Outcome<Xml> {
     Listing::<Subnet> {
         resource: Resource::Subnet,
         id_parameter: "SubnetId",
@@ -100,10 +100,10 @@ pub fn subnets(cloud: &mut Cloud, params: Params) -> Outcome<Xml> {
         ],
         render: &|subnet| shapes::subnet(cloud, subnet),
     }
-    .answer(params, &cloud.subnets)
+    .answer(params, &cloud.faults, &cloud.subnets)
 }
 
-pub fn security_groups(cloud: &mut Cloud, params: Params) -> Outcome<Xml> {
+pub fn security_groups(cloud: &Cloud, params: Params) -> Outcome<Xml> {
     Listing::<SecurityGroup> {
         resource: Resource::Group,
         id_parameter: "GroupId",
@@ -117,10 +117,10 @@ pub fn security_groups(cloud: &mut Cloud, params: Params) -> Outcome<Xml> {
         ],
         render: &|group| shapes::security_group(cloud, group),
     }
-    .answer(params, &cloud.groups)
+    .answer(params, &cloud.faults, &cloud.groups)
 }
 
-pub fn vpcs(cloud: &mut Cloud, params: Params) -> Outcome<Xml> {
+pub fn vpcs(cloud: &Cloud, params: Params) -> Outcome<Xml> {
     Listing::<Cloud> {
         resource: Resource::Vpc,
         id_parameter: "VpcId",
@@ -135,5 +135,5 @@ pub fn vpcs(cloud: &mut Cloud, params: Params) -> Outcome<Xml> {
         ],
         render: &shapes::vpc,
     }
-    .answer(params, [&*cloud])
+    .answer(params, &cloud.faults, [cloud])
 }

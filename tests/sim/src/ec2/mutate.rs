@@ -31,7 +31,7 @@ pub fn create(cloud: &mut Cloud, mut params: Params) -> Outcome<Xml> {
         subnet: params.required("SubnetId")?,
         kind: kind(&mut params)?,
         primary,
-        extra: wanted(&mut params, secondaries, prefixes)?,
+        extra: wanted(&mut params, secondaries, prefixes, false)?.pop(),
         groups: params.list("SecurityGroupId")?,
         description: params.optional("Description")?.unwrap_or_default(),
         tags: tag_specifications(&mut params)?,
@@ -115,11 +115,12 @@ pub fn delete(cloud: &mut Cloud, mut params: Params) -> Outcome<Xml> {
 pub fn assign(cloud: &mut Cloud, mut params: Params) -> Outcome<Xml> {
     let id: String = params.required("NetworkInterfaceId")?;
     let (addresses, prefixes) = (params.list("PrivateIpAddress")?, params.list("Ipv4Prefix")?);
-    let wanted = wanted(&mut params, addresses, prefixes)?;
+    let wanted = wanted(&mut params, addresses, prefixes, cloud.faults.assign_mixes)?;
     let reassign = params.optional("AllowReassignment")?.unwrap_or(false);
     params.finish_without_dry_run()?;
-    let wanted =
-        wanted.ok_or_else(|| Refusal::missing("SecondaryPrivateIpAddressCount or PrivateIpAddress"))?;
+    if wanted.is_empty() {
+        return Err(Refusal::missing("SecondaryPrivateIpAddressCount or PrivateIpAddress"));
+    }
     let granted = cloud.assign(&id, &wanted, reassign)?;
     let addresses = granted.addresses.iter().map(|address| Xml::new().text("privateIpAddress", address));
     Ok(done()
@@ -167,7 +168,12 @@ fn kind(params: &mut Params) -> Outcome<InterfaceKind> {
     })
 }
 
-fn wanted(params: &mut Params, addresses: Vec<Ipv4Addr>, prefixes: Vec<Ipv4Net>) -> Outcome<Option<Wanted>> {
+fn wanted(
+    params: &mut Params,
+    addresses: Vec<Ipv4Addr>,
+    prefixes: Vec<Ipv4Net>,
+    may_mix: bool,
+) -> Outcome<Vec<Wanted>> {
     let mut count = |name| match params.number(name)? {
         Some(0) => Err(Refusal::invalid_value(format!("{name} must be at least 1"))),
         count => Ok(count.map(|count| count as usize)),
@@ -178,9 +184,14 @@ fn wanted(params: &mut Params, addresses: Vec<Ipv4Addr>, prefixes: Vec<Ipv4Net>)
         (!addresses.is_empty()).then_some(Wanted::Addresses(Amount::Exactly(addresses))),
         (!prefixes.is_empty()).then_some(Wanted::Prefixes(Amount::Exactly(prefixes))),
     ];
-    let mut given = ways.into_iter().flatten();
-    match (given.next(), given.next()) {
-        (wanted, None) => Ok(wanted),
+    let given: Vec<_> = ways.into_iter().flatten().collect();
+    match given.as_slice() {
+        [] | [_] => Ok(given),
+        [Wanted::Addresses(_), Wanted::Prefixes(_)] | [Wanted::Prefixes(_), Wanted::Addresses(_)]
+            if may_mix =>
+        {
+            Ok(given)
+        }
         _ => Err(Refusal::invalid_combination(
             "Specify addresses or prefixes, by count or by list, but only one",
         )),

@@ -12,6 +12,10 @@ impl Params {
         Self(form_urlencoded::parse(form).into_owned().collect())
     }
 
+    pub fn from_pairs(pairs: Pairs) -> Self {
+        Self(pairs)
+    }
+
     pub fn optional<T: FromStr>(&mut self, name: &str) -> Outcome<Option<T>> {
         let Some(text) = self.0.remove(name) else { return Ok(None) };
         let value =

@@ -2,8 +2,11 @@
 
 use super::params::Params;
 use super::xml::Xml;
-use crate::cloud::{Outcome, Refusal, Resource};
+use crate::cloud::{Faults, Outcome, Refusal, Resource};
 use crate::scenario::Pairs;
+
+/// Marks the token of an empty page.
+const AFTER_EMPTY: &str = "-empty";
 
 /// A filter's name, and the values that an item has for it.
 pub type Field<'a, T> = (&'static str, &'a dyn Fn(&T) -> Vec<String>);
@@ -19,31 +22,50 @@ pub struct Listing<'a, T> {
     pub render: &'a dyn Fn(&T) -> Xml,
 }
 
+/// Where a listing goes on, as a NextToken tells it.
+#[derive(Default)]
+struct Position {
+    /// The last ID that was listed.
+    after: String,
+    follows_empty_page: bool,
+}
+
 struct Filter {
     name: String,
     patterns: Vec<String>,
 }
 
 impl<T> Listing<'_, T> {
-    pub fn answer<'i>(&self, mut params: Params, items: impl IntoIterator<Item = &'i T>) -> Outcome<Xml>
+    pub fn answer<'i>(
+        &self,
+        mut params: Params,
+        faults: &Faults,
+        items: impl IntoIterator<Item = &'i T>,
+    ) -> Outcome<Xml>
     where
         T: 'i,
     {
         let ids: Vec<String> = params.list(self.id_parameter)?;
         let filters = params.each("Filter", |params, filter| self.read_filter(params, filter))?;
+        let paged = params.has("MaxResults") || params.has("NextToken");
         let page_size = self.page_size(params.number("MaxResults")?, ids.len())?;
-        let after =
-            params.optional::<String>("NextToken")?.map(|token| self.read_token(&token)).transpose()?;
+        let token = params.optional::<String>("NextToken")?;
+        let Position { after, follows_empty_page } =
+            token.map(|token| self.read_token(&token)).transpose()?.unwrap_or_default();
         params.finish()?;
 
         let mut items: Vec<_> = items.into_iter().collect();
         if let Some(unknown) = ids.iter().find(|id| items.iter().all(|item| (self.id)(item) != *id)) {
             return Err(Refusal::not_found(self.resource, unknown));
         }
+        if faults.empty_pages && paged && !follows_empty_page {
+            let token = format!("{}{AFTER_EMPTY}:{after}", self.set_name);
+            return Ok(Xml::new().list(self.set_name, []).text("nextToken", token));
+        }
         items.retain(|item| {
             let id = (self.id)(item);
             (ids.is_empty() || ids.iter().any(|wanted| wanted == id))
-                && after.as_deref().is_none_or(|after| id > after)
+                && id > after.as_str()
                 && filters.iter().all(|filter| self.passes(item, filter))
         });
         items.sort_by_key(|item| (self.id)(item));
@@ -73,9 +95,11 @@ impl<T> Listing<'_, T> {
         }
     }
 
-    fn read_token(&self, token: &str) -> Outcome<String> {
-        match token.split_once(':') {
-            Some((set, last)) if set == self.set_name => Ok(last.into()),
+    fn read_token(&self, token: &str) -> Outcome<Position> {
+        match token.strip_prefix(self.set_name).and_then(|rest| rest.split_once(':')) {
+            Some((mark @ ("" | AFTER_EMPTY), last)) => {
+                Ok(Position { after: last.into(), follows_empty_page: mark == AFTER_EMPTY })
+            }
             _ => Err(Refusal::new("InvalidPaginationToken", format!("The token '{token}' is not valid"))),
         }
     }

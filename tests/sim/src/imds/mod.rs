@@ -4,13 +4,13 @@
 mod tests;
 mod tree;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use axum::http::{HeaderMap, Method, StatusCode};
 use tree::Tree;
 
-use crate::cloud::{Cloud, Instance};
+use crate::cloud::{Cloud, Instance, Lagged};
 
 pub const TTL_HEADER: &str = "x-aws-ec2-metadata-token-ttl-seconds";
 const TOKEN_HEADER: &str = "x-aws-ec2-metadata-token";
@@ -22,33 +22,21 @@ pub struct Reply {
 }
 
 pub struct Imds {
-    shown: Tree,
-    /// Later states, each with the time from which it is shown.
-    pending: VecDeque<(Instant, Tree)>,
-    frozen: bool,
+    tree: Lagged<Tree>,
     tokens: HashMap<String, Instant>,
 }
 
 impl Imds {
     pub fn new(cloud: &Cloud, instance: &Instance) -> Self {
-        Self {
-            shown: Tree::of(cloud, instance),
-            pending: VecDeque::new(),
-            frozen: false,
-            tokens: HashMap::new(),
-        }
+        Self { tree: Lagged::new(Tree::of(cloud, instance)), tokens: HashMap::new() }
     }
 
     /// Takes note of the cloud's present state, to be shown once the lag has passed.
     pub fn follow(&mut self, cloud: &Cloud, instance: &Instance) {
-        self.catch_up(cloud.now());
-        self.frozen = cloud.faults.imds_frozen;
-        let due = cloud.now() + cloud.faults.imds_lag;
-        // A shortened lag also holds for what is already waiting.
-        self.pending.iter_mut().for_each(|(at, _)| *at = due.min(*at));
+        self.tree.set_staleness(cloud.now(), cloud.faults.imds_staleness());
         let tree = Tree::of(cloud, instance);
-        if tree != *self.pending.back().map_or(&self.shown, |(_, latest)| latest) {
-            self.pending.push_back((due, tree));
+        if tree != *self.tree.latest() {
+            self.tree.push(cloud.now(), tree);
         }
     }
 
@@ -80,14 +68,7 @@ impl Imds {
         }
         let expiry =
             *header(TOKEN_HEADER).and_then(|token| self.tokens.get(token)).ok_or(StatusCode::UNAUTHORIZED)?;
-        self.catch_up(now);
-        let body = path.strip_prefix("/latest/").and_then(|path| self.shown.get(path));
+        let body = path.strip_prefix("/latest/").and_then(|path| self.tree.read(now).get(path));
         Ok(Reply { body: body.ok_or(StatusCode::NOT_FOUND)?, ttl: (expiry - now).as_secs() })
-    }
-
-    fn catch_up(&mut self, now: Instant) {
-        while let Some((_, tree)) = self.pending.pop_front_if(|(due, _)| !self.frozen && *due <= now) {
-            self.shown = tree;
-        }
     }
 }

@@ -1,5 +1,5 @@
 use super::*;
-use crate::cloud::{Amount, Wanted};
+use crate::cloud::{Amount, NewInterface, Wanted};
 use crate::scenario::Scenario;
 
 const SCENARIO: &str = r#"
@@ -51,7 +51,7 @@ impl Machine {
 
     fn assign_one(&mut self) {
         self.cloud
-            .assign(&self.cloud.enis[0].id.clone(), &Wanted::Addresses(Amount::Count(1)), false)
+            .assign(&self.cloud.enis[0].id.clone(), &[Wanted::Addresses(Amount::Count(1))], false)
             .unwrap();
         self.imds.follow(&self.cloud, &self.cloud.instances[0]);
     }
@@ -119,4 +119,32 @@ fn changes_wait_for_the_lag_and_the_thaw() {
     assert_eq!(addresses(&mut node), 2);
     node.fault("imds-frozen", "false");
     assert_eq!(addresses(&mut node), 3);
+}
+
+#[test]
+fn reads_can_go_backwards() {
+    let mut node = Machine::new("p5.48xlarge");
+    node.fault("imds-lag-ms", "2000");
+    node.fault("reads-go-backwards", "true");
+    node.assign_one();
+    node.wait(1);
+    let counts: Vec<_> = (0..100).map(|_| node.key(0, "local-ipv4s").unwrap().lines().count()).collect();
+    assert!(counts.windows(2).any(|pair| pair == [2, 1]), "{counts:?}");
+}
+
+#[test]
+fn a_new_interface_can_be_half_published() {
+    let mut node = Machine::new("p5.48xlarge");
+    node.fault("imds-half-published-ms", "1000");
+    let eni =
+        node.cloud.create(&NewInterface { subnet: "subnet-a".into(), ..NewInterface::default() }).unwrap();
+    node.cloud.attach(&eni.id, &node.cloud.instances[0].id.clone(), Some(3), 1).unwrap();
+    let keys = |node: &mut Machine| {
+        node.imds.follow(&node.cloud, &node.cloud.instances[0]);
+        ["interface-id", "device-number", "network-card", "local-ipv4s"]
+            .map(|name| node.key(2, name).unwrap_or_else(|status| status.to_string()))
+    };
+    assert_eq!(keys(&mut node), [&eni.id, "0", "404", "404"]);
+    node.wait(1);
+    assert_eq!(keys(&mut node), [&eni.id, "1", "3", "10.0.0.5"]);
 }

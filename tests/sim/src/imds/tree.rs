@@ -25,12 +25,16 @@ impl Tree {
 
     fn put_interface(&mut self, cloud: &Cloud, instance: &Instance, eni: &Eni, attachment: &Attachment) {
         let key = |name| format!("meta-data/network/interfaces/macs/{}/{name}", eni.mac);
-        self.put(&key("device-number"), [attachment.device]);
+        if attachment.publish_at.is_some() {
+            self.put(&key("device-number"), [0]);
+        } else {
+            self.put(&key("device-number"), [attachment.device]);
+            self.put(&key("ipv4-prefix"), &eni.prefixes);
+            self.put(&key("local-ipv4s"), &eni.addresses);
+            self.put(&key("network-card"), (instance.limits.cards.len() > 1).then_some(attachment.card));
+        }
         self.put(&key("interface-id"), [&eni.id]);
-        self.put(&key("ipv4-prefix"), &eni.prefixes);
-        self.put(&key("local-ipv4s"), &eni.addresses);
         self.put(&key("mac"), [&eni.mac]);
-        self.put(&key("network-card"), (instance.limits.cards.len() > 1).then_some(attachment.card));
         self.put(&key("owner-id"), [ACCOUNT]);
         self.put(&key("security-group-ids"), &eni.groups);
         self.put(&key("subnet-id"), [&eni.subnet.id]);

@@ -52,7 +52,7 @@ pub fn end(lab: &Lab, node: Option<&str>, signal: Signal) -> Result<()> {
         .try_for_each(|agent| agent.end(signal))
 }
 
-fn chosen<'a>(lab: &'a Lab, config: &'a Config, name: Option<&str>) -> Result<Vec<Node<'a>>> {
+pub(super) fn chosen<'a>(lab: &'a Lab, config: &'a Config, name: Option<&str>) -> Result<Vec<Node<'a>>> {
     Ok(if name.is_some() { vec![lab.node(config, name)?] } else { lab.nodes(config).collect() })
 }
 

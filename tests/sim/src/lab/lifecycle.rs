@@ -88,6 +88,7 @@ pub fn state(lab: &Lab) -> Result<Value> {
     let mut state = control::ask(lab, &Request::State)?;
     for node in lab.nodes(&lab.config()?) {
         state["manifests"][node.name()] = json!(node.manifests());
+        state["cni_configs"][node.name()] = json!(node.cni_configs());
         state["logs"][node.name()] = json!(node.agent_log());
         state["state_dirs"][node.name()] = json!(node.state_folder());
         state["agents"][node.name()] = json!(Process::recorded(&node.agent_record()).map(|agent| agent.pid));

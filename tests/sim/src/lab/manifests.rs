@@ -1,6 +1,7 @@
 //! The Kubernetes objects that a node's agent reads in place of an API server.
 
 use std::fs;
+use std::path::PathBuf;
 
 use anyhow::Result;
 use serde_json::{Value, json};
@@ -8,7 +9,7 @@ use serde_json::{Value, json};
 use super::Node;
 use super::pod::Sandbox;
 use crate::cloud::{Cloud, Instance, REGION};
-use crate::os::{allow_missing, write_atomically};
+use crate::os::{allow_missing, names_in, write_atomically};
 use crate::scenario::Pairs;
 
 pub const POD_NAMESPACE: &str = "default";
@@ -84,8 +85,22 @@ pub fn write_pod(node: &Node, sandbox: &Sandbox) -> Result<()> {
     write(node, &format!("pod-{}", sandbox.pod), &object)
 }
 
+pub fn has_pod(node: &Node, pod: &str) -> bool {
+    pod_file(node, pod).exists()
+}
+
 pub fn remove_pod(node: &Node, pod: &str) -> Result<()> {
-    Ok(allow_missing(fs::remove_file(node.manifests().join(format!("pod-{pod}.yaml"))))?)
+    Ok(allow_missing(fs::remove_file(pod_file(node, pod)))?)
+}
+
+pub fn remove_pods(node: &Node) -> Result<()> {
+    let names = names_in(&node.manifests());
+    let mut pods = names.iter().filter_map(|name| name.strip_prefix("pod-")?.strip_suffix(".yaml"));
+    pods.try_for_each(|pod| remove_pod(node, pod))
+}
+
+fn pod_file(node: &Node, pod: &str) -> PathBuf {
+    node.manifests().join(format!("pod-{pod}.yaml"))
 }
 
 fn write(node: &Node, stem: &str, object: &Value) -> Result<()> {

@@ -7,6 +7,7 @@ pub mod lifecycle;
 mod manifests;
 mod node;
 pub mod pod;
+pub mod reboot;
 
 use std::fs;
 use std::path::{Path, PathBuf};

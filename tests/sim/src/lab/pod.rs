@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::cni::{Chain, Outcome};
-use super::{Config, Lab, manifests};
+use super::{Config, Lab, Node, manifests};
 use crate::os::{names_in, write_atomically};
 use crate::scenario::{Pairs, check_name};
 
@@ -53,7 +53,7 @@ impl FromStr for PortMapping {
 
 impl Sandbox {
     /// The name by which `exec` knows it.
-    fn name(&self) -> String {
+    pub(super) fn name(&self) -> String {
         self.id.as_ref().map_or_else(|| self.pod.clone(), |id| format!("{}-{id}", self.pod))
     }
 
@@ -93,6 +93,38 @@ impl Sandbox {
     fn save(&self, lab: &Lab) -> Result<()> {
         write_atomically(&self.file(lab), &serde_json::to_string(self)?)
     }
+
+    /// Removes its namespace, and records that it is gone.
+    pub(super) fn discard(self, lab: &Lab) -> Result<()> {
+        lab.remove_namespace(&lab.namespace(&self.name()))?;
+        Self { result: None, live: false, ..self }.save(lab)
+    }
+}
+
+fn live_in(folder: PathBuf) -> impl Iterator<Item = Sandbox> {
+    let records = names_in(&folder).into_iter().filter_map(move |name| Sandbox::load(&folder.join(name)));
+    records.filter(|sandbox| sandbox.live)
+}
+
+pub(super) fn live_on(lab: &Lab, node: &Node) -> Vec<Sandbox> {
+    let pods = lab.folder.join("pods");
+    let all = names_in(&pods).into_iter().flat_map(|pod| live_in(pods.join(pod)));
+    all.filter(|sandbox| sandbox.node.as_deref() == Some(node.name())).collect()
+}
+
+/// The node that has the pod's manifest.
+fn bound_to<'a>(lab: &'a Lab, config: &'a Config, pod: &str) -> Option<&'a str> {
+    lab.nodes(config).find(|node| manifests::has_pod(node, pod)).map(|node| node.name())
+}
+
+/// What the scheduler does: the pod is on the node, and the runtime has not come to it yet.
+pub fn bind(lab: &Lab, sandbox: &Sandbox) -> Result<()> {
+    let config = lab.config()?;
+    sandbox.check(&config)?;
+    if let Some(node) = bound_to(lab, &config, &sandbox.pod) {
+        anyhow::bail!("pod {} is on {node}; delete it first, or choose another name", sandbox.pod);
+    }
+    manifests::write_pod(&lab.node(&config, sandbox.node.as_deref())?, sandbox)
 }
 
 /// A failed ADD is followed by no DEL and keeps its namespace, so that a test can see what it left behind.
@@ -101,7 +133,8 @@ pub fn add(lab: &Lab, mut sandbox: Sandbox) -> Result<Outcome> {
     sandbox.check(&config)?;
     lab.check_running()?;
     let earlier = Sandbox::load(&sandbox.file(lab)).filter(|earlier| earlier.live).unwrap_or_default();
-    let node = lab.node(&config, sandbox.node.as_deref().or(earlier.node.as_deref()))?;
+    let known = sandbox.node.as_deref().or(earlier.node.as_deref());
+    let node = lab.node(&config, known.or_else(|| bound_to(lab, &config, &sandbox.pod)))?;
     if let Some(other) = earlier.node.filter(|other| other != node.name()) {
         anyhow::bail!("pod {} is on {other}; delete it first, or choose another name", sandbox.pod);
     }
@@ -124,20 +157,24 @@ pub fn del(lab: &Lab, asked: Sandbox, pass_netns: bool) -> Result<Outcome> {
     asked.check(&config)?;
     let named_node = asked.node.clone();
     let sandbox = Sandbox::load(&asked.file(lab)).unwrap_or(asked);
-    let node = lab.node(&config, named_node.as_deref().or(sandbox.node.as_deref()))?;
+    // Without a live sandbox, a manifest is that of a pod which is only bound.
+    let only_bound = sandbox.id.is_none() && live_in(sandbox.folder(lab)).next().is_none();
+    let bound = bound_to(lab, &config, &sandbox.pod).filter(|_| only_bound);
+    let node = lab.node(&config, named_node.as_deref().or(bound).or(sandbox.node.as_deref()))?;
+    if bound == Some(node.name()) {
+        manifests::remove_pod(&node, &sandbox.pod)?;
+        return Ok(Outcome::Done(None));
+    }
     let namespace = lab.namespace(&sandbox.name());
     let path = if pass_netns { namespace.path() } else { PathBuf::new() };
 
     let outcome = node.within(|| Chain::load(&node)?.del(&sandbox, &path))?;
     if sandbox.live && matches!(outcome, Outcome::Done(_)) {
-        lab.remove_namespace(&namespace)?;
-        let sandbox = Sandbox { result: None, live: false, ..sandbox };
-        sandbox.save(lab)?;
+        let (pod, folder, home) = (sandbox.pod.clone(), sandbox.folder(lab), sandbox.node.clone());
+        sandbox.discard(lab)?;
         // A pod outlives an old sandbox if it has a newer one.
-        let folder = sandbox.folder(lab);
-        let mut siblings = names_in(&folder).into_iter().filter_map(|name| Sandbox::load(&folder.join(name)));
-        if !siblings.any(|other| other.live && other.node == sandbox.node) {
-            manifests::remove_pod(&node, &sandbox.pod)?;
+        if !live_in(folder).any(|other| other.node == home) {
+            manifests::remove_pod(&node, &pod)?;
         }
     }
     Ok(outcome)

@@ -64,6 +64,11 @@ pub struct Subnet {
     pub zone: String,
     #[serde(default)]
     pub tags: Pairs,
+    /// How many addresses others leave free, once the nodes are launched.
+    pub free: Option<usize>,
+    /// Others hold an address in every /28.
+    #[serde(default)]
+    pub fragmented: bool,
 }
 
 impl Subnet {

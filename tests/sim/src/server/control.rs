@@ -11,14 +11,25 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::nodes::Nodes;
 use super::world::World;
 use crate::lab::Lab;
+use crate::scenario::Pairs;
 
 #[derive(Deserialize, Serialize)]
 pub enum Request {
     State,
+    Change(Change),
+    Ec2 { action: String, params: Pairs },
+    Reboot { node: String },
+}
+
+#[derive(Deserialize, Serialize)]
+pub enum Change {
     Faults(Vec<(String, String)>),
     AddCidr(Ipv4Net),
+    SetFree { subnet: String, free: usize },
+    Fragment { subnet: String },
     Carrier { eni: String, up: bool },
 }
 
@@ -36,11 +47,22 @@ pub fn ask(lab: &Lab, request: &Request) -> Result<Value> {
     answer.map_err(|message| anyhow!(message))
 }
 
-pub fn serve(listener: &UnixListener, world: &World) {
+pub fn change(lab: &Lab, change: Change) -> Result<()> {
+    ask(lab, &Request::Change(change)).map(drop)
+}
+
+pub(super) fn serve(listener: &UnixListener, world: &World, nodes: &Nodes) {
     thread::scope(|scope| {
         for mut stream in listener.incoming().flatten() {
             scope.spawn(move || {
-                let answer = receive(&mut stream).and_then(|request| world.control(request));
+                let answer = receive(&mut stream).and_then(|request| match request {
+                    Request::State => world.report(),
+                    Request::Change(change) => world.change(change).map(|()| Value::Null),
+                    Request::Ec2 { action, params } => {
+                        Ok(serde_json::to_value(world.operate(&action, params)?)?)
+                    }
+                    Request::Reboot { node } => nodes.reboot(&node).map(|()| Value::Null),
+                });
                 let answer: Answer = answer.map_err(|error| format!("{error:#}"));
                 if let Err(error) = send(&mut stream, &answer) {
                     eprintln!("cannot answer a command: {error:#}");

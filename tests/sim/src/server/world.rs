@@ -1,22 +1,26 @@
 //! All of a running lab's state. Whatever changes the cloud passes it on to IMDS and the VPC before returning.
 
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::sleep;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
 use axum::http::{HeaderMap, Method, StatusCode};
 use serde_json::{Value, json};
 
-use super::control::Request;
+use super::control::Change;
 use crate::cloud::{Cloud, Eni, Refusal};
 use crate::ec2::{self, Ec2};
 use crate::imds::{self, Imds};
+use crate::scenario::Pairs;
 use crate::vpc::Vpc;
 
 pub struct World {
     state: Mutex<State>,
     /// Wakes the clock when a call may have set an earlier deadline.
     changed: Condvar,
+    /// Wakes the calls whose replies are held.
+    faults_set: Condvar,
 }
 
 struct State {
@@ -26,14 +30,24 @@ struct State {
     /// In the order of the cloud's instances.
     imds: Vec<Imds>,
     imds_requests: u64,
+    calls_in_flight: u64,
+    peak_concurrent_calls: u64,
 }
 
 impl World {
     pub fn new(cloud: Cloud, vpc: Vpc) -> Result<Self> {
         let imds = cloud.instances.iter().map(|instance| Imds::new(&cloud, instance)).collect();
-        let mut state = State { cloud, vpc, ec2: Ec2::default(), imds, imds_requests: 0 };
+        let mut state = State {
+            ec2: Ec2::new(&cloud),
+            cloud,
+            vpc,
+            imds,
+            imds_requests: 0,
+            calls_in_flight: 0,
+            peak_concurrent_calls: 0,
+        };
         state.publish()?;
-        Ok(Self { state: Mutex::new(state), changed: Condvar::new() })
+        Ok(Self { state: Mutex::new(state), changed: Condvar::new(), faults_set: Condvar::new() })
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
@@ -42,7 +56,7 @@ impl World {
         state
     }
 
-    /// Plugs and unplugs devices as their delays run out. Never returns.
+    /// Moves devices and addresses as their delays run out. Never returns.
     pub fn keep_time(&self) {
         let mut state = self.lock();
         loop {
@@ -57,18 +71,37 @@ impl World {
         }
     }
 
+    /// Blocks for as long as the call takes, without keeping other calls waiting.
     pub fn ec2(&self, authorization: Option<&str>, form: &[u8]) -> ec2::Reply {
-        let state = &mut *self.lock();
-        let reply = state.ec2.call(&mut state.cloud, authorization, form);
-        eprintln!("{:.3} {} {}", jiff::Timestamp::now(), reply.status, String::from_utf8_lossy(form));
-        self.changed.notify_one();
-        match state.publish() {
-            Ok(()) => reply,
-            Err(error) => {
-                eprintln!("{error:#}");
-                state.ec2.refuse(&Refusal::new("InternalError", format!("The simulator failed: {error:#}")))
+        let request = String::from_utf8_lossy(form);
+        let call = {
+            let state = &mut *self.lock();
+            state.peak_concurrent_calls = state.peak_concurrent_calls.max(state.calls_in_flight + 1);
+            match state.ec2.admit(&mut state.cloud, authorization, form) {
+                Ok(call) => {
+                    state.calls_in_flight += 1;
+                    call
+                }
+                Err(reply) => {
+                    log(&reply, &request);
+                    return reply;
+                }
             }
-        }
+        };
+        // The effect falls in the middle, so a client can die both before it and between it and the reply.
+        let (action, due) = (call.action, Instant::now() + call.latency);
+        sleep(call.latency / 2);
+        let mut state = self.lock();
+        let reply = state.perform(call);
+        log(&reply, &request);
+        self.changed.notify_one();
+        drop(state);
+        sleep(due.saturating_duration_since(Instant::now()));
+
+        let held =
+            self.faults_set.wait_while(self.lock(), |state| state.cloud.faults.hold_reply.contains(action));
+        held.unwrap_or_else(PoisonError::into_inner).calls_in_flight -= 1;
+        reply
     }
 
     pub fn imds(
@@ -83,18 +116,39 @@ impl World {
         state.imds[instance].request(Instant::now(), method, path, headers)
     }
 
-    pub fn control(&self, request: Request) -> Result<Value> {
+    pub fn report(&self) -> Result<Value> {
+        self.lock().report()
+    }
+
+    pub fn operate(&self, action: &str, params: Pairs) -> Result<ec2::Reply> {
+        let request = format!("(operator) {action} {params:?}");
+        let mut state = self.lock();
+        let reply = ec2::operate(&mut state.cloud, action, params);
+        log(&reply, &request);
+        self.changed.notify_one();
+        state.publish()?;
+        Ok(reply)
+    }
+
+    pub fn rewire(&self, node: &str) -> Result<()> {
+        let state = &mut *self.lock();
+        state.vpc.rewire(&state.cloud, node)
+    }
+
+    pub fn change(&self, change: Change) -> Result<()> {
         let mut state = self.lock();
         let cloud = &mut state.cloud;
-        match request {
-            Request::State => return state.report(),
-            Request::Faults(settings) => {
+        match change {
+            Change::Faults(settings) => {
                 let mut faults = cloud.faults.clone();
                 settings.iter().try_for_each(|(name, value)| faults.set(name, value))?;
                 cloud.faults = faults;
+                self.faults_set.notify_all();
             }
-            Request::AddCidr(cidr) => cloud.add_cidr(cidr)?,
-            Request::Carrier { eni: id, up } => {
+            Change::AddCidr(cidr) => cloud.add_cidr(cidr)?,
+            Change::SetFree { subnet, free } => cloud.set_free(&subnet, free)?,
+            Change::Fragment { subnet } => cloud.fragment(&subnet)?,
+            Change::Carrier { eni: id, up } => {
                 let eni = cloud.enis.iter_mut().find(|eni| eni.id == id && eni.kind.has_ip());
                 let attachment = eni.and_then(|eni| eni.attachment.as_mut()).with_context(|| {
                     format!("{id} is not an attached interface with IP; `eniac-sim state` lists them")
@@ -102,8 +156,7 @@ impl World {
                 attachment.carrier = up;
             }
         }
-        state.publish()?;
-        Ok(Value::Null)
+        state.publish()
     }
 }
 
@@ -116,7 +169,20 @@ impl State {
         }
     }
 
+    fn perform(&mut self, call: ec2::Call) -> ec2::Reply {
+        let mutates = call.mutates();
+        let reply = self.ec2.perform(&mut self.cloud, call);
+        if mutates && let Err(error) = self.publish() {
+            eprintln!("{error:#}");
+            return self
+                .ec2
+                .refuse(&Refusal::new("InternalError", format!("The simulator failed: {error:#}")));
+        }
+        reply
+    }
+
     fn publish(&mut self) -> Result<()> {
+        self.ec2.follow(&mut self.cloud);
         for (imds, instance) in self.imds.iter_mut().zip(&self.cloud.instances) {
             imds.follow(&self.cloud, instance);
         }
@@ -126,7 +192,11 @@ impl State {
     fn report(&self) -> Result<Value> {
         let instances =
             self.cloud.instances.iter().map(|instance| (instance.node.clone(), json!(instance.id)));
+        let subnets = self.cloud.subnets.iter();
+        let subnets = subnets.map(|subnet| (subnet.id.clone(), json!(self.cloud.pool(subnet).available())));
         Ok(json!({
+            "subnets": Value::Object(subnets.collect()),
+            "peak_concurrent_calls": self.peak_concurrent_calls,
             "interfaces": self.cloud.enis.iter().map(describe).collect::<Value>(),
             "instances": Value::Object(instances.collect()),
             "calls": self.ec2.calls,
@@ -135,6 +205,10 @@ impl State {
             "dropped": self.vpc.dropped()?,
         }))
     }
+}
+
+fn log(reply: &ec2::Reply, request: &str) {
+    eprintln!("{:.3} {} {request}", jiff::Timestamp::now(), reply.status);
 }
 
 fn describe(eni: &Eni) -> Value {

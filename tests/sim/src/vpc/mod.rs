@@ -71,7 +71,20 @@ impl Vpc {
     /// Brings the kernel in line with the cloud. It is in force when this returns.
     pub fn follow(&mut self, cloud: &Cloud) -> Result<()> {
         self.gateway.follow(&cloud.faults)?;
-        let plan = Plan::of(cloud);
+        self.apply(Plan::of(cloud))
+    }
+
+    /// Gives the node a new network namespace, with new devices for its ENIs.
+    pub fn rewire(&mut self, cloud: &Cloud, node: &str) -> Result<()> {
+        let mut unplugged = Plan::of(cloud);
+        unplugged.ports.retain(|_, port| port.machine != node);
+        self.apply(unplugged)?;
+        self.lab.namespace(node).remove()?;
+        machines::boot_node(&self.lab.create_namespace(node)?)?;
+        self.follow(cloud)
+    }
+
+    fn apply(&mut self, plan: Plan) -> Result<()> {
         if plan == self.applied {
             return Ok(());
         }

@@ -55,14 +55,14 @@ impl Plan {
         let hosts = hosts.map(|(serial, host)| (format!("host{serial}"), host_port(cloud, serial, host)));
         let primaries = cloud.instances.iter().filter_map(|instance| cloud.primary_of(&instance.id));
         Self {
-            ports: cloud.enis.iter().filter_map(eni_port).chain(hosts).collect(),
+            ports: cloud.enis.iter().filter_map(|eni| eni_port(cloud, eni)).chain(hosts).collect(),
             cidrs: cloud.cidrs.iter().copied().collect(),
             public: primaries.filter_map(|eni| eni.addresses.first().copied()).collect(),
         }
     }
 }
 
-fn eni_port(eni: &Eni) -> Option<(String, Port)> {
+fn eni_port(cloud: &Cloud, eni: &Eni) -> Option<(String, Port)> {
     let (link, attachment, address) = (eni.link()?, eni.attachment.as_ref()?, *eni.addresses.first()?);
     let setup = if attachment.is_primary() {
         Setup::Primary(address)
@@ -76,7 +76,7 @@ fn eni_port(eni: &Eni) -> Option<(String, Port)> {
         link,
         mac: eni.mac.clone(),
         segment: Segment::of(&eni.subnet),
-        owned: eni.owned().collect(),
+        owned: cloud.propagation.carried_by(eni),
         carrier: attachment.carrier,
         setup,
     };

@@ -1,5 +1,6 @@
 //! The simulator's own promises, shown with real packets. These tests need root.
 
+mod disturbances;
 mod rig;
 
 use std::fs;

@@ -90,19 +90,22 @@ impl Lab {
         socket
     }
 
-    /// Calls EC2 from the node, and returns the reply of a call that succeeded.
-    #[track_caller]
-    pub fn ec2(&self, request: &str) -> String {
+    /// Calls EC2 from the node, without waiting for the reply.
+    pub fn send_ec2(&self, request: &str) -> TcpStream {
         let mut stream = self.within("node1", || TcpStream::connect("127.0.0.1:8773")).expect("EC2 listens");
         let head = format!(
             "GET /?Version=2016-11-15&Action={request} HTTP/1.0\r\nAuthorization: AWS4-HMAC-SHA256 \
              Credential=key/20260101/us-west-2/ec2/aws4_request, SignedHeaders=host, Signature=00\r\n\r\n"
         );
-        let mut reply = String::new();
+        stream.write_all(head.as_bytes()).expect("EC2 reads");
         stream
-            .write_all(head.as_bytes())
-            .and_then(|()| stream.read_to_string(&mut reply))
-            .expect("EC2 answers");
+    }
+
+    /// Calls EC2 from the node, and returns the reply of a call that succeeded.
+    #[track_caller]
+    pub fn ec2(&self, request: &str) -> String {
+        let mut reply = String::new();
+        self.send_ec2(request).read_to_string(&mut reply).expect("EC2 answers");
         assert!(reply.starts_with("HTTP/1.0 200"), "{reply}");
         reply
     }

@@ -1,3 +1,6 @@
+mod addresses;
+mod requests;
+
 use std::time::{Duration, Instant};
 
 use super::*;
@@ -32,14 +35,23 @@ fn texts<'a>(xml: &'a str, element: &str) -> Vec<&'a str> {
 
 impl Account {
     fn new() -> Self {
-        Self {
-            cloud: Cloud::launch(&Scenario::parse(SCENARIO).unwrap(), Instant::now()).unwrap(),
-            ec2: Ec2::default(),
-        }
+        Self::of(SCENARIO)
+    }
+
+    fn of(scenario: &str) -> Self {
+        let cloud = Cloud::launch(&Scenario::parse(scenario).unwrap(), Instant::now()).unwrap();
+        Self { ec2: Ec2::new(&cloud), cloud }
+    }
+
+    fn send(&mut self, authorization: Option<&str>, form: &str) -> Reply {
+        let admitted = self.ec2.admit(&mut self.cloud, authorization, form.as_bytes());
+        let reply = admitted.map_or_else(|refused| refused, |call| self.ec2.perform(&mut self.cloud, call));
+        self.ec2.follow(&mut self.cloud);
+        reply
     }
 
     fn call(&mut self, request: &str) -> Reply {
-        self.ec2.call(&mut self.cloud, Some(SIGNED), format!("Version={VERSION}&Action={request}").as_bytes())
+        self.send(Some(SIGNED), &format!("Version={VERSION}&Action={request}"))
     }
 
     #[track_caller]
@@ -84,10 +96,17 @@ impl Account {
 
     fn fault(&mut self, name: &str, value: &str) {
         self.cloud.faults.set(name, value).unwrap();
+        self.ec2.follow(&mut self.cloud);
     }
 
     fn wait_a_second(&mut self) {
-        self.cloud.advance(self.cloud.now() + Duration::from_secs(1));
+        self.wait(1000);
+    }
+
+    fn wait(&mut self, milliseconds: u64) {
+        if self.cloud.advance(self.cloud.now() + Duration::from_millis(milliseconds)) {
+            self.ec2.follow(&mut self.cloud);
+        }
     }
 }
 
@@ -96,7 +115,7 @@ fn malformed_requests_are_refused() {
     let mut aws = Account::new();
     let form = format!("Action=DescribeVpcs&Version={VERSION}");
     for authorization in [None, Some(SIGNED.replace("us-west-2", "eu-west-1").as_str())] {
-        assert_eq!(aws.ec2.call(&mut aws.cloud, authorization, form.as_bytes()).status, 401);
+        assert_eq!(aws.send(authorization, &form).status, 401);
     }
     for (request, code) in [
         ("RunInstances", "InvalidAction"),
