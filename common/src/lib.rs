@@ -1,0 +1,38 @@
+//! What the tc programs and the agent share: map keys, map values and drop reasons.
+//!
+//! Field and variant names reach users through BTF in `bpftool map dump`, and are promised to them.
+//! Byte layouts are not, but changing one means a new [`LAYOUT_VERSION`].
+#![no_std]
+
+mod address;
+mod counters;
+mod nat;
+mod node;
+
+pub use address::{Address, Text, text};
+pub use counters::{DropReason, Event};
+pub use nat::{Flow, Fragment, FragmentKey, Mapping, Protocol, State, Timeouts};
+pub use node::{AddressUse, Card, Config, Direct, Eni, EniKind, EniRole, OwnedAddress, Pod, PortRange};
+
+/// Names the folder of pins, so that programs never open maps of another layout.
+pub const LAYOUT_VERSION: u32 = 1;
+
+#[cfg(feature = "user")]
+mod pod {
+    use super::*;
+
+    macro_rules! plain_data {
+        ($($name:ident = $size:literal),* $(,)?) => {$(
+            // Fails on a change of layout, which needs a new LAYOUT_VERSION.
+            const _: () = assert!(size_of::<$name>() == $size);
+            // SAFETY: the type has a C layout without padding or pointers. Its enums are read back only
+            // from maps that eniac's programs and agent wrote with these same types.
+            unsafe impl aya::Pod for $name {}
+        )*};
+    }
+
+    plain_data! {
+        Address = 16, Card = 16, Config = 40, Direct = 4, DropReason = 4, Eni = 88, Event = 4, Flow = 40,
+        Mapping = 28, OwnedAddress = 8, Pod = 176,
+    }
+}

@@ -1,1 +1,91 @@
-fn main() {}
+//! The agent and its command line.
+#![forbid(unsafe_code)]
+
+mod checkpoint;
+mod clock;
+mod cluster;
+mod daemon;
+mod explain;
+mod files;
+mod install;
+mod metrics;
+mod server;
+mod settings;
+mod status;
+
+use std::io::{IsTerminal, Write};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::Parser;
+use eniac_cni::protocol::{Client, Problem, Request, Response};
+use tracing_subscriber::EnvFilter;
+
+use crate::settings::{Flags, Settings};
+
+/// An eBPF node agent that replaces the Amazon VPC CNI.
+#[derive(Parser)]
+#[command(version)]
+enum Command {
+    /// Run the agent. It also reads aws-node's variables: see docs/settings.md.
+    Run(Box<Flags>),
+    /// Show this node's cards, slots, ENIs and pods, and anything that is wrong.
+    Status {
+        /// Print JSON.
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Run(flags) => run(*flags),
+        Command::Status { json } => print_status(json).map_err(|problem| vec![problem]),
+    };
+    let Err(problems) = outcome else { return ExitCode::SUCCESS };
+    for problem in problems {
+        eprintln!("error: {}\n  fix: {}", problem.cause, problem.fix);
+    }
+    ExitCode::FAILURE
+}
+
+fn run(flags: Flags) -> Result<(), Vec<Problem>> {
+    let environment = std::env::vars_os()
+        .map(|(name, value)| (name.to_string_lossy().into(), value.to_string_lossy().into()));
+    let settings = Settings::read(flags, environment.collect())?;
+    // The level is for eniac's own crates. At debug, the SDK would log every request.
+    let own_level = || EnvFilter::new(format!("warn,eniac={},eniac_ebpf=debug", settings.log_level));
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| own_level());
+    let log =
+        tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(std::io::stderr);
+    log.with_ansi(std::io::stderr().is_terminal()).init();
+
+    // A GPU node has hundreds of cores, and the agent needs no more than this.
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
+    let runtime = runtime.map_err(|error| {
+        vec![Problem::new(format!("could not start threads: {error}"), "Raise the limit on tasks.")]
+    })?;
+    let outcome = runtime.block_on(daemon::run(settings));
+    runtime.shutdown_timeout(Duration::from_secs(1));
+    outcome.map_err(|problem| vec![problem])
+}
+
+fn print_status(as_json: bool) -> Result<(), Problem> {
+    let unreadable = |reason| {
+        Problem::new(format!("the agent's status cannot be read: {reason}"), "Use the agent's own `eniac`.")
+    };
+    let json = match Client::connect()?.ask(Request::Status, Duration::from_secs(10))? {
+        Response::Status(json) => json,
+        Response::Refused(problem) => return Err(problem),
+        other => return Err(unreadable(format!("{other:?}"))),
+    };
+    let text = match as_json {
+        true => format!("{json:#}\n"),
+        false => {
+            status::render(&serde_json::from_value(json).map_err(|error| unreadable(error.to_string()))?)
+        }
+    };
+    // A reader that has seen enough, such as `head`, is no failure.
+    let _ = std::io::stdout().write_all(text.as_bytes());
+    Ok(())
+}

@@ -1,0 +1,39 @@
+//! Decides which ENIs and addresses a node holds, and which pod gets which.
+//!
+//! [`Ipam`] does no I/O and reads no clock. It is told what happened and what time it is, and
+//! [`Ipam::plan`] answers with the EC2 calls to make. Store its [`Record`] before making them, or
+//! answering a pod, and a crash at any point loses nothing.
+#![forbid(unsafe_code)]
+
+mod call;
+mod eni;
+mod goal;
+mod grow;
+mod ids;
+mod leases;
+mod limits;
+mod offerings;
+mod pacing;
+mod placement;
+mod policy;
+mod pool;
+mod reads;
+mod record;
+mod shortage;
+mod shrink;
+mod time;
+mod transit;
+mod upkeep;
+
+pub use call::{Action, Batch, BlockKind, CallError, Failure, NewEni, Reply, Request};
+pub use eni::{Attachment, Eni, EniKind, Held, IdleTimeouts, Link, Subnet, Tags, tag};
+pub use ids::{AttachmentId, CardIndex, DeviceIndex, EniId, GroupId, Mac, Slot, SubnetId};
+pub use leases::{Lease, Sandbox};
+pub use limits::{CardLimits, Limits};
+pub use offerings::{Mark, Scope};
+pub use placement::Unfit;
+pub use policy::{Network, Policy, Targets};
+pub use pool::{Counts, Demand, Grant, Instance, Ipam};
+pub use record::Record;
+pub use shortage::Shortage;
+pub use time::Time;

@@ -1,0 +1,25 @@
+//! Links, routes, sysctls, programs and maps.
+//!
+//! [`Kernel`] is given the [`Wanted`] state and converges on it, so start-up, repair and change are the
+//! same code. Nothing is undone on exit: the programs and maps are pinned, and traffic goes on.
+
+mod attach;
+mod conntrack;
+mod converge;
+mod error;
+mod load;
+mod maps;
+mod nat;
+mod netlink;
+mod raw_map;
+mod sysctl;
+mod wanted;
+
+pub use attach::AttachMode;
+pub use converge::{Kernel, LinkReport};
+pub use error::Error;
+pub use load::Options;
+pub use maps::Counters;
+pub use nat::{NatTables, NatUsage};
+pub use netlink::{LinkChange, LinkChanges, PodLink};
+pub use wanted::{Snat, Wanted, WantedEni, WantedPod};

@@ -1,0 +1,110 @@
+//! From the SDK's types, in which every field is optional, to ours.
+
+use std::collections::BTreeSet;
+use std::net::Ipv4Addr;
+
+use aws_sdk_ec2::types as sdk;
+use eniac_ipam::{
+    Attachment, AttachmentId, CardIndex, CardLimits, Eni, EniId, EniKind, GroupId, IdleTimeouts, Limits,
+    Slot, Subnet, SubnetId, Tags,
+};
+use ipnet::Ipv4Net;
+
+pub(crate) fn eni(interface: &sdk::NetworkInterface) -> Option<Eni> {
+    let secondary = interface.private_ip_addresses().iter().filter(|address| address.primary() != Some(true));
+    let tracking = interface.connection_tracking_configuration();
+    let address: Option<Ipv4Addr> = interface.private_ip_address().and_then(|address| address.parse().ok());
+    let mut blocks =
+        blocks(secondary.filter_map(|address| address.private_ip_address()), interface.ipv4_prefixes());
+    blocks.retain(|block| Some(block.addr()) != address);
+    Some(Eni {
+        id: EniId(interface.network_interface_id()?.into()),
+        kind: match interface.interface_type().map(sdk::NetworkInterfaceType::as_str) {
+            Some("interface") | None => EniKind::Interface,
+            Some("efa") => EniKind::Efa,
+            Some("efa-only") => EniKind::EfaOnly,
+            Some("trunk") => EniKind::Trunk,
+            Some(_) => EniKind::Other,
+        },
+        mac: interface.mac_address()?.parse().ok()?,
+        subnet: SubnetId(interface.subnet_id()?.into()),
+        groups: interface
+            .groups()
+            .iter()
+            .filter_map(|group| Some(GroupId(group.group_id()?.into())))
+            .collect(),
+        description: interface.description().unwrap_or_default().into(),
+        tags: tags(interface.tag_set()),
+        idle_timeouts: tracking.map_or_else(IdleTimeouts::default, |tracking| IdleTimeouts {
+            tcp_established: tracking.tcp_established_timeout(),
+            udp_stream: tracking.udp_stream_timeout(),
+            udp: tracking.udp_timeout(),
+        }),
+        address,
+        blocks,
+    })
+}
+
+pub(crate) fn blocks<'a>(
+    addresses: impl Iterator<Item = &'a str>,
+    prefixes: &[sdk::Ipv4PrefixSpecification],
+) -> BTreeSet<Ipv4Net> {
+    let singles = addresses.filter_map(|address| address.parse::<Ipv4Addr>().ok()).map(Ipv4Net::from);
+    singles.chain(prefixes.iter().filter_map(|prefix| delegated_prefix(prefix.ipv4_prefix()?))).collect()
+}
+
+/// EC2 delegates /28s only. Anything wider would put a whole range into the pool.
+pub(crate) fn delegated_prefix(text: &str) -> Option<Ipv4Net> {
+    text.parse::<Ipv4Net>().ok().filter(|prefix| prefix.prefix_len() == 28).map(|prefix| prefix.trunc())
+}
+
+pub(crate) fn attachment(interface: &sdk::NetworkInterface) -> Option<Attachment> {
+    let attachment =
+        interface.attachment().filter(|it| it.status() != Some(&sdk::AttachmentStatus::Detached))?;
+    let card = attachment.network_card_index().unwrap_or(0);
+    Some(Attachment {
+        id: AttachmentId(attachment.attachment_id()?.into()),
+        slot: Slot::new(card.try_into().ok()?, attachment.device_index()?.try_into().ok()?),
+        delete_on_termination: attachment.delete_on_termination().unwrap_or(false),
+    })
+}
+
+pub(crate) fn subnet(subnet: &sdk::Subnet) -> Option<Subnet> {
+    Some(Subnet {
+        id: SubnetId(subnet.subnet_id()?.into()),
+        cidr: subnet.cidr_block()?.parse().ok()?,
+        zone: subnet.availability_zone()?.into(),
+        free_addresses: subnet
+            .available_ip_address_count()
+            .and_then(|count| count.try_into().ok())
+            .unwrap_or(0),
+        tags: tags(subnet.tags()),
+    })
+}
+
+pub(crate) fn limits(info: &sdk::InstanceTypeInfo) -> Option<Limits> {
+    let network = info.network_info()?;
+    let cards = network.network_cards().iter().map(|card| {
+        let types = card.interface_types();
+        let limits = CardLimits {
+            slots: card.maximum_network_interfaces()?.try_into().ok()?,
+            carries_ip: types.is_empty() || types.iter().any(|kind| kind.as_str() == "interface"),
+        };
+        Some((CardIndex(card.network_card_index()?.try_into().ok()?), limits))
+    });
+    let limits = Limits {
+        addresses_per_eni: network.ipv4_addresses_per_interface()?.try_into().ok()?,
+        // Metal types name no hypervisor.
+        is_nitro: info.hypervisor() != Some(&sdk::InstanceTypeHypervisor::Xen),
+        cards: cards.collect::<Option<_>>()?,
+    };
+    (!limits.cards.is_empty()).then_some(limits)
+}
+
+pub(crate) fn tags(tags: &[sdk::Tag]) -> Tags {
+    tags.iter().filter_map(|tag| Some((tag.key()?.into(), tag.value().unwrap_or_default().into()))).collect()
+}
+
+pub(crate) fn sdk_tags(tags: Tags) -> Vec<sdk::Tag> {
+    tags.into_iter().map(|(key, value)| sdk::Tag::builder().key(key).value(value).build()).collect()
+}

@@ -1,0 +1,263 @@
+//! Carrying out `ipam`'s requests.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use aws_config::BehaviorVersion;
+use aws_config::meta::region::RegionProviderChain;
+use aws_config::retry::RetryConfig;
+use aws_config::timeout::TimeoutConfig;
+use aws_sdk_ec2::config::Region;
+use aws_sdk_ec2::{Client, types as sdk};
+use aws_smithy_http_client::tls::{Provider, rustls_provider::CryptoMode};
+use eniac_ipam::{
+    AttachmentId, Batch, BlockKind, CallError, EniId, GroupId, IdleTimeouts, Limits, NewEni, Reply, Request,
+    Slot, Tags, Time, tag,
+};
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use ipnet::Ipv4Net;
+use jiff::Timestamp;
+
+use crate::errors::{incomplete, of_sdk};
+use crate::{Identity, convert};
+
+const PAGE: i32 = 1000;
+
+#[derive(Clone)]
+pub struct Ec2 {
+    client: Client,
+    instance: String,
+    vpc: String,
+}
+
+type Outcome = Result<Reply, CallError>;
+
+impl Ec2 {
+    /// Without `endpoint`, the SDK's usual variables and then the instance's region choose one.
+    pub fn connect(
+        identity: Identity,
+        endpoint: Option<String>,
+        timeout: Duration,
+    ) -> BoxFuture<'static, Self> {
+        async move {
+            let region = RegionProviderChain::first_try(std::env::var("AWS_REGION").ok().map(Region::new))
+                .or_else(Region::new(identity.region));
+            let http =
+                aws_smithy_http_client::Builder::new().tls_provider(Provider::Rustls(CryptoMode::Ring));
+            let shared = aws_config::defaults(BehaviorVersion::latest())
+                .http_client(http.build_https())
+                .region(region);
+            let mut config = aws_sdk_ec2::config::Builder::from(&shared.load().await)
+                // `ipam` decides on retries: repeating an assignment whose reply was lost would allocate twice.
+                .retry_config(RetryConfig::disabled())
+                .timeout_config(TimeoutConfig::builder().operation_timeout(timeout).build());
+            if let Some(endpoint) = endpoint {
+                config = config.endpoint_url(endpoint);
+            }
+            Self {
+                client: Client::from_conf(config.build()),
+                instance: identity.instance_id,
+                vpc: identity.vpc_id,
+            }
+        }
+        .boxed()
+    }
+
+    pub fn limits<'a>(&'a self, instance_type: &'a str) -> BoxFuture<'a, Result<Limits, CallError>> {
+        async move {
+            let call = self.client.describe_instance_types().instance_types(instance_type.into());
+            let reply = call.send().await.map_err(of_sdk)?;
+            reply
+                .instance_types()
+                .first()
+                .and_then(convert::limits)
+                .ok_or_else(|| incomplete("the network limits"))
+        }
+        .boxed()
+    }
+
+    pub fn execute(&self, request: Request) -> BoxFuture<'_, Outcome> {
+        match request {
+            Request::Survey => self.survey().boxed(),
+            Request::ListSubnets => self.subnets().boxed(),
+            Request::ListLeaked { created_before, cluster } => self.leaked(created_before, cluster).boxed(),
+            Request::Create(new) => self.create(new).boxed(),
+            Request::Attach { eni, slot } => self.attach(eni, slot).boxed(),
+            Request::DeleteOnTermination { eni, attachment } => {
+                self.delete_on_termination(eni, attachment).boxed()
+            }
+            Request::SetGroups { eni, groups } => self.set_groups(eni, groups).boxed(),
+            Request::Tag { eni, tags } => self.tag(eni, tags).boxed(),
+            Request::Assign { eni, batch } => self.assign(eni, batch).boxed(),
+            Request::Unassign { eni, blocks } => self.unassign(eni, blocks).boxed(),
+            Request::Detach { attachment, .. } => self.detach(attachment).boxed(),
+            Request::Delete { eni } => self.delete(eni).boxed(),
+        }
+    }
+
+    async fn interfaces(&self, filters: Vec<sdk::Filter>) -> Result<Vec<sdk::NetworkInterface>, CallError> {
+        let call = self.client.describe_network_interfaces().set_filters(Some(filters)).max_results(PAGE);
+        call.into_paginator().items().send().try_collect().await.map_err(of_sdk)
+    }
+
+    async fn survey(&self) -> Outcome {
+        let listed = self.interfaces(vec![filter("attachment.instance-id", &self.instance)]).await?;
+        Ok(Reply::Enis(
+            listed.iter().filter_map(|it| Some((convert::eni(it)?, convert::attachment(it)?))).collect(),
+        ))
+    }
+
+    async fn subnets(&self) -> Outcome {
+        let call = self.client.describe_subnets().filters(filter("vpc-id", &self.vpc)).max_results(PAGE);
+        let listed = call.into_paginator().items().send().try_collect().await.map_err(of_sdk)?;
+        Ok(Reply::Subnets(listed.iter().filter_map(convert::subnet).collect()))
+    }
+
+    async fn leaked(&self, created_before: Time, cluster: Option<String>) -> Outcome {
+        let mut filters = vec![
+            filter("vpc-id", &self.vpc),
+            filter("status", "available"),
+            filter("tag-key", tag::INSTANCE_ID),
+        ];
+        filters.extend(cluster.map(|name| filter(&format!("tag:{}", tag::CLUSTER), &name)));
+        let listed = self.interfaces(filters).await?;
+        let mut leaked = Vec::new();
+        for eni in listed
+            .iter()
+            .filter_map(convert::eni)
+            .filter(|eni| eni.description.starts_with(tag::DESCRIPTION_PREFIX))
+        {
+            match eni.tags.get(tag::CREATED_AT).and_then(|text| text.parse::<Timestamp>().ok()) {
+                Some(created) if created <= timestamp(created_before) => leaked.push(eni.id),
+                Some(_) => {}
+                // Its age is unknown, so it starts now and a later sweep decides.
+                None => drop(self.tag(eni.id, Tags::from([created_at(Timestamp::now())])).await?),
+            }
+        }
+        Ok(Reply::Leaked(leaked))
+    }
+
+    async fn create(&self, mut new: NewEni) -> Outcome {
+        new.tags.extend([created_at(timestamp(new.created_at))]);
+        let tags = sdk::TagSpecification::builder().resource_type(sdk::ResourceType::NetworkInterface);
+        let tracking = (new.idle_timeouts != IdleTimeouts::default()).then(|| {
+            sdk::ConnectionTrackingSpecificationRequest::builder()
+                .set_tcp_established_timeout(new.idle_timeouts.tcp_established)
+                .set_udp_stream_timeout(new.idle_timeouts.udp_stream)
+                .set_udp_timeout(new.idle_timeouts.udp)
+                .build()
+        });
+        let call = (self.client.create_network_interface())
+            .client_token(new.token)
+            .subnet_id(new.subnet.0)
+            .set_groups(Some(new.groups.into_iter().map(|group| group.0).collect()))
+            .description(new.description)
+            .tag_specifications(tags.set_tags(Some(convert::sdk_tags(new.tags))).build())
+            .set_connection_tracking_specification(tracking)
+            .set_secondary_private_ip_address_count(count_of(new.batch, BlockKind::Single))
+            .set_ipv4_prefix_count(count_of(new.batch, BlockKind::Prefix));
+        let reply = call.send().await.map_err(of_sdk)?;
+        let eni =
+            reply.network_interface().and_then(convert::eni).ok_or_else(|| incomplete("the interface"))?;
+        Ok(Reply::Created(Box::new(eni)))
+    }
+
+    async fn attach(&self, eni: EniId, slot: Slot) -> Outcome {
+        let call = (self.client.attach_network_interface())
+            .network_interface_id(eni.0)
+            .instance_id(&self.instance)
+            // Sent for card 0 too: without it, EC2 has counted the other cards' device indices as taken.
+            .network_card_index(slot.card.0.into())
+            .device_index(slot.device.0.into());
+        let id = call
+            .send()
+            .await
+            .map_err(of_sdk)?
+            .attachment_id
+            .ok_or_else(|| incomplete("the attachment id"))?;
+        Ok(Reply::Attached(AttachmentId(id)))
+    }
+
+    async fn delete_on_termination(&self, eni: EniId, attachment: AttachmentId) -> Outcome {
+        let change = sdk::NetworkInterfaceAttachmentChanges::builder().attachment_id(attachment.0);
+        let call = self.client.modify_network_interface_attribute().network_interface_id(eni.0);
+        call.attachment(change.delete_on_termination(true).build()).send().await.map(done).map_err(of_sdk)
+    }
+
+    async fn set_groups(&self, eni: EniId, groups: BTreeSet<GroupId>) -> Outcome {
+        let call = self.client.modify_network_interface_attribute().network_interface_id(eni.0);
+        call.set_groups(Some(groups.into_iter().map(|group| group.0).collect()))
+            .send()
+            .await
+            .map(done)
+            .map_err(of_sdk)
+    }
+
+    async fn tag(&self, eni: EniId, tags: Tags) -> Outcome {
+        let call = self.client.create_tags().resources(eni.0).set_tags(Some(convert::sdk_tags(tags)));
+        call.send().await.map(done).map_err(of_sdk)
+    }
+
+    async fn assign(&self, eni: EniId, batch: Batch) -> Outcome {
+        let call = (self.client.assign_private_ip_addresses())
+            .network_interface_id(eni.0)
+            .set_secondary_private_ip_address_count(count_of(batch, BlockKind::Single))
+            .set_ipv4_prefix_count(count_of(batch, BlockKind::Prefix));
+        let reply = call.send().await.map_err(of_sdk)?;
+        let addresses = reply.assigned_private_ip_addresses().iter().filter_map(|it| it.private_ip_address());
+        Ok(Reply::Assigned(convert::blocks(addresses, reply.assigned_ipv4_prefixes())))
+    }
+
+    async fn unassign(&self, eni: EniId, blocks: BTreeSet<Ipv4Net>) -> Outcome {
+        let mut call = self.client.unassign_private_ip_addresses().network_interface_id(eni.0);
+        for block in blocks {
+            call = match block.prefix_len() {
+                32 => call.private_ip_addresses(block.addr().to_string()),
+                _ => call.ipv4_prefixes(block.to_string()),
+            };
+        }
+        call.send().await.map(done).map_err(of_sdk)
+    }
+
+    async fn detach(&self, attachment: AttachmentId) -> Outcome {
+        // Never forced: that can block the device index until the instance is stopped.
+        self.client
+            .detach_network_interface()
+            .attachment_id(attachment.0)
+            .send()
+            .await
+            .map(done)
+            .map_err(of_sdk)
+    }
+
+    async fn delete(&self, eni: EniId) -> Outcome {
+        self.client
+            .delete_network_interface()
+            .network_interface_id(eni.0)
+            .send()
+            .await
+            .map(done)
+            .map_err(of_sdk)
+    }
+}
+
+fn done<T>(_: T) -> Reply {
+    Reply::Done
+}
+
+fn filter(name: &str, value: &str) -> sdk::Filter {
+    sdk::Filter::builder().name(name).values(value).build()
+}
+
+fn count_of(batch: Batch, kind: BlockKind) -> Option<i32> {
+    (batch.kind == kind).then(|| batch.count.try_into().unwrap_or(i32::MAX))
+}
+
+fn timestamp(time: Time) -> Timestamp {
+    i64::try_from(time.0).ok().and_then(|ms| Timestamp::from_millisecond(ms).ok()).unwrap_or(Timestamp::MAX)
+}
+
+fn created_at(time: Timestamp) -> (String, String) {
+    (tag::CREATED_AT.into(), format!("{time:.0}"))
+}

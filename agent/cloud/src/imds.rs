@@ -1,0 +1,176 @@
+//! The instance metadata service, by IMDSv2.
+
+use std::collections::BTreeSet;
+use std::net::Ipv4Addr;
+use std::str::FromStr;
+use std::time::Duration;
+
+use aws_config::imds::Client;
+use aws_config::imds::client::error::ImdsError as SdkError;
+use aws_config::provider_config::ProviderConfig;
+use eniac_ipam::{
+    Attachment, AttachmentId, Eni, EniId, EniKind, GroupId, IdleTimeouts, Mac, Slot, SubnetId, Tags,
+};
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use ipnet::Ipv4Net;
+
+use crate::{convert, errors};
+
+#[derive(Debug, thiserror::Error)]
+#[error("IMDS did not give {path}: {reason}")]
+pub struct ImdsError {
+    path: String,
+    reason: String,
+}
+
+type Answer<'a, T> = BoxFuture<'a, Result<T, ImdsError>>;
+
+/// What does not change while the instance runs.
+#[derive(Clone, Debug)]
+pub struct Identity {
+    pub instance_id: String,
+    pub instance_type: String,
+    pub region: String,
+    pub zone: String,
+    pub vpc_id: String,
+    /// The rest describes the primary ENI.
+    pub mac: Mac,
+    pub address: Ipv4Addr,
+}
+
+/// What does change, and is cheap to watch for here rather than in EC2.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Snapshot {
+    pub vpc_cidrs: BTreeSet<Ipv4Net>,
+    pub macs: BTreeSet<Mac>,
+    pub primary_groups: BTreeSet<String>,
+}
+
+#[derive(Clone)]
+pub struct Imds(Client);
+
+impl Default for Imds {
+    /// The endpoint comes from the SDK's usual variables.
+    fn default() -> Self {
+        let http = aws_smithy_http_client::Builder::new().build_http();
+        let config = ProviderConfig::without_region().with_http_client(http);
+        Self(
+            Client::builder()
+                .configure(&config)
+                .max_attempts(2)
+                .operation_timeout(Duration::from_secs(5))
+                .build(),
+        )
+    }
+}
+
+impl Imds {
+    pub fn identity(&self) -> Answer<'_, Identity> {
+        async {
+            // A new ENI's device number can read 0, so only this key says which is the primary.
+            let mac = self.one("mac").await?;
+            Ok(Identity {
+                instance_id: self.one("instance-id").await?,
+                instance_type: self.one("instance-type").await?,
+                region: self.one("placement/region").await?,
+                zone: self.one("placement/availability-zone").await?,
+                vpc_id: self.one(&key(mac, "vpc-id")).await?,
+                address: self.one("local-ipv4").await?,
+                mac,
+            })
+        }
+        .boxed()
+    }
+
+    pub fn snapshot(&self, primary: Mac) -> Answer<'_, Snapshot> {
+        async move {
+            let cidrs = key(primary, "vpc-ipv4-cidr-blocks");
+            let vpc_cidrs: BTreeSet<_> = self.list(&cidrs).await?.into_iter().collect();
+            // With no range, all of the pods' traffic would be translated.
+            if vpc_cidrs.is_empty() {
+                return Err(ImdsError { path: cidrs, reason: "it is empty".into() });
+            }
+            Ok(Snapshot {
+                vpc_cidrs,
+                macs: self.list(MACS).await?.into_iter().collect(),
+                primary_groups: self.list(&key(primary, "security-group-ids")).await?.into_iter().collect(),
+            })
+        }
+        .boxed()
+    }
+
+    pub fn subnet_cidr(&self, mac: Mac) -> Answer<'_, Ipv4Net> {
+        async move { self.one(&key(mac, "subnet-ipv4-cidr-block")).await }.boxed()
+    }
+
+    /// The attached ENIs, for a node that may not call EC2. IMDS knows no tags, and no types.
+    pub fn survey(&self, primary: Mac) -> Answer<'_, Vec<(Eni, Attachment)>> {
+        async move {
+            let mut enis = Vec::new();
+            for mac in self.list(MACS).await? {
+                // One that is half published, or half removed, shows in a later survey or not at all.
+                enis.extend(
+                    self.eni(mac).await?.filter(|(_, at)| (at.slot == Slot::PRIMARY) == (mac == primary)),
+                );
+            }
+            Ok(enis)
+        }
+        .boxed()
+    }
+
+    async fn eni(&self, mac: Mac) -> Result<Option<(Eni, Attachment)>, ImdsError> {
+        let (Some(id), Some(device), Some(subnet)) = (
+            self.list(&key(mac, "interface-id")).await?.pop(),
+            self.list(&key(mac, "device-number")).await?.pop(),
+            self.list(&key(mac, "subnet-id")).await?.pop(),
+        ) else {
+            return Ok(None);
+        };
+        let card = self.list(&key(mac, "network-card")).await?.pop().unwrap_or(0);
+        let addresses: Vec<Ipv4Addr> = self.list(&key(mac, "local-ipv4s")).await?;
+        let prefixes: Vec<String> = self.list(&key(mac, "ipv4-prefix")).await?;
+        let singles = addresses.iter().skip(1).map(|address| Ipv4Net::from(*address));
+        let eni = Eni {
+            id: EniId(id),
+            kind: if addresses.is_empty() { EniKind::EfaOnly } else { EniKind::Interface },
+            mac,
+            subnet: SubnetId(subnet),
+            groups: self.list(&key(mac, "security-group-ids")).await?.into_iter().map(GroupId).collect(),
+            description: String::new(),
+            tags: Tags::new(),
+            idle_timeouts: IdleTimeouts::default(),
+            address: addresses.first().copied(),
+            blocks: singles
+                .chain(prefixes.iter().filter_map(|prefix| convert::delegated_prefix(prefix)))
+                .collect(),
+        };
+        let slot = Slot::new(card, device);
+        Ok(Some((eni, Attachment { id: AttachmentId(String::new()), slot, delete_on_termination: true })))
+    }
+
+    async fn one<T: FromStr>(&self, path: &str) -> Result<T, ImdsError> {
+        let value = self.list(path).await?.into_iter().next();
+        value.ok_or_else(|| ImdsError { path: path.into(), reason: "there is no such key".into() })
+    }
+
+    /// IMDS answers 404 for an empty list.
+    async fn list<T: FromStr>(&self, path: &str) -> Result<Vec<T>, ImdsError> {
+        let error = |reason| ImdsError { path: path.into(), reason };
+        let text = match self.0.get(format!("/latest/meta-data/{path}")).await {
+            Ok(text) => String::from(text),
+            Err(SdkError::ErrorResponse(reply)) if reply.response().status().as_u16() == 404 => String::new(),
+            Err(other) => return Err(error(errors::chain(&other))),
+        };
+        let items = text.split_whitespace().map(|item| item.trim_end_matches('/'));
+        items
+            .map(|item| item.parse().map_err(|_| error(format!("{item:?} is not of the expected form"))))
+            .collect()
+    }
+}
+
+const MACS: &str = "network/interfaces/macs/";
+
+fn key(mac: Mac, name: &str) -> String {
+    format!("{MACS}{mac}/{name}")
+}

@@ -1,0 +1,47 @@
+//! Errors, with the codes of the CNI specification.
+
+use std::fmt::Display;
+
+use eniac_cni::protocol::Problem;
+
+pub const KERNEL_FIX: &str =
+    "The plugin must run as root in the node's network namespace, on a kernel with veth.";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Code {
+    IncompatibleVersion = 1,
+    UnsupportedField = 2,
+    InvalidEnvironment = 4,
+    Io = 5,
+    Undecodable = 6,
+    InvalidConfig = 7,
+    TryAgainLater = 11,
+    NotAvailable = 50,
+    /// From 100 up, codes are the plugin's own.
+    Kernel = 100,
+    InterfaceExists = 101,
+    CheckFailed = 102,
+}
+
+#[derive(Debug)]
+pub struct Error {
+    pub code: Code,
+    pub problem: Problem,
+}
+
+impl Error {
+    pub fn new(code: Code, cause: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { code, problem: Problem::new(cause, fix) }
+    }
+}
+
+pub trait Doing<T> {
+    /// Names the change to the kernel that failed, as the words after "could not".
+    fn doing(self, action: &str) -> Result<T, Error>;
+}
+
+impl<T, E: Display> Doing<T> for Result<T, E> {
+    fn doing(self, action: &str) -> Result<T, Error> {
+        self.map_err(|error| Error::new(Code::Kernel, format!("could not {action}: {error}"), KERNEL_FIX))
+    }
+}

@@ -1,0 +1,219 @@
+//! The environment and the configuration that a runtime passes. All is checked before anything is touched.
+
+use std::collections::BTreeMap;
+use std::io::Read;
+
+use eniac_cni::veth::{self, Claim};
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::error::{Code, Error};
+
+pub const VERSIONS: [&str; 3] = ["0.4.0", "1.0.0", NEWEST_VERSION];
+pub const NEWEST_VERSION: &str = "1.1.0";
+/// Room for a pod's 256 KiB of annotations, escaped.
+const LONGEST_CONFIG: u64 = 4 << 20;
+const CONFIG_FIX: &str = "Correct the CNI config, or remove it: `eniac run` writes it again.";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Command {
+    Add,
+    Del,
+    Check,
+    Status,
+    Gc,
+    Version,
+}
+
+impl Command {
+    pub fn from_env() -> Result<Self, Error> {
+        match variable("CNI_COMMAND")?.as_str() {
+            "ADD" => Ok(Self::Add),
+            "DEL" => Ok(Self::Del),
+            "CHECK" => Ok(Self::Check),
+            "STATUS" => Ok(Self::Status),
+            "GC" => Ok(Self::Gc),
+            "VERSION" => Ok(Self::Version),
+            other => Err(bad_variable("CNI_COMMAND", other, "ADD, DEL, CHECK, STATUS, GC or VERSION")),
+        }
+    }
+
+    pub fn check_version(self, version: &str) -> Result<(), Error> {
+        if matches!(self, Self::Status | Self::Gc) && version != NEWEST_VERSION {
+            let cause = format!("CNI {version} has no STATUS or GC");
+            return Err(Error::new(
+                Code::IncompatibleVersion,
+                cause,
+                format!("Set cniVersion to {NEWEST_VERSION}."),
+            ));
+        }
+        Ok(())
+    }
+}
+
+/// Empty if unset.
+fn variable(name: &str) -> Result<String, Error> {
+    let value = std::env::var_os(name).unwrap_or_default();
+    value.into_string().map_err(|value| bad_variable(name, &value.to_string_lossy(), "UTF-8 text"))
+}
+
+pub fn bad_variable(name: &str, value: &str, expected: &str) -> Error {
+    let cause = match value {
+        "" => format!("{name} is not set"),
+        _ => format!("{name} is {:?}", value.chars().take(200).collect::<String>()),
+    };
+    Error::new(Code::InvalidEnvironment, cause, format!("The container runtime must set it to {expected}."))
+}
+
+/// The sandbox that the runtime is asking about.
+pub struct Target {
+    pub claim: Claim,
+    /// The name of its host veth.
+    pub veth: String,
+    /// Empty where the runtime has lost the namespace, which only DEL allows.
+    pub netns: String,
+}
+
+impl Target {
+    pub fn from_env(veth_prefix: &str) -> Result<Self, Error> {
+        let (container_id, interface) = (variable("CNI_CONTAINERID")?, variable("CNI_IFNAME")?);
+        let is_id = container_id.len() <= 128
+            && container_id.starts_with(|first: char| first.is_ascii_alphanumeric())
+            && container_id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte));
+        if !is_id {
+            return Err(bad_variable(
+                "CNI_CONTAINERID",
+                &container_id,
+                "at most 128 letters, digits, _, . and -",
+            ));
+        }
+        let is_link_name = (1..=15).contains(&interface.len())
+            && !matches!(interface.as_str(), "." | "..")
+            && interface.bytes().all(|byte| byte.is_ascii_graphic() && !b"/:%".contains(&byte));
+        if !is_link_name {
+            return Err(bad_variable(
+                "CNI_IFNAME",
+                &interface,
+                "a link name of at most 15 characters, such as eth0",
+            ));
+        }
+
+        let text = variable("CNI_ARGS")?;
+        let pairs = text.split(';').filter(|pair| !pair.is_empty()).map(|pair| pair.split_once('='));
+        let arguments: BTreeMap<_, _> = (pairs.collect::<Option<_>>())
+            .filter(|_| text.len() <= 4096 && !text.contains(char::is_control))
+            .ok_or_else(|| bad_variable("CNI_ARGS", &text, "KEY=VALUE pairs joined by semicolons"))?;
+        let (pod, veth) = match (arguments.get("K8S_POD_NAMESPACE"), arguments.get("K8S_POD_NAME")) {
+            (Some(namespace), Some(name)) if !name.is_empty() => {
+                (format!("{namespace}/{name}"), veth::name(veth_prefix, namespace, name))
+            }
+            _ => (String::new(), veth::name(veth_prefix, &container_id, &interface)),
+        };
+        Ok(Self { claim: Claim { container_id, interface, pod }, veth, netns: variable("CNI_NETNS")? })
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", expecting = "a JSON object")]
+struct RawConfig {
+    cni_version: Option<String>,
+    veth_prefix: Option<String>,
+    mtu: Option<Value>,
+    prev_result: Option<serde_json::Map<String, Value>>,
+    runtime_config: Option<RuntimeConfig>,
+    #[serde(flatten)]
+    rest: BTreeMap<String, Value>,
+}
+
+#[derive(Deserialize)]
+struct RuntimeConfig {
+    #[serde(rename = "io.kubernetes.cri.pod-annotations")]
+    annotations: Option<BTreeMap<String, String>>,
+}
+
+#[derive(Deserialize)]
+struct ValidAttachment {
+    #[serde(rename = "containerID")]
+    container_id: String,
+    ifname: String,
+}
+
+pub struct Config {
+    pub version: &'static str,
+    pub veth_prefix: String,
+    pub mtu: u32,
+    pub previous: Option<serde_json::Map<String, Value>>,
+    pub annotations: BTreeMap<String, String>,
+    valid_attachments: Option<Value>,
+}
+
+impl Config {
+    pub fn read(input: impl Read) -> Result<Self, Error> {
+        let mut bytes = Vec::new();
+        (input.take(LONGEST_CONFIG + 1).read_to_end(&mut bytes)).map_err(|error| {
+            Error::new(
+                Code::Io,
+                format!("could not read the CNI config: {error}"),
+                "Pass it on standard input.",
+            )
+        })?;
+        if bytes.len() as u64 > LONGEST_CONFIG {
+            return Err(Error::new(Code::InvalidConfig, "the CNI config is longer than 4 MiB", CONFIG_FIX));
+        }
+        let mut raw: RawConfig = serde_json::from_slice(&bytes).map_err(|error| {
+            Error::new(Code::Undecodable, format!("the CNI config is malformed: {error}"), CONFIG_FIX)
+        })?;
+
+        let asked = raw.cni_version.unwrap_or_default();
+        let version = VERSIONS.into_iter().find(|version| *version == asked).ok_or_else(|| {
+            let fix = format!("Set cniVersion to one of {}.", VERSIONS.join(", "));
+            Error::new(Code::IncompatibleVersion, format!("cniVersion {asked:?} is not supported"), fix)
+        })?;
+        let invalid = |key: &str, value: String, expected: &str| {
+            Error::new(
+                Code::InvalidConfig,
+                format!("{key} in the CNI config is {value}"),
+                format!("Set it to {expected}."),
+            )
+        };
+        let veth_prefix = raw.veth_prefix.unwrap_or_else(|| "eni".into());
+        veth::check_prefix(&veth_prefix)
+            .map_err(|expected| invalid("vethPrefix", format!("{veth_prefix:?}"), expected))?;
+        // aws-node's config has it as a string.
+        let mtu = raw.mtu.unwrap_or_else(|| 9001.into());
+        let number =
+            mtu.as_u64().or_else(|| mtu.as_str()?.parse().ok()).filter(|mtu| (576..=9001).contains(mtu));
+        Ok(Self {
+            version,
+            veth_prefix,
+            mtu: number.ok_or_else(|| invalid("mtu", mtu.to_string(), "a number from 576 to 9001"))? as u32,
+            previous: raw.prev_result,
+            annotations: raw.runtime_config.and_then(|config| config.annotations).unwrap_or_default(),
+            // Some runtimes send the list under the second name.
+            valid_attachments: ["cni.dev/valid-attachments", "cni.dev/attachments"]
+                .iter()
+                .find_map(|key| raw.rest.remove(*key)),
+        })
+    }
+
+    /// The sandboxes that GC must spare. A missing list is an error, not a call to remove every pod.
+    pub fn valid_attachments(&self) -> Result<Vec<Claim>, Error> {
+        let list = self.valid_attachments.clone().ok_or_else(|| "it is missing".to_owned());
+        let list: Option<Vec<ValidAttachment>> = list
+            .and_then(|list| serde_json::from_value(list).map_err(|error| error.to_string()))
+            .map_err(|reason| {
+                let cause = format!("cni.dev/valid-attachments cannot be read: {reason}");
+                Error::new(
+                    Code::InvalidConfig,
+                    cause,
+                    "The runtime must pass a list of {containerID, ifname}.",
+                )
+            })?;
+        let claim = |it: ValidAttachment| Claim {
+            container_id: it.container_id,
+            interface: it.ifname,
+            pod: String::new(),
+        };
+        Ok(list.unwrap_or_default().into_iter().map(claim).collect())
+    }
+}

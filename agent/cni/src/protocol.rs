@@ -1,0 +1,120 @@
+//! The agent's socket: one line of JSON each way for each connection.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::Ipv4Addr;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::veth::Claim;
+
+pub const SOCKET: &str = "/run/eniac/eniac.sock";
+pub const VERSION: u32 = 1;
+pub const LONGEST_REQUEST: u64 = 16 << 10;
+const LONGEST_RESPONSE: u64 = 64 << 20;
+/// The agent answers an ADD within this, one way or the other. kubelet gives the runtime two minutes.
+pub const LONGEST_WAIT: Duration = Duration::from_secs(100);
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Envelope {
+    pub version: u32,
+    #[serde(flatten)]
+    pub request: Request,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "command", rename_all = "kebab-case")]
+pub enum Request {
+    /// The veth exists before this is sent, so a lease without one is known to be dead.
+    Add {
+        claim: Claim,
+        veth: String,
+    },
+    Del {
+        claim: Claim,
+    },
+    Check {
+        claim: Claim,
+    },
+    /// Frees the addresses whose veths are gone.
+    Collect,
+    Ready,
+    Status,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Response {
+    Address(Ipv4Addr),
+    Done,
+    Status(serde_json::Value),
+    Refused(Problem),
+}
+
+/// Something wrong, in words for the operator.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{cause}. {fix}")]
+pub struct Problem {
+    /// A sentence without its full stop.
+    pub cause: String,
+    pub fix: String,
+}
+
+impl Problem {
+    pub fn new(cause: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { cause: cause.into().trim_end_matches('.').to_owned(), fix: fix.into() }
+    }
+}
+
+pub struct Client(UnixStream);
+
+impl Client {
+    pub fn connect() -> Result<Self, Problem> {
+        UnixStream::connect(SOCKET).map(Self).map_err(|error| {
+            let fix = match error.kind() {
+                io::ErrorKind::PermissionDenied => "Run this as root.",
+                _ => "Start `eniac run` on this node, or read its log to see why it stopped.",
+            };
+            Problem::new(format!("the eniac agent does not answer at {SOCKET}: {error}"), fix)
+        })
+    }
+
+    pub fn ask(self, request: Request, timeout: Duration) -> Result<Response, Problem> {
+        self.exchange(request, timeout).map_err(|error| {
+            Problem::new(
+                format!("the eniac agent gave no answer: {error}"),
+                "Read its log; it may be restarting.",
+            )
+        })
+    }
+
+    fn exchange(mut self, request: Request, timeout: Duration) -> io::Result<Response> {
+        self.0.set_read_timeout(Some(timeout))?;
+        self.0.set_write_timeout(Some(timeout))?;
+        let mut line = serde_json::to_vec(&Envelope { version: VERSION, request })?;
+        line.push(b'\n');
+        self.0.write_all(&line)?;
+        line.clear();
+        if BufReader::new(self.0.take(LONGEST_RESPONSE)).read_until(b'\n', &mut line)? == 0 {
+            return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it closed the connection"));
+        }
+        Ok(serde_json::from_slice(&line)?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn version_1_keeps_its_form() {
+        let line = r#"{"version":1,"command":"add","claim":{"container_id":"9f2c","interface":"eth0","pod":"default/web-0"},"veth":"eni0d7763386da"}"#;
+        let envelope: Envelope = serde_json::from_str(line).unwrap();
+        assert_eq!(serde_json::to_string(&envelope).unwrap(), line);
+        assert_eq!(
+            serde_json::to_string(&Response::Address([10, 0, 0, 7].into())).unwrap(),
+            r#"{"address":"10.0.0.7"}"#
+        );
+    }
+}

@@ -1,0 +1,82 @@
+//! The name and the alias of the host end of a pod's veth.
+
+use serde::{Deserialize, Serialize};
+
+const HASH_DIGITS: usize = 11;
+const ALIAS_MARK: &str = "eniac/1";
+const LONGEST_ALIAS: usize = 255;
+
+/// aws-node's name, by which the network policy agent finds a pod's veth.
+pub fn name(prefix: &str, namespace: &str, pod: &str) -> String {
+    let hash = sha1_smol::Sha1::from(format!("{namespace}.{pod}")).digest().to_string();
+    format!("{prefix}{}", &hash[..HASH_DIGITS])
+}
+
+pub fn is_name(prefix: &str, link: &str) -> bool {
+    link.strip_prefix(prefix)
+        .is_some_and(|hash| hash.len() == HASH_DIGITS && hash.bytes().all(|b| b.is_ascii_hexdigit()))
+}
+
+pub fn check_prefix(prefix: &str) -> Result<(), &'static str> {
+    let is_plain = (1..=4).contains(&prefix.len())
+        && prefix.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b));
+    if is_plain && !["eth", "vlan", "lo"].contains(&prefix) {
+        return Ok(());
+    }
+    Err("one to four letters or digits other than eth, vlan and lo")
+}
+
+/// Whose veth it is. As the link's alias it makes the kernel a second record, from which the agent can rebuild
+/// its own, and lets a late DEL tell its veth from that of the pod's next sandbox.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Claim {
+    pub container_id: String,
+    pub interface: String,
+    /// `namespace/name`, or empty outside Kubernetes.
+    pub pod: String,
+}
+
+impl Claim {
+    /// A long pod name is cut short; it identifies nothing.
+    pub fn alias(&self) -> String {
+        let mut alias = format!("{ALIAS_MARK} {} {} {}", self.container_id, self.interface, self.pod);
+        alias.truncate(alias.floor_char_boundary(LONGEST_ALIAS));
+        alias
+    }
+
+    pub fn from_alias(alias: &str) -> Option<Self> {
+        let mut words = alias.splitn(4, ' ');
+        words.next().filter(|mark| *mark == ALIAS_MARK)?;
+        Some(Self {
+            container_id: words.next()?.into(),
+            interface: words.next()?.into(),
+            pod: words.next()?.into(),
+        })
+    }
+
+    pub fn is_same_sandbox(&self, other: &Self) -> bool {
+        self.container_id == other.container_id && self.interface == other.interface
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_are_those_of_aws_node() {
+        assert_eq!(name("eni", "default", "web-0"), "eni0d7763386da");
+        assert!(is_name("eni", "eni0d7763386da"));
+        assert!(!is_name("en", "ens5"));
+    }
+
+    #[test]
+    fn an_alias_keeps_the_sandbox_however_long_the_pods_name() {
+        for pod in [String::new(), "default/web-0".into(), "é".repeat(300)] {
+            let claim = Claim { container_id: "c".repeat(128), interface: "eth0".into(), pod };
+            assert!(claim.alias().len() <= LONGEST_ALIAS);
+            assert!(Claim::from_alias(&claim.alias()).unwrap().is_same_sandbox(&claim));
+        }
+        assert_eq!(Claim::from_alias("uplink to the top of the rack"), None);
+    }
+}

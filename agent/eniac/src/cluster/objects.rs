@@ -1,0 +1,141 @@
+//! The few fields of ENIConfig, Node and Pod objects that eniac reads, from YAML or JSON.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_yaml_ng::Value;
+
+use crate::settings::Values;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Object {
+    EniConfig(EniConfig),
+    Node(Node),
+    /// `namespace/name`, and the node to which it is bound.
+    PendingPod(String, String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct EniConfig {
+    pub name: String,
+    pub annotations: Values,
+    pub subnet: String,
+    pub security_groups: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Node {
+    pub name: String,
+    pub labels: Values,
+    pub annotations: Values,
+    pub pod_capacity: Option<usize>,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "metadata with a name")]
+struct Metadata {
+    name: Value,
+    namespace: Option<String>,
+    labels: Option<BTreeMap<String, Value>>,
+    annotations: Option<BTreeMap<String, Value>>,
+}
+
+/// A misspelt `securityGroups` would silently give pods the node's groups.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, expecting = "a spec with a subnet")]
+struct EniConfigSpec {
+    subnet: String,
+    security_groups: Option<Vec<String>>,
+}
+
+/// Takes several documents, and lists as `kubectl get -o yaml` prints them. Other kinds are passed over.
+pub fn parse(bytes: &[u8]) -> Result<Vec<Object>, String> {
+    let text =
+        str::from_utf8(bytes).ok().filter(|text| !text.contains('\0')).ok_or("it is not UTF-8 text")?;
+    let mut objects = Vec::new();
+    for document in serde_yaml_ng::Deserializer::from_str(text.trim_start_matches('\u{feff}')) {
+        let mut document = Value::deserialize(document).map_err(|error| error.to_string())?;
+        document.apply_merge().map_err(|error| error.to_string())?;
+        let is_list = document["kind"].as_str().is_some_and(|kind| kind.ends_with("List"));
+        let items = document["items"]
+            .as_sequence()
+            .filter(|_| is_list)
+            .map_or(std::slice::from_ref(&document), Vec::as_slice);
+        for item in items.iter().filter(|item| !item.is_null()) {
+            objects.extend(object(item)?);
+        }
+    }
+    Ok(objects)
+}
+
+fn object(item: &Value) -> Result<Option<Object>, String> {
+    let written = item["kind"].as_str().ok_or("an object in it has no kind")?;
+    let Some(kind) =
+        ["ENIConfig", "Node", "Pod"].into_iter().find(|kind| kind.eq_ignore_ascii_case(written.trim()))
+    else {
+        return Ok(None);
+    };
+    let metadata: Metadata = field(item, "metadata")?;
+    let name = scalar(&metadata.name).ok_or("metadata.name is not text")?;
+    let annotations = scalars(metadata.annotations)?;
+    Ok(match kind {
+        "ENIConfig" => {
+            let spec: EniConfigSpec = field(item, "spec")?;
+            let security_groups =
+                spec.security_groups.unwrap_or_default().iter().map(|id| id.trim().to_owned()).collect();
+            Some(Object::EniConfig(EniConfig {
+                name,
+                annotations,
+                subnet: spec.subnet.trim().to_owned(),
+                security_groups,
+            }))
+        }
+        "Node" => {
+            let pods = Some(&item["status"]["capacity"]["pods"]).filter(|pods| !pods.is_null());
+            let pod_capacity = pods
+                .map(|pods| count(pods).ok_or("status.capacity.pods is not a whole number"))
+                .transpose()?;
+            Some(Object::Node(Node { name, labels: scalars(metadata.labels)?, annotations, pod_capacity }))
+        }
+        _ => {
+            let (spec, status) = (&item["spec"], &item["status"]);
+            let is_pending =
+                status["phase"].as_str().is_none_or(|phase| phase == "Pending") && status["podIP"].is_null();
+            let node = spec["nodeName"]
+                .as_str()
+                .filter(|_| is_pending && spec["hostNetwork"].as_bool() != Some(true));
+            let namespace = metadata.namespace.as_deref().unwrap_or("default");
+            node.map(|node| Object::PendingPod(format!("{namespace}/{name}"), node.to_owned()))
+        }
+    })
+}
+
+fn field<T: DeserializeOwned>(item: &Value, key: &str) -> Result<T, String> {
+    T::deserialize(&item[key]).map_err(|error| format!("{key}: {error}"))
+}
+
+/// Kubernetes writes 1000 as `1k`.
+fn count(value: &Value) -> Option<usize> {
+    let text = scalar(value)?;
+    text.strip_suffix('k')
+        .map_or_else(|| text.parse().ok(), |thousands| thousands.parse::<usize>().ok()?.checked_mul(1000))
+}
+
+/// People leave the quotes off numbers and booleans.
+fn scalar(value: &Value) -> Option<String> {
+    match value {
+        Value::String(text) => Some(text.clone()),
+        Value::Number(number) => Some(number.to_string()),
+        Value::Bool(flag) => Some(flag.to_string()),
+        Value::Null => Some(String::new()),
+        _ => None,
+    }
+}
+
+fn scalars(values: Option<BTreeMap<String, Value>>) -> Result<Values, String> {
+    let entry = |(key, value): (String, Value)| {
+        scalar(&value).ok_or_else(|| format!("the value of {key} is not text")).map(|text| (key, text))
+    };
+    values.into_iter().flatten().map(entry).collect()
+}

@@ -1,0 +1,142 @@
+use std::fs;
+
+use tempfile::TempDir;
+
+use super::*;
+use crate::settings::tests::{default_flags, values};
+
+struct Rig {
+    directory: TempDir,
+    folder: Folder,
+}
+
+impl Rig {
+    fn new() -> Self {
+        let directory = tempfile::tempdir().unwrap();
+        Self { folder: Folder::new(directory.path().into(), Some("node1".into())), directory }
+    }
+
+    fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        let draft = self.directory.path().join("draft");
+        fs::write(&draft, contents).unwrap();
+        fs::rename(draft, self.directory.path().join(name)).unwrap();
+    }
+
+    fn intent(&mut self) -> Intent {
+        let flags = settings::Flags { manifests: Some(self.directory.path().into()), ..default_flags() };
+        let environment =
+            values(&[("AWS_VPC_K8S_CNI_CUSTOM_NETWORK_CFG", "true"), ("ENI_CONFIG_LABEL_DEF", "pool")]);
+        self.folder.read().intent(&Settings::read(flags, environment).unwrap())
+    }
+}
+
+fn eniconfig(name: &str) -> String {
+    format!("kind: ENIConfig\nmetadata:\n  name: {name}\nspec:\n  subnet: subnet-{name}\n")
+}
+
+fn custom(subnets: &[&str], groups: &[&str]) -> Network {
+    Network::Custom {
+        subnets: subnets.iter().map(|id| SubnetId(id.to_string())).collect(),
+        groups: groups.iter().map(|id| GroupId(id.to_string())).collect(),
+    }
+}
+
+#[test]
+fn the_eniconfig_is_chosen_in_aws_nodes_order() {
+    let mut rig = Rig::new();
+    rig.write("configs.yaml", ["default", "a", "b", "c"].map(eniconfig).join("---\n"));
+    for (labels, annotations, chosen) in [
+        ("{}", "{}", "default"),
+        ("{pool: a}", "{}", "a"),
+        ("{pool: a}", "{k8s.amazonaws.com/eniConfig: b}", "b"),
+        ("{pool: a, vpc.amazonaws.com/externalEniConfig: c}", "{k8s.amazonaws.com/eniConfig: b}", "c"),
+    ] {
+        rig.write(
+            "node.yaml",
+            format!("kind: Node\nmetadata: {{name: node1, labels: {labels}, annotations: {annotations}}}"),
+        );
+        assert_eq!(rig.intent().policy.network, custom(&[&format!("subnet-{chosen}")], &[]));
+    }
+}
+
+#[test]
+fn a_missing_eniconfig_is_named_with_what_chose_it() {
+    let mut rig = Rig::new();
+    rig.write("a.yaml", eniconfig("a"));
+    rig.write("node.yaml", "kind: Node\nmetadata: {name: node1, labels: {pool: b}}");
+    let intent = rig.intent();
+    let problem = intent.no_network.unwrap();
+    assert_eq!(intent.policy.network, Network::Unknown);
+    assert!(
+        problem.cause.contains(r#"no ENIConfig "b""#) && problem.cause.contains("label pool"),
+        "{problem}"
+    );
+    assert!(problem.fix.ends_with("one that exists: a."), "{problem}");
+}
+
+#[test]
+fn files_are_read_as_people_and_kubectl_write_them() {
+    let plain = eniconfig("default");
+    for contents in [
+        format!("\u{feff}{}", plain.replace('\n', "\r\n")),
+        format!("---\n# Pods.\n{plain}  securityGroups:\n---\n---\nkind: ConfigMap\n"),
+        r#"{"kind":"List","items":[{"kind":"ENIConfig","metadata":{"name":"default"},"spec":{"subnet":"subnet-default"}}]}"#.into(),
+    ] {
+        let mut rig = Rig::new();
+        rig.write("config.yml", &contents);
+        let intent = rig.intent();
+        assert_eq!((intent.policy.network, intent.problems), (custom(&["subnet-default"], &[]), vec![]), "{contents}");
+    }
+}
+
+#[test]
+fn a_slip_in_an_edit_is_reported_and_changes_nothing() {
+    let mut rig = Rig::new();
+    rig.write("node.yaml", "kind: Node\nmetadata: {name: node1}");
+    rig.write("config.yaml", eniconfig("default"));
+    rig.intent();
+    for (contents, fault) in [
+        (eniconfig("default") + "  securityGroup: [sg-1]\n", "unknown field `securityGroup`"),
+        ("kind: ENIConfig\nmetadata: {name: default}\nspec: {}".into(), "missing field `subnet`"),
+        ("kind: ENIConfig\n\tmetadata: [".into(), "line 2"),
+        ("k\0i\0n\0d\0".into(), "not UTF-8"),
+    ] {
+        rig.write("config.yaml", contents);
+        let intent = rig.intent();
+        assert_eq!(intent.policy.network, custom(&["subnet-default"], &[]));
+        assert!(intent.problems[0].cause.contains(fault), "{}", intent.problems[0]);
+    }
+}
+
+#[test]
+fn the_default_is_not_guessed_while_the_node_is_unreadable() {
+    let mut rig = Rig::new();
+    rig.write("config.yaml", eniconfig("default"));
+    rig.write("node.yaml", "kind: Node\nmetadata: {name: node1, labels: {pool: b");
+    assert_eq!(rig.intent().policy.network, Network::Unknown);
+}
+
+#[test]
+fn extra_subnets_capacity_and_pending_pods_are_read() {
+    let mut rig = Rig::new();
+    rig.write(
+        "all.yaml",
+        "{kind: ENIConfig, metadata: {name: default, annotations: {eniac.io/extra-subnets: 's-2, s-1'}}, spec: {subnet: s-1, securityGroups: [sg-1]}}
+---
+{kind: Node, metadata: {name: node1, annotations: {eniac.io/warm-ip-target: 3}}, status: {capacity: {pods: 1k}}}
+---
+{kind: Pod, metadata: {name: waiting}, spec: {nodeName: node1}}
+---
+{kind: Pod, metadata: {name: elsewhere}, spec: {nodeName: node2}}
+---
+{kind: Pod, metadata: {name: host}, spec: {nodeName: node1, hostNetwork: true}}
+---
+{kind: Pod, metadata: {name: running}, spec: {nodeName: node1}, status: {phase: Running}}",
+    );
+    let policy = rig.intent().policy;
+    assert_eq!(
+        (policy.network, policy.max_pods, policy.targets.warm_ips),
+        (custom(&["s-1", "s-2"], &["sg-1"]), Some(1000), 3)
+    );
+    assert_eq!(rig.folder.read().pending_pods, BTreeSet::from(["default/waiting".to_owned()]));
+}

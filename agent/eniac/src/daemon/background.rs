@@ -1,0 +1,121 @@
+//! The slow work that runs beside the event loop.
+
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use eniac_cloud::{Ec2, Imds};
+use eniac_common::Timeouts;
+use eniac_ipam::{CallError, Failure, Mac, Reply, Request, SubnetId};
+use eniac_kernel::{LinkChanges, NatTables};
+use futures::StreamExt;
+
+use super::{Event, Events};
+use crate::cluster::{Cluster, Folder};
+use crate::metrics::Metrics;
+
+/// Three keys at this pace stay under ten requests a minute. IMDS shares its allowance with the node's DNS.
+const IMDS_PERIOD: Duration = Duration::from_secs(21);
+const FOLDER_PERIOD: Duration = Duration::from_millis(200);
+const SWEEP_PERIOD: Duration = Duration::from_secs(5);
+
+#[derive(Clone)]
+pub struct Background {
+    pub events: Events,
+    /// `None` in IMDS-only mode.
+    pub ec2: Option<Ec2>,
+    pub imds: Imds,
+    pub primary: Mac,
+    pub nat: Arc<NatTables>,
+    pub metrics: Metrics,
+}
+
+impl Background {
+    pub fn watch(&self, folder: Option<(Folder, Cluster)>, mut links: LinkChanges, timeouts: Timeouts) {
+        let this = self.clone();
+        tokio::spawn(async move {
+            loop {
+                tokio::time::sleep(IMDS_PERIOD).await;
+                this.events.send(Event::Imds(this.imds.snapshot(this.primary).await));
+            }
+        });
+        let events = self.events.clone();
+        tokio::spawn(async move {
+            while let Some(change) = links.next().await {
+                events.send(Event::Link(change));
+            }
+        });
+        let (events, nat) = (self.events.clone(), Arc::clone(&self.nat));
+        std::thread::spawn(move || {
+            while events.send(Event::Swept(nat.sweep(timeouts))) {
+                std::thread::sleep(SWEEP_PERIOD);
+            }
+        });
+        let Some((mut folder, mut last)) = folder else { return };
+        let events = self.events.clone();
+        std::thread::spawn(move || {
+            loop {
+                std::thread::sleep(FOLDER_PERIOD);
+                let cluster = folder.read();
+                if cluster != last {
+                    last = cluster.clone();
+                    events.send(Event::Cluster(Box::new(cluster)));
+                }
+            }
+        });
+    }
+
+    pub fn call(&self, request: Request) {
+        let this = self.clone();
+        tokio::spawn(async move {
+            let result = match &this.ec2 {
+                Some(ec2) => {
+                    let result = ec2.execute(request.clone()).await;
+                    this.metrics.call_ended(request.action(), result.as_ref().err());
+                    result
+                }
+                None => this.read_imds(&request).await,
+            };
+            match &result {
+                Ok(_) if request.action().mutates() => tracing::info!("{request}"),
+                Ok(_) => tracing::debug!("{request}"),
+                Err(error) => tracing::warn!("could not {request}: {error}"),
+            }
+            this.events.send(Event::CallEnded(request, result));
+        });
+    }
+
+    async fn read_imds(&self, request: &Request) -> Result<Reply, CallError> {
+        if *request != Request::Survey {
+            return Ok(Reply::Done);
+        }
+        let survey = self.imds.survey(self.primary).await;
+        survey.map(Reply::Enis).map_err(|error| CallError {
+            failure: Failure::Uncertain,
+            code: "Imds".into(),
+            message: error.to_string(),
+        })
+    }
+
+    /// For when EC2 will not list subnets. IMDS may not know the ENI yet; then the next review asks again.
+    pub fn find_subnet_cidr(&self, subnet: SubnetId, eni: Mac) {
+        let this = self.clone();
+        tokio::spawn(async move {
+            match this.imds.subnet_cidr(eni).await {
+                Ok(cidr) => drop(this.events.send(Event::SubnetCidr(subnet, cidr))),
+                Err(error) => tracing::debug!("{error}"),
+            }
+        });
+    }
+
+    pub fn scrub(&self, addresses: Vec<Ipv4Addr>) {
+        if addresses.is_empty() {
+            return;
+        }
+        let (events, nat) = (self.events.clone(), Arc::clone(&self.nat));
+        tokio::task::spawn_blocking(move || {
+            let result = nat.forget(&addresses);
+            events.send(Event::Scrubbed(addresses, result));
+        });
+    }
+}

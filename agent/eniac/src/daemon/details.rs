@@ -1,0 +1,113 @@
+//! The body of the status.
+
+use std::collections::BTreeMap;
+
+use eniac_ipam::{Held, Link, Mark, Scope, Unfit};
+
+use super::Daemon;
+use crate::status::{Addresses, Card, Details, Eni, Nat, Network, Node, Pod, Unavailable};
+
+impl Daemon {
+    pub(super) fn details(&self) -> Details {
+        let (ipam, identity, usage) = (&self.ipam, &self.identity, self.nat_usage);
+        let (counts, (subnets, groups)) = (ipam.counts(), ipam.pod_network());
+        let counters =
+            self.kernel.counters().inspect_err(|error| tracing::warn!("{error}")).unwrap_or_default();
+        let owned = |counts: BTreeMap<&str, u64>| {
+            counts.into_iter().map(|(label, count)| (label.to_owned(), count)).collect()
+        };
+        let mut enis: Vec<_> = ipam.enis().map(|held| self.eni_details(held)).collect();
+        enis.sort_by_key(|eni| (eni.card, eni.device));
+        let cards = ipam.limits().cards.iter().map(|(card, limits)| Card {
+            card: *card,
+            slots: limits.slots,
+            slots_used: enis.iter().filter(|eni| eni.card == *card).count(),
+            carries_ip: limits.carries_ip,
+        });
+        let pods = ipam.leases().iter().map(|(address, lease)| Pod {
+            name: lease.pod.clone(),
+            address: *address,
+            eni: lease.eni.clone(),
+            veth: lease.veth.clone(),
+            container_id: lease.sandbox.container_id.clone(),
+        });
+        Details {
+            node: Node {
+                instance_id: identity.instance_id.clone(),
+                instance_type: identity.instance_type.clone(),
+                zone: identity.zone.clone(),
+                address: identity.address,
+            },
+            network: Network {
+                eniconfig: self.intent.eniconfig.clone(),
+                subnets: subnets.to_vec(),
+                security_groups: groups.iter().cloned().collect(),
+            },
+            addresses: Addresses {
+                assigned: counts.assigned,
+                free: counts.free,
+                cooling: counts.cooling,
+                waiting: self.waiters.len(),
+                capacity: ipam.capacity(),
+            },
+            cards: cards.collect(),
+            enis,
+            pods: pods.collect(),
+            unavailable: ipam.marks(self.clock.now()).map(|(scope, mark)| unavailable(scope, mark)).collect(),
+            nat: Nat {
+                enabled: self.settings.snat.enabled,
+                pod_flows: usage.pod_flows,
+                pod_capacity: usage.pod_capacity,
+                host_flows: usage.host_flows,
+                host_capacity: usage.host_capacity,
+            },
+            drops: owned(counters.drops),
+            events: owned(counters.events),
+        }
+    }
+
+    fn eni_details(&self, held: &Held) -> Eni {
+        let eni = &held.eni;
+        let state = match (self.ipam.unfit(held), held.link) {
+            (Some(Unfit::NoIp), _) => "no-ip",
+            (Some(Unfit::Unmanaged), _) => "unmanaged",
+            (Some(Unfit::Primary), _) => "node-only",
+            (Some(Unfit::OtherSubnet), _) => "other-subnet",
+            (Some(Unfit::OtherGroups), _) => "other-groups",
+            (None, Link::Absent) => "no-link",
+            (None, Link::Down) => "link-down",
+            (None, Link::Ready) => "serving",
+        };
+        Eni {
+            id: eni.id.clone(),
+            card: held.slot().card,
+            device: held.slot().device,
+            kind: eni.kind,
+            mac: eni.mac,
+            link: self.links.get(&eni.id).map(|report| report.name.clone()),
+            subnet: eni.subnet.clone(),
+            security_groups: eni.groups.iter().cloned().collect(),
+            address: eni.address,
+            blocks: eni.blocks.iter().copied().collect(),
+            pods: self.ipam.pods_on(&eni.id),
+            free: if state == "serving" { self.ipam.free_on(held) } else { 0 },
+            state: state.into(),
+        }
+    }
+}
+
+fn unavailable(scope: &Scope, mark: &Mark) -> Unavailable {
+    let until = jiff::Timestamp::from_millisecond(mark.until.0 as i64).unwrap_or(jiff::Timestamp::MAX);
+    let any = Unavailable {
+        code: mark.error.code.clone(),
+        message: mark.error.message.clone(),
+        until,
+        ..Unavailable::default()
+    };
+    match scope.clone() {
+        Scope::Card(card) => Unavailable { card: Some(card), ..any },
+        Scope::Blocks(subnet, kind) => Unavailable { subnet: Some(subnet), kind: Some(kind), ..any },
+        Scope::NewEni(subnet) => Unavailable { subnet: Some(subnet), ..any },
+        Scope::Eni(eni) => Unavailable { eni: Some(eni), ..any },
+    }
+}

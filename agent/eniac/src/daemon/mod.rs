@@ -1,0 +1,179 @@
+//! The one event loop. It owns the state; everything slow runs beside it and reports back as an [`Event`].
+
+mod adds;
+mod background;
+mod details;
+mod reconcile;
+mod report;
+mod start;
+mod wanted;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use eniac_cloud::{Identity, ImdsError, Snapshot};
+use eniac_cni::protocol::{Problem, Request, Response};
+use eniac_ipam::{self as ipam, CallError, EniId, Failure, Ipam, Reply, SubnetId, Time};
+use eniac_kernel::{Kernel, LinkChange, LinkReport, NatUsage};
+use ipnet::Ipv4Net;
+pub use start::run;
+use tokio::sync::{mpsc, oneshot};
+
+use self::adds::Waiter;
+use self::background::Background;
+use self::report::{Concern, Concerns};
+use crate::checkpoint::Checkpoint;
+use crate::clock::Clock;
+use crate::cluster::{Cluster, Intent};
+use crate::install;
+use crate::metrics::Metrics;
+use crate::settings::Settings;
+use crate::status::Status;
+
+/// How often the kernel is checked when nothing has been heard from it.
+const REVIEW_PERIOD: Duration = Duration::from_secs(10);
+const MOST_EVENTS_A_TURN: usize = 256;
+
+pub enum Event {
+    Request(Request, oneshot::Sender<Response>),
+    Scrape(oneshot::Sender<Status>),
+    CallEnded(ipam::Request, Result<Reply, CallError>),
+    Cluster(Box<Cluster>),
+    Imds(Result<Snapshot, ImdsError>),
+    SubnetCidr(SubnetId, Ipv4Net),
+    Link(LinkChange),
+    Scrubbed(Vec<Ipv4Addr>, Result<(), eniac_kernel::Error>),
+    Swept(Result<NatUsage, eniac_kernel::Error>),
+}
+
+#[derive(Clone)]
+pub struct Events(mpsc::UnboundedSender<Event>);
+
+impl Events {
+    /// Returns false once the loop has ended.
+    pub fn send(&self, event: Event) -> bool {
+        self.0.send(event).is_ok()
+    }
+}
+
+struct Daemon {
+    settings: Settings,
+    clock: Clock,
+    identity: Identity,
+    imds: Snapshot,
+    cluster: Cluster,
+    intent: Intent,
+    ipam: Ipam,
+    checkpoint: Checkpoint,
+    kernel: Kernel,
+    background: Background,
+    metrics: Metrics,
+    waiters: VecDeque<Waiter>,
+    links: BTreeMap<EniId, LinkReport>,
+    /// The ENIs as the links were last set up for; `None` when they must be looked at again.
+    converged: Option<wanted::Layout>,
+    next_review: Time,
+    has_config: bool,
+    nat_usage: NatUsage,
+    concerns: Concerns,
+    notices: Vec<Problem>,
+}
+
+impl Daemon {
+    async fn serve(mut self, mut events: mpsc::UnboundedReceiver<Event>) {
+        let mut batch = Vec::new();
+        loop {
+            self.settle().await;
+            let now = self.clock.now();
+            // Taking all that has come makes a burst of pods share one write of the checkpoint.
+            let _ = tokio::time::timeout(
+                self.ipam.next_wake(now).since(now),
+                events.recv_many(&mut batch, MOST_EVENTS_A_TURN),
+            )
+            .await;
+            for event in batch.drain(..) {
+                self.handle(event).await;
+            }
+        }
+    }
+
+    async fn handle(&mut self, event: Event) {
+        let now = self.clock.now();
+        match event {
+            Event::Request(request, reply) => self.answer(request, reply, now).await,
+            Event::Scrape(reply) => drop(reply.send(self.status())),
+            Event::CallEnded(request, result) => self.ipam.finish(request, result, now),
+            Event::Cluster(cluster) => {
+                self.cluster = *cluster;
+                self.intent = self.cluster.intent(&self.settings);
+                self.ipam.set_policy(self.intent.policy.clone());
+            }
+            Event::Imds(snapshot) => {
+                if let Some(snapshot) =
+                    self.concerns.note(Concern::Imds, snapshot.map_err(|error| start::imds_problem(&error)))
+                {
+                    let is_news = |mac| {
+                        !self.imds.macs.contains(mac) && self.ipam.enis().all(|held| held.eni.mac != *mac)
+                    };
+                    if snapshot.macs.iter().any(is_news)
+                        || snapshot.primary_groups != self.imds.primary_groups
+                    {
+                        self.ipam.suspect_change();
+                    }
+                    self.imds = snapshot;
+                }
+            }
+            Event::SubnetCidr(subnet, cidr) => self.ipam.set_subnet_cidr(subnet, cidr),
+            Event::Link(LinkChange::Of(mac)) if self.ipam.enis().all(|held| held.eni.mac != mac) => {}
+            Event::Link(_) => self.converged = None,
+            Event::Scrubbed(addresses, result) => {
+                let succeeded = self.concerns.note_kernel(Concern::Scrub, result).is_some();
+                self.ipam.scrubbed(&addresses, succeeded, now);
+            }
+            Event::Swept(result) => {
+                self.nat_usage = self.concerns.note_kernel(Concern::Sweep, result).unwrap_or(self.nat_usage)
+            }
+        }
+    }
+
+    /// Acts on all that has changed. Nothing reaches a pod or EC2 before the checkpoint has it.
+    async fn settle(&mut self) {
+        let now = self.clock.now();
+        if now >= self.next_review {
+            self.next_review = now + REVIEW_PERIOD;
+            (self.converged, self.has_config) = (None, false);
+            self.reconcile_pods(now).await;
+        }
+        self.converge_links(now).await;
+
+        let granted = self.grant_addresses(now);
+        let calls = self.ipam.plan(now);
+        let saved = self.checkpoint.save(self.ipam.record());
+        let stored = saved.clone().and_then(|()| self.sync_maps());
+        self.concerns.note(Concern::Checkpoint, saved.clone());
+        self.answer_granted(granted, &stored, now);
+        for call in calls {
+            match &saved {
+                Err(problem) if call.action().mutates() => {
+                    let error = CallError {
+                        failure: Failure::Throttled,
+                        code: report::NOT_SENT.into(),
+                        message: problem.cause.clone(),
+                    };
+                    self.ipam.finish(call, Err(error), now);
+                }
+                _ => self.background.call(call),
+            }
+        }
+        self.refuse_hopeless(now);
+        self.background.scrub(self.ipam.take_cooled(now));
+
+        // The config's arrival is what makes the Node Ready. One that is there already is only kept up to date.
+        if !self.has_config && (self.ipam.is_ready() || install::config_path(&self.settings).exists()) {
+            self.concerns.note(Concern::CniConfig, install::config(&self.settings));
+            self.has_config = true;
+        }
+        self.log_new_problems(now);
+    }
+}

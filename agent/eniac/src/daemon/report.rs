@@ -1,0 +1,147 @@
+//! Telling the operator how things stand: in the status, in the log, and in a refused ADD.
+
+use std::collections::BTreeMap;
+
+use eniac_cni::protocol::{Problem, Response};
+use eniac_ipam::{Held, Shortage, Time};
+
+use super::Daemon;
+use crate::explain;
+use crate::status::Status;
+
+/// The code of a call that was held back because its intent could not be stored.
+pub const NOT_SENT: &str = "NotSent";
+
+/// A recurring job whose last failure stays on show until it succeeds. Those up to `CniConfig` stop new pods.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Concern {
+    Checkpoint,
+    Maps,
+    CniConfig,
+    Links,
+    Pods,
+    Scrub,
+    Sweep,
+    Imds,
+}
+
+#[derive(Default)]
+pub struct Concerns {
+    failing: BTreeMap<Concern, Problem>,
+    logged: Vec<Problem>,
+}
+
+impl Concerns {
+    pub fn note<T>(&mut self, concern: Concern, outcome: Result<T, Problem>) -> Option<T> {
+        self.failing.remove(&concern);
+        outcome.map_err(|problem| self.failing.insert(concern, problem)).ok()
+    }
+
+    pub fn note_kernel<T>(&mut self, concern: Concern, outcome: Result<T, eniac_kernel::Error>) -> Option<T> {
+        self.note(concern, outcome.map_err(|error| kernel_problem(&error)))
+    }
+
+    fn blocking(&self) -> Option<&Problem> {
+        self.failing.range(..=Concern::CniConfig).next().map(|(_, problem)| problem)
+    }
+}
+
+pub fn kernel_problem(error: &eniac_kernel::Error) -> Problem {
+    Problem::new(error.to_string(), error.fix())
+}
+
+pub fn starting() -> Problem {
+    Problem::new("eniac is still getting addresses for pods", "Wait a few seconds.")
+}
+
+pub fn as_response(status: &Status) -> Response {
+    let unwritable = |error| {
+        Response::Refused(Problem::new(
+            format!("the status cannot be written: {error}"),
+            "Report this as a bug.",
+        ))
+    };
+    serde_json::to_value(status).map_or_else(unwritable, Response::Status)
+}
+
+impl Daemon {
+    pub(super) fn is_ready(&self) -> bool {
+        self.has_config && self.concerns.blocking().is_none() && self.ipam.is_ready()
+    }
+
+    /// The likeliest reason that a pod gets no address.
+    pub(super) fn obstacle(&self, now: Time) -> Option<Problem> {
+        self.concerns.blocking().cloned().or_else(|| self.problems(now).into_iter().next())
+    }
+
+    fn problems(&self, now: Time) -> Vec<Problem> {
+        // A node that is near its limit has no room for spares, and that is nobody's fault.
+        let is_merely_full = |shortage: &&Shortage| {
+            **shortage == Shortage::NoSlot
+                && self.ipam.counts().free > 0
+                && self.ipam.marks(now).next().is_none()
+        };
+        let shortage = self.ipam.shortage().filter(|shortage| !is_merely_full(shortage));
+        let faults = self
+            .ipam
+            .faults()
+            .filter(|(action, error)| error.code != NOT_SENT && explain::matters(*action, error));
+        let all = (shortage
+            .map(|shortage| explain::shortage(shortage, &self.ipam, &self.intent, &self.identity, now))
+            .into_iter())
+        .chain(self.concerns.failing.values().cloned())
+        .chain(faults.map(|(action, error)| explain::failed_call(action, error)))
+        .chain(self.ipam.enis().filter_map(|held| self.link_problem(held, now)))
+        .chain(self.intent.problems.iter().cloned());
+        all.fold(Vec::new(), |mut distinct, problem| {
+            distinct.extend((!distinct.contains(&problem)).then_some(problem));
+            distinct
+        })
+    }
+
+    fn link_problem(&self, held: &Held, now: Time) -> Option<Problem> {
+        let report = self.links.get(&held.eni.id);
+        if let Some(error) = report.and_then(|report| report.error.as_ref()) {
+            return Some(kernel_problem(error));
+        }
+        if held.eni.address.is_none() || held.is_usable_soon(now) || !self.ipam.configures(held) {
+            return None;
+        }
+        let fault = match report {
+            None => format!("has no link with its MAC {}", held.eni.mac),
+            Some(_) if self.ipam.subnet_cidr(&held.eni.subnet).is_none() => {
+                let cause = format!("neither EC2 nor IMDS has given the range of {}", held.eni.subnet);
+                return Some(Problem::new(cause, "Allow ec2:DescribeSubnets for eniac's role."));
+            }
+            Some(report) => format!("has no carrier on {}", report.name),
+        };
+        let fix = "New pods go to other ENIs. Look in the kernel's log for the ENA driver, and replace the node if this lasts.";
+        Some(Problem::new(format!("{} in slot {} {fault}", held.eni.id, held.slot()), fix))
+    }
+
+    pub(super) fn log_new_problems(&mut self, now: Time) {
+        let problems = self.problems(now);
+        problems
+            .iter()
+            .filter(|problem| !self.concerns.logged.contains(problem))
+            .for_each(|problem| tracing::error!("{problem}"));
+        if problems.is_empty() && !self.concerns.logged.is_empty() {
+            tracing::info!("no problem remains");
+        }
+        self.concerns.logged = problems;
+    }
+
+    pub(super) fn status(&self) -> Status {
+        let (ready, mut problems) = (self.is_ready(), self.problems(self.clock.now()));
+        if !ready && problems.is_empty() {
+            problems.push(starting());
+        }
+        Status {
+            version: Status::VERSION,
+            ready,
+            problems,
+            notices: self.notices.clone(),
+            details: Some(self.details()),
+        }
+    }
+}

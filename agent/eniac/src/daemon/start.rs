@@ -1,0 +1,236 @@
+//! From nothing to the event loop. What the cloud withholds is waited for, with the reason on show meanwhile.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use eniac_cloud::{Ec2, Imds, ImdsError, known_limits};
+use eniac_cni::protocol::{Problem, Request, Response};
+use eniac_ipam::{Instance, Ipam, Limits};
+use eniac_kernel::{Kernel, Options};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
+
+use super::background::Background;
+use super::report::{self, Concerns};
+use super::{Daemon, Event, Events};
+use crate::checkpoint::Checkpoint;
+use crate::clock::Clock;
+use crate::cluster::Folder;
+use crate::metrics::Metrics;
+use crate::settings::Settings;
+use crate::status::Status;
+use crate::{explain, install, server};
+
+/// Runs until SIGTERM or SIGINT. There is nothing to undo then: traffic goes on without the agent.
+pub async fn run(settings: Settings) -> Result<(), Problem> {
+    let listen = |kind| {
+        signal(kind).map_err(|error| {
+            Problem::new(format!("could not handle signals: {error}"), "Raise the limit on open files.")
+        })
+    };
+    let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+    tokio::select! {
+        outcome = start_and_serve(settings) => return outcome,
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    tracing::info!("stopping; the programs stay attached");
+    Ok(())
+}
+
+async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
+    tracing::info!(version = env!("CARGO_PKG_VERSION"), "starting");
+    let (sender, receiver) = mpsc::unbounded_channel();
+    let events = Events(sender);
+    let _only_agent = server::start(events.clone())?;
+    let mut lobby = Lobby { receiver, held: Vec::new(), problem: None, notices: Vec::new() };
+    settings.notices.iter().for_each(|notice| lobby.notice(notice.clone()));
+    let metrics = Metrics::default();
+    if settings.serves_metrics {
+        metrics.clone().serve(settings.flags.metrics_address, events.clone()).await?;
+    }
+
+    let imds = Imds::default();
+    let identity = lobby.retry(async || imds.identity().await.map_err(|error| imds_problem(&error))).await;
+    let snapshot =
+        lobby.retry(async || imds.snapshot(identity.mac).await.map_err(|error| imds_problem(&error))).await;
+    let clock = Clock::start();
+    let (checkpoint, record, notice) =
+        Checkpoint::open(&settings.flags.state_dir, &identity.instance_id, clock.now())?;
+    notice.into_iter().for_each(|notice| lobby.notice(notice));
+
+    let ec2 = match settings.imds_only {
+        true => None,
+        false => {
+            Some(Ec2::connect(identity.clone(), settings.ec2_endpoint.clone(), settings.ec2_timeout).await)
+        }
+    };
+    let (limits, notice) = lobby.retry(async || limits(ec2.as_ref(), &identity.instance_type).await).await;
+    notice.into_iter().for_each(|notice| lobby.notice(notice));
+
+    let flags = &settings.flags;
+    let options = Options {
+        attach: flags.attach,
+        nat_entries: flags.nat_entries,
+        host_nat_entries: flags.host_nat_entries,
+        log_drops: flags.log_drops,
+    };
+    let (kernel, link_changes) = Kernel::open(options).map_err(|error| report::kernel_problem(&error))?;
+    let nat_usage = kernel.nat().empty_usage();
+    if (nat_usage.pod_capacity, nat_usage.host_capacity) != (flags.nat_entries, flags.host_nat_entries) {
+        lobby.notice(Problem::new(
+            format!(
+                "the pinned NAT tables keep their sizes of {} and {}",
+                nat_usage.pod_capacity, nat_usage.host_capacity
+            ),
+            "ENIAC_NAT_ENTRIES and ENIAC_HOST_NAT_ENTRIES take effect when the node next boots.",
+        ));
+    }
+    install::plugin(&settings)?;
+
+    let mut folder = flags.manifests.clone().map(|path| Folder::new(path, settings.node_name.clone()));
+    if folder.is_none() {
+        let fix = "Pass --manifests with a folder that holds this Node and its ENIConfig.";
+        lobby.notice(Problem::new(
+            "eniac cannot read the API server yet, so it sees no Node, Pod or ENIConfig",
+            fix,
+        ));
+    }
+    let cluster = folder.as_mut().map(Folder::read).unwrap_or_default();
+    let intent = cluster.intent(&settings);
+    let background = Background {
+        events: events.clone(),
+        ec2,
+        imds,
+        primary: identity.mac,
+        nat: kernel.nat(),
+        metrics: metrics.clone(),
+    };
+    background.watch(folder.map(|folder| (folder, cluster.clone())), link_changes, settings.snat.timeouts);
+
+    tracing::info!(instance = %identity.instance_id, r#type = %identity.instance_type, cards = limits.cards.len(), "running");
+    let instance = Instance { id: identity.instance_id.clone(), zone: identity.zone.clone() };
+    let daemon = Daemon {
+        ipam: Ipam::new(instance, limits, intent.policy.clone(), record, fastrand::u64(..), clock.now()),
+        waiters: VecDeque::new(),
+        links: BTreeMap::new(),
+        converged: None,
+        next_review: clock.now(),
+        has_config: false,
+        concerns: Concerns::default(),
+        notices: lobby.notices,
+        imds: snapshot,
+        settings,
+        clock,
+        identity,
+        cluster,
+        intent,
+        checkpoint,
+        kernel,
+        background,
+        metrics,
+        nat_usage,
+    };
+    for event in lobby.held {
+        events.send(event);
+    }
+    daemon.serve(lobby.receiver).await;
+    Ok(())
+}
+
+/// EC2's figures, else the built-in table's with a notice.
+async fn limits(ec2: Option<&Ec2>, instance_type: &str) -> Result<(Limits, Option<Problem>), Problem> {
+    let refusal = match ec2 {
+        Some(ec2) => match ec2.limits(instance_type).await {
+            Ok(limits) => return Ok((limits, None)),
+            Err(error) => Some(explain::failed_call("DescribeInstanceTypes", &error)),
+        },
+        None => None,
+    };
+    match (known_limits(instance_type), refusal) {
+        (Some(limits), refusal) => {
+            let fix = format!("Nothing needs doing unless AWS has changed the limits of {instance_type}.");
+            Ok((
+                limits,
+                refusal.map(|it| {
+                    Problem::new(format!("{}, so limits come from the built-in table", it.cause), fix)
+                }),
+            ))
+        }
+        (None, Some(it)) => Err(Problem::new(
+            format!("{instance_type} is not in the built-in table, and {}", it.cause),
+            it.fix,
+        )),
+        (None, None) => Err(Problem::new(
+            format!("{instance_type} is not in the built-in table"),
+            "Unset ENABLE_IMDS_ONLY_MODE.",
+        )),
+    }
+}
+
+pub fn imds_problem(error: &ImdsError) -> Problem {
+    let fix = "Enable the instance's metadata endpoint, and run eniac in the node's network namespace. eniac keeps trying.";
+    Problem::new(error.to_string(), fix)
+}
+
+/// Answers the socket until the event loop can.
+struct Lobby {
+    receiver: mpsc::UnboundedReceiver<Event>,
+    /// Requests for the event loop, which is expected at any moment.
+    held: Vec<Event>,
+    problem: Option<Problem>,
+    notices: Vec<Problem>,
+}
+
+impl Lobby {
+    fn notice(&mut self, notice: Problem) {
+        tracing::warn!("{notice}");
+        self.notices.push(notice);
+    }
+
+    async fn retry<T>(&mut self, attempt: impl AsyncFn() -> Result<T, Problem>) -> T {
+        let mut pause = Duration::ZERO;
+        loop {
+            let jittered = pause.mul_f32(0.5 + fastrand::f32() / 2.0);
+            let mut next = std::pin::pin!(async {
+                tokio::time::sleep(jittered).await;
+                attempt().await
+            });
+            let outcome = loop {
+                tokio::select! {
+                    outcome = &mut next => break outcome,
+                    Some(event) = self.receiver.recv() => self.answer(event),
+                }
+            };
+            let problem = match outcome {
+                Ok(value) => {
+                    self.problem = None;
+                    return value;
+                }
+                Err(problem) => problem,
+            };
+            if self.problem.replace(problem.clone()).as_ref() != Some(&problem) {
+                tracing::error!("{problem}");
+            }
+            std::mem::take(&mut self.held).into_iter().for_each(|event| self.answer(event));
+            pause = (pause * 2).clamp(Duration::from_millis(500), Duration::from_secs(15));
+        }
+    }
+
+    fn answer(&mut self, event: Event) {
+        let problems = vec![self.problem.clone().unwrap_or_else(report::starting)];
+        let status = Status {
+            version: Status::VERSION,
+            ready: false,
+            problems,
+            notices: self.notices.clone(),
+            details: None,
+        };
+        match (event, &self.problem) {
+            (Event::Scrape(reply), _) => drop(reply.send(status)),
+            (Event::Request(Request::Status, reply), _) => drop(reply.send(report::as_response(&status))),
+            (Event::Request(_, reply), Some(problem)) => drop(reply.send(Response::Refused(problem.clone()))),
+            (event, _) => self.held.push(event),
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! `ipam`'s troubles, in words that name the cause and the fix.
+
+mod no_slot;
+
+use std::fmt::Display;
+
+use eniac_cloud::Identity;
+use eniac_cni::protocol::Problem;
+use eniac_ipam::{Action, CallError, Failure, Ipam, Shortage, Time};
+
+use crate::cluster::Intent;
+
+pub fn shortage(
+    shortage: &Shortage,
+    ipam: &Ipam,
+    intent: &Intent,
+    identity: &Identity,
+    now: Time,
+) -> Problem {
+    let eniconfig = format!("ENIConfig {:?}", intent.eniconfig.as_deref().unwrap_or_default());
+    let Identity { zone, vpc_id, .. } = identity;
+    match shortage {
+        Shortage::NoNetwork => (intent.no_network.clone())
+            .unwrap_or_else(|| Problem::new(format!("{eniconfig} names no subnet"), "Set its spec.subnet.")),
+        Shortage::SubnetMissing(subnet) => Problem::new(
+            format!("{eniconfig} names {subnet}, which is not a subnet of {vpc_id}"),
+            format!("Set its spec.subnet to a subnet of {vpc_id} in {zone}."),
+        ),
+        Shortage::SubnetInOtherZone { subnet, zone: other } => Problem::new(
+            format!("{eniconfig} names {subnet}, which is in {other}, but this node is in {zone}"),
+            format!(
+                "Name a subnet in {zone}. With several zones, name one ENIConfig after each and set \
+                 ENI_CONFIG_LABEL_DEF=topology.kubernetes.io/zone."
+            ),
+        ),
+        Shortage::NoSubnetDiscovered => Problem::new(
+            format!(
+                "the tags of this node's subnet exclude it for pods, and no other subnet in {zone} is tagged for them"
+            ),
+            format!(
+                "Tag a subnet in {zone} with kubernetes.io/role/cni=1, or set ENABLE_SUBNET_DISCOVERY=false."
+            ),
+        ),
+        Shortage::ProvisioningOff => Problem::new(
+            "no address is free, and eniac may not ask EC2 for more",
+            "Assign addresses to this node's ENIs yourself, or unset DISABLE_NETWORK_RESOURCE_PROVISIONING and \
+             ENABLE_IMDS_ONLY_MODE.",
+        ),
+        Shortage::Denied(action, error) => failed_call(*action, error),
+        Shortage::Subnets(errors) => {
+            let causes = errors.iter().map(|(subnet, error)| match error.failure {
+                Failure::Exhausted => format!("{subnet} has run out of addresses ({error})"),
+                _ => format!("EC2 refuses a new ENI in {subnet} ({error})"),
+            });
+            let fix = match (errors.iter().all(|(_, error)| error.failure == Failure::Exhausted), &intent.eniconfig) {
+                (true, Some(_)) => format!("Free addresses there, or list more subnets in {eniconfig}'s annotation eniac.io/extra-subnets."),
+                (true, None) => format!("Free addresses there, or tag another subnet in {zone} with kubernetes.io/role/cni=1."),
+                (false, _) => "Check that the subnet and the security groups exist in this VPC, and the account's quota of ENIs.".into(),
+            };
+            Problem::new(causes.collect::<Vec<_>>().join("; "), format!("{fix} eniac keeps trying."))
+        }
+        Shortage::NoSlot => no_slot::explain(ipam, now),
+    }
+}
+
+pub fn failed_call(action: impl Display, error: &CallError) -> Problem {
+    match error.failure {
+        Failure::Denied if error.code == "UnauthorizedOperation" => Problem::new(
+            format!("IAM denies ec2:{action} ({error})"),
+            format!("Allow ec2:{action} for eniac's role; AmazonEKS_CNI_Policy does. eniac keeps trying."),
+        ),
+        Failure::Denied => Problem::new(
+            format!("EC2 does not accept eniac's credentials for {action} ({error})"),
+            "Give the node or eniac's service account an IAM role, and check the node's clock. eniac keeps trying.",
+        ),
+        Failure::Throttled => Problem::new(
+            format!("EC2 is throttling {action} ({error})"),
+            "eniac keeps trying, less and less often. If this lasts, ask AWS to raise the account's limit.",
+        ),
+        _ => Problem::new(
+            format!("{action} fails ({error})"),
+            "Check that this node can reach the EC2 endpoint. eniac keeps trying, and serves pods from the addresses it has.",
+        ),
+    }
+}
+
+/// Whether the operator need hear of it. A denied listing of subnets is worked around.
+pub fn matters(action: Action, error: &CallError) -> bool {
+    action != Action::DescribeSubnets || error.failure != Failure::Denied
+}
+
+/// "0, 2-5" for ascending numbers.
+pub fn ranges(numbers: impl IntoIterator<Item = u16>) -> String {
+    let numbers: Vec<_> = numbers.into_iter().collect();
+    let runs = numbers.chunk_by(|a, b| a.checked_add(1) == Some(*b)).map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run.iter().map(u16::to_string).collect(),
+    });
+    runs.collect::<Vec<_>>().join(", ")
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn runs_are_folded() {
+        assert_eq!(super::ranges([0, 2, 3, 4, 7, 8]), "0, 2-4, 7-8");
+    }
+}

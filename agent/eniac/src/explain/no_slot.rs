@@ -1,0 +1,107 @@
+//! A node with nowhere to put another ENI, and the launch template that would give it room.
+
+use std::collections::BTreeMap;
+
+use eniac_cni::protocol::Problem;
+use eniac_ipam::{CallError, CardIndex, EniKind, Held, Ipam, Scope, Slot, Time, Unfit};
+use serde_json::json;
+
+use super::ranges;
+
+/// kubelet's default.
+const USUAL_MAX_PODS: usize = 110;
+
+pub fn explain(ipam: &Ipam, now: Time) -> Problem {
+    let mut refusals: BTreeMap<&str, (Vec<CardIndex>, &CallError)> = BTreeMap::new();
+    for (scope, mark) in ipam.marks(now) {
+        if let Scope::Card(card) = scope {
+            refusals.entry(&mark.error.code).or_insert((Vec::new(), &mark.error)).0.push(*card);
+        }
+    }
+    let (with_ip, without_ip): (Vec<_>, Vec<_>) =
+        ipam.limits().cards.keys().partition(|card| ipam.limits().cards[card].carries_ip);
+    let full: Vec<_> = with_ip.into_iter().filter(|card| ipam.free_slots(*card).is_empty()).collect();
+
+    let mut states = Vec::new();
+    states.extend(cards(&full, "is full", "are full"));
+    states.extend(cards(&without_ip, "carries no IP", "carry no IP"));
+    for (refusing, error) in refusals.values() {
+        states
+            .extend(cards(refusing, "refused one", "refused one").map(|state| format!("{state} ({error})")));
+    }
+    Problem::new(format!("no network card can take another ENI for pods: {}", states.join("; ")), cure(ipam))
+}
+
+fn cards(indices: &[CardIndex], one: &str, several: &str) -> Option<String> {
+    match indices {
+        [] => None,
+        [card] => Some(format!("card {card} {one}")),
+        _ => Some(format!("cards {} {several}", ranges(indices.iter().map(|card| card.0)))),
+    }
+}
+
+fn cure(ipam: &Ipam) -> String {
+    let is_capped = ipam
+        .policy()
+        .max_enis_per_card
+        .filter(|max| ipam.limits().cards.values().any(|card| card.slots > *max));
+    if let Some(max) = is_capped {
+        return format!("Raise MAX_ENI, which allows {max} on each card.");
+    }
+    if ipam
+        .enis()
+        .any(|held| ipam.unfit(held).is_some() && ipam.created(&held.eni) && ipam.pods_on(&held.eni.id) > 0)
+    {
+        return "Restart the pods that are still in the former subnet or groups; their ENIs then make way."
+            .into();
+    }
+
+    // At launch EC2 accepts pairings that it may refuse later. Empty slots first, since they cost nothing.
+    let empty =
+        ipam.limits().cards.keys().flat_map(|card| ipam.free_slots(*card)).map(|slot| (slot, "interface"));
+    let mut wasted: Vec<_> = ipam.enis().filter_map(|held| replacement(ipam, held)).collect();
+    wasted.sort();
+    let missing = ipam.policy().max_pods.unwrap_or(USUAL_MAX_PODS).saturating_sub(ipam.capacity());
+    let (subnets, groups) = ipam.pod_network();
+    let entries: Vec<_> =
+        (empty.chain(wasted).take(missing.div_ceil(ipam.limits().blocks_per_eni().max(1)).max(1)))
+            .map(|(slot, kind)| {
+                json!({
+                    "NetworkCardIndex": slot.card,
+                    "DeviceIndex": slot.device,
+                    "InterfaceType": kind,
+                    "SubnetId": subnets.first(),
+                    "Groups": groups,
+                    "DeleteOnTermination": true,
+                })
+            })
+            .collect();
+    if entries.is_empty() {
+        let prefixes = if ipam.policy().prefixes || !ipam.limits().is_nitro {
+            ""
+        } else {
+            ", set ENABLE_PREFIX_DELEGATION=true"
+        };
+        let capacity = ipam.capacity();
+        return format!(
+            "This node can address {capacity} pods. Lower kubelet's maxPods to match{prefixes}, or use a larger instance type."
+        );
+    }
+    format!(
+        "Attach the pods' ENIs at launch, and eniac adopts them. Put these entries in the launch template's \
+         NetworkInterfaces, in place of any with the same card and device, and replace the node: {}",
+        json!(entries)
+    )
+}
+
+/// The type with which an ENI that is no use to pods could be launched instead, keeping its EFA.
+fn replacement(ipam: &Ipam, held: &Held) -> Option<(Slot, &'static str)> {
+    let carries_ip = ipam.limits().cards.get(&held.slot().card)?.carries_ip;
+    let kind = match (ipam.unfit(held)?, held.eni.kind) {
+        (Unfit::Unmanaged | Unfit::Primary, _) => return None,
+        (_, EniKind::Efa | EniKind::EfaOnly) => "efa",
+        (_, EniKind::Interface) => "interface",
+        (_, EniKind::Trunk | EniKind::Other) => return None,
+    };
+    (carries_ip && !held.is_primary()).then_some((held.slot(), kind))
+}

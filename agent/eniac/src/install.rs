@@ -1,0 +1,64 @@
+//! Putting the plugin and its config where the container runtime looks for them.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use eniac_cni::protocol::Problem;
+use serde_json::json;
+
+use crate::files;
+use crate::settings::Settings;
+
+const PLUGIN: &str = "eniac-cni";
+
+/// Copies the plugin from beside the agent. A node without one there is expected to have it installed.
+pub fn plugin(settings: &Settings) -> Result<(), Problem> {
+    let installed = settings.cni_bin_dir.join(PLUGIN);
+    match std::env::current_exe().and_then(|agent| fs::read(agent.with_file_name(PLUGIN))) {
+        Ok(binary) => write_if_changed(&installed, &binary, 0o755, "HOST_CNI_BIN_PATH"),
+        Err(_) if installed.exists() => Ok(()),
+        Err(error) => Err(Problem::new(
+            format!("{PLUGIN} is neither at {} nor readable beside eniac: {error}", installed.display()),
+            format!("Put {PLUGIN} in the same folder as eniac."),
+        )),
+    }
+}
+
+/// Runtimes take the first config by name, and aws-node's begins with 10.
+pub fn config_path(settings: &Settings) -> PathBuf {
+    settings.cni_config_dir.join("05-eniac.conflist")
+}
+
+pub fn config(settings: &Settings) -> Result<(), Problem> {
+    let mut plugins = vec![
+        json!({
+            "type": PLUGIN,
+            "vethPrefix": settings.veth_prefix,
+            "mtu": settings.pod_mtu,
+            "capabilities": { "io.kubernetes.cri.pod-annotations": true },
+        }),
+        json!({ "type": "portmap", "capabilities": { "portMappings": true }, "snat": true }),
+    ];
+    if settings.chains_bandwidth {
+        plugins.push(json!({ "type": "bandwidth", "capabilities": { "bandwidth": true } }));
+    }
+    if settings.disables_pod_ipv6 {
+        let off =
+            ["all", "default", "lo"].map(|link| (format!("net.ipv6.conf.{link}.disable_ipv6"), json!("1")));
+        plugins.push(json!({ "type": "tuning", "sysctl": serde_json::Map::from_iter(off) }));
+    }
+    let list = json!({ "cniVersion": settings.flags.cni_version, "name": "eniac", "plugins": plugins });
+    write_if_changed(&config_path(settings), format!("{list:#}\n").as_bytes(), 0o644, "HOST_CNI_CONFDIR_PATH")
+}
+
+fn write_if_changed(path: &Path, contents: &[u8], mode: u32, setting: &str) -> Result<(), Problem> {
+    if fs::read(path).is_ok_and(|current| current == contents) {
+        return Ok(());
+    }
+    files::replace(path, contents, mode).map_err(|error| {
+        let fix = format!(
+            "Make that folder writable, or set {setting} to the one that the container runtime reads."
+        );
+        Problem::new(format!("{} cannot be written: {error}", path.display()), fix)
+    })
+}

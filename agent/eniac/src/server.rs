@@ -1,0 +1,88 @@
+//! The agent's socket. Each request goes to the event loop, which alone has the state.
+
+use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::Path;
+use std::time::Duration;
+
+use eniac_cni::protocol::{Envelope, LONGEST_REQUEST, Problem, Request, Response, SOCKET, VERSION};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::oneshot;
+use tokio::time::{sleep, timeout};
+
+use crate::daemon::{Event, Events};
+
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Returns the lock that makes this the node's only agent. The kernel releases it however the agent ends.
+pub fn start(events: Events) -> Result<File, Problem> {
+    let socket = Path::new(SOCKET);
+    let failed = |error: io::Error| {
+        Problem::new(
+            format!("could not listen at {SOCKET}: {error}"),
+            "Run eniac as root, with /run writable.",
+        )
+    };
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(socket.parent().unwrap_or(socket))
+        .map_err(failed)?;
+    let lock = File::create(socket.with_extension("lock")).map_err(failed)?;
+    lock.try_lock().map_err(|error| match error {
+        TryLockError::WouldBlock => Problem::new("another eniac is running on this node", "Stop it first."),
+        TryLockError::Error(error) => failed(error),
+    })?;
+    fs::remove_file(socket)
+        .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(failed(error)) })?;
+    let listener = UnixListener::bind(socket).map_err(failed)?;
+    fs::set_permissions(socket, Permissions::from_mode(0o600)).map_err(failed)?;
+
+    tokio::spawn(async move {
+        loop {
+            match listener.accept().await {
+                Ok((stream, _)) => drop(tokio::spawn(serve(stream, events.clone()))),
+                Err(error) => {
+                    tracing::warn!("could not accept a connection: {error}");
+                    sleep(Duration::from_millis(100)).await;
+                }
+            }
+        }
+    });
+    Ok(lock)
+}
+
+async fn serve(mut stream: UnixStream, events: Events) -> io::Result<()> {
+    let (reader, mut writer) = stream.split();
+    let mut reader = BufReader::new(reader.take(LONGEST_REQUEST));
+    let mut line = Vec::new();
+    timeout(PATIENCE, reader.read_until(b'\n', &mut line)).await??;
+    let response = match parse(&line) {
+        Ok(request) => {
+            let (reply, response) = oneshot::channel();
+            let may_wait = matches!(request, Request::Add { .. });
+            events.send(Event::Request(request, reply));
+            tokio::select! {
+                response = response => response.map_err(io::Error::other)?,
+                // The plugin has gone, and dropping the channel withdraws its ADD.
+                _ = reader.read_u8(), if may_wait => return Ok(()),
+            }
+        }
+        Err(reason) => Response::Refused(Problem::new(
+            format!("the agent cannot read the request: {reason}"),
+            "Use the plugin and the command line of the agent's own release.",
+        )),
+    };
+    let mut line = serde_json::to_vec(&response)?;
+    line.push(b'\n');
+    timeout(PATIENCE, writer.write_all(&line)).await?
+}
+
+fn parse(line: &[u8]) -> Result<Request, String> {
+    match serde_json::from_slice(line).map_err(|error| error.to_string())? {
+        Envelope { version: VERSION, request } => Ok(request),
+        Envelope { version, .. } => Err(format!("it is of version {version}, not {VERSION}")),
+    }
+}

@@ -1,0 +1,146 @@
+//! aws-node's variables and eniac's own flags. `docs/settings.md` describes each, and a test holds it to that.
+
+mod flags;
+mod pool;
+mod source;
+#[cfg(test)]
+pub mod tests;
+mod unbuilt;
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use eniac_cni::protocol::Problem;
+use eniac_cni::veth;
+use eniac_common::Timeouts;
+use eniac_ipam::Policy;
+use eniac_kernel::Snat;
+pub use flags::Flags;
+use ipnet::Ipv4Net;
+use source::Source;
+pub use source::{Values, list};
+
+const ENICONFIG_KEY: &str = "k8s.amazonaws.com/eniConfig";
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub flags: Flags,
+    pub node_name: Option<String>,
+    pub eniconfig_annotation: String,
+    pub eniconfig_label: String,
+    pub snat: Snat,
+    pub excluded_cidrs: Vec<Ipv4Net>,
+    pub eni_mtu: u32,
+    pub pod_mtu: u32,
+    pub veth_prefix: String,
+    pub chains_bandwidth: bool,
+    pub disables_pod_ipv6: bool,
+    pub cni_bin_dir: PathBuf,
+    pub cni_config_dir: PathBuf,
+    pub imds_only: bool,
+    pub ec2_endpoint: Option<String>,
+    pub ec2_timeout: Duration,
+    pub serves_metrics: bool,
+    pub log_level: &'static str,
+    /// What was asked for and is not there.
+    pub notices: Vec<Problem>,
+    cluster: Option<String>,
+    environment: Values,
+}
+
+impl Settings {
+    pub fn read(flags: Flags, environment: Values) -> Result<Self, Vec<Problem>> {
+        let no_annotations = Values::new();
+        let mut source = Source::new(&environment, &no_annotations);
+        let settings = Self::from_source(flags, &mut source);
+        if source.problems.is_empty() { Ok(Self { environment, ..settings }) } else { Err(source.problems) }
+    }
+
+    fn from_source(flags: Flags, source: &mut Source<'_>) -> Self {
+        pool::read(source);
+        if source.flag("ENABLE_IPv4") == Some(false) {
+            let fix = "Set it to true, or keep aws-node on IPv6 clusters.";
+            source.problems.push(Problem::new("ENABLE_IPv4 is false, and eniac does not have IPv6 yet", fix));
+        }
+        if flags.node_ports.contains(flags.snat_ports.first)
+            && flags.node_ports.contains(flags.snat_ports.last)
+        {
+            let cause = "every port of ENIAC_SNAT_PORTS is in ENIAC_NODE_PORTS";
+            source
+                .problems
+                .push(Problem::new(cause, "Give translated flows ports outside the NodePort range."));
+        }
+        let eni_mtu = source.number("AWS_VPC_ENI_MTU", 576..=9001).unwrap_or(9001);
+        let veth_prefix =
+            |prefix: &str| veth::check_prefix(prefix).map(|()| prefix.to_owned()).map_err(String::from);
+        let log_level =
+            source.choice("AWS_VPC_K8S_CNI_LOGLEVEL", &["debug", "info", "warn", "error", "fatal"]);
+        Self {
+            node_name: source.text("MY_NODE_NAME"),
+            eniconfig_annotation: source
+                .text("ENI_CONFIG_ANNOTATION_DEF")
+                .unwrap_or_else(|| ENICONFIG_KEY.into()),
+            eniconfig_label: source.text("ENI_CONFIG_LABEL_DEF").unwrap_or_else(|| ENICONFIG_KEY.into()),
+            snat: Snat {
+                enabled: !source.flag("AWS_VPC_K8S_CNI_EXTERNALSNAT").unwrap_or(false),
+                keep_port: source.choice("AWS_VPC_K8S_CNI_RANDOMIZESNAT", &["prng", "hashrandom", "none"])
+                    == Some("none"),
+                ports: flags.snat_ports,
+                node_ports: flags.node_ports,
+                timeouts: Timeouts { tcp: flags.nat_tcp_timeout, udp: flags.nat_udp_timeout },
+            },
+            excluded_cidrs: source.cidrs("AWS_VPC_K8S_CNI_EXCLUDE_SNAT_CIDRS"),
+            eni_mtu,
+            pod_mtu: source.number("POD_MTU", 576..=9001).unwrap_or(eni_mtu),
+            veth_prefix: source
+                .parse("AWS_VPC_K8S_CNI_VETHPREFIX", veth_prefix)
+                .unwrap_or_else(|| "eni".into()),
+            chains_bandwidth: source.flag("ENABLE_BANDWIDTH_PLUGIN").unwrap_or(false),
+            disables_pod_ipv6: source.flag("DISABLE_POD_V6").unwrap_or(false),
+            cni_bin_dir: source
+                .text("HOST_CNI_BIN_PATH")
+                .map_or_else(|| on_host("opt/cni/bin"), PathBuf::from),
+            cni_config_dir: source
+                .text("HOST_CNI_CONFDIR_PATH")
+                .map_or_else(|| on_host("etc/cni/net.d"), PathBuf::from),
+            imds_only: source.flag("ENABLE_IMDS_ONLY_MODE").unwrap_or(false),
+            ec2_endpoint: source.parse("AWS_EC2_ENDPOINT", url),
+            ec2_timeout: Duration::from_secs(source.number("HTTP_TIMEOUT", 0..=3600).unwrap_or(0).max(10)),
+            serves_metrics: !source.flag("DISABLE_METRICS").unwrap_or(false),
+            log_level: log_level.map_or("info", |level| if level == "fatal" { "error" } else { level }),
+            notices: unbuilt::read(source),
+            cluster: source.text("CLUSTER_NAME"),
+            environment: Values::new(),
+            flags,
+        }
+    }
+
+    /// The pool's settings under a Node's annotations, and the mistakes in those.
+    pub fn policy(&self, annotations: &Values) -> (Policy, Vec<Problem>) {
+        let mut source = Source::new(&self.environment, annotations);
+        let policy = pool::read(&mut source);
+        let provisioning = policy.provisioning && !self.imds_only;
+        let known: Vec<_> = source.asked.iter().map(|name| source::annotation_for(name)).collect();
+        for key in annotations.keys().filter(|key| key.starts_with("eniac.io/") && !known.contains(key)) {
+            let fix = format!("Remove it, or use one of {}.", known.join(", "));
+            source
+                .problems
+                .push(Problem::new(format!("the Node annotation {key:?} is not one of eniac's"), fix));
+        }
+        (Policy { provisioning, cluster: self.cluster.clone(), ..policy }, source.problems)
+    }
+}
+
+/// aws-node's manifest mounts the node's folders under /host.
+fn on_host(path: &str) -> PathBuf {
+    Some(Path::new("/host").join(path))
+        .filter(|mounted| mounted.is_dir())
+        .unwrap_or_else(|| Path::new("/").join(path))
+}
+
+fn url(text: &str) -> Result<String, String> {
+    let is_url = ["https://", "http://"]
+        .iter()
+        .any(|scheme| text.strip_prefix(scheme).is_some_and(|rest| !rest.is_empty()));
+    is_url.then(|| text.to_owned()).ok_or_else(|| "a URL that begins with https://".into())
+}

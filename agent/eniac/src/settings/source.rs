@@ -1,0 +1,92 @@
+//! Reading named values, and gathering every mistake in them so that one start shows them all.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+
+use eniac_cni::protocol::Problem;
+use ipnet::{IpNet, Ipv4Net};
+
+pub type Values = BTreeMap<String, String>;
+
+pub struct Source<'a> {
+    environment: &'a Values,
+    /// A Node's, which win over the environment.
+    annotations: &'a Values,
+    pub problems: Vec<Problem>,
+    /// The names that have been asked for.
+    pub asked: BTreeSet<&'static str>,
+}
+
+/// The Node annotation that overrides a setting: `WARM_IP_TARGET` has `eniac.io/warm-ip-target`.
+pub fn annotation_for(name: &str) -> String {
+    format!("eniac.io/{}", name.trim_start_matches("AWS_VPC_K8S_CNI_").to_lowercase().replace('_', "-"))
+}
+
+impl<'a> Source<'a> {
+    pub fn new(environment: &'a Values, annotations: &'a Values) -> Self {
+        Self { environment, annotations, problems: Vec::new(), asked: BTreeSet::new() }
+    }
+
+    /// `None` if the setting is unset, empty or wrong. `parse` fails with what was expected.
+    pub fn parse<T>(&mut self, name: &'static str, parse: impl Fn(&str) -> Result<T, String>) -> Option<T> {
+        self.asked.insert(name);
+        let annotation = annotation_for(name);
+        let origins = [
+            (format!("the Node annotation {annotation}"), self.annotations.get(&annotation)),
+            (name.to_owned(), self.environment.get(name)),
+        ];
+        origins.into_iter().find_map(|(origin, value)| {
+            let value = value.map(|value| value.trim()).filter(|value| !value.is_empty())?;
+            let mistake = |expected| {
+                Problem::new(format!("{origin} is {value:?}"), format!("Set it to {expected}, or remove it."))
+            };
+            parse(value).map_err(|expected| self.problems.push(mistake(expected))).ok()
+        })
+    }
+
+    pub fn text(&mut self, name: &'static str) -> Option<String> {
+        self.parse(name, |text| Ok(text.to_owned()))
+    }
+
+    pub fn flag(&mut self, name: &'static str) -> Option<bool> {
+        self.parse(name, |text| match text.to_lowercase().as_str() {
+            "1" | "t" | "true" => Ok(true),
+            "0" | "f" | "false" => Ok(false),
+            _ => Err("true or false".into()),
+        })
+    }
+
+    pub fn number<T: FromStr + PartialOrd + Display>(
+        &mut self,
+        name: &'static str,
+        range: RangeInclusive<T>,
+    ) -> Option<T> {
+        self.parse(name, |text| {
+            let number = text.parse().ok().filter(|number| range.contains(number));
+            number.ok_or_else(|| format!("a whole number from {} to {}", range.start(), range.end()))
+        })
+    }
+
+    pub fn choice(&mut self, name: &'static str, choices: &[&'static str]) -> Option<&'static str> {
+        self.parse(name, |text| {
+            let choice = choices.iter().find(|choice| choice.eq_ignore_ascii_case(text));
+            choice.copied().ok_or_else(|| format!("one of {}", choices.join(", ")))
+        })
+    }
+
+    /// IPv6 ranges are passed over, as aws-node does.
+    pub fn cidrs(&mut self, name: &'static str) -> Vec<Ipv4Net> {
+        let ranges = self.parse(name, |text| {
+            let ranges: Result<Vec<IpNet>, _> = list(text).map(str::parse).collect();
+            ranges.map_err(|_| "CIDRs separated by commas, such as 10.0.0.0/8,172.16.0.0/12".into())
+        });
+        let ipv4 = |range| if let IpNet::V4(range) = range { Some(range.trunc()) } else { None };
+        ranges.unwrap_or_default().into_iter().filter_map(ipv4).collect()
+    }
+}
+
+pub fn list(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|c: char| c == ',' || c.is_whitespace()).filter(|item| !item.is_empty())
+}

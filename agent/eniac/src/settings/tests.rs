@@ -1,0 +1,142 @@
+use clap::{Args, Command, FromArgMatches};
+use eniac_ipam::Network;
+
+use super::*;
+
+const MANUAL: &str = include_str!("../../../../docs/settings.md");
+
+fn command() -> Command {
+    Flags::augment_args(Command::new("run"))
+}
+
+/// The defaults, whatever the environment of the test.
+pub fn default_flags() -> Flags {
+    Flags::from_arg_matches(&command().mut_args(|flag| flag.env(None)).get_matches_from(["run"])).unwrap()
+}
+
+pub fn values(pairs: &[(&str, &str)]) -> Values {
+    pairs.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect()
+}
+
+fn read(pairs: &[(&str, &str)]) -> Result<Settings, Vec<Problem>> {
+    Settings::read(default_flags(), values(pairs))
+}
+
+/// The first two cells of each row of the manual's tables that begins with a name in backticks.
+fn documented() -> Vec<(&'static str, &'static str)> {
+    let rows = MANUAL
+        .lines()
+        .filter(|line| line.starts_with("| `"))
+        .map(|line| line.split('|').map(str::trim).collect::<Vec<_>>());
+    rows.map(|cells| (cells[1].trim_matches('`'), cells[2])).collect()
+}
+
+#[test]
+fn the_manual_lists_exactly_the_settings_that_are_read() {
+    let nothing = Values::new();
+    let mut source = Source::new(&nothing, &nothing);
+    Settings::from_source(default_flags(), &mut source);
+    let mut read: Vec<String> = source.asked.iter().map(|name| name.to_string()).collect();
+    read.extend(command().get_arguments().filter_map(|flag| Some(flag.get_env()?.to_str()?.to_owned())));
+    let mut listed: Vec<_> = documented().into_iter().map(|(name, _)| name).collect();
+    read.sort();
+    listed.sort();
+    assert_eq!(listed, read);
+}
+
+#[test]
+fn the_manuals_defaults_are_the_real_ones() {
+    let effect = |settings: Settings| {
+        let policy = settings.policy(&Values::new());
+        format!("{:?} {policy:?}", Settings { environment: Values::new(), ..settings })
+    };
+    let flags = command();
+    let mut checked = 0;
+    for (name, default) in documented() {
+        let Some(default) = default.strip_prefix('`').and_then(|text| text.strip_suffix('`')) else {
+            continue;
+        };
+        match flags.get_arguments().find(|flag| flag.get_env().is_some_and(|variable| variable == name)) {
+            Some(flag) => assert_eq!(flag.get_default_values(), [default], "{name}"),
+            None => {
+                assert_eq!(effect(read(&[(name, default)]).unwrap()), effect(read(&[]).unwrap()), "{name}")
+            }
+        }
+        checked += 1;
+    }
+    assert!(checked > 35, "only {checked} defaults were found");
+}
+
+#[test]
+fn the_manual_lists_every_annotation() {
+    let nothing = Values::new();
+    let mut source = Source::new(&nothing, &nothing);
+    pool::read(&mut source);
+    for name in source.asked {
+        let row = MANUAL.lines().find(|line| line.starts_with(&format!("| `{name}`"))).unwrap();
+        assert!(row.contains(source::annotation_for(name).trim_start_matches("eniac.io/")), "{name}");
+    }
+}
+
+#[test]
+fn every_mistake_is_named_at_once() {
+    let junk = [
+        ("WARM_IP_TARGET", "many"),
+        ("MINIMUM_IP_TARGET", "-1"),
+        ("AWS_VPC_ENI_MTU", "9216"),
+        ("AWS_VPC_K8S_CNI_EXTERNALSNAT", "yes please"),
+        ("AWS_VPC_K8S_CNI_EXCLUDE_SNAT_CIDRS", "10.0.0.0/8,10.1"),
+        ("AWS_VPC_K8S_CNI_VETHPREFIX", "eth"),
+        ("ADDITIONAL_ENI_TAGS", "team=ml"),
+        ("NETWORK_POLICY_ENFORCING_MODE", "lax"),
+    ];
+    let problems = read(&junk).unwrap_err();
+    assert_eq!(problems.len(), junk.len());
+    for (name, value) in junk {
+        assert!(problems.iter().any(|problem| problem.cause == format!("{name} is {value:?}")), "{name}");
+    }
+}
+
+#[test]
+fn values_are_read_as_people_write_them() {
+    let settings = read(&[
+        ("AWS_VPC_K8S_CNI_EXTERNALSNAT", " True\n"),
+        ("AWS_VPC_K8S_CNI_EXCLUDE_SNAT_CIDRS", "10.1.2.3/8, 172.16.0.0/12,"),
+        ("AWS_VPC_ENI_MTU", "1500"),
+        ("WARM_IP_TARGET", ""),
+        ("MAX_ENI", "-1"),
+        ("ADDITIONAL_ENI_TAGS", r#"{"team":"ml","node.k8s.amazonaws.com/no_manage":"true"}"#),
+    ])
+    .unwrap();
+    assert!(!settings.snat.enabled);
+    assert_eq!(settings.excluded_cidrs, ["10.0.0.0/8".parse().unwrap(), "172.16.0.0/12".parse().unwrap()]);
+    assert_eq!(settings.pod_mtu, 1500);
+    assert_eq!(
+        settings.policy(&Values::new()).0,
+        Policy { extra_tags: values(&[("team", "ml")]), ..Policy::default() }
+    );
+}
+
+#[test]
+fn a_setting_for_a_missing_feature_is_accepted_with_a_notice() {
+    let notices = read(&[("ENABLE_POD_ENI", "true"), ("ENABLE_MULTI_NIC", "false")]).unwrap().notices;
+    assert_eq!(notices.len(), 1);
+    assert!(notices[0].cause.starts_with("ENABLE_POD_ENI asks for security groups for pods"));
+}
+
+#[test]
+fn annotations_override_the_environment() {
+    let settings = read(&[("WARM_IP_TARGET", "2"), ("MINIMUM_IP_TARGET", "9")]).unwrap();
+    let (policy, problems) = settings
+        .policy(&values(&[("eniac.io/warm-ip-target", "5"), ("eniac.io/custom-network-cfg", "true")]));
+    assert_eq!(
+        (policy.targets.warm_ips, policy.targets.minimum_ips, policy.network),
+        (5, 9, Network::Unknown)
+    );
+    assert_eq!(problems, []);
+
+    let (_, problems) =
+        settings.policy(&values(&[("eniac.io/warm-ip-target", "x"), ("eniac.io/warm-ips", "5")]));
+    assert_eq!(problems[0].cause, r#"the Node annotation eniac.io/warm-ip-target is "x""#);
+    assert!(problems[1].cause.contains("eniac.io/warm-ips"));
+}

@@ -1,0 +1,56 @@
+//! aws-node's settings that eniac accepts without acting on them.
+
+use eniac_cni::protocol::Problem;
+
+use super::source::Source;
+
+/// Checks them all, and returns a notice for each that asks for something which eniac lacks.
+pub fn read(source: &mut Source<'_>) -> Vec<Problem> {
+    let mut notices = Vec::new();
+    let mut lacks = |name: &str, feature: &str| {
+        let fix = "eniac runs without it. Keep aws-node on the nodes that need it, or remove the setting.";
+        notices.push(Problem::new(format!("{name} asks for {feature}, which eniac does not have yet"), fix));
+    };
+    for (name, feature) in [
+        ("ENABLE_IPv6", "IPv6 pod addresses"),
+        ("ENABLE_V6_EGRESS", "IPv6 egress"),
+        ("ENABLE_MULTI_NIC", "pods with an interface on each card"),
+        ("ENABLE_POD_ENI", "security groups for pods"),
+        ("ANNOTATE_POD_IP", "annotating pods with their addresses"),
+    ] {
+        if source.flag(name) == Some(true) {
+            lacks(name, feature);
+        }
+    }
+    if source
+        .choice("NETWORK_POLICY_ENFORCING_MODE", &["standard", "strict", "none"])
+        .is_some_and(|mode| mode != "none")
+    {
+        lacks("NETWORK_POLICY_ENFORCING_MODE", "network policy, by way of AWS's agent");
+    }
+    if source.flag("AWS_MANAGE_ENIS_NON_SCHEDULABLE") == Some(false) {
+        lacks("AWS_MANAGE_ENIS_NON_SCHEDULABLE", "freezing the pool on a cordoned node");
+    }
+    for (name, feature) in [
+        ("INTROSPECTION_BIND_ADDRESS", "aws-node's introspection endpoint"),
+        ("CLUSTER_ENDPOINT", "a connection to the API server"),
+        ("AWS_VPC_K8S_CNI_BACKING_STORE", "reading aws-node's checkpoint"),
+    ] {
+        if source.text(name).is_some() {
+            lacks(name, feature);
+        }
+    }
+
+    // These only qualify a feature above, or steer rules that eniac does not need.
+    for name in [
+        "ENABLE_V4_EGRESS",
+        "DISABLE_TCP_EARLY_DEMUX",
+        "DISABLE_INTROSPECTION",
+        "AWS_VPC_CNI_NODE_PORT_SUPPORT",
+    ] {
+        source.flag(name);
+    }
+    source.choice("POD_SECURITY_GROUP_ENFORCING_MODE", &["strict", "standard"]);
+    source.cidrs("AWS_EXTERNAL_SERVICE_CIDRS");
+    notices
+}

@@ -1,0 +1,127 @@
+//! What `eniac status --json` prints. Keys are added, but never removed or given another meaning.
+
+mod render;
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+
+use eniac_cni::protocol::Problem;
+use eniac_ipam::{BlockKind, CardIndex, DeviceIndex, EniId, EniKind, GroupId, Mac, SubnetId};
+use ipnet::Ipv4Net;
+pub use render::render;
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub version: u32,
+    /// Whether a pod would get an address now.
+    pub ready: bool,
+    pub problems: Vec<Problem>,
+    /// Worth knowing, but no obstacle.
+    pub notices: Vec<Problem>,
+    /// Absent while the agent is starting.
+    #[serde(flatten)]
+    pub details: Option<Details>,
+}
+
+impl Status {
+    pub const VERSION: u32 = 1;
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Details {
+    pub node: Node,
+    pub network: Network,
+    pub addresses: Addresses,
+    pub cards: Vec<Card>,
+    pub enis: Vec<Eni>,
+    pub pods: Vec<Pod>,
+    pub unavailable: Vec<Unavailable>,
+    pub nat: Nat,
+    pub drops: BTreeMap<String, u64>,
+    pub events: BTreeMap<String, u64>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Node {
+    pub instance_id: String,
+    pub instance_type: String,
+    pub zone: String,
+    pub address: Ipv4Addr,
+}
+
+/// Where new pods go.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Network {
+    pub eniconfig: Option<String>,
+    pub subnets: Vec<SubnetId>,
+    pub security_groups: Vec<GroupId>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Addresses {
+    pub assigned: usize,
+    pub free: usize,
+    pub cooling: usize,
+    pub waiting: usize,
+    pub capacity: usize,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Card {
+    pub card: CardIndex,
+    pub slots: u16,
+    pub slots_used: usize,
+    pub carries_ip: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Eni {
+    pub id: EniId,
+    pub card: CardIndex,
+    pub device: DeviceIndex,
+    #[serde(rename = "type")]
+    pub kind: EniKind,
+    pub mac: Mac,
+    pub link: Option<String>,
+    pub subnet: SubnetId,
+    pub security_groups: Vec<GroupId>,
+    pub address: Option<Ipv4Addr>,
+    /// Secondary addresses as /32s, and prefixes.
+    pub blocks: Vec<Ipv4Net>,
+    /// `serving` if it takes new pods, else why not.
+    pub state: String,
+    pub pods: usize,
+    pub free: usize,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Pod {
+    pub name: String,
+    pub address: Ipv4Addr,
+    pub eni: Option<EniId>,
+    pub veth: String,
+    pub container_id: String,
+}
+
+/// An offering that has lately failed. A part that is null stands for any.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Unavailable {
+    pub card: Option<CardIndex>,
+    pub subnet: Option<SubnetId>,
+    pub kind: Option<BlockKind>,
+    pub eni: Option<EniId>,
+    pub code: String,
+    pub message: String,
+    pub until: jiff::Timestamp,
+}
+
+/// As of the last sweep.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Nat {
+    pub enabled: bool,
+    pub pod_flows: u32,
+    pub pod_capacity: u32,
+    pub host_flows: u32,
+    pub host_capacity: u32,
+}

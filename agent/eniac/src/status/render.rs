@@ -1,0 +1,184 @@
+//! The status, for a terminal.
+
+use std::io::Write;
+
+use eniac_cni::protocol::Problem;
+use eniac_ipam::{BlockKind, EniKind, Slot};
+use tabwriter::TabWriter;
+
+use super::{Details, Eni, Status, Unavailable};
+use crate::explain::ranges;
+
+type Rows = Vec<Vec<String>>;
+
+pub fn render(status: &Status) -> String {
+    let mut summary = vec![vec!["State".into(), if status.ready { "ready" } else { "NOT READY" }.to_owned()]];
+    let mut tables = Vec::new();
+    if let Some(details) = &status.details {
+        summary.extend(overview(details));
+        tables = vec![
+            table("CARD SLOTS DEVICES", cards(details)),
+            table("SLOT ENI TYPE LINK SUBNET PODS FREE STATE", enis(details)),
+            table("POD ADDRESS SLOT VETH", pods(details)),
+            table("UNAVAILABLE UNTIL WHY", unavailable(details)),
+        ];
+    }
+    let remarks = |label, list: &[Problem]| -> String {
+        list.iter()
+            .map(|it| format!("{label}: {}\n  Fix: {}\n", printable(&it.cause), printable(&it.fix)))
+            .collect()
+    };
+    let sections = [align(summary), remarks("Problem", &status.problems), remarks("Notice", &status.notices)];
+    sections.into_iter().chain(tables).filter(|section| !section.is_empty()).collect::<Vec<_>>().join("\n")
+}
+
+fn overview(details: &Details) -> Rows {
+    let Details { node, network, addresses, nat, .. } = details;
+    let origin = network.eniconfig.as_ref().map_or_else(String::new, |name| format!(" (ENIConfig {name})"));
+    let drops = details
+        .drops
+        .iter()
+        .filter(|(_, count)| **count > 0)
+        .map(|(reason, count)| format!("{count} {reason}"));
+    let translation = match nat.enabled {
+        true => format!("{} of {} flows", nat.pod_flows, nat.pod_capacity),
+        false => "off".into(),
+    };
+    let lines = [
+        (
+            "Node",
+            format!("{}, a {} in {}, at {}", node.instance_id, node.instance_type, node.zone, node.address),
+        ),
+        (
+            "New pods",
+            format!(
+                "subnet {}, groups {}{origin}",
+                listed(&network.subnets),
+                listed(&network.security_groups)
+            ),
+        ),
+        (
+            "Addresses",
+            format!(
+                "{} in use, {} free, {} cooling; at most {}",
+                addresses.assigned, addresses.free, addresses.cooling, addresses.capacity
+            ),
+        ),
+        ("SNAT", translation),
+        ("Dropped", listed(drops)),
+    ];
+    lines.into_iter().map(|(label, text)| vec![label.to_owned(), text]).collect()
+}
+
+/// Neighbouring cards that look alike share a row, or a p5 would fill the screen.
+fn cards(details: &Details) -> Rows {
+    let rows = details.cards.iter().map(|card| {
+        let on_card = details.enis.iter().filter(|eni| eni.card == card.card);
+        let devices = listed(on_card.map(|eni| format!("{}: {}", eni.device, kind(eni))));
+        let limit = if card.carries_ip { "" } else { ", no IP" };
+        (card.card.0, [format!("{} of {}{limit}", card.slots_used, card.slots), devices])
+    });
+    fold(rows.collect(), ranges)
+}
+
+/// Joins neighbouring rows with equal cells, and heads each with its rows' keys.
+fn fold<K: Clone, const N: usize>(rows: Vec<(K, [String; N])>, head: impl Fn(Vec<K>) -> String) -> Rows {
+    let runs = rows.chunk_by(|a, b| a.1 == b.1);
+    runs.map(|run| {
+        [head(run.iter().map(|row| row.0.clone()).collect())].into_iter().chain(run[0].1.clone()).collect()
+    })
+    .collect()
+}
+
+fn enis(details: &Details) -> Rows {
+    let row = |eni: &Eni| {
+        let (link, subnet) = (listed(&eni.link), eni.subnet.to_string());
+        vec![
+            slot(eni).to_string(),
+            eni.id.to_string(),
+            kind(eni).into(),
+            link,
+            subnet,
+            eni.pods.to_string(),
+            eni.free.to_string(),
+            eni.state.clone(),
+        ]
+    };
+    details.enis.iter().filter(|eni| eni.kind != EniKind::EfaOnly).map(row).collect()
+}
+
+fn pods(details: &Details) -> Rows {
+    let mut rows: Rows = (details.pods.iter())
+        .map(|pod| {
+            let eni = details.enis.iter().find(|eni| Some(&eni.id) == pod.eni.as_ref());
+            let name = if pod.name.is_empty() { &pod.container_id } else { &pod.name };
+            vec![name.clone(), pod.address.to_string(), listed(eni.map(slot)), pod.veth.clone()]
+        })
+        .collect();
+    rows.sort();
+    rows
+}
+
+fn unavailable(details: &Details) -> Rows {
+    let (cards, others): (Vec<_>, Vec<_>) = details.unavailable.iter().partition(|mark| mark.card.is_some());
+    let row = |what: String, mark: &Unavailable| {
+        vec![what, format!("{:.0}", mark.until), format!("{}: {}", mark.code, mark.message)]
+    };
+    let cards = cards
+        .chunk_by(|a, b| a.code == b.code)
+        .map(|run| row(format!("card {}", ranges(run.iter().filter_map(|mark| Some(mark.card?.0)))), run[0]));
+    let others = others.into_iter().map(|mark| {
+        let what = match (mark.kind, &mark.eni) {
+            (_, Some(eni)) => format!("more addresses on {eni}"),
+            (Some(BlockKind::Prefix), _) => format!("prefixes in {}", listed(&mark.subnet)),
+            (Some(BlockKind::Single), _) => format!("addresses in {}", listed(&mark.subnet)),
+            (None, None) => format!("new ENIs in {}", listed(&mark.subnet)),
+        };
+        row(what, mark)
+    });
+    cards.chain(others).collect()
+}
+
+fn slot(eni: &Eni) -> Slot {
+    Slot { card: eni.card, device: eni.device }
+}
+
+fn kind(eni: &Eni) -> &'static str {
+    match eni.kind {
+        EniKind::Interface => "interface",
+        EniKind::Efa => "efa",
+        EniKind::EfaOnly => "efa-only",
+        EniKind::Trunk => "trunk",
+        EniKind::Other => "other",
+    }
+}
+
+fn listed(items: impl IntoIterator<Item = impl ToString>) -> String {
+    let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
+    if items.is_empty() { "none".into() } else { items.join(", ") }
+}
+
+fn table(headings: &str, rows: Rows) -> String {
+    if rows.is_empty() {
+        return String::new();
+    }
+    align([headings.split(' ').map(String::from).collect()].into_iter().chain(rows).collect())
+}
+
+fn align(rows: Rows) -> String {
+    let text: String = rows
+        .iter()
+        .map(|row| row.iter().map(|cell| printable(cell)).collect::<Vec<_>>().join("\t") + "\n")
+        .collect();
+    let mut writer = TabWriter::new(Vec::new());
+    let aligned = writer
+        .write_all(text.as_bytes())
+        .ok()
+        .and_then(|()| String::from_utf8(writer.into_inner().ok()?).ok());
+    aligned.unwrap_or(text)
+}
+
+/// Names and messages come from outside, and must not drive the terminal.
+fn printable(text: &str) -> String {
+    text.replace(char::is_control, "?")
+}

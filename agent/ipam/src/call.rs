@@ -1,0 +1,216 @@
+//! The calls that `ipam` asks for, and how they can end.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Attachment, AttachmentId, Eni, EniId, GroupId, IdleTimeouts, Slot, Subnet, SubnetId, Tags, Time,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum BlockKind {
+    Prefix,
+    Single,
+}
+
+impl BlockKind {
+    pub fn addresses(self) -> usize {
+        match self {
+            Self::Prefix => 16,
+            Self::Single => 1,
+        }
+    }
+}
+
+/// So many prefixes or single addresses. One call cannot mix them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Batch {
+    pub kind: BlockKind,
+    pub count: usize,
+}
+
+impl Batch {
+    pub fn addresses(self) -> usize {
+        self.count * self.kind.addresses()
+    }
+}
+
+impl fmt::Display for Batch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let noun = if self.kind == BlockKind::Prefix { "prefix" } else { "address" };
+        write!(f, "{} {noun}{}", self.count, if self.count == 1 { "" } else { "es" })
+    }
+}
+
+/// Every parameter of a creation, since a replay of its token must repeat them exactly.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NewEni {
+    pub token: String,
+    pub subnet: SubnetId,
+    pub groups: BTreeSet<GroupId>,
+    pub description: String,
+    pub tags: Tags,
+    pub created_at: Time,
+    pub idle_timeouts: IdleTimeouts,
+    pub batch: Batch,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Request {
+    /// The ENIs attached to this instance.
+    Survey,
+    /// The subnets of this VPC.
+    ListSubnets,
+    /// Detached ENIs of this cluster that were created before then.
+    ListLeaked {
+        created_before: Time,
+        cluster: Option<String>,
+    },
+    Create(NewEni),
+    Attach {
+        eni: EniId,
+        slot: Slot,
+    },
+    DeleteOnTermination {
+        eni: EniId,
+        attachment: AttachmentId,
+    },
+    SetGroups {
+        eni: EniId,
+        groups: BTreeSet<GroupId>,
+    },
+    Tag {
+        eni: EniId,
+        tags: Tags,
+    },
+    Assign {
+        eni: EniId,
+        batch: Batch,
+    },
+    Unassign {
+        eni: EniId,
+        blocks: BTreeSet<Ipv4Net>,
+    },
+    Detach {
+        eni: EniId,
+        attachment: AttachmentId,
+    },
+    Delete {
+        eni: EniId,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Reply {
+    Enis(Vec<(Eni, Attachment)>),
+    Subnets(Vec<Subnet>),
+    Leaked(Vec<EniId>),
+    Created(Box<Eni>),
+    Attached(AttachmentId),
+    Assigned(BTreeSet<Ipv4Net>),
+    Done,
+}
+
+/// An EC2 action: the unit of both throttling and IAM.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Action {
+    DescribeNetworkInterfaces,
+    DescribeSubnets,
+    CreateNetworkInterface,
+    AttachNetworkInterface,
+    ModifyNetworkInterfaceAttribute,
+    CreateTags,
+    AssignPrivateIpAddresses,
+    UnassignPrivateIpAddresses,
+    DetachNetworkInterface,
+    DeleteNetworkInterface,
+}
+
+impl fmt::Display for Action {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
+
+impl Action {
+    pub fn mutates(self) -> bool {
+        !matches!(self, Self::DescribeNetworkInterfaces | Self::DescribeSubnets)
+    }
+}
+
+impl Request {
+    pub fn action(&self) -> Action {
+        match self {
+            Self::Survey | Self::ListLeaked { .. } => Action::DescribeNetworkInterfaces,
+            Self::ListSubnets => Action::DescribeSubnets,
+            Self::Create(_) => Action::CreateNetworkInterface,
+            Self::Attach { .. } => Action::AttachNetworkInterface,
+            Self::DeleteOnTermination { .. } | Self::SetGroups { .. } => {
+                Action::ModifyNetworkInterfaceAttribute
+            }
+            Self::Tag { .. } => Action::CreateTags,
+            Self::Assign { .. } => Action::AssignPrivateIpAddresses,
+            Self::Unassign { .. } => Action::UnassignPrivateIpAddresses,
+            Self::Detach { .. } => Action::DetachNetworkInterface,
+            Self::Delete { .. } => Action::DeleteNetworkInterface,
+        }
+    }
+}
+
+/// As words that can follow "could not".
+impl fmt::Display for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Survey => write!(f, "list this instance's ENIs"),
+            Self::ListSubnets => write!(f, "list the VPC's subnets"),
+            Self::ListLeaked { .. } => write!(f, "look for leaked ENIs"),
+            Self::Create(new) => write!(f, "create an ENI in {} with {}", new.subnet, new.batch),
+            Self::Attach { eni, slot } => write!(f, "attach {eni} in slot {slot}"),
+            Self::DeleteOnTermination { eni, .. } => write!(f, "have {eni} deleted with the instance"),
+            Self::SetGroups { eni, .. } => write!(f, "give {eni} the primary's security groups"),
+            Self::Tag { eni, .. } => write!(f, "tag {eni}"),
+            Self::Assign { eni, batch } => write!(f, "assign {batch} to {eni}"),
+            Self::Unassign { eni, blocks } => write!(f, "unassign {blocks:?} from {eni}"),
+            Self::Detach { eni, .. } => write!(f, "detach {eni}"),
+            Self::Delete { eni } => write!(f, "delete {eni}"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{code}: {message}")]
+pub struct CallError {
+    pub failure: Failure,
+    pub code: String,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Failure {
+    Throttled,
+    /// By IAM, or for want of credentials.
+    Denied,
+    /// No answer, or a server error: the call may have taken effect.
+    Uncertain,
+    /// The ENI or attachment is gone, or not visible yet.
+    NotFound,
+    /// The subnet has too few addresses or prefixes.
+    Exhausted,
+    /// The ENI is attached.
+    InUse,
+    /// The device index is taken.
+    SlotTaken,
+    /// Any other refusal. The call had no effect.
+    Refused,
+}
+
+impl Failure {
+    /// Whether it says something about every call of the action, not about this one.
+    pub(crate) fn is_general(self) -> bool {
+        matches!(self, Self::Throttled | Self::Denied | Self::Uncertain)
+    }
+}

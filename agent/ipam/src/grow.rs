@@ -1,0 +1,149 @@
+//! Getting more addresses: on the ENIs that are there first, then on new ones.
+
+use crate::pacing::Subject;
+use crate::transit::Transit;
+use crate::{
+    Batch, BlockKind, CallError, EniId, Failure, Held, Ipam, NewEni, Reply, Request, Scope, SubnetId, Time,
+};
+
+impl Ipam {
+    /// Returns false if the pool is low and no offering can make up the difference.
+    pub(crate) fn plan_growth(&mut self, now: Time) -> bool {
+        let goal = self.goal();
+        let supply = self.supply(now);
+        if supply >= goal.low {
+            return true;
+        }
+        let mut missing = goal.want - supply;
+        let mut useful = goal.most - supply;
+        // What to ask of an ENI with room for `room` blocks. The rest of that room is still nearer than a
+        // new ENI, so all of it counts against what is missing.
+        let mut take = |missing: &mut usize, kind: BlockKind, room: usize, cap: usize| {
+            let addresses = if goal.fills_enis { useful.max(*missing) } else { *missing };
+            let batch = Batch { kind, count: addresses.div_ceil(kind.addresses()).min(room).min(cap) };
+            *missing = missing.saturating_sub(room * kind.addresses());
+            useful = useful.saturating_sub(room * kind.addresses());
+            batch
+        };
+
+        for (eni, subnet, room) in self.enis_with_room(now) {
+            let Some(kind) = self.block_kind(&subnet, now).filter(|_| missing > 0) else { continue };
+            let batch = take(&mut missing, kind, room, self.offerings.cap(&subnet, kind, now));
+            if let Some(held) = eni.and_then(|eni| self.record.enis.get_mut(&eni))
+                && !held.unsettled
+            {
+                held.unsettled = self.pacing.call(Request::Assign { eni: held.eni.id.clone(), batch }, now);
+            }
+        }
+
+        // An ENI is worth three calls only while the pool would stay low without it.
+        while missing > goal.want - goal.low {
+            let room = self.limits.blocks_per_eni();
+            let (Some((subnet, kind)), Some(slot), 1..) =
+                (self.subnet_for_new_eni(now), self.next_slot(now), room)
+            else {
+                return false;
+            };
+            let batch = take(&mut missing, kind, room, self.offerings.cap(&subnet, kind, now));
+            let new = self.new_eni(subnet, batch, now);
+            self.record.transits.push(Transit::Creating { new, slot });
+        }
+        true
+    }
+
+    /// Free addresses, and those that are on their way.
+    pub(crate) fn supply(&self, now: Time) -> usize {
+        let on_enis = self.fitting().into_iter().filter(|held| held.is_usable_soon(now));
+        let held: usize =
+            on_enis.map(|held| self.free_on(held) + self.assigning(held).map_or(0, Batch::addresses)).sum();
+        held + self.arrivals().map(|arrival| arrival.addresses).sum::<usize>()
+    }
+
+    fn assigning(&self, held: &Held) -> Option<Batch> {
+        match self.pacing.in_flight(&Subject::Eni(held.eni.id.clone())) {
+            Some(Request::Assign { batch, .. }) => Some(*batch),
+            _ => None,
+        }
+    }
+
+    /// Each ENI that could take more blocks, and how many. One that is not attached yet has no id here.
+    pub(crate) fn enis_with_room(&self, now: Time) -> Vec<(Option<EniId>, SubnetId, usize)> {
+        let room = |used: usize| self.limits.blocks_per_eni().saturating_sub(used);
+        let attached = (self.fitting().into_iter())
+            .filter(|held| held.is_usable_soon(now))
+            .filter(|held| self.offerings.get(&Scope::Eni(held.eni.id.clone()), now).is_none())
+            .map(|held| {
+                let used = held.eni.blocks.len()
+                    + held.releasing.len()
+                    + self.assigning(held).map_or(0, |b| b.count);
+                (Some(held.eni.id.clone()), held.eni.subnet.clone(), room(used))
+            });
+        let arriving = self.arrivals().map(|arrival| (None, arrival.subnet.clone(), room(arrival.blocks)));
+        attached.chain(arriving).filter(|(_, _, room)| *room > 0).collect()
+    }
+
+    /// Prefixes where they are wanted and to be had, else single addresses.
+    pub(crate) fn block_kind(&self, subnet: &SubnetId, now: Time) -> Option<BlockKind> {
+        [BlockKind::Prefix, BlockKind::Single]
+            .into_iter()
+            .filter(|kind| *kind == BlockKind::Single || self.uses_prefixes())
+            .find(|kind| self.offerings.get(&Scope::Blocks(subnet.clone(), *kind), now).is_none())
+    }
+
+    pub(crate) fn subnet_for_new_eni(&self, now: Time) -> Option<(SubnetId, BlockKind)> {
+        (self.placement.subnets.iter())
+            .filter(|subnet| self.offerings.get(&Scope::NewEni((*subnet).clone()), now).is_none())
+            .filter_map(|subnet| Some((subnet.clone(), self.block_kind(subnet, now)?)))
+            .min_by_key(|(_, kind)| *kind)
+    }
+
+    fn new_eni(&mut self, subnet: SubnetId, batch: Batch, now: Time) -> NewEni {
+        NewEni {
+            token: format!("eniac-{}-{:016x}", self.instance.id, self.pacing.random.u64(..)),
+            subnet,
+            groups: self.placement.groups.clone(),
+            description: self.description(),
+            tags: self.wanted_tags(),
+            created_at: now,
+            idle_timeouts: self.primary().map(|primary| primary.eni.idle_timeouts).unwrap_or_default(),
+            batch,
+        }
+    }
+
+    pub(crate) fn assign_ended(
+        &mut self,
+        request: &Request,
+        eni: &EniId,
+        batch: Batch,
+        result: Result<Reply, CallError>,
+        now: Time,
+    ) {
+        let Some(held) = self.record.enis.get_mut(eni) else { return };
+        held.unsettled = false;
+        match result {
+            Ok(Reply::Assigned(blocks)) if !blocks.is_empty() => {
+                self.record.released_blocks.retain(|released, _| !blocks.contains(released));
+                held.eni.blocks.extend(blocks);
+                held.changed_at = now;
+                self.offerings.clear(&Scope::Blocks(held.eni.subnet.clone(), batch.kind));
+                self.offerings.clear(&Scope::Eni(eni.clone()));
+            }
+            Err(error) if error.failure == Failure::Exhausted => {
+                self.offerings.ran_short(&held.eni.subnet, batch, &error, now);
+            }
+            Err(CallError { failure: Failure::Throttled | Failure::Denied, .. }) => {}
+            // Asking again could allocate twice, so a read must first say what happened.
+            Ok(_) | Err(CallError { failure: Failure::Uncertain, .. }) => {
+                held.unsettled = true;
+                self.reads.want_survey();
+            }
+            Err(error)
+                if error.failure == Failure::NotFound
+                    && self.pacing.retry_later(request, &error, now) < 5 => {}
+            Err(error) => {
+                self.offerings.mark(Scope::Eni(eni.clone()), &error, now);
+                self.reads.want_survey();
+            }
+        }
+    }
+}

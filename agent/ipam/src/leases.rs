@@ -1,0 +1,49 @@
+//! Who holds each address, and which addresses are between holders.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{EniId, Time};
+
+/// What CNI calls an attachment: the one owner of an address.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Sandbox {
+    pub container_id: String,
+    pub interface: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lease {
+    pub sandbox: Sandbox,
+    /// `namespace/name`.
+    pub pod: String,
+    /// The host end of the pod's veth.
+    pub veth: String,
+    /// Unknown only for a lease found in the kernel, until a read shows its address.
+    pub eni: Option<EniId>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Leases {
+    pub held: BTreeMap<Ipv4Addr, Lease>,
+    /// When each was released. It stays here until it has cooled and the kernel has forgotten its flows.
+    pub cooling: BTreeMap<Ipv4Addr, Time>,
+    #[serde(skip)]
+    pub scrubbing: BTreeSet<Ipv4Addr>,
+}
+
+impl Leases {
+    pub fn is_free(&self, address: Ipv4Addr) -> bool {
+        !self.held.contains_key(&address) && !self.cooling.contains_key(&address)
+    }
+
+    pub fn address_of(&self, sandbox: &Sandbox) -> Option<Ipv4Addr> {
+        self.held.iter().find(|(_, lease)| lease.sandbox == *sandbox).map(|(address, _)| *address)
+    }
+
+    pub fn on(&self, eni: &EniId) -> usize {
+        self.held.values().filter(|lease| lease.eni.as_ref() == Some(eni)).count()
+    }
+}

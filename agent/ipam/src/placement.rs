@@ -1,0 +1,184 @@
+//! Where new pods may have addresses: which subnets, which ENIs, and which slots are left for more.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+
+use crate::{
+    CardIndex, Eni, EniKind, GroupId, Held, Ipam, Network, Scope, Slot, Subnet, SubnetId, Tags, Time, tag,
+};
+
+/// Why an ENI takes no new pods.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unfit {
+    NoIp,
+    Unmanaged,
+    /// Custom networking keeps pods off the primary ENI.
+    Primary,
+    OtherSubnet,
+    OtherGroups,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Placement {
+    /// In order of preference.
+    pub subnets: Vec<SubnetId>,
+    pub groups: BTreeSet<GroupId>,
+}
+
+impl Ipam {
+    pub fn primary(&self) -> Option<&Held> {
+        self.record.enis.values().find(|held| held.is_primary())
+    }
+
+    /// The subnets and groups that new pods get.
+    pub fn pod_network(&self) -> (&[SubnetId], &BTreeSet<GroupId>) {
+        (&self.placement.subnets, &self.placement.groups)
+    }
+
+    /// Works the placement out again, after a change of the policy, the subnets or the ENIs.
+    pub(crate) fn replace_placement(&mut self) {
+        self.placement = match (self.primary(), &self.policy.network) {
+            (None, _) | (_, Network::Unknown) => Placement::default(),
+            (Some(primary), Network::Node { discovery }) => Placement {
+                subnets: self.node_subnets(&primary.eni.subnet, *discovery),
+                groups: primary.eni.groups.clone(),
+            },
+            (Some(primary), Network::Custom { subnets, groups }) => Placement {
+                subnets: subnets.iter().filter(|id| self.is_in_reach(id)).cloned().collect(),
+                groups: if groups.is_empty() { primary.eni.groups.clone() } else { groups.clone() },
+            },
+        };
+        // Until the subnets are known, an ENI may only seem to fit.
+        if self.reads.has_tried_subnets() {
+            let fitting: Vec<_> = self.fitting().iter().map(|held| held.eni.id.clone()).collect();
+            for (id, held) in &mut self.record.enis {
+                held.served |= fitting.contains(id);
+            }
+        }
+    }
+
+    /// Where the subnets cannot be listed, EC2 is left to refuse a bad one.
+    fn is_in_reach(&self, id: &SubnetId) -> bool {
+        self.subnets
+            .as_ref()
+            .is_none_or(|all| all.get(id).is_some_and(|subnet| subnet.zone == self.instance.zone))
+    }
+
+    fn node_subnets(&self, own: &SubnetId, discovery: bool) -> Vec<SubnetId> {
+        let Some(all) = self.subnets.as_ref().filter(|all| discovery && all.contains_key(own)) else {
+            return vec![own.clone()];
+        };
+        let mut found: Vec<_> = all
+            .values()
+            .filter(|subnet| subnet.zone == self.instance.zone && self.discovers(subnet, own))
+            .collect();
+        found.sort_by_key(|subnet| Reverse(subnet.free_addresses));
+        found.into_iter().map(|subnet| subnet.id.clone()).collect()
+    }
+
+    fn discovers(&self, subnet: &Subnet, own: &SubnetId) -> bool {
+        let clusters: Vec<_> =
+            subnet.tags.keys().filter_map(|key| key.strip_prefix(tag::SUBNET_CLUSTER_PREFIX)).collect();
+        match subnet.tags.get(tag::SUBNET_ROLE).map(String::as_str) {
+            None => subnet.id == *own,
+            Some("0") => false,
+            Some(_) => {
+                clusters.is_empty()
+                    || self.policy.cluster.as_deref().is_some_and(|ours| clusters.contains(&ours))
+            }
+        }
+    }
+
+    pub fn unfit(&self, held: &Held) -> Option<Unfit> {
+        let eni = &held.eni;
+        if matches!(eni.kind, EniKind::EfaOnly | EniKind::Other) || eni.address.is_none() {
+            Some(Unfit::NoIp)
+        } else if !self.manages(held) {
+            Some(Unfit::Unmanaged)
+        } else if held.is_primary() && !matches!(self.policy.network, Network::Node { .. }) {
+            Some(Unfit::Primary)
+        } else if !self.placement.subnets.contains(&eni.subnet) {
+            Some(Unfit::OtherSubnet)
+        } else if eni.groups != self.placement.groups {
+            Some(Unfit::OtherGroups)
+        } else {
+            None
+        }
+    }
+
+    /// The ENIs that take new pods, in slot order.
+    pub(crate) fn fitting(&self) -> Vec<&Held> {
+        let mut fitting: Vec<_> =
+            self.record.enis.values().filter(|held| self.unfit(held).is_none()).collect();
+        fitting.sort_by_key(|held| held.slot());
+        fitting
+    }
+
+    pub(crate) fn manages(&self, held: &Held) -> bool {
+        let tags = &held.eni.tags;
+        held.is_primary()
+            || match tags.get(tag::NO_MANAGE) {
+                Some(value) => value != "true",
+                None => self.policy.manage_untagged || tags.get(tag::INSTANCE_ID) == Some(&self.instance.id),
+            }
+    }
+
+    /// Whether eniac, or aws-node before it, made this ENI. No other is ever detached or deleted.
+    pub fn created(&self, eni: &Eni) -> bool {
+        eni.kind == EniKind::Interface
+            && eni.description == self.description()
+            && eni.tags.get(tag::INSTANCE_ID) == Some(&self.instance.id)
+    }
+
+    /// Whether eniac sets up this ENI's link. The others are left as their owners have them.
+    pub fn configures(&self, held: &Held) -> bool {
+        held.is_primary()
+            || self.record.leases.on(&held.eni.id) > 0
+            || (self.manages(held) && (held.served || self.created(&held.eni)))
+    }
+
+    pub(crate) fn description(&self) -> String {
+        format!("{}{}", tag::DESCRIPTION_PREFIX, self.instance.id)
+    }
+
+    pub(crate) fn wanted_tags(&self) -> Tags {
+        let mut tags = self.policy.extra_tags.clone();
+        tags.insert(tag::INSTANCE_ID.into(), self.instance.id.clone());
+        if let Some(cluster) = &self.policy.cluster {
+            tags.insert(tag::CLUSTER.into(), cluster.clone());
+            tags.insert(tag::OWNER.into(), "amazon-vpc-cni".into());
+        }
+        tags
+    }
+
+    /// The slots of `card` that can still take an ENI with IP.
+    pub fn free_slots(&self, card: CardIndex) -> Vec<Slot> {
+        let Some(limits) = self.limits.cards.get(&card).filter(|limits| limits.carries_ip) else {
+            return Vec::new();
+        };
+        let taken: BTreeSet<_> = (self.record.enis.values().map(Held::slot))
+            .chain(self.record.transits.iter().filter_map(|transit| transit.slot()))
+            .filter(|slot| slot.card == card)
+            .collect();
+        let allowed = limits.slots.min(self.policy.max_enis_per_card.unwrap_or(u16::MAX));
+        (0..limits.slots)
+            .map(|device| Slot::new(card.0, device))
+            .filter(|slot| !taken.contains(slot))
+            .take(usize::from(allowed).saturating_sub(taken.len()))
+            .collect()
+    }
+
+    /// Card 0 first. Cards with an `efa-only` ENI come last, since EC2 may refuse a second one there.
+    pub(crate) fn next_slot(&self, now: Time) -> Option<Slot> {
+        let has_efa_only = |card| {
+            self.record
+                .enis
+                .values()
+                .any(|held| held.slot().card == card && held.eni.kind == EniKind::EfaOnly)
+        };
+        (self.limits.cards.keys())
+            .filter(|card| self.offerings.get(&Scope::Card(**card), now).is_none())
+            .filter_map(|card| self.free_slots(*card).first().copied())
+            .min_by_key(|slot| (slot.card != CardIndex(0) && has_efa_only(slot.card), slot.card))
+    }
+}

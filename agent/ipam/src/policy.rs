@@ -1,0 +1,62 @@
+//! What the operator has asked for.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use crate::{GroupId, SubnetId, Tags};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Policy {
+    pub network: Network,
+    pub targets: Targets,
+    /// The Node's pod capacity. It bounds spares, and never refuses a pod.
+    pub max_pods: Option<usize>,
+    pub max_enis_per_card: Option<u16>,
+    pub cooldown: Duration,
+    pub prefixes: bool,
+    /// False forbids every mutating call.
+    pub provisioning: bool,
+    pub sweep_leaks: bool,
+    pub manage_untagged: bool,
+    pub cluster: Option<String>,
+    pub extra_tags: Tags,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self {
+            network: Network::Node { discovery: true },
+            targets: Targets::default(),
+            max_pods: None,
+            max_enis_per_card: None,
+            cooldown: Duration::from_secs(30),
+            prefixes: false,
+            provisioning: true,
+            sweep_leaks: true,
+            manage_untagged: true,
+            cluster: None,
+            extra_tags: Tags::new(),
+        }
+    }
+}
+
+/// Where new pods' addresses come from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Network {
+    /// The node's own subnet and groups, and with `discovery` the subnets tagged for pods.
+    Node { discovery: bool },
+    /// An ENIConfig's subnets, in order of preference. No groups means the primary ENI's.
+    Custom { subnets: Vec<SubnetId>, groups: BTreeSet<GroupId> },
+    /// Custom networking is on, but its ENIConfig is not known. Nothing is granted and nothing given back.
+    Unknown,
+}
+
+/// aws-node's pool targets, counted over the whole node. With none set, the pool sizes itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Targets {
+    /// For these three, 0 is unset.
+    pub warm_ips: usize,
+    pub minimum_ips: usize,
+    pub warm_prefixes: usize,
+    pub warm_enis: Option<usize>,
+}

@@ -1,0 +1,229 @@
+//! When to read the cloud, and how far to believe it. Reads lag, so none alone takes anything from a pod.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use crate::pacing::Subject;
+use crate::transit::Transit;
+use crate::{Attachment, CallError, Eni, EniId, Held, Ipam, Link, Network, Reply, Request, Subnet, Time};
+
+/// An idle node makes one read this often, of whichever kind is due.
+const IDLE_GAP: Duration = Duration::from_secs(62);
+/// The least time between surveys, however often one is asked for.
+const SURVEY_GAP: Duration = Duration::from_millis(500);
+const SUBNETS_PERIOD: Duration = Duration::from_secs(600);
+/// While no subnet will do for pods, the operator is probably mending that.
+const SUBNETS_RETRY: Duration = Duration::from_secs(10);
+const LEAKS_PERIOD: Duration = Duration::from_secs(3600);
+/// A younger detached ENI may be another node's, about to be attached.
+const LEAK_AGE: Duration = Duration::from_secs(300);
+/// For this long after one of our own changes, a read that lacks it is taken to be stale.
+const LAG: Duration = Duration::from_secs(60);
+/// For this long, a read that shows what we gave back is taken to be stale.
+const RELEASE_MEMORY: Duration = Duration::from_secs(600);
+
+#[derive(Debug)]
+pub(crate) struct Reads {
+    wants_survey: bool,
+    wants_subnets: bool,
+    has_surveyed: bool,
+    has_tried_subnets: bool,
+    last_read: Time,
+    last_survey: Time,
+    last_subnets: Time,
+    next_leaks: Time,
+    /// The ENIs whose doubtful assignments the survey in flight is late enough to show.
+    settling: BTreeSet<EniId>,
+}
+
+impl Reads {
+    pub fn new(random: &mut fastrand::Rng, now: Time) -> Self {
+        Self {
+            wants_survey: true,
+            wants_subnets: true,
+            has_surveyed: false,
+            has_tried_subnets: false,
+            last_read: now,
+            last_survey: Time::default(),
+            last_subnets: now,
+            // Not at once: a fleet that boots together has better uses for its throttle.
+            next_leaks: now + Duration::from_secs(random.u64(60..=360)),
+            settling: BTreeSet::new(),
+        }
+    }
+
+    pub fn want_survey(&mut self) {
+        self.wants_survey = true;
+    }
+
+    pub fn want_subnets(&mut self) {
+        self.wants_subnets = true;
+    }
+
+    /// Whether the subnets are known, or known to be kept from us.
+    pub fn has_tried_subnets(&self) -> bool {
+        self.has_tried_subnets
+    }
+
+    pub fn is_informed(&self) -> bool {
+        self.has_surveyed && self.has_tried_subnets
+    }
+}
+
+impl Ipam {
+    /// Asks for a survey soon, because something outside suggests that the ENIs have changed.
+    pub fn suspect_change(&mut self) {
+        self.reads.want_survey();
+    }
+
+    pub(crate) fn plan_reads(&mut self, now: Time) {
+        let lacks_subnet = self.placement.subnets.is_empty() && self.policy.network != Network::Unknown;
+        let reads = &mut self.reads;
+        reads.wants_subnets |= lacks_subnet && now.since(reads.last_subnets) >= SUBNETS_RETRY;
+        if now.since(reads.last_read) >= IDLE_GAP {
+            reads.last_read = now;
+            if now >= reads.next_leaks && self.policy.sweep_leaks && self.policy.provisioning {
+                let created_before = Time(now.0.saturating_sub(LEAK_AGE.as_millis() as u64));
+                if self
+                    .pacing
+                    .call(Request::ListLeaked { created_before, cluster: self.policy.cluster.clone() }, now)
+                {
+                    reads.next_leaks =
+                        now + LEAKS_PERIOD + Duration::from_secs(self.pacing.random.u64(0..=300));
+                }
+            } else if now.since(reads.last_subnets) >= SUBNETS_PERIOD {
+                reads.wants_subnets = true;
+            } else {
+                reads.wants_survey = true;
+            }
+        }
+        if reads.wants_subnets && self.pacing.call(Request::ListSubnets, now) {
+            (reads.wants_subnets, reads.last_subnets, reads.last_read) = (false, now, now);
+        }
+        if reads.wants_survey
+            && now.since(reads.last_survey) >= SURVEY_GAP
+            && self.pacing.call(Request::Survey, now)
+        {
+            (reads.wants_survey, reads.last_survey, reads.last_read) = (false, now, now);
+            let idle = self
+                .record
+                .enis
+                .values()
+                .filter(|held| !self.pacing.is_busy(&Subject::Eni(held.eni.id.clone())));
+            reads.settling = idle.filter(|held| held.unsettled).map(|held| held.eni.id.clone()).collect();
+        }
+    }
+
+    pub(crate) fn read_ended(&mut self, request: &Request, result: Result<Reply, CallError>, now: Time) {
+        match result {
+            Ok(Reply::Enis(enis)) => self.merge_survey(enis, now),
+            Ok(Reply::Subnets(subnets)) => self.merge_subnets(subnets),
+            Ok(Reply::Leaked(leaked)) => {
+                for eni in leaked {
+                    let is_in_transit =
+                        self.record.transits.iter().any(|transit| transit.eni() == Some(&eni));
+                    if !is_in_transit && !self.record.enis.contains_key(&eni) {
+                        self.record.transits.push(Transit::Deleting { eni, slot: None });
+                    }
+                }
+            }
+            Ok(_) => self.reads.has_tried_subnets |= *request == Request::ListSubnets,
+            Err(error) => {
+                if !error.failure.is_general() {
+                    self.pacing.retry_later(request, &error, now);
+                }
+                let is_passing =
+                    matches!(error.failure, crate::Failure::Throttled | crate::Failure::Uncertain);
+                match request {
+                    Request::Survey => self.reads.wants_survey = true,
+                    Request::ListSubnets if is_passing => self.reads.wants_subnets = true,
+                    // Older IAM policies for aws-node lack this call, and eniac can do without it.
+                    Request::ListSubnets => self.reads.has_tried_subnets = true,
+                    _ => {}
+                }
+            }
+        }
+    }
+
+    fn merge_subnets(&mut self, subnets: Vec<Subnet>) {
+        self.reads.has_tried_subnets = true;
+        // The node's own subnet exists, so an empty list is a bad read.
+        if !subnets.is_empty() {
+            self.subnets = Some(subnets.into_iter().map(|subnet| (subnet.id.clone(), subnet)).collect());
+        }
+    }
+
+    /// Stores the ranges that links are set up from, and no more: a VPC can have hundreds of subnets.
+    pub(crate) fn keep_used_cidrs(&mut self) {
+        let Some(all) = &self.subnets else { return };
+        let used = self.record.enis.values().filter_map(|held| all.get(&held.eni.subnet));
+        self.record.subnet_cidrs.extend(used.map(|subnet| (subnet.id.clone(), subnet.cidr)));
+    }
+
+    fn merge_survey(&mut self, listed: Vec<(Eni, Attachment)>, now: Time) {
+        // The primary cannot be detached, so a list without it is a bad read.
+        if !listed.iter().any(|(_, attachment)| attachment.slot == crate::Slot::PRIMARY) {
+            self.reads.wants_survey = true;
+            return;
+        }
+        self.reads.has_surveyed = true;
+        let record = &mut self.record;
+        record.released_blocks.retain(|_, released| now.since(*released) < RELEASE_MEMORY);
+        record.released_enis.retain(|_, released| now.since(*released) < RELEASE_MEMORY);
+        // An ENI goes only when EC2 and the kernel agree that it has.
+        record.enis.retain(|id, held| {
+            listed.iter().any(|(eni, _)| eni.id == *id)
+                || held.link != Link::Absent
+                || now.since(held.changed_at) < LAG
+        });
+        for (eni, attachment) in listed {
+            self.merge_eni(eni, attachment, now);
+        }
+        for id in std::mem::take(&mut self.reads.settling) {
+            self.record.enis.entry(id).and_modify(|held| held.unsettled = false);
+        }
+        self.reads.wants_survey |= self
+            .record
+            .enis
+            .values()
+            .any(|held| held.unsettled && !self.pacing.is_busy(&Subject::Eni(held.eni.id.clone())));
+
+        let unplaced = self.record.leases.held.iter().filter(|(_, lease)| lease.eni.is_none());
+        for (address, lease) in unplaced.map(|(address, lease)| (*address, lease.clone())).collect::<Vec<_>>()
+        {
+            self.adopt(address, lease, now);
+        }
+    }
+
+    fn merge_eni(&mut self, mut eni: Eni, attachment: Attachment, now: Time) {
+        let record = &mut self.record;
+        let is_leaving =
+            record.transits.iter().any(|transit| transit.eni() == Some(&eni.id) && transit.is_vacating());
+        if is_leaving || record.released_enis.contains_key(&eni.id) {
+            return;
+        }
+        record.transits.retain(|transit| transit.eni() != Some(&eni.id));
+        // A stale read may also show a block where it was before it went to another of our ENIs.
+        let elsewhere = || record.enis.values().filter(|other| other.eni.id != eni.id);
+        let moved: BTreeSet<_> = elsewhere().flat_map(|other| &other.eni.blocks & &eni.blocks).collect();
+        eni.blocks.retain(|block| !moved.contains(block) && !record.released_blocks.contains_key(block));
+
+        let Some(held) = record.enis.get_mut(&eni.id) else {
+            record.enis.insert(eni.id.clone(), Held::new(eni, attachment, now));
+            return;
+        };
+        eni.blocks.retain(|block| !held.releasing.contains(block));
+        if now.since(held.changed_at) < LAG {
+            // Only what a call of ours could have changed is in doubt.
+            eni.blocks.extend(&held.eni.blocks);
+            eni.tags = std::mem::take(&mut held.eni.tags).into_iter().chain(eni.tags).collect();
+            if !held.is_primary() {
+                eni.groups = std::mem::take(&mut held.eni.groups);
+            }
+            held.attachment.delete_on_termination |= attachment.delete_on_termination;
+        } else {
+            held.attachment = attachment;
+        }
+        held.eni = eni;
+    }
+}

@@ -1,0 +1,38 @@
+//! What must survive a restart.
+
+use std::collections::BTreeMap;
+
+use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
+
+use crate::leases::Leases;
+use crate::transit::Transit;
+use crate::{EniId, Held, SubnetId, Time};
+
+/// The body of the checkpoint. Its serialised form is a stored format: changing it needs a migration.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Record {
+    pub(crate) enis: BTreeMap<EniId, Held>,
+    pub(crate) subnet_cidrs: BTreeMap<SubnetId, Ipv4Net>,
+    pub(crate) leases: Leases,
+    /// ENIs on their way in or out. Each is here before the call that moves it is made.
+    pub(crate) transits: Vec<Transit>,
+    /// What was given back, and when. A stale read that still shows it is not believed.
+    pub(crate) released_blocks: BTreeMap<Ipv4Net, Time>,
+    pub(crate) released_enis: BTreeMap<EniId, Time>,
+}
+
+impl Record {
+    /// Fits a stored record to this run, whose clock may be behind the last one's.
+    pub(crate) fn resume(&mut self, now: Time) {
+        for held in self.enis.values_mut() {
+            (held.link, held.link_since, held.is_arriving) = (crate::Link::Absent, now, true);
+        }
+        self.leases.scrubbing.clear();
+        let times = (self.enis.values_mut().map(|held| &mut held.changed_at))
+            .chain(self.leases.cooling.values_mut())
+            .chain(self.released_blocks.values_mut())
+            .chain(self.released_enis.values_mut());
+        times.for_each(|time| *time = now.min(*time));
+    }
+}

@@ -1,0 +1,125 @@
+//! Why the pool cannot grow.
+
+use crate::{Action, CallError, Failure, Ipam, Network, Scope, SubnetId, Time};
+
+/// A cause that waiting a few seconds will not cure.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Shortage {
+    /// Custom networking is on, and the ENIConfig is not known.
+    NoNetwork,
+    /// The ENIConfig names a subnet that this VPC does not have.
+    SubnetMissing(SubnetId),
+    SubnetInOtherZone {
+        subnet: SubnetId,
+        zone: String,
+    },
+    /// Tags exclude the node's subnet, and offer no other.
+    NoSubnetDiscovered,
+    ProvisioningOff,
+    Denied(Action, CallError),
+    /// Every subnet for pods is out of addresses, or refuses a new ENI.
+    Subnets(Vec<(SubnetId, CallError)>),
+    /// Every ENI is full, and every card is full or has refused.
+    NoSlot,
+}
+
+impl Ipam {
+    /// As of the last [`Self::plan`]. It can be `Some` while addresses are still free.
+    pub fn shortage(&self) -> Option<&Shortage> {
+        self.shortage.as_ref()
+    }
+
+    /// Whether a pod would get an address now, or after growth that nothing is known to prevent.
+    pub fn is_ready(&self) -> bool {
+        let holds_no_spares = self.goal().low == 0 && self.reads.is_informed() && self.shortage.is_none();
+        self.counts().free > 0
+            || (holds_no_spares && self.policy.provisioning && self.capacity() > self.leases().len())
+    }
+
+    /// How many pods the node could address if no subnet ran out and no card refused that has not yet.
+    pub fn capacity(&self) -> usize {
+        let per_block = if self.uses_prefixes() { crate::BlockKind::Prefix.addresses() } else { 1 };
+        let per_eni = self.limits.blocks_per_eni();
+        let fitting = self.fitting();
+        let room: usize = fitting.iter().map(|held| per_eni.saturating_sub(held.eni.blocks.len())).sum();
+        let cards = self.limits.cards.keys().filter(|card| !self.offerings.has_failed(&Scope::Card(**card)));
+        let slots = cards.map(|card| self.free_slots(*card).len()).sum::<usize>() + self.arrivals().count();
+        let can_grow = self.policy.provisioning && !self.placement.subnets.is_empty();
+        let unused: usize = fitting
+            .iter()
+            .map(|held| held.eni.pod_addresses().count().saturating_sub(self.pods_on(&held.eni.id)))
+            .sum();
+        self.leases().len() + unused + if can_grow { (room + slots * per_eni) * per_block } else { 0 }
+    }
+
+    /// How many of the waiting pods will get an address without the operator's help.
+    pub fn promised(&self, now: Time) -> usize {
+        match &self.shortage {
+            None => usize::MAX,
+            Some(Shortage::Subnets(_) | Shortage::NoSlot) => {
+                let room = self.enis_with_room(now).into_iter();
+                let growth = room
+                    .filter_map(|(_, subnet, room)| Some(room * self.block_kind(&subnet, now)?.addresses()));
+                self.supply(now) + growth.sum::<usize>()
+            }
+            Some(_) => 0,
+        }
+    }
+
+    pub(crate) fn find_shortage(&self, is_stuck: bool, now: Time) -> Option<Shortage> {
+        let denied = |action| {
+            let error = self.pacing.fault(action).filter(|error| error.failure == Failure::Denied)?;
+            Some(Shortage::Denied(action, error.clone()))
+        };
+        if self.policy.network == Network::Unknown {
+            return Some(Shortage::NoNetwork);
+        }
+        if !self.reads.is_informed() {
+            return denied(Action::DescribeNetworkInterfaces);
+        }
+        if self.placement.subnets.is_empty() {
+            return Some(self.why_no_subnet());
+        }
+        let free = self.counts().free;
+        if !self.policy.provisioning {
+            let is_coming = self.supply(now) > free;
+            return (free == 0 && !is_coming).then_some(Shortage::ProvisioningOff);
+        }
+        if free >= self.goal().low {
+            return None;
+        }
+        let growth = [
+            Action::CreateNetworkInterface,
+            Action::AttachNetworkInterface,
+            Action::AssignPrivateIpAddresses,
+        ];
+        if let Some(denial) = growth.into_iter().find_map(denied) {
+            return Some(denial);
+        }
+        if !is_stuck {
+            return None;
+        }
+        if self.subnet_for_new_eni(now).is_none() {
+            let errors = self.placement.subnets.iter().filter_map(|subnet| {
+                let scopes =
+                    [Scope::Blocks(subnet.clone(), crate::BlockKind::Single), Scope::NewEni(subnet.clone())];
+                let mark = scopes.iter().find_map(|scope| self.offerings.get(scope, now))?;
+                Some((subnet.clone(), mark.error.clone()))
+            });
+            return Some(Shortage::Subnets(errors.collect()));
+        }
+        let slot_is_coming = self.record.transits.iter().any(|transit| transit.is_vacating());
+        (!slot_is_coming).then_some(Shortage::NoSlot)
+    }
+
+    fn why_no_subnet(&self) -> Shortage {
+        let Network::Custom { subnets, .. } = &self.policy.network else {
+            return Shortage::NoSubnetDiscovered;
+        };
+        let Some(subnet) = subnets.first().cloned() else { return Shortage::NoNetwork };
+        match self.subnets.as_ref().and_then(|all| all.get(&subnet)) {
+            Some(found) => Shortage::SubnetInOtherZone { zone: found.zone.clone(), subnet },
+            None => Shortage::SubnetMissing(subnet),
+        }
+    }
+}

@@ -1,0 +1,215 @@
+//! ENIs on their way in or out. Each step can be repeated, so a restart simply carries on.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use crate::pacing::Subject;
+use crate::{
+    Attachment, CallError, Eni, EniId, Failure, GroupId, Held, Ipam, NewEni, Reply, Request, Scope, Slot,
+    SubnetId, Time,
+};
+
+/// Retries, of about a minute in all, before an ENI that is never found or never let go is given up.
+const PATIENCE: u32 = 15;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "step", rename_all = "kebab-case")]
+pub(crate) enum Transit {
+    Creating {
+        new: NewEni,
+        slot: Slot,
+    },
+    Attaching {
+        eni: Eni,
+        slot: Slot,
+    },
+    Detaching {
+        eni: EniId,
+        attachment: Attachment,
+    },
+    /// Detaching is asynchronous, so `slot` counts as taken until the ENI is gone.
+    Deleting {
+        eni: EniId,
+        slot: Option<Slot>,
+    },
+}
+
+/// What an ENI on its way in will bring.
+pub(crate) struct Arrival<'a> {
+    pub subnet: &'a SubnetId,
+    groups: &'a BTreeSet<GroupId>,
+    pub blocks: usize,
+    pub addresses: usize,
+}
+
+impl Transit {
+    pub fn slot(&self) -> Option<Slot> {
+        match self {
+            Self::Creating { slot, .. } | Self::Attaching { slot, .. } => Some(*slot),
+            Self::Detaching { attachment, .. } => Some(attachment.slot),
+            Self::Deleting { slot, .. } => *slot,
+        }
+    }
+
+    pub fn eni(&self) -> Option<&EniId> {
+        match self {
+            Self::Creating { .. } => None,
+            Self::Attaching { eni, .. } => Some(&eni.id),
+            Self::Detaching { eni, .. } | Self::Deleting { eni, .. } => Some(eni),
+        }
+    }
+
+    /// Whether it is leaving a slot, which will then be free.
+    pub fn is_vacating(&self) -> bool {
+        matches!(self, Self::Detaching { .. } | Self::Deleting { slot: Some(_), .. })
+    }
+
+    fn arrival(&self) -> Option<Arrival<'_>> {
+        match self {
+            Self::Creating { new: NewEni { subnet, groups, batch, .. }, .. } => {
+                Some(Arrival { subnet, groups, blocks: batch.count, addresses: batch.addresses() })
+            }
+            Self::Attaching { eni: eni @ Eni { subnet, groups, blocks, .. }, .. } => {
+                Some(Arrival { subnet, groups, blocks: blocks.len(), addresses: eni.pod_addresses().count() })
+            }
+            Self::Detaching { .. } | Self::Deleting { .. } => None,
+        }
+    }
+
+    fn next_call(&self) -> Request {
+        match self.clone() {
+            Self::Creating { new, .. } => Request::Create(new),
+            Self::Attaching { eni, slot } => Request::Attach { eni: eni.id, slot },
+            Self::Detaching { eni, attachment } => Request::Detach { eni, attachment: attachment.id },
+            Self::Deleting { eni, .. } => Request::Delete { eni },
+        }
+    }
+}
+
+impl Ipam {
+    /// The ENIs on their way in that new pods will be able to use.
+    pub(crate) fn arrivals(&self) -> impl Iterator<Item = Arrival<'_>> {
+        self.record.transits.iter().filter_map(Transit::arrival).filter(|arrival| self.suits(arrival))
+    }
+
+    fn suits(&self, arrival: &Arrival<'_>) -> bool {
+        self.placement.subnets.contains(arrival.subnet) && *arrival.groups == self.placement.groups
+    }
+
+    pub(crate) fn plan_transits(&mut self, now: Time) {
+        for index in 0..self.record.transits.len() {
+            let transit = &self.record.transits[index];
+            if let Transit::Attaching { eni, .. } = transit
+                && transit.arrival().is_some_and(|arrival| !self.suits(&arrival))
+                && !self.pacing.is_busy(&Subject::Eni(eni.id.clone()))
+            {
+                self.record.transits[index] = Transit::Deleting { eni: eni.id.clone(), slot: None };
+            }
+            self.pacing.call(self.record.transits[index].next_call(), now);
+        }
+    }
+
+    pub(crate) fn transit_call_ended(
+        &mut self,
+        request: &Request,
+        result: Result<Reply, CallError>,
+        now: Time,
+    ) {
+        // A read may have ended the transit while the call was out.
+        let Some(index) = self.record.transits.iter().position(|transit| transit.next_call() == *request)
+        else {
+            return;
+        };
+        let transit = self.record.transits.remove(index);
+        let next = match result {
+            Ok(reply) => self.advance(transit, reply, now),
+            Err(error) if error.failure.is_general() => Some(transit),
+            Err(error) => self.recover(transit, request, &error, now),
+        };
+        self.record.transits.splice(index..index, next);
+    }
+
+    fn advance(&mut self, transit: Transit, reply: Reply, now: Time) -> Option<Transit> {
+        match (transit, reply) {
+            (Transit::Creating { new, slot }, Reply::Created(eni)) => {
+                self.offerings.clear(&Scope::NewEni(new.subnet.clone()));
+                self.offerings.clear(&Scope::Blocks(new.subnet, new.batch.kind));
+                self.record.released_blocks.retain(|released, _| !eni.blocks.contains(released));
+                Some(Transit::Attaching {
+                    eni: Eni { description: new.description, tags: new.tags, ..*eni },
+                    slot,
+                })
+            }
+            (Transit::Attaching { eni, slot }, Reply::Attached(id)) => {
+                self.offerings.clear(&Scope::Card(slot.card));
+                let held = Held::new(eni, Attachment { id, slot, delete_on_termination: false }, now);
+                self.record.enis.insert(held.eni.id.clone(), Held { changed_at: now, ..held });
+                None
+            }
+            (Transit::Detaching { eni, attachment }, _) => {
+                Some(Transit::Deleting { eni, slot: Some(attachment.slot) })
+            }
+            (Transit::Deleting { eni, .. }, _) => {
+                self.record.released_enis.insert(eni, now);
+                None
+            }
+            (transit, _) => Some(transit),
+        }
+    }
+
+    fn recover(
+        &mut self,
+        transit: Transit,
+        request: &Request,
+        error: &CallError,
+        now: Time,
+    ) -> Option<Transit> {
+        match (transit, error.failure) {
+            (Transit::Creating { new, .. }, Failure::Exhausted) => {
+                self.offerings.ran_short(&new.subnet, new.batch, error, now);
+                None
+            }
+            (Transit::Creating { new, .. }, _) => {
+                self.offerings.mark(Scope::NewEni(new.subnet), error, now);
+                None
+            }
+            (Transit::Attaching { eni, slot }, Failure::NotFound | Failure::InUse) => {
+                // In use means that an attach whose reply was lost went through.
+                if error.failure == Failure::InUse {
+                    self.reads.want_survey();
+                }
+                let is_hopeless = self.pacing.retry_later(request, error, now) > PATIENCE;
+                Some(if is_hopeless {
+                    Transit::Deleting { eni: eni.id, slot: None }
+                } else {
+                    Transit::Attaching { eni, slot }
+                })
+            }
+            (Transit::Attaching { eni, slot }, failure) => {
+                if failure == Failure::SlotTaken {
+                    self.reads.want_survey();
+                }
+                self.offerings.mark(Scope::Card(slot.card), error, now);
+                // The same ENI is offered to the next card.
+                Some(match self.next_slot(now) {
+                    Some(slot) => Transit::Attaching { eni, slot },
+                    None => Transit::Deleting { eni: eni.id, slot: None },
+                })
+            }
+            // Most likely an earlier try detached it. If not, the deletion is refused and given up in its turn.
+            (transit @ Transit::Detaching { .. }, _)
+            | (transit @ Transit::Deleting { .. }, Failure::NotFound) => {
+                self.advance(transit, Reply::Done, now)
+            }
+            (transit @ Transit::Deleting { slot: Some(_), .. }, _) => {
+                (self.pacing.retry_later(request, error, now) <= 2 * PATIENCE).then_some(transit)
+            }
+            // It is attached after all, here or elsewhere.
+            (Transit::Deleting { slot: None, .. }, _) => {
+                self.reads.want_survey();
+                None
+            }
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! Keeping tags and attributes as they should be. No pod waits for any of it.
+
+use crate::{CallError, EniId, EniKind, Held, Ipam, Network, Reply, Request, Time, Unfit};
+
+impl Ipam {
+    pub(crate) fn plan_upkeep(&mut self, now: Time) {
+        for request in self.record.enis.values().flat_map(|held| self.upkeep(held)).collect::<Vec<_>>() {
+            self.pacing.call(request, now);
+        }
+    }
+
+    fn upkeep(&self, held: &Held) -> Vec<Request> {
+        let mut requests = Vec::new();
+        if !self.manages(held) {
+            return requests;
+        }
+        let (eni, is_ours) = (|| held.eni.id.clone(), self.created(&held.eni));
+        // Attaching cannot set this, and without it the ENI would outlive the instance.
+        if is_ours && !held.attachment.delete_on_termination {
+            requests
+                .push(Request::DeleteOnTermination { eni: eni(), attachment: held.attachment.id.clone() });
+        }
+        if (is_ours || held.served)
+            && matches!(self.policy.network, Network::Node { .. })
+            && self.unfit(held) == Some(Unfit::OtherGroups)
+        {
+            requests.push(Request::SetGroups { eni: eni(), groups: self.placement.groups.clone() });
+        }
+        // A trunk's tags are the resource controller's business.
+        if (held.served || held.is_primary()) && held.eni.kind != EniKind::Trunk {
+            let mut tags = self.wanted_tags();
+            tags.retain(|key, value| held.eni.tags.get(key) != Some(value));
+            if !tags.is_empty() {
+                requests.push(Request::Tag { eni: eni(), tags });
+            }
+        }
+        requests
+    }
+
+    pub(crate) fn upkeep_ended(
+        &mut self,
+        request: &Request,
+        eni: &EniId,
+        result: Result<Reply, CallError>,
+        now: Time,
+    ) {
+        match (result, self.record.enis.get_mut(eni)) {
+            (Ok(_), Some(held)) => {
+                match request {
+                    Request::SetGroups { groups, .. } => held.eni.groups.clone_from(groups),
+                    Request::Tag { tags, .. } => held.eni.tags.extend(tags.clone()),
+                    _ => held.attachment.delete_on_termination = true,
+                }
+                held.changed_at = now;
+            }
+            (Err(error), _) if !error.failure.is_general() => {
+                self.pacing.retry_later(request, &error, now);
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! Bringing the kernel to the wanted state, from whichever it is in.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use eniac_common::EniRole;
+use eniac_ipam::EniId;
+
+use crate::attach::Attacher;
+use crate::load::{self, Pins};
+use crate::maps::Maps;
+use crate::netlink::{Link, Netlink};
+use crate::{Counters, Error, LinkChanges, NatTables, Options, PodLink, Wanted, WantedEni, sysctl};
+
+/// Far above what any network manager gives its default routes.
+const FALLBACK_METRIC: u32 = 1_000_000;
+
+/// How an ENI's link stands. An ENI with no link has no report.
+#[derive(Debug)]
+pub struct LinkReport {
+    pub name: String,
+    pub is_ready: bool,
+    pub error: Option<Error>,
+}
+
+pub struct Kernel {
+    netlink: Netlink,
+    pins: Pins,
+    attacher: Attacher,
+    maps: Maps,
+    nat: Arc<NatTables>,
+    links: BTreeMap<EniId, Link>,
+}
+
+impl Kernel {
+    /// Loads the programs, and changes nothing that traffic depends on.
+    pub fn open(options: Options) -> Result<(Self, LinkChanges), Error> {
+        let pins = Pins::create()?;
+        let attacher = Attacher::new(load::load(&pins, options)?, pins.links(), options.attach);
+        let (netlink, changes) = Netlink::connect()?;
+        let (maps, nat) = (Maps::open(&pins)?, Arc::new(NatTables::open(&pins)?));
+        Ok((Self { netlink, pins, attacher, maps, nat, links: BTreeMap::new() }, changes))
+    }
+
+    /// Looks at every link. Trouble with one ENI goes into its report and holds up no other.
+    pub async fn converge(&mut self, wanted: &Wanted<'_>) -> Result<BTreeMap<EniId, LinkReport>, Error> {
+        self.find_links(wanted).await?;
+        self.attacher.prune()?;
+        self.sync_maps(wanted)?;
+        let is_first_start = !self.pins.are_current();
+        if is_first_start {
+            self.nat.seed(wanted)?;
+        }
+        sysctl::enable_forwarding()?;
+
+        let mut reports = BTreeMap::new();
+        // The primary last: it is the one that redirects to the others.
+        let (primary, others): (Vec<_>, Vec<_>) =
+            wanted.enis.iter().partition(|eni| eni.role == EniRole::Primary);
+        for eni in others.into_iter().chain(primary) {
+            let id = &eni.held.eni.id;
+            let Some(link) = self.links.get(id).cloned() else { continue };
+            let error = self.set_up(eni, &link, wanted.mtu).await.err();
+            let Some(link) = self.netlink.link_named(&link.name).await? else { continue };
+            let is_ready =
+                error.is_none() && link.has_carrier && eni.role != EniRole::Foreign && eni.subnet.is_some();
+            reports.insert(id.clone(), LinkReport { name: link.name.clone(), is_ready, error });
+            self.links.insert(id.clone(), link);
+        }
+        self.sync_maps(wanted)?;
+        if is_first_start {
+            self.pins.make_current()?;
+        }
+        Ok(reports)
+    }
+
+    /// Enough where only addresses and pods have changed.
+    pub fn sync_maps(&mut self, wanted: &Wanted<'_>) -> Result<(), Error> {
+        self.maps.sync(wanted, &self.links)
+    }
+
+    async fn find_links(&mut self, wanted: &Wanted<'_>) -> Result<(), Error> {
+        let all = self.netlink.links().await?;
+        let mut found = BTreeMap::new();
+        for eni in wanted.enis.iter().map(|eni| &eni.held.eni) {
+            // A VLAN or bridge on top may share the MAC, but the ENI's own link is the older.
+            let mut link = all.iter().find(|link| link.mac == Some(eni.mac)).cloned();
+            if let (None, Some(known)) = (&link, self.links.get(&eni.id)) {
+                link = self.netlink.link_named(&known.name).await?.filter(|link| link.mac == Some(eni.mac));
+            }
+            found.extend(link.map(|link| (eni.id.clone(), link)));
+        }
+        self.links = found;
+        Ok(())
+    }
+
+    async fn set_up(&mut self, eni: &WantedEni<'_>, link: &Link, mtu: u32) -> Result<(), Error> {
+        // On someone else's ENI too, since its routes can draw pods' packets.
+        self.attacher.ensure(link)?;
+        let (Some(subnet), Some(gateway), false) = (eni.subnet, eni.gateway(), eni.role == EniRole::Foreign)
+        else {
+            return Ok(());
+        };
+        sysctl::prepare_eni(&link.name)?;
+        self.netlink.bring_up(link, mtu).await?;
+        if eni.role == EniRole::Pods {
+            // Even loose reverse-path filtering drops what arrives on a link without an address.
+            self.netlink.ensure_address(link, eni.address, subnet.prefix_len()).await?;
+            // Pods' packets need some route to reach `to_eni`, also while the primary has no carrier.
+            let slot = eni.held.slot();
+            let metric = FALLBACK_METRIC + 100 * u32::from(slot.card.0) + u32::from(slot.device.0);
+            self.netlink.ensure_default_route(link, gateway, metric).await?;
+        }
+        Ok(())
+    }
+
+    /// Every link, with what tells a pod's veth from the rest.
+    pub async fn pod_links(&self) -> Result<Vec<PodLink>, Error> {
+        self.netlink.pod_links().await
+    }
+
+    /// One link, without its address. Unlike a listing, this cannot miss it.
+    pub async fn pod_link(&self, name: &str) -> Result<Option<PodLink>, Error> {
+        Ok(self.netlink.link_named(name).await?.map(|link| PodLink {
+            name: link.name,
+            alias: link.alias,
+            address: None,
+        }))
+    }
+
+    pub fn counters(&self) -> Result<Counters, Error> {
+        self.maps.counters()
+    }
+
+    pub fn nat(&self) -> Arc<NatTables> {
+        Arc::clone(&self.nat)
+    }
+}

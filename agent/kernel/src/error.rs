@@ -1,0 +1,47 @@
+//! Failures of the kernel's interfaces, each with what was being done.
+
+use std::error::Error as StdError;
+use std::path::PathBuf;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{} is not a BPF file system", .0.display())]
+    NoBpffs(PathBuf),
+    #[error("the map pinned at {} is not of the layout that its folder promises", .0.display())]
+    ForeignPin(PathBuf),
+    #[error("could not {action}: {reason}")]
+    Failed { action: String, reason: String },
+}
+
+impl Error {
+    /// What the operator can do about it.
+    pub fn fix(&self) -> String {
+        match self {
+            Self::NoBpffs(path) => format!(
+                "Run `mount -t bpf bpf {0}` on the node. In a container, mount the node's {0} at the same path.",
+                path.display()
+            ),
+            Self::ForeignPin(_) => "Remove that pin. If it is a NAT table, translated connections will break.".into(),
+            Self::Failed { .. } => {
+                "eniac needs Linux 6.1 or later, the node's network namespace, a writable /proc/sys/net, and root \
+                 with CAP_NET_ADMIN, CAP_BPF, CAP_PERFMON and CAP_SYS_ADMIN."
+                    .into()
+            }
+        }
+    }
+}
+
+pub(crate) trait Doing<T> {
+    /// Names the action that failed, as the words after "could not".
+    fn doing(self, action: impl Into<String>) -> Result<T, Error>;
+}
+
+impl<T, E: StdError + 'static> Doing<T> for Result<T, E> {
+    fn doing(self, action: impl Into<String>) -> Result<T, Error> {
+        self.map_err(|error| {
+            let causes = std::iter::successors(Some(&error as &dyn StdError), |&error| error.source());
+            let reason = causes.map(ToString::to_string).collect::<Vec<_>>().join(": ");
+            Error::Failed { action: action.into(), reason }
+        })
+    }
+}

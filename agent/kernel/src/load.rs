@@ -1,0 +1,176 @@
+//! Loading the programs, over the pinned maps of an earlier run if there was one.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use aya::maps::{MapData, MapInfo};
+use aya::programs::{ProgramError, SchedClassifier};
+use aya::{Ebpf, EbpfLoader};
+use aya_log::{EbpfLogger, Level};
+use eniac_common::{
+    Address, Card, Config, Direct, Eni, Flow, Fragment, FragmentKey, LAYOUT_VERSION, Mapping, OwnedAddress,
+    Pod,
+};
+use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use crate::AttachMode;
+use crate::error::{Doing, Error};
+
+static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/eniac.o"));
+
+const BPFFS: &str = "/sys/fs/bpf";
+pub(crate) const TO_ENI: &str = "to_eni";
+pub(crate) const FROM_ENI: &str = "from_eni";
+
+/// Each pinned map, with the sizes of its key and value.
+const MAPS: [(&str, usize, usize); 13] = [
+    layout::<u32, Config>("config"),
+    layout::<u32, Card>("cards"),
+    layout::<u32, Eni>("enis"),
+    layout::<Address, OwnedAddress>("addresses"),
+    layout::<Address, Pod>("pods"),
+    layout::<(u32, Address), Direct>("direct"),
+    layout::<Flow, Mapping>("nat"),
+    layout::<Flow, Mapping>("host_nat"),
+    layout::<Flow, Flow>("nat_index"),
+    layout::<Flow, u32>("inbound"),
+    layout::<FragmentKey, Fragment>("fragments"),
+    layout::<u32, u64>("drops"),
+    layout::<u32, u64>("events"),
+];
+
+const fn layout<K, V>(name: &str) -> (&str, usize, usize) {
+    (name, size_of::<K>(), size_of::<V>())
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    pub attach: AttachMode,
+    /// The tables' sizes apply when they are first made; pinned ones keep theirs.
+    pub nat_entries: u32,
+    pub host_nat_entries: u32,
+    pub log_drops: bool,
+}
+
+/// `/sys/fs/bpf/eniac/vN`, and the `current` link beside it.
+pub(crate) struct Pins(PathBuf);
+
+impl Pins {
+    pub fn create() -> Result<Self, Error> {
+        if !statfs(BPFFS).is_ok_and(|mount| mount.filesystem_type() == BPF_FS_MAGIC) {
+            return Err(Error::NoBpffs(BPFFS.into()));
+        }
+        let pins = Self(Path::new(BPFFS).join(format!("eniac/v{LAYOUT_VERSION}")));
+        for folder in [pins.links(), pins.programs()] {
+            fs::create_dir_all(&folder).doing(format!("create {}", folder.display()))?;
+        }
+        Ok(pins)
+    }
+
+    pub fn links(&self) -> PathBuf {
+        self.0.join("links")
+    }
+
+    fn programs(&self) -> PathBuf {
+        self.0.join("programs")
+    }
+
+    pub fn open(&self, map: &str) -> Result<MapData, Error> {
+        MapData::from_pin(self.0.join(map)).doing(format!("open the map {map}"))
+    }
+
+    /// Whether these maps have been in use since an earlier start.
+    pub fn are_current(&self) -> bool {
+        fs::canonicalize(self.0.with_file_name("current")).is_ok_and(|target| target == self.0)
+    }
+
+    pub fn make_current(&self) -> Result<(), Error> {
+        let link = |draft: &Path| {
+            std::os::unix::fs::symlink(format!("v{LAYOUT_VERSION}"), draft).doing("link `current`")
+        };
+        replace(&self.0.with_file_name("current"), link)
+    }
+}
+
+/// Makes an entry under another name and renames it, so that `path` is never missing.
+fn replace(path: &Path, make: impl FnOnce(&Path) -> Result<(), Error>) -> Result<(), Error> {
+    // bpffs allows no dot in a name.
+    let draft = path.with_file_name("draft");
+    remove_pin(&draft)?;
+    make(&draft)?;
+    fs::rename(&draft, path).doing(format!("replace {}", path.display()))
+}
+
+pub(crate) fn remove_pin(path: &Path) -> Result<(), Error> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        result => result.doing(format!("remove {}", path.display())),
+    }
+}
+
+/// Whatever is attached keeps running until [`crate::attach`] swaps these in, so a failure here harms nothing.
+pub(crate) fn load(pins: &Pins, options: Options) -> Result<Ebpf, Error> {
+    let level = if options.log_drops { Level::Debug as u8 } else { 0 };
+    let mut loader = EbpfLoader::new();
+    // The programs use no kernel types, so the kernel's own BTF is not needed.
+    loader
+        .btf(None)
+        .override_global(aya_log::LEVEL, &level, true)
+        .map_max_entries("nat", options.nat_entries)
+        .map_max_entries("host_nat", options.host_nat_entries)
+        .map_max_entries("nat_index", options.nat_entries.saturating_add(options.host_nat_entries));
+    for (name, key, value) in MAPS {
+        let path = pins.0.join(name);
+        // aya would reuse whatever is pinned there.
+        let fits = |map: MapInfo| (map.key_size() as usize, map.value_size() as usize) == (key, value);
+        if path.exists() && !MapInfo::from_pin(&path).is_ok_and(fits) {
+            return Err(Error::ForeignPin(path));
+        }
+        loader.map_pin_path(name, path);
+    }
+    let mut ebpf = loader.load(OBJECT).doing("create the maps")?;
+    for name in [TO_ENI, FROM_ENI] {
+        match classifier(&mut ebpf, name)?.load() {
+            Err(ProgramError::LoadError { io_error, verifier_log }) => {
+                // The log can run to megabytes, and gives the reason at its end.
+                let log = verifier_log.to_string();
+                let end: Vec<_> = log.lines().skip(log.lines().count().saturating_sub(12)).collect();
+                return Err(Error::Failed {
+                    action: format!("load {name}"),
+                    reason: format!("{io_error}\n{}", end.join("\n")),
+                });
+            }
+            loaded => loaded.doing(format!("load {name}"))?,
+        }
+    }
+    for name in [TO_ENI, FROM_ENI] {
+        let program = classifier(&mut ebpf, name)?;
+        replace(&pins.programs().join(name), |draft| program.pin(draft).doing(format!("pin {name}")))?;
+    }
+    if options.log_drops {
+        forward_log(&mut ebpf)?;
+    }
+    Ok(ebpf)
+}
+
+pub(crate) fn classifier<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut SchedClassifier, Error> {
+    let program = ebpf.program_mut(name).ok_or(std::io::Error::from(ErrorKind::NotFound));
+    program.doing(format!("find {name}"))?.try_into().doing(format!("use {name} as a classifier"))
+}
+
+fn forward_log(ebpf: &mut Ebpf) -> Result<(), Error> {
+    let logger = EbpfLogger::init(ebpf).doing("open the programs' log")?;
+    // SAFETY: the logger owns its descriptor, and keeps the same one until it is dropped.
+    let logger = unsafe { AsyncFd::register_with_interest(logger, Interest::READABLE) };
+    let mut logger = logger.map_err(std::io::Error::from).doing("watch the programs' log")?;
+    tokio::spawn(async move {
+        while let Ok(mut ready) = logger.readable_mut().await {
+            ready.get_inner_mut().flush();
+            ready.clear_ready();
+        }
+    });
+    Ok(())
+}

@@ -1,0 +1,152 @@
+//! The agent's part in translation: seeding the tables, sweeping them, and forgetting an address.
+//! All of it blocks, for as long as the tables are large.
+
+use std::collections::HashSet;
+use std::io;
+use std::net::Ipv4Addr;
+
+use eniac_common::{Address, Flow, Mapping, Protocol, State, Timeouts};
+use nix::time::{ClockId, clock_gettime};
+
+use crate::Wanted;
+use crate::conntrack::{Conntrack, Entry};
+use crate::error::{Doing, Error};
+use crate::load::Pins;
+use crate::raw_map::RawMap;
+
+/// The programs' clock is coarse. Sweeping a little late keeps clear of a packet that just made it.
+const SWEEP_MARGIN_SECONDS: u32 = 2;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct NatUsage {
+    pub pod_flows: u32,
+    pub pod_capacity: u32,
+    pub host_flows: u32,
+    pub host_capacity: u32,
+}
+
+pub struct NatTables {
+    pods: RawMap<Flow, Mapping>,
+    host: RawMap<Flow, Mapping>,
+    index: RawMap<Flow, Flow>,
+    inbound: RawMap<Flow, u32>,
+}
+
+impl NatTables {
+    pub(crate) fn open(pins: &Pins) -> Result<Self, Error> {
+        Ok(Self {
+            pods: RawMap::new(pins.open("nat")?).doing("open the map nat")?,
+            host: RawMap::new(pins.open("host_nat")?).doing("open the map host_nat")?,
+            index: RawMap::new(pins.open("nat_index")?).doing("open the map nat_index")?,
+            inbound: RawMap::new(pins.open("inbound")?).doing("open the map inbound")?,
+        })
+    }
+
+    /// The tables' sizes, with no flows counted.
+    pub fn empty_usage(&self) -> NatUsage {
+        NatUsage {
+            pod_capacity: self.pods.capacity(),
+            host_capacity: self.host.capacity(),
+            ..NatUsage::default()
+        }
+    }
+
+    /// Records the flows that are older than the programs. A UDP packet does not say who began, but conntrack does.
+    pub(crate) fn seed(&self, wanted: &Wanted<'_>) -> Result<(), Error> {
+        let pods: HashSet<_> = wanted.pods.iter().map(|pod| pod.address).collect();
+        let now = monotonic_seconds()?;
+        let is_outside = |address| !wanted.direct.iter().any(|(range, _)| range.contains(&address));
+        let seed = |entry: &Entry| {
+            // What comes in from the wire is the original direction of an inbound flow, and the reply of an outbound.
+            for (arriving, is_inbound) in [(entry.original, true), (entry.reply, false)] {
+                let Some(flow) = arriving.as_arriving_flow().filter(|_| is_outside(arriving.source)) else {
+                    continue;
+                };
+                if arriving.destination == wanted.node_address {
+                    let state = if entry.is_lasting() { State::Established } else { State::Opening };
+                    let mapping = Mapping {
+                        inside: flow.local,
+                        inside_port: flow.local_port,
+                        state,
+                        last_seen: now,
+                        acked: 0,
+                    };
+                    // A full table is no failure: the programs let the node's flows through unrecorded.
+                    let _ = self
+                        .host
+                        .insert_new(&flow, &mapping)
+                        .and_then(|()| self.index.insert_new(&flow, &flow));
+                } else if is_inbound && flow.protocol == Protocol::Udp && pods.contains(&arriving.destination)
+                {
+                    let _ = self.inbound.insert_new(&flow, &now);
+                }
+            }
+        };
+        Conntrack::for_each(seed).doing("read conntrack")
+    }
+
+    /// Removes the mappings that have expired, and counts the others.
+    pub fn sweep(&self, timeouts: Timeouts) -> Result<NatUsage, Error> {
+        let cutoff = monotonic_seconds()?.saturating_sub(SWEEP_MARGIN_SECONDS);
+        let has_expired = |flow: &Flow, mapping: &Mapping| !mapping.is_alive(flow.protocol, timeouts, cutoff);
+        let (pod_flows, host_flows) = self.remove_where(has_expired).doing("sweep the NAT tables")?;
+        Ok(NatUsage { pod_flows, host_flows, ..self.empty_usage() })
+    }
+
+    /// Ends every flow of `addresses`, here and in conntrack, so that their next holders inherit none.
+    pub fn forget(&self, addresses: &[Ipv4Addr]) -> Result<(), Error> {
+        let gone: HashSet<Address> = addresses.iter().map(|address| (*address).into()).collect();
+        self.remove_where(|_, mapping| gone.contains(&mapping.inside))
+            .doing("remove an address's mappings")?;
+        let mut inbound = Vec::new();
+        let listed =
+            self.inbound.for_each(|flow, _| inbound.extend(gone.contains(&flow.local).then_some(*flow)));
+        listed
+            .and_then(|()| inbound.iter().try_for_each(|flow| self.inbound.remove_if(flow, |_| true)))
+            .doing("remove an address's inbound flows")?;
+        Conntrack::remove_where(|entry| {
+            entry.addresses().iter().any(|address| gone.contains(&(*address).into()))
+        })
+        .doing("remove an address's conntrack entries")
+    }
+
+    /// Returns how many mappings of pods and of the host are left.
+    fn remove_where(&self, is_dead: impl Fn(&Flow, &Mapping) -> bool) -> io::Result<(u32, u32)> {
+        let mut live = HashSet::new();
+        let mut left = [0, 0];
+        for (table, left) in [&self.pods, &self.host].into_iter().zip(&mut left) {
+            let mut dead = Vec::new();
+            table.for_each(|flow, mapping| {
+                if is_dead(flow, mapping) {
+                    dead.push(*flow);
+                } else {
+                    *left += 1;
+                    live.insert((mapping.inside_flow(flow), flow.local_port));
+                }
+            })?;
+            dead.iter().try_for_each(|flow| table.remove_if(flow, |mapping| is_dead(flow, mapping)))?;
+        }
+
+        let mut suspects = Vec::new();
+        self.index.for_each(|inside, outside| {
+            suspects.extend((!live.contains(&(*inside, outside.local_port))).then_some(*inside));
+        })?;
+        for inside in &suspects {
+            // A flow may have opened since the tables were read. One that cannot be looked up is left alone.
+            let points_nowhere = |outside: &Flow| {
+                let lacks_it = |table: &RawMap<Flow, Mapping>| {
+                    table
+                        .get(outside)
+                        .is_ok_and(|found| found.is_none_or(|it| it.inside_flow(outside) != *inside))
+                };
+                lacks_it(&self.pods) && lacks_it(&self.host)
+            };
+            self.index.remove_if(inside, points_nowhere)?;
+        }
+        Ok(left.into())
+    }
+}
+
+fn monotonic_seconds() -> Result<u32, Error> {
+    Ok(clock_gettime(ClockId::CLOCK_MONOTONIC).doing("read the clock")?.tv_sec() as u32)
+}

@@ -1,0 +1,181 @@
+//! Links, addresses and routes.
+
+use std::collections::HashMap;
+use std::net::Ipv4Addr;
+
+use eniac_ipam::Mac;
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
+use nix::errno::Errno;
+use rtnetlink::packet_core::NetlinkPayload;
+use rtnetlink::packet_route::RouteNetlinkMessage;
+use rtnetlink::packet_route::address::{AddressAttribute, AddressFlags};
+use rtnetlink::packet_route::link::{LinkAttribute, LinkFlags, LinkMessage};
+use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteScope};
+use rtnetlink::{Handle, LinkUnspec, MulticastGroup, RouteMessageBuilder};
+
+use crate::error::{Doing, Error};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Link {
+    pub index: u32,
+    pub name: String,
+    pub mac: Option<Mac>,
+    pub alias: Option<String>,
+    pub mtu: u32,
+    pub is_up: bool,
+    pub has_carrier: bool,
+}
+
+impl From<LinkMessage> for Link {
+    fn from(message: LinkMessage) -> Self {
+        let mut link = Self {
+            index: message.header.index,
+            name: String::new(),
+            mac: None,
+            alias: None,
+            mtu: 0,
+            is_up: message.header.flags.contains(LinkFlags::Up),
+            has_carrier: message.header.flags.contains(LinkFlags::Running | LinkFlags::LowerUp),
+        };
+        for attribute in message.attributes {
+            match attribute {
+                LinkAttribute::IfName(name) => link.name = name,
+                LinkAttribute::Address(bytes) => link.mac = bytes.try_into().ok().map(Mac),
+                LinkAttribute::IfAlias(alias) => link.alias = Some(alias),
+                LinkAttribute::Mtu(mtu) => link.mtu = mtu,
+                _ => {}
+            }
+        }
+        link
+    }
+}
+
+/// A link that may be the host end of a pod's veth.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PodLink {
+    pub name: String,
+    pub alias: Option<String>,
+    /// Where the main table's /32 over this link leads.
+    pub address: Option<Ipv4Addr>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum LinkChange {
+    Of(Mac),
+    /// Notifications were lost, so any link may have changed.
+    Unknown,
+}
+
+pub type LinkChanges = BoxStream<'static, LinkChange>;
+
+pub(crate) struct Netlink(Handle);
+
+impl Netlink {
+    pub fn connect() -> Result<(Self, LinkChanges), Error> {
+        let (connection, handle, _) = rtnetlink::new_connection().doing("open a netlink socket")?;
+        tokio::spawn(connection);
+        // A socket apart, so that a flood of notifications cannot cost a request its reply.
+        let (connection, _, messages) =
+            rtnetlink::new_multicast_connection(&[MulticastGroup::Link]).doing("watch links")?;
+        tokio::spawn(connection);
+        let changes = messages.filter_map(async |(message, _)| match message.payload {
+            NetlinkPayload::InnerMessage(
+                RouteNetlinkMessage::NewLink(link) | RouteNetlinkMessage::DelLink(link),
+            ) => Link::from(link).mac.map(LinkChange::Of),
+            NetlinkPayload::Overrun(_) => Some(LinkChange::Unknown),
+            _ => None,
+        });
+        Ok((Self(handle), changes.boxed()))
+    }
+
+    /// In order of index. A dump can skip a link while others come and go: [`Self::link_named`] cannot.
+    pub async fn links(&self) -> Result<Vec<Link>, Error> {
+        let dump = self.0.link().get().execute().map_ok(Link::from).try_collect::<Vec<_>>();
+        let mut links = dump.await.doing("list links")?;
+        links.sort_by_key(|link| link.index);
+        Ok(links)
+    }
+
+    pub async fn link_named(&self, name: &str) -> Result<Option<Link>, Error> {
+        match self.0.link().get().match_name(name).execute().try_next().await {
+            Err(error) if is(&error, Errno::ENODEV) => Ok(None),
+            result => Ok(result.doing(format!("look up link {name}"))?.map(Link::from)),
+        }
+    }
+
+    pub async fn pod_links(&self) -> Result<Vec<PodLink>, Error> {
+        let routes = self.0.route().get(RouteMessageBuilder::<Ipv4Addr>::new().build()).execute();
+        let routes: HashMap<_, _> = routes
+            .try_filter_map(async |route| Ok(host_route(&route)))
+            .try_collect()
+            .await
+            .doing("list routes")?;
+        let links = self.links().await?.into_iter();
+        Ok(links
+            .map(|link| PodLink {
+                address: routes.get(&link.index).copied(),
+                name: link.name,
+                alias: link.alias,
+            })
+            .collect())
+    }
+
+    pub async fn bring_up(&self, link: &Link, mtu: u32) -> Result<(), Error> {
+        if link.is_up && link.mtu == mtu {
+            return Ok(());
+        }
+        let change = LinkUnspec::new_with_index(link.index).mtu(mtu).up().build();
+        self.0.link().set(change).execute().await.doing(format!("bring {} up at MTU {mtu}", link.name))
+    }
+
+    /// Without a connected route, which would draw the node's own traffic to this link.
+    pub async fn ensure_address(
+        &self,
+        link: &Link,
+        address: Ipv4Addr,
+        prefix_length: u8,
+    ) -> Result<(), Error> {
+        let mut request = self.0.address().add(link.index, address.into(), prefix_length);
+        request.message_mut().attributes.push(AddressAttribute::Flags(AddressFlags::Noprefixroute));
+        unless_present(request.execute().await).doing(format!("give {} the address {address}", link.name))
+    }
+
+    pub async fn ensure_default_route(
+        &self,
+        link: &Link,
+        gateway: Ipv4Addr,
+        metric: u32,
+    ) -> Result<(), Error> {
+        let route =
+            RouteMessageBuilder::<Ipv4Addr>::new().gateway(gateway).onlink().output_interface(link.index);
+        let added = self.0.route().add(route.priority(metric).build()).execute().await;
+        unless_present(added).doing(format!("add a default route by {}", link.name))
+    }
+}
+
+fn host_route(route: &RouteMessage) -> Option<(u32, Ipv4Addr)> {
+    let header = &route.header;
+    if (header.table, header.destination_prefix_length, header.scope)
+        != (RouteHeader::RT_TABLE_MAIN, 32, RouteScope::Link)
+    {
+        return None;
+    }
+    let (mut link, mut destination) = (None, None);
+    for attribute in &route.attributes {
+        match attribute {
+            RouteAttribute::Oif(index) => link = Some(*index),
+            RouteAttribute::Destination(RouteAddress::Inet(address)) => destination = Some(*address),
+            _ => {}
+        }
+    }
+    link.zip(destination)
+}
+
+fn is(error: &rtnetlink::Error, errno: Errno) -> bool {
+    matches!(error, rtnetlink::Error::NetlinkError(reply) if -reply.raw_code() == errno as i32)
+}
+
+fn unless_present(result: Result<(), rtnetlink::Error>) -> Result<(), rtnetlink::Error> {
+    result.or_else(|error| if is(&error, Errno::EEXIST) { Ok(()) } else { Err(error) })
+}

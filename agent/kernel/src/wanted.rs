@@ -1,0 +1,53 @@
+//! The state that the kernel should be in.
+
+use std::net::Ipv4Addr;
+
+use eniac_common::{Card, Direct, EniRole, PortRange, Timeouts};
+use eniac_ipam::{CardIndex, EniId, Held};
+use ipnet::Ipv4Net;
+
+#[derive(Debug)]
+pub struct Wanted<'a> {
+    pub node_address: Ipv4Addr,
+    pub mtu: u32,
+    pub snat: Snat,
+    /// The ranges that pods reach under their own addresses.
+    pub direct: Vec<(Ipv4Net, Direct)>,
+    pub cards: Vec<(CardIndex, Card)>,
+    /// The ENIs that have IP.
+    pub enis: Vec<WantedEni<'a>>,
+    pub pods: Vec<WantedPod<'a>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Snat {
+    pub enabled: bool,
+    pub keep_port: bool,
+    pub ports: PortRange,
+    pub node_ports: PortRange,
+    pub timeouts: Timeouts,
+}
+
+#[derive(Debug)]
+pub struct WantedEni<'a> {
+    pub held: &'a Held,
+    pub role: EniRole,
+    pub address: Ipv4Addr,
+    /// Until this is known, the ENI cannot be set up.
+    pub subnet: Option<Ipv4Net>,
+}
+
+impl WantedEni<'_> {
+    /// A subnet's router has its second address.
+    pub(crate) fn gateway(&self) -> Option<Ipv4Addr> {
+        self.subnet.map(|subnet| Ipv4Addr::from_bits(subnet.network().to_bits().wrapping_add(1)))
+    }
+}
+
+#[derive(Debug)]
+pub struct WantedPod<'a> {
+    pub address: Ipv4Addr,
+    pub name: &'a str,
+    pub veth: &'a str,
+    pub eni: Option<&'a EniId>,
+}

@@ -1,0 +1,141 @@
+//! Translation state, and the rules by which it ages.
+
+use crate::Address;
+
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Protocol {
+    Icmp = 1,
+    Tcp = 6,
+    Udp = 17,
+}
+
+/// Both directions of a flow, named from this node's side. An echo's identifier is its local port.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Flow {
+    pub protocol: Protocol,
+    pub local: Address,
+    pub remote: Address,
+    pub local_port: u16,
+    pub remote_port: u16,
+}
+
+/// A value of `nat` and `host_nat`, which are keyed by the flow as the outside sees it.
+///
+/// This one entry holds a flow's port and its state, so the two directions live and die together.
+/// `nat_index` only points to it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Mapping {
+    pub inside: Address,
+    pub inside_port: u16,
+    pub state: State,
+    /// Seconds on the monotonic clock.
+    pub last_seen: u32,
+    /// The last TCP acknowledgement sent from inside, against which a FIN or RST from outside is checked.
+    pub acked: u32,
+}
+
+#[repr(u16)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    /// Not yet answered.
+    Opening = 0,
+    Established = 1,
+    ClosedInside = 2,
+    ClosedOutside = 3,
+    Closed = 4,
+    Reset = 5,
+}
+
+/// Idle seconds after which an established flow is forgotten. They also cap the other states' timeouts.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Timeouts {
+    pub tcp: u32,
+    pub udp: u32,
+}
+
+impl Timeouts {
+    #[inline(always)]
+    fn of(self, protocol: Protocol, state: State) -> u32 {
+        if protocol != Protocol::Tcp {
+            let is_stream = protocol == Protocol::Udp && state == State::Established;
+            return if is_stream { self.udp } else { self.udp.min(30) };
+        }
+        match state {
+            State::Established => self.tcp,
+            // kube-proxy gives conntrack the same hour for half-closed connections.
+            State::ClosedInside | State::ClosedOutside => self.tcp.min(3600),
+            // Linux leaves 64 s between its last two SYNs, and stays 60 s in TIME_WAIT.
+            State::Opening | State::Closed => self.tcp.min(70),
+            State::Reset => self.tcp.min(10),
+        }
+    }
+}
+
+impl Mapping {
+    /// Whether the flow still holds its port. Once false, it stays false: the programs revive nothing.
+    #[inline(always)]
+    pub fn is_alive(&self, protocol: Protocol, timeouts: Timeouts, now: u32) -> bool {
+        now <= self.last_seen.saturating_add(timeouts.of(protocol, self.state))
+    }
+
+    /// The flow `outside` as its owner sees it, which is its key in `nat_index`.
+    #[inline(always)]
+    pub fn inside_flow(&self, outside: &Flow) -> Flow {
+        Flow { local: self.inside, local_port: self.inside_port, ..*outside }
+    }
+}
+
+/// A key of `fragments`: what the fragments of one datagram share.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct FragmentKey {
+    pub source: Address,
+    pub destination: Address,
+    pub id: u32,
+    pub protocol: u32,
+}
+
+/// The local address that a datagram's first fragment went on with.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Fragment {
+    pub address: Address,
+    pub last_seen: u32,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn lifetime(protocol: Protocol, state: State, timeouts: Timeouts) -> Option<u32> {
+        let mapping =
+            Mapping { inside: Address::v4([0; 4]), inside_port: 1, state, last_seen: 100, acked: 0 };
+        (0..100_000).take_while(|idle| mapping.is_alive(protocol, timeouts, 100 + idle)).last()
+    }
+
+    #[test]
+    fn a_mapping_lasts_as_long_as_its_state_allows() {
+        let timeouts = Timeouts { tcp: 86_400, udp: 180 };
+        for (protocol, state, seconds) in [
+            (Protocol::Tcp, State::Opening, 70),
+            (Protocol::Tcp, State::Established, 86_400),
+            (Protocol::Tcp, State::ClosedOutside, 3600),
+            (Protocol::Tcp, State::Closed, 70),
+            (Protocol::Tcp, State::Reset, 10),
+            (Protocol::Udp, State::Opening, 30),
+            (Protocol::Udp, State::Established, 180),
+            (Protocol::Icmp, State::Established, 30),
+        ] {
+            assert_eq!(lifetime(protocol, state, timeouts), Some(seconds), "{protocol:?} {state:?}");
+        }
+    }
+
+    #[test]
+    fn no_state_outlasts_the_established_one() {
+        assert_eq!(lifetime(Protocol::Tcp, State::ClosedInside, Timeouts { tcp: 5, udp: 180 }), Some(5));
+    }
+}

@@ -1,0 +1,123 @@
+//! The maps that the agent fills: settings, cards, ENIs, addresses and pods.
+
+use crate::{Address, Text, Timeouts};
+
+/// The one entry of `config`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Config {
+    pub node_address: Address,
+    pub primary_ifindex: u32,
+    pub timeouts: Timeouts,
+    /// The ports that translated flows are given.
+    pub ports: PortRange,
+    /// The part of `ports` that is never given.
+    pub node_ports: PortRange,
+    /// Whether new flows to outside are translated.
+    pub snat: bool,
+    /// Whether a pod's own source port is tried first.
+    pub keep_port: bool,
+    pub _pad: [u8; 2],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PortRange {
+    pub first: u16,
+    pub last: u16,
+}
+
+impl PortRange {
+    #[inline(always)]
+    pub fn contains(self, port: u16) -> bool {
+        self.first <= port && port <= self.last
+    }
+}
+
+/// A value of `cards`, which is keyed by card index.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Card {
+    pub slots: u32,
+    pub slots_used: u32,
+    pub pods: u32,
+    pub carries_ip: bool,
+    pub has_efa: bool,
+    pub _pad: [u8; 2],
+}
+
+/// A value of `enis`, which is keyed by ifindex. An `efa-only` ENI has no link, and so no entry.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Eni {
+    pub id: Text<24>,
+    pub link: Text<16>,
+    pub card: u16,
+    pub device: u16,
+    pub kind: EniKind,
+    pub role: EniRole,
+    pub up: bool,
+    pub _pad: u8,
+    pub address: Address,
+    pub gateway: Address,
+    pub mac: [u8; 6],
+    pub mtu: u16,
+}
+
+#[repr(u8)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EniKind {
+    Interface = 0,
+    Efa = 1,
+    Trunk = 2,
+    Other = 3,
+}
+
+#[repr(u8)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EniRole {
+    /// Holds the node's address.
+    Primary = 0,
+    /// Set up by eniac to carry pods.
+    Pods = 1,
+    /// Someone else's. Only pods' packets are steered away from it.
+    Foreign = 2,
+}
+
+/// A value of `addresses`: what the VPC lets one ENI send from.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OwnedAddress {
+    pub eni_ifindex: u32,
+    pub used_by: AddressUse,
+}
+
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AddressUse {
+    Node = 0,
+    /// In the pool, whether or not a pod holds it now.
+    Pods = 1,
+}
+
+/// A value of `pods`, which is keyed by address.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pod {
+    /// `namespace/name`.
+    pub name: Text<128>,
+    pub veth: Text<16>,
+    pub eni: Text<24>,
+    /// 0 while the ENI has no link.
+    pub eni_ifindex: u32,
+    pub card: u16,
+    pub device: u16,
+}
+
+/// A value of `direct`: why pods reach a range under their own addresses.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direct {
+    Vpc = 0,
+    Excluded = 1,
+}

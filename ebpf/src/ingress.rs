@@ -1,0 +1,17 @@
+//! `from_eni`: conntrack must see a pod's flow under the pod's address in both directions.
+
+use aya_ebpf::programs::TcContext;
+use eniac_common::{Address, Config, DropReason};
+
+use crate::packet::{Ip, Side};
+use crate::{CONTINUE, nat};
+
+#[inline(always)]
+pub fn receive(ctx: &TcContext, ip: &Ip, config: &Config) -> Result<i32, DropReason> {
+    if config.node_address.is(&Address::v4(ip.address(Side::Destination))) {
+        nat::reply(ctx, ip, config)?;
+    } else {
+        nat::note_inbound(ctx, ip, config);
+    }
+    Ok(CONTINUE)
+}

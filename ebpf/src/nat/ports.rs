@@ -1,0 +1,134 @@
+//! Giving a new flow a port of the node's address. A port is taken per destination, not outright.
+
+use core::ffi::c_void;
+
+use aya_ebpf::bindings::BPF_NOEXIST;
+use aya_ebpf::helpers::{bpf_get_prandom_u32, bpf_loop};
+use eniac_common::{Config, DropReason, Event, Flow, Mapping};
+
+use super::table::{self, Owner};
+use super::{now, state};
+use crate::maps::{self, NAT_INDEX};
+use crate::packet::Transport;
+use crate::rewrite::Endpoint;
+
+/// With 99% of the ports to one destination taken, fewer than 1 search in 10,000 fails.
+const PROBES: u32 = 1024;
+const EEXIST: i32 = 17;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Claim {
+    Won,
+    Taken,
+    TableFull,
+}
+
+struct Search {
+    outside: Flow,
+    mapping: Mapping,
+    owner: Owner,
+    result: Claim,
+}
+
+/// Opens a mapping for the packet's flow, and sets `endpoint` to what the outside will see of it.
+#[inline(always)]
+pub fn open(
+    owner: Owner,
+    transport: &Transport,
+    config: &Config,
+    endpoint: &mut Endpoint,
+) -> Result<(), DropReason> {
+    let Transport { flow: inside, control, .. } = transport;
+    let mapping = Mapping {
+        inside: inside.local,
+        inside_port: inside.local_port,
+        state: state::first(inside, control),
+        last_seen: now(),
+        acked: control.acknowledgement(),
+    };
+    let outside = Flow { local: config.node_address, ..*inside };
+    let mut search = Search { outside, mapping, owner, result: Claim::Taken };
+    // SAFETY: `probe` has the signature that the helper calls, and `search` outlives the loop.
+    unsafe { bpf_loop(PROBES, probe as *mut c_void, (&raw mut search).cast(), 0) };
+
+    let outside = &search.outside;
+    let keeps_own_port = outside.local_port == inside.local_port;
+    match search.result {
+        Claim::Won if NAT_INDEX.insert(inside, outside, BPF_NOEXIST.into()).is_ok() => {
+            if owner == Owner::Pod {
+                maps::count(Event::MappingOpened);
+            } else if !keeps_own_port {
+                maps::count(Event::HostPortMoved);
+            }
+            *endpoint = Endpoint::local_of(outside);
+            return Ok(());
+        }
+        Claim::Won => {
+            // Either another CPU opened this same flow first, or the index is full.
+            let winner = table::indexed(inside);
+            if winner.is_none_or(|winner| winner.local_port != outside.local_port) {
+                let _ = owner.table().remove(outside);
+            }
+            if let Some(winner) = winner {
+                *endpoint = Endpoint::local_of(winner);
+                return Ok(());
+            }
+        }
+        Claim::Taken => return Err(DropReason::NatPortsExhausted),
+        Claim::TableFull => {}
+    }
+    if owner == Owner::Host && keeps_own_port {
+        maps::count(Event::HostFlowUntracked);
+        return Ok(());
+    }
+    Err(DropReason::NatTableFull)
+}
+
+/// Tries one port; returns 1 to end the search. Each is drawn afresh, since runs of neighbours fill up together.
+extern "C" fn probe(attempt: u32, search: &mut Search) -> i64 {
+    let Some(config) = maps::config() else { return 1 };
+    let is_host = search.owner == Owner::Host;
+    let tries_own_port = attempt == 0 && (is_host || config.keep_port);
+    if !tries_own_port {
+        let count = u32::from(config.ports.last.wrapping_sub(config.ports.first)) + 1;
+        // SAFETY: the helper takes no arguments.
+        let draw = unsafe { bpf_get_prandom_u32() } % count;
+        search.outside.local_port = config.ports.first.wrapping_add(draw as u16);
+    }
+    let port = search.outside.local_port;
+    if !(is_host && tries_own_port) && (!config.ports.contains(port) || config.node_ports.contains(port)) {
+        return 0;
+    }
+    search.result = claim(search, config);
+    i64::from(search.result != Claim::Taken)
+}
+
+#[inline(always)]
+fn claim(search: &Search, config: &Config) -> Claim {
+    let Search { outside, mapping, owner, .. } = search;
+    if table::alive(owner.other(), outside, config).is_some() {
+        return Claim::Taken;
+    }
+    if let Some(holder) = table::entry(*owner, outside) {
+        if holder.is_alive(outside.protocol, config.timeouts, mapping.last_seen) {
+            let is_same_flow = holder.inside.is(&mapping.inside) && holder.inside_port == mapping.inside_port;
+            return if is_same_flow { Claim::Won } else { Claim::Taken };
+        }
+        // Reclaiming here keeps ports coming while the agent is not there to sweep.
+        let former = holder.inside_flow(outside);
+        if table::indexed(&former).is_some_and(|indexed| indexed.local_port == outside.local_port) {
+            let _ = NAT_INDEX.remove(former);
+        }
+        let _ = owner.table().remove(outside);
+    }
+    match owner.table().insert(outside, mapping, BPF_NOEXIST.into()) {
+        // Looking again after the insert settles a race for the port between the two tables.
+        Ok(()) if table::alive(owner.other(), outside, config).is_none() => Claim::Won,
+        Ok(()) => {
+            let _ = owner.table().remove(outside);
+            Claim::Taken
+        }
+        Err(error) if error == -EEXIST => Claim::Taken,
+        Err(_) => Claim::TableFull,
+    }
+}

@@ -1,0 +1,84 @@
+//! Finding and removing mappings.
+
+use eniac_common::{Address, Config, Flow, Mapping};
+
+use super::now;
+use crate::maps::{HOST_NAT, NAT, NAT_INDEX, NatTable};
+use crate::rewrite::Endpoint;
+
+/// Whose flow it is. Host sockets and whatever netfilter masquerades are the host's.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Owner {
+    Pod,
+    Host,
+}
+
+impl Owner {
+    #[inline(always)]
+    pub fn table(self) -> &'static NatTable {
+        if self == Self::Pod { &NAT } else { &HOST_NAT }
+    }
+
+    #[inline(always)]
+    pub fn other(self) -> Self {
+        if self == Self::Pod { Self::Host } else { Self::Pod }
+    }
+}
+
+#[inline(always)]
+pub fn entry(owner: Owner, outside: &Flow) -> Option<&'static mut Mapping> {
+    // SAFETY: the entry's memory outlives this run. Other CPUs may write its state and times too, but each
+    // of those is one aligned word that is valid whichever write wins.
+    owner.table().get_ptr_mut(outside).map(|mapping| unsafe { &mut *mapping })
+}
+
+#[inline(always)]
+pub fn alive(owner: Owner, outside: &Flow, config: &Config) -> Option<&'static mut Mapping> {
+    entry(owner, outside).filter(|mapping| mapping.is_alive(outside.protocol, config.timeouts, now()))
+}
+
+#[inline(always)]
+pub fn by_outside(outside: &Flow, config: &Config) -> Option<&'static mut Mapping> {
+    alive(Owner::Pod, outside, config).or_else(|| alive(Owner::Host, outside, config))
+}
+
+#[inline(always)]
+pub fn indexed(inside: &Flow) -> Option<&'static Flow> {
+    // SAFETY: index entries are never changed in place, and their memory outlives this run.
+    unsafe { NAT_INDEX.get(inside) }
+}
+
+/// The live mapping of `inside`. Sets `outside` to what the outside sees of it, and clears away a dead one.
+#[inline(always)]
+pub fn by_inside(
+    owner: Owner,
+    inside: &Flow,
+    config: &Config,
+    outside: &mut Endpoint,
+) -> Option<&'static mut Mapping> {
+    let key = indexed(inside)?;
+    // The port may have been swept, or have gone to another flow.
+    if let Some(mapping) = entry(owner, key)
+        && mapping.inside.is(&inside.local)
+        && mapping.inside_port == inside.local_port
+    {
+        if mapping.is_alive(inside.protocol, config.timeouts, now()) {
+            *outside = Endpoint::local_of(key);
+            return Some(mapping);
+        }
+        let _ = owner.table().remove(key);
+    }
+    let _ = NAT_INDEX.remove(inside);
+    None
+}
+
+/// An entry that is already gone is no failure: the agent sweeps too.
+#[inline(always)]
+pub fn remove(owner: Owner, inside: &Flow, outside: Endpoint) {
+    let _ = owner.table().remove(Flow {
+        local: Address::v4(outside.address),
+        local_port: outside.port,
+        ..*inside
+    });
+    let _ = NAT_INDEX.remove(inside);
+}
