@@ -1,1 +1,57 @@
+//! What the end-to-end tests and the benchmarks stand on: a lab of the real binaries, and sockets inside it.
+//!
+//! Everything here panics with the reason when it cannot do its job, root missing included. Nothing skips.
+#![expect(clippy::unwrap_used, reason = "a rig reports failure by panicking")]
 
+mod host;
+mod lab;
+mod observe;
+mod plan;
+mod pod;
+mod traffic;
+pub mod wire;
+
+use std::time::{Duration, Instant};
+
+pub use host::Host;
+pub use lab::{Lab, program};
+pub use observe::{Eni, address_in};
+pub use plan::Plan;
+pub use pod::{CniError, Pod};
+pub use traffic::{Connection, Datagrams, receive, v4};
+
+/// How long to wait for something that must happen. It only bounds a failing test.
+pub fn patience() -> Duration {
+    Duration::from_secs(if is_emulated() { 120 } else { 30 })
+}
+
+/// How long to watch for something that must not happen.
+pub fn moment() -> Duration {
+    Duration::from_millis(if is_emulated() { 1500 } else { 300 })
+}
+
+fn is_emulated() -> bool {
+    std::env::var_os("ENIAC_E2E_SLOW").is_some()
+}
+
+#[track_caller]
+pub fn eventually(what: &str, holds: impl FnMut() -> bool) {
+    within(patience(), what, holds);
+}
+
+/// For what the agent does only after a timer of its own.
+#[track_caller]
+pub fn within(limit: Duration, what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + limit;
+    while !holds() {
+        assert!(Instant::now() < deadline, "waited {limit:?} in vain until {what}");
+        std::thread::sleep(Duration::from_millis(100));
+    }
+}
+
+#[track_caller]
+pub fn assert_mentions(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is not in: {text}");
+    }
+}

@@ -1,0 +1,124 @@
+//! What the simulator, the agent and the maps say of a lab.
+
+use std::net::Ipv4Addr;
+
+use ipnet::Ipv4Net;
+use serde_json::Value;
+
+use crate::{Lab, eventually};
+
+/// An ENI as the simulator has it.
+#[derive(Clone, Debug)]
+pub struct Eni {
+    pub id: String,
+    /// Card and device index, while attached.
+    pub slot: Option<(u64, u64)>,
+    pub kind: String,
+    pub subnet: String,
+    pub link: String,
+    /// Its own first.
+    pub addresses: Vec<Ipv4Addr>,
+    pub prefixes: Vec<Ipv4Net>,
+    pub json: Value,
+}
+
+impl Eni {
+    pub fn holds(&self, address: Ipv4Addr) -> bool {
+        self.addresses.contains(&address) || self.prefixes.iter().any(|prefix| prefix.contains(&address))
+    }
+}
+
+/// An address as bpftool prints it.
+pub fn address_in(json: &Value) -> Ipv4Addr {
+    serde_json::from_value::<[u8; 4]>(json["ipv4"].clone()).unwrap().into()
+}
+
+impl Lab {
+    pub fn state(&self) -> Value {
+        serde_json::from_str(&self.sim("state", &[])).unwrap()
+    }
+
+    /// Oldest first, so the primary leads.
+    pub fn enis(&self) -> Vec<Eni> {
+        let eni = |json: &Value| {
+            let text = |key: &str| json[key].as_str().unwrap_or_default().to_owned();
+            Eni {
+                id: text("id"),
+                slot: json["card"].as_u64().zip(json["device"].as_u64()),
+                kind: text("type"),
+                subnet: text("subnet"),
+                link: text("link"),
+                addresses: serde_json::from_value(json["addresses"].clone()).unwrap(),
+                prefixes: serde_json::from_value(json["prefixes"].clone()).unwrap(),
+                json: json.clone(),
+            }
+        };
+        self.state()["interfaces"].as_array().unwrap().iter().map(eni).collect()
+    }
+
+    pub fn primary(&self) -> Eni {
+        self.enis().into_iter().find(|eni| eni.slot == Some((0, 0))).unwrap()
+    }
+
+    #[track_caller]
+    pub fn eni_of(&self, address: Ipv4Addr) -> Eni {
+        self.enis()
+            .into_iter()
+            .find(|eni| eni.holds(address))
+            .unwrap_or_else(|| panic!("no ENI has {address}"))
+    }
+
+    pub fn calls(&self, action: &str) -> u64 {
+        self.state()["calls"][action].as_u64().unwrap_or(0)
+    }
+
+    /// Nothing has left by the wrong ENI, or for the internet under a pod's address.
+    #[track_caller]
+    pub fn assert_vpc_dropped_nothing(&self) {
+        let dropped = &self.state()["dropped"];
+        for reason in ["source_check", "no_public_address", "wrong_router_mac"] {
+            assert_eq!(dropped[reason], 0, "{reason}");
+        }
+    }
+
+    pub fn status(&self) -> Value {
+        serde_json::from_str(&self.node().run("eniac status --json")).unwrap()
+    }
+
+    /// Waits for a problem whose cause has `words` in it, and returns its cause and its fix.
+    #[track_caller]
+    pub fn await_problem(&self, words: &str) -> (String, String) {
+        let mut found = None;
+        eventually(&format!("a problem mentions {words:?}"), || {
+            let text = |problem: &Value, key: &str| problem[key].as_str().unwrap().to_owned();
+            let status = self.status();
+            let mut problems =
+                status["problems"].as_array().unwrap().iter().map(|it| (text(it, "cause"), text(it, "fix")));
+            found = problems.find(|(cause, _)| cause.contains(words));
+            found.is_some()
+        });
+        found.unwrap()
+    }
+
+    #[track_caller]
+    pub fn await_ready(&self) {
+        crate::within(3 * crate::patience(), "the agent is ready", || self.status()["ready"] == true);
+    }
+
+    /// The entries of a pinned map, from the same command that users run.
+    pub fn map(&self, name: &str) -> Vec<Value> {
+        serde_json::from_str(
+            &self.node().run(&format!("bpftool map dump pinned /sys/fs/bpf/eniac/current/{name}")),
+        )
+        .unwrap()
+    }
+
+    /// How many packets the programs dropped for a reason.
+    pub fn drops(&self, reason: &str) -> u64 {
+        self.status()["drops"][reason].as_u64().unwrap()
+    }
+
+    pub fn events(&self, event: &str) -> u64 {
+        self.status()["events"][event].as_u64().unwrap()
+    }
+}

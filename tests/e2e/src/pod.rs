@@ -1,0 +1,101 @@
+//! Starting and stopping pods, and calling the plugin by hand.
+
+use std::io::Write;
+use std::net::Ipv4Addr;
+use std::ops::{Deref, Range};
+use std::process::{Output, Stdio};
+use std::sync::Mutex;
+
+use serde_json::Value;
+
+use crate::{Host, Lab, program};
+
+#[derive(Clone, Debug)]
+pub struct Pod {
+    host: Host,
+    pub address: Ipv4Addr,
+    pub veth: String,
+    pub result: Value,
+}
+
+impl Deref for Pod {
+    type Target = Host;
+
+    fn deref(&self) -> &Host {
+        &self.host
+    }
+}
+
+#[derive(Debug)]
+pub struct CniError {
+    pub code: u64,
+    pub cause: String,
+    pub fix: String,
+}
+
+/// Null where the plugin printed nothing.
+fn outcome(output: &Output) -> Result<Value, CniError> {
+    let json = match output.stdout.is_empty() {
+        true => Value::Null,
+        false => serde_json::from_slice(&output.stdout).unwrap_or_else(|error| panic!("{error}: {output:?}")),
+    };
+    if output.status.success() {
+        return Ok(json);
+    }
+    let text = |key: &str| json[key].as_str().unwrap_or_else(|| panic!("no {key} in {output:?}")).to_owned();
+    Err(CniError { cause: text("msg"), fix: text("details"), code: json["code"].as_u64().unwrap() })
+}
+
+impl Lab {
+    #[track_caller]
+    pub fn add_pod(&self, name: &str) -> Pod {
+        self.try_add_pod(name, &[]).unwrap()
+    }
+
+    /// `options` are those of `eniac-sim pod add`.
+    pub fn try_add_pod(&self, name: &str, options: &[&str]) -> Result<Pod, CniError> {
+        let result = outcome(&self.command("pod add").arg(name).args(options).output().unwrap())?;
+        let namespace = result["interfaces"][1]["sandbox"].as_str().unwrap();
+        Ok(Pod {
+            host: self.host(namespace.split_once(&format!("{}-", self.name)).unwrap().1),
+            address: result["ips"][0]["address"].as_str().unwrap().trim_end_matches("/32").parse().unwrap(),
+            veth: result["interfaces"][0]["name"].as_str().unwrap().into(),
+            result,
+        })
+    }
+
+    /// Pods named `pod0` and so on, eight at a time.
+    pub fn add_pods(&self, numbers: Range<usize>) -> Vec<Pod> {
+        let queue = Mutex::new(numbers);
+        let next = || queue.lock().unwrap().next();
+        let work = || {
+            std::iter::from_fn(next)
+                .map(|number| (number, self.add_pod(&format!("pod{number}"))))
+                .collect::<Vec<_>>()
+        };
+        let mut pods: Vec<_> = std::thread::scope(|scope| {
+            [(); 8]
+                .map(|()| scope.spawn(work))
+                .into_iter()
+                .flat_map(|worker| worker.join().unwrap())
+                .collect()
+        });
+        pods.sort_by_key(|(number, _)| *number);
+        pods.into_iter().map(|(_, pod)| pod).collect()
+    }
+
+    pub fn del_pod(&self, name: &str) {
+        self.sim("pod del", &[name]);
+    }
+
+    /// Runs `eniac-cni` alone on the node. `variables` are `NAME=VALUE`.
+    pub fn plugin(&self, variables: &[&str], config: impl AsRef<[u8]>) -> Result<Value, CniError> {
+        let mut command = self.node().command();
+        command.arg("env").args(variables).arg(program("eniac-cni"));
+        let mut child =
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        // The plugin may refuse before it has read everything.
+        let _ = child.stdin.take().unwrap().write_all(config.as_ref());
+        outcome(&child.wait_with_output().unwrap())
+    }
+}

@@ -1,0 +1,131 @@
+//! Flows with both ends in the test's hands.
+
+use std::io::{Read, Write};
+use std::net::{Shutdown, SocketAddr, SocketAddrV4, TcpListener, TcpStream, UdpSocket};
+use std::time::Duration;
+
+use crate::{Host, patience};
+
+pub fn v4(address: SocketAddr) -> SocketAddrV4 {
+    let SocketAddr::V4(address) = address else { panic!("{address} is not IPv4") };
+    address
+}
+
+/// The next datagram and its sender, if one comes in time.
+pub fn receive(socket: &UdpSocket, timeout: Duration) -> Option<(Vec<u8>, SocketAddrV4)> {
+    socket.set_read_timeout(Some(timeout)).unwrap();
+    let mut buffer = vec![0; 65536];
+    let (length, sender) = socket.recv_from(&mut buffer).ok()?;
+    buffer.truncate(length);
+    Some((buffer, v4(sender)))
+}
+
+pub struct Connection {
+    pub client: TcpStream,
+    pub server: TcpStream,
+    /// The client, as the server sees it.
+    pub seen: SocketAddrV4,
+}
+
+impl Connection {
+    #[track_caller]
+    pub fn open(from: &Host, to: &Host) -> Self {
+        let listener = to.listen(0);
+        Self::through(from, 0, to.at(listener.local_addr().unwrap().port()), &listener)
+    }
+
+    /// Dials `address`, which must lead to `listener`.
+    #[track_caller]
+    pub fn through(from: &Host, from_port: u16, address: SocketAddrV4, listener: &TcpListener) -> Self {
+        let client = from.dial(from_port, address, patience());
+        let client = client.unwrap_or_else(|error| panic!("{} cannot reach {address}: {error}", from.name));
+        Self::accept(client, listener)
+    }
+
+    #[track_caller]
+    pub fn accept(client: TcpStream, listener: &TcpListener) -> Self {
+        let (server, seen) = listener.accept().unwrap();
+        let mut connection = Self { client, server, seen: v4(seen) };
+        connection.exchange();
+        connection
+    }
+
+    #[track_caller]
+    pub fn exchange(&mut self) {
+        for (mut from, mut to, words) in
+            [(&self.client, &self.server, b"ping"), (&self.server, &self.client, b"pong")]
+        {
+            let mut heard = [0; 4];
+            from.write_all(words).and_then(|()| to.read_exact(&mut heard)).unwrap();
+            assert_eq!(&heard, words);
+        }
+    }
+
+    /// Sends so many megabytes from the client, and checks every byte.
+    pub fn upload(&mut self, megabytes: usize) {
+        transfer(&self.client, &self.server, megabytes);
+    }
+
+    pub fn download(&mut self, megabytes: usize) {
+        transfer(&self.server, &self.client, megabytes);
+    }
+
+    /// Each side sees the other's FIN, the server's first.
+    pub fn close(self) {
+        for (from, mut to) in [(&self.server, &self.client), (&self.client, &self.server)] {
+            from.shutdown(Shutdown::Write).unwrap();
+            assert_eq!(to.read(&mut [0]).unwrap(), 0);
+        }
+    }
+}
+
+fn transfer(mut from: &TcpStream, mut to: &TcpStream, megabytes: usize) {
+    // A prime period, so that a misplaced segment shows.
+    let block: Vec<u8> = (0..1_000_000u32).map(|index| (index % 251) as u8).collect();
+    std::thread::scope(|scope| {
+        scope.spawn(|| (0..megabytes).for_each(|_| from.write_all(&block).unwrap()));
+        let mut received = vec![0; block.len()];
+        for megabyte in 0..megabytes {
+            to.read_exact(&mut received).unwrap();
+            assert!(received == block, "megabyte {megabyte} is damaged");
+        }
+    });
+}
+
+pub struct Datagrams {
+    pub client: UdpSocket,
+    pub server: UdpSocket,
+    pub seen: SocketAddrV4,
+}
+
+impl Datagrams {
+    #[track_caller]
+    pub fn open(from: &Host, to: &Host) -> Self {
+        let server = to.udp(0);
+        Self::through(from.udp(0), to.at(server.local_addr().unwrap().port()), &server)
+    }
+
+    /// Sends to `address`, which must lead to `server`. Only an answer from that address counts.
+    #[track_caller]
+    pub fn through(client: UdpSocket, address: SocketAddrV4, server: &UdpSocket) -> Self {
+        client.connect(address).unwrap();
+        let seen = round_trip(&client, server, 4);
+        Self { client, server: server.try_clone().unwrap(), seen }
+    }
+
+    /// Also checks that the client still looks the same.
+    #[track_caller]
+    pub fn exchange(&self, bytes: usize) {
+        assert_eq!(round_trip(&self.client, &self.server, bytes), self.seen);
+    }
+}
+
+#[track_caller]
+fn round_trip(client: &UdpSocket, server: &UdpSocket, bytes: usize) -> SocketAddrV4 {
+    let payload: Vec<u8> = (0..bytes).map(|index| (index % 251) as u8).collect();
+    client.send(&payload).unwrap();
+    let (request, seen) = receive(server, patience()).expect("the request did not arrive");
+    server.send_to(&request, seen).unwrap();
+    assert!(receive(client, patience()).expect("the answer did not arrive").0 == payload);
+    seen
+}

@@ -1,0 +1,94 @@
+//! Sharing the ports of the node's address.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddrV4;
+
+use eniac_e2e::{Connection, Datagrams, Host, moment, patience, receive};
+
+use super::Rig;
+
+const KEEP_PORTS: &str = "AWS_VPC_K8S_CNI_RANDOMIZESNAT=none";
+
+#[test]
+fn the_node_and_a_pod_can_use_one_tuple_in_either_order() {
+    let rig = Rig::from(Rig::plan().env(KEEP_PORTS));
+    let (server, listener, target) = (rig.internet.udp(443), rig.internet.listen(443), rig.internet.at(443));
+    for (port, order) in [(20001, [&*rig.pod, &rig.node]), (20002, [&rig.node, &*rig.pod])] {
+        let udp = order.map(|host| Datagrams::through(host.udp(port), target, &server));
+        let mut tcp = order.map(|host| Connection::through(host, port, target, &listener));
+        for seen in [[udp[0].seen, udp[1].seen], [tcp[0].seen, tcp[1].seen]] {
+            assert_eq!(seen[0], rig.node.at(port));
+            assert!(seen[1].ip() == seen[0].ip() && seen[1].port() != port);
+        }
+        udp.iter().for_each(|flow| flow.exchange(4));
+        tcp.iter_mut().for_each(Connection::exchange);
+    }
+    assert_eq!(rig.lab.events("host_port_moved"), 2);
+}
+
+#[test]
+fn what_netfilter_masquerades_shares_ports_like_the_node() {
+    let rig = Rig::from(Rig::plan().env(KEEP_PORTS));
+    let masqueraded = rig.lab.add_pod("masqueraded");
+    rig.node.run(&format!("iptables -t nat -A POSTROUTING -s {} -j MASQUERADE", masqueraded.address));
+    let (server, target) = (rig.internet.udp(53), rig.internet.at(53));
+    let flows = [&rig.pod, &masqueraded].map(|pod| Datagrams::through(pod.udp(20000), target, &server));
+    assert_ne!(flows[0].seen, flows[1].seen);
+    flows.iter().for_each(|flow| flow.exchange(4));
+}
+
+#[test]
+fn a_node_port_is_never_used() {
+    let rig = Rig::from(Rig::plan().env(KEEP_PORTS).env("ENIAC_SNAT_PORTS=29900-32867"));
+    let (server, target) = (rig.internet.udp(53), rig.internet.at(53));
+    for port in 31500..31550 {
+        let seen = Datagrams::through(rig.pod.udp(port), target, &server).seen.port();
+        assert!((29900..30000).contains(&seen) || (32768..=32867).contains(&seen), "{seen}");
+    }
+}
+
+/// Opens flows without waiting for answers, and returns their sockets.
+fn spray(host: &Host, count: usize, target: SocketAddrV4) -> Vec<std::net::UdpSocket> {
+    let sockets: Vec<_> = (0..count).map(|_| host.udp(0)).collect();
+    sockets.iter().for_each(|socket| assert_eq!(socket.send_to(b"x", target).unwrap(), 1));
+    sockets
+}
+
+#[test]
+fn racing_pods_fill_95_percent_of_the_ports_to_one_destination() {
+    let rig = Rig::from(Rig::plan().env("ENIAC_SNAT_PORTS=20000-20999"));
+    let other = rig.lab.add_pod("other");
+    let (server, target) = (rig.internet.udp(53), rig.internet.at(53));
+    nix::sys::socket::setsockopt(&server, nix::sys::socket::sockopt::RcvBufForce, &(16 << 20)).unwrap();
+    // With the gateway's MAC known, no packet waits in a short queue for ARP.
+    rig.assert_pod_works();
+    let sockets = std::thread::scope(|scope| {
+        [&rig.pod, &other].map(|pod| scope.spawn(|| spray(pod, 475, target))).map(|it| it.join().unwrap())
+    });
+
+    let seen: BTreeSet<_> = (0..950).map(|_| receive(&server, patience()).unwrap().1).collect();
+    assert_eq!(seen.len(), 950);
+    seen.iter().for_each(|client| assert_eq!(server.send_to(b"y", client).unwrap(), 1));
+    assert!(sockets.iter().flatten().all(|socket| receive(socket, patience()).is_some()));
+    assert_eq!(rig.lab.drops("nat_ports_exhausted"), 0);
+
+    // Ports run out for this destination alone.
+    let _more = spray(&rig.pod, 100, target);
+    let arrived = std::iter::from_fn(|| receive(&server, moment())).count() as u64;
+    assert!(arrived <= 50);
+    assert_eq!(rig.lab.drops("nat_ports_exhausted"), 100 - arrived);
+    rig.assert_pod_works();
+}
+
+#[test]
+fn expired_ports_are_reused_while_the_agent_is_down() {
+    let rig = Rig::from(Rig::plan().env("ENIAC_SNAT_PORTS=20000-20007").env("ENIAC_NAT_UDP_TIMEOUT=2"));
+    rig.lab.kill_agent();
+    let (server, target) = (rig.internet.udp(53), rig.internet.at(53));
+    for first in [40000, 41000] {
+        (first..first + 8)
+            .for_each(|port| Datagrams::through(rig.pod.udp(port), target, &server).exchange(4));
+        std::thread::sleep(std::time::Duration::from_secs(4));
+    }
+    assert_eq!((rig.lab.map("nat").len(), rig.lab.map("nat_index").len()), (8, 8));
+}

@@ -1,0 +1,155 @@
+//! Beside kube-proxy, portmap and other software that rewrites or answers pods' packets on the node.
+
+use std::net::SocketAddrV4;
+
+use eniac_e2e::{Connection, Datagrams, Host, Pod};
+
+use super::Rig;
+
+const CLUSTER_IP: &str = "172.20.0.10:80";
+/// A Service whose endpoint is outside the VPC.
+const EXTERNAL_SERVICE: &str = "172.20.0.11:80";
+const NODE_PORT: u16 = 31500;
+
+/// What kube-proxy makes of two Services in its iptables mode.
+fn iptables_rules(backend: &Pod, outside: &Host) -> String {
+    let (backend, outside) = (backend.address, outside.address());
+    let for_each_protocol = ["tcp", "udp"].map(|protocol| {
+        format!(
+            "-A KUBE-SERVICES -d 172.20.0.10 -p {protocol} --dport 80 -j KUBE-SEP
+-A KUBE-SERVICES -d 172.20.0.11 -p {protocol} --dport 80 -j DNAT --to-destination {outside}:8080
+-A KUBE-SERVICES -m addrtype --dst-type LOCAL -p {protocol} --dport {NODE_PORT} -j KUBE-EXT
+-A KUBE-SEP -p {protocol} -j DNAT --to-destination {backend}:8080
+"
+        )
+    });
+    format!(
+        "iptables-restore --noflush <<END
+*filter
+-A FORWARD -m conntrack --ctstate INVALID -j DROP
+COMMIT
+*nat
+:KUBE-SERVICES - [0:0]
+:KUBE-EXT - [0:0]
+:KUBE-SEP - [0:0]
+-A PREROUTING -j KUBE-SERVICES
+-A OUTPUT -j KUBE-SERVICES
+-A POSTROUTING -m mark --mark 0x4000/0x4000 -j MASQUERADE --random-fully
+-A KUBE-EXT -j MARK --or-mark 0x4000
+-A KUBE-EXT -j KUBE-SEP
+-A KUBE-SEP -s {backend} -j MARK --or-mark 0x4000
+{}COMMIT
+END",
+        for_each_protocol.concat()
+    )
+}
+
+/// The same in its nftables mode, with the rule against INVALID packets that it once had.
+fn nftables_rules(backend: &Pod, outside: &Host) -> String {
+    let (backend, outside) = (backend.address, outside.address());
+    format!(
+        "nft -f - <<END
+table ip kube-proxy {{
+  chain endpoint {{
+    ip saddr {backend} meta mark set mark | 0x4000
+    meta l4proto {{ tcp, udp }} dnat to {backend}:8080
+  }}
+  chain services {{
+    ip daddr 172.20.0.10 meta l4proto {{ tcp, udp }} th dport 80 goto endpoint
+    ip daddr 172.20.0.11 meta l4proto {{ tcp, udp }} th dport 80 dnat to {outside}:8080
+    fib daddr type local meta l4proto {{ tcp, udp }} th dport {NODE_PORT} meta mark set mark | 0x4000 goto endpoint
+  }}
+  chain before {{ type nat hook prerouting priority -100; jump services; }}
+  chain local {{ type nat hook output priority -100; jump services; }}
+  chain after {{ type nat hook postrouting priority 100; meta mark & 0x4000 != 0 masquerade fully-random; }}
+  chain through {{ type filter hook forward priority 0; ct state invalid counter drop; }}
+}}
+END"
+    )
+}
+
+/// Calls `address` over TCP and UDP, expects `server` to answer on port 8080, and returns whom it saw.
+#[track_caller]
+fn call(from: &Host, address: SocketAddrV4, server: &Host) -> std::net::Ipv4Addr {
+    let mut connection = Connection::through(from, 0, address, &server.listen(8080));
+    connection.upload(2);
+    connection.download(2);
+    let seen = *connection.seen.ip();
+    connection.close();
+    assert_eq!(*Datagrams::through(from.udp(0), address, &server.udp(8080)).seen.ip(), seen);
+    seen
+}
+
+fn services_work_under(rules: fn(&Pod, &Host) -> String) {
+    let rig = Rig::new();
+    let backend =
+        rig.lab.try_add_pod("backend", &["--port", "8000:8080", "--port", "8000:8080/udp"]).unwrap();
+    rig.node.run(&rules(&backend, &rig.internet));
+    let (node, cluster_ip) = (rig.node.address(), CLUSTER_IP.parse().unwrap());
+    let mut idle = Connection::open(&rig.pod, &rig.internet);
+
+    assert_eq!(call(&rig.pod, cluster_ip, &backend), rig.pod.address);
+    assert_eq!(call(&rig.node, cluster_ip, &backend), node);
+    assert_eq!(call(&backend, cluster_ip, &backend), node, "hairpin");
+    assert_eq!(call(&rig.pod, EXTERNAL_SERVICE.parse().unwrap(), &rig.internet), node);
+    for caller in [&rig.peer, &rig.internet, &rig.pod] {
+        assert_eq!(call(caller, rig.node.at(NODE_PORT), &backend), node, "NodePort from {}", caller.name);
+        assert_eq!(
+            call(caller, rig.node.at(8000), &backend),
+            caller.address(),
+            "hostPort from {}",
+            caller.name
+        );
+    }
+    assert_eq!(call(&rig.pod, rig.peer.at(8080), &rig.peer), rig.pod.address);
+    idle.exchange();
+    idle.close();
+
+    let invalid = rig.node.run("nft list ruleset | grep -i 'invalid.*drop'");
+    assert!(invalid.contains("counter packets 0 "), "{invalid}");
+    rig.lab.assert_vpc_dropped_nothing();
+}
+
+#[test]
+fn services_work_beside_iptables_rules() {
+    services_work_under(iptables_rules);
+}
+
+#[test]
+fn services_work_beside_nftables_rules() {
+    services_work_under(nftables_rules);
+}
+
+#[test]
+fn what_kube_proxy_masquerades_leaves_as_the_node() {
+    let rig = Rig::new();
+    rig.node.run(&format!("iptables -t nat -A POSTROUTING -d {} -j MASQUERADE", rig.peer.address()));
+    assert_eq!(rig.pod.seen_by(&rig.peer), rig.node.address());
+    rig.lab.assert_vpc_dropped_nothing();
+}
+
+#[test]
+fn the_nodes_link_local_services_see_the_pods_address() {
+    let rig = Rig::new();
+    // As a node-local DNS cache and the Pod Identity agent do, after the pod has started.
+    rig.node.run(
+        "ip link add local0 type bridge; ip link set local0 up
+         ip address add 169.254.170.23/32 dev local0; ip address add 172.20.0.10/32 dev local0
+         iptables -t raw -A PREROUTING -d 172.20.0.10 -j NOTRACK",
+    );
+    for address in ["169.254.170.23:8080", "172.20.0.10:8080"] {
+        let connection = Connection::through(&rig.pod, 0, address.parse().unwrap(), &rig.node.listen(8080));
+        assert_eq!(*connection.seen.ip(), rig.pod.address);
+    }
+}
+
+#[test]
+fn a_probe_from_a_link_local_source_is_answered() {
+    let rig = Rig::new();
+    // As Istio's ambient mode marks kubelet's probes.
+    rig.node.run(&format!(
+        "iptables -t nat -A POSTROUTING -d {} -j SNAT --to-source 169.254.7.127",
+        rig.pod.address
+    ));
+    assert_eq!(rig.node.seen_by(&rig.pod).octets(), [169, 254, 7, 127]);
+}

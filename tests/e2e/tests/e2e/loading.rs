@@ -1,0 +1,153 @@
+//! Attaching, pinning and swapping the programs. On Linux 6.1, `auto` is clsact too.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use eniac_e2e::{Connection, Datagrams, address_in, assert_mentions};
+
+use crate::datapath::Rig;
+
+const MODES: [&str; 2] = ["ENIAC_ATTACH=auto", "ENIAC_ATTACH=clsact"];
+
+fn program_id(rig: &Rig) -> u64 {
+    let shown = rig.node.run("bpftool -j prog show pinned /sys/fs/bpf/eniac/current/programs/to_eni");
+    serde_json::from_str::<serde_json::Value>(&shown).unwrap()["id"].as_u64().unwrap()
+}
+
+#[test]
+fn tcx_is_used_where_the_kernel_has_it() {
+    let rig = Rig::new();
+    let release = rig.node.run("uname -r");
+    let version: Vec<u32> = release.split('.').take(2).map(|part| part.parse().unwrap()).collect();
+    let pins = rig.node.run("ls /sys/fs/bpf/eniac/current/links").lines().count();
+    let filters = rig.node.run(&format!("tc filter show dev {} egress", rig.lab.primary().link));
+    assert_eq!(
+        (pins, filters.contains("to_eni")),
+        if version >= vec![6, 6] { (4, false) } else { (0, true) }
+    );
+}
+
+#[test]
+fn a_foreign_filter_on_an_eni_still_sees_packets() {
+    for mode in MODES {
+        let rig = Rig::from(Rig::plan().env(mode));
+        for (eni, target) in
+            [(rig.lab.eni_of(rig.pod.address), &rig.peer), (rig.lab.primary(), &rig.internet)]
+        {
+            for hook in ["ingress", "egress"] {
+                let filter = format!("dev {} {hook} priority 100", eni.link);
+                assert!(rig.pod.pings(target.address(), ""));
+                // Classic BPF that drops every IPv4 packet.
+                rig.node.run(&format!("tc qdisc replace dev {} clsact; tc filter add {filter} protocol ip bpf da bytecode '1,6 0 0 2'", eni.link));
+                assert!(
+                    !rig.pod.pings(target.address(), "-W 0.5"),
+                    "{mode}: the filter at {filter} is hidden"
+                );
+                rig.node.run(&format!("tc filter del {filter}"));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_pods_veth_is_left_to_policy_and_bandwidth_plugins() {
+    let rig = Rig::from(Rig::plan().env("ENIAC_ATTACH=clsact"));
+    // This fails where a clsact qdisc is in the way.
+    rig.node.run(&format!("tc qdisc add dev {} ingress", rig.pod.veth));
+    rig.lab.restart_agent(&[]);
+    rig.assert_pod_works();
+    rig.node.run(&format!(
+        "tc filter add dev {} parent ffff: priority 1 handle 1 bpf da bytecode '1,6 0 0 2'",
+        rig.pod.veth
+    ));
+    assert!(!rig.pod.pings(rig.peer.address(), "-W 0.5"));
+}
+
+#[test]
+fn killing_and_restarting_the_agent_loses_no_packet() {
+    for (first, second) in [(MODES[0], MODES[1]), (MODES[1], MODES[0])] {
+        let rig = Rig::from(Rig::plan().env(first));
+        let old_program = program_id(&rig);
+        let is_over = AtomicBool::new(false);
+        std::thread::scope(|scope| {
+            // UDP is not sent again, so a gap of one packet fails this.
+            let traffic = [&rig.peer, &rig.internet].map(|target| {
+                let (mut tcp, udp, is_over) =
+                    (Connection::open(&rig.pod, target), Datagrams::open(&rig.pod, target), &is_over);
+                scope.spawn(move || {
+                    while !is_over.load(Ordering::Relaxed) {
+                        tcp.exchange();
+                        udp.exchange(100);
+                        std::thread::sleep(std::time::Duration::from_micros(200));
+                    }
+                })
+            });
+            let restarts = scope.spawn(|| {
+                for settings in [&[][..], &[second]] {
+                    rig.lab.kill_agent();
+                    rig.assert_pod_works();
+                    rig.lab.start_agent(settings);
+                }
+            });
+            let restarted = restarts.join();
+            is_over.store(true, Ordering::Relaxed);
+            assert!(restarted.is_ok() && traffic.into_iter().all(|thread| thread.join().is_ok()));
+        });
+        // Nothing holds the old program, so every hook runs the new one.
+        eniac_e2e::eventually("the old program is gone", || {
+            !rig.node.succeeds(&format!("bpftool prog show id {old_program}"))
+        });
+        assert_eq!(rig.lab.events("host_port_moved"), 0, "a packet was translated twice");
+        rig.lab.assert_vpc_dropped_nothing();
+    }
+}
+
+#[test]
+fn a_pin_of_another_layout_is_refused_and_traffic_goes_on() {
+    let rig = Rig::new();
+    rig.lab.kill_agent();
+    rig.node.run("cd /sys/fs/bpf/eniac/v1; rm cards; bpftool map create $PWD/cards type hash key 8 value 8 entries 1 name cards");
+    assert_mentions(&rig.lab.start_doomed_agent(&[]), &["/sys/fs/bpf/eniac/v1/cards", "Remove that pin"]);
+    rig.assert_pod_works();
+    rig.node.run("rm /sys/fs/bpf/eniac/v1/cards");
+    rig.lab.start_agent(&[]);
+}
+
+#[test]
+fn bpftool_shows_the_maps_by_name() {
+    let rig = Rig::new();
+    let (connection, eni) = (Connection::open(&rig.pod, &rig.internet), rig.lab.eni_of(rig.pod.address));
+
+    let pod = &rig.lab.map("pods")[0];
+    assert_eq!(address_in(&pod["key"]), rig.pod.address);
+    let expected = serde_json::json!({
+        "name": "default/web", "veth": rig.pod.veth, "eni": eni.id, "eni_ifindex": pod["value"]["eni_ifindex"], "card": 0, "device": 1,
+    });
+    assert_eq!(pod["value"], expected);
+
+    let enis = rig.lab.map("enis");
+    let entry = &enis.iter().find(|entry| entry["key"] == pod["value"]["eni_ifindex"]).unwrap()["value"];
+    assert_eq!(
+        [&entry["id"], &entry["link"], &entry["kind"], &entry["role"]],
+        [&eni.id, &eni.link, "Interface", "Pods"]
+    );
+    assert_eq!(
+        (address_in(&entry["gateway"]).octets(), &entry["mtu"], &entry["up"]),
+        ([10, 0, 16, 1], &9001.into(), &true.into())
+    );
+
+    let card = &rig.lab.map("cards")[0]["value"];
+    assert_eq!([&card["slots"], &card["slots_used"], &card["pods"]], [4, 2, 1]);
+
+    let flow = &rig.lab.map("nat")[0];
+    assert_eq!([&flow["key"]["protocol"], &flow["value"]["state"]], ["Tcp", "Established"]);
+    assert_eq!(
+        (address_in(&flow["key"]["local"]), &flow["key"]["local_port"]),
+        (rig.node.address(), &connection.seen.port().into())
+    );
+    assert_eq!(
+        [address_in(&flow["key"]["remote"]), address_in(&flow["value"]["inside"])],
+        [rig.internet.address(), rig.pod.address]
+    );
+
+    assert!(rig.lab.map("drops").iter().any(|entry| entry["key"] == "NatTableFull"));
+}

@@ -1,0 +1,142 @@
+//! The agent dies, and comes back to whatever happened meanwhile.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use eniac_e2e::{Connection, Lab, Plan, Pod, address_in, assert_mentions, eventually};
+
+#[track_caller]
+fn assert_each_has_its_own_address(lab: &Lab, pods: &[Pod]) {
+    let addresses: BTreeSet<_> = pods.iter().map(|pod| pod.address).collect();
+    assert_eq!(addresses.len(), pods.len(), "an address was given twice");
+    assert_eq!(
+        lab.map("pods").iter().map(|entry| address_in(&entry["key"])).collect::<BTreeSet<_>>(),
+        addresses
+    );
+    let peer = lab.host("peer");
+    pods.iter().for_each(|pod| assert_eq!(pod.seen_by(&peer), pod.address));
+    lab.assert_vpc_dropped_nothing();
+}
+
+#[test]
+fn kills_in_the_midst_of_adds_give_no_address_twice() {
+    let lab = Plan::new("p5-card0-full").env("IP_COOLDOWN_PERIOD=0").up();
+    let mut pods = lab.add_pods(0..60);
+    let hosts = [lab.host("peer"), lab.host("internet")];
+    let mut connections: Vec<_> =
+        pods.iter().flat_map(|pod| hosts.iter().map(|host| Connection::open(pod, host))).collect();
+    for round in 0..5 {
+        std::thread::scope(|scope| {
+            let adds: Vec<_> = (0..16)
+                .map(|number| format!("round{round}x{number}"))
+                .map(|name| {
+                    let lab = &lab;
+                    scope.spawn(move || lab.try_add_pod(&name, &[]))
+                })
+                .collect();
+            while adds.iter().filter(|add| add.is_finished()).count() <= round {
+                std::thread::yield_now();
+            }
+            lab.kill_agent();
+            pods.extend(adds.into_iter().filter_map(|add| add.join().unwrap().ok()));
+        });
+        connections.iter_mut().for_each(Connection::exchange);
+        connections.extend(hosts.iter().map(|host| Connection::open(pods.last().unwrap(), host)));
+        lab.start_agent(&[]);
+    }
+    pods.extend(lab.add_pods(60..100));
+    connections.iter_mut().for_each(Connection::exchange);
+    assert_each_has_its_own_address(&lab, &pods);
+}
+
+#[test]
+fn a_pod_deleted_while_the_agent_is_down_is_freed_when_it_returns() {
+    let lab = Lab::up("m5-routed-client");
+    let pods = lab.add_pods(0..3);
+    lab.kill_agent();
+    lab.del_pod("pod0");
+    assert!(!lab.node().run("ip route").contains(&format!("{} ", pods[0].address)));
+    lab.start_agent(&[]);
+    assert_each_has_its_own_address(&lab, &pods[1..]);
+    assert_eq!(lab.status()["addresses"]["cooling"], 1);
+}
+
+#[test]
+fn with_ec2_down_a_restarted_agent_serves_from_its_checkpoint() {
+    let lab = Plan::new("m5-routed-client").env("WARM_IP_TARGET=3").up();
+    let mut pods = lab.add_pods(0..2);
+    eventually("the pool is warm", || lab.status()["addresses"]["free"] == 3);
+    lab.fault("ec2-down=true");
+    lab.restart_agent(&[]);
+    pods.extend(lab.add_pods(2..5));
+    assert_each_has_its_own_address(&lab, &pods);
+    lab.await_problem("Unavailable");
+
+    lab.fault("ec2-down=false");
+    pods.push(lab.add_pod("late"));
+    assert_each_has_its_own_address(&lab, &pods);
+}
+
+#[test]
+fn a_corrupt_or_lost_checkpoint_is_rebuilt_from_the_kernel() {
+    let lab = Lab::up("m5-routed-client");
+    let mut pods = lab.add_pods(0..16);
+    let mut connection = Connection::open(&pods[15], &lab.host("internet"));
+    let checkpoint = lab.path("state_dirs").join("checkpoint.json");
+    lab.kill_agent();
+    let half = fs::read(&checkpoint).unwrap()[..500].to_vec();
+    fs::write(&checkpoint, &half).unwrap();
+
+    // Knowing no ENI, it must leave the maps as they are.
+    lab.fault("ec2-down=true");
+    lab.start_troubled_agent(&[]);
+    lab.await_problem("Unavailable");
+    assert_each_has_its_own_address(&lab, &pods);
+    lab.fault("ec2-down=false");
+    lab.await_ready();
+    assert_mentions(
+        &lab.node().run("eniac status"),
+        &["checkpoint.json is corrupt", "keep their addresses", "default/pod15"],
+    );
+    let kept = lab
+        .path("state_dirs")
+        .read_dir()
+        .unwrap()
+        .map(|file| fs::read(file.unwrap().path()).unwrap_or_default());
+    assert_eq!(kept.filter(|contents| *contents == half).count(), 1);
+    pods.extend(lab.add_pods(16..20));
+
+    lab.kill_agent();
+    fs::remove_file(&checkpoint).unwrap();
+    lab.start_agent(&[]);
+    pods.extend(lab.add_pods(20..24));
+    lab.del_pod(&pods.remove(0).name);
+    connection.exchange();
+    assert_each_has_its_own_address(&lab, &pods);
+}
+
+#[test]
+fn the_pod_of_another_plugin_keeps_its_address() {
+    let lab = Lab::up("m5-routed-client");
+    let mut pods = lab.add_pods(0..1);
+    lab.kill_agent();
+    lab.node().run(&format!("ip link set {} alias ''; rm /var/lib/eniac/checkpoint.json", pods[0].veth));
+    lab.start_agent(&[]);
+    pods.extend(lab.add_pods(1..10));
+    assert_each_has_its_own_address(&lab, &pods);
+}
+
+#[test]
+fn no_address_is_granted_that_the_checkpoint_cannot_record() {
+    let lab = Lab::up("m5-routed-client");
+    let mut pods = lab.add_pods(0..1);
+    lab.node().run("mount -o remount,bind,ro /var/lib/eniac");
+    let error = lab.try_add_pod("refused", &[]).unwrap_err();
+    assert_mentions(
+        &format!("{} {}", error.cause, error.fix),
+        &["checkpoint.json cannot be written", "ENIAC_STATE_DIR"],
+    );
+    lab.node().run("mount -o remount,bind,rw /var/lib/eniac");
+    pods.push(lab.add_pod("granted"));
+    assert_each_has_its_own_address(&lab, &pods);
+}
