@@ -115,6 +115,19 @@ pub enum Reply {
     Done,
 }
 
+impl Reply {
+    /// A reply that cannot be right counts as no answer, so that the next try backs off.
+    pub(crate) fn checked(self) -> Result<Self, CallError> {
+        let missing = match &self {
+            Self::Enis(enis) if enis.iter().all(|(_, at)| at.slot != Slot::PRIMARY) => "the primary ENI",
+            Self::Assigned(blocks) if blocks.is_empty() => "the addresses",
+            _ => return Ok(self),
+        };
+        let message = format!("it lacks {missing}");
+        Err(CallError { failure: Failure::Uncertain, code: "IncompleteReply".into(), message })
+    }
+}
+
 /// An EC2 action: the unit of both throttling and IAM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Action {

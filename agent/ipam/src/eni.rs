@@ -105,7 +105,7 @@ pub struct Held {
     pub(crate) releasing: BTreeSet<Ipv4Net>,
     /// An assignment may have happened that only a read will show.
     pub(crate) unsettled: bool,
-    /// When one of our calls last changed it. Reads may not show that for a while.
+    /// When it was last known to change. Reads may not show that for a while.
     pub(crate) changed_at: Time,
     #[serde(skip)]
     pub link: Link,

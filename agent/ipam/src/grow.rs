@@ -53,10 +53,15 @@ impl Ipam {
 
     /// Free addresses, and those that are on their way.
     pub(crate) fn supply(&self, now: Time) -> usize {
-        let on_enis = self.fitting().into_iter().filter(|held| held.is_usable_soon(now));
-        let held: usize =
-            on_enis.map(|held| self.free_on(held) + self.assigning(held).map_or(0, Batch::addresses)).sum();
-        held + self.arrivals().map(|arrival| arrival.addresses).sum::<usize>()
+        self.supply_on_enis(now) + self.arrivals().map(|arrival| arrival.addresses).sum::<usize>()
+    }
+
+    /// The part of the supply that needs no new ENI.
+    pub(crate) fn supply_on_enis(&self, now: Time) -> usize {
+        let enis = self.enis().filter(|held| self.unfit(held).is_none() || self.is_regrouping(held));
+        (enis.filter(|held| held.is_usable_soon(now)))
+            .map(|held| self.free_on(held) + self.assigning(held).map_or(0, Batch::addresses))
+            .sum()
     }
 
     fn assigning(&self, held: &Held) -> Option<Batch> {
@@ -121,8 +126,11 @@ impl Ipam {
         let Some(held) = self.record.enis.get_mut(eni) else { return };
         held.unsettled = false;
         match result {
-            Ok(Reply::Assigned(blocks)) if !blocks.is_empty() => {
-                self.record.released_blocks.retain(|released, _| !blocks.contains(released));
+            Ok(Reply::Assigned(blocks)) => {
+                // An unanswered release went through, and repeating it would now take these from pods.
+                for block in held.releasing.extract_if(.., |block| blocks.contains(block)) {
+                    self.record.released_blocks.insert(block, now);
+                }
                 held.eni.blocks.extend(blocks);
                 held.changed_at = now;
                 self.offerings.clear(&Scope::Blocks(held.eni.subnet.clone(), batch.kind));

@@ -1,4 +1,4 @@
-//! The state machine's one type, and its dealings with pods.
+//! The state machine's one type, and the turn that drives its parts.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::Ipv4Addr;
@@ -6,13 +6,12 @@ use std::time::Duration;
 
 use ipnet::Ipv4Net;
 
-use crate::eni::addresses_of;
 use crate::offerings::Offerings;
 use crate::pacing::Pacing;
 use crate::placement::Placement;
 use crate::reads::Reads;
 use crate::{
-    Action, CallError, EniId, Held, Lease, Limits, Link, Mark, Policy, Record, Reply, Request, Sandbox,
+    Action, CallError, EniId, Held, Lease, Limits, Link, Mark, Network, Policy, Record, Reply, Request,
     Scope, Shortage, Subnet, SubnetId, Time,
 };
 
@@ -29,21 +28,6 @@ pub struct Demand {
     pub waiting: usize,
     /// Pods bound to this node and not yet started, the waiting ones among them.
     pub expected: usize,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Grant {
-    pub address: Ipv4Addr,
-    /// False if the sandbox held it already.
-    pub is_new: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Counts {
-    pub assigned: usize,
-    /// Ready for a pod this moment.
-    pub free: usize,
-    pub cooling: usize,
 }
 
 #[derive(Debug)]
@@ -103,6 +87,12 @@ impl Ipam {
         if policy.network != self.policy.network {
             self.offerings = Offerings::default();
             self.reads.want_subnets();
+            // A subnet may be newer than the list, so it is not called missing before another look.
+            if let (Network::Custom { subnets, .. }, Some(known)) = (&policy.network, &self.subnets)
+                && subnets.iter().any(|subnet| !known.contains_key(subnet))
+            {
+                self.reads.await_subnets();
+            }
         }
         self.policy = policy;
         self.replace_placement();
@@ -131,19 +121,19 @@ impl Ipam {
         self.plan_reads(now);
         // A stored record is enough to serve pods from, but not to change the cloud by.
         let may_change = self.policy.provisioning && self.reads.is_informed();
+        let mut is_stuck = false;
         if may_change {
             self.plan_shrinking(now);
-        }
-        let is_stuck = may_change && !self.plan_growth(now);
-        if may_change {
-            self.plan_transits(now);
             self.plan_upkeep(now);
+            is_stuck = !self.plan_growth(now);
+            self.plan_transits(now);
         }
         self.shortage = self.find_shortage(is_stuck, now);
         self.pacing.take_planned(now)
     }
 
     pub fn finish(&mut self, request: Request, result: Result<Reply, CallError>, now: Time) {
+        let result = result.and_then(Reply::checked);
         self.pacing.finished(&request, result.as_ref().err(), now);
         match &request {
             Request::Survey | Request::ListSubnets | Request::ListLeaked { .. } => {
@@ -169,110 +159,6 @@ impl Ipam {
         let cooled = self.record.leases.cooling.values().map(|released| *released + self.policy.cooldown);
         let at_latest = now + Duration::from_secs(1);
         self.pacing.retry_times().chain(cooled).filter(|time| *time > now).fold(at_latest, Time::min)
-    }
-
-    /// Gives the sandbox an address, or the one that it has. `None` if none is free.
-    pub fn grant(&mut self, sandbox: &Sandbox, pod: &str, veth: &str, now: Time) -> Option<Grant> {
-        if let Some(address) = self.record.leases.address_of(sandbox) {
-            return Some(Grant { address, is_new: false });
-        }
-        let (eni, address) = self.next_free()?;
-        let lease =
-            Lease { sandbox: sandbox.clone(), pod: pod.to_owned(), veth: veth.to_owned(), eni: Some(eni) };
-        self.record.leases.held.insert(address, lease);
-        self.recent_grants.push_back(now);
-        Some(Grant { address, is_new: true })
-    }
-
-    /// Packs pods onto the first ENI and into prefixes that are in use, so that the others can drain.
-    fn next_free(&self) -> Option<(EniId, Ipv4Addr)> {
-        let leases = &self.record.leases;
-        self.serving().into_iter().find_map(|held| {
-            let offers = held.eni.blocks.iter().filter_map(|block| {
-                let address = addresses_of(*block).find(|address| leases.is_free(*address))?;
-                Some((addresses_of(*block).all(|address| leases.is_free(address)), address))
-            });
-            offers.min().map(|(_, address)| (held.eni.id.clone(), address))
-        })
-    }
-
-    /// The ENIs whose free addresses can be granted this moment.
-    pub(crate) fn serving(&self) -> Vec<&Held> {
-        self.fitting().into_iter().filter(|held| held.served && held.link == Link::Ready).collect()
-    }
-
-    /// Takes back a new grant that its pod was never told of.
-    pub fn revoke(&mut self, address: Ipv4Addr) {
-        self.record.leases.held.remove(&address);
-    }
-
-    /// Records an address that the kernel shows in use. The kernel is right where the record differs.
-    pub fn adopt(&mut self, address: Ipv4Addr, mut lease: Lease, now: Time) {
-        if self.record.leases.address_of(&lease.sandbox).is_some_and(|other| other != address) {
-            self.release(&lease.sandbox, now);
-        }
-        lease.eni = self.eni_holding(address).map(|held| held.eni.id.clone());
-        self.record.leases.cooling.remove(&address);
-        self.record.leases.held.insert(address, lease);
-    }
-
-    pub fn release(&mut self, sandbox: &Sandbox, now: Time) -> Option<Ipv4Addr> {
-        let address = self.record.leases.address_of(sandbox)?;
-        self.record.leases.held.remove(&address);
-        self.record.leases.cooling.insert(address, now);
-        Some(address)
-    }
-
-    /// Addresses that have cooled. Each is free once the kernel has forgotten its flows: see [`Self::scrubbed`].
-    pub fn take_cooled(&mut self, now: Time) -> Vec<Ipv4Addr> {
-        let leases = &mut self.record.leases;
-        let cooled = leases.cooling.iter().filter(|(_, released)| now >= **released + self.policy.cooldown);
-        cooled.map(|(address, _)| *address).filter(|address| leases.scrubbing.insert(*address)).collect()
-    }
-
-    /// Ends a scrub. After a failed one, the addresses cool again.
-    pub fn scrubbed(&mut self, addresses: &[Ipv4Addr], succeeded: bool, now: Time) {
-        let leases = &mut self.record.leases;
-        for address in addresses {
-            leases.scrubbing.remove(address);
-            if leases.cooling.remove(address).is_some() && !succeeded {
-                leases.cooling.insert(*address, now + Duration::from_secs(1));
-            }
-        }
-    }
-
-    /// When the addresses that new pods could get will have cooled, soonest first.
-    pub fn cooling_ends(&self) -> Vec<Time> {
-        let serving = self.serving();
-        let addresses = serving.iter().flat_map(|held| held.eni.pod_addresses());
-        let released = addresses.filter_map(|address| self.record.leases.cooling.get(&address));
-        let mut ends: Vec<_> = released.map(|released| *released + self.policy.cooldown).collect();
-        ends.sort_unstable();
-        ends
-    }
-
-    pub fn address_of(&self, sandbox: &Sandbox) -> Option<Ipv4Addr> {
-        self.record.leases.address_of(sandbox)
-    }
-
-    fn eni_holding(&self, address: Ipv4Addr) -> Option<&Held> {
-        self.enis().find(|held| held.eni.blocks.iter().any(|block| block.contains(&address)))
-    }
-
-    pub fn free_on(&self, held: &Held) -> usize {
-        held.eni.pod_addresses().filter(|address| self.record.leases.is_free(*address)).count()
-    }
-
-    pub fn pods_on(&self, eni: &EniId) -> usize {
-        self.record.leases.on(eni)
-    }
-
-    pub fn counts(&self) -> Counts {
-        Counts {
-            assigned: self.record.leases.held.len(),
-            free: self.serving().into_iter().map(|held| self.free_on(held)).sum(),
-            cooling: self.record.leases.cooling.len(),
-        }
     }
 
     pub fn record(&self) -> &Record {

@@ -1,11 +1,11 @@
-//! When to read the cloud, and how far to believe it. Reads lag, so none alone takes anything from a pod.
+//! When to read the cloud, and what.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 use crate::pacing::Subject;
 use crate::transit::Transit;
-use crate::{Attachment, CallError, Eni, EniId, Held, Ipam, Link, Network, Reply, Request, Subnet, Time};
+use crate::{Attachment, CallError, Eni, EniId, Ipam, Network, Reply, Request, Subnet, Time};
 
 /// An idle node makes one read this often, of whichever kind is due.
 const IDLE_GAP: Duration = Duration::from_secs(62);
@@ -17,10 +17,6 @@ const SUBNETS_RETRY: Duration = Duration::from_secs(10);
 const LEAKS_PERIOD: Duration = Duration::from_secs(3600);
 /// A younger detached ENI may be another node's, about to be attached.
 const LEAK_AGE: Duration = Duration::from_secs(300);
-/// For this long after one of our own changes, a read that lacks it is taken to be stale.
-const LAG: Duration = Duration::from_secs(60);
-/// For this long, a read that shows what we gave back is taken to be stale.
-const RELEASE_MEMORY: Duration = Duration::from_secs(600);
 
 #[derive(Debug)]
 pub(crate) struct Reads {
@@ -60,6 +56,11 @@ impl Reads {
         self.wants_subnets = true;
     }
 
+    /// Holds back every decision that needs the subnets until they have been listed again.
+    pub fn await_subnets(&mut self) {
+        self.has_tried_subnets = false;
+    }
+
     /// Whether the subnets are known, or known to be kept from us.
     pub fn has_tried_subnets(&self) -> bool {
         self.has_tried_subnets
@@ -78,12 +79,12 @@ impl Ipam {
 
     pub(crate) fn plan_reads(&mut self, now: Time) {
         let lacks_subnet = self.placement.subnets.is_empty() && self.policy.network != Network::Unknown;
+        let created_before = self.leak_horizon(now);
         let reads = &mut self.reads;
         reads.wants_subnets |= lacks_subnet && now.since(reads.last_subnets) >= SUBNETS_RETRY;
         if now.since(reads.last_read) >= IDLE_GAP {
             reads.last_read = now;
             if now >= reads.next_leaks && self.policy.sweep_leaks && self.policy.provisioning {
-                let created_before = Time(now.0.saturating_sub(LEAK_AGE.as_millis() as u64));
                 if self
                     .pacing
                     .call(Request::ListLeaked { created_before, cluster: self.policy.cluster.clone() }, now)
@@ -105,24 +106,20 @@ impl Ipam {
             && self.pacing.call(Request::Survey, now)
         {
             (reads.wants_survey, reads.last_survey, reads.last_read) = (false, now, now);
-            let idle = self
-                .record
-                .enis
-                .values()
-                .filter(|held| !self.pacing.is_busy(&Subject::Eni(held.eni.id.clone())));
-            reads.settling = idle.filter(|held| held.unsettled).map(|held| held.eni.id.clone()).collect();
+            self.reads.settling = self.in_doubt();
         }
     }
 
     pub(crate) fn read_ended(&mut self, request: &Request, result: Result<Reply, CallError>, now: Time) {
         match result {
-            Ok(Reply::Enis(enis)) => self.merge_survey(enis, now),
+            Ok(Reply::Enis(enis)) => self.survey_ended(enis, now),
             Ok(Reply::Subnets(subnets)) => self.merge_subnets(subnets),
             Ok(Reply::Leaked(leaked)) => {
                 for eni in leaked {
                     let is_in_transit =
                         self.record.transits.iter().any(|transit| transit.eni() == Some(&eni));
                     if !is_in_transit && !self.record.enis.contains_key(&eni) {
+                        self.record.released_enis.insert(eni.clone(), now);
                         self.record.transits.push(Transit::Deleting { eni, slot: None });
                     }
                 }
@@ -160,70 +157,28 @@ impl Ipam {
         self.record.subnet_cidrs.extend(used.map(|subnet| (subnet.id.clone(), subnet.cidr)));
     }
 
-    fn merge_survey(&mut self, listed: Vec<(Eni, Attachment)>, now: Time) {
-        // The primary cannot be detached, so a list without it is a bad read.
-        if !listed.iter().any(|(_, attachment)| attachment.slot == crate::Slot::PRIMARY) {
-            self.reads.wants_survey = true;
-            return;
-        }
+    fn survey_ended(&mut self, listed: Vec<(Eni, Attachment)>, now: Time) {
         self.reads.has_surveyed = true;
-        let record = &mut self.record;
-        record.released_blocks.retain(|_, released| now.since(*released) < RELEASE_MEMORY);
-        record.released_enis.retain(|_, released| now.since(*released) < RELEASE_MEMORY);
-        // An ENI goes only when EC2 and the kernel agree that it has.
-        record.enis.retain(|id, held| {
-            listed.iter().any(|(eni, _)| eni.id == *id)
-                || held.link != Link::Absent
-                || now.since(held.changed_at) < LAG
-        });
-        for (eni, attachment) in listed {
-            self.merge_eni(eni, attachment, now);
-        }
+        self.merge_survey(listed, now);
         for id in std::mem::take(&mut self.reads.settling) {
             self.record.enis.entry(id).and_modify(|held| held.unsettled = false);
         }
-        self.reads.wants_survey |= self
-            .record
-            .enis
-            .values()
-            .any(|held| held.unsettled && !self.pacing.is_busy(&Subject::Eni(held.eni.id.clone())));
-
-        let unplaced = self.record.leases.held.iter().filter(|(_, lease)| lease.eni.is_none());
-        for (address, lease) in unplaced.map(|(address, lease)| (*address, lease.clone())).collect::<Vec<_>>()
-        {
-            self.adopt(address, lease, now);
-        }
+        self.reads.wants_survey |= !self.in_doubt().is_empty();
     }
 
-    fn merge_eni(&mut self, mut eni: Eni, attachment: Attachment, now: Time) {
-        let record = &mut self.record;
-        let is_leaving =
-            record.transits.iter().any(|transit| transit.eni() == Some(&eni.id) && transit.is_vacating());
-        if is_leaving || record.released_enis.contains_key(&eni.id) {
-            return;
-        }
-        record.transits.retain(|transit| transit.eni() != Some(&eni.id));
-        // A stale read may also show a block where it was before it went to another of our ENIs.
-        let elsewhere = || record.enis.values().filter(|other| other.eni.id != eni.id);
-        let moved: BTreeSet<_> = elsewhere().flat_map(|other| &other.eni.blocks & &eni.blocks).collect();
-        eni.blocks.retain(|block| !moved.contains(block) && !record.released_blocks.contains_key(block));
+    /// The ENIs whose last assignment has ended without saying what it did.
+    fn in_doubt(&self) -> BTreeSet<EniId> {
+        let unsettled = self.enis().filter(|held| held.unsettled).map(|held| held.eni.id.clone());
+        unsettled.filter(|id| !self.pacing.is_busy(&Subject::Eni(id.clone()))).collect()
+    }
 
-        let Some(held) = record.enis.get_mut(&eni.id) else {
-            record.enis.insert(eni.id.clone(), Held::new(eni, attachment, now));
-            return;
-        };
-        eni.blocks.retain(|block| !held.releasing.contains(block));
-        if now.since(held.changed_at) < LAG {
-            // Only what a call of ours could have changed is in doubt.
-            eni.blocks.extend(&held.eni.blocks);
-            eni.tags = std::mem::take(&mut held.eni.tags).into_iter().chain(eni.tags).collect();
-            if !held.is_primary() {
-                eni.groups = std::mem::take(&mut held.eni.groups);
-            }
-            held.attachment.delete_on_termination |= attachment.delete_on_termination;
-        } else {
-            held.attachment = attachment;
-        }
-        held.eni = eni;
+    /// An ENI whose creation is unanswered has no id to know it by, so the sweep stops short of its age.
+    fn leak_horizon(&self, now: Time) -> Time {
+        let unanswered = self.record.transits.iter().filter_map(|transit| match transit {
+            // The tag that gives the age holds whole seconds.
+            Transit::Creating { new, .. } => Some(new.created_at.0.saturating_sub(1000)),
+            _ => None,
+        });
+        Time(unanswered.fold(now.0.saturating_sub(LEAK_AGE.as_millis() as u64), u64::min))
     }
 }

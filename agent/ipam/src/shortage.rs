@@ -1,6 +1,8 @@
 //! Why the pool cannot grow.
 
-use crate::{Action, CallError, Failure, Ipam, Network, Scope, SubnetId, Time};
+use crate::{Action, CallError, Failure, Held, Ipam, Network, Scope, SubnetId, Time};
+
+const NEW_ENI: [Action; 2] = [Action::CreateNetworkInterface, Action::AttachNetworkInterface];
 
 /// A cause that waiting a few seconds will not cure.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -56,44 +58,47 @@ impl Ipam {
     pub fn promised(&self, now: Time) -> usize {
         match &self.shortage {
             None => usize::MAX,
-            Some(Shortage::Subnets(_) | Shortage::NoSlot) => {
-                let room = self.enis_with_room(now).into_iter();
-                let growth = room
+            // A shortage stops some ways of growing, and the others still serve.
+            Some(Shortage::Subnets(_) | Shortage::NoSlot | Shortage::Denied(..)) => {
+                let may_add = self.denial(&NEW_ENI).is_none();
+                let may_assign = self.denial(&[Action::AssignPrivateIpAddresses]).is_none();
+                let growth = (self.enis_with_room(now).into_iter())
+                    .filter(|(eni, ..)| may_assign && (may_add || eni.is_some()))
                     .filter_map(|(_, subnet, room)| Some(room * self.block_kind(&subnet, now)?.addresses()));
-                self.supply(now) + growth.sum::<usize>()
+                growth.sum::<usize>() + if may_add { self.supply(now) } else { self.supply_on_enis(now) }
             }
             Some(_) => 0,
         }
     }
 
+    fn denial(&self, actions: &[Action]) -> Option<Shortage> {
+        actions.iter().find_map(|action| {
+            let error = self.pacing.fault(*action).filter(|error| error.failure == Failure::Denied)?;
+            Some(Shortage::Denied(*action, error.clone()))
+        })
+    }
+
     pub(crate) fn find_shortage(&self, is_stuck: bool, now: Time) -> Option<Shortage> {
-        let denied = |action| {
-            let error = self.pacing.fault(action).filter(|error| error.failure == Failure::Denied)?;
-            Some(Shortage::Denied(action, error.clone()))
-        };
         if self.policy.network == Network::Unknown {
             return Some(Shortage::NoNetwork);
         }
         if !self.reads.is_informed() {
-            return denied(Action::DescribeNetworkInterfaces);
+            return self.denial(&[Action::DescribeNetworkInterfaces]);
         }
         if self.placement.subnets.is_empty() {
             return Some(self.why_no_subnet());
         }
         let free = self.counts().free;
         if !self.policy.provisioning {
-            let is_coming = self.supply(now) > free;
+            let is_coming = self.supply_on_enis(now) > free;
             return (free == 0 && !is_coming).then_some(Shortage::ProvisioningOff);
         }
         if free >= self.goal().low {
             return None;
         }
-        let growth = [
-            Action::CreateNetworkInterface,
-            Action::AttachNetworkInterface,
-            Action::AssignPrivateIpAddresses,
-        ];
-        if let Some(denial) = growth.into_iter().find_map(denied) {
+        if let Some(denial) =
+            self.denial(&NEW_ENI).or_else(|| self.denial(&[Action::AssignPrivateIpAddresses]))
+        {
             return Some(denial);
         }
         if !is_stuck {
@@ -108,8 +113,14 @@ impl Ipam {
             });
             return Some(Shortage::Subnets(errors.collect()));
         }
-        let slot_is_coming = self.record.transits.iter().any(|transit| transit.is_vacating());
-        (!slot_is_coming).then_some(Shortage::NoSlot)
+        // An outdated ENI without pods leaves as soon as its addresses have cooled.
+        let is_leaving = |held: &Held| {
+            self.is_outdated(held, now) && self.created(&held.eni) && self.pods_on(&held.eni.id) == 0
+        };
+        if self.record.transits.iter().any(|transit| transit.is_vacating()) || self.enis().any(is_leaving) {
+            return self.denial(&[Action::DetachNetworkInterface, Action::DeleteNetworkInterface]);
+        }
+        Some(Shortage::NoSlot)
     }
 
     fn why_no_subnet(&self) -> Shortage {

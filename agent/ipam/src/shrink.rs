@@ -22,7 +22,8 @@ impl Ipam {
             self.drain_outdated(now);
             self.trim_surplus(now);
         }
-        for held in self.record.enis.values().filter(|held| !held.releasing.is_empty()) {
+        let releasing = self.enis().filter(|held| !held.releasing.is_empty() && self.manages(held));
+        for held in releasing.cloned().collect::<Vec<_>>() {
             // After a refusal, one at a time: a single stale entry fails a whole list.
             let was_refused = self.pacing.last_error(&Subject::Eni(held.eni.id.clone())).is_some();
             let blocks =
@@ -33,7 +34,14 @@ impl Ipam {
 
     /// Empties the ENIs that served an earlier placement, as their pods leave.
     fn drain_outdated(&mut self, now: Time) {
-        let outdated = self.record.enis.values().filter(|held| match self.unfit(held) {
+        let outdated = self.enis().filter(|held| self.is_outdated(held, now));
+        for id in outdated.map(|held| held.eni.id.clone()).collect::<Vec<_>>() {
+            self.give_back(&id, usize::MAX, false, now);
+        }
+    }
+
+    pub(crate) fn is_outdated(&self, held: &Held, now: Time) -> bool {
+        match self.unfit(held) {
             Some(Unfit::NoIp | Unfit::Unmanaged) => false,
             // Its groups are about to be brought into line.
             Some(Unfit::OtherGroups) if matches!(self.policy.network, Network::Node { .. }) => false,
@@ -41,16 +49,19 @@ impl Ipam {
             None => {
                 held.link != Link::Ready && now.since(held.link_since) > DEAD_LINK && self.can_retire(held)
             }
-        });
-        for id in outdated.map(|held| held.eni.id.clone()).collect::<Vec<_>>() {
-            self.give_back(&id, usize::MAX, false, now);
         }
     }
 
     fn trim_surplus(&mut self, now: Time) {
         let goal = self.goal();
         let free = self.counts().free;
-        if free <= goal.high {
+        let mut surplus = free.saturating_sub(goal.want);
+        // Less than a prefix, or than an ENI, is no surplus: it would use up the patience in advance.
+        let has_spare = |held: &Held| {
+            (self.can_retire(held) && self.free_on(held) <= surplus)
+                || (!goal.keeps_enis_full && !self.spare_blocks(held, surplus).is_empty())
+        };
+        if free <= goal.high || !self.serving().into_iter().any(has_spare) {
             self.surplus_since = None;
             return;
         }
@@ -60,7 +71,6 @@ impl Ipam {
         // Whole ENIs first, then from the last slot back.
         let mut enis: Vec<_> = self.serving().into_iter().rev().collect();
         enis.sort_by_key(|held| !self.can_retire(held));
-        let mut surplus = free - goal.want;
         for id in enis.into_iter().map(|held| held.eni.id.clone()).collect::<Vec<_>>() {
             surplus -= self.give_back(&id, surplus, goal.keeps_enis_full, now);
         }
@@ -88,18 +98,24 @@ impl Ipam {
             self.record.released_enis.insert(id.clone(), now);
             return free;
         }
+        let spare = self.spare_blocks(held, most);
         let Some(held) = self.record.enis.get_mut(id).filter(|_| !whole_or_nothing) else { return 0 };
-        let mut taken = 0;
-        for block in held.eni.blocks.clone().into_iter().rev() {
+        held.eni.blocks.retain(|block| !spare.contains(block));
+        held.releasing.extend(&spare);
+        spare.into_iter().flat_map(addresses_of).count()
+    }
+
+    /// Wholly free blocks, of at most `most` addresses in all.
+    fn spare_blocks(&self, held: &Held, mut most: usize) -> BTreeSet<Ipv4Net> {
+        let mut spare = BTreeSet::new();
+        for block in held.eni.blocks.iter().copied().rev() {
             let size = addresses_of(block).count();
-            if taken + size <= most && addresses_of(block).all(|address| self.record.leases.is_free(address))
-            {
-                held.eni.blocks.remove(&block);
-                held.releasing.insert(block);
-                taken += size;
+            if size <= most && addresses_of(block).all(|address| self.record.leases.is_free(address)) {
+                spare.insert(block);
+                most -= size;
             }
         }
-        taken
+        spare
     }
 
     pub(crate) fn unassign_ended(

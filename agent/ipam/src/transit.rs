@@ -135,7 +135,6 @@ impl Ipam {
             (Transit::Creating { new, slot }, Reply::Created(eni)) => {
                 self.offerings.clear(&Scope::NewEni(new.subnet.clone()));
                 self.offerings.clear(&Scope::Blocks(new.subnet, new.batch.kind));
-                self.record.released_blocks.retain(|released, _| !eni.blocks.contains(released));
                 Some(Transit::Attaching {
                     eni: Eni { description: new.description, tags: new.tags, ..*eni },
                     slot,
@@ -196,6 +195,13 @@ impl Ipam {
                     Some(slot) => Transit::Attaching { eni, slot },
                     None => Transit::Deleting { eni: eni.id, slot: None },
                 })
+            }
+            // One that was never attached may be too new to be found, and would then be left behind.
+            (Transit::Deleting { eni, slot: None }, Failure::NotFound)
+                if !self.record.released_enis.contains_key(&eni)
+                    && self.pacing.retry_later(request, error, now) <= PATIENCE =>
+            {
+                Some(Transit::Deleting { eni, slot: None })
             }
             // Most likely an earlier try detached it. If not, the deletion is refused and given up in its turn.
             (transit @ Transit::Detaching { .. }, _)

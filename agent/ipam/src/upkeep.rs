@@ -1,12 +1,27 @@
 //! Keeping tags and attributes as they should be. No pod waits for any of it.
 
+use crate::pacing::Subject;
 use crate::{CallError, EniId, EniKind, Held, Ipam, Network, Reply, Request, Time, Unfit};
 
 impl Ipam {
     pub(crate) fn plan_upkeep(&mut self, now: Time) {
         for request in self.record.enis.values().flat_map(|held| self.upkeep(held)).collect::<Vec<_>>() {
-            self.pacing.call(request, now);
+            // The call may take effect unanswered, so from here on the old groups cannot be relied on.
+            if self.pacing.call(request.clone(), now)
+                && let Request::SetGroups { eni, .. } = request
+                && let Some(held) = self.record.enis.get_mut(&eni)
+            {
+                held.eni.groups.clear();
+                held.changed_at = now;
+            }
         }
+    }
+
+    /// Whether it takes no pods only until its groups have been brought into line.
+    pub(crate) fn is_regrouping(&self, held: &Held) -> bool {
+        let request = self.pacing.in_flight(&Subject::Upkeep(held.eni.id.clone()));
+        matches!(request, Some(Request::SetGroups { groups, .. }) if *groups == self.placement.groups)
+            && self.unfit(held) == Some(Unfit::OtherGroups)
     }
 
     fn upkeep(&self, held: &Held) -> Vec<Request> {

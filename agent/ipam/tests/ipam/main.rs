@@ -1,0 +1,9 @@
+//! `Ipam` against a model of EC2. The model checks the rules of safety at every step of every test.
+
+mod faults;
+mod model;
+mod placement;
+mod property;
+mod single;
+mod sizing;
+mod waiting;

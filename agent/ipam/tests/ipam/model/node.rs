@@ -1,0 +1,173 @@
+//! One node: `Ipam` driven in the daemon's order, and what must hold after each of its turns.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use eniac_ipam::*;
+
+use super::ZONE;
+use super::cloud::{Cloud, Nic, Plug};
+
+pub struct Call {
+    pub at: Time,
+    pub request: Request,
+    /// `None` while it is out, or if it succeeded.
+    pub failure: Option<Failure>,
+    pub is_out: bool,
+}
+
+pub struct Node {
+    pub index: usize,
+    pub ipam: Ipam,
+    /// Counts restarts, since a reply reaches only the run that asked.
+    pub run: u32,
+    pub wake: Time,
+    pub pods: BTreeMap<u32, Ipv4Addr>,
+    pub waiting: VecDeque<(u32, Time)>,
+    pub expected: usize,
+    /// How long an ADD may wait. With `None` it is never refused.
+    pub patience: Option<Duration>,
+    pub refused: usize,
+    pub last_grant: Time,
+    pub ready_at: Option<Time>,
+    pub calls: Vec<Call>,
+    released: BTreeMap<Ipv4Addr, Time>,
+}
+
+pub fn sandbox(pod: u32) -> Sandbox {
+    Sandbox { container_id: pod.to_string(), interface: "eth0".into() }
+}
+
+fn start(index: usize, policy: Policy, record: Record, cloud: &mut Cloud, now: Time) -> Ipam {
+    let instance = Instance { id: format!("i-{index}"), zone: ZONE.into() };
+    Ipam::new(instance, cloud.limits.clone(), policy, record, cloud.random.u64(..), now)
+}
+
+impl Node {
+    pub fn new(policy: Policy, cloud: &mut Cloud, now: Time) -> Self {
+        let index = cloud.launch();
+        Self {
+            index,
+            ipam: start(index, policy, Record::default(), cloud, now),
+            run: 0,
+            wake: now,
+            pods: BTreeMap::new(),
+            waiting: VecDeque::new(),
+            expected: 0,
+            patience: Some(Duration::from_secs(60)),
+            refused: 0,
+            last_grant: now,
+            ready_at: None,
+            calls: Vec::new(),
+            released: BTreeMap::new(),
+        }
+    }
+
+    /// Each turn ends by storing the record, so between turns the stored one is the current one.
+    pub fn restart(&mut self, cloud: &mut Cloud, now: Time) {
+        let stored = serde_json::to_string(self.ipam.record()).expect("a record can be written");
+        let record = serde_json::from_str(&stored).expect("a record can be read");
+        self.ipam = start(self.index, self.ipam.policy().clone(), record, cloud, now);
+        self.run += 1;
+    }
+
+    pub fn delete(&mut self, pod: u32, now: Time) {
+        let address = self.pods.remove(&pod);
+        assert_eq!(self.ipam.release(&sandbox(pod), now), address);
+        self.released.extend(address.map(|address| (address, now)));
+    }
+
+    pub fn turn(&mut self, cloud: &Cloud, now: Time) -> Vec<Request> {
+        for id in self.ipam.enis().map(|held| held.eni.id.clone()).collect::<Vec<_>>() {
+            let is_up = cloud
+                .on(self.index)
+                .any(|(nic, plug)| nic.eni.id == id && nic.eni.address.is_some() && plug.has_link(now));
+            self.ipam.set_link(&id, if is_up { Link::Ready } else { Link::Absent }, now);
+        }
+        while let Some(&(pod, _)) = self.waiting.front()
+            && let Some(grant) = self.ipam.grant(&sandbox(pod), "ns/pod", "veth", now)
+        {
+            self.check_grant(grant.address, cloud, now);
+            self.waiting.pop_front();
+            self.pods.insert(pod, grant.address);
+            (self.expected, self.last_grant) = (self.expected.saturating_sub(1), now);
+        }
+        self.ipam.set_demand(Demand { waiting: self.waiting.len(), expected: self.expected });
+        let calls = self.ipam.plan(now);
+        assert!(self.ipam.policy().provisioning || calls.iter().all(|call| !call.action().mutates()));
+        self.refuse_hopeless(now);
+        if self.ready_at.is_none() && self.ipam.counts().free > 0 {
+            self.ready_at = Some(now);
+        }
+        self.check_pods(cloud, now);
+        calls
+    }
+
+    fn refuse_hopeless(&mut self, now: Time) {
+        let Some(patience) = self.patience.filter(|_| !self.waiting.is_empty()) else { return };
+        let (mut promised, before) = (self.ipam.promised(now), self.waiting.len());
+        let mut cooling = self.ipam.cooling_ends().into_iter().peekable();
+        self.waiting.retain(|(_, since)| {
+            let deadline = *since + patience;
+            let stays = now < deadline && (promised > 0 || cooling.next_if(|end| *end < deadline).is_some());
+            promised = promised.saturating_sub(stays.into());
+            stays
+        });
+        self.refused += before - self.waiting.len();
+    }
+
+    fn holder<'a>(&self, address: Ipv4Addr, cloud: &'a Cloud) -> Option<(&'a Nic, &'a Plug)> {
+        cloud.on(self.index).find(|(nic, _)| nic.eni.blocks.iter().any(|block| block.contains(&address)))
+    }
+
+    /// Whether new pods may have addresses on an ENI, judged by what the cloud really has.
+    pub fn fits(&self, nic: &Nic, plug: &Plug, cloud: &Cloud) -> bool {
+        let is_primary = |plug: &Plug| plug.attachment.slot == Slot::PRIMARY;
+        let primary = &cloud.on(self.index).find(|(_, plug)| is_primary(plug)).expect("a primary").0.eni;
+        let role = cloud.nets[&nic.eni.subnet].subnet.tags.get(tag::SUBNET_ROLE);
+        !nic.is_off_limits
+            && match &self.ipam.policy().network {
+                Network::Unknown => false,
+                Network::Node { discovery } => {
+                    let role = role.filter(|_| *discovery);
+                    nic.eni.groups == primary.groups
+                        && role.map_or(nic.eni.subnet == primary.subnet, |role| role != "0")
+                }
+                Network::Custom { subnets, groups } => {
+                    !is_primary(plug)
+                        && subnets.contains(&nic.eni.subnet)
+                        && nic.eni.groups == *if groups.is_empty() { &primary.groups } else { groups }
+                }
+            }
+    }
+
+    fn check_grant(&self, address: Ipv4Addr, cloud: &Cloud, now: Time) {
+        assert!(self.pods.values().all(|other| *other != address), "{address} has two owners");
+        let cooled = self.released.get(&address).map(|at| *at + self.ipam.policy().cooldown);
+        assert!(cooled.is_none_or(|at| at <= now), "{address} was granted while cooling");
+        let Some((nic, plug)) = self.holder(address, cloud) else { panic!("{address} is not this node's") };
+        assert!(plug.has_link(now), "{address} was granted with no link");
+        assert!(self.fits(nic, plug, cloud), "{address} was granted on unfit {:?}", nic.eni);
+        for call in self.calls.iter().filter(|call| call.is_out) {
+            let is_leaving = match &call.request {
+                Request::Unassign { eni, blocks } => {
+                    *eni == nic.eni.id && blocks.iter().any(|block| block.contains(&address))
+                }
+                Request::Detach { eni, .. } => *eni == nic.eni.id,
+                _ => false,
+            };
+            assert!(!is_leaving, "{address} was granted during a call to {}", call.request);
+        }
+    }
+
+    fn check_pods(&self, cloud: &Cloud, now: Time) {
+        assert_eq!(self.ipam.leases().len(), self.pods.len());
+        for address in self.pods.values() {
+            let Some((nic, _)) = self.holder(*address, cloud).filter(|(_, plug)| plug.has_link(now)) else {
+                panic!("{address} was taken from its pod")
+            };
+            assert_eq!(self.ipam.leases()[address].eni.as_ref(), Some(&nic.eni.id), "the ENI of {address}");
+        }
+    }
+}

@@ -1,0 +1,191 @@
+//! Which ENIs, cards and subnets serve pods, and how that follows a change.
+
+use eniac_ipam::*;
+
+use crate::model::*;
+use crate::single::*;
+
+fn tags(pairs: &[(&str, &str)]) -> Tags {
+    pairs.iter().map(|(key, value)| ((*key).into(), (*value).into())).collect()
+}
+
+#[test]
+fn tags_decide_whether_an_eni_is_managed() {
+    for (pairs, manage_untagged, is_managed) in [
+        (&[][..], true, true),
+        (&[], false, false),
+        (&[(tag::INSTANCE_ID, "i-0")], false, true),
+        (&[(tag::INSTANCE_ID, "i-other")], false, false),
+        (&[(tag::NO_MANAGE, "false")], false, true),
+        (&[(tag::NO_MANAGE, "true"), (tag::INSTANCE_ID, "i-0")], true, false),
+    ] {
+        let mut world = World::new(limits(1, 2, 10), Policy { manage_untagged, ..warm_ips(99) }, 1);
+        world.cloud.fit(0, Slot::new(0, 1), NODE, 2, |nic| {
+            (nic.eni.tags, nic.is_off_limits) = (tags(pairs), !is_managed);
+        });
+        world.run(10);
+        assert_eq!(world.ipam().counts().free, if is_managed { 18 } else { 9 }, "{pairs:?}");
+    }
+}
+
+#[test]
+fn discovery_follows_the_subnets_tags() {
+    let role = (tag::SUBNET_ROLE, "1");
+    for (pairs, zone, discovery, chosen) in [
+        (&[role][..], ZONE, true, "big"),
+        (&[role], ZONE, false, NODE),
+        (&[role], "zone-b", true, NODE),
+        (&[], ZONE, true, NODE),
+        (&[(tag::SUBNET_ROLE, "0")], ZONE, true, NODE),
+        (&[role, ("cni.networking.k8s.aws/cluster/ours", "shared")], ZONE, true, "big"),
+        (&[role, ("cni.networking.k8s.aws/cluster/theirs", "shared")], ZONE, true, NODE),
+    ] {
+        let policy =
+            Policy { network: Network::Node { discovery }, cluster: Some("ours".into()), ..warm_ips(10) };
+        let mut world = World::new(small(), policy, 1);
+        let big = world.cloud.add_subnet("big", 20);
+        (big.tags, big.zone) = (tags(pairs), zone.into());
+        world.run(10);
+        assert_eq!(world.layout(), format!("0/0 node 9, 0/1 {chosen} 1"), "{pairs:?}");
+    }
+}
+
+#[test]
+fn an_excluded_node_subnet_serves_no_pod() {
+    let mut world = World::new(small(), Policy::default(), 1);
+    world.cloud.net(NODE).subnet.tags = tags(&[(tag::SUBNET_ROLE, "0")]);
+    world.run(5);
+    assert_eq!((world.held(), world.ipam().shortage()), (0, Some(&Shortage::NoSubnetDiscovered)));
+}
+
+#[test]
+fn without_provisioning_only_what_is_there_serves() {
+    let mut world = World::new(small(), Policy { provisioning: false, ..Policy::default() }, 1);
+    world.cloud.fit(0, Slot::new(0, 1), NODE, 3, |_| {});
+    world.run(5);
+    world.add(4);
+    assert_eq!((world.served(), world.ipam().shortage()), ((3, 1), Some(&Shortage::ProvisioningOff)));
+    world.run(600);
+    assert_eq!(world.mutations_since(START), []);
+}
+
+#[test]
+fn cards_without_ip_are_skipped_and_those_with_efa_only_come_last() {
+    let mut limits = limits(4, 2, 10);
+    limits.cards.insert(CardIndex(1), CardLimits { slots: 2, carries_ip: false });
+    let mut world = World::new(limits, Policy { targets: warm_ips(20).targets, ..custom(&[PODS]) }, 1);
+    for slot in [Slot::new(0, 1), Slot::new(2, 0)] {
+        world.cloud.fit(0, slot, NODE, 0, |nic| {
+            (nic.eni.kind, nic.eni.address, nic.is_off_limits) = (EniKind::EfaOnly, None, true);
+        });
+    }
+    world.run(10);
+    assert_eq!(world.layout(), "0/0 node 0, 0/1 node 0, 2/0 node 0, 2/1 pods 2, 3/0 pods 9, 3/1 pods 9");
+}
+
+#[test]
+fn a_fitting_trunk_is_used_before_a_new_eni() {
+    let mut world = World::new(p5(), custom(&[PODS]), 1);
+    world.cloud.fit(0, Slot::new(4, 1), PODS, 0, |nic| {
+        (nic.eni.kind, nic.eni.groups) = (EniKind::Trunk, groups(&["pods"]));
+    });
+    world.run(10);
+    assert_eq!(world.layout(), "0/0 node 0, 4/1 pods 4");
+}
+
+#[test]
+fn a_card_that_refuses_is_marked_and_its_eni_goes_to_the_next() {
+    let mut world = World::new(p5(), custom(&[PODS]), 1);
+    world.cloud.faults.refusing_cards.insert(0);
+    world.run(4);
+    assert_eq!(world.layout(), "0/0 node 0, 1/0 pods 4");
+    assert_eq!(world.marks(), [Scope::Card(CardIndex(0))]);
+    assert_eq!(world.count(Action::CreateNetworkInterface), 1);
+    world.run(180);
+    assert_eq!(world.marks(), []);
+}
+
+#[test]
+fn single_addresses_serve_where_no_prefix_is_free() {
+    let mut world = World::new(small(), Policy { prefixes: true, ..warm_ips(3) }, 1);
+    world.cloud.net(NODE).is_fragmented = true;
+    world.run(2);
+    assert_eq!((world.held(), world.marks()), (3, vec![Scope::Blocks(subnet(NODE), BlockKind::Prefix)]));
+    world.cloud.net(NODE).is_fragmented = false;
+    world.run(10);
+    world.add(1);
+    world.run(2);
+    assert_eq!(world.held(), 3 + 16);
+}
+
+#[test]
+fn a_full_subnet_gives_way_to_the_next() {
+    let mut world = World::new(p5(), custom(&[PODS, "extra"]), 1);
+    world.cloud.add_subnet("extra", 24);
+    world.cloud.crowd(PODS, 0);
+    world.run(5);
+    assert_eq!(world.layout(), "0/0 node 0, 0/1 extra 4");
+    assert_eq!(world.marks(), [Scope::Blocks(subnet(PODS), BlockKind::Single)]);
+}
+
+#[test]
+fn turning_custom_networking_on_and_off_keeps_old_pods_and_drains_behind_them() {
+    let mut world = booted(small(), warm_ips(2));
+    world.add(3);
+    world.run(5);
+    world.change(|policy| policy.network = custom(&[PODS]).network);
+    world.add(1);
+    world.run(10);
+    assert_eq!((world.layout().as_str(), world.served()), ("0/0 node 3, 0/1 pods 3", (4, 0)));
+    world.change(|policy| policy.network = Policy::default().network);
+    world.run(10);
+    assert_eq!(world.layout(), "0/0 node 5, 0/1 pods 1");
+    world.remove(1);
+    world.run(45);
+    assert_eq!((world.layout().as_str(), world.cloud.nics.len()), ("0/0 node 5", 1));
+}
+
+#[test]
+fn an_unknown_eniconfig_grants_nothing_and_gives_nothing_back() {
+    let mut world = booted(small(), custom(&[PODS]));
+    world.change(|policy| policy.network = Network::Unknown);
+    world.add(1);
+    world.run(600);
+    assert_eq!((world.held(), world.served()), (4, (0, 1)));
+}
+
+#[test]
+fn new_groups_on_the_primary_reach_the_other_enis_without_a_new_one() {
+    let mut world = booted(small(), warm_ips(12));
+    let primary = world.ipam().primary().expect("a primary").eni.id.clone();
+    world.cloud.nic(&primary).eni.groups = groups(&["new"]);
+    world.cloud.remember(0, world.now);
+    let start = world.now;
+    world.run(70);
+    assert_eq!(world.mutations_since(start), [Action::ModifyNetworkInterfaceAttribute]);
+    assert!(world.cloud.nics.values().all(|nic| nic.eni.groups == groups(&["new"])));
+}
+
+#[test]
+fn the_sweep_takes_only_this_clusters_old_detached_enis() {
+    for sweep_leaks in [true, false] {
+        let policy = Policy { cluster: Some("ours".into()), sweep_leaks, ..Policy::default() };
+        let mut world = World::new(small(), policy, 1);
+        let enis = [
+            ("aws-K8S-i-9", "ours", Time(0)),
+            ("aws-K8S-i-9", "ours", Time(START.0 + 200_000)),
+            ("aws-K8S-i-9", "theirs", Time(0)),
+            ("a database", "ours", Time(0)),
+        ]
+        .map(|(description, cluster, created_at)| {
+            let id =
+                world.cloud.make(&subnet(NODE), Batch { kind: BlockKind::Single, count: 1 }).expect("room");
+            let nic = world.cloud.nic(&id);
+            (nic.eni.description, nic.created_at, nic.is_agents) = (description.into(), created_at, true);
+            nic.eni.tags = tags(&[(tag::INSTANCE_ID, "i-9"), (tag::CLUSTER, cluster)]);
+            id
+        });
+        world.run(450);
+        assert_eq!(enis.map(|id| world.cloud.nics.contains_key(&id)), [!sweep_leaks, true, true, true]);
+    }
+}

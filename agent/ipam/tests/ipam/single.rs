@@ -1,0 +1,103 @@
+//! Shorthand for worlds of one node.
+
+use eniac_ipam::*;
+
+use crate::model::node::{Call, Node};
+use crate::model::{World, limits};
+
+/// One card of four slots, with nine pod addresses an ENI.
+pub fn small() -> Limits {
+    limits(1, 4, 10)
+}
+
+pub fn warm_ips(warm_ips: usize) -> Policy {
+    Policy { targets: Targets { warm_ips, ..Targets::default() }, ..Policy::default() }
+}
+
+pub fn booted(limits: Limits, policy: Policy) -> World {
+    let mut world = World::new(limits, policy, 1);
+    world.run(20);
+    world
+}
+
+impl World {
+    pub fn node(&self) -> &Node {
+        &self.nodes[0]
+    }
+
+    pub fn ipam(&self) -> &Ipam {
+        &self.node().ipam
+    }
+
+    pub fn add(&mut self, pods: usize) {
+        self.add_to(0, pods);
+    }
+
+    /// The youngest go first.
+    pub fn remove(&mut self, pods: usize) {
+        for pod in self.node().pods.keys().rev().take(pods).copied().collect::<Vec<_>>() {
+            self.nodes[0].delete(pod, self.now);
+        }
+        self.turn(0);
+    }
+
+    pub fn change(&mut self, edit: impl FnOnce(&mut Policy)) {
+        let mut policy = self.ipam().policy().clone();
+        edit(&mut policy);
+        self.nodes[0].ipam.set_policy(policy);
+        self.turn(0);
+    }
+
+    pub fn restart(&mut self) {
+        self.nodes[0].restart(&mut self.cloud, self.now);
+        self.turn(0);
+    }
+
+    /// Pods that have an address, and ADDs that were refused.
+    pub fn served(&self) -> (usize, usize) {
+        (self.node().pods.len(), self.node().refused)
+    }
+
+    /// The pod addresses that the cloud has on the node.
+    pub fn held(&self) -> usize {
+        self.cloud.on(0).map(|(nic, _)| nic.eni.pod_addresses().count()).sum()
+    }
+
+    /// Each attached ENI's slot, subnet and number of pod addresses.
+    pub fn layout(&self) -> String {
+        let enis = self.cloud.on(0).map(|(nic, plug)| {
+            format!("{} {} {}", plug.attachment.slot, nic.eni.subnet, nic.eni.pod_addresses().count())
+        });
+        let mut enis: Vec<_> = enis.collect();
+        enis.sort();
+        enis.join(", ")
+    }
+
+    pub fn calls_since(&self, since: Time) -> impl Iterator<Item = &Call> {
+        self.node().calls.iter().filter(move |call| call.at >= since)
+    }
+
+    pub fn mutations_since(&self, since: Time) -> Vec<Action> {
+        self.calls_since(since).map(|call| call.request.action()).filter(|action| action.mutates()).collect()
+    }
+
+    pub fn count(&self, action: Action) -> usize {
+        self.node().calls.iter().filter(|call| call.request.action() == action).count()
+    }
+
+    pub fn marks(&self) -> Vec<Scope> {
+        self.ipam().marks(self.now).map(|(scope, _)| scope.clone()).collect()
+    }
+
+    /// Runs until the next call of `action` has taken effect.
+    pub fn run_to(&mut self, action: Action) {
+        let done = |world: &Self| {
+            world.node().calls.iter().filter(|call| call.request.action() == action && !call.is_out).count()
+        };
+        let (before, start) = (done(self), self.now);
+        while done(self) == before {
+            assert!(self.now.since(start).as_secs() < 600, "no {action} came");
+            self.run_ms(10);
+        }
+    }
+}
