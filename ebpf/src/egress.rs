@@ -3,10 +3,10 @@
 use aya_ebpf::bindings::bpf_redir_neigh;
 use aya_ebpf::helpers::bpf_redirect_neigh;
 use aya_ebpf::programs::TcContext;
-use eniac_common::{Address, AddressUse, Config, DropReason, EniRole};
+use eniac_common::{Address, AddressUse, Config, DropReason, Eni, EniRole};
 
 use crate::nat::{self, Owner};
-use crate::packet::{Ip, Side};
+use crate::packet::{self, Ip, Side};
 use crate::{CONTINUE, maps};
 
 const AF_INET: u32 = 2;
@@ -16,42 +16,51 @@ pub fn steer(ctx: &TcContext, ip: &Ip, config: &Config) -> Result<i32, DropReaso
     let source = ip.address(Side::Source);
     // SAFETY: the kernel passes a valid context.
     let here = unsafe { (*ctx.skb.skb).ifindex };
-    let pod = maps::pod(source);
-    if pod.is_none() && maps::eni(here).is_none_or(|eni| eni.role == EniRole::Foreign) {
+    let (pod, this_eni) = (maps::pod(source), maps::eni(here).filter(|eni| eni.role != EniRole::Foreign));
+    if pod.is_none() && this_eni.is_none() {
         return Ok(CONTINUE);
     }
     // With no pod there is no route either, and the VPC would only send the packet back.
-    if maps::owned_address(ip.address(Side::Destination))
-        .is_some_and(|address| address.used_by == AddressUse::Pods)
-    {
+    if maps::owned_address(ip.address(Side::Destination)).is_some_and(|it| it.used_by == AddressUse::Pods) {
         return Err(DropReason::NoPod);
     }
-
-    let (owner, own_eni) = if let Some(pod) = pod {
+    let is_nodes = config.node_address.is(&Address::v4(source));
+    let own_eni = match pod {
+        Some(pod) => pod.eni_ifindex,
+        None if is_nodes => config.primary_ifindex,
+        None => match maps::owned_address(source) {
+            Some(address) => address.eni_ifindex,
+            None => return Ok(CONTINUE),
+        },
+    };
+    // On older kernels, 6.1 among them, a redirected packet that had to wait for ARP gets the MACs of the
+    // link that it was first routed to. The gateway is known by now, so a second try gets them right.
+    if let Some(eni) = this_eni
+        && !packet::is_sent_from(ctx, &eni.mac)
+    {
+        return Ok(redirect(here, eni));
+    }
+    if pod.is_some() {
         // The veth's queue number would put all of a pod's flows on one queue of the ENI.
         // SAFETY: as above; tc programs may write this field.
         unsafe { (*ctx.skb.skb).queue_mapping = 0 };
-        (Owner::Pod, pod.eni_ifindex)
-    } else if config.node_address.is(&Address::v4(source)) {
-        (Owner::Host, config.primary_ifindex)
-    } else {
-        return leave_by(maps::owned_address(source).map_or(here, |address| address.eni_ifindex), here);
-    };
+    }
 
     // A redirected packet passes this program again. Rewriting only on the primary makes that the last
     // pass, so a translated packet is never mistaken for one of the node's own.
-    let on_primary = here == config.primary_ifindex;
-    let translated = nat::outbound(ctx, ip, owner, config, on_primary)?;
-    leave_by(if translated { config.primary_ifindex } else { own_eni }, here)
-}
-
-#[inline(always)]
-fn leave_by(ifindex: u32, here: u32) -> Result<i32, DropReason> {
-    if ifindex == here {
+    let (owner, on_primary) =
+        (if pod.is_some() { Owner::Pod } else { Owner::Host }, here == config.primary_ifindex);
+    let is_translated = (pod.is_some() || is_nodes) && nat::outbound(ctx, ip, owner, config, on_primary)?;
+    let exit = if is_translated { config.primary_ifindex } else { own_eni };
+    if exit == here {
         return Ok(CONTINUE);
     }
     // A redirect fails only after the program has returned, where nothing would count it.
-    let eni = maps::eni(ifindex).filter(|eni| eni.up).ok_or(DropReason::EniDown)?;
+    maps::eni(exit).filter(|eni| eni.up).map(|eni| redirect(exit, eni)).ok_or(DropReason::EniDown)
+}
+
+#[inline(always)]
+fn redirect(ifindex: u32, eni: &Eni) -> i32 {
     // SAFETY: zero is valid for every field, and the helper only reads the structure that it is given.
     let verdict = unsafe {
         let mut next_hop: bpf_redir_neigh = core::mem::zeroed();
@@ -59,5 +68,5 @@ fn leave_by(ifindex: u32, here: u32) -> Result<i32, DropReason> {
         next_hop.__bindgen_anon_1.ipv4_nh = u32::from_ne_bytes(eni.gateway.ipv4);
         bpf_redirect_neigh(ifindex, &raw mut next_hop, size_of::<bpf_redir_neigh>() as i32, 0)
     };
-    Ok(verdict as i32)
+    verdict as i32
 }

@@ -122,6 +122,14 @@ impl Ip {
     }
 }
 
+/// Whether `mac` is the frame's source.
+#[inline(always)]
+pub fn is_sent_from(ctx: &TcContext, mac: &[u8; 6]) -> bool {
+    let mut source = [0u16; 3];
+    copy(ctx, 6, &mut source)
+        && (0..3).all(|at| source[at] == u16::from_ne_bytes([mac[2 * at], mac[2 * at + 1]]))
+}
+
 #[inline(always)]
 fn copy<T>(ctx: &TcContext, offset: u32, into: &mut T) -> bool {
     // SAFETY: the helper writes exactly `into`, and every caller's type is valid for any bytes.

@@ -22,7 +22,7 @@ pub use traffic::{Connection, Datagrams, receive, v4};
 
 /// How long to wait for something that must happen. It only bounds a failing test.
 pub fn patience() -> Duration {
-    Duration::from_secs(if is_emulated() { 120 } else { 30 })
+    Duration::from_secs(if is_emulated() { 60 } else { 30 })
 }
 
 /// How long to watch for something that must not happen.
