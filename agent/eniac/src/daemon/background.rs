@@ -108,14 +108,16 @@ impl Background {
         });
     }
 
-    pub fn scrub(&self, addresses: Vec<Ipv4Addr>) {
+    /// Returns whether there was anything to start on.
+    pub fn scrub(&self, addresses: Vec<Ipv4Addr>) -> bool {
         if addresses.is_empty() {
-            return;
+            return false;
         }
         let (events, nat) = (self.events.clone(), Arc::clone(&self.nat));
         tokio::task::spawn_blocking(move || {
             let result = nat.forget(&addresses);
             events.send(Event::Scrubbed(addresses, result));
         });
+        true
     }
 }

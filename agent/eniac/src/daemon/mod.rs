@@ -75,6 +75,7 @@ struct Daemon {
     converged: Option<wanted::Layout>,
     next_review: Time,
     has_config: bool,
+    is_scrubbing: bool,
     nat_usage: NatUsage,
     concerns: Concerns,
     notices: Vec<Problem>,
@@ -130,6 +131,7 @@ impl Daemon {
             Event::Scrubbed(addresses, result) => {
                 let succeeded = self.concerns.note_kernel(Concern::Scrub, result).is_some();
                 self.ipam.scrubbed(&addresses, succeeded, now);
+                self.is_scrubbing = false;
             }
             Event::Swept(result) => {
                 self.nat_usage = self.concerns.note_kernel(Concern::Sweep, result).unwrap_or(self.nat_usage)
@@ -167,7 +169,10 @@ impl Daemon {
             }
         }
         self.refuse_hopeless(now);
-        self.background.scrub(self.ipam.take_cooled(now));
+        // One at a time, since each reads all of conntrack.
+        if !self.is_scrubbing {
+            self.is_scrubbing = self.background.scrub(self.ipam.take_cooled(now));
+        }
 
         // The config's arrival is what makes the Node Ready. One that is there already is only kept up to date.
         if !self.has_config && (self.ipam.is_ready() || install::config_path(&self.settings).exists()) {

@@ -117,6 +117,7 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
         converged: None,
         next_review: clock.now(),
         has_config: false,
+        is_scrubbing: false,
         concerns: Concerns::default(),
         notices: lobby.notices,
         imds: snapshot,
