@@ -145,11 +145,12 @@ impl Ipam {
                 held.unsettled = true;
                 self.reads.want_survey();
             }
-            Err(error)
-                if error.failure == Failure::NotFound
-                    && self.pacing.retry_later(request, &error, now) < 5 => {}
             Err(error) => {
-                self.offerings.mark(Scope::Eni(eni.clone()), &error, now);
+                // It may be too new to be found, or full of blocks that no read has shown yet.
+                let tries = if error.failure == Failure::NotFound { 5 } else { 2 };
+                if self.pacing.retry_later(request, &error, now) >= tries {
+                    self.offerings.mark(Scope::Eni(eni.clone()), &error, now);
+                }
                 self.reads.want_survey();
             }
         }

@@ -27,6 +27,10 @@ impl Record {
     pub(crate) fn resume(&mut self, now: Time) {
         for held in self.enis.values_mut() {
             (held.link, held.link_since, held.is_arriving) = (crate::Link::Absent, now, true);
+            // A change of its groups may have been under way.
+            if held.eni.groups.is_empty() {
+                held.changed_at = now;
+            }
         }
         self.leases.scrubbing.clear();
         let times = (self.enis.values_mut().map(|held| &mut held.changed_at))

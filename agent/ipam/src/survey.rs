@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::pacing::Subject;
 use crate::transit::Transit;
-use crate::{Attachment, Eni, Held, Ipam, Link, Time};
+use crate::{Attachment, Eni, Held, Ipam, Link, Request, Time};
 
 /// For this long after a change, a read that lacks it is taken to be stale.
 const LAG: Duration = Duration::from_secs(60);
@@ -70,6 +70,10 @@ impl Ipam {
                     || record.released_blocks.contains_key(block)
                     || record.enis.values().any(|other| other.eni.blocks.contains(block)))
         });
+        let upkeep = self.pacing.in_flight(&Subject::Upkeep(eni.id.clone()));
+        if matches!(upkeep, Some(Request::SetGroups { .. })) {
+            eni.groups.clear();
+        }
         if !eni.blocks.is_subset(&held.eni.blocks) {
             held.changed_at = now;
         }

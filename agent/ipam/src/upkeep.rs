@@ -1,7 +1,7 @@
 //! Keeping tags and attributes as they should be. No pod waits for any of it.
 
 use crate::pacing::Subject;
-use crate::{CallError, EniId, EniKind, Held, Ipam, Network, Reply, Request, Time, Unfit};
+use crate::{CallError, EniId, EniKind, Failure, Held, Ipam, Network, Reply, Request, Time, Unfit};
 
 impl Ipam {
     pub(crate) fn plan_upkeep(&mut self, now: Time) {
@@ -12,7 +12,6 @@ impl Ipam {
                 && let Some(held) = self.record.enis.get_mut(&eni)
             {
                 held.eni.groups.clear();
-                held.changed_at = now;
             }
         }
     }
@@ -68,6 +67,7 @@ impl Ipam {
                 }
                 held.changed_at = now;
             }
+            (Err(error), Some(held)) if error.failure == Failure::Uncertain => held.changed_at = now,
             (Err(error), _) if !error.failure.is_general() => {
                 self.pacing.retry_later(request, &error, now);
             }

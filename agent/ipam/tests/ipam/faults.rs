@@ -25,10 +25,9 @@ fn read_stale(world: &mut World, seconds: u64, check: impl Fn(&World)) {
 
 #[test]
 fn a_crash_or_a_lost_reply_at_any_call_makes_nothing_twice() {
-    for (action, crashes) in
-        [Create, Attach, Modify, Assign].into_iter().flat_map(|a| [(a, true), (a, false)])
-    {
-        let mut world = World::new(small(), warm_ips(12), 1);
+    for seed in 0..80 {
+        let (action, crashes) = ([Create, Attach, Modify, Assign][seed % 4], seed % 8 < 4);
+        let mut world = World::new(small(), warm_ips(12), seed as u64);
         world.cloud.faults.lose_next.insert(action);
         world.run_to(action);
         if crashes {
@@ -111,6 +110,18 @@ fn an_unanswered_change_of_groups_keeps_pods_off_the_eni() {
     world.add(1);
     world.run(10);
     assert_eq!(world.served(), (1, 0));
+}
+
+#[test]
+fn groups_mended_by_hand_are_seen_while_changing_them_is_denied() {
+    let mut world = booted(limits(1, 2, 10), warm_ips(18));
+    world.cloud.faults.failing.insert(Modify, Failure::Denied);
+    for (eni, free) in world.cloud.nics.keys().cloned().collect::<Vec<_>>().into_iter().zip([9, 18]) {
+        world.cloud.nic(&eni).eni.groups = groups(&["new"]);
+        world.cloud.remember(0, world.now);
+        world.run(130);
+        assert_eq!(world.ipam().counts().free, free);
+    }
 }
 
 #[test]
