@@ -8,6 +8,7 @@ mod lab;
 mod observe;
 mod plan;
 mod pod;
+mod pool;
 mod traffic;
 pub mod wire;
 
@@ -18,6 +19,7 @@ pub use lab::{Lab, program};
 pub use observe::{Eni, address_in};
 pub use plan::Plan;
 pub use pod::{CniError, Pod};
+pub use pool::Requests;
 pub use traffic::{Connection, Datagrams, receive, v4};
 
 /// How long to wait for something that must happen. It only bounds a failing test.

@@ -6,5 +6,6 @@ mod datapath;
 mod layouts;
 mod loading;
 mod mistakes;
+mod pool;
 mod restart;
 mod scale;

@@ -1,0 +1,139 @@
+//! The pods' network is changed on a running node. New pods follow, and old ones notice nothing.
+
+use std::sync::mpsc;
+use std::time::Duration;
+
+use eniac_e2e::{Connection, Datagrams, Lab, Pod, eventually, patience, within};
+use serde_json::json;
+
+use super::{NEXT, NODES, PODS, count_in, del_pods, plan, send_pods_to};
+
+/// Keeps flows to, from and between the pods busy all through `work`. One lost datagram fails the test.
+fn under_traffic<T>(lab: &Lab, pods: &[Pod], work: impl FnOnce() -> T) -> T {
+    let [peer, client, internet] = ["peer", "client", "internet"].map(|name| lab.host(name));
+    let ends =
+        pods.iter().flat_map(|pod| [(&**pod, &peer), (pod, &internet), (&client, pod), (pod, &pods[0])]);
+    let mut flows: Vec<_> =
+        ends.map(|(from, to)| (Connection::open(from, to), Datagrams::open(from, to))).collect();
+    std::thread::scope(|scope| {
+        // Dropped by a panic too, so that a failure does not hang.
+        let (_working, done) = mpsc::channel::<()>();
+        scope.spawn(move || {
+            let mut is_last = false;
+            while !is_last {
+                is_last =
+                    done.recv_timeout(Duration::from_millis(10)) != Err(mpsc::RecvTimeoutError::Timeout);
+                for (connection, datagrams) in &mut flows {
+                    connection.exchange();
+                    datagrams.exchange(100);
+                }
+            }
+        });
+        work()
+    })
+}
+
+/// Starts pods, makes a change that sends new ones from one subnet to another, and follows the old ones out.
+fn moves_pods(lab: &Lab, from: &str, to: &str, change: impl FnOnce()) {
+    // More than one ENI holds.
+    let old = lab.add_pods(0..16);
+    assert_eq!(count_in(lab, from, &old), old.len());
+    let new = under_traffic(lab, &old, || {
+        change();
+        lab.await_placement(to);
+        let new = lab.add_pods(16..20);
+        lab.await_held(from, old.len());
+        new
+    });
+    assert_eq!(count_in(lab, to, &new), new.len());
+    lab.assert_pods_work(&[&old[..], &new].concat());
+
+    under_traffic(lab, &new, || {
+        del_pods(lab, old);
+        eventually("the old ENIs are deleted", || {
+            lab.enis_in(from).iter().all(|eni| eni.slot == Some((0, 0)))
+        });
+        lab.await_held(from, 0);
+    });
+    lab.await_agreement();
+    lab.assert_pods_work(&new);
+    del_pods(lab, new);
+}
+
+/// With few spares, 16 pods take two ENIs and leave a slot for the next subnet.
+fn roomy_lab() -> Lab {
+    plan().add("eniconfig", &format!("name = \"next\"\nsubnet = \"{NEXT}\"")).env("WARM_IP_TARGET=4").up()
+}
+
+#[test]
+fn new_pods_follow_a_changed_eniconfig() {
+    let lab = roomy_lab();
+    moves_pods(&lab, PODS, NEXT, || send_pods_to(&lab, NEXT));
+}
+
+#[test]
+fn new_pods_follow_a_changed_node_label() {
+    let lab = roomy_lab();
+    moves_pods(&lab, PODS, NEXT, || {
+        lab.write_node(json!({ "k8s.amazonaws.com/eniConfig": "next" }), json!({}))
+    });
+}
+
+#[test]
+fn custom_networking_goes_off_and_on_without_breaking_a_connection() {
+    let lab = roomy_lab();
+    moves_pods(&lab, PODS, NODES, || lab.annotate("custom-network-cfg", "false"));
+    moves_pods(&lab, NODES, PODS, || lab.annotate("custom-network-cfg", "true"));
+}
+
+#[test]
+fn a_restart_that_turns_custom_networking_on_breaks_no_connection() {
+    let lab = plan().env("WARM_IP_TARGET=4").env("AWS_VPC_K8S_CNI_CUSTOM_NETWORK_CFG=false").up();
+    moves_pods(&lab, NODES, PODS, || lab.restart_agent(&["AWS_VPC_K8S_CNI_CUSTOM_NETWORK_CFG=true"]));
+}
+
+fn regroup_the_primary(lab: &Lab) {
+    lab.operate("ModifyNetworkInterfaceAttribute", &lab.primary(), &["SecurityGroupId.1=sg-new"]);
+    within(3 * patience(), "the agent notices", || {
+        lab.status()["network"]["security_groups"] == json!(["sg-new"])
+    });
+}
+
+#[test]
+fn pod_enis_are_given_the_primarys_new_groups() {
+    let lab =
+        plan().add("security_group", r#"id = "sg-new""#).env("AWS_VPC_K8S_CNI_CUSTOM_NETWORK_CFG=false").up();
+    let mut pods = lab.add_pods(0..16);
+    under_traffic(&lab, &pods, || {
+        regroup_the_primary(&lab);
+        eventually("every ENI has them", || {
+            lab.enis().iter().all(|eni| eni.json["security_groups"] == json!(["sg-new"]))
+        });
+    });
+    pods.extend(lab.add_pods(16..20));
+    lab.assert_pods_work(&pods);
+}
+
+#[test]
+fn under_an_eniconfig_only_new_pods_get_changed_groups() {
+    let groups = ["sg-new", "sg-pods"].map(|id| format!("id = \"{id}\""));
+    let lab = plan().add("security_group", &groups[0]).add("security_group", &groups[1]).up();
+    let groups_of = |pod: &Pod| lab.eni_of(pod.address).json["security_groups"].clone();
+    let mut pods = lab.add_pods(0..1);
+    pods.push(under_traffic(&lab, &pods, || {
+        regroup_the_primary(&lab);
+        lab.add_pod("inherits")
+    }));
+    pods.push(under_traffic(&lab, &pods, || {
+        lab.write_eniconfig("default", "subnet: subnet-pod, securityGroups: [sg-pods]");
+        eventually("the agent notices", || lab.status()["network"]["security_groups"] == json!(["sg-pods"]));
+        lab.add_pod("named")
+    }));
+    let expected = ["sg-node1", "sg-new", "sg-pods"].map(|group| json!([group]));
+    assert_eq!(pods.iter().map(groups_of).collect::<Vec<_>>(), expected);
+    lab.assert_pods_work(&pods);
+
+    del_pods(&lab, pods.drain(..2));
+    eventually("the old ENIs are deleted", || lab.enis_in(PODS).len() == 1);
+    lab.assert_pods_work(&pods);
+}

@@ -1,0 +1,58 @@
+//! ENIs and addresses that are someone else's to manage.
+
+use eniac_e2e::{Lab, Plan, assert_mentions, patience, within};
+
+use super::{NEXT, PODS, plan, send_pods_to};
+
+/// A node launched with an ENI in the pods' subnet that has three addresses to spare.
+fn with_foreign_eni(tags: &str) -> Plan {
+    plan().interface(&format!(
+        r#"cards = "0", device = 1, subnet = "{PODS}", addresses = 3, tags = {{ {tags} }}"#
+    ))
+}
+
+#[test]
+fn an_unmanaged_eni_takes_no_pod_and_is_never_touched() {
+    let tagged = with_foreign_eni(r#""node.k8s.amazonaws.com/no_manage" = "true""#);
+    for plan in [tagged, with_foreign_eni("").env("MANAGE_UNTAGGED_ENI=false")] {
+        let lab = plan.up_without_agent();
+        let foreign = lab.enis().remove(1);
+        lab.start_agent(&[]);
+        let pods = lab.add_pods(0..28);
+        assert!(lab.try_add_pod("refused", &[]).is_err());
+        assert!(pods.iter().all(|pod| !foreign.holds(pod.address)));
+        lab.assert_pods_work(&pods);
+
+        send_pods_to(&lab, NEXT);
+        lab.await_placement(NEXT);
+        super::del_pods(&lab, pods);
+        within(patience(), "eniac's own ENIs are deleted", || lab.enis_in(PODS).len() == 1);
+        assert_eq!(lab.enis_in(PODS)[0].json, foreign.json);
+        assert!(!lab.node().run(&format!("ip address show {}", foreign.link)).contains(",UP"));
+    }
+}
+
+/// Serves the addresses that are there, says why there are no more, and finds those that the operator adds.
+fn serve_what_is_assigned(setting: &str) -> Lab {
+    let lab = with_foreign_eni("").env(setting).up();
+    let mut pods = lab.add_pods(0..3);
+    let error = lab.try_add_pod("refused", &[]).unwrap_err();
+    assert_mentions(&error.fix, &[setting.trim_end_matches("=true")]);
+
+    lab.operate("AssignPrivateIpAddresses", &lab.enis()[1], &["SecondaryPrivateIpAddressCount=2"]);
+    within(4 * patience(), "the new addresses are found", || lab.status()["addresses"]["free"] == 2);
+    pods.extend(lab.add_pods(3..5));
+    lab.assert_pods_work(&pods);
+    lab
+}
+
+#[test]
+fn with_provisioning_off_no_mutating_call_is_made() {
+    assert_eq!(serve_what_is_assigned("DISABLE_NETWORK_RESOURCE_PROVISIONING=true").requests().mutating, 0);
+}
+
+#[test]
+fn in_imds_only_mode_ec2_is_never_called() {
+    let requests = serve_what_is_assigned("ENABLE_IMDS_ONLY_MODE=true").requests();
+    assert_eq!((requests.mutating, requests.describing), (0, 0));
+}

@@ -1,0 +1,107 @@
+//! An address changes hands, and nothing of its last owner comes with it.
+
+use std::net::SocketAddrV4;
+
+use eniac_e2e::wire::{Packet, SYN, TCP, Wire};
+use eniac_e2e::{Datagrams, Lab, eventually, moment, patience, receive, v4, within};
+
+use super::{PODS, plan};
+
+/// A node with just two addresses, so that the test decides which one a pod gets.
+fn lab_of_two(cooldown: u32) -> Lab {
+    plan()
+        .interface(&format!(r#"cards = "0", device = 1, subnet = "{PODS}", addresses = 2"#))
+        .env("DISABLE_NETWORK_RESOURCE_PROVISIONING=true")
+        .env(&format!("IP_COOLDOWN_PERIOD={cooldown}"))
+        .up()
+}
+
+#[test]
+fn a_new_pod_gets_no_packet_of_its_addresss_last_owner() {
+    // Without a cooldown, nothing but the order of the agent's steps protects the new pod.
+    let lab = lab_of_two(0);
+    let (client, old, node) = (lab.add_pod("caller"), lab.add_pod("old"), lab.node());
+    let outbound = Datagrams::open(&old, &lab.host("internet"));
+    let port = v4(outbound.client.local_addr().unwrap()).port();
+    assert_eq!(lab.map("nat").len(), 1);
+
+    // A Service's endpoint is withdrawn while a SYN to it is unanswered. The second rule keeps netfilter's NAT on.
+    let service: SocketAddrV4 = "172.20.0.10:80".parse().unwrap();
+    old.run("iptables -A INPUT -p tcp -j DROP");
+    for address in ["172.20.0.10", "172.20.0.11"] {
+        node.run(&format!(
+            "iptables -t nat -A PREROUTING -d {address} -j DNAT --to-destination {}",
+            old.address
+        ));
+    }
+    let (sender, syn) = (Wire::open(&client), Packet::tcp(client.at(40000), service, SYN, 1));
+    let mut at_old = Wire::open(&old);
+    sender.send(&syn);
+    at_old.expect(TCP);
+    node.run("iptables -t nat -D PREROUTING 1");
+    sender.send(&syn);
+    assert_eq!(*at_old.expect(TCP).destination().ip(), old.address, "conntrack alone delivers a retry");
+
+    lab.del_pod("old");
+    let new = lab.add_pod("new");
+    assert_eq!(new.address, old.address);
+    assert!(!node.run("conntrack -L").contains(&format!("={} ", new.address)));
+    assert_eq!((lab.map("nat").len(), lab.map("nat_index").len()), (0, 0));
+
+    let (mut at_new, socket) = (Wire::open(&new), new.udp(port));
+    sender.send(&syn);
+    outbound.server.send_to(b"late", outbound.seen).unwrap();
+    assert_eq!(at_new.next(TCP, moment()), None);
+    assert_eq!(receive(&socket, moment()), None);
+    assert_eq!(new.seen_by(&lab.host("peer")), new.address);
+}
+
+#[test]
+fn a_cooling_address_is_not_granted_even_after_a_restart() {
+    let lab = lab_of_two(3600);
+    lab.add_pods(0..2);
+    lab.del_pod("pod0");
+    assert!(lab.try_add_pod("early", &[]).is_err());
+    lab.kill_agent();
+    lab.start_troubled_agent(&[]);
+    eventually("it is still cooling", || lab.status()["addresses"]["cooling"] == 1);
+    assert!(lab.try_add_pod("later", &[]).is_err());
+}
+
+#[test]
+fn the_address_of_a_sandbox_that_vanished_without_a_del_is_freed() {
+    let lab = lab_of_two(1);
+    let mut pods = lab.add_pods(0..2);
+    let gone = pods.remove(0);
+    Datagrams::open(&gone, &lab.host("internet"));
+    // All that the node sees of a namespace's end.
+    lab.node().run(&format!("ip link del {}", gone.veth));
+    eventually("its address is free", || lab.status()["addresses"]["free"] == 1);
+    assert_eq!((lab.map("pods").len(), lab.map("nat").len()), (1, 0));
+    pods.push(lab.add_pod("heir"));
+    assert_eq!(pods[1].address, gone.address);
+    lab.assert_pods_work(&pods);
+}
+
+#[test]
+fn no_pod_gets_an_address_whose_release_is_in_flight() {
+    // Placed at random, a released address does not come straight back and hide a wrong grant.
+    let lab = plan().fault("address-placement=random").env("WARM_IP_TARGET=12").up();
+    let mut pods = lab.add_pods(0..1);
+    lab.await_held(PODS, 13);
+    lab.fault("hold-reply=UnassignPrivateIpAddresses");
+    lab.annotate("warm-ip-target", "2");
+    within(3 * patience(), "the release has begun", || lab.calls("UnassignPrivateIpAddresses") > 0);
+
+    // The spares that remain serve at once, and the rest must wait for new addresses.
+    pods.extend(lab.add_pods(1..3));
+    lab.assert_pods_work(&pods);
+    std::thread::scope(|scope| {
+        let adds = scope.spawn(|| lab.add_pods(3..9));
+        eventually("they have asked", || adds.is_finished() || lab.status()["addresses"]["waiting"] == 6);
+        lab.fault("hold-reply=");
+        pods.extend(adds.join().unwrap());
+    });
+    lab.assert_pods_work(&pods);
+    lab.await_agreement();
+}
