@@ -1,5 +1,6 @@
-//! `cargo xtask`: sets up, builds, lints, tests and demonstrates eniac.
+//! `cargo xtask`: sets up, builds, lints, tests, measures and demonstrates eniac.
 
+mod bench;
 mod cargo;
 mod demo;
 mod instance_types;
@@ -35,6 +36,13 @@ enum Task {
         #[arg(last = true, value_name = "FILTER")]
         filters: Vec<String>,
     },
+    /// Measure eniac in the simulator, and compare each figure with its bar; needs root or sudo
+    Bench {
+        suite: bench::Suite,
+        /// Print one JSON object instead of a table
+        #[arg(long)]
+        json: bool,
+    },
     /// Start pods on a simulated p5.48xlarge and show what the network sees
     Demo,
     /// Run a command as root on Linux 6.1 in QEMU, with this machine's files
@@ -65,6 +73,7 @@ fn run(task: Task) -> Result<()> {
         Task::Build => setup::all().and_then(|()| cargo::build()).map(drop),
         Task::Lint => lint::run(),
         Task::Test { suite, filters } => test::run(suite, &filters),
+        Task::Bench { suite, json } => bench::run(suite, json),
         Task::Demo => demo::run(),
         Task::Vm { command } => vm::run(command),
         Task::InstanceTypes { file } => instance_types::generate(&file),

@@ -1,0 +1,99 @@
+//! Times ADDs of the real binaries in the simulator, for `cargo xtask bench ipam`. Needs root, and prints one
+//! line of JSON.
+#![expect(clippy::unwrap_used, reason = "like the rig, it reports failure by panicking")]
+
+mod runtime;
+
+use std::path::Path;
+use std::time::Duration;
+
+use eniac_e2e::{Lab, Plan, eventually, program};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+const BURST: usize = 100;
+/// ADDs of each plugin.
+const ROUNDS: usize = 101;
+/// Well over the slowest call, and well under the time after which spares are given back.
+const QUIET: Duration = Duration::from_secs(10);
+
+fn main() {
+    let arguments: Vec<_> = std::env::args().skip(1).collect();
+    let figures = match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        [] => {
+            let mut figures = burst();
+            figures.as_object_mut().unwrap().append(warm().as_object_mut().unwrap());
+            figures
+        }
+        // It runs these itself, on a lab's node.
+        ["burst", conflist] => runtime::burst(conflist.as_ref(), BURST),
+        ["alternate", conflist, data] => runtime::alternate(conflist.as_ref(), data.as_ref(), ROUNDS),
+        _ => panic!("this takes no arguments"),
+    };
+    println!("{figures}");
+}
+
+/// A folder for state, and the type of its file system. A lab's own folders are in /run, where a sync is free.
+fn folder_on_disk() -> (TempDir, String) {
+    let folder = TempDir::new_in(program("eniac").parent().unwrap()).unwrap();
+    let mut findmnt = std::process::Command::new("findmnt");
+    let found =
+        findmnt.args(["--noheadings", "--output=FSTYPE", "--target"]).arg(folder.path()).output().unwrap();
+    let kind = String::from_utf8_lossy(&found.stdout).lines().last().unwrap().to_owned();
+    assert!(!["tmpfs", "ramfs"].contains(&kind.as_str()), "the target folder is on {kind}; build on a disk");
+    (folder, kind)
+}
+
+fn p5(state: &Path) -> Plan {
+    Plan::new("p5-card0-full").env(&format!("ENIAC_STATE_DIR={}", state.join("eniac").display()))
+}
+
+/// Runs this program on the node, so that no time goes on entering its namespaces.
+fn on_node(lab: &Lab, task: &str, arguments: &[&Path]) -> Value {
+    let conflist = lab.path("cni_configs").join("05-eniac.conflist");
+    eventually("the CNI config is written", || conflist.exists());
+    let mut command = lab.node().command();
+    let output = command
+        .arg(std::env::current_exe().unwrap())
+        .arg(task)
+        .arg(conflist)
+        .args(arguments)
+        .output()
+        .unwrap();
+    eprint!("{}", String::from_utf8_lossy(&output.stderr));
+    assert!(output.status.success(), "`{task}` ended with {}", output.status);
+    serde_json::from_slice(&output.stdout).unwrap()
+}
+
+fn burst() -> Value {
+    let (state, _) = folder_on_disk();
+    let lab = p5(state.path()).fault("latency=true").fault("throttle-buckets=true").up();
+    lab.await_quiet(QUIET);
+    let (before, free) = (lab.calls_by_action(), lab.status()["addresses"]["free"].clone());
+    let mutating = lab.requests().mutating;
+
+    let mut figures = on_node(&lab, "burst", &[]);
+    lab.await_quiet(QUIET);
+    let mut calls = lab.calls_by_action();
+    calls.retain(|action, count| {
+        *count -= before.get(action).unwrap_or(&0);
+        *count > 0
+    });
+    figures["burst_mutating_calls"] = json!(lab.requests().mutating - mutating);
+    figures["burst_calls"] = json!(calls);
+    figures["burst_free_before"] = free;
+    figures
+}
+
+fn warm() -> Value {
+    let (state, file_system) = folder_on_disk();
+    let lab = p5(state.path()).env(&format!("MINIMUM_IP_TARGET={}", ROUNDS + 1)).up();
+    eventually("the pool is warm", || lab.status()["addresses"]["free"] == ROUNDS + 1);
+    lab.await_quiet(Duration::from_secs(1));
+    let calls = lab.requests().mutating;
+
+    let mut figures = on_node(&lab, "alternate", &[&state.path().join("host-local")]);
+    assert_eq!(lab.requests().mutating, calls, "the pool was not warm");
+    figures["add_file_system"] = json!(file_system);
+    figures
+}
