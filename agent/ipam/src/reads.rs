@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::pacing::Subject;
 use crate::transit::Transit;
-use crate::{Attachment, CallError, Eni, EniId, Ipam, Network, Reply, Request, Subnet, Time};
+use crate::{Attachment, CallError, Eni, EniId, Ipam, Network, Reply, Request, Shortage, Subnet, Time};
 
 /// An idle node makes one read this often, of whichever kind is due.
 const IDLE_GAP: Duration = Duration::from_secs(62);
@@ -79,9 +79,13 @@ impl Ipam {
 
     pub(crate) fn plan_reads(&mut self, now: Time) {
         let lacks_subnet = self.placement.subnets.is_empty() && self.policy.network != Network::Unknown;
+        // The cure for full subnets is to tag another, which only a listing shows.
+        let hopes_for_subnet = matches!(self.shortage, Some(Shortage::Subnets(_)))
+            && self.policy.network == Network::Node { discovery: true };
         let created_before = self.leak_horizon(now);
         let reads = &mut self.reads;
         reads.wants_subnets |= lacks_subnet && now.since(reads.last_subnets) >= SUBNETS_RETRY;
+        reads.wants_subnets |= hopes_for_subnet && now.since(reads.last_subnets) >= IDLE_GAP;
         if now.since(reads.last_read) >= IDLE_GAP {
             reads.last_read = now;
             if now >= reads.next_leaks && self.policy.sweep_leaks && self.policy.provisioning {

@@ -59,6 +59,16 @@ fn an_excluded_node_subnet_serves_no_pod() {
 }
 
 #[test]
+fn a_subnet_tagged_while_the_others_are_full_is_soon_found() {
+    let mut world = World::new(small(), warm_ips(2), 1);
+    world.cloud.crowd(NODE, 0);
+    world.run(5);
+    world.cloud.add_subnet("new", 24).tags = tags(&[(tag::SUBNET_ROLE, "1")]);
+    world.run(70);
+    assert_eq!(world.layout(), "0/0 node 0, 0/1 new 2");
+}
+
+#[test]
 fn without_provisioning_only_what_is_there_serves() {
     let mut world = World::new(small(), Policy { provisioning: false, ..Policy::default() }, 1);
     world.cloud.fit(0, Slot::new(0, 1), NODE, 3, |_| {});
