@@ -92,7 +92,7 @@ fn doc(filters: &[String]) -> Result<()> {
 
 fn e2e(test: &Executable, filters: &[String]) -> Result<()> {
     step(format!("Testing {} as root", title(test)));
-    root::command(&test.path).current_dir(&test.package).args(threads(filters)).args(filters).run()
+    root::command(&test.path).current_dir(&test.package).args(threads(4, filters)).args(filters).run()
 }
 
 fn kernel(test: &Executable, programs: &Path, filters: &[String]) -> Result<()> {
@@ -102,7 +102,7 @@ fn kernel(test: &Executable, programs: &Path, filters: &[String]) -> Result<()> 
     // Later ones win, so the caller can override the two above.
     command.extend(root::settings());
     command.push(test.path.to_str().context("the path of the tests is not UTF-8")?.into());
-    command.extend(threads(filters).map(String::from));
+    command.extend(threads(2, filters));
     command.extend_from_slice(filters);
     if !names_tests(filters) {
         command.extend(KERNEL_FILTERS.map(String::from));
@@ -110,9 +110,10 @@ fn kernel(test: &Executable, programs: &Path, filters: &[String]) -> Result<()> 
     vm::Job { folder: test.package.clone(), keep: vec![programs.into()], expect_tests: true, command }.run()
 }
 
-/// Each test builds a lab, so more threads would not help. libtest refuses the option twice.
-fn threads(filters: &[String]) -> Option<&'static str> {
-    (!filters.iter().any(|filter| filter.starts_with("--test-threads"))).then_some("--test-threads=2")
+/// Many tests mostly wait on the agent's timers, but under emulation all are busy. libtest refuses the option twice.
+fn threads(count: u32, filters: &[String]) -> Option<String> {
+    (!filters.iter().any(|filter| filter.starts_with("--test-threads")))
+        .then(|| format!("--test-threads={count}"))
 }
 
 /// Whether libtest's arguments select tests by name, and are not all options.

@@ -25,13 +25,11 @@ pub struct Checkpoint {
     saved: Vec<u8>,
 }
 
+/// With the stored record, and a notice if there was a file that could not be used.
+type Opened = (Checkpoint, Record, Option<Problem>);
+
 impl Checkpoint {
-    /// Also returns the stored record, and a notice if there was a file that could not be used.
-    pub fn open(
-        folder: &Path,
-        instance_id: &str,
-        now: Time,
-    ) -> Result<(Self, Record, Option<Problem>), Problem> {
+    pub fn open(folder: &Path, instance_id: &str, now: Time) -> Result<Opened, Problem> {
         let path = folder.join("checkpoint.json");
         let checkpoint = Self { path, instance_id: instance_id.to_owned(), saved: Vec::new() };
         let shown = checkpoint.path.display().to_string();
@@ -103,7 +101,7 @@ mod tests {
 
     const VERSION_1: &str = include_str!("../fixtures/checkpoint-v1.json");
 
-    fn open(contents: &str) -> (tempfile::TempDir, Result<(Checkpoint, Record, Option<Problem>), Problem>) {
+    fn open(contents: &str) -> (tempfile::TempDir, Result<Opened, Problem>) {
         let folder = tempfile::tempdir().unwrap();
         fs::write(folder.path().join("checkpoint.json"), contents).unwrap();
         let opened = Checkpoint::open(folder.path(), "i-0123456789abcdef0", Time(7));

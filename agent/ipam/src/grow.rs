@@ -135,6 +135,7 @@ impl Ipam {
                 held.changed_at = now;
                 self.offerings.clear(&Scope::Blocks(held.eni.subnet.clone(), batch.kind));
                 self.offerings.clear(&Scope::Eni(eni.clone()));
+                self.record.make_sole_holder(eni);
             }
             Err(error) if error.failure == Failure::Exhausted => {
                 self.offerings.ran_short(&held.eni.subnet, batch, &error, now);

@@ -56,7 +56,7 @@ impl Offerings {
 
     pub fn cap(&self, subnet: &SubnetId, kind: BlockKind, now: Time) -> usize {
         // After a mark has lapsed, one block is the cheapest way to ask whether the shortage is over.
-        if self.has_failed(&Scope::Blocks(subnet.clone(), kind)) {
+        if self.last_error(&Scope::Blocks(subnet.clone(), kind)).is_some() {
             return 1;
         }
         self.caps
@@ -65,9 +65,9 @@ impl Offerings {
             .map_or(usize::MAX, |(cap, _)| *cap)
     }
 
-    /// Whether the last try failed, however long ago.
-    pub fn has_failed(&self, scope: &Scope) -> bool {
-        self.marks.contains_key(scope)
+    /// How the last try failed, however long ago.
+    pub fn last_error(&self, scope: &Scope) -> Option<&CallError> {
+        self.marks.get(scope).map(|mark| &mark.error)
     }
 
     pub fn clear(&mut self, scope: &Scope) {

@@ -43,7 +43,7 @@ impl Reads {
             last_survey: Time::default(),
             last_subnets: now,
             // Not at once: a fleet that boots together has better uses for its throttle.
-            next_leaks: now + Duration::from_secs(random.u64(60..=360)),
+            next_leaks: now + Duration::from_secs(random.u64(60..=120)),
             settling: BTreeSet::new(),
         }
     }

@@ -23,6 +23,14 @@ pub struct Record {
 }
 
 impl Record {
+    /// After EC2 has given blocks to `eni`, any other ENI that seems to have them is known from a stale read.
+    pub(crate) fn make_sole_holder(&mut self, eni: &EniId) {
+        let blocks = self.enis.get(eni).map(|held| held.eni.blocks.clone()).unwrap_or_default();
+        for other in self.enis.values_mut().filter(|other| other.eni.id != *eni) {
+            other.eni.blocks.retain(|block| !blocks.contains(block));
+        }
+    }
+
     /// Fits a stored record to this run, whose clock may be behind the last one's.
     pub(crate) fn resume(&mut self, now: Time) {
         for held in self.enis.values_mut() {

@@ -44,7 +44,8 @@ impl Ipam {
         let per_eni = self.limits.blocks_per_eni();
         let fitting = self.fitting();
         let room: usize = fitting.iter().map(|held| per_eni.saturating_sub(held.eni.blocks.len())).sum();
-        let cards = self.limits.cards.keys().filter(|card| !self.offerings.has_failed(&Scope::Card(**card)));
+        let cards =
+            self.limits.cards.keys().filter(|card| self.offerings.last_error(&Scope::Card(**card)).is_none());
         let slots = cards.map(|card| self.free_slots(*card).len()).sum::<usize>() + self.arrivals().count();
         let can_grow = self.policy.provisioning && !self.placement.subnets.is_empty();
         let unused: usize = fitting
@@ -52,6 +53,16 @@ impl Ipam {
             .map(|held| held.eni.pod_addresses().count().saturating_sub(self.pods_on(&held.eni.id)))
             .sum();
         self.leases().len() + unused + if can_grow { (room + slots * per_eni) * per_block } else { 0 }
+    }
+
+    /// The subnets in which single addresses stand in for prefixes, each with EC2's last refusal of one.
+    pub fn subnets_without_prefixes(&self) -> impl Iterator<Item = (&SubnetId, &CallError)> {
+        self.placement.subnets.iter().filter(|_| self.uses_prefixes()).filter_map(|subnet| {
+            Some((
+                subnet,
+                self.offerings.last_error(&Scope::Blocks(subnet.clone(), crate::BlockKind::Prefix))?,
+            ))
+        })
     }
 
     /// How many of the waiting pods will get an address without the operator's help.

@@ -52,6 +52,7 @@ impl Ipam {
             };
             Held { changed_at: now, ..Held::new(known, attachment.clone(), now) }
         });
+        record.make_sole_holder(&eni.id);
         true
     }
 

@@ -143,7 +143,9 @@ impl Ipam {
             (Transit::Attaching { eni, slot }, Reply::Attached(id)) => {
                 self.offerings.clear(&Scope::Card(slot.card));
                 let held = Held::new(eni, Attachment { id, slot, delete_on_termination: false }, now);
-                self.record.enis.insert(held.eni.id.clone(), Held { changed_at: now, ..held });
+                let eni = held.eni.id.clone();
+                self.record.enis.insert(eni.clone(), Held { changed_at: now, ..held });
+                self.record.make_sole_holder(&eni);
                 None
             }
             (Transit::Detaching { eni, attachment }, _) => {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use eniac_cni::protocol::{Problem, Response};
-use eniac_ipam::{Held, Shortage, Time};
+use eniac_ipam::{Held, Scope, Shortage, Time};
 
 use super::Daemon;
 use crate::explain;
@@ -79,7 +79,7 @@ impl Daemon {
         let is_merely_full = |shortage: &&Shortage| {
             **shortage == Shortage::NoSlot
                 && self.ipam.counts().free > 0
-                && self.ipam.marks(now).next().is_none()
+                && !self.ipam.marks(now).any(|(scope, _)| matches!(scope, Scope::Card(_)))
         };
         let shortage = self.ipam.shortage().filter(|shortage| !is_merely_full(shortage));
         let faults = self
@@ -140,7 +140,7 @@ impl Daemon {
             version: Status::VERSION,
             ready,
             problems,
-            notices: self.notices.clone(),
+            notices: [self.notices.clone(), explain::prefix_notices(&self.ipam)].concat(),
             details: Some(self.details()),
         }
     }

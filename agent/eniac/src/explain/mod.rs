@@ -63,6 +63,18 @@ pub fn shortage(
     }
 }
 
+/// Why prefixes were asked for and single addresses are used.
+pub fn prefix_notices(ipam: &Ipam) -> Vec<Problem> {
+    if ipam.policy().prefixes && !ipam.limits().is_nitro {
+        let cause = "ENABLE_PREFIX_DELEGATION is on, but this instance type takes no prefixes";
+        return vec![Problem::new(cause, "eniac uses single addresses. For prefixes, use a Nitro type.")];
+    }
+    let fix = "eniac uses single addresses, so the node holds fewer pods. Reserve a range for prefixes, or use a new subnet.";
+    let notice =
+        |(subnet, error)| Problem::new(format!("{subnet} had no free /28 when last asked ({error})"), fix);
+    ipam.subnets_without_prefixes().map(notice).collect()
+}
+
 pub fn failed_call(action: impl Display, error: &CallError) -> Problem {
     match error.failure {
         Failure::Denied if error.code == "UnauthorizedOperation" => Problem::new(

@@ -17,10 +17,8 @@ fn own_descriptors(keep: u32) {
         [(keep + 1, u32::MAX), (3, keep - 1)].into_iter().filter(|(first, last)| first <= last)
     {
         // SAFETY: the table is unshared first, and this thread uses no other descriptor that it had before.
-        assert_eq!(
-            unsafe { libc::syscall(libc::SYS_close_range, first, last, libc::CLOSE_RANGE_UNSHARE) },
-            0
-        );
+        let status = unsafe { libc::syscall(libc::SYS_close_range, first, last, libc::CLOSE_RANGE_UNSHARE) };
+        assert_eq!(status, 0);
     }
 }
 

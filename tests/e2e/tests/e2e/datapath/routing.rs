@@ -113,12 +113,13 @@ fn a_packet_for_an_address_without_a_pod_is_dropped_and_counted() {
 fn a_pods_flows_are_spread_over_the_enis_queues() {
     let rig = Rig::new();
     let link = rig.lab.eni_of(rig.pod.address).link;
-    // With GRO, the host veth records the queue that a packet came in on, as older kernels always do.
-    rig.pod.run("ethtool -K eth0 tso off");
     rig.node.run(&format!(
-        "ethtool -K {} gro on; ethtool -L {link} tx 2; tc qdisc replace dev {link} root mq",
+        "ethtool -L {} rx 2; ethtool -L {link} tx 2; tc qdisc replace dev {link} root mq",
         rig.pod.veth
     ));
+    // Every packet now carries the number of the veth's second queue.
+    let all_cpus = "printf %x $(( (1 << $(nproc --all | awk '{ print ($1 > 32 ? 32 : $1) }')) - 1 ))";
+    rig.pod.run(&format!("ethtool -L eth0 tx 2; {all_cpus} > /sys/class/net/eth0/queues/tx-1/xps_cpus"));
     for _ in 0..40 {
         Connection::open(&rig.pod, &rig.peer);
     }

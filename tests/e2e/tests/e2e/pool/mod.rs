@@ -2,6 +2,7 @@
 
 mod cards;
 mod interruptions;
+mod leaks;
 mod live;
 mod modes;
 mod prefixes;

@@ -27,7 +27,7 @@ fn without_a_free_prefix_single_addresses_serve_and_the_cause_is_shown() {
     let plan = plan().set("subnet", 1, "fragmented = true\nfree = 600");
     let lab = plan.env("ENABLE_PREFIX_DELEGATION=true").env("WARM_IP_TARGET=2").up();
     let pods = lab.add_pods(0..20);
-    assert_mentions(&lab.log(), &["InsufficientCidrBlocks"]);
+    assert_mentions(&lab.node().run("eniac status"), &["had no free /28", "InsufficientCidrBlocks"]);
     // A mark lapses. A subnet that cannot meet the target has it renewed for as long as the test needs.
     lab.sim("vpc set-free", &[PODS, "0"]);
     lab.annotate("warm-ip-target", "100");

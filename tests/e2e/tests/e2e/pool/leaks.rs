@@ -1,0 +1,47 @@
+//! The sweep for ENIs that a dead node left detached.
+
+use eniac_e2e::{Lab, patience, within};
+
+use super::{PODS, plan};
+
+const CREATED_AT: &str = "node.k8s.amazonaws.com/createdAt";
+const INSTANCE: (&str, &str) = ("node.k8s.amazonaws.com/instance_id", "i-0dead");
+const CLUSTER: (&str, &str) = ("cluster.k8s.amazonaws.com/name", "ours");
+const LONG_AGO: (&str, &str) = (CREATED_AT, "2020-01-01T00:00:00Z");
+
+/// Returns the id of a new, detached ENI.
+fn plant(lab: &Lab, description: &str, tags: &[(&str, &str)]) -> String {
+    let mut call = vec![
+        "CreateNetworkInterface".into(),
+        format!("SubnetId={PODS}"),
+        format!("Description={description}"),
+    ];
+    call.push("TagSpecification.1.ResourceType=network-interface".into());
+    for (number, (key, value)) in (1..).zip(tags) {
+        call.extend(
+            [("Key", key), ("Value", value)]
+                .map(|(part, text)| format!("TagSpecification.1.Tag.{number}.{part}={text}")),
+        );
+    }
+    lab.sim("ec2", &call.iter().map(String::as_str).collect::<Vec<_>>());
+    lab.enis().pop().unwrap().id
+}
+
+#[test]
+fn the_sweep_deletes_this_clusters_old_leak_and_no_other_eni() {
+    let lab = plan().env("CLUSTER_NAME=ours").fault("empty-pages=true").up();
+    let just_now = lab.node().run("date -u +%FT%TZ");
+    let leaked = plant(&lab, "aws-K8S-i-0dead", &[INSTANCE, CLUSTER, LONG_AGO]);
+    plant(&lab, "aws-K8S-i-0dead", &[INSTANCE, CLUSTER, (CREATED_AT, just_now.trim())]);
+    plant(&lab, "aws-K8S-i-0dead", &[INSTANCE, (CLUSTER.0, "theirs"), LONG_AGO]);
+    plant(&lab, "aws-K8S-i-0dead", &[CLUSTER, LONG_AGO]);
+    plant(&lab, "a database's", &[INSTANCE, CLUSTER, LONG_AGO]);
+    let undated = plant(&lab, "aws-K8S-i-0dead", &[INSTANCE, CLUSTER]);
+    let ids = || lab.enis().into_iter().map(|eni| eni.id).collect::<Vec<_>>();
+    let spared: Vec<_> = ids().into_iter().filter(|id| *id != leaked).collect();
+
+    within(8 * patience(), "the leak is deleted", || !ids().contains(&leaked));
+    lab.await_quiet(std::time::Duration::from_secs(2));
+    assert_eq!(ids(), spared);
+    assert!(lab.enis().iter().any(|eni| eni.id == undated && eni.json["tags"][CREATED_AT].is_string()));
+}
