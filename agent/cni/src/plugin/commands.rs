@@ -16,13 +16,13 @@ use crate::wiring::Wiring;
 const PROMPT: Duration = Duration::from_secs(5);
 
 pub async fn add(config: &Config) -> Result<Value, Error> {
-    let target = Target::from_env(&config.veth_prefix)?;
+    let (target, mtu) = (Target::from_env(config)?, config.mtu()?);
     refuse_unsupported(config)?;
     let wiring = Wiring::open(&target)?;
     // Before anything is touched, so that nothing is while the agent is down.
     let agent = Client::connect().map_err(try_later)?;
     wiring.make_way().await?;
-    wiring.create(config.mtu).await?;
+    wiring.create(mtu).await?;
 
     let wired = async {
         let veth = wiring.claim().await?;
@@ -54,22 +54,26 @@ fn refuse_unsupported(config: &Config) -> Result<(), Error> {
 }
 
 pub async fn del(config: &Config) -> Result<(), Error> {
-    let target = Target::from_env(&config.veth_prefix)?;
+    let target = Target::from_env(config).ok();
+    let claim = target.as_ref().map_or_else(Target::sandbox_from_env, |target| Ok(target.claim.clone()))?;
     let node = Netlink::here()?;
-    let link = match node.link(&target.veth).await?.filter(|link| link.belongs_to(&target.claim)) {
-        Some(link) => Some(link),
-        // The prefix may have changed since the ADD, or the runtime may have forgotten the pod's name.
-        None => node.links().await?.into_iter().find(|link| link.belongs_to(&target.claim)),
-    };
+    let mut link = None;
+    if let Some(target) = &target {
+        link = node.link(&target.veth).await?.filter(|link| link.belongs_to(&claim));
+    }
+    // The prefix may have changed since the ADD, or the runtime may have forgotten the pod's name.
+    if link.is_none() {
+        link = node.links().await?.into_iter().find(|link| link.belongs_to(&claim));
+    }
     if let Some(link) = link {
         node.delete(&link).await?;
     }
-    tell_agent(Request::Del { claim: target.claim });
+    tell_agent(Request::Del { claim });
     Ok(())
 }
 
 pub async fn check(config: &Config) -> Result<(), Error> {
-    let target = Target::from_env(&config.veth_prefix)?;
+    let target = Target::from_env(config)?;
     let Some(address) = config.previous.as_ref().and_then(|result| output::addresses_in(result).pop()) else {
         let fix = "The runtime must pass the result of the ADD as prevResult.";
         return Err(Error::new(Code::InvalidConfig, "CHECK was given no address to check", fix));

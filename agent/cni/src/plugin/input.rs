@@ -65,6 +65,14 @@ pub fn bad_variable(name: &str, value: &str, expected: &str) -> Error {
     Error::new(Code::InvalidEnvironment, cause, format!("The container runtime must set it to {expected}."))
 }
 
+fn bad_key(key: &str, value: &Value, expected: &str) -> Error {
+    Error::new(
+        Code::InvalidConfig,
+        format!("{key} in the CNI config is {value}"),
+        format!("Set it to {expected}."),
+    )
+}
+
 /// The sandbox that the runtime is asking about.
 pub struct Target {
     pub claim: Claim,
@@ -75,7 +83,8 @@ pub struct Target {
 }
 
 impl Target {
-    pub fn from_env(veth_prefix: &str) -> Result<Self, Error> {
+    /// Without the pod's name, which only labels the sandbox.
+    pub fn sandbox_from_env() -> Result<Claim, Error> {
         let (container_id, interface) = (variable("CNI_CONTAINERID")?, variable("CNI_IFNAME")?);
         let is_id = container_id.len() <= 128
             && container_id.starts_with(|first: char| first.is_ascii_alphanumeric())
@@ -97,7 +106,12 @@ impl Target {
                 "a link name of at most 15 characters, such as eth0",
             ));
         }
+        Ok(Claim { container_id, interface, pod: String::new() })
+    }
 
+    pub fn from_env(config: &Config) -> Result<Self, Error> {
+        let (Claim { container_id, interface, .. }, veth_prefix) =
+            (Self::sandbox_from_env()?, config.veth_prefix()?);
         let text = variable("CNI_ARGS")?;
         let pairs = text.split(';').filter(|pair| !pair.is_empty()).map(|pair| pair.split_once('='));
         let arguments: BTreeMap<_, _> = (pairs.collect::<Option<_>>())
@@ -140,8 +154,9 @@ struct ValidAttachment {
 
 pub struct Config {
     pub version: &'static str,
-    pub veth_prefix: String,
-    pub mtu: u32,
+    /// These two are checked only where they are used, so that a mistake in them does not stop a DEL.
+    veth_prefix: String,
+    mtu: Value,
     pub previous: Option<serde_json::Map<String, Value>>,
     pub annotations: BTreeMap<String, String>,
     valid_attachments: Option<Value>,
@@ -169,24 +184,10 @@ impl Config {
             let fix = format!("Set cniVersion to one of {}.", VERSIONS.join(", "));
             Error::new(Code::IncompatibleVersion, format!("cniVersion {asked:?} is not supported"), fix)
         })?;
-        let invalid = |key: &str, value: String, expected: &str| {
-            Error::new(
-                Code::InvalidConfig,
-                format!("{key} in the CNI config is {value}"),
-                format!("Set it to {expected}."),
-            )
-        };
-        let veth_prefix = raw.veth_prefix.unwrap_or_else(|| "eni".into());
-        veth::check_prefix(&veth_prefix)
-            .map_err(|expected| invalid("vethPrefix", format!("{veth_prefix:?}"), expected))?;
-        // aws-node's config has it as a string.
-        let mtu = raw.mtu.unwrap_or_else(|| 9001.into());
-        let number =
-            mtu.as_u64().or_else(|| mtu.as_str()?.parse().ok()).filter(|mtu| (576..=9001).contains(mtu));
         Ok(Self {
             version,
-            veth_prefix,
-            mtu: number.ok_or_else(|| invalid("mtu", mtu.to_string(), "a number from 576 to 9001"))? as u32,
+            veth_prefix: raw.veth_prefix.unwrap_or_else(|| "eni".into()),
+            mtu: raw.mtu.unwrap_or_else(|| 9001.into()),
             previous: raw.prev_result,
             annotations: raw.runtime_config.and_then(|config| config.annotations).unwrap_or_default(),
             // Some runtimes send the list under the second name.
@@ -194,6 +195,20 @@ impl Config {
                 .iter()
                 .find_map(|key| raw.rest.remove(*key)),
         })
+    }
+
+    fn veth_prefix(&self) -> Result<&str, Error> {
+        let prefix = self.veth_prefix.as_str();
+        veth::check_prefix(prefix)
+            .map(|()| prefix)
+            .map_err(|expected| bad_key("vethPrefix", &prefix.into(), expected))
+    }
+
+    /// aws-node's config has it as a string.
+    pub fn mtu(&self) -> Result<u32, Error> {
+        let number = self.mtu.as_u64().or_else(|| self.mtu.as_str()?.parse().ok());
+        let mtu = number.filter(|mtu| (576..=9001).contains(mtu)).map(|mtu| mtu as u32);
+        mtu.ok_or_else(|| bad_key("mtu", &self.mtu, "a number from 576 to 9001"))
     }
 
     /// The sandboxes that GC must spare. A missing list is an error, not a call to remove every pod.

@@ -24,7 +24,7 @@ pub fn added(config: &Config, target: &Target, veth: &Veth, address: Ipv4Addr) -
         let mac: Vec<_> = link.mac.iter().map(|byte| format!("{byte:02x}")).collect();
         let mut interface = json!({ "name": link.name, "mac": mac.join(":") });
         if config.version == NEWEST_VERSION {
-            interface["mtu"] = config.mtu.into();
+            interface["mtu"] = config.mtu().ok().into();
         }
         interface
     };

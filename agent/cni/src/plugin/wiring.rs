@@ -44,15 +44,16 @@ impl<'a> Wiring<'a> {
             && !old.as_ref().is_some_and(|old| old.belongs_to(claim))
         {
             let cause = format!("the pod's namespace already has an interface {}", claim.interface);
-            return Err(Error::new(
-                Code::InterfaceExists,
-                cause,
-                "Use another CNI_IFNAME, or a new namespace.",
-            ));
+            return Err(Error::new(Code::InterfaceExists, cause, "Remove it, or use a new namespace."));
         }
-        match old {
-            Some(old) => self.node.delete(&old).await,
-            None => Ok(()),
+        let Some(old) = old else { return Ok(()) };
+        // A pod's veth is named after the pod, so a second would take the place of the first.
+        match &old.claim {
+            Some(first) if first.container_id == claim.container_id && first.interface != claim.interface => {
+                let cause = format!("eniac has already given this sandbox {}", first.interface);
+                Err(Error::new(Code::InterfaceExists, cause, "Use another plugin for a second interface."))
+            }
+            _ => self.node.delete(&old).await,
         }
     }
 
