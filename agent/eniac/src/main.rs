@@ -17,7 +17,7 @@ use std::io::{IsTerminal, Write};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use clap::Parser;
+use clap::{Arg, CommandFactory, FromArgMatches, Parser};
 use eniac_cni::protocol::{Client, Problem, Request, Response};
 use tracing_subscriber::EnvFilter;
 
@@ -38,7 +38,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let outcome = match Command::parse() {
+    let outcome = match parse_command_line() {
         Command::Run(flags) => run(*flags),
         Command::Status { json } => print_status(json).map_err(|problem| vec![problem]),
     };
@@ -47,6 +47,16 @@ fn main() -> ExitCode {
         eprintln!("error: {}\n  fix: {}", problem.cause, problem.fix);
     }
     ExitCode::FAILURE
+}
+
+/// An empty variable counts as unset, since that is what a template makes of a missing value.
+fn parse_command_line() -> Command {
+    let is_empty =
+        |flag: &Arg| flag.get_env().and_then(std::env::var_os).is_some_and(|value| value.is_empty());
+    let command = Command::command().mut_subcommand("run", |run| {
+        run.mut_args(|flag| if is_empty(&flag) { flag.env(None) } else { flag })
+    });
+    Command::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit())
 }
 
 fn run(flags: Flags) -> Result<(), Vec<Problem>> {

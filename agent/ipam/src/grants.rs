@@ -57,6 +57,13 @@ impl Ipam {
         self.record.leases.held.remove(&address);
     }
 
+    /// Keeps an address whose past is unknown from pods until its flows have been removed.
+    pub fn require_scrub(&mut self, address: Ipv4Addr) {
+        if self.record.leases.is_free(address) {
+            self.record.leases.cooling.insert(address, Time::default());
+        }
+    }
+
     /// Records an address that the kernel shows in use. The kernel is right where the record differs.
     pub fn adopt(&mut self, address: Ipv4Addr, mut lease: Lease, now: Time) {
         if self.record.leases.address_of(&lease.sandbox).is_some_and(|other| other != address) {

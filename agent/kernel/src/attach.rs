@@ -1,6 +1,5 @@
 //! Putting the programs on a link so that they stay when the agent exits.
 
-use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -17,7 +16,7 @@ use crate::load::{self, FROM_ENI, TO_ENI};
 use crate::netlink::Link;
 
 /// Fixed, so that a later start finds the filter. Early, but leaving the priorities that others default to.
-const PRIORITY: u16 = 7;
+pub(crate) const PRIORITY: u16 = 7;
 const HANDLE: TcHandle = TcHandle::new(0, 0xe1ac);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,40 +44,42 @@ pub(crate) struct Attacher {
     ebpf: Ebpf,
     pins: PathBuf,
     mode: AttachMode,
-    /// The links, by index, that run this start's programs.
-    attached: BTreeSet<u32>,
 }
 
 impl Attacher {
     pub fn new(ebpf: Ebpf, pins: PathBuf, mode: AttachMode) -> Self {
-        Self { ebpf, pins, mode, attached: BTreeSet::new() }
+        Self { ebpf, pins, mode }
     }
 
-    pub fn ensure(&mut self, link: &Link) -> Result<(), Error> {
-        if self.attached.contains(&link.index) {
-            return Ok(());
-        }
+    /// Swapping in the program that is there already changes nothing, so this also repairs a lost filter.
+    pub fn ensure(&mut self, link: &Link, has_ingress_qdisc: bool) -> Result<(), Error> {
         // Ingress first, so that nothing is translated before its reply can be.
         for (name, hook) in [(FROM_ENI, TcAttachType::Ingress), (TO_ENI, TcAttachType::Egress)] {
             let pin = self.pins.join(format!("{}-{name}", link.index));
             let program = load::classifier(&mut self.ebpf, name)?;
             // A link keeps the way in which it was first attached: changing over would mean a gap, or
             // translating twice.
-            if !swap_tcx(program, &pin)? && !swap_filter(program, link, hook)? {
-                match self.mode {
-                    AttachMode::Tcx => attach_tcx(program, link, hook, &pin)?,
-                    AttachMode::Clsact => attach_filter(program, link, hook)?,
+            if swap_tcx(program, &pin)? || (!has_ingress_qdisc && swap_filter(program, link, hook)?) {
+                continue;
+            }
+            let in_the_way = |obstacle| Error::HookTaken { link: link.name.clone(), obstacle };
+            match self.mode {
+                AttachMode::Tcx => attach_tcx(program, link, hook, &pin)?,
+                // That qdisc would accept an egress filter, and run it on ingress.
+                AttachMode::Clsact if has_ingress_qdisc => {
+                    return Err(in_the_way("it has an ingress qdisc".into()));
+                }
+                AttachMode::Clsact => {
+                    attach_filter(program, link, hook).map_err(|error| in_the_way(error.to_string()))?
                 }
             }
         }
-        self.attached.insert(link.index);
         Ok(())
     }
 
     /// Removes the pins of links that no longer exist.
-    pub fn prune(&mut self) -> Result<(), Error> {
+    pub fn prune(&self) -> Result<(), Error> {
         let exists = |index: u32| nix::net::if_::if_indextoname(index).is_ok_and(|name| !name.is_empty());
-        self.attached.retain(|index| exists(*index));
         for pin in fs::read_dir(&self.pins).doing("list the pinned links")?.flatten() {
             let index = pin.file_name().to_str().and_then(|name| name.split('-').next()?.parse().ok());
             if index.is_some_and(|index| !exists(index)) {
@@ -131,12 +132,10 @@ fn attach_tcx(
 }
 
 fn attach_filter(program: &mut SchedClassifier, link: &Link, hook: TcAttachType) -> Result<(), Error> {
-    // The qdisc may be there already. Any other failure shows when the filter is added.
+    // It may be there already. If it cannot be added, neither can the filter.
     let _ = tc::qdisc_add_clsact(&link.name);
     let options = TcAttachOptions::Netlink(NlOptions { priority: PRIORITY, handle: HANDLE, classid: None });
-    let id = program
-        .attach_with_options(&link.name, hook, options)
-        .doing(format!("attach to {} by clsact", link.name))?;
+    let id = program.attach_with_options(&link.name, hook, options).doing("add a filter")?;
     leave_filter(program, id)
 }
 

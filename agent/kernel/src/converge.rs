@@ -1,6 +1,7 @@
 //! Bringing the kernel to the wanted state, from whichever it is in.
 
 use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use eniac_common::EniRole;
@@ -53,6 +54,7 @@ impl Kernel {
         }
         sysctl::enable_forwarding()?;
 
+        let with_ingress_qdisc = self.netlink.links_with_ingress_qdisc().await?;
         let mut reports = BTreeMap::new();
         // The primary last: it is the one that redirects to the others.
         let (primary, others): (Vec<_>, Vec<_>) =
@@ -60,7 +62,11 @@ impl Kernel {
         for eni in others.into_iter().chain(primary) {
             let id = &eni.held.eni.id;
             let Some(link) = self.links.get(id).cloned() else { continue };
-            let error = self.set_up(eni, &link, wanted.mtu).await.err();
+            // On someone else's ENI too, since its routes can draw pods' packets.
+            let error = match self.attacher.ensure(&link, with_ingress_qdisc.contains(&link.index)) {
+                Ok(()) => self.set_up(eni, &link, wanted.mtu).await.err(),
+                Err(error) => Some(error),
+            };
             let Some(link) = self.netlink.link_named(&link.name).await? else { continue };
             let is_ready =
                 error.is_none() && link.has_carrier && eni.role != EniRole::Foreign && eni.subnet.is_some();
@@ -94,9 +100,7 @@ impl Kernel {
         Ok(())
     }
 
-    async fn set_up(&mut self, eni: &WantedEni<'_>, link: &Link, mtu: u32) -> Result<(), Error> {
-        // On someone else's ENI too, since its routes can draw pods' packets.
-        self.attacher.ensure(link)?;
+    async fn set_up(&self, eni: &WantedEni<'_>, link: &Link, mtu: u32) -> Result<(), Error> {
         let (Some(subnet), Some(gateway), false) = (eni.subnet, eni.gateway(), eni.role == EniRole::Foreign)
         else {
             return Ok(());
@@ -126,6 +130,11 @@ impl Kernel {
             alias: link.alias,
             address: None,
         }))
+    }
+
+    /// The pool as the last run left it in the maps. Only of use before the first convergence.
+    pub fn former_pool(&self) -> Result<Vec<Ipv4Addr>, Error> {
+        self.maps.pool()
     }
 
     pub fn counters(&self) -> Result<Counters, Error> {

@@ -9,6 +9,8 @@ pub enum Error {
     NoBpffs(PathBuf),
     #[error("the map pinned at {} is not of the layout that its folder promises", .0.display())]
     ForeignPin(PathBuf),
+    #[error("the programs cannot be put on {link}: {obstacle}")]
+    HookTaken { link: String, obstacle: String },
     #[error("could not {action}: {reason}")]
     Failed { action: String, reason: String },
 }
@@ -22,6 +24,10 @@ impl Error {
                 path.display()
             ),
             Self::ForeignPin(_) => "Remove that pin. If it is a NAT table, translated connections will break.".into(),
+            Self::HookTaken { link, .. } => format!(
+                "Give {link} a clsact qdisc in place of any ingress one, and move other filters off priority {}.",
+                crate::attach::PRIORITY
+            ),
             Self::Failed { .. } => {
                 "eniac needs Linux 6.1 or later, the node's network namespace, a writable /proc/sys/net, and root \
                  with CAP_NET_ADMIN, CAP_BPF, CAP_PERFMON and CAP_SYS_ADMIN."

@@ -1,6 +1,6 @@
 //! Keeping the maps that the agent fills equal to the wanted state, and reading the counters.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::hash::Hash;
 use std::net::Ipv4Addr;
 
@@ -58,30 +58,34 @@ impl Maps {
     }
 
     /// Writes only what differs, and each entry after those that it refers to.
+    ///
+    /// After a lost checkpoint, the pinned entries may know more than the agent does until EC2's reads have
+    /// caught up. So an entry with an unknown part does not replace one that is there.
     pub fn sync(&mut self, wanted: &Wanted<'_>, links: &BTreeMap<EniId, Link>) -> Result<(), Error> {
         let linked = || wanted.enis.iter().filter_map(|eni| Some((eni, links.get(&eni.held.eni.id)?)));
-        self.enis.sync(linked().map(|(eni, link)| (link.index, eni_entry(eni, link))))?;
+        let unplaced: HashSet<Address> =
+            wanted.pods.iter().filter(|pod| pod.eni.is_none()).map(|pod| pod.address.into()).collect();
+        let enis: HashMap<_, _> = linked().map(|(eni, link)| (link.index, eni_entry(eni, link))).collect();
+        let spares_eni = |index: &u32| {
+            enis.get(index)
+                .map_or(!unplaced.is_empty(), |eni| eni.role == EniRole::Pods && eni.gateway.ipv4 == [0; 4])
+        };
+        self.enis.sync(&enis, spares_eni)?;
         self.sync_direct(wanted)?;
         let primary = linked().find(|(eni, _)| eni.role == EniRole::Primary);
         self.sync_config(wanted, primary.map_or(0, |(_, link)| link.index))?;
 
-        self.addresses.sync(linked().filter(|(eni, _)| eni.role != EniRole::Foreign).flat_map(
-            |(eni, link)| {
-                let pool = eni
-                    .held
-                    .eni
-                    .pod_addresses()
-                    .filter(|_| eni.held.served)
-                    .map(|address| (address, AddressUse::Pods));
-                let owned = pool.chain([(eni.address, AddressUse::Node)]);
-                owned.map(|(address, used_by)| {
-                    (address.into(), OwnedAddress { eni_ifindex: link.index, used_by })
-                })
-            },
-        ))?;
+        let addresses = linked().filter(|(eni, _)| eni.role != EniRole::Foreign).flat_map(|(eni, link)| {
+            let pool = eni.held.eni.pod_addresses().filter(|_| eni.held.served);
+            let owned =
+                pool.map(|address| (address, AddressUse::Pods)).chain([(eni.address, AddressUse::Node)]);
+            owned
+                .map(|(address, used_by)| (address.into(), OwnedAddress { eni_ifindex: link.index, used_by }))
+        });
+        self.addresses.sync(&addresses.collect(), |_| false)?;
         let slots: HashMap<_, _> =
             wanted.enis.iter().map(|eni| (&eni.held.eni.id, eni.held.slot())).collect();
-        self.pods.sync(wanted.pods.iter().map(|pod| {
+        let pods = wanted.pods.iter().map(|pod| {
             let slot = pod.eni.and_then(|eni| slots.get(eni));
             let entry = Pod {
                 name: text(pod.name),
@@ -92,8 +96,20 @@ impl Maps {
                 device: slot.map_or(0, |slot| slot.device.0),
             };
             (pod.address.into(), entry)
-        }))?;
-        self.cards.sync(wanted.cards.iter().map(|(index, card)| (index.0.into(), *card)))
+        });
+        self.pods.sync(&pods.collect(), |address| unplaced.contains(address))?;
+        self.cards
+            .sync(&wanted.cards.iter().map(|(index, card)| (index.0.into(), *card)).collect(), |_| false)
+    }
+
+    pub fn pool(&self) -> Result<Vec<Ipv4Addr>, Error> {
+        let owned: Vec<_> =
+            self.addresses.map.iter().collect::<Result<_, _>>().doing("read the map addresses")?;
+        Ok(owned
+            .iter()
+            .filter(|(_, it)| it.used_by == AddressUse::Pods)
+            .map(|(address, _)| address.ipv4.into())
+            .collect())
     }
 
     fn sync_config(&mut self, wanted: &Wanted<'_>, primary_ifindex: u32) -> Result<(), Error> {
@@ -206,15 +222,16 @@ impl<K: Plain + Eq + Hash, V: Plain + PartialEq> Mirror<K, V> {
         Ok(Self { name, known: known.doing(format!("read the map {name}"))?, map })
     }
 
-    fn sync(&mut self, wanted: impl Iterator<Item = (K, V)>) -> Result<(), Error> {
-        let wanted: HashMap<K, V> = wanted.collect();
-        for (key, value) in &wanted {
-            if self.known.get(key).and_then(Option::as_ref) != Some(value) {
+    /// An entry that is there stays as it is if `spares` holds for its key.
+    fn sync(&mut self, wanted: &HashMap<K, V>, spares: impl Fn(&K) -> bool) -> Result<(), Error> {
+        for (key, value) in wanted {
+            if self.known.get(key).is_none_or(|known| known.as_ref() != Some(value) && !spares(key)) {
                 self.map.insert(key, value, 0).doing(format!("write the map {}", self.name))?;
                 self.known.insert(*key, Some(*value));
             }
         }
-        for key in self.known.keys().filter(|key| !wanted.contains_key(key)).copied().collect::<Vec<_>>() {
+        let unwanted = self.known.keys().filter(|key| !wanted.contains_key(key) && !spares(key));
+        for key in unwanted.copied().collect::<Vec<_>>() {
             // Someone may have removed it by hand.
             if !matches!(self.map.get(&key, 0), Err(MapError::KeyNotFound)) {
                 self.map.remove(&key).doing(format!("remove from the map {}", self.name))?;

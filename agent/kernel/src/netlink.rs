@@ -12,6 +12,7 @@ use rtnetlink::packet_route::RouteNetlinkMessage;
 use rtnetlink::packet_route::address::{AddressAttribute, AddressFlags};
 use rtnetlink::packet_route::link::{LinkAttribute, LinkFlags, LinkMessage};
 use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteScope};
+use rtnetlink::packet_route::tc::TcAttribute;
 use rtnetlink::{Handle, LinkUnspec, MulticastGroup, RouteMessageBuilder};
 
 use crate::error::{Doing, Error};
@@ -118,6 +119,17 @@ impl Netlink {
                 name: link.name,
                 alias: link.alias,
             })
+            .collect())
+    }
+
+    /// The indices of the links whose place for a clsact qdisc is taken by an ingress one.
+    pub async fn links_with_ingress_qdisc(&self) -> Result<Vec<u32>, Error> {
+        let ingress = TcAttribute::Kind("ingress".into());
+        let qdiscs: Vec<_> = self.0.qdisc().get().execute().try_collect().await.doing("list qdiscs")?;
+        Ok(qdiscs
+            .iter()
+            .filter(|it| it.attributes.contains(&ingress))
+            .map(|it| it.header.index as u32)
             .collect())
     }
 

@@ -53,6 +53,16 @@ impl Cluster {
             return Intent { policy, eniconfig: None, no_network: None, problems };
         }
 
+        if let (None, Some(name), Some(folder)) = (&self.node, &settings.node_name, &settings.flags.manifests)
+        {
+            let cause = format!(
+                "the Node {name:?}, whose labels choose the ENIConfig, is not in {}",
+                folder.display()
+            );
+            let fix = "Put it there. Or unset MY_NODE_NAME, to use the ENIConfig \"default\" without a Node.";
+            return Intent { policy, eniconfig: None, no_network: Some(Problem::new(cause, fix)), problems };
+        }
+
         let (name, chosen_by) = self.eniconfig_name(settings);
         let no_network = match self.eniconfigs.get(&name) {
             Some(config) => {

@@ -24,8 +24,11 @@ impl Rig {
 
     fn intent(&mut self) -> Intent {
         let flags = settings::Flags { manifests: Some(self.directory.path().into()), ..default_flags() };
-        let environment =
-            values(&[("AWS_VPC_K8S_CNI_CUSTOM_NETWORK_CFG", "true"), ("ENI_CONFIG_LABEL_DEF", "pool")]);
+        let environment = values(&[
+            ("AWS_VPC_K8S_CNI_CUSTOM_NETWORK_CFG", "true"),
+            ("ENI_CONFIG_LABEL_DEF", "pool"),
+            ("MY_NODE_NAME", "node1"),
+        ]);
         self.folder.read().intent(&Settings::read(flags, environment).unwrap())
     }
 }
@@ -83,6 +86,7 @@ fn files_are_read_as_people_and_kubectl_write_them() {
         r#"{"kind":"List","items":[{"kind":"ENIConfig","metadata":{"name":"default"},"spec":{"subnet":"subnet-default"}}]}"#.into(),
     ] {
         let mut rig = Rig::new();
+        rig.write("node.yaml", "kind: Node\nmetadata: {name: node1}");
         rig.write("config.yml", &contents);
         let intent = rig.intent();
         assert_eq!((intent.policy.network, intent.problems), (custom(&["subnet-default"], &[]), vec![]), "{contents}");
@@ -109,9 +113,10 @@ fn a_slip_in_an_edit_is_reported_and_changes_nothing() {
 }
 
 #[test]
-fn the_default_is_not_guessed_while_the_node_is_unreadable() {
+fn the_default_is_not_guessed_while_the_node_is_missing_or_unreadable() {
     let mut rig = Rig::new();
     rig.write("config.yaml", eniconfig("default"));
+    assert!(rig.intent().no_network.unwrap().cause.starts_with(r#"the Node "node1""#));
     rig.write("node.yaml", "kind: Node\nmetadata: {name: node1, labels: {pool: b");
     assert_eq!(rig.intent().policy.network, Network::Unknown);
 }

@@ -47,7 +47,7 @@ impl Daemon {
                 self.reconcile_pods(now).await;
                 Response::Done
             }
-            Request::Ready if self.is_ready() => Response::Done,
+            Request::Ready if self.can_serve() => Response::Done,
             Request::Ready => Response::Refused(self.obstacle(now).unwrap_or_else(report::starting)),
             Request::Status => report::as_response(&self.status()),
         };
@@ -71,17 +71,13 @@ impl Daemon {
         granted
     }
 
-    pub(super) fn answer_granted(
-        &mut self,
-        granted: Vec<(Waiter, Grant)>,
-        stored: &Result<(), Problem>,
-        now: Time,
-    ) {
+    pub(super) fn answer_granted(&mut self, granted: Vec<(Waiter, Grant)>, now: Time) {
         for (waiter, grant) in granted {
-            if stored.is_err() && grant.is_new {
+            let obstacle = self.concerns.unsafe_to_grant().cloned();
+            if obstacle.is_some() && grant.is_new {
                 self.ipam.revoke(grant.address);
             }
-            self.end(waiter, stored.clone().map(|()| grant.address), now);
+            self.end(waiter, obstacle.map_or(Ok(grant.address), Err), now);
         }
     }
 

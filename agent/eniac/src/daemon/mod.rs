@@ -76,6 +76,8 @@ struct Daemon {
     next_review: Time,
     has_config: bool,
     is_scrubbing: bool,
+    /// Addresses whose cooling was lost with the checkpoint, until it is known which of them pods hold.
+    former_pool: Vec<Ipv4Addr>,
     nat_usage: NatUsage,
     concerns: Concerns,
     notices: Vec<Problem>,
@@ -146,15 +148,19 @@ impl Daemon {
             self.next_review = now + REVIEW_PERIOD;
             (self.converged, self.has_config) = (None, false);
             self.reconcile_pods(now).await;
+            if self.unplaced_pods().is_some() {
+                self.ipam.suspect_change();
+            }
         }
         self.converge_links(now).await;
 
         let granted = self.grant_addresses(now);
         let calls = self.ipam.plan(now);
         let saved = self.checkpoint.save(self.ipam.record());
-        let stored = saved.clone().and_then(|()| self.sync_maps());
-        self.concerns.note(Concern::Checkpoint, saved.clone());
-        self.answer_granted(granted, &stored, now);
+        if self.concerns.note(Concern::Checkpoint, saved.clone()).is_some() {
+            self.sync_maps();
+        }
+        self.answer_granted(granted, now);
         for call in calls {
             match &saved {
                 Err(problem) if call.action().mutates() => {
@@ -175,7 +181,8 @@ impl Daemon {
         }
 
         // The config's arrival is what makes the Node Ready. One that is there already is only kept up to date.
-        if !self.has_config && (self.ipam.is_ready() || install::config_path(&self.settings).exists()) {
+        let could_serve = || self.ipam.is_ready() && self.concerns.unsafe_to_grant().is_none();
+        if !self.has_config && (could_serve() || install::config_path(&self.settings).exists()) {
             self.concerns.note(Concern::CniConfig, install::config(&self.settings));
             self.has_config = true;
         }

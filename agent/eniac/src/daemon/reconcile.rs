@@ -1,5 +1,7 @@
 //! Squaring the leases with the veths and routes in the kernel, which is the one that carries the packets.
 
+use std::collections::HashSet;
+
 use eniac_cni::veth::{self, Claim};
 use eniac_ipam::{Lease, Sandbox, Time};
 use eniac_kernel::{Error, PodLink};
@@ -25,7 +27,11 @@ impl Daemon {
             }
         }
 
-        let live: std::collections::HashSet<_> = wired.iter().map(|(_, lease)| &lease.sandbox).collect();
+        for address in self.former_pool.drain(..) {
+            self.ipam.require_scrub(address);
+        }
+
+        let live: HashSet<_> = wired.iter().map(|(_, lease)| &lease.sandbox).collect();
         for lease in self
             .ipam
             .leases()

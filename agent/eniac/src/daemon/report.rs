@@ -17,8 +17,8 @@ pub const NOT_SENT: &str = "NotSent";
 pub enum Concern {
     Checkpoint,
     Maps,
-    CniConfig,
     Links,
+    CniConfig,
     Pods,
     Scrub,
     Sweep,
@@ -39,6 +39,11 @@ impl Concerns {
 
     pub fn note_kernel<T>(&mut self, concern: Concern, outcome: Result<T, eniac_kernel::Error>) -> Option<T> {
         self.note(concern, outcome.map_err(|error| kernel_problem(&error)))
+    }
+
+    /// What would leave a pod without a network, were it given an address.
+    pub fn unsafe_to_grant(&self) -> Option<&Problem> {
+        self.failing.range(..=Concern::Links).next().map(|(_, problem)| problem)
     }
 
     fn blocking(&self) -> Option<&Problem> {
@@ -69,6 +74,12 @@ impl Daemon {
         self.has_config && self.concerns.blocking().is_none() && self.ipam.is_ready()
     }
 
+    /// Whether an ADD would succeed, perhaps after a wait. A runtime takes a no for a broken node.
+    pub(super) fn can_serve(&self) -> bool {
+        let is_growing = self.ipam.shortage().is_none() && !self.ipam.leases().is_empty();
+        self.is_ready() || (is_growing && self.concerns.blocking().is_none())
+    }
+
     /// The likeliest reason that a pod gets no address.
     pub(super) fn obstacle(&self, now: Time) -> Option<Problem> {
         self.concerns.blocking().cloned().or_else(|| self.problems(now).into_iter().next())
@@ -92,11 +103,21 @@ impl Daemon {
         .chain(self.concerns.failing.values().cloned())
         .chain(faults.map(|(action, error)| explain::failed_call(action, error)))
         .chain(self.ipam.enis().filter_map(|held| self.link_problem(held, now)))
+        .chain(self.unplaced_pods())
         .chain(self.intent.problems.iter().cloned());
         all.fold(Vec::new(), |mut distinct, problem| {
             distinct.extend((!distinct.contains(&problem)).then_some(problem));
             distinct
         })
+    }
+
+    pub(super) fn unplaced_pods(&self) -> Option<Problem> {
+        self.ipam.primary()?;
+        let (address, lease) = self.ipam.leases().iter().find(|(_, lease)| lease.eni.is_none())?;
+        Some(Problem::new(
+            format!("the pod behind {} has {address}, which EC2 shows on no ENI of this node", lease.veth),
+            "EC2's reads can lag, and eniac keeps asking. If this lasts, restart the pod.",
+        ))
     }
 
     fn link_problem(&self, held: &Held, now: Time) -> Option<Problem> {

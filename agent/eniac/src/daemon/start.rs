@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use eniac_cloud::{Ec2, Imds, ImdsError, known_limits};
 use eniac_cni::protocol::{Problem, Request, Response};
-use eniac_ipam::{Instance, Ipam, Limits};
+use eniac_ipam::{Instance, Ipam, Limits, Record};
 use eniac_kernel::{Kernel, Options};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
@@ -76,6 +76,10 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
         log_drops: flags.log_drops,
     };
     let (kernel, link_changes) = Kernel::open(options).map_err(|error| report::kernel_problem(&error))?;
+    let former_pool = match record == Record::default() {
+        true => kernel.former_pool().map_err(|error| report::kernel_problem(&error))?,
+        false => Vec::new(),
+    };
     let nat_usage = kernel.nat().empty_usage();
     if (nat_usage.pod_capacity, nat_usage.host_capacity) != (flags.nat_entries, flags.host_nat_entries) {
         lobby.notice(Problem::new(
@@ -131,6 +135,7 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
         background,
         metrics,
         nat_usage,
+        former_pool,
     };
     for event in lobby.held {
         events.send(event);
@@ -141,14 +146,18 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
 
 /// EC2's figures, else the built-in table's with a notice.
 async fn limits(ec2: Option<&Ec2>, instance_type: &str) -> Result<(Limits, Option<Problem>), Problem> {
+    let known = known_limits(instance_type);
+    // A silent EC2 must not keep pods from the warm addresses of the checkpoint.
+    let patience = if known.is_some() { Duration::from_secs(2) } else { Duration::MAX };
     let refusal = match ec2 {
-        Some(ec2) => match ec2.limits(instance_type).await {
-            Ok(limits) => return Ok((limits, None)),
-            Err(error) => Some(explain::failed_call("DescribeInstanceTypes", &error)),
+        Some(ec2) => match tokio::time::timeout(patience, ec2.limits(instance_type)).await {
+            Ok(Ok(limits)) => return Ok((limits, None)),
+            Ok(Err(error)) => Some(explain::failed_call("DescribeInstanceTypes", &error)),
+            Err(_) => Some(Problem::new("DescribeInstanceTypes was slow to answer", "")),
         },
         None => None,
     };
-    match (known_limits(instance_type), refusal) {
+    match (known, refusal) {
         (Some(limits), refusal) => {
             let fix = format!("Nothing needs doing unless AWS has changed the limits of {instance_type}.");
             Ok((

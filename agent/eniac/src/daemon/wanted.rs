@@ -1,7 +1,6 @@
 //! From `ipam`'s state to the kernel's, and the links' state back.
 
 use eniac_cloud::{Identity, Snapshot};
-use eniac_cni::protocol::Problem;
 use eniac_common::{Card, Direct, EniRole};
 use eniac_ipam::{EniId, Held, Ipam, Link, Time};
 use eniac_kernel::{Wanted, WantedEni, WantedPod};
@@ -22,7 +21,6 @@ impl Daemon {
         if self.ipam.primary().is_none() || self.converged.as_ref() == Some(&layout) {
             return;
         }
-        self.converged = Some(layout);
         let wanted = wanted(&self.ipam, &self.settings, &self.identity, &self.imds);
         let mut unknown: Vec<_> =
             wanted.enis.iter().filter(|eni| eni.subnet.is_none() && eni.role != EniRole::Foreign).collect();
@@ -32,24 +30,26 @@ impl Daemon {
         }
         let reports = self.kernel.converge(&wanted).await;
         let Some(reports) = self.concerns.note_kernel(Concern::Links, reports) else { return };
+        self.converged = Some(layout);
         for id in self.ipam.enis().map(|held| held.eni.id.clone()).collect::<Vec<_>>() {
             let link = reports
                 .get(&id)
                 .map_or(Link::Absent, |report| if report.is_ready { Link::Ready } else { Link::Down });
             self.ipam.set_link(&id, link, now);
         }
+        // Pods' packets are routed to the primary first, whichever ENI they belong to.
+        let primary = self.ipam.primary().and_then(|primary| reports.get(&primary.eni.id));
+        let error = primary.and_then(|report| report.error.as_ref());
+        self.concerns.note(Concern::Links, error.map_or(Ok(()), |error| Err(kernel_problem(error))));
         self.links = reports;
     }
 
-    pub(super) fn sync_maps(&mut self) -> Result<(), Problem> {
+    pub(super) fn sync_maps(&mut self) {
         // Before the links are known, every pod would be written as having no ENI.
-        if self.links.is_empty() {
-            return Ok(());
+        if !self.links.is_empty() {
+            let wanted = wanted(&self.ipam, &self.settings, &self.identity, &self.imds);
+            self.concerns.note_kernel(Concern::Maps, self.kernel.sync_maps(&wanted));
         }
-        let wanted = wanted(&self.ipam, &self.settings, &self.identity, &self.imds);
-        let synced = self.kernel.sync_maps(&wanted).map_err(|error| kernel_problem(&error));
-        self.concerns.note(Concern::Maps, synced.clone());
-        synced
     }
 }
 

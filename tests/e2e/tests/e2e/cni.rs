@@ -114,6 +114,42 @@ fn check_notices_each_missing_part() {
 }
 
 #[test]
+fn a_second_interface_is_refused_and_del_needs_only_the_sandbox() {
+    let lab = Lab::up("m5-routed-client");
+    let pod = lab.try_add_pod("web", &["--sandbox", "a"]).unwrap();
+    let netns = format!("CNI_NETNS={}", pod.netns());
+    let add = [
+        "CNI_COMMAND=ADD",
+        "CNI_CONTAINERID=a",
+        "CNI_IFNAME=net1",
+        "CNI_ARGS=K8S_POD_NAMESPACE=default;K8S_POD_NAME=web",
+        &netns,
+    ];
+    assert_mentions(
+        &lab.plugin(&add, config("1.0.0").to_string()).unwrap_err().cause,
+        &["already given this sandbox eth0"],
+    );
+    assert_eq!(pod.seen_by(&lab.host("peer")), pod.address);
+
+    let faulty = with(with(config("1.0.0"), "mtu", "jumbo".into()), "vethPrefix", "toolong".into());
+    lab.plugin(
+        &["CNI_COMMAND=DEL", "CNI_CONTAINERID=a", "CNI_IFNAME=eth0", "CNI_ARGS=junk"],
+        faulty.to_string(),
+    )
+    .unwrap();
+    assert_eq!((veths(&lab), &lab.status()["pods"]), (0, &json!([])));
+}
+
+#[test]
+fn status_holds_while_an_empty_pool_is_growing() {
+    let lab = Rig::plan().env("WARM_IP_TARGET=1").up();
+    lab.fault("hold-reply=AssignPrivateIpAddresses");
+    lab.add_pod("web");
+    assert_eq!(lab.status()["addresses"]["free"], 0);
+    lab.plugin(&["CNI_COMMAND=STATUS"], config("1.1.0").to_string()).unwrap();
+}
+
+#[test]
 fn a_late_del_spares_the_pods_next_sandbox() {
     let lab = Lab::up("m5-routed-client");
     let [old, new] = ["old", "new"].map(|id| lab.try_add_pod("web", &["--sandbox", id]).unwrap());

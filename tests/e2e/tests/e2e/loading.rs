@@ -151,3 +151,37 @@ fn bpftool_shows_the_maps_by_name() {
 
     assert!(rig.lab.map("drops").iter().any(|entry| entry["key"] == "NatTableFull"));
 }
+
+#[test]
+fn no_pod_starts_while_the_primary_cannot_take_the_programs() {
+    for (obstacle, cause) in [
+        ("tc qdisc add dev $LINK ingress", "has an ingress qdisc"),
+        (
+            "tc qdisc add dev $LINK clsact; tc filter add dev $LINK egress priority 7 protocol ip u32 match u32 0 0",
+            "add a filter",
+        ),
+    ] {
+        let lab = Rig::plan().env("ENIAC_ATTACH=clsact").up_without_agent();
+        let link = lab.primary().link;
+        lab.node().run(&obstacle.replace("$LINK", &link));
+        lab.start_troubled_agent(&[]);
+        assert_mentions(&lab.await_problem(cause).1, &["clsact qdisc", "priority 7"]);
+        assert_mentions(&lab.try_add_pod("early", &[]).unwrap_err().cause, &[cause]);
+        assert_eq!(lab.path("cni_configs").read_dir().unwrap().count(), 0);
+
+        lab.node().run(&format!("tc qdisc del dev {link} ingress || tc qdisc del dev {link} clsact"));
+        lab.await_ready();
+        assert_eq!(lab.add_pod("web").seen_by(&lab.host("internet")), lab.node().address());
+    }
+}
+
+#[test]
+fn filters_that_someone_removes_are_put_back() {
+    let rig = Rig::from(Rig::plan().env("ENIAC_ATTACH=clsact"));
+    let link = rig.lab.primary().link;
+    rig.node.run(&format!("tc qdisc del dev {link} clsact"));
+    eniac_e2e::eventually("they are back", || {
+        rig.node.run(&format!("tc filter show dev {link} egress")).contains("to_eni")
+    });
+    rig.assert_pod_works();
+}

@@ -140,3 +140,53 @@ fn no_address_is_granted_that_the_checkpoint_cannot_record() {
     pods.push(lab.add_pod("granted"));
     assert_each_has_its_own_address(&lab, &pods);
 }
+
+#[test]
+fn without_a_checkpoint_stale_reads_take_nothing_from_a_running_pod() {
+    for faults in [&["describe-frozen=true"][..], &["throttle=DescribeSubnets", "imds-frozen=true"]] {
+        let lab = Plan::new("m5-routed-client").up_without_agent();
+        // Frozen from before the pod's ENI exists.
+        lab.fault(faults[faults.len() - 1]);
+        lab.start_agent(&[]);
+        let pods = lab.add_pods(0..1);
+        lab.kill_agent();
+        fs::remove_file(lab.path("state_dirs").join("checkpoint.json")).unwrap();
+        lab.fault(faults[0]);
+        lab.start_troubled_agent(&[]);
+        lab.await_problem(if faults.len() == 1 { "which EC2 shows on no ENI" } else { "throttling" });
+        eventually("the ENIs have been read", || lab.status()["enis"] != serde_json::json!([]));
+        assert_each_has_its_own_address(&lab, &pods);
+
+        lab.sim("fault", &["describe-frozen=false", "throttle=", "imds-frozen=false"]);
+        eventually("the pod's ENI is known", || {
+            lab.status()["pods"][0]["eni"] == lab.eni_of(pods[0].address).id
+        });
+        assert_each_has_its_own_address(&lab, &pods);
+    }
+}
+
+#[test]
+fn an_address_that_was_cooling_in_a_lost_checkpoint_is_still_scrubbed() {
+    let lab = Lab::up("m5-routed-client");
+    let (pods, internet) = (lab.add_pods(0..2), lab.host("internet"));
+    let mut kept = Connection::open(&pods[1], &internet);
+    eniac_e2e::Datagrams::open(&pods[0], &internet);
+    lab.del_pod("pod0");
+    lab.kill_agent();
+    fs::remove_file(lab.path("state_dirs").join("checkpoint.json")).unwrap();
+    lab.start_agent(&[]);
+    assert!(lab.add_pods(2..6).iter().any(|pod| pod.address == pods[0].address));
+    assert_eq!(
+        lab.map("nat").iter().map(|it| address_in(&it["value"]["inside"])).collect::<Vec<_>>(),
+        [pods[1].address]
+    );
+    kept.exchange();
+}
+
+#[test]
+fn a_silent_ec2_does_not_keep_a_restarted_agent_from_serving() {
+    let lab = Lab::up("m5-routed-client");
+    lab.fault("hold-reply=DescribeInstanceTypes,DescribeNetworkInterfaces,DescribeSubnets");
+    lab.restart_agent(&["HTTP_TIMEOUT=600", "ENIAC_ADD_TIMEOUT="]);
+    assert_each_has_its_own_address(&lab, &lab.add_pods(0..2));
+}
