@@ -1,7 +1,9 @@
 //! Packets made and checked by hand, with checksum code that shares nothing with the programs'.
 
+use std::fs::File;
 use std::io::Read;
 use std::net::{Ipv4Addr, SocketAddrV4};
+use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
 use nix::libc;
@@ -145,6 +147,19 @@ impl Packet {
     pub fn quote(&self) -> Self {
         Self(self.payload()[8..].to_vec())
     }
+}
+
+/// A new TUN device in this thread's namespace. What is written to it arrives there as an IP packet.
+pub fn tun(name: &str) -> File {
+    let device = File::options().write(true).open("/dev/net/tun").unwrap();
+    // An `ifreq`: the name, then the flags.
+    let mut request = [0u8; size_of::<libc::ifreq>()];
+    request[..name.len()].copy_from_slice(name.as_bytes());
+    request[libc::IFNAMSIZ..][..2].copy_from_slice(&((libc::IFF_TUN | libc::IFF_NO_PI) as u16).to_ne_bytes());
+    // SAFETY: the call reads and writes one `ifreq`, which is the buffer's size.
+    let status = unsafe { libc::ioctl(device.as_raw_fd(), libc::TUNSETIFF, request.as_mut_ptr()) };
+    assert_eq!(status, 0, "{}", std::io::Error::last_os_error());
+    device
 }
 
 /// Sees the IPv4 packets that reach a host, and sends packets from it as they are.

@@ -1,7 +1,10 @@
 //! Every packet leaves by the ENI that owns its source, whatever the host's routes and sysctls say.
 
+use std::io::Write;
+use std::net::SocketAddrV4;
+
 use eniac_e2e::wire::{Packet, UDP, Wire};
-use eniac_e2e::{Connection, eventually, moment, receive};
+use eniac_e2e::{Connection, eventually, moment, patience, receive};
 
 use super::Rig;
 
@@ -113,15 +116,16 @@ fn a_packet_for_an_address_without_a_pod_is_dropped_and_counted() {
 fn a_pods_flows_are_spread_over_the_enis_queues() {
     let rig = Rig::new();
     let link = rig.lab.eni_of(rig.pod.address).link;
+    // A TUN device stands in for the pod's veth. It records a receive queue on every kernel, as veth does on some.
+    let mut tun = rig.node.enter(|| eniac_e2e::wire::tun("tun0"));
+    let (pod, peer, sink) = (rig.pod.address, rig.peer.at(9), rig.peer.udp(9));
+    rig.assert_pod_works();
     rig.node.run(&format!(
-        "ethtool -L {} rx 2; ethtool -L {link} tx 2; tc qdisc replace dev {link} root mq",
-        rig.pod.veth
+        "ip link set tun0 up; ip route replace {pod} dev tun0; ethtool -L {link} tx 2; tc qdisc replace dev {link} root mq"
     ));
-    // Every packet now carries the number of the veth's second queue.
-    let all_cpus = "printf %x $(( (1 << $(nproc --all | awk '{ print ($1 > 32 ? 32 : $1) }')) - 1 ))";
-    rig.pod.run(&format!("ethtool -L eth0 tx 2; {all_cpus} > /sys/class/net/eth0/queues/tx-1/xps_cpus"));
-    for _ in 0..40 {
-        Connection::open(&rig.pod, &rig.peer);
+    for port in 20000..20100 {
+        tun.write_all(&Packet::udp(SocketAddrV4::new(pod, port), peer, b"x").0).unwrap();
+        assert!(receive(&sink, patience()).is_some());
     }
     let queues: Vec<serde_json::Value> =
         serde_json::from_str(&rig.node.run(&format!("tc -s -j qdisc show dev {link}"))).unwrap();
