@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use nix::sched::{CloneFlags, unshare};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use crate::{Host, Plan, eventually};
@@ -35,6 +36,9 @@ impl Lab {
     pub(crate) fn build(scenario: &str, options: &[String]) -> Self {
         static COUNT: AtomicU32 = AtomicU32::new(0);
         assert!(nix::unistd::geteuid().is_root(), "labs need root; run the tests with `cargo xtask test`");
+        // Otherwise another test's child holds this test's sockets until it has started its program, and a
+        // socket that has been dropped may still be open.
+        unshare(CloneFlags::CLONE_FILES).unwrap();
         let (_, most_descriptors) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
         setrlimit(Resource::RLIMIT_NOFILE, most_descriptors, most_descriptors).unwrap();
 
