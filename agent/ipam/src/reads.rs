@@ -42,8 +42,8 @@ impl Reads {
             last_read: now,
             last_survey: Time::default(),
             last_subnets: now,
-            // Not at once: a fleet that boots together has better uses for its throttle.
-            next_leaks: now + Duration::from_secs(random.u64(60..=120)),
+            // After the first idle survey, which corrects a stale one at the start.
+            next_leaks: now + Duration::from_secs(random.u64(90..=120)),
             settling: BTreeSet::new(),
         }
     }

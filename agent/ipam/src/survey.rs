@@ -64,6 +64,11 @@ impl Ipam {
             let gone = held.releasing.extract_if(.., |block| !eni.blocks.contains(block));
             record.released_blocks.extend(gone.map(|block| (block, now)));
         }
+        // A block that we gave back and that still shows is either a very stale read or the fruit of a lost
+        // assignment. No pod may get it, but giving it back again is right in both cases.
+        held.releasing.extend(eni.blocks.difference(&held.eni.blocks).filter(|block| {
+            record.released_blocks.get(block).is_some_and(|released| now.since(*released) >= LAG)
+        }));
         // A block that is news may be one that has left this ENI, perhaps for another of ours.
         eni.blocks.retain(|block| {
             held.eni.blocks.contains(block)

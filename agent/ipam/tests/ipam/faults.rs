@@ -234,3 +234,16 @@ fn a_fleet_on_one_throttle_spreads_its_retries_and_serves_meanwhile() {
     let busiest = tenths.iter().map(|tenth| retries.iter().filter(|at| at == tenth).count()).max();
     assert!(busiest.is_some_and(|calls| calls <= 15), "{busiest:?} retries in a tenth of a second");
 }
+
+#[test]
+fn a_released_block_that_a_lost_assignment_brings_back_does_not_linger() {
+    let mut world = booted(small(), warm_ips(5));
+    world.cloud.crowd(NODE, 0);
+    world.change(|policy| policy.targets.warm_ips = 2);
+    world.run(35);
+    // The subnet has only those three to give.
+    world.cloud.faults.lose_next.insert(Assign);
+    world.change(|policy| policy.targets.warm_ips = 5);
+    world.run(300);
+    assert_eq!((world.held(), world.ipam().counts().free), (5, 5));
+}
