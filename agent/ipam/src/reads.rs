@@ -42,8 +42,8 @@ impl Reads {
             last_read: now,
             last_survey: Time::default(),
             last_subnets: now,
-            // After the first idle survey, which corrects a stale one at the start.
-            next_leaks: now + Duration::from_secs(random.u64(90..=120)),
+            // Not in place of the first idle surveys, which correct a stale one at the start.
+            next_leaks: now + Duration::from_secs(random.u64(130..=180)),
             settling: BTreeSet::new(),
         }
     }
