@@ -5,6 +5,7 @@ mod cni;
 mod datapath;
 mod layouts;
 mod loading;
+mod metrics;
 mod mistakes;
 mod pool;
 mod restart;

@@ -1,0 +1,30 @@
+//! What a scrape shows.
+
+use std::io::{Read, Write};
+
+use eniac_e2e::{Connection, assert_mentions, patience};
+
+use crate::datapath::Rig;
+
+#[test]
+fn a_scrape_shows_pods_slots_calls_and_the_programs_counters() {
+    let rig = Rig::new();
+    Connection::open(&rig.pod, &rig.internet);
+    let mut scrape = rig.peer.dial(0, rig.node.at(61678), patience()).unwrap();
+    scrape.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
+    let mut page = String::new();
+    scrape.read_to_string(&mut page).unwrap();
+    assert_mentions(
+        &page,
+        &[
+            "200 OK",
+            "eniac_ready 1\n",
+            "eniac_addresses{state=\"assigned\"} 1\n",
+            "eniac_adds_total{result=\"granted\"} 1\n",
+            "eniac_card_slots_used{card=\"0\"} 2\n",
+            "eniac_ec2_calls_total{action=\"AttachNetworkInterface\",code=\"OK\"} 1\n",
+            "eniac_datapath_events_total{event=\"mapping_opened\"} 1\n",
+            "eniac_dropped_packets_total{reason=\"nat_table_full\"} 0\n",
+        ],
+    );
+}
