@@ -37,6 +37,8 @@ counted! {
         OrphanFragment = 5, "orphan_fragment";
         /// The kernel could not make the packet writable.
         RewriteFailed = 6, "rewrite_failed";
+        /// A SYN reuses the ports of a cached connection, of whose reset conntrack is yet to be told.
+        ResetPending = 7, "reset_pending";
     }
 }
 
@@ -51,5 +53,40 @@ counted! {
         HostFlowUntracked = 3, "host_flow_untracked";
         /// A fragment from outside came before the first one and went to the node. If it was a pod's, it is lost.
         EarlyFragment = 4, "early_fragment";
+    }
+}
+
+counted! {
+    /// What the flow cache did with a packet. The number is the index in `cache_counts`.
+    CacheCount {
+        Hit = 0, "hit";
+        /// It took the stack. One of the rest follows, unless it stays on the node or is dropped there.
+        Miss = 1, "miss";
+        Learned = 2, "learned";
+        /// Not plain TCP or UDP: another protocol, a fragment, or one with IP options.
+        UnusualPacket = 3, "unusual_packet";
+        /// A SYN, FIN or RST, or any packet after the last two.
+        OpeningOrClosing = 4, "opening_or_closing";
+        YoungFlow = 5, "young_flow";
+        /// What left is not what came in: it was wrapped, unwrapped, copied or queued.
+        OtherPacket = 6, "other_packet";
+        /// The stack changed more than its addresses and ports.
+        Mangled = 7, "mangled";
+        /// A link has opted out, or carries someone else's filter or qdisc.
+        LinkExcluded = 8, "link_excluded";
+        /// It went from one ENI to another.
+        NoPod = 9, "no_pod";
+        TableFull = 10, "table_full";
+        /// The cache is draining, or the agent is not there.
+        Paused = 11, "paused";
+    }
+}
+
+impl CacheCount {
+    /// The size of `cache_counts`, with room for more reasons.
+    pub const SLOTS: usize = 32;
+
+    pub fn is_reason_not_to_cache(self) -> bool {
+        !matches!(self, Self::Hit | Self::Miss | Self::Learned)
     }
 }

@@ -5,13 +5,18 @@
 #![no_std]
 
 mod address;
+mod cache;
 mod counters;
 mod nat;
 mod node;
 
 pub use address::{Address, Text, text};
-pub use counters::{DropReason, Event};
-pub use nat::{Flow, Fragment, FragmentKey, Mapping, Protocol, State, Timeouts};
+pub use cache::{
+    CacheControl, CacheMode, Crossing, LEASE_SECONDS, LinkKind, OnceCached, Party, Reset, SECOND_NS,
+    Shortcut, YoungFlow,
+};
+pub use counters::{CacheCount, DropReason, Event};
+pub use nat::{Flow, Fragment, FragmentKey, Mapping, Outside, Protocol, State, Timeouts};
 pub use node::{AddressUse, Card, Config, Direct, Eni, EniKind, EniRole, OwnedAddress, Pod, PortRange};
 
 /// Names the folder of pins, so that programs never open maps of another layout.
@@ -32,7 +37,8 @@ mod pod {
     }
 
     plain_data! {
-        Address = 16, Card = 16, Config = 40, Direct = 4, DropReason = 4, Eni = 88, Event = 4, Flow = 40,
-        Mapping = 28, OwnedAddress = 8, Pod = 176,
+        Address = 16, CacheControl = 16, Card = 16, Config = 40, Crossing = 44, Direct = 4, DropReason = 4,
+        Eni = 88, Event = 4, Flow = 40, LinkKind = 4, Mapping = 28, OnceCached = 32, Outside = 20,
+        OwnedAddress = 8, Pod = 176, Shortcut = 96,
     }
 }

@@ -21,6 +21,28 @@ pub struct Flow {
     pub remote_port: u16,
 }
 
+/// A value of `nat_index`: what the outside sees in place of a flow's local end.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Outside {
+    pub local: Address,
+    pub local_port: u16,
+    pub _pad: [u8; 2],
+}
+
+impl Outside {
+    #[inline(always)]
+    pub fn of(flow: &Flow) -> Self {
+        Self { local: flow.local, local_port: flow.local_port, _pad: [0; 2] }
+    }
+
+    /// The key of the mapping of `inside`.
+    #[inline(always)]
+    pub fn flow(&self, inside: &Flow) -> Flow {
+        Flow { local: self.local, local_port: self.local_port, ..*inside }
+    }
+}
+
 /// A value of `nat` and `host_nat`, which are keyed by the flow as the outside sees it.
 ///
 /// This one entry holds a flow's port and its state, so the two directions live and die together.
@@ -31,7 +53,7 @@ pub struct Mapping {
     pub inside: Address,
     pub inside_port: u16,
     pub state: State,
-    /// Seconds on the monotonic clock.
+    /// Seconds on the monotonic clock. A cached flow counts as seen until its lease ends.
     pub last_seen: u32,
     /// The last TCP acknowledgement sent from inside, against which a FIN or RST from outside is checked.
     pub acked: u32,

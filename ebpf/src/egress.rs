@@ -7,15 +7,14 @@ use eniac_common::{Address, AddressUse, Config, DropReason, Eni, EniRole};
 
 use crate::nat::{self, Owner};
 use crate::packet::{self, Ip, Side};
+use crate::tag::Tag;
 use crate::{CONTINUE, maps};
 
 const AF_INET: u32 = 2;
 
 #[inline(always)]
-pub fn steer(ctx: &TcContext, ip: &Ip, config: &Config) -> Result<i32, DropReason> {
-    let source = ip.address(Side::Source);
-    // SAFETY: the kernel passes a valid context.
-    let here = unsafe { (*ctx.skb.skb).ifindex };
+pub fn steer(ctx: &TcContext, ip: &Ip, config: &Config, tag: Tag) -> Result<i32, DropReason> {
+    let (source, here) = (ip.address(Side::Source), packet::skb(ctx).ifindex);
     let (pod, this_eni) = (maps::pod(source), maps::eni(here).filter(|eni| eni.role != EniRole::Foreign));
     if pod.is_none() && this_eni.is_none() {
         return Ok(CONTINUE);
@@ -33,17 +32,15 @@ pub fn steer(ctx: &TcContext, ip: &Ip, config: &Config) -> Result<i32, DropReaso
             None => return Ok(CONTINUE),
         },
     };
-    // On older kernels, 6.1 among them, a redirected packet that had to wait for ARP gets the MACs of the
-    // link that it was first routed to. The gateway is known by now, so a second try gets them right.
+    // As in `check_macs`.
     if let Some(eni) = this_eni
         && !packet::is_sent_from(ctx, &eni.mac)
     {
-        return Ok(redirect(here, eni));
+        return Ok(redirect(ctx, here, eni, tag));
     }
     if pod.is_some() {
         // The veth's queue number would put all of a pod's flows on one queue of the ENI.
-        // SAFETY: as above; tc programs may write this field.
-        unsafe { (*ctx.skb.skb).queue_mapping = 0 };
+        packet::skb(ctx).queue_mapping = 0;
     }
 
     // A redirected packet passes this program again. Rewriting only on the primary makes that the last
@@ -55,12 +52,27 @@ pub fn steer(ctx: &TcContext, ip: &Ip, config: &Config) -> Result<i32, DropReaso
     if exit == here {
         return Ok(CONTINUE);
     }
+    let tag = if is_translated { tag } else { tag.steered() };
     // A redirect fails only after the program has returned, where nothing would count it.
-    maps::eni(exit).filter(|eni| eni.up).map(|eni| redirect(exit, eni)).ok_or(DropReason::EniDown)
+    maps::eni(exit).filter(|eni| eni.up).map(|eni| redirect(ctx, exit, eni, tag)).ok_or(DropReason::EniDown)
+}
+
+/// The second pass of a packet that needs no translation.
+///
+/// On older kernels, 6.1 among them, a redirected packet that had to wait for ARP gets the MACs of the link
+/// that it was first routed to. The gateway is known by now, so a second try gets them right.
+#[inline(always)]
+pub fn check_macs(ctx: &TcContext, tag: Tag) -> i32 {
+    let here = packet::skb(ctx).ifindex;
+    match maps::eni(here) {
+        Some(eni) if !packet::is_sent_from(ctx, &eni.mac) => redirect(ctx, here, eni, tag),
+        _ => CONTINUE,
+    }
 }
 
 #[inline(always)]
-fn redirect(ifindex: u32, eni: &Eni) -> i32 {
+fn redirect(ctx: &TcContext, ifindex: u32, eni: &Eni, tag: Tag) -> i32 {
+    tag.put_on(ctx);
     // SAFETY: zero is valid for every field, and the helper only reads the structure that it is given.
     let verdict = unsafe {
         let mut next_hop: bpf_redir_neigh = core::mem::zeroed();

@@ -2,11 +2,11 @@
 
 use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
 use aya_ebpf::btf_maps::lpm_trie::Key;
-use aya_ebpf::btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuHashMap};
+use aya_ebpf::btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, PerCpuHashMap, RingBuf};
 use aya_ebpf::macros::btf_map;
 use eniac_common::{
-    Address, Card, Config, Direct, DropReason, Eni, Event, Flow, Fragment, FragmentKey, Mapping,
-    OwnedAddress, Pod,
+    Address, CacheControl, CacheCount, Card, Config, Crossing, Direct, DropReason, Eni, Event, Flow,
+    Fragment, FragmentKey, LinkKind, Mapping, OnceCached, Outside, OwnedAddress, Pod, Shortcut, YoungFlow,
 };
 
 /// Large tables take memory as they fill, not up front.
@@ -26,10 +26,10 @@ static CARDS: HashMap<u32, Card, 256> = HashMap::new();
 static ENIS: HashMap<u32, Eni, 1024> = HashMap::new();
 
 #[btf_map(name = "addresses")]
-static ADDRESSES: HashMap<Address, OwnedAddress, 65536, ON_DEMAND> = HashMap::new();
+static ADDRESSES: HashMap<Address, OwnedAddress, 32768, ON_DEMAND> = HashMap::new();
 
 #[btf_map(name = "pods")]
-static PODS: HashMap<Address, Pod, 16384, ON_DEMAND> = HashMap::new();
+static PODS: HashMap<Address, Pod, 8192, ON_DEMAND> = HashMap::new();
 
 #[btf_map(name = "direct")]
 static DIRECT: LpmTrie<Address, Direct, 4096> = LpmTrie::new();
@@ -41,16 +41,41 @@ pub static NAT: NatTable = HashMap::new();
 #[btf_map(name = "host_nat")]
 pub static HOST_NAT: NatTable = HashMap::new();
 
-/// From a flow as its owner sees it to its key in `nat` or `host_nat`.
+/// From a flow as its owner sees it to the rest of its key in `nat` or `host_nat`.
 #[btf_map(name = "nat_index")]
-pub static NAT_INDEX: HashMap<Flow, Flow, 1, ON_DEMAND> = HashMap::new();
+pub static NAT_INDEX: HashMap<Flow, Outside, 1, ON_DEMAND> = HashMap::new();
 
 /// UDP flows opened from outside, and when each was last seen. The next request restores an evicted one.
 #[btf_map(name = "inbound")]
-pub static INBOUND: LruHashMap<Flow, u32, 65536> = LruHashMap::new();
+pub static INBOUND: LruHashMap<Flow, u32, 32768> = LruHashMap::new();
 
 #[btf_map(name = "fragments")]
 pub static FRAGMENTS: LruHashMap<FragmentKey, Fragment, 8192> = LruHashMap::new();
+
+/// An LRU, since a lost entry costs only speed. The kernel lends each CPU 128 entries, so none is much smaller.
+#[btf_map(name = "flows")]
+pub static FLOWS: LruHashMap<Crossing, Shortcut, 32768> = LruHashMap::new();
+
+#[btf_map(name = "young_flows")]
+pub static YOUNG_FLOWS: LruHashMap<Flow, YoungFlow, 32768> = LruHashMap::new();
+
+/// Not an LRU: an idle connection's reset must still be seen. The agent sweeps it.
+#[btf_map(name = "once_cached")]
+pub static ONCE_CACHED: HashMap<Flow, OnceCached, 32768, ON_DEMAND> = HashMap::new();
+
+/// Keys of `once_cached` that have just been reset.
+#[btf_map(name = "resets")]
+pub static RESETS: RingBuf<Flow, 65536> = RingBuf::new();
+
+#[btf_map(name = "cache_control")]
+static CACHE_CONTROL: Array<CacheControl, 1> = Array::new();
+
+#[btf_map(name = "cache_links")]
+static CACHE_LINKS: HashMap<u32, LinkKind, 8192, ON_DEMAND> = HashMap::new();
+
+/// An array, unlike the other counters, since every packet is counted here.
+#[btf_map(name = "cache_counts")]
+static CACHE_COUNTS: PerCpuArray<u64, { CacheCount::SLOTS }> = PerCpuArray::new();
 
 #[btf_map(name = "drops")]
 static DROPS: PerCpuHashMap<DropReason, u64, 64> = PerCpuHashMap::new();
@@ -61,6 +86,16 @@ static EVENTS: PerCpuHashMap<Event, u64, 64> = PerCpuHashMap::new();
 #[inline(always)]
 pub fn config() -> Option<&'static Config> {
     CONFIG.get(0)
+}
+
+#[inline(always)]
+pub fn cache_control() -> Option<&'static CacheControl> {
+    CACHE_CONTROL.get(0)
+}
+
+#[inline(always)]
+pub fn may_cache_on(ifindex: u32) -> bool {
+    CACHE_LINKS.get_ptr(ifindex).is_some()
 }
 
 #[inline(always)]
@@ -95,6 +130,11 @@ pub fn count_drop(reason: DropReason) {
 #[inline(always)]
 pub fn count(event: Event) {
     increment(EVENTS.get_ptr_mut(event));
+}
+
+#[inline(always)]
+pub fn count_cache(count: CacheCount) {
+    increment(CACHE_COUNTS.get_ptr_mut(count as u32));
 }
 
 /// The agent creates every counter before it attaches the programs.

@@ -3,11 +3,12 @@
 //! Structures are zeroed and then filled, rather than returned in an `Option`. The compiler copies the
 //! undefined payload of a `None` like any other value, and the verifier refuses that.
 
+use aya_ebpf::bindings::__sk_buff;
 use aya_ebpf::helpers::bpf_skb_load_bytes;
 use aya_ebpf::programs::TcContext;
 use eniac_common::{Address, Flow, Protocol};
 
-const ETHERNET_LEN: u32 = 14;
+pub const ETHERNET_LEN: u32 = 14;
 const ETHERTYPE_IPV4: u16 = 0x0800;
 
 const ICMP: u8 = Protocol::Icmp as u8;
@@ -51,28 +52,36 @@ pub struct Ip {
 
 #[repr(C, align(4))]
 #[derive(Clone, Copy, Default)]
-struct Ipv4Header {
-    version_and_length: u8,
-    tos: u8,
-    total_length: u16,
-    id: u16,
+pub struct Ipv4Header {
+    pub version_and_length: u8,
+    pub tos: u8,
+    pub total_length: u16,
+    pub id: u16,
     fragment: u16,
-    ttl: u8,
-    protocol: u8,
-    checksum: u16,
-    source: [u8; 4],
-    destination: [u8; 4],
+    pub ttl: u8,
+    pub protocol: u8,
+    pub checksum: u16,
+    pub source: [u8; 4],
+    pub destination: [u8; 4],
+}
+
+impl Ipv4Header {
+    #[inline(always)]
+    pub fn is_fragment(&self) -> bool {
+        self.fragment & 0x3fffu16.to_be() != 0
+    }
+
+    /// Whether this is a fragment other than the first, which has no ports.
+    #[inline(always)]
+    pub fn is_later_fragment(&self) -> bool {
+        self.fragment & 0x1fffu16.to_be() != 0
+    }
 }
 
 impl Ip {
-    /// Reads the header of an untagged IPv4 frame. Tagged frames on a trunk belong to its branches.
     #[inline(always)]
     pub fn read_frame(&mut self, ctx: &TcContext) -> bool {
-        // SAFETY: the kernel passes a valid context.
-        let (protocol, tagged) = unsafe { ((*ctx.skb.skb).protocol, (*ctx.skb.skb).vlan_present) };
-        protocol == u32::from(ETHERTYPE_IPV4.to_be())
-            && tagged == 0
-            && self.read_at(ctx, ETHERNET_LEN, ctx.len())
+        is_ipv4(ctx) && self.read_at(ctx, ETHERNET_LEN, ctx.len())
     }
 
     #[inline(always)]
@@ -105,13 +114,12 @@ impl Ip {
 
     #[inline(always)]
     pub fn is_fragment(&self) -> bool {
-        u16::from_be(self.raw.fragment) & 0x3fff != 0
+        self.raw.is_fragment()
     }
 
-    /// Whether this is a fragment other than the first, which has no ports.
     #[inline(always)]
     pub fn is_later_fragment(&self) -> bool {
-        u16::from_be(self.raw.fragment) & 0x1fff != 0
+        self.raw.is_later_fragment()
     }
 
     /// Fills `into`, which must be plain integers, unless the payload ends before it would.
@@ -122,12 +130,33 @@ impl Ip {
     }
 }
 
+#[inline(always)]
+pub fn skb(ctx: &TcContext) -> &'static mut __sk_buff {
+    // SAFETY: the kernel passes a valid context, and the verifier refuses a write to a field that is not ours.
+    unsafe { &mut *ctx.skb.skb }
+}
+
+/// Tagged frames on a trunk belong to its branches.
+#[inline(always)]
+pub fn is_ipv4(ctx: &TcContext) -> bool {
+    skb(ctx).protocol == u32::from(ETHERTYPE_IPV4.to_be()) && skb(ctx).vlan_present == 0
+}
+
+/// The bytes at a fixed `offset`, if they are in the linear area. `T` must be plain integers.
+#[inline(always)]
+pub fn in_place<T>(ctx: &TcContext, offset: u32) -> Option<&'static mut T> {
+    let start = ctx.data() + offset as usize;
+    // SAFETY: the bytes are the packet's, and x86-64 and arm64 need no alignment. The verifier refuses any use
+    // after a helper that may have moved them.
+    (start + size_of::<T>() <= ctx.data_end()).then(|| unsafe { &mut *(start as *mut T) })
+}
+
 /// Whether `mac` is the frame's source.
 #[inline(always)]
 pub fn is_sent_from(ctx: &TcContext, mac: &[u8; 6]) -> bool {
-    let mut source = [0u16; 3];
-    copy(ctx, 6, &mut source)
-        && (0..3).all(|at| source[at] == u16::from_ne_bytes([mac[2 * at], mac[2 * at + 1]]))
+    in_place::<[u16; 3]>(ctx, 6).is_some_and(|source| {
+        (0..3).all(|at| source[at] == u16::from_ne_bytes([mac[2 * at], mac[2 * at + 1]]))
+    })
 }
 
 #[inline(always)]
@@ -141,10 +170,10 @@ fn copy<T>(ctx: &TcContext, offset: u32, into: &mut T) -> bool {
 /// The eight bytes that an ICMP error is sure to quote. For ICMP they are type and code, sum, id and sequence.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
-struct Head {
-    source_port: u16,
-    destination_port: u16,
-    sequence: u32,
+pub struct Head {
+    pub source_port: u16,
+    pub destination_port: u16,
+    pub sequence: u32,
 }
 
 impl Head {
@@ -164,10 +193,10 @@ pub struct Control {
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
-struct TcpTail {
-    acknowledgement: u32,
-    length: u8,
-    flags: u8,
+pub struct TcpTail {
+    pub acknowledgement: u32,
+    pub length: u8,
+    pub flags: u8,
     window: u16,
     checksum: u16,
     urgent: u16,
@@ -178,6 +207,13 @@ impl Control {
     pub const SYN: u8 = 0x02;
     pub const RST: u8 = 0x04;
     pub const ACK: u8 = 0x10;
+
+    #[inline(always)]
+    pub fn of(flags: u8, sequence: u32) -> Self {
+        let mut control = Self::default();
+        (control.tail.flags, control.head.sequence) = (flags, sequence.to_be());
+        control
+    }
 
     #[inline(always)]
     pub fn has(&self, any_of: u8) -> bool {

@@ -112,13 +112,25 @@ fn quote(
 /// RFC 1624: the checksum after `old` is replaced by `new` in the data that it covers.
 #[inline(always)]
 fn adjust(checksum: u16, old: u32, new: u32) -> u16 {
-    let halves = |word: u32| (word >> 16) + (word & 0xffff);
-    !halves(halves(u32::from(!checksum) + halves(!old) + halves(new))) as u16
+    !fold(u32::from(!checksum) + u32::from(fold(!old)) + u32::from(fold(new)))
 }
 
-/// The low bits of `flags` are the size of `old` and `new`.
+/// The ones' complement sum of the two halves.
 #[inline(always)]
-fn adjust_in_place(ctx: &TcContext, checksum: u32, old: u32, new: u32, flags: u32) -> Result<(), DropReason> {
+pub fn fold(sum: u32) -> u16 {
+    let halves = |word: u32| (word >> 16) + (word & 0xffff);
+    halves(halves(sum)) as u16
+}
+
+/// The low bits of `flags` are the size of `old` and `new`. With none, `new` is their difference.
+#[inline(always)]
+pub fn adjust_in_place(
+    ctx: &TcContext,
+    checksum: u32,
+    old: u32,
+    new: u32,
+    flags: u32,
+) -> Result<(), DropReason> {
     check(ctx.l4_csum_replace(checksum as usize, old.into(), new.into(), flags.into()))
 }
 

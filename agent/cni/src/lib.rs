@@ -1,5 +1,6 @@
 //! What the CNI plugin and the agent agree on: their messages, and the marks on a pod's veth.
 #![forbid(unsafe_code)]
 
+pub mod annotations;
 pub mod protocol;
 pub mod veth;

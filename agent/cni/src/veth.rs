@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 const HASH_DIGITS: usize = 11;
 const ALIAS_MARK: &str = "eniac/1";
+const UNCACHED_MARK: &str = "eniac/1+uncached";
 const LONGEST_ALIAS: usize = 255;
 
 /// aws-node's name, by which the network policy agent finds a pod's veth.
@@ -28,29 +29,34 @@ pub fn check_prefix(prefix: &str) -> Result<(), &'static str> {
 
 /// Whose veth it is. As the link's alias it makes the kernel a second record, from which the agent can rebuild
 /// its own, and lets a late DEL tell its veth from that of the pod's next sandbox.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Claim {
     pub container_id: String,
     pub interface: String,
     /// `namespace/name`, or empty outside Kubernetes.
     pub pod: String,
+    /// The pod opted out of the flow cache when it was added.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub uncached: bool,
 }
 
 impl Claim {
     /// A long pod name is cut short; it identifies nothing.
     pub fn alias(&self) -> String {
-        let mut alias = format!("{ALIAS_MARK} {} {} {}", self.container_id, self.interface, self.pod);
+        let mark = if self.uncached { UNCACHED_MARK } else { ALIAS_MARK };
+        let mut alias = format!("{mark} {} {} {}", self.container_id, self.interface, self.pod);
         alias.truncate(alias.floor_char_boundary(LONGEST_ALIAS));
         alias
     }
 
     pub fn from_alias(alias: &str) -> Option<Self> {
         let mut words = alias.splitn(4, ' ');
-        words.next().filter(|mark| *mark == ALIAS_MARK)?;
+        let mark = words.next().filter(|mark| [ALIAS_MARK, UNCACHED_MARK].contains(mark))?;
         Some(Self {
             container_id: words.next()?.into(),
             interface: words.next()?.into(),
             pod: words.next()?.into(),
+            uncached: mark == UNCACHED_MARK,
         })
     }
 
@@ -73,9 +79,15 @@ mod tests {
     #[test]
     fn an_alias_keeps_the_sandbox_however_long_the_pods_name() {
         for pod in [String::new(), "default/web-0".into(), "é".repeat(300)] {
-            let claim = Claim { container_id: "c".repeat(128), interface: "eth0".into(), pod };
+            let claim = Claim {
+                container_id: "c".repeat(128),
+                interface: "eth0".into(),
+                uncached: pod.len() > 1,
+                pod,
+            };
             assert!(claim.alias().len() <= LONGEST_ALIAS);
-            assert!(Claim::from_alias(&claim.alias()).unwrap().is_same_sandbox(&claim));
+            let read = Claim::from_alias(&claim.alias()).unwrap();
+            assert!(read.is_same_sandbox(&claim) && read.uncached == claim.uncached);
         }
         assert_eq!(Claim::from_alias("uplink to the top of the rack"), None);
     }

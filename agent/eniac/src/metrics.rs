@@ -17,7 +17,7 @@ use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 
 use crate::daemon::{Event, Events};
-use crate::status::Status;
+use crate::status::{FlowCache, Status};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -137,6 +137,7 @@ impl Metrics {
                 "Flows that it can hold",
                 tables(nat.pod_capacity, nat.host_capacity),
             );
+            page.flow_cache(&details.flow_cache);
             page.counters("dropped_packets", "Packets that the programs dropped", "reason", &details.drops);
             page.counters(
                 "datapath_events",
@@ -158,6 +159,34 @@ fn label(text: &str) -> String {
 struct Page(Registry);
 
 impl Page {
+    fn flow_cache(&mut self, cache: &FlowCache) {
+        self.gauge("flow_cache_enabled", "Whether flows are being cached", cache.enabled.into());
+        let tables = |flows: u32, connections: u32| {
+            [("flows", flows), ("once_cached", connections)]
+                .map(|(table, count)| (vec![("table", table.into())], count as usize))
+        };
+        self.gauges(
+            "flow_cache_entries",
+            "Live entries at the last sweep",
+            tables(cache.entries, cache.connections),
+        );
+        self.gauges(
+            "flow_cache_capacity",
+            "Entries that fit",
+            tables(cache.capacity, cache.connection_capacity),
+        );
+        self.counter("flow_cache_hits", "Packets that the cache forwarded", cache.hits);
+        self.counter("flow_cache_misses", "Packets that it left to the stack", cache.misses);
+        self.counter("flow_cache_learned", "Misses that made or renewed an entry", cache.learned);
+        self.counters("flow_cache_not_cached", "Misses that did not", "reason", &cache.not_cached);
+    }
+
+    fn counter(&mut self, name: &str, help: &str, value: u64) {
+        let counter: Counter = Counter::default();
+        counter.inc_by(value);
+        self.0.register(name, help, counter);
+    }
+
     fn gauge(&mut self, name: &str, help: &str, value: usize) {
         let gauge: Gauge = Gauge::default();
         gauge.set(value as i64);

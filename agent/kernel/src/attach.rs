@@ -3,21 +3,49 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use aya::Ebpf;
 use aya::programs::links::{FdLink, PinnedLink};
 use aya::programs::tc::{
     self, NlOptions, SchedClassifierLink, SchedClassifierLinkId, TcAttachOptions, TcHandle,
 };
 use aya::programs::{LinkOrder, SchedClassifier, TcAttachType};
 use aya::util::KernelVersion;
+use eniac_common::LinkKind;
 
 use crate::error::{Doing, Error};
-use crate::load::{self, FROM_ENI, TO_ENI};
-use crate::netlink::Link;
+use crate::load::{self, Pins};
 
-/// Fixed, so that a later start finds the filter. Early, but leaving the priorities that others default to.
-pub(crate) const PRIORITY: u16 = 7;
-const HANDLE: TcHandle = TcHandle::new(0, 0xe1ac);
+/// Never 1: to detach, AWS's network policy agent deletes the first filter with that handle.
+pub(crate) const HANDLE: TcHandle = TcHandle::new(0, 0xe1ac);
+
+/// The two programs of a kind of link, and where they stand among others.
+#[derive(Clone, Copy)]
+pub(crate) struct Programs {
+    /// Of ingress, then of egress.
+    pub names: [&'static str; 2],
+    /// Fixed, so that a later start finds the filter.
+    pub priority: u16,
+    order: fn() -> LinkOrder,
+    /// Where tcx links are pinned.
+    pub folder: &'static str,
+}
+
+impl Programs {
+    /// Early, but leaving the priorities that others default to.
+    pub const OF_ENIS: Self =
+        Self { names: ["from_eni", "to_eni"], priority: 7, order: LinkOrder::first, folder: "links" };
+    pub const OF_PODS: Self =
+        Self { names: ["from_pod", "to_pod"], priority: 65000, order: LinkOrder::last, folder: "pod_links" };
+
+    fn pin(&self, pins: &Pins, index: u32, name: &str) -> PathBuf {
+        pins.path(self.folder).join(format!("{index}-{name}"))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Target<'a> {
+    pub index: u32,
+    pub name: &'a str,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AttachMode {
@@ -41,48 +69,76 @@ impl AttachMode {
 }
 
 pub(crate) struct Attacher {
-    ebpf: Ebpf,
-    pins: PathBuf,
+    kind: Programs,
+    hooks: [Hook; 2],
+    pins: Pins,
     mode: AttachMode,
 }
 
+struct Hook {
+    name: &'static str,
+    side: TcAttachType,
+    program: SchedClassifier,
+}
+
 impl Attacher {
-    pub fn new(ebpf: Ebpf, pins: PathBuf, mode: AttachMode) -> Self {
-        Self { ebpf, pins, mode }
+    pub fn open(pins: &Pins, kind: Programs, mode: AttachMode) -> Result<Self, Error> {
+        let hook = |name, side| {
+            let program =
+                SchedClassifier::from_pin(pins.programs().join(name)).doing(format!("open {name}"))?;
+            Ok::<_, Error>(Hook { name, side, program })
+        };
+        // Ingress first, so that nothing is translated before its reply can be.
+        let hooks = [hook(kind.names[0], TcAttachType::Ingress)?, hook(kind.names[1], TcAttachType::Egress)?];
+        Ok(Self { kind, hooks, pins: pins.clone(), mode })
     }
 
     /// Swapping in the program that is there already changes nothing, so this also repairs a lost filter.
-    pub fn ensure(&mut self, link: &Link, has_ingress_qdisc: bool) -> Result<(), Error> {
-        // Ingress first, so that nothing is translated before its reply can be.
-        for (name, hook) in [(FROM_ENI, TcAttachType::Ingress), (TO_ENI, TcAttachType::Egress)] {
-            let pin = self.pins.join(format!("{}-{name}", link.index));
-            let program = load::classifier(&mut self.ebpf, name)?;
+    pub fn ensure(&mut self, link: Target<'_>, has_ingress_qdisc: bool) -> Result<(), Error> {
+        for hook in &mut self.hooks {
+            let (pin, priority) = (self.kind.pin(&self.pins, link.index, hook.name), self.kind.priority);
             // A link keeps the way in which it was first attached: changing over would mean a gap, or
             // translating twice.
-            if swap_tcx(program, &pin)? || (!has_ingress_qdisc && swap_filter(program, link, hook)?) {
+            if swap_tcx(&mut hook.program, &pin)?
+                || (!has_ingress_qdisc && swap_filter(hook, link, priority)?)
+            {
                 continue;
             }
-            let in_the_way = |obstacle| Error::HookTaken { link: link.name.clone(), obstacle };
+            let in_the_way = |obstacle| Error::HookTaken { link: link.name.into(), obstacle };
             match self.mode {
-                AttachMode::Tcx => attach_tcx(program, link, hook, &pin)?,
+                AttachMode::Tcx => attach_tcx(hook, link, (self.kind.order)(), &pin)?,
                 // That qdisc would accept an egress filter, and run it on ingress.
                 AttachMode::Clsact if has_ingress_qdisc => {
                     return Err(in_the_way("it has an ingress qdisc".into()));
                 }
                 AttachMode::Clsact => {
-                    attach_filter(program, link, hook).map_err(|error| in_the_way(error.to_string()))?
+                    attach_filter(hook, link, priority).map_err(|error| in_the_way(error.to_string()))?
                 }
             }
         }
         Ok(())
     }
 
-    /// Removes the pins of links that no longer exist.
-    pub fn prune(&self) -> Result<(), Error> {
+    /// Replaces the programs that are there, and returns whether both were.
+    pub fn swap(&mut self, link: Target<'_>) -> Result<bool, Error> {
+        self.hooks.iter_mut().try_fold(true, |both, hook| {
+            let pin = self.kind.pin(&self.pins, link.index, hook.name);
+            Ok((swap_tcx(&mut hook.program, &pin)? || swap_filter(hook, link, self.kind.priority)?) && both)
+        })
+    }
+
+    /// Whether eniac's programs are on a link of either kind by tcx.
+    pub fn has_tcx_link(&self, index: u32, kind: LinkKind) -> bool {
+        let programs = if kind == LinkKind::Pod { Programs::OF_PODS } else { Programs::OF_ENIS };
+        programs.pin(&self.pins, index, programs.names[0]).exists()
+    }
+
+    /// Removes the pins of links that no longer exist. The kernel is not asked about those that are `known`.
+    pub fn prune(&self, known: impl Fn(u32) -> bool) -> Result<(), Error> {
         let exists = |index: u32| nix::net::if_::if_indextoname(index).is_ok_and(|name| !name.is_empty());
-        for pin in fs::read_dir(&self.pins).doing("list the pinned links")?.flatten() {
+        for pin in fs::read_dir(self.pins.path(self.kind.folder)).doing("list the pinned links")?.flatten() {
             let index = pin.file_name().to_str().and_then(|name| name.split('-').next()?.parse().ok());
-            if index.is_some_and(|index| !exists(index)) {
+            if index.is_some_and(|index| !known(index) && !exists(index)) {
                 load::remove_pin(&pin.path())?;
             }
         }
@@ -109,8 +165,12 @@ fn swap_tcx(program: &mut SchedClassifier, pin: &Path) -> Result<bool, Error> {
     }
 }
 
-fn swap_filter(program: &mut SchedClassifier, link: &Link, hook: TcAttachType) -> Result<bool, Error> {
-    let filter = SchedClassifierLink::attached(&link.name, hook, PRIORITY, HANDLE, None);
+fn swap_filter(
+    Hook { side, program, .. }: &mut Hook,
+    link: Target<'_>,
+    priority: u16,
+) -> Result<bool, Error> {
+    let filter = SchedClassifierLink::attached(link.name, *side, priority, HANDLE, None);
     // Replacing fails where there is nothing to replace.
     match program.attach_to_link(filter.doing(format!("find {}", link.name))?) {
         Ok(id) => leave_filter(program, id).map(|()| true),
@@ -118,24 +178,23 @@ fn swap_filter(program: &mut SchedClassifier, link: &Link, hook: TcAttachType) -
     }
 }
 
-fn attach_tcx(
-    program: &mut SchedClassifier,
-    link: &Link,
-    hook: TcAttachType,
-    pin: &Path,
-) -> Result<(), Error> {
-    let attached =
-        program.attach_with_options(&link.name, hook, TcAttachOptions::TcxOrder(LinkOrder::first()));
+fn attach_tcx(hook: &mut Hook, link: Target<'_>, order: LinkOrder, pin: &Path) -> Result<(), Error> {
+    let Hook { side, program, .. } = hook;
+    let attached = program.attach_with_options(link.name, *side, TcAttachOptions::TcxOrder(order));
     let id = attached.doing(format!("attach to {} by tcx", link.name))?;
     let owned = FdLink::try_from(take(program, id)?).doing("take a tcx link")?;
     owned.pin(pin).map(drop).doing(format!("pin {}", pin.display()))
 }
 
-fn attach_filter(program: &mut SchedClassifier, link: &Link, hook: TcAttachType) -> Result<(), Error> {
+fn attach_filter(
+    Hook { side, program, .. }: &mut Hook,
+    link: Target<'_>,
+    priority: u16,
+) -> Result<(), Error> {
     // It may be there already. If it cannot be added, neither can the filter.
-    let _ = tc::qdisc_add_clsact(&link.name);
-    let options = TcAttachOptions::Netlink(NlOptions { priority: PRIORITY, handle: HANDLE, classid: None });
-    let id = program.attach_with_options(&link.name, hook, options).doing("add a filter")?;
+    let _ = tc::qdisc_add_clsact(link.name);
+    let options = TcAttachOptions::Netlink(NlOptions { priority, handle: HANDLE, classid: None });
+    let id = program.attach_with_options(link.name, *side, options).doing("add a filter")?;
     leave_filter(program, id)
 }
 

@@ -1,20 +1,26 @@
-//! Reading and removing netfilter's IPv4 connection entries.
+//! Reading, changing and removing netfilter's IPv4 connection entries.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr};
 
 use eniac_common::{Flow, Protocol};
-use netlink_packet_netfilter::conntrack::{self, ConntrackAttribute, ConntrackMessage, IPTuple, ProtoTuple};
+use netlink_packet_netfilter::conntrack::{
+    self, ConntrackAttribute, ConntrackMessage, IPTuple, ProtoInfo, ProtoInfoTCP, ProtoTuple, TCPFlags,
+};
 use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
 };
 use nix::libc;
 use rtnetlink::packet_core::{
-    NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkHeader, NetlinkMessage, NetlinkPayload, Nla,
+    NLM_F_ACK, NLM_F_DUMP, NetlinkDeserializable, NetlinkHeader, NetlinkSerializable, Nla,
 };
 use rtnetlink::sys::protocols::NETLINK_NETFILTER;
-use rtnetlink::sys::{Socket, SocketAddr};
 
+use crate::raw_netlink::RawNetlink;
+
+const TCP_CLOSE: u8 = 8;
+/// With this flag on a closed connection, a SYN from either end begins a new one.
+const CLOSE_INIT: u8 = 0x04;
 const CTA_ZONE: u16 = 18;
 
 /// One direction of a connection.
@@ -105,7 +111,7 @@ impl Entry {
     }
 }
 
-pub(crate) struct Conntrack(Socket);
+pub(crate) struct Conntrack(RawNetlink);
 
 impl Conntrack {
     /// A kernel without conntrack's netlink interface has no entries to show.
@@ -126,19 +132,40 @@ impl Conntrack {
         }
         let conntrack = Self::connect()?;
         // A deletion that named no tuple would flush the table; `Entry::parse` requires one.
-        names.into_iter().try_for_each(|name| {
-            match conntrack.exchange(ConntrackMessage::Delete(name), NLM_F_ACK, |_| {}) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-                result => result,
-            }
-        })
+        let delete =
+            |name| unless_gone(conntrack.exchange(ConntrackMessage::Delete(name), NLM_F_ACK, |_| {}));
+        names.into_iter().try_for_each(delete)
     }
 
-    fn connect() -> io::Result<Self> {
-        let mut socket = Socket::new(NETLINK_NETFILTER)?;
-        socket.bind_auto()?;
-        socket.connect(&SocketAddr::new(0, 0))?;
-        Ok(Self(socket))
+    pub fn connect() -> io::Result<Self> {
+        RawNetlink::connect(NETLINK_NETFILTER).map(Self)
+    }
+
+    /// How long the entry of a TCP flow will last, if there is one.
+    pub fn seconds_left(&self, flow: &Flow) -> io::Result<Option<u32>> {
+        let mut left = None;
+        let request = ConntrackMessage::Get(vec![name_of(flow)]);
+        unless_gone(self.exchange(request, NLM_F_ACK, |entry| left = Some(entry.seconds_left)))?;
+        Ok(left)
+    }
+
+    pub fn set_seconds_left(&self, flow: &Flow, seconds: u32) -> io::Result<()> {
+        self.change(vec![name_of(flow), ConntrackAttribute::CtaTimeout(seconds)])
+    }
+
+    /// The entry goes after a second of silence. Were it deleted now, packets in flight would be INVALID.
+    pub fn close(&self, flow: &Flow) -> io::Result<()> {
+        let flags = TCPFlags::parse(&[CLOSE_INIT, CLOSE_INIT]).map_err(io::Error::other)?;
+        let state = ProtoInfo::TCP(vec![ProtoInfoTCP::State(TCP_CLOSE), ProtoInfoTCP::OriginalFlags(flags)]);
+        self.change(vec![
+            name_of(flow),
+            ConntrackAttribute::CtaTimeout(1),
+            ConntrackAttribute::CtaProtoInfo(vec![state]),
+        ])
+    }
+
+    fn change(&self, attributes: Vec<ConntrackAttribute>) -> io::Result<()> {
+        unless_gone(self.exchange(ConntrackMessage::New(attributes), NLM_F_ACK, |_| {}))
     }
 
     fn exchange(
@@ -147,39 +174,37 @@ impl Conntrack {
         flags: u16,
         mut visit: impl FnMut(&Entry),
     ) -> io::Result<()> {
-        let mut header = NetlinkHeader::default();
-        header.flags = NLM_F_REQUEST | flags;
-        let body = NetfilterMessage::new(NetfilterHeader::new(NetfilterProtoFamily::IPv4, 0, 0), request);
-        let mut message = NetlinkMessage::new(header, NetlinkPayload::from(body));
-        message.finalize();
-        let mut buffer = vec![0; message.buffer_len()];
-        message.serialize(&mut buffer);
-        self.0.send(&buffer, 0)?;
-
-        // The kernel puts at most 32 KiB into one datagram.
-        buffer.reserve(1 << 16);
-        loop {
-            buffer.clear();
-            self.0.recv(&mut buffer, 0)?;
-            let mut rest = &buffer[..];
-            while let Some(length) = rest.first_chunk().map(|length| u32::from_ne_bytes(*length) as usize) {
-                // An entry with an attribute that cannot be parsed is passed over.
-                match NetlinkMessage::<NetfilterMessage>::deserialize(rest).map(|message| message.payload) {
-                    Ok(NetlinkPayload::Done(_)) => return Ok(()),
-                    Ok(NetlinkPayload::Error(reply)) => {
-                        return reply.code.map_or(Ok(()), |_| Err(reply.to_io()));
-                    }
-                    Ok(NetlinkPayload::InnerMessage(message)) => {
-                        if let NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes)) =
-                            message.inner
-                        {
-                            Entry::parse(attributes).inspect(&mut visit);
-                        }
-                    }
-                    _ => {}
-                }
-                rest = rest.get(length.max(1).next_multiple_of(4)..).unwrap_or_default();
+        let request = NetfilterMessage::new(NetfilterHeader::new(NetfilterProtoFamily::IPv4, 0, 0), request);
+        let mut body = vec![0; NetlinkSerializable::buffer_len(&request)];
+        request.serialize(&mut body);
+        self.0.exchange(request.message_type(), flags, &body, |kind, body| {
+            let mut header = NetlinkHeader::default();
+            header.message_type = kind;
+            // An entry with an attribute that cannot be parsed is passed over.
+            if let Ok(NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes))) =
+                NetfilterMessage::deserialize(&header, body).map(|message| message.inner)
+            {
+                Entry::parse(attributes).inspect(&mut visit);
             }
-        }
+        })
     }
+}
+
+/// A TCP flow as its local end sends it. The kernel finds an entry by the tuple of either direction.
+fn name_of(flow: &Flow) -> ConntrackAttribute {
+    ConntrackAttribute::CtaTupleOrig(vec![
+        conntrack::Tuple::Ip(vec![
+            IPTuple::SourceAddress(flow.local.into()),
+            IPTuple::DestinationAddress(flow.remote.into()),
+        ]),
+        conntrack::Tuple::Proto(vec![
+            ProtoTuple::Protocol(conntrack::Protocol::Tcp),
+            ProtoTuple::SourcePort(flow.local_port),
+            ProtoTuple::DestinationPort(flow.remote_port),
+        ]),
+    ])
+}
+
+fn unless_gone(result: io::Result<()>) -> io::Result<()> {
+    result.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }

@@ -4,14 +4,17 @@ use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
-use eniac_common::EniRole;
+use eniac_common::{EniRole, LinkKind};
 use eniac_ipam::EniId;
 
-use crate::attach::Attacher;
+use crate::attach::{Attacher, Programs, Target};
+use crate::cache::{Candidate, FlowCache};
 use crate::load::{self, Pins};
 use crate::maps::Maps;
 use crate::netlink::{Link, Netlink};
-use crate::{Counters, Error, LinkChanges, NatTables, Options, PodLink, Wanted, WantedEni, sysctl};
+use crate::{
+    CacheReport, Counters, Error, LinkChanges, NatTables, Options, PodLink, Wanted, WantedEni, sysctl,
+};
 
 /// Far above what any network manager gives its default routes.
 const FALLBACK_METRIC: u32 = 1_000_000;
@@ -30,6 +33,7 @@ pub struct Kernel {
     attacher: Attacher,
     maps: Maps,
     nat: Arc<NatTables>,
+    cache: FlowCache,
     links: BTreeMap<EniId, Link>,
 }
 
@@ -37,17 +41,19 @@ impl Kernel {
     /// Loads the programs, and changes nothing that traffic depends on.
     pub fn open(options: Options) -> Result<(Self, LinkChanges), Error> {
         let pins = Pins::create()?;
-        let attacher = Attacher::new(load::load(&pins, options)?, pins.links(), options.attach);
+        load::load(&pins, options)?;
+        let attacher = Attacher::open(&pins, Programs::OF_ENIS, options.attach)?;
         let (netlink, changes) = Netlink::connect()?;
         let (maps, nat) = (Maps::open(&pins)?, Arc::new(NatTables::open(&pins)?));
-        Ok((Self { netlink, pins, attacher, maps, nat, links: BTreeMap::new() }, changes))
+        let cache = FlowCache::start(&pins, options)?;
+        Ok((Self { netlink, pins, attacher, maps, nat, cache, links: BTreeMap::new() }, changes))
     }
 
     /// Looks at every link. Trouble with one ENI goes into its report and holds up no other.
     pub async fn converge(&mut self, wanted: &Wanted<'_>) -> Result<BTreeMap<EniId, LinkReport>, Error> {
         self.find_links(wanted).await?;
-        self.attacher.prune()?;
-        self.sync_maps(wanted)?;
+        self.attacher.prune(|_| false)?;
+        self.maps.sync(wanted, &self.links)?;
         let is_first_start = !self.pins.are_current();
         if is_first_start {
             self.nat.seed(wanted)?;
@@ -63,7 +69,8 @@ impl Kernel {
             let id = &eni.held.eni.id;
             let Some(link) = self.links.get(id).cloned() else { continue };
             // On someone else's ENI too, since its routes can draw pods' packets.
-            let error = match self.attacher.ensure(&link, with_ingress_qdisc.contains(&link.index)) {
+            let target = Target { index: link.index, name: &link.name };
+            let error = match self.attacher.ensure(target, with_ingress_qdisc.contains(&link.index)) {
                 Ok(()) => self.set_up(eni, &link, wanted.mtu).await.err(),
                 Err(error) => Some(error),
             };
@@ -82,7 +89,23 @@ impl Kernel {
 
     /// Enough where only addresses and pods have changed.
     pub fn sync_maps(&mut self, wanted: &Wanted<'_>) -> Result<(), Error> {
-        self.maps.sync(wanted, &self.links)
+        self.maps.sync(wanted, &self.links)?;
+        let enis = wanted.enis.iter().filter(|eni| eni.role != EniRole::Foreign).filter_map(|eni| {
+            let link = self.links.get(&eni.held.eni.id).filter(|link| link.has_carrier)?;
+            Some(Candidate {
+                name: link.name.clone(),
+                address: eni.address,
+                kind: LinkKind::Eni,
+                opts_out: false,
+            })
+        });
+        let pods = wanted.pods.iter().map(|pod| Candidate {
+            name: pod.veth.into(),
+            address: pod.address,
+            kind: LinkKind::Pod,
+            opts_out: pod.opts_out_of_cache,
+        });
+        self.cache.want(wanted.flow_cache, enis.chain(pods).collect())
     }
 
     async fn find_links(&mut self, wanted: &Wanted<'_>) -> Result<(), Error> {
@@ -139,6 +162,10 @@ impl Kernel {
 
     pub fn counters(&self) -> Result<Counters, Error> {
         self.maps.counters()
+    }
+
+    pub fn cache_report(&self) -> Result<CacheReport, Error> {
+        self.cache.report()
     }
 
     pub fn nat(&self) -> Arc<NatTables> {

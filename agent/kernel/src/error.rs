@@ -26,7 +26,7 @@ impl Error {
             Self::ForeignPin(_) => "Remove that pin. If it is a NAT table, translated connections will break.".into(),
             Self::HookTaken { link, .. } => format!(
                 "Give {link} a clsact qdisc in place of any ingress one, and move other filters off priority {}.",
-                crate::attach::PRIORITY
+                crate::attach::Programs::OF_ENIS.priority
             ),
             Self::Failed { .. } => {
                 "eniac needs Linux 6.1 or later, the node's network namespace, a writable /proc/sys/net, and root \

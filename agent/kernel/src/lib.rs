@@ -4,6 +4,8 @@
 //! same code. Nothing is undone on exit: the programs and maps are pinned, and traffic goes on.
 
 mod attach;
+mod cache;
+mod clock;
 mod conntrack;
 mod converge;
 mod error;
@@ -12,10 +14,13 @@ mod maps;
 mod nat;
 mod netlink;
 mod raw_map;
+mod raw_netlink;
+mod syscall;
 mod sysctl;
 mod wanted;
 
 pub use attach::AttachMode;
+pub use cache::{CacheReport, CacheUsage, LinkCaching};
 pub use converge::{Kernel, LinkReport};
 pub use error::Error;
 pub use load::Options;

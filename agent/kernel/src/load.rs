@@ -9,24 +9,24 @@ use aya::programs::{ProgramError, SchedClassifier};
 use aya::{Ebpf, EbpfLoader};
 use aya_log::{EbpfLogger, Level};
 use eniac_common::{
-    Address, Card, Config, Direct, Eni, Flow, Fragment, FragmentKey, LAYOUT_VERSION, Mapping, OwnedAddress,
-    Pod,
+    Address, CacheControl, Card, Config, Crossing, Direct, Eni, Flow, Fragment, FragmentKey, LAYOUT_VERSION,
+    LinkKind, Mapping, OnceCached, Outside, OwnedAddress, Pod, Shortcut, Timeouts, YoungFlow,
 };
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use crate::AttachMode;
+use crate::attach::Programs;
 use crate::error::{Doing, Error};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/eniac.o"));
 
 const BPFFS: &str = "/sys/fs/bpf";
-pub(crate) const TO_ENI: &str = "to_eni";
-pub(crate) const FROM_ENI: &str = "from_eni";
+const PROGRAMS: [Programs; 2] = [Programs::OF_ENIS, Programs::OF_PODS];
 
 /// Each pinned map, with the sizes of its key and value.
-const MAPS: [(&str, usize, usize); 13] = [
+const MAPS: [(&str, usize, usize); 20] = [
     layout::<u32, Config>("config"),
     layout::<u32, Card>("cards"),
     layout::<u32, Eni>("enis"),
@@ -35,9 +35,16 @@ const MAPS: [(&str, usize, usize); 13] = [
     layout::<(u32, Address), Direct>("direct"),
     layout::<Flow, Mapping>("nat"),
     layout::<Flow, Mapping>("host_nat"),
-    layout::<Flow, Flow>("nat_index"),
+    layout::<Flow, Outside>("nat_index"),
     layout::<Flow, u32>("inbound"),
     layout::<FragmentKey, Fragment>("fragments"),
+    layout::<Crossing, Shortcut>("flows"),
+    layout::<Flow, YoungFlow>("young_flows"),
+    layout::<Flow, OnceCached>("once_cached"),
+    layout::<(), ()>("resets"),
+    layout::<u32, CacheControl>("cache_control"),
+    layout::<u32, LinkKind>("cache_links"),
+    layout::<u32, u64>("cache_counts"),
     layout::<u32, u64>("drops"),
     layout::<u32, u64>("events"),
 ];
@@ -52,10 +59,12 @@ pub struct Options {
     /// The tables' sizes apply when they are first made; pinned ones keep theirs.
     pub nat_entries: u32,
     pub host_nat_entries: u32,
+    pub nat_timeouts: Timeouts,
     pub log_drops: bool,
 }
 
 /// `/sys/fs/bpf/eniac/vN`, and the `current` link beside it.
+#[derive(Clone)]
 pub(crate) struct Pins(PathBuf);
 
 impl Pins {
@@ -64,17 +73,17 @@ impl Pins {
             return Err(Error::NoBpffs(BPFFS.into()));
         }
         let pins = Self(Path::new(BPFFS).join(format!("eniac/v{LAYOUT_VERSION}")));
-        for folder in [pins.links(), pins.programs()] {
+        for folder in PROGRAMS.iter().map(|kind| pins.path(kind.folder)).chain([pins.programs()]) {
             fs::create_dir_all(&folder).doing(format!("create {}", folder.display()))?;
         }
         Ok(pins)
     }
 
-    pub fn links(&self) -> PathBuf {
-        self.0.join("links")
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.join(name)
     }
 
-    fn programs(&self) -> PathBuf {
+    pub fn programs(&self) -> PathBuf {
         self.0.join("programs")
     }
 
@@ -112,7 +121,7 @@ pub(crate) fn remove_pin(path: &Path) -> Result<(), Error> {
 }
 
 /// Whatever is attached keeps running until [`crate::attach`] swaps these in, so a failure here harms nothing.
-pub(crate) fn load(pins: &Pins, options: Options) -> Result<Ebpf, Error> {
+pub(crate) fn load(pins: &Pins, options: Options) -> Result<(), Error> {
     let level = if options.log_drops { Level::Debug as u8 } else { 0 };
     let mut loader = EbpfLoader::new();
     // The programs use no kernel types, so the kernel's own BTF is not needed.
@@ -132,7 +141,7 @@ pub(crate) fn load(pins: &Pins, options: Options) -> Result<Ebpf, Error> {
         loader.map_pin_path(name, path);
     }
     let mut ebpf = loader.load(OBJECT).doing("create the maps")?;
-    for name in [TO_ENI, FROM_ENI] {
+    for name in PROGRAMS.iter().flat_map(|kind| kind.names) {
         match classifier(&mut ebpf, name)?.load() {
             Err(ProgramError::LoadError { io_error, verifier_log }) => {
                 // The log can run to megabytes, and gives the reason at its end.
@@ -146,17 +155,17 @@ pub(crate) fn load(pins: &Pins, options: Options) -> Result<Ebpf, Error> {
             loaded => loaded.doing(format!("load {name}"))?,
         }
     }
-    for name in [TO_ENI, FROM_ENI] {
+    for name in PROGRAMS.iter().flat_map(|kind| kind.names) {
         let program = classifier(&mut ebpf, name)?;
         replace(&pins.programs().join(name), |draft| program.pin(draft).doing(format!("pin {name}")))?;
     }
     if options.log_drops {
         forward_log(&mut ebpf)?;
     }
-    Ok(ebpf)
+    Ok(())
 }
 
-pub(crate) fn classifier<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut SchedClassifier, Error> {
+fn classifier<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut SchedClassifier, Error> {
     let program = ebpf.program_mut(name).ok_or(std::io::Error::from(ErrorKind::NotFound));
     program.doing(format!("find {name}"))?.try_into().doing(format!("use {name} as a classifier"))
 }

@@ -180,7 +180,7 @@ fn eni_entry(wanted: &WantedEni<'_>, link: &Link) -> Eni {
     }
 }
 
-fn typed<T: TryFrom<Map, Error = MapError>>(pins: &Pins, name: &str) -> Result<T, Error> {
+pub(crate) fn typed<T: TryFrom<Map, Error = MapError>>(pins: &Pins, name: &str) -> Result<T, Error> {
     Map::from_map_data(pins.open(name)?).and_then(T::try_from).doing(format!("open the map {name}"))
 }
 

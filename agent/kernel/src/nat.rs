@@ -5,14 +5,13 @@ use std::collections::HashSet;
 use std::io;
 use std::net::Ipv4Addr;
 
-use eniac_common::{Address, Flow, Mapping, Protocol, State, Timeouts};
-use nix::time::{ClockId, clock_gettime};
+use eniac_common::{Address, Flow, Mapping, Outside, Protocol, State, Timeouts};
 
-use crate::Wanted;
 use crate::conntrack::{Conntrack, Entry};
 use crate::error::{Doing, Error};
 use crate::load::Pins;
 use crate::raw_map::RawMap;
+use crate::{Wanted, clock};
 
 /// The programs' clock is coarse. Sweeping a little late keeps clear of a packet that just made it.
 const SWEEP_MARGIN_SECONDS: u32 = 2;
@@ -28,17 +27,17 @@ pub struct NatUsage {
 pub struct NatTables {
     pods: RawMap<Flow, Mapping>,
     host: RawMap<Flow, Mapping>,
-    index: RawMap<Flow, Flow>,
+    index: RawMap<Flow, Outside>,
     inbound: RawMap<Flow, u32>,
 }
 
 impl NatTables {
     pub(crate) fn open(pins: &Pins) -> Result<Self, Error> {
         Ok(Self {
-            pods: RawMap::new(pins.open("nat")?).doing("open the map nat")?,
-            host: RawMap::new(pins.open("host_nat")?).doing("open the map host_nat")?,
-            index: RawMap::new(pins.open("nat_index")?).doing("open the map nat_index")?,
-            inbound: RawMap::new(pins.open("inbound")?).doing("open the map inbound")?,
+            pods: RawMap::open(pins, "nat")?,
+            host: RawMap::open(pins, "host_nat")?,
+            index: RawMap::open(pins, "nat_index")?,
+            inbound: RawMap::open(pins, "inbound")?,
         })
     }
 
@@ -75,7 +74,7 @@ impl NatTables {
                     let _ = self
                         .host
                         .insert_new(&flow, &mapping)
-                        .and_then(|()| self.index.insert_new(&flow, &flow));
+                        .and_then(|()| self.index.insert_new(&flow, &Outside::of(&flow)));
                 } else if is_inbound && flow.protocol == Protocol::Udp && pods.contains(&arriving.destination)
                 {
                     let _ = self.inbound.insert_new(&flow, &now);
@@ -98,11 +97,8 @@ impl NatTables {
         let gone: HashSet<Address> = addresses.iter().map(|address| (*address).into()).collect();
         self.remove_where(|_, mapping| gone.contains(&mapping.inside))
             .doing("remove an address's mappings")?;
-        let mut inbound = Vec::new();
-        let listed =
-            self.inbound.for_each(|flow, _| inbound.extend(gone.contains(&flow.local).then_some(*flow)));
-        listed
-            .and_then(|()| inbound.iter().try_for_each(|flow| self.inbound.remove_if(flow, |_| true)))
+        self.inbound
+            .remove_where(|flow, _| gone.contains(&flow.local))
             .doing("remove an address's inbound flows")?;
         Conntrack::remove_where(|entry| {
             entry.addresses().iter().any(|address| gone.contains(&(*address).into()))
@@ -133,7 +129,8 @@ impl NatTables {
         })?;
         for inside in &suspects {
             // A flow may have opened since the tables were read. One that cannot be looked up is left alone.
-            let points_nowhere = |outside: &Flow| {
+            let points_nowhere = |outside: &Outside| {
+                let outside = &outside.flow(inside);
                 let lacks_it = |table: &RawMap<Flow, Mapping>| {
                     table
                         .get(outside)
@@ -148,5 +145,5 @@ impl NatTables {
 }
 
 fn monotonic_seconds() -> Result<u32, Error> {
-    Ok(clock_gettime(ClockId::CLOCK_MONOTONIC).doing("read the clock")?.tv_sec() as u32)
+    Ok(clock::monotonic()?.as_secs() as u32)
 }

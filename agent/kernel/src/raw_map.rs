@@ -1,4 +1,4 @@
-//! A hash map that the programs change while the agent walks it. aya lacks the two calls that this needs.
+//! A hash map that the programs change while the agent walks it. aya lacks the calls that this needs.
 
 use std::io;
 use std::marker::PhantomData;
@@ -7,13 +7,18 @@ use std::os::fd::{AsFd, AsRawFd};
 
 use aya::Pod as Plain;
 use aya::maps::MapData;
-use nix::libc;
+
+use crate::error::{Doing, Error};
+use crate::load::Pins;
+use crate::syscall::bpf;
 
 const LOOKUP: u32 = 1;
 const UPDATE: u32 = 2;
+const DELETE: u32 = 3;
 const LOOKUP_AND_DELETE: u32 = 21;
 const LOOKUP_BATCH: u32 = 24;
 const NOEXIST: u64 = 1;
+const EXIST: u64 = 2;
 const BATCH: usize = 4096;
 
 /// `bpf_attr` as the commands on one element read it.
@@ -47,12 +52,19 @@ pub(crate) struct RawMap<K, V> {
 
 impl<K: Plain, V: Plain> RawMap<K, V> {
     /// Refuses a map of other sizes, which is what makes the calls below sound.
-    pub fn new(data: MapData) -> io::Result<Self> {
-        let info = data.info().map_err(io::Error::other)?;
+    pub fn open(pins: &Pins, name: &str) -> Result<Self, Error> {
+        let data = pins.open(name)?;
+        let info = data.info().doing(format!("open the map {name}"))?;
         if (info.key_size() as usize, info.value_size() as usize) != (size_of::<K>(), size_of::<V>()) {
-            return Err(io::ErrorKind::InvalidData.into());
+            return Err(Error::ForeignPin(pins.path(name)));
         }
         Ok(Self { data, capacity: info.max_entries(), types: PhantomData })
+    }
+
+    /// A key as a program has sent it.
+    pub fn key_from(&self, bytes: &[u8]) -> Option<K> {
+        // SAFETY: the length is right, and the programs send whole keys.
+        (bytes.len() == size_of::<K>()).then(|| unsafe { bytes.as_ptr().cast::<K>().read_unaligned() })
     }
 
     pub fn capacity(&self) -> u32 {
@@ -106,6 +118,22 @@ impl<K: Plain, V: Plain> RawMap<K, V> {
         }
     }
 
+    /// For a table in which losing a newer entry of the same key does no harm.
+    pub fn remove_where(&self, mut is_dead: impl FnMut(&K, &V) -> bool) -> io::Result<()> {
+        let mut dead = Vec::new();
+        self.for_each(|key, value| dead.extend(is_dead(key, value).then_some(*key)))?;
+        dead.iter().try_for_each(|key| {
+            // SAFETY: the kernel only reads the key, which is of the map's size.
+            unsafe { bpf(DELETE, &mut self.element(key, std::ptr::null(), 0)) }.map(drop)
+        })
+    }
+
+    /// Does nothing if the entry has gone.
+    pub fn replace(&self, key: &K, value: &V) -> io::Result<()> {
+        // SAFETY: the kernel only reads the key and the value, which are of the map's sizes.
+        unsafe { bpf(UPDATE, &mut self.element(key, std::ptr::from_ref(value), EXIST)) }.map(drop)
+    }
+
     /// Leaves an entry that is there already.
     pub fn insert_new(&self, key: &K, value: &V) -> io::Result<()> {
         let mut arguments = self.element(key, std::ptr::from_ref(value), NOEXIST);
@@ -136,17 +164,4 @@ impl<K: Plain, V: Plain> RawMap<K, V> {
     fn descriptor(&self) -> u32 {
         self.data.fd().as_fd().as_raw_fd() as u32
     }
-}
-
-/// `Ok(false)` is ENOENT: no such entry, or no more of them.
-///
-/// # Safety
-/// `arguments` must be what `command` expects, and its pointers valid for what the command does with them.
-unsafe fn bpf<T>(command: u32, arguments: &mut T) -> io::Result<bool> {
-    // SAFETY: passed on to the caller.
-    if unsafe { libc::syscall(libc::SYS_bpf, command, std::ptr::from_mut(arguments), size_of::<T>()) } >= 0 {
-        return Ok(true);
-    }
-    let error = io::Error::last_os_error();
-    if error.kind() == io::ErrorKind::NotFound { Ok(false) } else { Err(error) }
 }

@@ -1,11 +1,11 @@
 //! The sysctls that the datapath relies on. Distributions differ in every one of them.
 
-use std::fs;
+use std::{fs, io};
 
 use crate::error::{Doing, Error};
 
 pub(crate) fn enable_forwarding() -> Result<(), Error> {
-    ensure("ip_forward", "1")
+    ensure("ipv4/ip_forward", "1")
 }
 
 pub(crate) fn prepare_eni(link: &str) -> Result<(), Error> {
@@ -19,14 +19,36 @@ pub(crate) fn prepare_eni(link: &str) -> Result<(), Error> {
         ("ignore_routes_with_linkdown", "1"),
         ("forwarding", "1"),
     ] {
-        ensure(&format!("conf/{link}/{name}"), value)?;
+        ensure(&format!("ipv4/conf/{link}/{name}"), value)?;
     }
     Ok(())
 }
 
+/// What conntrack needs in order to bear missing most of a connection's packets. None of it is ever undone.
+pub(crate) fn make_conntrack_lenient() -> Result<(), Error> {
+    // Otherwise a packet beyond the window that conntrack last saw is INVALID, and kube-proxy drops it.
+    ensure("netfilter/nf_conntrack_tcp_be_liberal", "1")?;
+    // Otherwise so is a reset whose sequence number has moved on by 2 GiB.
+    ensure("netfilter/nf_conntrack_tcp_ignore_invalid_rst", "1")?;
+    // Otherwise an idle connection expires early if conntrack missed the acknowledgement of the last data it saw.
+    let timeouts = || Ok::<_, io::Error>((conntrack_established_timeout()?, number(UNACKNOWLEDGED)?));
+    let (established, unacknowledged) = timeouts().doing("read conntrack's timeouts")?;
+    if unacknowledged < established { ensure(UNACKNOWLEDGED, &established.to_string()) } else { Ok(()) }
+}
+
+const UNACKNOWLEDGED: &str = "netfilter/nf_conntrack_tcp_timeout_unacknowledged";
+
+pub(crate) fn conntrack_established_timeout() -> io::Result<u32> {
+    number("netfilter/nf_conntrack_tcp_timeout_established")
+}
+
+fn number(name: &str) -> io::Result<u32> {
+    fs::read_to_string(format!("/proc/sys/net/{name}"))?.trim().parse().map_err(io::Error::other)
+}
+
 /// Writes only a value that differs, since writing `ip_forward` resets other settings.
 fn ensure(name: &str, value: &str) -> Result<(), Error> {
-    let path = format!("/proc/sys/net/ipv4/{name}");
+    let path = format!("/proc/sys/net/{name}");
     if fs::read_to_string(&path).is_ok_and(|current| current.trim() == value) {
         return Ok(());
     }

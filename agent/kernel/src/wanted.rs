@@ -11,6 +11,7 @@ pub struct Wanted<'a> {
     pub node_address: Ipv4Addr,
     pub mtu: u32,
     pub snat: Snat,
+    pub flow_cache: bool,
     /// The ranges that pods reach under their own addresses.
     pub direct: Vec<(Ipv4Net, Direct)>,
     pub cards: Vec<(CardIndex, Card)>,
@@ -50,4 +51,5 @@ pub struct WantedPod<'a> {
     pub name: &'a str,
     pub veth: &'a str,
     pub eni: Option<&'a EniId>,
+    pub opts_out_of_cache: bool,
 }

@@ -5,22 +5,16 @@ mod ports;
 mod state;
 mod table;
 
-use aya_ebpf::helpers::bpf_ktime_get_coarse_ns;
 use aya_ebpf::programs::TcContext;
-use eniac_common::{Config, DropReason, Event, Flow, Protocol, State};
+use eniac_common::{Config, DropReason, Event, Flow, LEASE_SECONDS, Mapping, Protocol, State};
+pub use state::PLAUSIBLE_IN_FLIGHT;
 pub use table::Owner;
 
+use crate::clock::seconds as now;
 use crate::maps::{self, INBOUND};
 use crate::packet::Side::{Destination, Source};
 use crate::packet::{Control, Ip, Kind, Transport};
 use crate::rewrite::{self, Endpoint};
-
-/// Seconds on the monotonic clock.
-#[inline(always)]
-fn now() -> u32 {
-    // SAFETY: the helper takes no arguments.
-    (unsafe { bpf_ktime_get_coarse_ns() } / 1_000_000_000) as u32
-}
 
 /// Says whether a packet from a pod or the node's address is to be translated, and does it if `apply`.
 #[inline(always)]
@@ -135,6 +129,28 @@ pub fn reply(ctx: &TcContext, ip: &Ip, config: &Config) -> Result<(), DropReason
         rewrite::endpoint(ctx, ip, (kind, &transport), Destination, inside)?;
     }
     Ok(())
+}
+
+/// Keeps the mapping of `outside`, if it has one, while the flow cache carries its packets.
+#[inline(always)]
+pub fn keep_for_a_lease(outside: &Flow) {
+    if let Some(mapping) = mapping_of(outside) {
+        mapping.last_seen = now() + LEASE_SECONDS;
+    }
+}
+
+/// Judges a FIN or RST from outside again, by an acknowledgement that the flow cache carried.
+#[inline(always)]
+pub fn reconsider_end(outside: &Flow, flags: u8, sequence: u32, acked: u32) {
+    if let Some(mapping) = mapping_of(outside) {
+        mapping.acked = acked;
+        state::received(mapping, Protocol::Tcp, &Control::of(flags, sequence));
+    }
+}
+
+#[inline(always)]
+fn mapping_of(outside: &Flow) -> Option<&'static mut Mapping> {
+    table::by_outside(outside, maps::config().filter(|config| config.node_address.is(&outside.local))?)
 }
 
 /// Notes a flow that comes from outside straight to a pod, so that the pod's answers are not translated.

@@ -4,7 +4,7 @@ use core::ffi::c_void;
 
 use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_ebpf::helpers::{bpf_get_prandom_u32, bpf_loop};
-use eniac_common::{Config, DropReason, Event, Flow, Mapping};
+use eniac_common::{Config, DropReason, Event, Flow, Mapping, Outside};
 
 use super::table::{self, Owner};
 use super::{now, state};
@@ -54,7 +54,7 @@ pub fn open(
     let outside = &search.outside;
     let keeps_own_port = outside.local_port == inside.local_port;
     match search.result {
-        Claim::Won if NAT_INDEX.insert(inside, outside, BPF_NOEXIST.into()).is_ok() => {
+        Claim::Won if NAT_INDEX.insert(inside, Outside::of(outside), BPF_NOEXIST.into()).is_ok() => {
             if owner == Owner::Pod {
                 maps::count(Event::MappingOpened);
             } else if !keeps_own_port {
@@ -70,7 +70,7 @@ pub fn open(
                 let _ = owner.table().remove(outside);
             }
             if let Some(winner) = winner {
-                *endpoint = Endpoint::local_of(winner);
+                *endpoint = Endpoint { address: winner.local.ipv4, port: winner.local_port };
                 return Ok(());
             }
         }

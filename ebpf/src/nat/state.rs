@@ -6,7 +6,7 @@ use super::now;
 use crate::packet::Control;
 
 /// How far past the last acknowledgement a FIN or RST from outside is believed.
-const PLAUSIBLE_IN_FLIGHT: u32 = 1 << 26;
+pub const PLAUSIBLE_IN_FLIGHT: u32 = 1 << 26;
 
 /// The state that a flow's first packet gives it. The node's own flows may be met half way.
 #[inline(always)]
@@ -60,7 +60,7 @@ pub fn received(mapping: &mut Mapping, protocol: Protocol, control: &Control) {
 #[inline(always)]
 fn update(mapping: &mut Mapping, state: State) {
     let now = now();
-    if mapping.last_seen != now {
+    if mapping.last_seen < now {
         mapping.last_seen = now;
     }
     if mapping.state != state {

@@ -1,6 +1,6 @@
 //! Finding and removing mappings.
 
-use eniac_common::{Address, Config, Flow, Mapping};
+use eniac_common::{Address, Config, Flow, Mapping, Outside};
 
 use super::now;
 use crate::maps::{HOST_NAT, NAT, NAT_INDEX, NatTable};
@@ -43,7 +43,7 @@ pub fn by_outside(outside: &Flow, config: &Config) -> Option<&'static mut Mappin
 }
 
 #[inline(always)]
-pub fn indexed(inside: &Flow) -> Option<&'static Flow> {
+pub fn indexed(inside: &Flow) -> Option<&'static Outside> {
     // SAFETY: index entries are never changed in place, and their memory outlives this run.
     unsafe { NAT_INDEX.get(inside) }
 }
@@ -56,7 +56,7 @@ pub fn by_inside(
     config: &Config,
     outside: &mut Endpoint,
 ) -> Option<&'static mut Mapping> {
-    let key = indexed(inside)?;
+    let key = &indexed(inside)?.flow(inside);
     // The port may have been swept, or have gone to another flow.
     if let Some(mapping) = entry(owner, key)
         && mapping.inside.is(&inside.local)

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::Read;
 
+use eniac_cni::annotations;
 use eniac_cni::veth::{self, Claim};
 use serde::Deserialize;
 use serde_json::Value;
@@ -106,7 +107,7 @@ impl Target {
                 "a link name of at most 15 characters, such as eth0",
             ));
         }
-        Ok(Claim { container_id, interface, pod: String::new() })
+        Ok(Claim { container_id, interface, ..Claim::default() })
     }
 
     pub fn from_env(config: &Config) -> Result<Self, Error> {
@@ -123,7 +124,12 @@ impl Target {
             }
             _ => (String::new(), veth::name(veth_prefix, &container_id, &interface)),
         };
-        Ok(Self { claim: Claim { container_id, interface, pod }, veth, netns: variable("CNI_NETNS")? })
+        let uncached = annotations::opt_out_of_cache(&config.annotations);
+        Ok(Self {
+            claim: Claim { container_id, interface, pod, uncached },
+            veth,
+            netns: variable("CNI_NETNS")?,
+        })
     }
 }
 
@@ -227,7 +233,7 @@ impl Config {
         let claim = |it: ValidAttachment| Claim {
             container_id: it.container_id,
             interface: it.ifname,
-            pod: String::new(),
+            ..Claim::default()
         };
         Ok(list.unwrap_or_default().into_iter().map(claim).collect())
     }

@@ -70,11 +70,11 @@ impl Folder {
                             ));
                         }
                     }
-                    Object::PendingPod(pod, node) => {
+                    Object::Pod(pod) => {
                         let here = self.node_name.as_ref().or(self.node.as_ref().map(|node| &node.name));
-                        cluster
-                            .pending_pods
-                            .extend(here.is_none_or(|here| here == node).then(|| pod.clone()));
+                        if here.is_none_or(|here| *here == pod.node) {
+                            cluster.pods.insert(pod.name.clone(), pod.clone());
+                        }
                     }
                 }
             }

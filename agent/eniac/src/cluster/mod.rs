@@ -10,9 +10,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use eniac_cni::protocol::Problem;
 use eniac_ipam::{GroupId, Network, Policy, SubnetId};
 pub use folder::Folder;
-use objects::{EniConfig, Node};
+use objects::{EniConfig, Node, Pod};
 
-use crate::settings::{self, Settings, Values};
+use crate::settings::{self, Live, Settings, Values};
 
 const EXTERNAL_ENICONFIG_LABEL: &str = "vpc.amazonaws.com/externalEniConfig";
 const EXTRA_SUBNETS_ANNOTATION: &str = "eniac.io/extra-subnets";
@@ -21,8 +21,8 @@ const EXTRA_SUBNETS_ANNOTATION: &str = "eniac.io/extra-subnets";
 pub struct Cluster {
     node: Option<Node>,
     eniconfigs: BTreeMap<String, EniConfig>,
-    /// `namespace/name` of each pod that is bound here, not yet started, and will want an address.
-    pub pending_pods: BTreeSet<String>,
+    /// Those that are bound here, by `namespace/name`.
+    pods: BTreeMap<String, Pod>,
     /// Objects that could not be read.
     problems: Vec<Problem>,
 }
@@ -30,6 +30,7 @@ pub struct Cluster {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Intent {
     pub policy: Policy,
+    pub flow_cache: bool,
     /// The chosen one's name, under custom networking.
     pub eniconfig: Option<String>,
     /// Why the network is unknown, if it is.
@@ -38,19 +39,35 @@ pub struct Intent {
 }
 
 impl Cluster {
+    /// The pods that are not yet started, and will want an address.
+    pub fn pending_pods(&self) -> impl Iterator<Item = &String> {
+        self.pods.values().filter(|pod| pod.is_pending).map(|pod| &pod.name)
+    }
+
+    /// `None` if the pod's object is not known.
+    pub fn opts_out_of_cache(&self, pod: &str) -> Option<bool> {
+        self.pods.get(pod).map(|pod| pod.opts_out_of_cache)
+    }
+
     pub fn intent(&self, settings: &Settings) -> Intent {
         let no_annotations = Values::new();
-        let (mut policy, mut problems) =
-            settings.policy(self.node.as_ref().map_or(&no_annotations, |node| &node.annotations));
+        let (Live { mut policy, flow_cache }, mut problems) =
+            settings.live(self.node.as_ref().map_or(&no_annotations, |node| &node.annotations));
         policy.max_pods = self.node.as_ref().and_then(|node| node.pod_capacity);
         problems.extend(self.problems.iter().cloned());
         // The Node's labels and annotations decide where pods go, so guessing could put them in the wrong subnet.
         if let (None, Some(unreadable)) = (&self.node, self.problems.first()) {
             policy.network = Network::Unknown;
-            return Intent { policy, eniconfig: None, no_network: Some(unreadable.clone()), problems };
+            return Intent {
+                policy,
+                flow_cache,
+                eniconfig: None,
+                no_network: Some(unreadable.clone()),
+                problems,
+            };
         }
         if policy.network != Network::Unknown {
-            return Intent { policy, eniconfig: None, no_network: None, problems };
+            return Intent { policy, flow_cache, eniconfig: None, no_network: None, problems };
         }
 
         if let (None, Some(name), Some(folder)) = (&self.node, &settings.node_name, &settings.flags.manifests)
@@ -60,7 +77,13 @@ impl Cluster {
                 folder.display()
             );
             let fix = "Put it there. Or unset MY_NODE_NAME, to use the ENIConfig \"default\" without a Node.";
-            return Intent { policy, eniconfig: None, no_network: Some(Problem::new(cause, fix)), problems };
+            return Intent {
+                policy,
+                flow_cache,
+                eniconfig: None,
+                no_network: Some(Problem::new(cause, fix)),
+                problems,
+            };
         }
 
         let (name, chosen_by) = self.eniconfig_name(settings);
@@ -71,7 +94,7 @@ impl Cluster {
             }
             None => Some(self.missing_eniconfig(&name, &chosen_by, settings)),
         };
-        Intent { policy, eniconfig: Some(name), no_network, problems }
+        Intent { policy, flow_cache, eniconfig: Some(name), no_network, problems }
     }
 
     /// In aws-node's order. Also says what chose it.

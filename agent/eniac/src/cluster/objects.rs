@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use eniac_cni::annotations::opt_out_of_cache;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_yaml_ng::Value;
@@ -12,8 +13,17 @@ use crate::settings::Values;
 pub enum Object {
     EniConfig(EniConfig),
     Node(Node),
-    /// `namespace/name`, and the node to which it is bound.
-    PendingPod(String, String),
+    Pod(Pod),
+}
+
+/// One that is bound to a node, and does not use that node's network.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Pod {
+    /// `namespace/name`.
+    pub name: String,
+    pub node: String,
+    pub is_pending: bool,
+    pub opts_out_of_cache: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -102,11 +112,10 @@ fn object(item: &Value) -> Result<Option<Object>, String> {
             let (spec, status) = (&item["spec"], &item["status"]);
             let is_pending =
                 status["phase"].as_str().is_none_or(|phase| phase == "Pending") && status["podIP"].is_null();
-            let node = spec["nodeName"]
-                .as_str()
-                .filter(|_| is_pending && spec["hostNetwork"].as_bool() != Some(true));
+            let node = spec["nodeName"].as_str().filter(|_| spec["hostNetwork"].as_bool() != Some(true));
             let namespace = metadata.namespace.as_deref().unwrap_or("default");
-            node.map(|node| Object::PendingPod(format!("{namespace}/{name}"), node.to_owned()))
+            let (name, opts_out_of_cache) = (format!("{namespace}/{name}"), opt_out_of_cache(&annotations));
+            node.map(|node| Object::Pod(Pod { name, node: node.to_owned(), is_pending, opts_out_of_cache }))
         }
     })
 }

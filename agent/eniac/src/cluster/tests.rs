@@ -143,5 +143,5 @@ fn extra_subnets_capacity_and_pending_pods_are_read() {
         (policy.network, policy.max_pods, policy.targets.warm_ips),
         (custom(&["s-1", "s-2"], &["sg-1"]), Some(1000), 3)
     );
-    assert_eq!(rig.folder.read().pending_pods, BTreeSet::from(["default/waiting".to_owned()]));
+    assert_eq!(rig.folder.read().pending_pods().collect::<Vec<_>>(), ["default/waiting"]);
 }

@@ -29,6 +29,7 @@ impl Daemon {
                 if self.ipam.leases().values().any(|lease| lease.veth == veth) {
                     self.reconcile_pods(now).await;
                 }
+                self.added_uncached.extend(claim.uncached.then(|| sandbox(&claim)));
                 self.waiters.push_back(Waiter { claim, veth, since: now, reply });
                 return;
             }
@@ -66,7 +67,7 @@ impl Daemon {
             }
         }
         let started: HashSet<_> = self.ipam.leases().values().map(|lease| &lease.pod).collect();
-        let expected = self.cluster.pending_pods.iter().filter(|pod| !started.contains(pod)).count();
+        let expected = self.cluster.pending_pods().filter(|pod| !started.contains(pod)).count();
         self.ipam.set_demand(Demand { waiting: self.waiters.len(), expected });
         granted
     }

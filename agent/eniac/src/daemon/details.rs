@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 
 use eniac_ipam::{Held, Link, Mark, Scope, Unfit};
+use eniac_kernel::{CacheReport, LinkCaching};
 
 use super::Daemon;
-use crate::status::{Addresses, Card, Details, Eni, Nat, Network, Node, Pod, Unavailable};
+use crate::status::{Addresses, Card, Details, Eni, FlowCache, Nat, Network, Node, Pod, Unavailable};
 
 impl Daemon {
-    pub(super) fn details(&self) -> Details {
+    pub(super) fn details(&self, cache: CacheReport) -> Details {
         let (ipam, identity, usage) = (&self.ipam, &self.identity, self.nat_usage);
         let (counts, (subnets, groups)) = (ipam.counts(), ipam.pod_network());
         let counters =
@@ -16,7 +17,7 @@ impl Daemon {
         let owned = |counts: BTreeMap<&str, u64>| {
             counts.into_iter().map(|(label, count)| (label.to_owned(), count)).collect()
         };
-        let mut enis: Vec<_> = ipam.enis().map(|held| self.eni_details(held)).collect();
+        let mut enis: Vec<_> = ipam.enis().map(|held| self.eni_details(held, &cache)).collect();
         enis.sort_by_key(|eni| (eni.card, eni.device));
         let cards = ipam.limits().cards.iter().map(|(card, limits)| Card {
             card: *card,
@@ -30,6 +31,7 @@ impl Daemon {
             eni: lease.eni.clone(),
             veth: lease.veth.clone(),
             container_id: lease.sandbox.container_id.clone(),
+            flow_cache: cache.links.get(&lease.veth).unwrap_or(&LinkCaching::Waiting).label().into(),
         });
         Details {
             node: Node {
@@ -61,12 +63,23 @@ impl Daemon {
                 host_flows: usage.host_flows,
                 host_capacity: usage.host_capacity,
             },
+            flow_cache: FlowCache {
+                enabled: cache.is_on,
+                entries: cache.usage.entries,
+                capacity: cache.usage.capacity,
+                connections: cache.usage.connections,
+                connection_capacity: cache.usage.connection_capacity,
+                hits: cache.hits,
+                misses: cache.misses,
+                learned: cache.learned,
+                not_cached: owned(cache.not_cached),
+            },
             drops: owned(counters.drops),
             events: owned(counters.events),
         }
     }
 
-    fn eni_details(&self, held: &Held) -> Eni {
+    fn eni_details(&self, held: &Held, cache: &CacheReport) -> Eni {
         let eni = &held.eni;
         let state = match (self.ipam.unfit(held), held.link) {
             (Some(Unfit::NoIp), _) => "no-ip",
@@ -78,13 +91,15 @@ impl Daemon {
             (None, Link::Down) => "link-down",
             (None, Link::Ready) => "serving",
         };
+        let link = self.links.get(&eni.id).map(|report| &report.name);
         Eni {
             id: eni.id.clone(),
             card: held.slot().card,
             device: held.slot().device,
             kind: eni.kind,
             mac: eni.mac,
-            link: self.links.get(&eni.id).map(|report| report.name.clone()),
+            link: link.cloned(),
+            flow_cache: link.and_then(|link| cache.links.get(link)).map(|caching| caching.label().into()),
             subnet: eni.subnet.clone(),
             security_groups: eni.groups.iter().cloned().collect(),
             address: eni.address,

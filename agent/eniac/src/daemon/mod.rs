@@ -8,13 +8,13 @@ mod report;
 mod start;
 mod wanted;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use eniac_cloud::{Identity, ImdsError, Snapshot};
 use eniac_cni::protocol::{Problem, Request, Response};
-use eniac_ipam::{self as ipam, CallError, EniId, Failure, Ipam, Reply, SubnetId, Time};
+use eniac_ipam::{self as ipam, CallError, EniId, Failure, Ipam, Reply, Sandbox, SubnetId, Time};
 use eniac_kernel::{Kernel, LinkChange, LinkReport, NatUsage};
 use ipnet::Ipv4Net;
 pub use start::run;
@@ -78,6 +78,8 @@ struct Daemon {
     is_scrubbing: bool,
     /// Addresses whose cooling was lost with the checkpoint, until it is known which of them pods hold.
     former_pool: Vec<Ipv4Addr>,
+    /// The sandboxes that opted out of the flow cache when they were added.
+    added_uncached: HashSet<Sandbox>,
     nat_usage: NatUsage,
     concerns: Concerns,
     notices: Vec<Problem>,

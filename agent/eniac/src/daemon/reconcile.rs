@@ -27,11 +27,15 @@ impl Daemon {
             }
         }
 
+        let claims = links.iter().filter_map(|link| Claim::from_alias(link.alias.as_deref()?));
+        self.added_uncached.extend(claims.filter(|claim| claim.uncached).map(|claim| sandbox(&claim)));
+
         for address in self.former_pool.drain(..) {
             self.ipam.require_scrub(address);
         }
 
         let live: HashSet<_> = wired.iter().map(|(_, lease)| &lease.sandbox).collect();
+        self.added_uncached.retain(|it| live.contains(it) || self.ipam.address_of(it).is_some());
         for lease in self
             .ipam
             .leases()

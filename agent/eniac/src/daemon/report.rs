@@ -157,12 +157,16 @@ impl Daemon {
         if !ready && problems.is_empty() {
             problems.push(starting());
         }
+        let cache =
+            self.kernel.cache_report().inspect_err(|error| tracing::warn!("{error}")).unwrap_or_default();
+        let is_eni = |link: &str| self.links.values().any(|report| report.name == link);
+        let of_cache = explain::cache_notices(&cache, is_eni);
         Status {
             version: Status::VERSION,
             ready,
             problems,
-            notices: [self.notices.clone(), explain::prefix_notices(&self.ipam)].concat(),
-            details: Some(self.details()),
+            notices: [self.notices.clone(), explain::prefix_notices(&self.ipam), of_cache].concat(),
+            details: Some(self.details(cache)),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! From nothing to the event loop. What the cloud withholds is waited for, with the reason on show meanwhile.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::time::Duration;
 
 use eniac_cloud::{Ec2, Imds, ImdsError, known_limits};
@@ -73,6 +73,7 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
         attach: flags.attach,
         nat_entries: flags.nat_entries,
         host_nat_entries: flags.host_nat_entries,
+        nat_timeouts: settings.snat.timeouts,
         log_drops: flags.log_drops,
     };
     let (kernel, link_changes) = Kernel::open(options).map_err(|error| report::kernel_problem(&error))?;
@@ -121,6 +122,7 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
         converged: None,
         next_review: clock.now(),
         has_config: false,
+        added_uncached: HashSet::new(),
         is_scrubbing: false,
         concerns: Concerns::default(),
         notices: lobby.notices,

@@ -1,6 +1,5 @@
 //! From `ipam`'s state to the kernel's, and the links' state back.
 
-use eniac_cloud::{Identity, Snapshot};
 use eniac_common::{Card, Direct, EniRole};
 use eniac_ipam::{EniId, Held, Ipam, Link, Time};
 use eniac_kernel::{Wanted, WantedEni, WantedPod};
@@ -8,7 +7,6 @@ use ipnet::Ipv4Net;
 
 use super::Daemon;
 use super::report::{Concern, kernel_problem};
-use crate::settings::Settings;
 
 /// All about the ENIs that bears on how their links are set up.
 pub type Layout = Vec<(EniId, EniRole, Option<Ipv4Net>)>;
@@ -21,7 +19,7 @@ impl Daemon {
         if self.ipam.primary().is_none() || self.converged.as_ref() == Some(&layout) {
             return;
         }
-        let wanted = wanted(&self.ipam, &self.settings, &self.identity, &self.imds);
+        let wanted = wanted(&self.ipam, self);
         let mut unknown: Vec<_> =
             wanted.enis.iter().filter(|eni| eni.subnet.is_none() && eni.role != EniRole::Foreign).collect();
         unknown.dedup_by_key(|eni| &eni.held.eni.subnet);
@@ -47,13 +45,15 @@ impl Daemon {
     pub(super) fn sync_maps(&mut self) {
         // Before the links are known, every pod would be written as having no ENI.
         if !self.links.is_empty() {
-            let wanted = wanted(&self.ipam, &self.settings, &self.identity, &self.imds);
+            let wanted = wanted(&self.ipam, self);
             self.concerns.note_kernel(Concern::Maps, self.kernel.sync_maps(&wanted));
         }
     }
 }
 
-fn wanted<'a>(ipam: &'a Ipam, settings: &Settings, identity: &Identity, imds: &Snapshot) -> Wanted<'a> {
+/// The result borrows `ipam` alone, so that the daemon can go on to act on it.
+fn wanted<'a>(ipam: &'a Ipam, daemon: &Daemon) -> Wanted<'a> {
+    let Daemon { settings, identity, imds, cluster, added_uncached, .. } = daemon;
     let excluded = settings.excluded_cidrs.iter().map(|cidr| (*cidr, Direct::Excluded));
     let cards = ipam.limits().cards.iter().map(|(index, limits)| {
         let on_card = || ipam.enis().filter(|held| held.slot().card == *index);
@@ -75,11 +75,14 @@ fn wanted<'a>(ipam: &'a Ipam, settings: &Settings, identity: &Identity, imds: &S
         name: &lease.pod,
         veth: &lease.veth,
         eni: lease.eni.as_ref(),
+        opts_out_of_cache: (cluster.opts_out_of_cache(&lease.pod))
+            .unwrap_or_else(|| added_uncached.contains(&lease.sandbox)),
     });
     Wanted {
         node_address: identity.address,
         mtu: settings.eni_mtu,
         snat: settings.snat,
+        flow_cache: daemon.intent.flow_cache,
         direct: excluded.chain(imds.vpc_cidrs.iter().map(|cidr| (*cidr, Direct::Vpc))).collect(),
         cards: cards.collect(),
         enis: enis(ipam).collect(),

@@ -1,9 +1,11 @@
 //! `ipam`'s troubles, in words that name the cause and the fix.
 
+mod cache;
 mod no_slot;
 
 use std::fmt::Display;
 
+pub use cache::cache_notices;
 use eniac_cloud::Identity;
 use eniac_cni::protocol::Problem;
 use eniac_ipam::{Action, CallError, Failure, Ipam, Shortage, Time};

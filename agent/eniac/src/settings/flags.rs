@@ -43,7 +43,7 @@ pub struct Flags {
     pub attach: AttachMode,
 
     /// How many translated flows the pods can have.
-    #[arg(long, env = "ENIAC_NAT_ENTRIES", value_name = "ENIAC_NAT_ENTRIES", default_value = "262144")]
+    #[arg(long, env = "ENIAC_NAT_ENTRIES", value_name = "ENIAC_NAT_ENTRIES", default_value = "98304")]
     #[arg(value_parser = value_parser!(u32).range(16..=1 << 24))]
     pub nat_entries: u32,
 
@@ -52,7 +52,7 @@ pub struct Flags {
         long,
         env = "ENIAC_HOST_NAT_ENTRIES",
         value_name = "ENIAC_HOST_NAT_ENTRIES",
-        default_value = "131072"
+        default_value = "32768"
     )]
     #[arg(value_parser = value_parser!(u32).range(16..=1 << 24))]
     pub host_nat_entries: u32,
@@ -81,6 +81,11 @@ pub struct Flags {
     #[arg(long, env = "ENIAC_NAT_UDP_TIMEOUT", value_name = "ENIAC_NAT_UDP_TIMEOUT", default_value = "180")]
     #[arg(value_parser = value_parser!(u32).range(1..))]
     pub nat_udp_timeout: u32,
+
+    /// Repeat what the stack did to a lasting flow, in place of running it for every packet.
+    #[arg(long, env = "ENIAC_FLOW_CACHE", value_name = "ENIAC_FLOW_CACHE", default_value = "true")]
+    #[arg(value_parser = BoolishValueParser::new(), action = clap::ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    pub flow_cache: bool,
 
     /// Log every packet that the programs drop.
     #[arg(long, env = "ENIAC_LOG_DROPS", value_name = "ENIAC_LOG_DROPS", default_value = "false")]

@@ -48,6 +48,13 @@ pub struct Settings {
     environment: Values,
 }
 
+/// The settings that a Node's annotations can override while the agent runs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Live {
+    pub policy: Policy,
+    pub flow_cache: bool,
+}
+
 impl Settings {
     pub fn read(flags: Flags, environment: Values) -> Result<Self, Vec<Problem>> {
         let no_annotations = Values::new();
@@ -115,11 +122,12 @@ impl Settings {
         }
     }
 
-    /// The pool's settings under a Node's annotations, and the mistakes in those.
-    pub fn policy(&self, annotations: &Values) -> (Policy, Vec<Problem>) {
+    /// Also gives the mistakes in the annotations.
+    pub fn live(&self, annotations: &Values) -> (Live, Vec<Problem>) {
         let mut source = Source::new(&self.environment, annotations);
         let policy = pool::read(&mut source);
         let provisioning = policy.provisioning && !self.imds_only;
+        let flow_cache = source.flag_annotation("ENIAC_FLOW_CACHE").unwrap_or(self.flags.flow_cache);
         let known: Vec<_> = source.asked.iter().map(|name| source::annotation_for(name)).collect();
         for key in annotations.keys().filter(|key| key.starts_with("eniac.io/") && !known.contains(key)) {
             let fix = format!("Remove it, or use one of {}.", known.join(", "));
@@ -127,7 +135,8 @@ impl Settings {
                 .problems
                 .push(Problem::new(format!("the Node annotation {key:?} is not one of eniac's"), fix));
         }
-        (Policy { provisioning, cluster: self.cluster.clone(), ..policy }, source.problems)
+        let policy = Policy { provisioning, cluster: self.cluster.clone(), ..policy };
+        (Live { policy, flow_cache }, source.problems)
     }
 }
 

@@ -1,4 +1,4 @@
-//! The settings that a Node's annotations can override while the agent runs.
+//! The settings of the pool.
 
 use std::time::Duration;
 

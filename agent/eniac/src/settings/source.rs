@@ -21,7 +21,8 @@ pub struct Source<'a> {
 
 /// The Node annotation that overrides a setting: `WARM_IP_TARGET` has `eniac.io/warm-ip-target`.
 pub fn annotation_for(name: &str) -> String {
-    format!("eniac.io/{}", name.trim_start_matches("AWS_VPC_K8S_CNI_").to_lowercase().replace('_', "-"))
+    let name = name.trim_start_matches("AWS_VPC_K8S_CNI_").trim_start_matches("ENIAC_");
+    format!("eniac.io/{}", name.to_lowercase().replace('_', "-"))
 }
 
 impl<'a> Source<'a> {
@@ -56,6 +57,15 @@ impl<'a> Source<'a> {
             "0" | "f" | "false" => Ok(false),
             _ => Err("true or false".into()),
         })
+    }
+
+    /// The annotation alone, for a setting that is also a flag of the command line.
+    pub fn flag_annotation(&mut self, name: &'static str) -> Option<bool> {
+        static NOTHING: Values = Values::new();
+        let environment = std::mem::replace(&mut self.environment, &NOTHING);
+        let value = self.flag(name);
+        self.environment = environment;
+        value
     }
 
     pub fn number<T: FromStr + PartialOrd + Display>(

@@ -112,7 +112,7 @@ fn values_are_read_as_people_write_them() {
     assert_eq!(settings.excluded_cidrs, ["10.0.0.0/8".parse().unwrap(), "172.16.0.0/12".parse().unwrap()]);
     assert_eq!(settings.pod_mtu, 1500);
     assert_eq!(
-        settings.policy(&Values::new()).0,
+        settings.live(&Values::new()).0.policy,
         Policy { extra_tags: values(&[("team", "ml")]), ..Policy::default() }
     );
 }
@@ -127,16 +127,20 @@ fn a_setting_for_a_missing_feature_is_accepted_with_a_notice() {
 #[test]
 fn annotations_override_the_environment() {
     let settings = read(&[("WARM_IP_TARGET", "2"), ("MINIMUM_IP_TARGET", "9")]).unwrap();
-    let (policy, problems) = settings
-        .policy(&values(&[("eniac.io/warm-ip-target", "5"), ("eniac.io/custom-network-cfg", "true")]));
+    let (Live { policy, flow_cache }, problems) = settings.live(&values(&[
+        ("eniac.io/warm-ip-target", "5"),
+        ("eniac.io/flow-cache", "false"),
+        ("eniac.io/custom-network-cfg", "true"),
+    ]));
     assert_eq!(
         (policy.targets.warm_ips, policy.targets.minimum_ips, policy.network),
         (5, 9, Network::Unknown)
     );
+    assert!(!flow_cache && settings.live(&Values::new()).0.flow_cache);
     assert_eq!(problems, []);
 
     let (_, problems) =
-        settings.policy(&values(&[("eniac.io/warm-ip-target", "x"), ("eniac.io/warm-ips", "5")]));
+        settings.live(&values(&[("eniac.io/warm-ip-target", "x"), ("eniac.io/warm-ips", "5")]));
     assert_eq!(problems[0].cause, r#"the Node annotation eniac.io/warm-ip-target is "x""#);
     assert!(problems[1].cause.contains("eniac.io/warm-ips"));
 }

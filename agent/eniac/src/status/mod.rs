@@ -38,6 +38,7 @@ pub struct Details {
     pub pods: Vec<Pod>,
     pub unavailable: Vec<Unavailable>,
     pub nat: Nat,
+    pub flow_cache: FlowCache,
     pub drops: BTreeMap<String, u64>,
     pub events: BTreeMap<String, u64>,
 }
@@ -93,6 +94,8 @@ pub struct Eni {
     pub state: String,
     pub pods: usize,
     pub free: usize,
+    /// As for a pod. Null unless it is eniac's, and has carrier.
+    pub flow_cache: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -102,6 +105,8 @@ pub struct Pod {
     pub eni: Option<EniId>,
     pub veth: String,
     pub container_id: String,
+    /// `on` if its flows are cached, else why not.
+    pub flow_cache: String,
 }
 
 /// An offering that has lately failed. A part that is null stands for any.
@@ -124,4 +129,18 @@ pub struct Nat {
     pub pod_capacity: u32,
     pub host_flows: u32,
     pub host_capacity: u32,
+}
+
+/// Entries and connections are as of the last sweep. The rest are packets since the maps were made.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct FlowCache {
+    pub enabled: bool,
+    pub entries: u32,
+    pub capacity: u32,
+    pub connections: u32,
+    pub connection_capacity: u32,
+    pub hits: u64,
+    pub misses: u64,
+    pub learned: u64,
+    pub not_cached: BTreeMap<String, u64>,
 }

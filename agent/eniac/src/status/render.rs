@@ -19,7 +19,7 @@ pub fn render(status: &Status) -> String {
         tables = vec![
             table("CARD SLOTS DEVICES", cards(details)),
             table("SLOT ENI TYPE LINK SUBNET PODS FREE STATE", enis(details)),
-            table("POD ADDRESS SLOT VETH", pods(details)),
+            table("POD ADDRESS SLOT VETH CACHE", pods(details)),
             table("UNAVAILABLE UNTIL WHY", unavailable(details)),
         ];
     }
@@ -33,7 +33,7 @@ pub fn render(status: &Status) -> String {
 }
 
 fn overview(details: &Details) -> Rows {
-    let Details { node, network, addresses, nat, .. } = details;
+    let Details { node, network, addresses, nat, flow_cache: cache, .. } = details;
     let origin = network.eniconfig.as_ref().map_or_else(String::new, |name| format!(" (ENIConfig {name})"));
     let drops = details
         .drops
@@ -42,6 +42,13 @@ fn overview(details: &Details) -> Rows {
         .map(|(reason, count)| format!("{count} {reason}"));
     let translation = match nat.enabled {
         true => format!("{} of {} flows", nat.pod_flows, nat.pod_capacity),
+        false => "off".into(),
+    };
+    let caching = match cache.enabled {
+        true => format!(
+            "{} of {} entries; {} hits, {} misses",
+            cache.entries, cache.capacity, cache.hits, cache.misses
+        ),
         false => "off".into(),
     };
     let lines = [
@@ -65,6 +72,7 @@ fn overview(details: &Details) -> Rows {
             ),
         ),
         ("SNAT", translation),
+        ("Cache", caching),
         ("Dropped", listed(drops)),
     ];
     lines.into_iter().map(|(label, text)| vec![label.to_owned(), text]).collect()
@@ -112,7 +120,13 @@ fn pods(details: &Details) -> Rows {
         .map(|pod| {
             let eni = details.enis.iter().find(|eni| Some(&eni.id) == pod.eni.as_ref());
             let name = if pod.name.is_empty() { &pod.container_id } else { &pod.name };
-            vec![name.clone(), pod.address.to_string(), listed(eni.map(slot)), pod.veth.clone()]
+            vec![
+                name.clone(),
+                pod.address.to_string(),
+                listed(eni.map(slot)),
+                pod.veth.clone(),
+                pod.flow_cache.clone(),
+            ]
         })
         .collect();
     rows.sort();

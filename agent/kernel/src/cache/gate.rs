@@ -1,0 +1,211 @@
+//! What the programs may cache: the maps `cache_control` and `cache_links`, and the state behind them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use aya::maps::{Array, HashMap, MapData};
+use eniac_common::{CacheControl, CacheMode, LinkKind};
+
+use super::{CacheReport, CacheUsage, Candidate, LinkCaching};
+use crate::clock;
+use crate::error::{Doing, Error};
+use crate::load::Pins;
+use crate::maps::typed;
+
+/// How long the cache outlives the agent's last sign of life.
+const ATTENDANCE: Duration = Duration::from_secs(2);
+
+pub struct Shared {
+    gate: Mutex<Gate>,
+    news: Condvar,
+}
+
+pub struct Gate {
+    control: Array<MapData, CacheControl>,
+    written: CacheControl,
+    links: HashMap<MapData, u32, LinkKind>,
+    admitted: BTreeMap<u32, Candidate>,
+    /// `None` until the event loop knows the links.
+    wanted: Option<Wanted>,
+    /// What has happened since the keeper last looked.
+    changes: Changes,
+    /// Why conntrack cannot bear a cache.
+    obstacle: Option<String>,
+    pub verdicts: BTreeMap<String, LinkCaching>,
+    pub usage: CacheUsage,
+    pub failure: Option<String>,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct Wanted {
+    pub is_enabled: bool,
+    pub candidates: BTreeSet<Candidate>,
+}
+
+#[derive(Default, PartialEq, Eq)]
+pub struct Changes {
+    pub of_wishes: bool,
+    pub of_links: BTreeSet<u32>,
+    /// Notifications were lost.
+    pub of_any_link: bool,
+}
+
+impl Changes {
+    pub fn touch(&self, index: u32) -> bool {
+        self.of_any_link || self.of_links.contains(&index)
+    }
+}
+
+impl Shared {
+    pub fn open(pins: &Pins) -> Result<Self, Error> {
+        let control: Array<_, CacheControl> = typed(pins, "cache_control")?;
+        let mut gate = Gate {
+            written: control.get(&0, 0).doing("read the map cache_control")?,
+            control,
+            links: typed(pins, "cache_links")?,
+            admitted: BTreeMap::new(),
+            wanted: None,
+            changes: Changes::default(),
+            obstacle: None,
+            verdicts: BTreeMap::new(),
+            usage: CacheUsage::default(),
+            failure: None,
+        };
+        // Anything may have been put on them while no agent ran.
+        let former: Vec<_> = gate.links.keys().collect::<Result<_, _>>().doing("read the map cache_links")?;
+        gate.expel(&former)?;
+        gate.drain()?;
+        Ok(Self { gate: Mutex::new(gate), news: Condvar::new() })
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, Gate> {
+        self.gate.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn want(&self, is_enabled: bool, candidates: Vec<Candidate>) -> Result<(), Error> {
+        let wanted = Wanted { is_enabled, candidates: candidates.into_iter().collect() };
+        let mut gate = self.lock();
+        if gate.wanted.as_ref() == Some(&wanted) {
+            return Ok(());
+        }
+        gate.withdraw(|_, link| !is_enabled || !wanted.candidates.contains(link))?;
+        if !is_enabled {
+            gate.drain()?;
+        }
+        (gate.wanted, gate.changes.of_wishes) = (Some(wanted), true);
+        self.news.notify_one();
+        Ok(())
+    }
+
+    /// Stops caching on a link, or on all, until the keeper has looked at it again.
+    pub fn distrust(&self, link: Option<u32>) -> Result<(), Error> {
+        let mut gate = self.lock();
+        gate.changes.of_links.extend(link);
+        gate.changes.of_any_link |= link.is_none();
+        self.news.notify_one();
+        gate.withdraw(|index, _| link.is_none_or(|link| link == index))
+    }
+
+    /// Returns at the first change, or after `patience`.
+    pub fn await_changes(&self, patience: Duration) -> (Option<Wanted>, Changes) {
+        let waited =
+            self.news.wait_timeout_while(self.lock(), patience, |gate| gate.changes == Changes::default());
+        let mut gate = waited.unwrap_or_else(PoisonError::into_inner).0;
+        (gate.wanted.clone(), std::mem::take(&mut gate.changes))
+    }
+}
+
+impl Gate {
+    pub fn mode(&self) -> CacheMode {
+        self.written.mode
+    }
+
+    /// Turns the cache on if it is wanted and nothing is in the way, and otherwise lets it drain.
+    pub fn set_obstacle(&mut self, obstacle: Option<String>) -> Result<(), Error> {
+        self.obstacle = obstacle;
+        if self.obstacle.is_none() && self.wanted.as_ref().is_some_and(|wanted| wanted.is_enabled) {
+            return self.write(CacheControl { mode: CacheMode::On, ..self.written });
+        }
+        self.withdraw(|_, _| true)?;
+        self.drain()
+    }
+
+    fn drain(&mut self) -> Result<(), Error> {
+        let mode = if self.mode() == CacheMode::Off { CacheMode::Off } else { CacheMode::Draining };
+        self.write(CacheControl { mode, ..self.written })
+    }
+
+    /// For when no connection is left to follow.
+    pub fn finish_draining(&mut self) -> Result<(), Error> {
+        let mode = if self.mode() == CacheMode::On { CacheMode::On } else { CacheMode::Off };
+        self.write(CacheControl { mode, ..self.written })
+    }
+
+    pub fn attend(&mut self) -> Result<(), Error> {
+        let attended_until_ns = (clock::monotonic()? + ATTENDANCE).as_nanos() as u64;
+        self.write(CacheControl { attended_until_ns, ..self.written })
+    }
+
+    /// Refuses if what the keeper saw of the link is out of date. Returns whether the link is admitted.
+    pub fn admit(&mut self, index: u32, link: &Candidate) -> Result<bool, Error> {
+        let is_wanted = self.wanted.as_ref().is_some_and(|wanted| wanted.candidates.contains(link));
+        if !is_wanted || self.mode() != CacheMode::On || self.changes.touch(index) {
+            return Ok(false);
+        }
+        if self.admitted.get(&index) != Some(link) {
+            self.links.insert(index, link.kind, 0).doing("write the map cache_links")?;
+            self.admitted.insert(index, link.clone());
+        }
+        Ok(true)
+    }
+
+    pub fn withdraw(&mut self, is_unfit: impl Fn(u32, &Candidate) -> bool) -> Result<(), Error> {
+        let unfit = self.admitted.iter().filter(|(index, link)| is_unfit(**index, link));
+        self.expel(&unfit.map(|(index, _)| *index).collect::<Vec<_>>())
+    }
+
+    /// A new generation voids every entry in one step. Other links' flows pay one packet through the stack.
+    fn expel(&mut self, indices: &[u32]) -> Result<(), Error> {
+        if indices.is_empty() {
+            return Ok(());
+        }
+        for index in indices {
+            // Someone may have removed it by hand.
+            if self.links.get(index, 0).is_ok() {
+                self.links.remove(index).doing("remove from the map cache_links")?;
+            }
+            self.admitted.remove(index);
+        }
+        self.write(CacheControl { generation: self.written.generation.wrapping_add(1), ..self.written })
+    }
+
+    fn write(&mut self, control: CacheControl) -> Result<(), Error> {
+        if control != self.written {
+            self.control.set(0, control, 0).doing("write the map cache_control")?;
+            self.written = control;
+        }
+        Ok(())
+    }
+
+    pub fn report(&self) -> CacheReport {
+        let is_enabled = self.wanted.as_ref().is_some_and(|wanted| wanted.is_enabled);
+        let admitted: BTreeSet<_> = self.admitted.values().collect();
+        let caching = |link: &Candidate| match self.verdicts.get(&link.name) {
+            _ if admitted.contains(link) => LinkCaching::On,
+            _ if !is_enabled || self.obstacle.is_some() => LinkCaching::Off,
+            _ if link.opts_out => LinkCaching::OptedOut,
+            None | Some(LinkCaching::On | LinkCaching::Off | LinkCaching::OptedOut) => LinkCaching::Waiting,
+            Some(verdict) => verdict.clone(),
+        };
+        let candidates = self.wanted.iter().flat_map(|wanted| &wanted.candidates);
+        CacheReport {
+            is_on: self.mode() == CacheMode::On,
+            obstacle: self.obstacle.clone().filter(|_| is_enabled),
+            failure: self.failure.clone(),
+            links: candidates.map(|link| (link.name.clone(), caching(link))).collect(),
+            usage: self.usage,
+            ..CacheReport::default()
+        }
+    }
+}

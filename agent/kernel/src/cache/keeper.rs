@@ -1,0 +1,251 @@
+//! Putting the programs on pods' veths, and admitting the links that are fit for the cache.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use eniac_common::{CacheMode, Crossing, LinkKind, Shortcut};
+use nix::net::if_::if_nametoindex;
+
+use super::foreign::{self, Survey};
+use super::gate::{Changes, Shared, Wanted};
+use super::{Candidate, LinkCaching};
+use crate::attach::{Attacher, Programs, Target};
+use crate::error::{Doing, Error};
+use crate::load::Pins;
+use crate::raw_map::RawMap;
+use crate::{AttachMode, sysctl};
+
+const PERIOD: Duration = Duration::from_secs(1);
+/// How soon a link that is waiting is looked at again.
+const RETRY: Duration = Duration::from_millis(100);
+/// How often a link is inspected when nothing has been heard of it.
+const REVIEW_PERIOD: Duration = Duration::from_secs(10);
+/// Attaching by tcx holds the kernel's lock on links, so it waits for a lull in new pods, though not for ever.
+const LULL: Duration = Duration::from_millis(500);
+const LONGEST_WAIT: Duration = Duration::from_secs(10);
+/// A clsact qdisc would keep the rest of the CNI chain from adding an ingress one.
+const CHAIN_TIME: Duration = Duration::from_secs(3);
+/// After so long, a pass leaves further attaching to the next, and attends to what has changed.
+const ATTACH_BUDGET: Duration = Duration::from_millis(200);
+
+struct Link {
+    index: Option<u32>,
+    /// When it was first seen without the programs.
+    bare_since: Instant,
+    /// Whether it has this agent's programs.
+    is_attached: bool,
+    inspected: Option<Instant>,
+    verdict: LinkCaching,
+}
+
+pub struct Keeper {
+    shared: Arc<Shared>,
+    attacher: Attacher,
+    mode: AttachMode,
+    has_tcx: bool,
+    flows: RawMap<Crossing, Shortcut>,
+    links: BTreeMap<Candidate, Link>,
+    last_arrival: Instant,
+    /// The links that entries may name, as of the last purge.
+    in_use: Option<BTreeSet<u32>>,
+}
+
+/// What one pass over the links shares.
+struct Pass {
+    began: Instant,
+    is_on: bool,
+    survey: Option<Survey>,
+    /// tcx is polled once a period, however often links change.
+    polls_tcx: bool,
+}
+
+impl Keeper {
+    pub fn open(pins: &Pins, mode: AttachMode, shared: Arc<Shared>) -> Result<Self, Error> {
+        Ok(Self {
+            shared,
+            attacher: Attacher::open(pins, Programs::OF_PODS, mode)?,
+            mode,
+            has_tcx: AttachMode::best() == AttachMode::Tcx,
+            flows: RawMap::open(pins, "flows")?,
+            links: BTreeMap::new(),
+            last_arrival: Instant::now(),
+            in_use: None,
+        })
+    }
+
+    pub fn run(mut self) {
+        let mut last_poll = Instant::now();
+        loop {
+            let is_waiting = self.links.values().any(|link| link.verdict == LinkCaching::Waiting);
+            let patience = if is_waiting { RETRY } else { PERIOD.saturating_sub(last_poll.elapsed()) };
+            let (wanted, changes) = self.shared.await_changes(patience);
+            let polls_tcx = last_poll.elapsed() >= PERIOD;
+            if polls_tcx {
+                last_poll = Instant::now();
+            }
+            if let Some(Err(error)) = wanted.map(|wanted| self.pass(&wanted, &changes, polls_tcx)) {
+                self.shared.lock().failure = Some(error.to_string());
+            }
+            // A burst of pods makes a stream of notifications, which can share a pass.
+            std::thread::sleep(RETRY / 10);
+        }
+    }
+
+    fn pass(&mut self, wanted: &Wanted, changes: &Changes, polls_tcx: bool) -> Result<(), Error> {
+        let mut links = std::mem::take(&mut self.links);
+        links.retain(|candidate, _| wanted.candidates.contains(candidate));
+        for candidate in &wanted.candidates {
+            let link = links.entry(candidate.clone()).or_insert_with(|| {
+                self.last_arrival = Instant::now();
+                Link::new()
+            });
+            if link.index.is_some_and(|index| changes.touch(index)) {
+                link.inspected = None;
+            }
+        }
+        let is_on = self.prepare_conntrack(wanted);
+        let mut pass = Pass { began: Instant::now(), is_on: is_on == Ok(true), survey: None, polls_tcx };
+        for (candidate, link) in &mut links {
+            link.verdict = self.keep(candidate, link, &mut pass).unwrap_or_else(|error| {
+                link.inspected = Some(Instant::now());
+                LinkCaching::Failed(error.to_string())
+            });
+        }
+        self.links = links;
+
+        let mut gate = self.shared.lock();
+        gate.withdraw(|_, link| self.links.get(link).is_none_or(|link| link.verdict != LinkCaching::On))?;
+        gate.verdicts = self.links.iter().map(|(it, link)| (it.name.clone(), link.verdict.clone())).collect();
+        drop(gate);
+        self.purge()?;
+        is_on.map(drop).map_err(|reason| Error::Failed { action: "switch the flow cache".into(), reason })
+    }
+
+    /// Returns whether the cache is on. The sysctls stay for as long as a connection may rely on them.
+    fn prepare_conntrack(&self, wanted: &Wanted) -> Result<bool, String> {
+        let is_needed = wanted.is_enabled || self.shared.lock().mode() != CacheMode::Off;
+        let obstacle = is_needed.then(sysctl::make_conntrack_lenient).and_then(Result::err);
+        let mut gate = self.shared.lock();
+        gate.set_obstacle(obstacle.map(|error| error.to_string())).map_err(|error| error.to_string())?;
+        Ok(gate.mode() == CacheMode::On)
+    }
+
+    fn keep(
+        &mut self,
+        candidate: &Candidate,
+        link: &mut Link,
+        pass: &mut Pass,
+    ) -> Result<LinkCaching, Error> {
+        let is_due = link.inspected.is_none_or(|at| at.elapsed() >= REVIEW_PERIOD);
+        let verdict = match &link.verdict {
+            LinkCaching::Off if pass.is_on => self.inspect(candidate, link, pass)?,
+            LinkCaching::Waiting => self.inspect(candidate, link, pass)?,
+            _ if is_due => self.inspect(candidate, link, pass)?,
+            LinkCaching::On if pass.polls_tcx && self.has_foreign_tcx(candidate, link)? => {
+                LinkCaching::ForeignFilter
+            }
+            verdict => verdict.clone(),
+        };
+        Ok(match (verdict, link.index) {
+            _ if !pass.is_on => LinkCaching::Off,
+            (LinkCaching::On, Some(index)) if !self.shared.lock().admit(index, candidate)? => {
+                LinkCaching::Waiting
+            }
+            (verdict, _) => verdict,
+        })
+    }
+
+    fn inspect(
+        &mut self,
+        candidate: &Candidate,
+        link: &mut Link,
+        pass: &mut Pass,
+    ) -> Result<LinkCaching, Error> {
+        let Candidate { name, kind, .. } = candidate;
+        let index = if_nametoindex(name.as_str()).ok();
+        if link.index.is_some() && link.index != index {
+            *link = Link::new();
+        }
+        link.index = index;
+        let Some(index) = index else { return Ok(LinkCaching::Waiting) };
+        let (is_pod, target) = (*kind == LinkKind::Pod, Target { index, name });
+        // Programs that an earlier agent left are replaced even where nothing is to be cached.
+        if is_pod && link.inspected.is_none() && !link.is_attached {
+            link.is_attached = self.attacher.swap(target)?;
+        }
+        link.inspected = Some(Instant::now());
+        if !pass.is_on || candidate.opts_out {
+            return Ok(if pass.is_on { LinkCaching::OptedOut } else { LinkCaching::Off });
+        }
+        if is_pod && !link.is_attached && !self.is_time_to_attach(link, pass) {
+            return Ok(LinkCaching::Waiting);
+        }
+
+        let survey = match &mut pass.survey {
+            Some(survey) => survey,
+            none => none.insert(Survey::take().doing("list qdiscs")?),
+        };
+        let priority = if is_pod { Programs::OF_PODS.priority } else { Programs::OF_ENIS.priority };
+        let findings = survey.inspect(index, *kind, priority).doing(format!("list the filters of {name}"))?;
+        if is_pod
+            && link.is_attached
+            && !findings.has_our_filters
+            && !self.attacher.has_tcx_link(index, *kind)
+        {
+            // Whoever removed the qdisc may be about to add another.
+            *link = Link { index: link.index, inspected: link.inspected, ..Link::new() };
+            return Ok(LinkCaching::Waiting);
+        }
+        if let Some(objection) = findings.objection {
+            return Ok(objection);
+        }
+        if is_pod && !link.is_attached {
+            self.attacher.ensure(target, false)?;
+            link.is_attached = true;
+        }
+        Ok(if self.has_foreign_tcx(candidate, link)? { LinkCaching::ForeignFilter } else { LinkCaching::On })
+    }
+
+    fn is_time_to_attach(&self, link: &Link, pass: &Pass) -> bool {
+        let age = link.bare_since.elapsed();
+        pass.began.elapsed() < ATTACH_BUDGET
+            && (self.last_arrival.elapsed() >= LULL || age >= LONGEST_WAIT)
+            && (self.mode == AttachMode::Tcx || age >= CHAIN_TIME)
+    }
+
+    fn has_foreign_tcx(&self, candidate: &Candidate, link: &Link) -> Result<bool, Error> {
+        let Some(index) = link.index.filter(|_| self.has_tcx) else { return Ok(false) };
+        let present = foreign::tcx_programs(index, candidate.kind);
+        let present = present.doing(format!("list the programs of {}", candidate.name))?;
+        Ok(present > u32::from(self.attacher.has_tcx_link(index, candidate.kind)))
+    }
+
+    /// Removes the entries and pins of links that are gone or unfit. The entries are void already.
+    fn purge(&mut self) -> Result<(), Error> {
+        let kept =
+            self.links.values().filter(|link| matches!(link.verdict, LinkCaching::On | LinkCaching::Waiting));
+        let in_use: BTreeSet<_> = kept.filter_map(|link| link.index).collect();
+        if self.in_use.as_ref().is_none_or(|before| !before.is_subset(&in_use)) {
+            let is_void = |key: &Crossing, shortcut: &Shortcut| {
+                !in_use.contains(&key.ifindex) || !in_use.contains(&shortcut.out.ifindex)
+            };
+            self.flows.remove_where(is_void).doing("remove cached flows")?;
+            self.attacher.prune(|index| in_use.contains(&index))?;
+        }
+        self.in_use = Some(in_use);
+        Ok(())
+    }
+}
+
+impl Link {
+    fn new() -> Self {
+        Self {
+            index: None,
+            bare_since: Instant::now(),
+            is_attached: false,
+            inspected: None,
+            verdict: LinkCaching::Waiting,
+        }
+    }
+}

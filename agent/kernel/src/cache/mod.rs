@@ -1,0 +1,131 @@
+//! The agent's part in the flow cache. It runs beside the event loop, so that no disk or EC2 call delays it.
+//!
+//! [`gate`] holds what the programs obey. [`guard`] closes it to a link that has changed, [`keeper`] opens it to
+//! those that are fit, and [`connections`] does for conntrack what it can no longer do for itself.
+
+mod connections;
+mod foreign;
+mod gate;
+mod guard;
+mod keeper;
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use aya::maps::{MapData, PerCpuArray};
+use eniac_common::{CacheCount, LinkKind};
+
+use self::connections::Connections;
+use self::gate::Shared;
+use self::keeper::Keeper;
+use crate::Options;
+use crate::error::{Doing, Error};
+use crate::load::Pins;
+use crate::maps::typed;
+
+/// A link that cached flows could use.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Candidate {
+    pub name: String,
+    /// Tells a pod's veth from that of its next sandbox, which has the same name.
+    pub address: Ipv4Addr,
+    pub kind: LinkKind,
+    pub opts_out: bool,
+}
+
+/// Whether a link's flows are cached, or why not.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum LinkCaching {
+    On,
+    /// The cache as a whole is.
+    Off,
+    /// It has just appeared or changed, or is down.
+    Waiting,
+    OptedOut,
+    ForeignQdisc,
+    ForeignFilter,
+    Failed(String),
+}
+
+impl LinkCaching {
+    pub fn label(&self) -> &'static str {
+        match self {
+            Self::On => "on",
+            Self::Off => "off",
+            Self::Waiting => "waiting",
+            Self::OptedOut => "opted-out",
+            Self::ForeignQdisc => "foreign-qdisc",
+            Self::ForeignFilter => "foreign-filter",
+            Self::Failed(_) => "failed",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct CacheReport {
+    pub is_on: bool,
+    /// Why it is not, although it is wanted.
+    pub obstacle: Option<String>,
+    /// The last failure of the upkeep of connections, until that next succeeds.
+    pub failure: Option<String>,
+    /// By the link's name.
+    pub links: BTreeMap<String, LinkCaching>,
+    pub usage: CacheUsage,
+    pub hits: u64,
+    pub misses: u64,
+    pub learned: u64,
+    pub not_cached: BTreeMap<&'static str, u64>,
+}
+
+/// As of the last sweep.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CacheUsage {
+    /// Those whose lease was running.
+    pub entries: u32,
+    pub capacity: u32,
+    pub connections: u32,
+    pub connection_capacity: u32,
+}
+
+pub(crate) struct FlowCache {
+    shared: Arc<Shared>,
+    counts: PerCpuArray<MapData, u64>,
+}
+
+impl FlowCache {
+    /// Nothing is cached from now until the links have been looked at.
+    pub fn start(pins: &Pins, options: Options) -> Result<Self, Error> {
+        let shared = Arc::new(Shared::open(pins)?);
+        let notifications = guard::subscribe().doing("watch links and filters")?;
+        let keeper = Keeper::open(pins, options.attach, Arc::clone(&shared))?;
+        let connections = Connections::open(pins, options.nat_timeouts, Arc::clone(&shared))?;
+        let guarded = Arc::clone(&shared);
+        spawn("cache-guard", move || guard::run(&notifications, &guarded))?;
+        spawn("cache-keeper", move || keeper.run())?;
+        spawn("cache-sweeper", move || connections.run())?;
+        Ok(Self { shared, counts: typed(pins, "cache_counts")? })
+    }
+
+    /// What is no longer wanted has stopped being used by the time this returns.
+    pub fn want(&self, is_enabled: bool, candidates: Vec<Candidate>) -> Result<(), Error> {
+        self.shared.want(is_enabled, candidates)
+    }
+
+    pub fn report(&self) -> Result<CacheReport, Error> {
+        let total = |count: CacheCount| -> Result<u64, Error> {
+            Ok(self.counts.get(&(count as u32), 0).doing("read a counter")?.iter().sum())
+        };
+        let reasons = CacheCount::ALL.iter().filter(|count| count.is_reason_not_to_cache());
+        let mut report = self.shared.lock().report();
+        report.not_cached =
+            reasons.map(|count| Ok((count.label(), total(*count)?))).collect::<Result<_, _>>()?;
+        (report.hits, report.misses) = (total(CacheCount::Hit)?, total(CacheCount::Miss)?);
+        report.learned = total(CacheCount::Learned)?;
+        Ok(report)
+    }
+}
+
+fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<(), Error> {
+    std::thread::Builder::new().name(name.into()).spawn(work).map(drop).doing("start a thread")
+}

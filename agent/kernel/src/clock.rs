@@ -1,0 +1,11 @@
+//! The clock that the programs read.
+
+use std::time::Duration;
+
+use nix::time::{ClockId, clock_gettime};
+
+use crate::error::{Doing, Error};
+
+pub(crate) fn monotonic() -> Result<Duration, Error> {
+    Ok(clock_gettime(ClockId::CLOCK_MONOTONIC).doing("read the clock")?.into())
+}

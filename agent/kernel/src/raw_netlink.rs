@@ -1,0 +1,77 @@
+//! A blocking netlink socket that leaves the parsing of messages to its caller.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rtnetlink::packet_core::{NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer};
+use rtnetlink::sys::{Socket, SocketAddr};
+
+const HEADER_LEN: usize = 16;
+
+pub(crate) struct RawNetlink(Socket);
+
+impl RawNetlink {
+    pub fn connect(protocol: isize) -> io::Result<Self> {
+        let mut socket = Socket::new(protocol)?;
+        socket.bind_auto()?;
+        socket.connect(&SocketAddr::new(0, 0))?;
+        Ok(Self(socket))
+    }
+
+    pub fn subscribe(protocol: isize, groups: &[u32]) -> io::Result<Self> {
+        let netlink = Self::connect(protocol)?;
+        groups.iter().try_for_each(|group| netlink.0.add_membership(*group))?;
+        Ok(netlink)
+    }
+
+    /// Visits the type and body of each reply. `flags` must ask for a dump or an acknowledgement.
+    pub fn exchange(
+        &self,
+        kind: u16,
+        flags: u16,
+        body: &[u8],
+        mut visit: impl FnMut(u16, &[u8]),
+    ) -> io::Result<()> {
+        let mut request = [&[0; HEADER_LEN], body].concat();
+        let length = request.len() as u32;
+        let mut header = NetlinkBuffer::new(&mut request);
+        header.set_length(length);
+        header.set_message_type(kind);
+        header.set_flags(NLM_F_REQUEST | flags);
+        self.0.send(&request, 0)?;
+
+        let mut end = None;
+        loop {
+            self.receive(|kind, body| match kind {
+                NLMSG_DONE | NLMSG_ERROR => {
+                    end = Some(body.first_chunk().map_or(0, |code| i32::from_ne_bytes(*code)))
+                }
+                _ => visit(kind, body),
+            })?;
+            match end {
+                Some(code) if code < 0 => return Err(io::Error::from_raw_os_error(code.saturating_neg())),
+                Some(_) => return Ok(()),
+                None => {}
+            }
+        }
+    }
+
+    /// Visits the messages of one datagram.
+    pub fn receive(&self, mut visit: impl FnMut(u16, &[u8])) -> io::Result<()> {
+        // The kernel puts at most 32 KiB into one.
+        let mut buffer = Vec::with_capacity(1 << 16);
+        self.0.recv(&mut buffer, 0)?;
+        let mut rest = &buffer[..];
+        while let Ok(message) = NetlinkBuffer::new_checked(rest) {
+            visit(message.message_type(), message.payload());
+            rest = rest.get((message.length() as usize).next_multiple_of(4)..).unwrap_or_default();
+        }
+        Ok(())
+    }
+}
+
+impl AsFd for RawNetlink {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

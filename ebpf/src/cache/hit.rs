@@ -1,0 +1,95 @@
+//! Doing to a packet what the stack did to an earlier one.
+
+use aya_ebpf::bindings::{BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR};
+use aya_ebpf::helpers::{bpf_redirect, bpf_redirect_peer};
+use aya_ebpf::programs::TcContext;
+use eniac_common::{DropReason, Shortcut};
+
+use super::sample::{Headers, Macs, Sample, TRANSPORT};
+use crate::maps::FLOWS;
+use crate::packet::{self, ETHERNET_LEN};
+use crate::rewrite::{self, fold};
+use crate::tag::Tag;
+
+/// After this long, a packet that was sent through a veth has reached the pod. It is a tick at 100 Hz.
+const DRAINED_NS: u64 = 10_000_000;
+
+/// What a TTL that is one less adds to the header's sum.
+const TTL_CHANGE: u16 = !0x0100u16.to_be();
+
+/// The TTL is that of a packet which the stack forwarded, so it does not expire here.
+#[inline(always)]
+pub fn applies(shortcut: &Shortcut, sample: &Sample, generation: u32, now: u64) -> bool {
+    now < shortcut.expires_ns
+        && shortcut.generation == generation
+        && sample.is_routine()
+        && sample.size <= shortcut.largest.into()
+        && sample.ttl == shortcut.ttl
+        && sample.dscp() == shortcut.dscp
+}
+
+#[inline(always)]
+pub fn forward(
+    ctx: &TcContext,
+    shortcut: &mut Shortcut,
+    sample: &Sample,
+    now: u64,
+) -> Result<i32, DropReason> {
+    rewrite(ctx, shortcut, sample.is_tcp())?;
+    let ifindex = shortcut.out.ifindex;
+    if !shortcut.to_pod {
+        let skb = packet::skb(ctx);
+        (skb.priority, skb.queue_mapping) = (shortcut.priority.into(), 0);
+        Tag::HIT.put_on(ctx);
+    } else if shortcut.queued_ns == 0 || has_drained(shortcut, sample, now) {
+        shortcut.queued_ns = 0;
+        // SAFETY: the helper takes no pointers.
+        return Ok(unsafe { bpf_redirect_peer(ifindex, 0) } as i32);
+    } else {
+        // Going straight into the pod would overtake those that wait behind the veth.
+        shortcut.queued_ns = now;
+    }
+    // SAFETY: as above.
+    Ok(unsafe { bpf_redirect(ifindex, 0) } as i32)
+}
+
+/// Whether all that went through the veth has arrived: it is long ago, or the pod has acknowledged it.
+#[inline(always)]
+fn has_drained(shortcut: &Shortcut, sample: &Sample, now: u64) -> bool {
+    if now > shortcut.queued_ns + DRAINED_NS {
+        return true;
+    }
+    // SAFETY: the entry's memory outlives this run.
+    let answers = || unsafe { FLOWS.get(shortcut.out.reversed()) };
+    sample.is_tcp() && sample.has_data && answers().is_some_and(|answers| answers.acked == sample.sequence)
+}
+
+#[inline(always)]
+fn rewrite(ctx: &TcContext, shortcut: &Shortcut, is_tcp: bool) -> Result<(), DropReason> {
+    let (Some(Headers { ip, head }), Some(macs)) =
+        (packet::in_place::<Headers>(ctx, ETHERNET_LEN), packet::in_place::<Macs>(ctx, 0))
+    else {
+        return Err(DropReason::RewriteFailed);
+    };
+    // SAFETY: the two MACs are neighbours in the entry, at an even offset.
+    *macs = unsafe { *core::ptr::from_ref(shortcut).byte_add(MACS_OFFSET).cast() };
+    let Shortcut { out, address_change, port_change, .. } = shortcut;
+    ip.ttl -= 1;
+    ip.checksum = !fold(u32::from(!ip.checksum) + u32::from(TTL_CHANGE) + u32::from(*address_change));
+    (ip.source, ip.destination) = (out.source.ipv4, out.destination.ipv4);
+    (head.source_port, head.destination_port) = (out.source_port.to_be(), out.destination_port.to_be());
+
+    // Only the helper knows whether the checksum is whole, or still left to the device.
+    let (checksum, flags) = if is_tcp { (TRANSPORT + 16, 0) } else { (TRANSPORT + 6, BPF_F_MARK_MANGLED_0) };
+    if *address_change != 0 {
+        rewrite::adjust_in_place(ctx, checksum, 0, (*address_change).into(), flags | BPF_F_PSEUDO_HDR)?;
+    }
+    if *port_change != 0 {
+        rewrite::adjust_in_place(ctx, checksum, 0, (*port_change).into(), flags)?;
+    }
+    Ok(())
+}
+
+const MACS_OFFSET: usize = core::mem::offset_of!(Shortcut, destination_mac);
+const _: () =
+    assert!(MACS_OFFSET.is_multiple_of(2) && MACS_OFFSET + 6 == core::mem::offset_of!(Shortcut, source_mac));

@@ -1,0 +1,201 @@
+//! Comparing a packet that leaves with how it came in, and keeping the difference.
+
+use aya_ebpf::programs::TcContext;
+use eniac_common::{
+    CacheControl, CacheCount, CacheMode, Crossing, DropReason, Flow, LEASE_SECONDS, LinkKind, SECOND_NS,
+    Shortcut,
+};
+
+use super::note::Note;
+use super::sample::{Sample, Shape};
+use super::{age, connection};
+use crate::maps::{self, FLOWS};
+use crate::rewrite::fold;
+use crate::{clock, nat, packet};
+
+/// No link of a node has a smaller MTU.
+const SMALLEST_MTU: u32 = 576;
+
+/// A packet's way through the stack.
+pub struct Transit<'a> {
+    pub came: &'a Sample,
+    pub out: &'a Crossing,
+    pub from: LinkKind,
+    pub to: LinkKind,
+    /// The key of `young_flows` and `once_cached`, which both directions share.
+    pub flow: &'a Flow,
+    pub is_from_local: bool,
+    pub far_end: u32,
+    pub now: u64,
+    pub control: &'a CacheControl,
+}
+
+impl Transit<'_> {
+    #[inline(always)]
+    pub fn is_attended(&self) -> bool {
+        self.now < self.control.attended_until_ns
+    }
+
+    #[inline(always)]
+    pub fn may_learn(&self) -> bool {
+        self.control.mode == CacheMode::On && self.is_attended()
+    }
+
+    #[inline(always)]
+    pub fn drop_both_directions(&self) {
+        let _ = FLOWS.remove(&self.came.crossing);
+        let _ = FLOWS.remove(self.out.reversed());
+    }
+}
+
+#[inline(always)]
+pub fn observe(ctx: &TcContext, to: LinkKind, serial: u8) -> Result<CacheCount, DropReason> {
+    let mut out = Sample::empty();
+    if !packet::is_ipv4(ctx) || out.read(ctx) != Shape::Plain {
+        return Ok(CacheCount::OtherPacket);
+    }
+    let (Some(note), Some(control)) = (Note::on(ctx, &out, serial), maps::cache_control()) else {
+        return Ok(CacheCount::OtherPacket);
+    };
+    if core::mem::replace(&mut note.is_spent, true) {
+        // Netfilter has sent a copy elsewhere, and an entry can repeat only one of the two.
+        let _ = FLOWS.remove(&note.sample.crossing);
+        return Ok(CacheCount::OtherPacket);
+    }
+    let (came, from) = (&note.sample, note.from);
+    let is_from_local = match (from, to) {
+        (LinkKind::Eni, LinkKind::Eni) => return Ok(CacheCount::NoPod),
+        (LinkKind::Pod, LinkKind::Pod) => {
+            rank(came.crossing.source.ipv4, came.crossing.source_port)
+                < rank(out.crossing.destination.ipv4, out.crossing.destination_port)
+        }
+        _ => from == LinkKind::Pod,
+    };
+    let flow =
+        if is_from_local { came.crossing.as_sender_sees_it() } else { out.crossing.as_receiver_sees_it() };
+    let transit = Transit {
+        came,
+        out: &out.crossing,
+        from,
+        to,
+        flow: &flow,
+        is_from_local,
+        far_end: digest(if is_from_local { &out.crossing } else { &came.crossing }),
+        now: clock::nanoseconds(),
+        control,
+    };
+
+    let obstacle = match age::find(&transit) {
+        Some(young) => age::follow(young, &transit),
+        None => match connection::find(&transit) {
+            Some(connection) => connection::follow(connection, &transit)?,
+            None => Some(age::begin(&transit)),
+        },
+    };
+    Ok(match obstacle {
+        Some(reason) => reason,
+        None => learn(ctx, &transit, &out, note.generation),
+    })
+}
+
+#[inline(always)]
+fn rank(address: [u8; 4], port: u16) -> u64 {
+    u64::from(u32::from_be_bytes(address)) << 16 | u64::from(port)
+}
+
+/// The same for both directions. Nothing is learned from a packet whose two ends were not paired like this before.
+#[inline(always)]
+fn digest(crossing: &Crossing) -> u32 {
+    const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
+    let mix = |address: [u8; 4], port| {
+        let product = rank(address, port).wrapping_mul(GOLDEN);
+        (product >> 32) as u32 ^ product as u32
+    };
+    mix(crossing.source.ipv4, crossing.source_port)
+        .wrapping_add(mix(crossing.destination.ipv4, crossing.destination_port))
+}
+
+#[inline(always)]
+fn learn(ctx: &TcContext, transit: &Transit, out: &Sample, generation: u32) -> CacheCount {
+    let (came, skb) = (transit.came, packet::skb(ctx));
+    if !transit.may_learn() {
+        return CacheCount::Paused;
+    }
+    if !maps::may_cache_on(came.crossing.ifindex) || !maps::may_cache_on(out.crossing.ifindex) {
+        return CacheCount::LinkExcluded;
+    }
+    let priority = skb.priority;
+    if u32::from(out.ttl) + 1 != u32::from(came.ttl)
+        || out.tos != came.tos
+        || out.acknowledgement != came.acknowledgement
+        || out.size != came.size
+        || skb.mark != 0
+        || (priority != 0 && priority != priority_of(out.tos))
+    {
+        return CacheCount::Mangled;
+    }
+    let Some(&mut [destination_mac, source_mac]) = packet::in_place::<[[u8; 6]; 2]>(ctx, 0) else {
+        return CacheCount::OtherPacket;
+    };
+    if came.is_tcp() && !connection::begin(transit) {
+        return CacheCount::TableFull;
+    }
+
+    let (before, after) = (&came.crossing, &out.crossing);
+    let shortcut = Shortcut {
+        expires_ns: transit.control.attended_until_ns.min(transit.now + u64::from(LEASE_SECONDS) * SECOND_NS),
+        queued_ns: transit.now,
+        generation,
+        acked: came.acknowledgement,
+        // Only a packet can show the MTU of the route, whatever chose it. A larger one takes the stack.
+        largest: came.size.clamp(SMALLEST_MTU, u16::MAX.into()) as u16,
+        dscp: came.dscp(),
+        ttl: came.ttl,
+        priority: priority as u8,
+        to_pod: transit.to == LinkKind::Pod,
+        address_change: change(address_sum(before), address_sum(after)),
+        port_change: change(port_sum(before), port_sum(after)),
+        _pad: [0; 2],
+        destination_mac,
+        source_mac,
+        out: *after,
+        _tail: [0; 4],
+    };
+    if FLOWS.insert(before, &shortcut, 0).is_err() {
+        return CacheCount::TableFull;
+    }
+    // A FIN or RST on another CPU may have looked for this entry a moment too early.
+    if came.is_tcp() && !connection::find(transit).is_some_and(|connection| connection.is_open()) {
+        let _ = FLOWS.remove(before);
+        return CacheCount::OpeningOrClosing;
+    }
+    if transit.to == LinkKind::Eni {
+        nat::keep_for_a_lease(&after.as_sender_sees_it());
+    } else if transit.from == LinkKind::Eni {
+        nat::keep_for_a_lease(&before.as_receiver_sees_it());
+    }
+    CacheCount::Learned
+}
+
+/// The priority that forwarding itself gives a packet.
+#[inline(always)]
+fn priority_of(tos: u8) -> u32 {
+    0x4620 >> ((tos >> 3 & 3) * 4) & 0xf
+}
+
+#[inline(always)]
+fn address_sum(crossing: &Crossing) -> u16 {
+    let sum = |address| u32::from(fold(u32::from_ne_bytes(address)));
+    fold(sum(crossing.source.ipv4) + sum(crossing.destination.ipv4))
+}
+
+#[inline(always)]
+fn port_sum(crossing: &Crossing) -> u16 {
+    fold(u32::from(crossing.source_port.to_be()) + u32::from(crossing.destination_port.to_be()))
+}
+
+/// In ones' complement, and 0 for no change.
+#[inline(always)]
+fn change(before: u16, after: u16) -> u16 {
+    if before == after { 0 } else { fold(u32::from(!before) + u32::from(after)) }
+}

@@ -1,0 +1,57 @@
+//! How a packet came in, kept until it goes out. The stack forwards it on the same CPU, before the next one.
+
+use aya_ebpf::btf_maps::PerCpuArray;
+use aya_ebpf::macros::btf_map;
+use aya_ebpf::programs::TcContext;
+use eniac_common::LinkKind;
+
+use super::sample::Sample;
+use crate::packet;
+use crate::tag::Tag;
+
+/// Not pinned: nothing in it outlasts a packet.
+#[btf_map(name = "notes")]
+static NOTES: PerCpuArray<Note, 1> = PerCpuArray::new();
+
+#[repr(C)]
+pub struct Note {
+    pub sample: Sample,
+    pub from: LinkKind,
+    /// As it was before the stack ran, so that whatever the agent voids meanwhile stays void.
+    pub generation: u32,
+    serial: u8,
+    /// The packet has been seen to leave.
+    pub is_spent: bool,
+}
+
+impl Note {
+    #[inline(always)]
+    fn of_this_cpu() -> Option<&'static mut Self> {
+        // SAFETY: the lookup gives this CPU's own copy, and tc programs are not preempted by each other.
+        NOTES.get_ptr_mut(0).map(|note| unsafe { &mut *note })
+    }
+
+    #[inline(always)]
+    pub fn take(ctx: &TcContext, sample: &Sample, from: LinkKind, generation: u32) {
+        let Some(note) = Self::of_this_cpu() else { return };
+        (note.sample, note.from, note.generation) = (*sample, from, generation);
+        (note.serial, note.is_spent) = (note.serial.wrapping_add(1), false);
+        Tag::noted(note.serial).put_on(ctx);
+    }
+
+    /// The note on the packet that is leaving as `out`.
+    ///
+    /// The tag alone is not enough: it survives encapsulation, and a queued packet comes back after others.
+    #[inline(always)]
+    pub fn on(ctx: &TcContext, out: &Sample, serial: u8) -> Option<&'static mut Self> {
+        Self::of_this_cpu().filter(|note| {
+            let came = &note.sample;
+            note.serial == serial
+                && came.crossing.ifindex == packet::skb(ctx).ingress_ifindex
+                && came.crossing.protocol == out.crossing.protocol
+                && came.stated_length == out.stated_length
+                && came.id == out.id
+                && came.sequence == out.sequence
+        })
+    }
+}

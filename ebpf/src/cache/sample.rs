@@ -1,0 +1,159 @@
+//! What the cache reads of a packet. It reads in place, since a hit has no time for a copy.
+
+use aya_ebpf::programs::TcContext;
+use eniac_common::{Address, Crossing, Protocol};
+
+use crate::packet::{self, Control, ETHERNET_LEN, Head, Ipv4Header, TcpTail};
+
+const IP_LEN: u32 = size_of::<Ipv4Header>() as u32;
+const UDP_LEN: u32 = size_of::<Head>() as u32;
+const TCP_LEN: u32 = UDP_LEN + size_of::<TcpTail>() as u32;
+pub const TRANSPORT: u32 = ETHERNET_LEN + IP_LEN;
+const PACKET_HOST: u32 = 0;
+
+/// An IP header without options, and the ports.
+#[repr(C)]
+pub struct Headers {
+    pub ip: Ipv4Header,
+    pub head: Head,
+}
+
+/// Destination and source, in halves so that they are copied in few steps.
+pub type Macs = [u16; 6];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Shape {
+    /// Not IPv4, or for another MAC.
+    NotOurs,
+    Unusual,
+    /// Of which only the crossing is known.
+    FirstFragment,
+    Plain,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Sample {
+    pub crossing: Crossing,
+    pub sequence: u32,
+    pub acknowledgement: u32,
+    /// The size on the wire, from the IP header on. A GSO packet has that of its segments.
+    pub size: u32,
+    pub stated_length: u16,
+    pub id: u16,
+    pub tos: u8,
+    pub ttl: u8,
+    pub flags: u8,
+    pub has_data: bool,
+}
+
+impl Sample {
+    #[inline(always)]
+    pub fn empty() -> Self {
+        let nowhere = Address::v4([0; 4]);
+        let crossing = Crossing {
+            ifindex: 0,
+            protocol: Protocol::Udp,
+            source: nowhere,
+            destination: nowhere,
+            source_port: 0,
+            destination_port: 0,
+        };
+        Self {
+            crossing,
+            sequence: 0,
+            acknowledgement: 0,
+            size: 0,
+            stated_length: 0,
+            id: 0,
+            tos: 0,
+            ttl: 0,
+            flags: 0,
+            has_data: false,
+        }
+    }
+
+    /// For an arriving packet, whose headers may lie outside the linear area.
+    #[inline(always)]
+    pub fn read_pulling(&mut self, ctx: &TcContext) -> Shape {
+        if !packet::is_ipv4(ctx) || packet::skb(ctx).pkt_type != PACKET_HOST {
+            return Shape::NotOurs;
+        }
+        if packet::in_place::<TcpTail>(ctx, TRANSPORT + UDP_LEN).is_none() {
+            // If this fails, so does the reading.
+            let _ = ctx.pull_data(ctx.len().min(TRANSPORT + TCP_LEN));
+        }
+        self.read(ctx)
+    }
+
+    #[inline(always)]
+    pub fn read(&mut self, ctx: &TcContext) -> Shape {
+        let Some(Headers { ip, head }) = packet::in_place::<Headers>(ctx, ETHERNET_LEN).map(|it| &*it) else {
+            return Shape::Unusual;
+        };
+        let (skb, is_tcp) = (packet::skb(ctx), ip.protocol == Protocol::Tcp as u8);
+        if ip.version_and_length != 0x45
+            || ip.is_later_fragment()
+            || !(is_tcp || ip.protocol == Protocol::Udp as u8)
+        {
+            return Shape::Unusual;
+        }
+        self.crossing.ifindex = skb.ifindex;
+        self.crossing.protocol = if is_tcp { Protocol::Tcp } else { Protocol::Udp };
+        self.crossing.source.ipv4 = ip.source;
+        self.crossing.destination.ipv4 = ip.destination;
+        self.crossing.source_port = u16::from_be(head.source_port);
+        self.crossing.destination_port = u16::from_be(head.destination_port);
+        if ip.is_fragment() {
+            return Shape::FirstFragment;
+        }
+
+        let mut headers = IP_LEN + UDP_LEN;
+        if is_tcp {
+            let Some(tail) = packet::in_place::<TcpTail>(ctx, TRANSPORT + UDP_LEN) else {
+                return Shape::Unusual;
+            };
+            headers = IP_LEN + u32::from(tail.length >> 4) * 4;
+            self.sequence = u32::from_be(head.sequence);
+            self.acknowledgement = u32::from_be(tail.acknowledgement);
+            self.flags = tail.flags;
+        }
+        (self.stated_length, self.id) = (u16::from_be(ip.total_length), ip.id);
+        (self.tos, self.ttl) = (ip.tos, ip.ttl);
+        // A BIG TCP packet states no length.
+        let (present, segment) = (skb.len - ETHERNET_LEN, skb.gso_size);
+        let length =
+            if self.stated_length == 0 && segment != 0 { present } else { self.stated_length.into() };
+        self.size = if segment == 0 { length } else { headers + segment };
+        self.has_data = length > headers;
+        if headers <= length && length <= present { Shape::Plain } else { Shape::Unusual }
+    }
+
+    #[inline(always)]
+    pub fn is_tcp(&self) -> bool {
+        self.crossing.protocol == Protocol::Tcp
+    }
+
+    #[inline(always)]
+    pub fn has(&self, any_of: u8) -> bool {
+        self.flags & any_of != 0
+    }
+
+    #[inline(always)]
+    pub fn acknowledges(&self) -> bool {
+        self.has(Control::ACK)
+    }
+
+    /// Whether it is UDP, or TCP that changes no connection's state.
+    #[inline(always)]
+    pub fn is_routine(&self) -> bool {
+        const DECISIVE: u8 = Control::FIN | Control::SYN | Control::RST | Control::ACK;
+        !self.is_tcp() || self.flags & DECISIVE == Control::ACK
+    }
+
+    /// Without the ECN bits, which change from packet to packet.
+    #[inline(always)]
+    pub fn dscp(&self) -> u8 {
+        self.tos >> 2
+    }
+}
