@@ -14,7 +14,7 @@ const E2E_PACKAGE: &str = "tests/e2e";
 const PRIVILEGED_PACKAGES: [&str; 2] = [E2E_PACKAGE, "tests/sim"];
 
 /// The tests whose outcome depends on the kernel. The rest would only be slow under emulation.
-const KERNEL_FILTERS: [&str; 2] = ["datapath::", "loading::"];
+const KERNEL_FILTERS: [&str; 3] = ["cache::", "datapath::", "loading::"];
 const KERNEL_SETTINGS: [&str; 2] = ["ENIAC_SIM_TIMEOUT=300", "ENIAC_E2E_SLOW=1"];
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]

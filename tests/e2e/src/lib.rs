@@ -9,6 +9,7 @@ mod observe;
 mod plan;
 mod pod;
 mod pool;
+pub mod tcx;
 mod traffic;
 pub mod wire;
 

@@ -7,6 +7,7 @@ use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
 use nix::libc;
+use nix::sys::socket::{MsgFlags, recv};
 use socket2::{Domain, Protocol, SockAddr, Socket, Type};
 
 use crate::{Host, patience};
@@ -44,11 +45,15 @@ impl Packet {
     }
 
     pub fn tcp(from: SocketAddrV4, to: SocketAddrV4, flags: u8, sequence: u32) -> Self {
+        Self::segment(from, to, flags, [sequence, 1], &[])
+    }
+
+    /// `numbers` are the sequence number and the acknowledgement.
+    pub fn segment(from: SocketAddrV4, to: SocketAddrV4, flags: u8, numbers: [u32; 2], data: &[u8]) -> Self {
         let ports = [from.port(), to.port()].map(u16::to_be_bytes).concat();
-        let header =
-            [&ports[..], &sequence.to_be_bytes(), &[0, 0, 0, 1, 0x50, flags, 0xff, 0xff, 0, 0, 0, 0]]
-                .concat();
-        Self::ip(*from.ip(), *to.ip(), TCP, &header).summed()
+        let rest = [0x50, flags, 0xff, 0xff, 0, 0, 0, 0];
+        let segment = [&ports[..], &numbers.map(u32::to_be_bytes).concat(), &rest, data].concat();
+        Self::ip(*from.ip(), *to.ip(), TCP, &segment).summed()
     }
 
     /// A host-unreachable from `sender`, quoting the header and so many bytes of `about`.
@@ -193,6 +198,16 @@ impl Wire {
         self.frames
             .send_to(&[&header[6..12], &header[..6], &header[12..], &packet.0].concat(), link)
             .unwrap();
+    }
+
+    /// The frames that have come and not been read, Ethernet header and all.
+    pub fn frames(&mut self) -> Vec<Vec<u8>> {
+        let mut frame = vec![0; 65600];
+        let next = || {
+            let length = recv(self.frames.as_raw_fd(), &mut frame, MsgFlags::MSG_DONTWAIT).ok()?;
+            Some(frame[..length].to_vec())
+        };
+        std::iter::from_fn(next).collect()
     }
 
     #[track_caller]

@@ -2,11 +2,16 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use eniac_e2e::{Connection, Datagrams, address_in, assert_mentions};
+use eniac_e2e::{Connection, Datagrams, Host, address_in, assert_mentions};
 
 use crate::datapath::Rig;
 
-const MODES: [&str; 2] = ["ENIAC_ATTACH=auto", "ENIAC_ATTACH=clsact"];
+pub const MODES: [&str; 2] = ["ENIAC_ATTACH=auto", "ENIAC_ATTACH=clsact"];
+
+pub fn has_tcx(node: &Host) -> bool {
+    let release = node.run("uname -r");
+    release.split('.').take(2).map(|part| part.parse().unwrap()).collect::<Vec<u32>>() >= vec![6, 6]
+}
 
 fn program_id(rig: &Rig) -> u64 {
     let shown = rig.node.run("bpftool -j prog show pinned /sys/fs/bpf/eniac/current/programs/to_eni");
@@ -16,14 +21,9 @@ fn program_id(rig: &Rig) -> u64 {
 #[test]
 fn tcx_is_used_where_the_kernel_has_it() {
     let rig = Rig::new();
-    let release = rig.node.run("uname -r");
-    let version: Vec<u32> = release.split('.').take(2).map(|part| part.parse().unwrap()).collect();
     let pins = rig.node.run("ls /sys/fs/bpf/eniac/current/links").lines().count();
     let filters = rig.node.run(&format!("tc filter show dev {} egress", rig.lab.primary().link));
-    assert_eq!(
-        (pins, filters.contains("to_eni")),
-        if version >= vec![6, 6] { (4, false) } else { (0, true) }
-    );
+    assert_eq!((pins, filters.contains("to_eni")), if has_tcx(&rig.node) { (4, false) } else { (0, true) });
 }
 
 #[test]

@@ -1,6 +1,7 @@
-//! The shipped binaries in the simulator. `datapath` and `loading` also run on Linux 6.1.
+//! The shipped binaries in the simulator. `cache`, `datapath` and `loading` also run on Linux 6.1.
 #![expect(clippy::unwrap_used, reason = "tests and their helpers report failure by panicking")]
 
+mod cache;
 mod cni;
 mod datapath;
 mod layouts;

@@ -24,6 +24,11 @@ fn a_scrape_shows_pods_slots_calls_and_the_programs_counters() {
             "eniac_card_slots_used{card=\"0\"} 2\n",
             "eniac_ec2_calls_total{action=\"AttachNetworkInterface\",code=\"OK\"} 1\n",
             "eniac_datapath_events_total{event=\"mapping_opened\"} 1\n",
+            "eniac_flow_cache_enabled 1\n",
+            "eniac_flow_cache_capacity{table=\"flows\"} 32768\n",
+            "eniac_flow_cache_hits_total ",
+            "eniac_flow_cache_misses_total ",
+            "eniac_flow_cache_not_cached_total{reason=\"mangled\"} 0\n",
             "eniac_dropped_packets_total{reason=\"nat_table_full\"} 0\n",
         ],
     );

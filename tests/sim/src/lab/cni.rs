@@ -132,6 +132,7 @@ impl Chain {
         if !sandbox.ports.is_empty() {
             offered.insert("portMappings".into(), json!(sandbox.ports));
         }
+        offered.extend(bandwidth(sandbox).map(|limits| ("bandwidth".into(), limits)));
         offered.retain(|name, _| plugin.get("capabilities").is_some_and(|declared| declared[name] == true));
         if !offered.is_empty() {
             input.insert("runtimeConfig".into(), offered.into());
@@ -151,4 +152,18 @@ impl Chain {
             )
         })
     }
+}
+
+/// What containerd makes of a pod's limits, in bits a second. It takes whole numbers with `k`, `M` or `G`.
+fn bandwidth(sandbox: &Sandbox) -> Option<Value> {
+    let mut limits = Map::new();
+    for direction in ["ingress", "egress"] {
+        let Some(text) = sandbox.annotations.get(&format!("kubernetes.io/{direction}-bandwidth")) else {
+            continue;
+        };
+        let digits = text.replace('G', "000M").replace('M', "000k").replace('k', "000");
+        limits.insert(format!("{direction}Rate"), json!(digits.parse::<u64>().ok()?));
+        limits.insert(format!("{direction}Burst"), json!(u32::MAX));
+    }
+    (!limits.is_empty()).then_some(limits.into())
 }

@@ -6,7 +6,7 @@ mod icmp;
 mod inbound;
 mod ports;
 mod routing;
-mod services;
+pub mod services;
 mod translation;
 
 use eniac_e2e::{Host, Lab, Plan, Pod};

@@ -6,13 +6,13 @@ use eniac_e2e::{Connection, Datagrams, Host, Pod};
 
 use super::Rig;
 
-const CLUSTER_IP: &str = "172.20.0.10:80";
+pub const CLUSTER_IP: &str = "172.20.0.10:80";
 /// A Service whose endpoint is outside the VPC.
-const EXTERNAL_SERVICE: &str = "172.20.0.11:80";
-const NODE_PORT: u16 = 31500;
+pub const EXTERNAL_SERVICE: &str = "172.20.0.11:80";
+pub const NODE_PORT: u16 = 31500;
 
 /// What kube-proxy makes of two Services in its iptables mode.
-fn iptables_rules(backend: &Pod, outside: &Host) -> String {
+pub fn iptables_rules(backend: &Pod, outside: &Host) -> String {
     let (backend, outside) = (backend.address, outside.address());
     let for_each_protocol = ["tcp", "udp"].map(|protocol| {
         format!(
@@ -45,7 +45,7 @@ END",
 }
 
 /// The same in its nftables mode, with the rule against INVALID packets that it once had.
-fn nftables_rules(backend: &Pod, outside: &Host) -> String {
+pub fn nftables_rules(backend: &Pod, outside: &Host) -> String {
     let (backend, outside) = (backend.address, outside.address());
     format!(
         "nft -f - <<END

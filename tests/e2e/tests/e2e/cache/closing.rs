@@ -1,0 +1,164 @@
+//! How a connection that has been cached ends.
+
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpStream};
+use std::thread::sleep;
+use std::time::Duration;
+
+use eniac_e2e::wire::{ACK, FIN, Packet, RST, SYN, TCP};
+use eniac_e2e::{Connection, eventually, moment};
+
+use super::crafted::{CLIENT, Crafted, SERVER};
+use super::{Cached, PAST_A_LEASE};
+
+fn abort(stream: TcpStream) {
+    socket2::SockRef::from(&stream).set_linger(Some(Duration::ZERO)).unwrap();
+}
+
+impl Cached {
+    /// Sends new connections to the Service to the peer instead.
+    fn move_endpoint(&self) {
+        let (service, peer) = (*self.service().ip(), self.peer.at(8080));
+        self.node.run(&format!("iptables -t nat -I PREROUTING -d {service} -p tcp -j DNAT --to {peer}"));
+    }
+
+    #[track_caller]
+    fn await_untracked(&self, port: u16) {
+        eventually("conntrack has forgotten it", || self.tracked(port).is_none());
+    }
+}
+
+#[test]
+fn ports_that_are_reused_after_a_reset_reach_the_new_endpoint() {
+    let rig = Cached::new();
+    let (old, new) = (rig.backend.listen(8080), rig.peer.listen(8080));
+    let mut connections = [20000, 20001, 20002, 20003].map(|port| rig.call_service(port, &old));
+    rig.move_endpoint();
+    rig.warm(|| connections.iter_mut().for_each(Connection::exchange));
+    let [by_client, by_server, busy, unused] = connections;
+
+    abort(by_client.client);
+    rig.call_service(20000, &new).close();
+
+    abort(by_server.server);
+    assert!((&by_server.client).read(&mut [0]).is_err());
+    rig.call_service(20001, &new).close();
+
+    // With data in flight, which draws further resets.
+    std::thread::scope(|scope| {
+        scope.spawn(|| while (&busy.server).write_all(&[0; 1 << 16]).is_ok() {});
+        std::io::copy(&mut (&busy.client).take(20 << 20), &mut std::io::sink()).unwrap();
+        abort(busy.client);
+    });
+    rig.call_service(20002, &new).close();
+
+    abort(unused.client);
+    rig.await_untracked(20003);
+    rig.assert_nothing_dropped();
+}
+
+#[test]
+fn a_reset_that_comes_while_the_agent_is_down_is_swept_up() {
+    let rig = Cached::new();
+    let mut connection = rig.call_service(20000, &rig.backend.listen(8080));
+    rig.warm(|| connection.exchange());
+    connection.download(8);
+    rig.lab.kill_agent();
+    abort(connection.client);
+    assert_eq!(rig.tracked(20000).unwrap().0, "ESTABLISHED");
+    // As if the ring had been full.
+    rig.node.run("rm /sys/fs/bpf/eniac/current/resets");
+    rig.lab.start_agent(&[]);
+    rig.await_untracked(20000);
+    eventually("its record is gone too", || rig.lab.map("once_cached").is_empty());
+}
+
+#[test]
+fn a_syn_waits_until_conntrack_has_heard_of_the_reset() {
+    let rig = Cached::new();
+    let mut flow = Crafted::tcp((&rig.pod, 20000), rig.service(), &rig.backend);
+    rig.move_endpoint();
+    rig.warm(|| flow.exchange());
+    // After data that is not acknowledged, the agent waits to see whether the reset is challenged.
+    flow.send(CLIENT, ACK, 4);
+    flow.send(CLIENT, RST, 0);
+    let syn = flow.packet(CLIENT, SYN, &[]);
+    flow.ends[CLIENT].wire.send(&syn);
+    assert_eq!(flow.ends[SERVER].wire.next(TCP, moment()), None, "it went to the old endpoint");
+    assert_eq!(rig.lab.drops("reset_pending"), 1);
+    Crafted::tcp((&rig.pod, 20000), rig.service(), &rig.peer);
+}
+
+#[test]
+fn a_reset_after_more_than_2_gib_gets_through_and_ends_the_mapping() {
+    let rig = Cached::new();
+    let mut flow = Crafted::tcp((&rig.pod, 20000), rig.internet.at(443), &rig.internet);
+    rig.warm(|| flow.exchange());
+    sleep(PAST_A_LEASE);
+    flow.exchange();
+    flow.skip(SERVER, 5 << 29);
+    flow.send(SERVER, RST, 0);
+    assert_eq!(rig.lab.map("nat")[0]["value"]["state"], "Reset");
+    rig.await_untracked(20000);
+    rig.assert_nothing_dropped();
+}
+
+#[test]
+fn a_reset_that_its_receiver_would_not_take_ends_nothing() {
+    let rig = Cached::new();
+    let mut flow = Crafted::tcp((&rig.pod, 20000), rig.service(), &rig.backend);
+    rig.warm(|| flow.exchange());
+    for (ahead, is_challenged) in [(1 << 30, false), (u32::MAX, false), (100, true)] {
+        let server = &flow.ends[SERVER];
+        server.wire.send(&Packet::tcp(
+            server.own,
+            server.other,
+            RST,
+            server.next_sequence.wrapping_add(ahead),
+        ));
+        flow.ends[CLIENT].wire.expect(TCP);
+        if is_challenged {
+            flow.send(CLIENT, ACK, 0);
+        }
+        sleep(Duration::from_millis(4500));
+        let (state, seconds) = rig.tracked(20000).unwrap();
+        assert!(state == "ESTABLISHED" && seconds > 86_000, "{ahead} ahead: {state} for {seconds} s");
+    }
+}
+
+#[test]
+fn conntrack_sees_the_acknowledgement_of_a_fin() {
+    let rig = Cached::new();
+    let mut flow = Crafted::tcp((&rig.pod, 20000), rig.service(), &rig.backend);
+    rig.warm(|| flow.exchange());
+    sleep(PAST_A_LEASE);
+    flow.exchange();
+    flow.send(CLIENT, FIN | ACK, 0);
+    flow.ends[CLIENT].next_sequence += 1;
+    flow.send(SERVER, ACK, 0);
+    assert_eq!(rig.tracked(20000).unwrap().0, "CLOSE_WAIT");
+    assert!(rig.lab.map("flows").is_empty());
+}
+
+#[test]
+fn a_half_closed_connection_works_and_is_not_cached() {
+    let rig = Cached::new();
+    let listener = rig.backend.listen(8080);
+    let mut once_cached = rig.call_service(0, &listener);
+    rig.warm(|| once_cached.exchange());
+    once_cached.upload(8);
+    let mut connections = [once_cached, rig.call_service(0, &listener)];
+    for connection in &connections {
+        connection.client.shutdown(Shutdown::Write).unwrap();
+    }
+    for _ in 0..3 {
+        connections.iter_mut().for_each(|connection| connection.download(2));
+        assert!(rig.lab.map("flows").is_empty());
+        sleep(PAST_A_LEASE);
+    }
+    for connection in connections {
+        drop(connection.server);
+        assert_eq!((&connection.client).read(&mut [0]).unwrap(), 0);
+    }
+    rig.assert_nothing_dropped();
+}

@@ -1,0 +1,127 @@
+//! Conntrack sees one packet a second of a cached flow. These are the ways in which that could go wrong.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use eniac_e2e::wire::ACK;
+use eniac_e2e::{Connection, Datagrams, assert_mentions, eventually};
+
+use super::crafted::{CLIENT, Crafted, SERVER};
+use super::{Cached, PAST_A_LEASE};
+use crate::datapath::Rig;
+
+const SYSCTL: &str = "net.netfilter.nf_conntrack_tcp";
+
+#[test]
+fn bulk_flows_run_and_close_also_after_the_cache_is_turned_off() {
+    let rig = Cached::new();
+    let mut connections =
+        [rig.call_service(0, &rig.backend.listen(8080)), Connection::open(&rig.pod, &rig.internet)];
+    let run = |connections: &mut [Connection]| {
+        let began = Instant::now();
+        while began.elapsed() < 2 * PAST_A_LEASE {
+            for connection in connections.iter_mut() {
+                connection.upload(8);
+                connection.download(8);
+            }
+        }
+    };
+    rig.warm(|| connections.iter_mut().for_each(Connection::exchange));
+    run(&mut connections);
+
+    // Conntrack never catches up, so the settings are put back even though nothing is cached any more.
+    rig.lab.kill_agent();
+    rig.node.run(&format!("sysctl {SYSCTL}_be_liberal=0 {SYSCTL}_timeout_established=500000"));
+    rig.lab.start_agent(&["ENIAC_FLOW_CACHE=false"]);
+    eventually("they are back", || {
+        rig.node.run(&format!("sysctl -n {SYSCTL}_be_liberal {SYSCTL}_timeout_unacknowledged"))
+            == "1\n500000\n"
+    });
+    run(&mut connections);
+    connections.into_iter().for_each(Connection::close);
+    rig.assert_nothing_dropped();
+}
+
+#[test]
+fn nothing_is_cached_while_conntrack_cannot_be_set() {
+    let lab = Rig::plan().up_without_agent();
+    let (node, folder) = (lab.node(), "/proc/sys/net/netfilter");
+    // In the node's own mount namespace.
+    node.run(&format!(
+        "iptables -A FORWARD -m conntrack --ctstate INVALID -j DROP; mount --bind -o ro {folder} {folder}"
+    ));
+    lab.start_agent(&[]);
+    let mut connection = Connection::open(&lab.add_pod("web"), &lab.host("peer"));
+    for _ in 0..3 {
+        connection.upload(8);
+        sleep(PAST_A_LEASE);
+    }
+    let status = lab.status();
+    assert_mentions(&status["notices"].to_string(), &["flow cache is off", "tcp_be_liberal", "writable"]);
+    assert_eq!([&status["flow_cache"]["enabled"], &status["ready"]], [false, true]);
+    assert!(lab.map("flows").is_empty());
+
+    node.run(&format!("umount {folder}"));
+    eventually("it caches", || {
+        connection.exchange();
+        !lab.map("flows").is_empty()
+    });
+}
+
+#[test]
+fn an_idle_connection_lasts_though_conntrack_missed_its_last_acknowledgement() {
+    let rig = Cached::new();
+    let mut flow = Crafted::tcp((&rig.pod, 20000), rig.service(), &rig.backend);
+    rig.warm(|| flow.exchange());
+    sleep(PAST_A_LEASE);
+    // The first two renew the leases, and the third is a hit.
+    flow.send(CLIENT, ACK, 0);
+    flow.send(SERVER, ACK, 4);
+    flow.send(CLIENT, ACK, 0);
+    // Nor may the agent's sweep take the client for dead.
+    sleep(Duration::from_secs(5));
+    let (state, seconds) = rig.tracked(20000).unwrap();
+    assert!(state == "ESTABLISHED" && seconds > 86_000, "{state} for {seconds} s");
+}
+
+#[test]
+fn a_connection_to_a_dead_peer_expires_as_it_would_without_the_cache() {
+    let rig = Cached::new();
+    let mut flow = Crafted::tcp((&rig.pod, 20000), rig.service(), &rig.backend);
+    rig.warm(|| flow.exchange());
+    sleep(2 * PAST_A_LEASE);
+    flow.send(CLIENT, ACK, 4);
+    eventually("conntrack gives it five minutes", || (240..=300).contains(&rig.tracked(20000).unwrap().1));
+    flow.send(SERVER, ACK, 0);
+    sleep(Duration::from_secs(5));
+    assert!(rig.tracked(20000).unwrap().1 > 86_000, "the peer has answered after all");
+}
+
+#[test]
+fn a_connection_is_not_cached_in_its_first_second() {
+    let rig = Cached::new();
+    let (listener, hits) = (rig.backend.listen(8080), || rig.lab.status()["flow_cache"]["hits"].clone());
+    eventually("a connection is kept busy for most of a second, and no longer", || {
+        let (before, began) = (hits(), Instant::now());
+        let mut connection = rig.call_service(0, &listener);
+        while began.elapsed() < Duration::from_millis(700) {
+            connection.exchange();
+        }
+        connection.close();
+        let was_in_time = began.elapsed() < Duration::from_millis(950);
+        assert!(!was_in_time || hits() == before);
+        was_in_time
+    });
+}
+
+#[test]
+fn a_short_udp_exchange_becomes_assured() {
+    let rig = Cached::new();
+    let flow = Datagrams::through(rig.pod.udp(20000), rig.service(), &rig.backend.udp(8080));
+    // Only the last comes after conntrack's 2 s, and it would be within the lease of the one before.
+    for pause in [1600, 600] {
+        sleep(Duration::from_millis(pause));
+        flow.exchange(4);
+    }
+    assert_mentions(&rig.node.run("conntrack -L -p udp --sport 20000"), &["[ASSURED]"]);
+}

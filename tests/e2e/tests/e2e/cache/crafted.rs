@@ -1,0 +1,82 @@
+//! Flows whose every packet is made by hand, so that a test chooses sequence numbers and what is answered.
+
+use std::net::SocketAddrV4;
+
+use eniac_e2e::Host;
+use eniac_e2e::wire::{ACK, Packet, SYN, TCP, Wire};
+
+pub const CLIENT: usize = 0;
+pub const SERVER: usize = 1;
+
+pub struct End {
+    pub wire: Wire,
+    pub own: SocketAddrV4,
+    /// The other end, as this one sees it.
+    pub other: SocketAddrV4,
+    pub next_sequence: u32,
+}
+
+pub struct Crafted {
+    pub ends: [End; 2],
+    pub protocol: u8,
+}
+
+/// Keeps a host's own stack from answering. A `Wire` sees packets before this does.
+pub fn deafen(host: &Host) {
+    host.run("nft 'table ip deaf { chain ears { type filter hook input priority 0; policy drop; }; }'");
+}
+
+impl Crafted {
+    /// `address` must lead from `client` to `server`, which must both be deaf.
+    pub fn open(protocol: u8, (client, port): (&Host, u16), address: SocketAddrV4, server: &Host) -> Self {
+        let end =
+            |host, own, next_sequence| End { wire: Wire::open(host), own, other: address, next_sequence };
+        let mut flow =
+            Self { ends: [end(client, client.at(port), 1000), end(server, address, 500_000)], protocol };
+        let first = flow.send(CLIENT, SYN, 0);
+        (flow.ends[SERVER].own, flow.ends[SERVER].other) = (first.destination(), first.source());
+        flow.send(SERVER, SYN | ACK, 0);
+        flow.send(CLIENT, ACK, 0);
+        flow
+    }
+
+    pub fn tcp(client: (&Host, u16), address: SocketAddrV4, server: &Host) -> Self {
+        deafen(client.0);
+        deafen(server);
+        Self::open(TCP, client, address, server)
+    }
+
+    /// The next packet of one end. It acknowledges all that the other has sent. UDP has no use for `flags`.
+    pub fn packet(&mut self, from: usize, flags: u8, data: &[u8]) -> Packet {
+        let acknowledgement = if flags & ACK == 0 { 0 } else { self.ends[1 - from].next_sequence };
+        let End { own, other, next_sequence, .. } = &mut self.ends[from];
+        if self.protocol != TCP {
+            return Packet::udp(*own, *other, data);
+        }
+        let sequence = *next_sequence;
+        *next_sequence = sequence.wrapping_add(data.len() as u32 + u32::from(flags & SYN != 0));
+        Packet::segment(*own, *other, flags, [sequence, acknowledgement], data)
+    }
+
+    /// Returns the packet as it arrives.
+    #[track_caller]
+    pub fn send(&mut self, from: usize, flags: u8, bytes: usize) -> Packet {
+        let packet = self.packet(from, flags, &vec![7; bytes]);
+        self.ends[from].wire.send(&packet);
+        self.ends[1 - from].wire.expect(self.protocol)
+    }
+
+    /// Ends with everything acknowledged.
+    pub fn exchange(&mut self) {
+        self.send(CLIENT, ACK, 4);
+        self.send(SERVER, ACK, 4);
+        self.send(CLIENT, ACK, 0);
+    }
+
+    /// As if one end had sent so many bytes, all of which the cache carried.
+    pub fn skip(&mut self, from: usize, bytes: u32) {
+        self.ends[from].next_sequence = self.ends[from].next_sequence.wrapping_add(bytes);
+        self.send(from, ACK, 4);
+        self.send(1 - from, ACK, 0);
+    }
+}

@@ -1,0 +1,164 @@
+//! A cached packet must fare as it would have in the stack. What cannot be repeated is not learned.
+
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use eniac_e2e::wire::{ICMP, Packet, TCP, UDP, Wire};
+use eniac_e2e::{Connection, Datagrams, moment, patience, receive};
+use nix::sys::socket::{setsockopt, sockopt};
+
+use super::{Cached, PAST_A_LEASE};
+
+#[test]
+fn what_netfilter_mangles_or_copies_is_not_learned() {
+    let rig = Cached::new();
+    let rules = [
+        "-j DSCP --set-dscp 46".to_owned(),
+        "-j MARK --set-mark 8".to_owned(),
+        "-j CLASSIFY --set-class 1:10".to_owned(),
+        "-j TTL --ttl-set 9".to_owned(),
+    ];
+    let flows = [0, 1, 2, 3].map(|index: u16| {
+        for way in ["--sport", "--dport"] {
+            let rule = &rules[usize::from(index)];
+            rig.node.run(&format!("iptables -t mangle -A FORWARD -p udp {way} {} {rule}", 20000 + index));
+        }
+        Datagrams::through(rig.pod.udp(20000 + index), rig.peer.at(53 + index), &rig.peer.udp(53 + index))
+    });
+    rig.assert_never_cached(|| flows.iter().for_each(|flow| flow.exchange(4)));
+    assert!(rig.lab.map("flows").is_empty() && rig.not_cached("mangled") >= 320);
+
+    let mut wire = Wire::open(&rig.peer);
+    flows[0].exchange(4);
+    assert_eq!(wire.expect(UDP).0[1] >> 2, 46);
+}
+
+#[test]
+fn a_flow_that_netfilter_mirrors_reaches_both_receivers() {
+    let rig = Cached::new();
+    let (peer, mirror) = (rig.peer.address(), rig.backend.address);
+    rig.node.run(&format!("nft 'table ip tee {{ chain copy {{ type filter hook forward priority 0; ip daddr {peer} dup to {mirror}; }}; }}'"));
+    let (flow, clock) = (Datagrams::open(&rig.pod, &rig.peer), Datagrams::open(&rig.pod, &rig.internet));
+    eniac_e2e::eventually("it is old enough", || {
+        flow.exchange(4);
+        clock.exchange(4);
+        rig.misses_of(&mut || clock.exchange(4)) <= 8
+    });
+    let mut copies = Wire::open(&rig.backend);
+    for _ in 0..20 {
+        flow.exchange(4);
+        copies.expect(UDP);
+    }
+}
+
+#[test]
+fn a_tunnel_is_not_taken_for_a_translation() {
+    let rig = Cached::new();
+    let (node, peer, pod) = (rig.node.address(), rig.peer.address(), rig.pod.address);
+    let tunnel = |remote, own| {
+        format!(
+            "ip link add tunnel type vxlan id 7 remote {remote} dstport 4789
+             ip address add 192.168.7.{own}/24 dev tunnel; ip link set tunnel up"
+        )
+    };
+    rig.node.run(&tunnel(peer, 1));
+    rig.peer.run(&format!("{}; ip route add {pod} via 192.168.7.1", tunnel(node, 2)));
+    let address = "192.168.7.2:53".parse().unwrap();
+    let server = rig.peer.enter(|| std::net::UdpSocket::bind(address)).unwrap();
+    let flow = Datagrams::through(rig.pod.udp(0), address, &server);
+    rig.assert_never_cached(|| flow.exchange(100));
+    assert!(rig.not_cached("other_packet") >= 80);
+}
+
+#[test]
+fn a_pod_cannot_send_on_another_pods_cached_flow() {
+    let rig = Cached::new();
+    let flow = Datagrams::through(rig.pod.udp(20000), rig.peer.at(53), &rig.peer.udp(53));
+    let (forger, forged) =
+        (Wire::open(&rig.backend), Packet::udp(rig.pod.at(20000), rig.peer.at(53), b"fake"));
+    rig.warm(|| flow.exchange(4));
+    std::thread::sleep(PAST_A_LEASE);
+    flow.exchange(4);
+    forger.send(&forged);
+    assert_eq!(receive(&flow.server, moment()), None);
+}
+
+#[test]
+fn packets_that_expire_or_do_not_fit_get_their_errors() {
+    let rig = Cached::new();
+    rig.node.run(&format!(
+        "sysctl net.ipv4.icmp_ratelimit=0; ip route add {} via 10.0.128.1 mtu 1300",
+        rig.peer.address()
+    ));
+    let flow = Datagrams::through(rig.pod.udp(20000), rig.peer.at(53), &rig.peer.udp(53));
+    let packet = |bytes| Packet::udp(rig.pod.at(20000), rig.peer.at(53), &vec![0; bytes]);
+    let expiring = packet(4).with_header(|header| header[8] = 1);
+    let oversize = packet(1273).with_header(|header| header[6] = 0x40);
+    rig.warm(|| flow.exchange(1272));
+    let mut wire = Wire::open(&rig.pod);
+    for (packet, error) in [(expiring, [11, 0]), (oversize, [3, 4])] {
+        flow.exchange(1272);
+        wire.send(&packet);
+        assert_eq!(wire.expect(ICMP).payload()[..2], error);
+        assert_eq!(receive(&flow.server, moment()), None);
+        flow.client.take_error().unwrap();
+    }
+}
+
+#[test]
+fn checksums_that_are_left_to_the_device_are_right() {
+    let rig = Cached::new();
+    // Each finishes a sum that was still partial when the cache translated the packet.
+    rig.node.run(&format!(
+        "ethtool -K {} tx off; ethtool -K {} tx off",
+        rig.lab.primary().link,
+        rig.backend.veth
+    ));
+    let mut tcp = Connection::open(&rig.pod, &rig.internet);
+    let (udp, service) = (
+        Datagrams::open(&rig.pod, &rig.internet),
+        Datagrams::through(rig.pod.udp(0), rig.service(), &rig.backend.udp(8080)),
+    );
+    let mut exchange = || {
+        tcp.exchange();
+        udp.exchange(101);
+        service.exchange(101);
+    };
+    rig.warm(&mut exchange);
+    let wires = [(&rig.internet, TCP), (&rig.internet, UDP), (&*rig.backend, UDP)];
+    let wires = wires.map(|(host, protocol)| (Wire::open(host), protocol));
+    (0..10).for_each(|_| exchange());
+    for (mut wire, protocol) in wires {
+        let packets: Vec<_> = std::iter::from_fn(|| wire.next(protocol, moment())).collect();
+        // One that goes straight into a pod meets no device, so it keeps its partial sum.
+        let sound = packets.iter().filter(|packet| packet.is_sound()).count();
+        assert!(packets.len() >= 10 && sound == packets.len(), "protocol {protocol}: {packets:?}");
+    }
+}
+
+#[test]
+fn no_packet_overtakes_the_one_that_renews_the_lease() {
+    const BURST: u32 = 40;
+    let rig = Cached::new();
+    // The sender's kernel then cuts each burst up itself, and the node gets the pieces in one batch.
+    rig.peer.run("ethtool -K eth0 tx-udp-segmentation off");
+    let flow = Datagrams::open(&rig.peer, &rig.pod);
+    rig.warm(|| flow.exchange(4));
+    setsockopt(&flow.client.as_fd(), sockopt::UdpGsoSegment, &4).unwrap();
+    let (began, before, mut sent) = (Instant::now(), rig.forwarded(), 0);
+    // With pauses a burst goes straight into the pod. Without, there is always one waiting behind the veth.
+    for pause in [Duration::from_millis(30), Duration::ZERO] {
+        let until = Instant::now() + 2 * PAST_A_LEASE;
+        while Instant::now() < until {
+            let numbers = sent..sent + BURST;
+            flow.client.send(&numbers.clone().flat_map(u32::to_be_bytes).collect::<Vec<_>>()).unwrap();
+            for number in numbers {
+                assert_eq!(receive(&flow.server, patience()).unwrap().0, number.to_be_bytes());
+            }
+            sent += BURST;
+            std::thread::sleep(pause);
+        }
+    }
+    let misses = rig.forwarded() - before;
+    assert!(misses >= 2 && misses < u64::from(sent) / 2, "{misses} of {sent} in {:?}", began.elapsed());
+}

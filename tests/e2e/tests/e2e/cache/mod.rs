@@ -1,0 +1,149 @@
+//! The flow cache. Whether a packet took the stack is judged by a netfilter counter, not by the agent's word.
+
+mod closing;
+mod conntrack;
+mod crafted;
+mod differential;
+mod fidelity;
+mod neighbours;
+mod paths;
+mod switches;
+mod voiding;
+
+use std::net::{SocketAddrV4, TcpListener, UdpSocket};
+use std::ops::Deref;
+use std::thread::sleep;
+use std::time::Duration;
+
+use eniac_e2e::{Connection, Datagrams, Host, Plan, Pod, eventually, moment, receive};
+
+use crate::datapath::Rig;
+use crate::datapath::services::{self, CLUSTER_IP};
+
+/// Longer than a lease, so that the next packet takes the stack.
+const PAST_A_LEASE: Duration = Duration::from_millis(1100);
+
+/// Two pods that the cache serves, beside kube-proxy. [`CLUSTER_IP`] leads to the backend's port 8080.
+pub struct Cached {
+    pub backend: Pod,
+    rig: Rig,
+}
+
+impl Deref for Cached {
+    type Target = Rig;
+
+    fn deref(&self) -> &Rig {
+        &self.rig
+    }
+}
+
+impl Cached {
+    pub fn new() -> Self {
+        Self::from(Rig::plan())
+    }
+
+    pub fn from(plan: Plan) -> Self {
+        Self::under(plan, services::iptables_rules)
+    }
+
+    pub fn under(plan: Plan, rules: fn(&Pod, &Host) -> String) -> Self {
+        let rig = Rig::from(plan);
+        let backend = rig.lab.try_add_pod("backend", &["--port", "8000:8080"]).unwrap();
+        rig.node.run(&rules(&backend, &rig.internet));
+        rig.node.run(
+            "nft 'table ip tally { chain through { type filter hook forward priority -10; counter; }; }'",
+        );
+        let cached = Self { backend, rig };
+        cached.await_caching("web", "on");
+        cached.await_caching("backend", "on");
+        cached
+    }
+
+    pub fn service(&self) -> SocketAddrV4 {
+        CLUSTER_IP.parse().unwrap()
+    }
+
+    /// From the pod, through the Service, to the backend.
+    pub fn call_service(&self, from_port: u16, listener: &TcpListener) -> Connection {
+        Connection::through(&self.pod, from_port, self.service(), listener)
+    }
+
+    #[track_caller]
+    pub fn await_caching(&self, pod: &str, state: &str) {
+        eventually(&format!("the cache is {state} for {pod}"), || {
+            let (status, name) = (self.lab.status(), format!("default/{pod}"));
+            status["pods"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .any(|it| it["name"] == *name && it["flow_cache"] == state)
+        });
+    }
+
+    /// How many packets the node's stack has forwarded.
+    pub fn forwarded(&self) -> u64 {
+        number_after("counter packets ", &self.node.run("nft list chain ip tally through"))
+    }
+
+    /// How many of the packets of 40 calls of `exchange` take the stack.
+    pub fn misses_of(&self, exchange: &mut impl FnMut()) -> u64 {
+        let before = self.forwarded();
+        (0..40).for_each(|_| exchange());
+        self.forwarded() - before
+    }
+
+    /// Keeps a flow going until it is cached, and leaves it with a lease that is running.
+    #[track_caller]
+    pub fn warm(&self, mut exchange: impl FnMut()) {
+        eventually("the flow is cached", || self.misses_of(&mut exchange) <= 8);
+        exchange();
+    }
+
+    /// Keeps a flow going for longer than any takes to be cached. `exchange` sends at least one packet each way.
+    #[track_caller]
+    pub fn assert_never_cached(&self, mut exchange: impl FnMut()) {
+        for _ in 0..8 {
+            exchange();
+            sleep(Duration::from_millis(450));
+        }
+        assert!(self.misses_of(&mut exchange) >= 80, "the flow is cached");
+    }
+
+    pub fn not_cached(&self, reason: &str) -> u64 {
+        self.lab.status()["flow_cache"]["not_cached"][reason].as_u64().unwrap()
+    }
+
+    /// The state and the seconds left of the connection that was opened from this port.
+    pub fn tracked(&self, from_port: u16) -> Option<(String, u64)> {
+        let listed = self.node.run(&format!("conntrack -L -p tcp --sport {from_port}"));
+        let words: Vec<_> = listed.split_whitespace().collect();
+        Some((words.get(3)?.to_string(), words[2].parse().unwrap()))
+    }
+
+    /// Neither kube-proxy's rule against INVALID packets nor the VPC has dropped anything.
+    #[track_caller]
+    pub fn assert_nothing_dropped(&self) {
+        let rule = self.node.run("nft list ruleset | grep -i 'invalid.*drop'");
+        assert_eq!(number_after("counter packets ", &rule), 0, "{rule}");
+        self.lab.assert_vpc_dropped_nothing();
+    }
+}
+
+fn number_after(label: &str, text: &str) -> u64 {
+    text.split_once(label).unwrap().1.split(' ').next().unwrap().parse().unwrap()
+}
+
+/// How many of 20 datagrams arrive.
+fn arrivals(send: impl Fn() -> std::io::Result<usize>, receiver: &UdpSocket) -> usize {
+    // An ICMP error about one makes the next fail.
+    (0..20).for_each(|_| drop(send()));
+    std::iter::from_fn(|| receive(receiver, moment())).count()
+}
+
+fn requests_arriving(flow: &Datagrams) -> usize {
+    arrivals(|| flow.client.send(b"ping"), &flow.server)
+}
+
+fn answers_arriving(flow: &Datagrams) -> usize {
+    arrivals(|| flow.server.send_to(b"pong", flow.seen), &flow.client)
+}

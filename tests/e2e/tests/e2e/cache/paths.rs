@@ -1,0 +1,170 @@
+//! What is cached, and what an operator sees of it.
+
+use std::net::SocketAddrV4;
+
+use eniac_e2e::{Connection, Datagrams, Host, Pod, address_in};
+
+use super::{Cached, PAST_A_LEASE};
+use crate::datapath::Rig;
+use crate::datapath::services::{self, EXTERNAL_SERVICE, NODE_PORT};
+
+fn every_path_is_cached_under(rules: fn(&Pod, &Host) -> String) {
+    let rig = Cached::under(Rig::plan(), rules);
+    let (pod, backend, node): (&Host, &Host, _) = (&rig.pod, &rig.backend, rig.node.address());
+    let servers = [&rig.peer, &rig.internet, backend].map(|host| (host.listen(8080), host.udp(8080)));
+    let [peer, internet, local] = &servers;
+    let paths: [(&str, &Host, SocketAddrV4, _, _); 9] = [
+        ("VPC", pod, rig.peer.at(8080), peer, rig.pod.address),
+        ("internet", pod, rig.internet.at(8080), internet, node),
+        ("pod", pod, backend.at(8080), local, rig.pod.address),
+        ("Service", pod, rig.service(), local, rig.pod.address),
+        ("Service outside", pod, EXTERNAL_SERVICE.parse().unwrap(), internet, node),
+        ("hairpin", backend, rig.service(), local, node),
+        ("NodePort", &rig.internet, rig.node.at(NODE_PORT), local, node),
+        ("from the VPC", &rig.peer, backend.at(8080), local, rig.peer.address()),
+        ("from outside", &rig.client, backend.at(8080), local, rig.client.address()),
+    ];
+    let mut flows = paths.map(|(name, from, address, (listener, socket), source)| {
+        let (tcp, udp) = (
+            Connection::through(from, 0, address, listener),
+            Datagrams::through(from.udp(0), address, socket),
+        );
+        assert_eq!([*tcp.seen.ip(), *udp.seen.ip()], [source; 2], "{name}");
+        (name, tcp, udp)
+    });
+    // With 36 directions, one that is not cached adds 40 misses, and so does a renewal of them all.
+    eniac_e2e::eventually("all are cached", || {
+        rig.misses_of(&mut || {
+            for (_, tcp, udp) in &mut flows {
+                tcp.exchange();
+                udp.exchange(64);
+            }
+        }) < 400
+    });
+    for (name, tcp, udp) in &mut flows {
+        println!("{name}");
+        flows_stay_cached(&rig, tcp, udp);
+    }
+
+    std::thread::sleep(PAST_A_LEASE);
+    for (_, mut tcp, _) in flows {
+        tcp.upload(2);
+        tcp.download(2);
+        tcp.close();
+    }
+    rig.assert_nothing_dropped();
+}
+
+fn flows_stay_cached(rig: &Cached, tcp: &mut Connection, udp: &Datagrams) {
+    rig.warm(|| {
+        tcp.exchange();
+        udp.exchange(64);
+    });
+}
+
+#[test]
+fn every_path_is_cached_beside_iptables_rules() {
+    every_path_is_cached_under(services::iptables_rules);
+}
+
+#[test]
+fn every_path_is_cached_beside_nftables_rules() {
+    every_path_is_cached_under(services::nftables_rules);
+}
+
+#[test]
+fn lasting_flows_of_other_node_software_keep_their_way() {
+    let rig = Cached::new();
+    // A node-local DNS cache, the Pod Identity agent, and kubelet's probes as Istio's ambient mode marks them.
+    rig.node.run(&format!(
+        "ip link add local0 type bridge; ip link set local0 up
+         ip address add 169.254.170.23/32 dev local0; ip address add 172.20.0.53/32 dev local0
+         iptables -t raw -A PREROUTING -d 172.20.0.53 -j NOTRACK; iptables -t raw -A OUTPUT -s 172.20.0.53 -j NOTRACK
+         iptables -t nat -A POSTROUTING -d {} -j SNAT --to-source 169.254.7.127",
+        rig.pod.address
+    ));
+    let dns = "172.20.0.53:53".parse().unwrap();
+    let cache = rig.node.enter(|| std::net::UdpSocket::bind(dns)).unwrap();
+    let queries = Datagrams::through(rig.pod.udp(0), dns, &cache);
+    let identity =
+        Connection::through(&rig.pod, 0, "169.254.170.23:80".parse().unwrap(), &rig.node.listen(80));
+    let host_port = Connection::through(&rig.peer, 0, rig.node.at(8000), &rig.backend.listen(8080));
+    let mut connections = [identity, host_port, Connection::open(&rig.node, &rig.pod)];
+    let sources = connections.each_ref().map(|connection| *connection.seen.ip());
+    assert_eq!(sources, [rig.pod.address, rig.peer.address(), [169, 254, 7, 127].into()]);
+
+    // Once this is cached, the others are old enough too.
+    let clock = Datagrams::open(&rig.pod, &rig.peer);
+    rig.warm(|| {
+        clock.exchange(4);
+        queries.exchange(40);
+        connections.iter_mut().for_each(Connection::exchange);
+    });
+    connections.into_iter().for_each(Connection::close);
+    rig.assert_nothing_dropped();
+}
+
+#[test]
+fn entries_and_counts_can_be_read() {
+    let rig = Cached::new();
+    let mut connection = Connection::open(&rig.pod, &rig.internet);
+    rig.warm(|| connection.exchange());
+
+    let flows = rig.lab.map("flows");
+    let entry = flows.iter().find(|entry| address_in(&entry["key"]["source"]) == rig.pod.address).unwrap();
+    let out = &entry["value"]["out"];
+    assert_eq!((flows.len(), &entry["key"]["protocol"]), (2, &"Tcp".into()));
+    assert_eq!(
+        (address_in(&out["source"]), &out["source_port"], address_in(&out["destination"])),
+        (rig.node.address(), &connection.seen.port().into(), rig.internet.address())
+    );
+
+    assert!(rig.pod.pings(rig.peer.address(), ""));
+    let counts = rig.lab.status()["flow_cache"].clone();
+    let count = |value: &serde_json::Value| value.as_u64().unwrap();
+    let not_cached = counts["not_cached"].as_object().unwrap();
+    assert!(count(&counts["hits"]) >= 72 && count(&counts["learned"]) >= 2, "{counts}");
+    assert_eq!((count(&not_cached["unusual_packet"]), count(&not_cached["opening_or_closing"])), (2, 2));
+    assert_eq!(
+        count(&counts["misses"]),
+        count(&counts["learned"]) + not_cached.values().map(count).sum::<u64>()
+    );
+    assert_eq!(count(&counts["misses"]), rig.forwarded());
+}
+
+/// The kernel's header of a hash table's element, and a bucket.
+const ELEMENT: u64 = 48;
+const BUCKET: u64 = 16;
+
+#[test]
+fn all_maps_together_fit_in_64_mib_when_full() {
+    let rig = Rig::new();
+    let listed = rig.node.run(
+        "cd /sys/fs/bpf/eniac/current; for map in *; do [ -d $map ] || bpftool -j map show pinned $map; done",
+    );
+    let maps = serde_json::Deserializer::from_str(&listed).into_iter::<serde_json::Value>();
+    let full_size = |map: serde_json::Value| {
+        let [key, value, entries, flags] =
+            ["bytes_key", "bytes_value", "max_entries", "flags"].map(|key| map[key].as_u64().unwrap());
+        let element = ELEMENT + key.next_multiple_of(8) + value.next_multiple_of(8);
+        let buckets = entries.next_power_of_two() * BUCKET;
+        match (map["type"].as_str().unwrap(), flags & 1 == 1) {
+            // Elements that are allocated on demand have a link in front, and come in fixed sizes.
+            ("hash", true) => {
+                buckets + entries * [96, 128, 192, 256].iter().find(|it| **it >= element + 8).unwrap()
+            }
+            ("hash" | "lru_hash", _) => buckets + entries * element,
+            // With as many inner nodes as leaves.
+            ("lpm_trie", _) => entries * 2 * 96,
+            ("ringbuf", _) => entries,
+            // On a node of 192 CPUs.
+            ("percpu_hash" | "percpu_array", _) => buckets + entries * (element + 192 * value),
+            ("array", _) => entries * value,
+            (other, _) => panic!("the size of a {other} is not known"),
+        }
+    };
+    let sizes: Vec<u64> = maps.map(|map| full_size(map.unwrap())).collect();
+    let mebibytes = sizes.iter().sum::<u64>() as f64 / f64::from(1 << 20);
+    println!("{} maps take {mebibytes:.1} MiB when full", sizes.len());
+    assert!(sizes.len() >= 20 && mebibytes <= 64.0, "{sizes:?}");
+}
