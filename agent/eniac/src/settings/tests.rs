@@ -47,7 +47,7 @@ fn the_manual_lists_exactly_the_settings_that_are_read() {
 #[test]
 fn the_manuals_defaults_are_the_real_ones() {
     let effect = |settings: Settings| {
-        let policy = settings.policy(&Values::new());
+        let policy = settings.live(&Values::new());
         format!("{:?} {policy:?}", Settings { environment: Values::new(), ..settings })
     };
     let flags = command();
