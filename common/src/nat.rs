@@ -11,7 +11,9 @@ pub enum Protocol {
 }
 
 /// Both directions of a flow, named from this node's side. An echo's identifier is its local port.
-#[repr(C)]
+///
+/// Aligned so that a program copies it in five words, which fit its registers.
+#[repr(C, align(8))]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Flow {
     pub protocol: Protocol,

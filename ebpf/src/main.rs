@@ -11,9 +11,10 @@ mod maps;
 mod nat;
 mod packet;
 mod rewrite;
+mod scratch;
 mod tag;
 
-use aya_ebpf::bindings::{TC_ACT_SHOT, TC_ACT_UNSPEC};
+use aya_ebpf::bindings::{__sk_buff, TC_ACT_SHOT, TC_ACT_UNSPEC};
 use aya_ebpf::macros::classifier;
 use aya_ebpf::programs::TcContext;
 use aya_log_ebpf::debug;
@@ -32,18 +33,17 @@ pub fn to_eni(ctx: TcContext) -> i32 {
     if tag.is_hit() {
         return CONTINUE;
     }
-    let verdict = match tag.is_steered() {
-        true => Ok(egress::check_macs(&ctx, tag)),
-        false => with_ip(&ctx, |ip, config| egress::steer(&ctx, ip, config, tag)),
-    };
-    conclude(&ctx, unless_decided(verdict, || cache::leave(&ctx, LinkKind::Eni, tag).map(|()| CONTINUE)))
+    let verdict = if tag.is_steered() { egress::check_macs(&ctx, tag) } else { steer(ctx.skb.skb, tag) };
+    if verdict == CONTINUE { leave(&ctx, LinkKind::Eni, tag) } else { verdict }
 }
 
 /// On each ENI, before netfilter: undoes the translation, and notes flows opened from outside.
 #[classifier]
 pub fn from_eni(ctx: TcContext) -> i32 {
-    let receive = || with_ip(&ctx, |ip, config| ingress::receive(&ctx, ip, config));
-    conclude(&ctx, unless_decided(cache::enter(&ctx, LinkKind::Eni), receive))
+    match cache::enter(&ctx, LinkKind::Eni) {
+        Ok(CONTINUE) => receive(ctx.skb.skb),
+        verdict => conclude(&ctx, verdict),
+    }
 }
 
 /// On a pod's veth, for the flow cache alone.
@@ -55,35 +55,54 @@ pub fn from_pod(ctx: TcContext) -> i32 {
 /// On a pod's veth, for the flow cache alone.
 #[classifier]
 pub fn to_pod(ctx: TcContext) -> i32 {
-    conclude(&ctx, cache::leave(&ctx, LinkKind::Pod, Tag::take_from(&ctx)).map(|()| CONTINUE))
+    leave(&ctx, LinkKind::Pod, Tag::take_from(&ctx))
 }
 
 type Verdict = Result<i32, DropReason>;
 
 #[inline(always)]
-fn unless_decided(verdict: Verdict, next: impl FnOnce() -> Verdict) -> Verdict {
-    if verdict == Ok(CONTINUE) { next() } else { verdict }
+fn leave(ctx: &TcContext, to: LinkKind, tag: Tag) -> i32 {
+    tag.note().map_or(CONTINUE, |serial| observe(ctx.skb.skb, to, serial))
+}
+
+// These three are functions of their own, so that their stacks do not add up, and a hit pays for none.
+
+#[inline(never)]
+fn steer(skb: *mut __sk_buff, tag: Tag) -> i32 {
+    on_stack_path(skb, |ctx, ip, config| egress::steer(ctx, ip, config, tag))
+}
+
+#[inline(never)]
+fn receive(skb: *mut __sk_buff) -> i32 {
+    on_stack_path(skb, ingress::receive)
+}
+
+#[inline(never)]
+fn observe(skb: *mut __sk_buff, to: LinkKind, serial: u8) -> i32 {
+    let ctx = TcContext::new(skb);
+    conclude(&ctx, cache::leave(&ctx, to, serial).map(|()| CONTINUE))
 }
 
 #[inline(always)]
-fn with_ip(ctx: &TcContext, hook: impl FnOnce(&Ip, &Config) -> Verdict) -> Verdict {
-    let mut ip = Ip::default();
+fn on_stack_path(skb: *mut __sk_buff, hook: impl FnOnce(&TcContext, &Ip, &Config) -> Verdict) -> i32 {
+    let (ctx, mut ip) = (TcContext::new(skb), Ip::default());
     match maps::config() {
-        Some(config) if ip.read_frame(ctx) => hook(&ip, config),
-        _ => Ok(CONTINUE),
+        Some(config) if ip.read_frame(&ctx) => conclude(&ctx, hook(&ctx, &ip, config)),
+        _ => CONTINUE,
     }
 }
 
 #[inline(always)]
 fn conclude(ctx: &TcContext, verdict: Verdict) -> i32 {
     verdict.unwrap_or_else(|reason| {
-        report_drop(ctx, reason);
+        report_drop(ctx.skb.skb, reason);
         TC_ACT_SHOT
     })
 }
 
 #[inline(never)]
-fn report_drop(ctx: &TcContext, reason: DropReason) {
+fn report_drop(skb: *mut __sk_buff, reason: DropReason) {
+    let ctx = &TcContext::new(skb);
     maps::count_drop(reason);
     let mut ip = Ip::default();
     ip.read_frame(ctx);

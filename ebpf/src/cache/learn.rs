@@ -1,5 +1,7 @@
 //! Comparing a packet that leaves with how it came in, and keeping the difference.
 
+use aya_ebpf::btf_maps::PerCpuArray;
+use aya_ebpf::macros::btf_map;
 use aya_ebpf::programs::TcContext;
 use eniac_common::{
     CacheControl, CacheCount, CacheMode, Crossing, DropReason, Flow, LEASE_SECONDS, LinkKind, SECOND_NS,
@@ -11,10 +13,20 @@ use super::sample::{Sample, Shape};
 use super::{age, connection};
 use crate::maps::{self, FLOWS};
 use crate::rewrite::fold;
-use crate::{clock, nat, packet};
+use crate::{clock, nat, packet, scratch};
 
 /// No link of a node has a smaller MTU.
 const SMALLEST_MTU: u32 = 576;
+
+#[btf_map(name = "lesson")]
+static LESSON: PerCpuArray<Lesson, 1> = PerCpuArray::new();
+
+#[repr(C)]
+struct Lesson {
+    out: Sample,
+    flow: Flow,
+    shortcut: Shortcut,
+}
 
 /// A packet's way through the stack.
 pub struct Transit<'a> {
@@ -50,11 +62,12 @@ impl Transit<'_> {
 
 #[inline(always)]
 pub fn observe(ctx: &TcContext, to: LinkKind, serial: u8) -> Result<CacheCount, DropReason> {
-    let mut out = Sample::empty();
+    let Some(Lesson { out, flow, shortcut }) = scratch::of_this_cpu(&LESSON) else { return Ok(CacheCount::OtherPacket) };
+    *out = Sample::empty();
     if !packet::is_ipv4(ctx) || out.read(ctx) != Shape::Plain {
         return Ok(CacheCount::OtherPacket);
     }
-    let (Some(note), Some(control)) = (Note::on(ctx, &out, serial), maps::cache_control()) else {
+    let (Some(note), Some(control)) = (Note::on(ctx, out, serial), maps::cache_control()) else {
         return Ok(CacheCount::OtherPacket);
     };
     if core::mem::replace(&mut note.is_spent, true) {
@@ -71,14 +84,14 @@ pub fn observe(ctx: &TcContext, to: LinkKind, serial: u8) -> Result<CacheCount, 
         }
         _ => from == LinkKind::Pod,
     };
-    let flow =
+    *flow =
         if is_from_local { came.crossing.as_sender_sees_it() } else { out.crossing.as_receiver_sees_it() };
     let transit = Transit {
         came,
         out: &out.crossing,
         from,
         to,
-        flow: &flow,
+        flow,
         is_from_local,
         far_end: digest(if is_from_local { &out.crossing } else { &came.crossing }),
         now: clock::nanoseconds(),
@@ -94,7 +107,7 @@ pub fn observe(ctx: &TcContext, to: LinkKind, serial: u8) -> Result<CacheCount, 
     };
     Ok(match obstacle {
         Some(reason) => reason,
-        None => learn(ctx, &transit, &out, note.generation),
+        None => learn(ctx, &transit, out, note.generation, shortcut),
     })
 }
 
@@ -116,7 +129,7 @@ fn digest(crossing: &Crossing) -> u32 {
 }
 
 #[inline(always)]
-fn learn(ctx: &TcContext, transit: &Transit, out: &Sample, generation: u32) -> CacheCount {
+fn learn(ctx: &TcContext, transit: &Transit, out: &Sample, generation: u32, shortcut: &mut Shortcut) -> CacheCount {
     let (came, skb) = (transit.came, packet::skb(ctx));
     if !transit.may_learn() {
         return CacheCount::Paused;
@@ -142,7 +155,7 @@ fn learn(ctx: &TcContext, transit: &Transit, out: &Sample, generation: u32) -> C
     }
 
     let (before, after) = (&came.crossing, &out.crossing);
-    let shortcut = Shortcut {
+    *shortcut = Shortcut {
         expires_ns: transit.control.attended_until_ns.min(transit.now + u64::from(LEASE_SECONDS) * SECOND_NS),
         queued_ns: transit.now,
         generation,
@@ -161,7 +174,7 @@ fn learn(ctx: &TcContext, transit: &Transit, out: &Sample, generation: u32) -> C
         out: *after,
         _tail: [0; 4],
     };
-    if FLOWS.insert(before, &shortcut, 0).is_err() {
+    if FLOWS.insert(before, &*shortcut, 0).is_err() {
         return CacheCount::TableFull;
     }
     // A FIN or RST on another CPU may have looked for this entry a moment too early.

@@ -15,7 +15,6 @@ use eniac_common::{CacheCount, CacheMode, DropReason, LinkKind};
 use self::note::Note;
 use self::sample::{Sample, Shape};
 use crate::maps::{self, FLOWS};
-use crate::tag::Tag;
 use crate::{CONTINUE, clock};
 
 /// Any verdict but `CONTINUE` means that the packet has been dealt with.
@@ -51,11 +50,8 @@ pub fn enter(ctx: &TcContext, from: LinkKind) -> Result<i32, DropReason> {
     Ok(CONTINUE)
 }
 
-/// For a packet that is leaving by this link as it now is. `tag` is what it carried.
+/// For a packet that was noted, and is leaving by this link as it now is.
 #[inline(always)]
-pub fn leave(ctx: &TcContext, to: LinkKind, tag: Tag) -> Result<(), DropReason> {
-    if let Some(serial) = tag.note() {
-        maps::count_cache(learn::observe(ctx, to, serial)?);
-    }
-    Ok(())
+pub fn leave(ctx: &TcContext, to: LinkKind, serial: u8) -> Result<(), DropReason> {
+    learn::observe(ctx, to, serial).map(maps::count_cache)
 }

@@ -6,10 +6,9 @@ use aya_ebpf::programs::TcContext;
 use eniac_common::LinkKind;
 
 use super::sample::Sample;
-use crate::packet;
+use crate::{packet, scratch};
 use crate::tag::Tag;
 
-/// Not pinned: nothing in it outlasts a packet.
 #[btf_map(name = "notes")]
 static NOTES: PerCpuArray<Note, 1> = PerCpuArray::new();
 
@@ -26,14 +25,8 @@ pub struct Note {
 
 impl Note {
     #[inline(always)]
-    fn of_this_cpu() -> Option<&'static mut Self> {
-        // SAFETY: the lookup gives this CPU's own copy, and tc programs are not preempted by each other.
-        NOTES.get_ptr_mut(0).map(|note| unsafe { &mut *note })
-    }
-
-    #[inline(always)]
     pub fn take(ctx: &TcContext, sample: &Sample, from: LinkKind, generation: u32) {
-        let Some(note) = Self::of_this_cpu() else { return };
+        let Some(note) = scratch::of_this_cpu(&NOTES) else { return };
         (note.sample, note.from, note.generation) = (*sample, from, generation);
         (note.serial, note.is_spent) = (note.serial.wrapping_add(1), false);
         Tag::noted(note.serial).put_on(ctx);
@@ -44,7 +37,7 @@ impl Note {
     /// The tag alone is not enough: it survives encapsulation, and a queued packet comes back after others.
     #[inline(always)]
     pub fn on(ctx: &TcContext, out: &Sample, serial: u8) -> Option<&'static mut Self> {
-        Self::of_this_cpu().filter(|note| {
+        scratch::of_this_cpu(&NOTES).filter(|note| {
             let came = &note.sample;
             note.serial == serial
                 && came.crossing.ifindex == packet::skb(ctx).ingress_ifindex

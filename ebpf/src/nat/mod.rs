@@ -5,6 +5,8 @@ mod ports;
 mod state;
 mod table;
 
+use aya_ebpf::btf_maps::PerCpuArray;
+use aya_ebpf::macros::btf_map;
 use aya_ebpf::programs::TcContext;
 use eniac_common::{Config, DropReason, Event, Flow, LEASE_SECONDS, Mapping, Protocol, State};
 pub use state::PLAUSIBLE_IN_FLIGHT;
@@ -15,6 +17,10 @@ use crate::maps::{self, INBOUND};
 use crate::packet::Side::{Destination, Source};
 use crate::packet::{Control, Ip, Kind, Transport};
 use crate::rewrite::{self, Endpoint};
+use crate::scratch;
+
+#[btf_map(name = "outbound")]
+static OUTBOUND: PerCpuArray<Transport, 1> = PerCpuArray::new();
 
 /// Says whether a packet from a pod or the node's address is to be translated, and does it if `apply`.
 #[inline(always)]
@@ -40,11 +46,12 @@ pub fn outbound(
         return Ok(address != source);
     }
 
-    let mut transport = Transport::empty();
+    let transport = scratch::of_this_cpu(&OUTBOUND).ok_or(DropReason::RewriteFailed)?;
+    *transport = Transport::empty();
     let kind = transport.read(ctx, ip, Source);
     let mut outside = Endpoint::local_of(&transport.flow);
     match kind {
-        Kind::Flow => outbound_flow(&transport, owner, config, &mut outside)?,
+        Kind::Flow => outbound_flow(transport, owner, config, &mut outside)?,
         Kind::Error => outbound_error(source, &transport.flow, config, &mut outside),
         Kind::Opaque => {}
     }
@@ -54,7 +61,7 @@ pub fn outbound(
         fragments::remember(ip, if is_translated { outside.address } else { source });
     }
     if apply && is_translated {
-        rewrite::endpoint(ctx, ip, (kind, &transport), Source, outside)?;
+        rewrite::endpoint(ctx, ip, (kind, transport), Source, outside)?;
     }
     Ok(is_translated)
 }

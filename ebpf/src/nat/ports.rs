@@ -3,7 +3,9 @@
 use core::ffi::c_void;
 
 use aya_ebpf::bindings::BPF_NOEXIST;
+use aya_ebpf::btf_maps::PerCpuArray;
 use aya_ebpf::helpers::{bpf_get_prandom_u32, bpf_loop};
+use aya_ebpf::macros::btf_map;
 use eniac_common::{Config, DropReason, Event, Flow, Mapping, Outside};
 
 use super::table::{self, Owner};
@@ -11,6 +13,7 @@ use super::{now, state};
 use crate::maps::{self, NAT_INDEX};
 use crate::packet::Transport;
 use crate::rewrite::Endpoint;
+use crate::scratch;
 
 /// With 99% of the ports to one destination taken, fewer than 1 search in 10,000 fails.
 const PROBES: u32 = 1024;
@@ -22,6 +25,9 @@ enum Claim {
     Taken,
     TableFull,
 }
+
+#[btf_map(name = "search")]
+static SEARCH: PerCpuArray<Search, 1> = PerCpuArray::new();
 
 struct Search {
     outside: Flow,
@@ -46,10 +52,11 @@ pub fn open(
         last_seen: now(),
         acked: control.acknowledgement(),
     };
-    let outside = Flow { local: config.node_address, ..*inside };
-    let mut search = Search { outside, mapping, owner, result: Claim::Taken };
-    // SAFETY: `probe` has the signature that the helper calls, and `search` outlives the loop.
-    unsafe { bpf_loop(PROBES, probe as *mut c_void, (&raw mut search).cast(), 0) };
+    let search = scratch::of_this_cpu(&SEARCH).ok_or(DropReason::NatTableFull)?;
+    *search = Search { outside: *inside, mapping, owner, result: Claim::Taken };
+    search.outside.local = config.node_address;
+    // SAFETY: `probe` has the signature that the helper calls, and needs no context.
+    unsafe { bpf_loop(PROBES, probe as *mut c_void, core::ptr::null_mut(), 0) };
 
     let outside = &search.outside;
     let keeps_own_port = outside.local_port == inside.local_port;
@@ -85,8 +92,8 @@ pub fn open(
 }
 
 /// Tries one port; returns 1 to end the search. Each is drawn afresh, since runs of neighbours fill up together.
-extern "C" fn probe(attempt: u32, search: &mut Search) -> i64 {
-    let Some(config) = maps::config() else { return 1 };
+extern "C" fn probe(attempt: u32) -> i64 {
+    let (Some(config), Some(search)) = (maps::config(), scratch::of_this_cpu(&SEARCH)) else { return 1 };
     let is_host = search.owner == Owner::Host;
     let tries_own_port = attempt == 0 && (is_host || config.keep_port);
     if !tries_own_port {
