@@ -3,6 +3,7 @@
 //! Everything here panics with the reason when it cannot do its job, root missing included. Nothing skips.
 #![expect(clippy::unwrap_used, reason = "a rig reports failure by panicking")]
 
+pub mod aws_node;
 mod host;
 mod lab;
 mod observe;

@@ -1,0 +1,180 @@
+//! A node's namespace as aws-node v1.23 leaves it: IPv4, its default SNAT and NodePort support, and iptables
+//! on nftables. aws-node itself does not run, so there is no checkpoint and no CNI config.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::net::Ipv4Addr;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::thread;
+
+use ipnet::Ipv4Net;
+use nix::sched::{CloneFlags, setns};
+
+use crate::lab::stdout_of;
+use crate::{Eni, Host, Lab};
+
+const MTU: u32 = 9001;
+const POD_GATEWAY: &str = "169.254.1.1";
+
+pub struct AwsNode {
+    node: Host,
+    enis: Vec<Eni>,
+}
+
+/// A pod that is yet to be wired.
+pub struct Sandbox {
+    /// The path of its network namespace.
+    pub netns: PathBuf,
+    /// The name of its veth on the node, which starts with `eni`.
+    pub veth: String,
+    /// One that an ENI of the node holds.
+    pub address: Ipv4Addr,
+}
+
+impl AwsNode {
+    /// Does what aws-node does at its start. The lab has no agent, and its ENIs already have their addresses.
+    pub fn start(lab: &Lab, vpc: &[Ipv4Net], subnet_of: impl Fn(&Eni) -> Ipv4Net) -> Self {
+        let (node, primary) = (lab.node(), lab.primary());
+        let enis: Vec<_> = lab.enis().into_iter().filter(|eni| !eni.link.is_empty()).collect();
+        // Forwarding is the node image's doing.
+        node.run(&format!(
+            "sysctl -w net.ipv4.ip_forward=1 net.ipv4.tcp_early_demux=1 net.ipv4.conf.{}.rp_filter=2",
+            primary.link
+        ));
+        let mut routing = String::from("rule add fwmark 0x80/0x80 lookup main priority 1024\n");
+        routing.extend(enis.iter().filter_map(|eni| secondary_eni(eni, subnet_of(eni))));
+        let netns = PathBuf::from(node.netns());
+        feed(&netns, "ip -batch -", &routing);
+        feed(&netns, "iptables-nft-restore --noflush", &iptables_rules(&primary, vpc));
+        feed(&netns, "nft -f -", &nftables_rules(vpc));
+        Self { node, enis }
+    }
+
+    /// Does what its plugin does at ADD. The pods' ip rules come to stand in this order.
+    pub fn add_pods(&self, pods: &[Sandbox]) {
+        let host_ends: String = pods.iter().map(|pod| self.host_end(pod)).collect();
+        feed(Path::new(&self.node.netns()), "ip -batch -", &host_ends);
+        self.node.enter(|| pods.iter().for_each(|pod| set_ipv6_sysctls(&pod.veth)));
+        for pod in pods {
+            feed(&pod.netns, "ip -batch -", &pod_end(pod));
+        }
+    }
+
+    fn host_end(&self, Sandbox { netns, veth, address }: &Sandbox) -> String {
+        let eni = self.enis.iter().find(|eni| eni.holds(*address));
+        let eni = eni.unwrap_or_else(|| panic!("no ENI has {address}"));
+        let (mac, netns) = (host_mac(*address), netns.display());
+        let mut lines = format!(
+            "link add {veth} address {mac} mtu {MTU} type veth peer name eth0 mtu {MTU} netns {netns}
+             link set {veth} up
+             route add {address} dev {veth} scope link
+             rule add to {address} lookup main priority 512\n"
+        );
+        lines.extend(
+            table(eni).map(|table| format!("rule add from {address} lookup {table} priority 1536\n")),
+        );
+        lines
+    }
+}
+
+/// The primary has none of its own.
+fn table(eni: &Eni) -> Option<u64> {
+    match eni.slot? {
+        (0, 0) => None,
+        (0, device) => Some(device + 1),
+        (card, device) => Some(10_000 + 100 * card + device),
+    }
+}
+
+fn secondary_eni(eni: &Eni, subnet: Ipv4Net) -> Option<String> {
+    let (table, link, address) = (table(eni)?, &eni.link, eni.addresses[0]);
+    let (gateway, length) = (subnet.hosts().next()?, subnet.prefix_len());
+    Some(format!(
+        "link set {link} mtu {MTU} up
+         address add {address}/{length} dev {link}
+         route del {subnet} dev {link}
+         route add {gateway} dev {link} scope link table {table}
+         route add default via {gateway} dev {link} table {table}
+         rule add from {address} lookup {table} priority 32765\n"
+    ))
+}
+
+fn iptables_rules(primary: &Eni, vpc: &[Ipv4Net]) -> String {
+    let (link, address) = (&primary.link, primary.addresses[0]);
+    let exempt =
+        |cidr| format!("-A AWS-SNAT-CHAIN-0 -d {cidr} -m comment --comment \"AWS SNAT CHAIN\" -j RETURN\n");
+    let exemptions: String = vpc.iter().map(exempt).collect();
+    format!(
+        r#"*nat
+:AWS-SNAT-CHAIN-0 - [0:0]
+-A POSTROUTING -m comment --comment "AWS SNAT CHAIN" -j AWS-SNAT-CHAIN-0
+{exemptions}-A AWS-SNAT-CHAIN-0 ! -o vlan+ -m comment --comment "AWS, SNAT" -m addrtype ! --dst-type LOCAL -j SNAT --to-source {address} --random-fully
+COMMIT
+*mangle
+-A PREROUTING -i {link} -m comment --comment "AWS, primary ENI" -m addrtype --dst-type LOCAL --limit-iface-in -j CONNMARK --set-mark 0x80/0x80
+-A PREROUTING -i eni+ -m comment --comment "AWS, primary ENI" -j CONNMARK --restore-mark --mask 0x80
+-A PREROUTING -i vlan+ -m comment --comment "AWS, primary ENI" -j CONNMARK --restore-mark --mask 0x80
+COMMIT
+"#
+    )
+}
+
+fn nftables_rules(vpc: &[Ipv4Net]) -> String {
+    let exemptions: String = vpc.iter().map(|cidr| format!("ip daddr {cidr} return\n")).collect();
+    format!(
+        r#"table ip aws-cni {{
+  chain snat-mark {{
+    {exemptions}
+    ct mark set ct mark | 0x80
+  }}
+  chain nat-prerouting {{
+    type nat hook prerouting priority -90;
+    fib daddr type local return
+    iifname "eni*" jump snat-mark
+    meta mark set ct mark & 0x80
+  }}
+}}
+"#
+    )
+}
+
+/// aws-node's is random. This one need not be read back.
+fn host_mac(pod: Ipv4Addr) -> String {
+    let [a, b, c, d] = pod.octets();
+    format!("06:00:{a:02x}:{b:02x}:{c:02x}:{d:02x}")
+}
+
+fn set_ipv6_sysctls(veth: &str) {
+    let folder = Path::new("/proc/sys/net/ipv6/conf").join(veth);
+    if folder.exists() {
+        for (name, value) in [("accept_ra", "0"), ("accept_redirects", "1"), ("forwarding", "0")] {
+            fs::write(folder.join(name), value).unwrap();
+        }
+    }
+}
+
+fn pod_end(Sandbox { address, .. }: &Sandbox) -> String {
+    format!(
+        "link set eth0 up
+         address add {address}/32 dev eth0
+         route add {POD_GATEWAY} dev eth0 scope link
+         route add default via {POD_GATEWAY} dev eth0
+         neighbour add {POD_GATEWAY} lladdr {} dev eth0 nud permanent\n",
+        host_mac(*address)
+    )
+}
+
+/// Runs a command that prints little in a network namespace. The input may be too long for an argument.
+fn feed(netns: &Path, command: &str, input: &str) {
+    let run = || {
+        setns(File::open(netns).unwrap(), CloneFlags::CLONE_NEWNET).unwrap();
+        let mut shell = Command::new("sh");
+        shell.args(["-c", command]).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = shell.spawn().unwrap();
+        // If it stops reading, its status says why.
+        let _ = child.stdin.take().unwrap().write_all(input.as_bytes());
+        child.wait_with_output().unwrap()
+    };
+    stdout_of(command, thread::scope(|scope| scope.spawn(run).join().unwrap()));
+}
