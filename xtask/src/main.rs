@@ -38,9 +38,10 @@ enum Task {
     },
     /// Measure eniac in the simulator, and compare each figure with its bar; needs root or sudo
     Bench {
+        #[command(subcommand)]
         suite: bench::Suite,
         /// Print one JSON object instead of a table
-        #[arg(long)]
+        #[arg(long, global = true)]
         json: bool,
     },
     /// Start pods on a simulated p5.48xlarge and show what the network sees

@@ -4,21 +4,26 @@ use std::path::Path;
 
 use anyhow::Result;
 
+use super::Limit::AtMost;
 use super::{Bar, Figures, figures_of};
 use crate::{process, root};
 
 pub const BARS: &[Bar] = &[
     Bar {
         key: "burst_seconds",
-        at_most: 4.0,
+        limit: AtMost(4.0),
         what: "100 ADDs at once on an idle p5, until the last is answered",
     },
-    Bar { key: "burst_failed_adds", at_most: 0.0, what: "Those of them that failed" },
-    Bar { key: "burst_mutating_calls", at_most: 12.0, what: "The mutating EC2 calls that they cost" },
-    Bar { key: "add_vs_ptp", at_most: 1.0, what: "The median warm ADD, over that of ptp with host-local" },
+    Bar { key: "burst_failed_adds", limit: AtMost(0.0), what: "Those of them that failed" },
+    Bar { key: "burst_mutating_calls", limit: AtMost(12.0), what: "The mutating EC2 calls that they cost" },
+    Bar {
+        key: "add_vs_ptp",
+        limit: AtMost(1.0),
+        what: "The median warm ADD, over that of ptp with host-local",
+    },
     Bar {
         key: "fleet_vs_limit",
-        at_most: 1.2,
+        limit: AtMost(1.2),
         what: "1,000 nodes' boot, over the least that the throttle allows",
     },
 ];

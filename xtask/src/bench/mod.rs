@@ -1,40 +1,90 @@
 //! The benchmarks. Each is a few examples that print figures as JSON, and the bars that those must meet.
 
+mod datapath;
 mod ipam;
 
+use std::path::PathBuf;
 use std::process::Command;
+use std::{fmt, fs};
 
 use anyhow::{Context, Result};
-use clap::ValueEnum;
+use clap::Subcommand;
 use serde_json::{Map, Value};
 
 use crate::process::{Run, step};
 use crate::{cargo, root, setup};
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Subcommand)]
 pub enum Suite {
     /// A burst of pods, a warm ADD, and a fleet that boots together
     Ipam,
+    /// The CPU that pods' packets cost, beside aws-node's rules and a bare veth
+    Datapath {
+        /// Also draw the cost of a request and reply, as SVG
+        #[arg(long, value_name = "FILE")]
+        chart: Option<PathBuf>,
+        /// For a part of the run: --quick, --contenders LIST, --workloads LIST, --cases LIST, --rounds N,
+        /// --loop SECONDS
+        #[arg(last = true, value_name = "OPTION")]
+        options: Vec<String>,
+    },
 }
 
 type Figures = Map<String, Value>;
 
+#[derive(Clone, Copy)]
 struct Bar {
     key: &'static str,
-    at_most: f64,
+    limit: Limit,
     what: &'static str,
+}
+
+#[derive(Clone, Copy)]
+enum Limit {
+    AtMost(f64),
+    AtLeast(f64),
+}
+
+impl Limit {
+    fn allows(self, value: f64) -> bool {
+        match self {
+            Self::AtMost(most) => value <= most,
+            Self::AtLeast(least) => value >= least,
+        }
+    }
+}
+
+impl fmt::Display for Limit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::AtMost(most) => write!(f, "≤ {most}"),
+            Self::AtLeast(least) => write!(f, "≥ {least}"),
+        }
+    }
 }
 
 pub fn run(suite: Suite, json: bool) -> Result<()> {
     root::require_namespaces("to build the benchmark's labs")?;
     setup::all()?;
     let examples = cargo::build()?.join("examples");
-    let (figures, bars) = match suite {
-        Suite::Ipam => (ipam::measure(&examples)?, ipam::BARS),
+    // The table is made for JSON too, since it fails if a figure is missing.
+    let print = |figures: &Figures, table: String| {
+        println!("{}", if json { Value::Object(figures.clone()).to_string() } else { table });
     };
-    // Made for JSON too, since it fails if a figure is missing.
-    let table = table(&figures, bars)?;
-    println!("{}", if json { Value::Object(figures).to_string() } else { table });
+    match suite {
+        Suite::Ipam => {
+            let figures = ipam::measure(&examples)?;
+            print(&figures, table(&figures, ipam::BARS)?);
+        }
+        Suite::Datapath { chart, options } => {
+            let figures = datapath::measure(&examples, &options)?;
+            print(&figures, datapath::tables::render(&figures, options.is_empty())?);
+            if let Some(file) = chart {
+                fs::write(&file, datapath::chart::render(&figures)?)
+                    .with_context(|| format!("cannot write {}", file.display()))?;
+            }
+        }
+    }
     Ok(())
 }
 
@@ -50,11 +100,11 @@ fn table(figures: &Figures, bars: &[Bar]) -> Result<String> {
     let row =
         |[key, value, bar, met, what]: [&str; 5]| format!("{key:<22} {value:>8}  {bar:<6} {met:<3}  {what}");
     let mut lines = vec![row(["FIGURE", "VALUE", "BAR", "MET", "WHAT"])];
-    for Bar { key, at_most, what } in bars {
+    for Bar { key, limit, what } in bars {
         let value =
             figures.get(*key).and_then(Value::as_f64).with_context(|| format!("{key} was not measured"))?;
-        let met = if value <= *at_most { "yes" } else { "NO" };
-        lines.push(row([key, &show(&figures[*key]), &format!("≤ {at_most}"), met, what]));
+        let met = if limit.allows(value) { "yes" } else { "NO" };
+        lines.push(row([key, &show(&figures[*key]), &limit.to_string(), met, what]));
     }
     lines.push(String::new());
     let rest = figures.iter().filter(|(key, _)| bars.iter().all(|bar| bar.key != *key));
@@ -65,7 +115,7 @@ fn table(figures: &Figures, bars: &[Bar]) -> Result<String> {
 fn show(value: &Value) -> String {
     match value {
         Value::String(text) => text.clone(),
-        Value::Number(number) if number.is_f64() => format!("{:.2}", number.as_f64().unwrap_or_default()),
+        Value::Number(number) if number.is_f64() => format!("{:.3}", number.as_f64().unwrap_or_default()),
         other => other.to_string(),
     }
 }
@@ -76,10 +126,18 @@ mod tests {
 
     #[test]
     fn a_figure_meets_its_bar_up_to_and_including_it() {
-        let bars = [Bar { key: "seconds", at_most: 4.0, what: "" }];
+        let bars = [Bar { key: "seconds", limit: Limit::AtMost(4.0), what: "" }];
         let table = |json| table(&serde_json::from_str(json).unwrap(), &bars);
         assert!(table(r#"{"seconds": 4}"#).unwrap().contains("yes"));
         assert!(table(r#"{"seconds": 4.001}"#).unwrap().contains("NO"));
         assert!(table(r#"{"minutes": 0}"#).is_err());
+    }
+
+    #[test]
+    fn a_bar_can_be_a_floor() {
+        let bars = [Bar { key: "gain", limit: Limit::AtLeast(1.9), what: "" }];
+        let table = |json| table(&serde_json::from_str(json).unwrap(), &bars).unwrap();
+        assert!(table(r#"{"gain": 1.9}"#).contains("≥ 1.9  yes"));
+        assert!(table(r#"{"gain": 1.899}"#).contains("NO"));
     }
 }

@@ -1,0 +1,103 @@
+//! Proof that each contender is what its name says, and that each case takes its path.
+
+use std::time::Instant;
+
+use eniac_e2e::eventually;
+
+use crate::contender::{Contender, Name};
+use crate::flow::Workload;
+use crate::namespace::Namespace;
+use crate::{far, interrupt, stopwatch};
+
+/// The rest renew leases.
+const LEAST_HIT_SHARE: f64 = 0.97;
+
+pub fn await_cache(contender: &Contender) {
+    let Some(lab) = contender.agent() else { return };
+    lab.await_ready();
+    let Name::Cache(count) = contender.name else { return };
+    eventually(&format!("all pods of {} are cached", contender.name), || {
+        interrupt::check();
+        let status = lab.status();
+        status["pods"].as_array().unwrap().iter().filter(|pod| pod["flow_cache"] == "on").count() == count
+    });
+}
+
+/// Every link on the way has the same MTU, qdisc and offloads.
+pub fn assert_links_alike(contenders: &[Contender]) {
+    let mut first = None;
+    for Contender { name, pod, far, node } in contenders {
+        let mut links = vec![(&pod.namespace, "eth0"), (far, far::SECONDARY)];
+        if let Some(node) = node {
+            links.push((far, far::PRIMARY));
+            links.extend(node.links.iter().map(|link| (&node.namespace, link.as_str())));
+        }
+        for (namespace, link) in links {
+            let (json, offloads) =
+                (namespace.link(link), namespace.run(&format!("ethtool --show-features {link}")));
+            let traits =
+                format!("{} {} {}", json["mtu"], json["qdisc"], offloads.split_once('\n').unwrap().1);
+            assert_eq!(*first.get_or_insert(traits.clone()), traits, "{link} of {name} is unlike the others");
+        }
+    }
+}
+
+/// `send` sends at least so many packets, which must reach the far side by `port` alone, or not at all.
+pub fn assert_leaves_by(what: &str, far: &Namespace, port: Option<&str>, packets: u64, send: impl FnOnce()) {
+    let received = || {
+        let links = far.links();
+        [far::PRIMARY, far::SECONDARY].map(|port| {
+            let link = links.iter().find(|link| link["ifname"] == port);
+            link.map_or(0, |link| link["stats64"]["rx"]["packets"].as_u64().unwrap())
+        })
+    };
+    let before = received();
+    send();
+    for ((name, before), after) in [far::PRIMARY, far::SECONDARY].into_iter().zip(before).zip(received()) {
+        // ARP and other flows' delayed ACKs may come by either.
+        let count = after - before;
+        let is_right = if port == Some(name) { count >= packets } else { count < packets / 2 };
+        assert!(is_right, "{what} should leave by {port:?}, but {name} carried {count} packets");
+    }
+}
+
+/// Some kernels book softirqs to no thread, and RPS moves them to another CPU. Either would hide the node.
+pub fn assert_clock_sees_all(what: &str, mut work: impl FnMut()) {
+    // Of many short tries, one is undisturbed even on a busy machine.
+    let sees_all = (0..100).any(|_| {
+        let start = Instant::now();
+        stopwatch::cpu_time(&mut work) >= start.elapsed().mul_f64(0.9)
+    });
+    assert!(
+        sees_all,
+        "the thread's CPU time misses part of {what}; is CONFIG_IRQ_TIME_ACCOUNTING or RPS on?"
+    );
+}
+
+/// The flow cache's hits and the measured pod's packets so far.
+pub struct Tally<'a> {
+    contender: &'a Contender,
+    hits: u64,
+    packets: u64,
+}
+
+impl<'a> Tally<'a> {
+    pub fn of(contender: &'a Contender) -> Option<Self> {
+        let hits = contender.agent()?.status()["flow_cache"]["hits"].as_u64();
+        let hits = hits.expect("`eniac status --json` has no flow_cache.hits");
+        Some(Self { contender, hits, packets: contender.pod.namespace.ip_packets() })
+    }
+
+    /// Since this was taken, the cache has carried nearly all packets, or none ever where it is off.
+    pub fn assert_hits(&self, workload: Workload) {
+        let (name, now) = (self.contender.name, Self::of(self.contender).unwrap());
+        let (hits, packets) = (now.hits - self.hits, now.packets - self.packets);
+        match name {
+            Name::Cache(_) => assert!(
+                !workload.is_long_lived() || hits as f64 >= LEAST_HIT_SHARE * packets as f64,
+                "{name} had only {hits} hits for {packets} packets of {workload}"
+            ),
+            _ => assert_eq!(now.hits, 0, "{name} had hits with the cache off"),
+        }
+    }
+}

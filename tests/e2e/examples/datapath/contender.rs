@@ -1,0 +1,210 @@
+//! What is compared: a pod and a far side, with one kind of node between them, or none.
+
+use std::fmt;
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::time::Duration;
+
+use eniac_e2e::aws_node::{AwsNode, Sandbox};
+use eniac_e2e::{Eni, Lab, Plan};
+use ipnet::{Ipv4AddrRange, Ipv4Net};
+
+use crate::case::{self, Case, INTERNET, PEER};
+use crate::namespace::Namespace;
+use crate::{far, kube_proxy};
+
+/// The scenario, and what it says.
+const SCENARIO: &str = "m5-metal-prefixes";
+const VPC: &str = "10.0.0.0/16";
+const NODE_SUBNET: &str = "10.0.128.0/20";
+const POD_SUBNET: &str = "10.0.16.0/20";
+const MOST_PODS: usize = 737;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Name {
+    Bare,
+    /// aws-node's, with so many pods.
+    Rules(usize),
+    /// eniac with the flow cache off.
+    Stack(usize),
+    Cache(usize),
+}
+
+impl Name {
+    pub fn parse(word: &str) -> Option<Self> {
+        let with_pods =
+            (2..=MOST_PODS).flat_map(|pods| [Self::Rules(pods), Self::Stack(pods), Self::Cache(pods)]);
+        with_pods.chain([Self::Bare]).find(|name| name.to_string() == word)
+    }
+
+    pub fn kind_and_pods(self) -> (&'static str, Option<usize>) {
+        match self {
+            Self::Bare => ("bare", None),
+            Self::Rules(pods) => ("rules", Some(pods)),
+            Self::Stack(pods) => ("stack", Some(pods)),
+            Self::Cache(pods) => ("cache", Some(pods)),
+        }
+    }
+
+    pub fn has(self, case: Case) -> bool {
+        self != Self::Bare || matches!(case, Case::Vpc | Case::Snat)
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (kind, pods) = self.kind_and_pods();
+        write!(f, "{kind}{}", pods.map(|pods| pods.to_string()).unwrap_or_default())
+    }
+}
+
+pub struct Pod {
+    pub namespace: Namespace,
+    pub address: Ipv4Addr,
+}
+
+pub struct Contender {
+    pub name: Name,
+    pub pod: Pod,
+    pub far: Namespace,
+    pub node: Option<Node>,
+}
+
+pub struct Node {
+    pub lab: Lab,
+    pub namespace: Namespace,
+    address: Ipv4Addr,
+    /// The measured pod's veth, the primary, and the pod's ENI.
+    pub links: [String; 3],
+    neighbour: Pod,
+    _idle_pods: Vec<Pod>,
+}
+
+/// The way that a case's packets must take.
+pub struct Path<'a> {
+    pub client: &'a Namespace,
+    pub server: &'a Namespace,
+    pub dialled: SocketAddrV4,
+    pub served: SocketAddrV4,
+    /// The source that the server must see.
+    pub source: Ipv4Addr,
+    /// Where they must reach the far side, unless they stay on the node.
+    pub far_port: Option<&'static str>,
+}
+
+impl Contender {
+    pub fn build(name: Name) -> Self {
+        let (lab, pods) = match name {
+            Name::Bare => return Self::bare(),
+            Name::Rules(pods) => aws_node(pods),
+            Name::Stack(pods) => eniac(pods, Plan::new(SCENARIO).env("ENIAC_FLOW_CACHE=false")),
+            Name::Cache(pods) => eniac(pods, Plan::new(SCENARIO)),
+        };
+        Self::around(name, lab, pods)
+    }
+
+    fn bare() -> Self {
+        let (address, gateway) = (Ipv4Addr::new(10, 0, 16, 16), Ipv4Addr::new(169, 254, 1, 1));
+        let (pod_mac, far_mac) = ("02:00:00:00:00:01", "02:00:00:00:00:02");
+        let (namespace, far) = (Namespace::new(), far::create());
+        namespace.run(&format!(
+            "ip link add eth0 address {pod_mac} mtu 9001 type veth peer name {} address {far_mac} mtu 9001 netns {}
+             ip link set eth0 up
+             ip address add {address}/32 dev eth0
+             ip route add {gateway} dev eth0 scope link
+             ip route add default via {gateway} dev eth0
+             ip neighbour add {gateway} lladdr {far_mac} dev eth0 nud permanent",
+            far::SECONDARY,
+            far.path()
+        ));
+        far::serve(&far, far::SECONDARY, gateway, address, pod_mac);
+        Self { name: Name::Bare, pod: Pod { namespace, address }, far, node: None }
+    }
+
+    /// Takes the middle pod as the measured one, and gives the node kube-proxy's rules and a far side.
+    fn around(name: Name, lab: Lab, mut pods: Vec<(Pod, String)>) -> Self {
+        let middle = pods.len() / 2;
+        let ((pod, veth), (neighbour, _)) = (pods.remove(middle), pods.remove(middle - 1));
+        let (primary, secondary) = (lab.primary(), lab.eni_of(pod.address));
+        assert_ne!(primary.id, secondary.id, "the measured pod of {name} is on the primary ENI");
+
+        let (namespace, far, address) = (Namespace::of(&lab.node()), far::create(), primary.addresses[0]);
+        kube_proxy::install(&namespace);
+        for (port, eni, address) in
+            [(far::PRIMARY, &primary, address), (far::SECONDARY, &secondary, pod.address)]
+        {
+            far::take_port(&far, port, &lab, &eni.link);
+            let gateway = subnet_of(eni).hosts().next().unwrap();
+            far::serve(&far, port, gateway, address, eni.json["mac"].as_str().unwrap());
+        }
+        let links = [veth, primary.link, secondary.link];
+        let _idle_pods = pods.into_iter().map(|(pod, _)| pod).collect();
+        Self { name, pod, far, node: Some(Node { lab, namespace, address, links, neighbour, _idle_pods }) }
+    }
+
+    /// The lab, if eniac runs in it.
+    pub fn agent(&self) -> Option<&Lab> {
+        self.node.as_ref().filter(|_| !matches!(self.name, Name::Rules(_))).map(|node| &node.lab)
+    }
+
+    pub fn path(&self, case: Case, lane: u16) -> Path<'_> {
+        let to = |address| Path {
+            client: &self.pod.namespace,
+            server: &self.far,
+            dialled: SocketAddrV4::new(address, case.server_port(lane)),
+            served: SocketAddrV4::new(address, case.server_port(lane)),
+            source: self.pod.address,
+            far_port: Some(far::SECONDARY),
+        };
+        match (case, &self.node) {
+            (Case::Vpc, _) => to(PEER),
+            (Case::Snat, None) => to(INTERNET),
+            (Case::Snat, Some(node)) => {
+                Path { source: node.address, far_port: Some(far::PRIMARY), ..to(INTERNET) }
+            }
+            (Case::Service, Some(_)) => Path { dialled: case::service(lane), ..to(PEER) },
+            (Case::Pod, Some(Node { neighbour, .. })) => {
+                Path { server: &neighbour.namespace, far_port: None, ..to(neighbour.address) }
+            }
+            (Case::Service | Case::Pod, None) => panic!("the bare veth has no case {case}"),
+        }
+    }
+}
+
+fn subnet_of(eni: &Eni) -> Ipv4Net {
+    if eni.subnet == "subnet-pod" { POD_SUBNET } else { NODE_SUBNET }.parse().unwrap()
+}
+
+/// The lab, and each pod with the name of its veth.
+fn eniac(count: usize, plan: Plan) -> (Lab, Vec<(Pod, String)>) {
+    // A pool of a fixed size, since the simulator cannot change an ENI whose port it has lost.
+    let lab = plan.env(&format!("MINIMUM_IP_TARGET={count}")).up();
+    let pods = lab.add_pods(0..count).into_iter();
+    let pods =
+        pods.map(|pod| (Pod { namespace: Namespace::of(&pod), address: pod.address }, pod.veth)).collect();
+    lab.await_quiet(Duration::from_secs(1));
+    (lab, pods)
+}
+
+fn aws_node(count: usize) -> (Lab, Vec<(Pod, String)>) {
+    let lab = Plan::new(SCENARIO).up_without_agent();
+    let secondary = || lab.enis_in("subnet-pod").remove(0);
+    lab.operate(
+        "AssignPrivateIpAddresses",
+        &secondary(),
+        &[&format!("Ipv4PrefixCount={}", count.div_ceil(16))],
+    );
+    let prefixes = secondary().prefixes.into_iter();
+    let addresses = prefixes.flat_map(|prefix| Ipv4AddrRange::new(prefix.network(), prefix.broadcast()));
+    let pod = |address: Ipv4Addr| {
+        (Pod { namespace: Namespace::new(), address }, format!("eni{:011x}", address.to_bits()))
+    };
+    let pods: Vec<_> = addresses.take(count).map(pod).collect();
+    let sandbox = |(pod, veth): &(Pod, String)| Sandbox {
+        netns: pod.namespace.path().into(),
+        veth: veth.clone(),
+        address: pod.address,
+    };
+    let sandboxes: Vec<_> = pods.iter().map(sandbox).collect();
+    AwsNode::start(&lab, &[VPC.parse().unwrap()], subnet_of).add_pods(&sandboxes);
+    (lab, pods)
+}

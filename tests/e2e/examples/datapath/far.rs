@@ -1,0 +1,46 @@
+//! The far side: one namespace that is the gateways, the peer in the VPC and the host on the internet.
+//!
+//! It takes the place of the simulator's switch, whose own cost would dilute every ratio.
+
+use std::net::Ipv4Addr;
+
+use eniac_e2e::Lab;
+
+use crate::case::{INTERNET, PEER};
+use crate::namespace::Namespace;
+
+/// The far ends of the two ENIs. The bare veth ends in the second.
+pub const PRIMARY: &str = "vpc0";
+pub const SECONDARY: &str = "vpc1";
+
+pub fn create() -> Namespace {
+    let far = Namespace::new();
+    // A new namespace inherits rp_filter, and this one has no route back to an ENI that asks for its gateway.
+    far.run(&format!(
+        "sysctl -w net.ipv4.conf.all.rp_filter=0 net.ipv4.conf.default.rp_filter=0
+         ip link set lo up
+         ip address add {PEER}/32 dev lo
+         ip address add {INTERNET}/32 dev lo"
+    ));
+    far
+}
+
+/// Moves the VPC's end of one of the node's links to the far side, where it is called `port`.
+pub fn take_port(far: &Namespace, port: &str, lab: &Lab, link: &str) {
+    let index = Namespace::of(&lab.node()).link(link)["link_index"].take();
+    let switch = Namespace::of(&lab.host("_vpc"));
+    let end = switch.links().into_iter().find(|link| link["ifindex"] == index).unwrap();
+    let name = end["ifname"].as_str().unwrap();
+    switch.run(&format!("ip link set {name} netns {}", far.path()));
+    far.run(&format!("ip link set {name} name {port}"));
+}
+
+/// Makes `port` answer as the gateway, and deliver what is for `address` to `mac`, as the VPC does.
+pub fn serve(far: &Namespace, port: &str, gateway: Ipv4Addr, address: Ipv4Addr, mac: &str) {
+    far.run(&format!(
+        "ip address add {gateway}/32 dev {port}
+         ip link set {port} up
+         ip route add {address} dev {port}
+         ip neighbour replace {address} lladdr {mac} dev {port} nud permanent"
+    ));
+}

@@ -1,0 +1,95 @@
+//! From samples to medians and ratios. A ratio whose contenders or cases did not run is left out.
+
+use std::fs;
+
+use serde_json::{Map, Value, json};
+
+use crate::case::Case;
+use crate::contender::Contender;
+use crate::contender::Name::{self, Bare, Cache, Rules, Stack};
+use crate::flow::Workload::{self, Bulk, Connect, Request};
+use crate::kube_proxy;
+use crate::rounds::Series;
+
+/// The key, the workload, the numerator and the denominator.
+const RATIOS: [(&str, Workload, Name, Name); 6] = [
+    ("cache_vs_bare", Request, Cache(110), Bare),
+    ("rules110_vs_cache", Request, Rules(110), Cache(110)),
+    ("rules737_vs_cache", Request, Rules(737), Cache(737)),
+    ("rules110_vs_stack", Request, Rules(110), Stack(110)),
+    ("rules110_vs_connect", Connect, Rules(110), Cache(110)),
+    ("cache737_vs_cache10", Request, Cache(737), Cache(10)),
+];
+
+pub fn report(contenders: &[Contender], all: &[Series]) -> Value {
+    let mut figures = json!({
+        "kernel": fs::read_to_string("/proc/sys/kernel/osrelease").unwrap().trim(),
+        "cpu": cpu_model(),
+        "rounds": all[0].samples.len(),
+        "by_case": {},
+    });
+    for contender in contenders {
+        figures["contenders"][contender.name.to_string()] = describe(contender, all);
+    }
+    for (key, workload, over, under) in RATIOS {
+        add_ratio(&mut figures, key, |case| ratio(all, workload, case, over, under));
+    }
+    add_ratio(&mut figures, "bulk_cache_vs_rules", |case| {
+        let rivals =
+            contenders.iter().map(|contender| contender.name).filter(|name| matches!(name, Rules(_)));
+        rivals.filter_map(|rival| ratio(all, Bulk, case, Cache(110), rival)).min_by(f64::total_cmp)
+    });
+    figures
+}
+
+fn describe(contender: &Contender, all: &[Series]) -> Value {
+    let (kind, pods) = contender.name.kind_and_pods();
+    let invalid_drops = contender.node.as_ref().map(|node| kube_proxy::invalid_drops(&node.namespace));
+    let mut json = json!({ "kind": kind, "pods": pods, "invalid_drops": invalid_drops });
+    for Series { workload, case, samples, .. } in all.iter().filter(|series| series.name == contender.name) {
+        let [q1, median, q3] = [0.25, 0.5, 0.75].map(|share| quantile(samples, share));
+        json[workload.to_string()][case.to_string()] = json!({ "median": median, "q1": q1, "q3": q3 });
+    }
+    json
+}
+
+/// The ratio of each case, and their mean.
+fn add_ratio(figures: &mut Value, key: &str, of_case: impl Fn(Case) -> Option<f64>) {
+    let known =
+        Case::IN_RATIOS.into_iter().filter_map(|case| Some((case.to_string(), json!(of_case(case)?))));
+    let known: Map<_, _> = known.collect();
+    if known.len() == Case::IN_RATIOS.len() {
+        figures[key] = json!(known.values().filter_map(Value::as_f64).sum::<f64>() / known.len() as f64);
+    }
+    if !known.is_empty() {
+        figures["by_case"][key] = known.into();
+    }
+}
+
+/// The median over the rounds of each round's own ratio, in which the machine's drift cancels.
+fn ratio(all: &[Series], workload: Workload, case: Case, over: Name, under: Name) -> Option<f64> {
+    let samples = |name: Name| {
+        let case = if name.has(case) { case } else { Case::Vpc };
+        let found =
+            all.iter().find(|series| (series.name, series.workload, series.case) == (name, workload, case));
+        found.map(|series| &series.samples)
+    };
+    let ratios: Vec<_> =
+        samples(over)?.iter().zip(samples(under)?).map(|(over, under)| over / under).collect();
+    Some(quantile(&ratios, 0.5))
+}
+
+fn quantile(samples: &[f64], share: f64) -> f64 {
+    let mut sorted = samples.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    let place = share * (sorted.len() - 1) as f64;
+    let (below, above) = (sorted[place.floor() as usize], sorted[place.ceil() as usize]);
+    below + (above - below) * place.fract()
+}
+
+fn cpu_model() -> String {
+    let info = fs::read_to_string("/proc/cpuinfo").unwrap();
+    let model =
+        info.lines().filter(|line| line.starts_with("model name")).find_map(|line| line.split_once(':'));
+    model.map_or(std::env::consts::ARCH, |(_, model)| model.trim()).into()
+}

@@ -1,0 +1,215 @@
+//! The workloads. One thread drives both ends, so a packet has arrived by the time its sending returns.
+
+use std::fmt;
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::time::Instant;
+
+use eniac_e2e::patience;
+use socket2::{Domain, Socket, Type};
+
+use crate::contender::Path;
+
+const MESSAGE: [u8; 64] = [0x5a; 64];
+/// What one step of `Bulk` carries.
+const BLOCK: usize = 256 * 1024;
+
+/// `Connect` is last, since what its connections leave behind would slow the others.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Workload {
+    Request,
+    Udp,
+    Bulk,
+    Connect,
+}
+
+impl Workload {
+    pub const ALL: [Self; 4] = [Self::Request, Self::Udp, Self::Bulk, Self::Connect];
+
+    /// A millisecond or two: a shared machine changes speed many times a second.
+    pub const fn steps_per_sample(self) -> usize {
+        match self {
+            Self::Request => 100,
+            Self::Udp => 150,
+            Self::Bulk => 12,
+            Self::Connect => 12,
+        }
+    }
+
+    pub fn is_long_lived(self) -> bool {
+        self != Self::Connect
+    }
+
+    /// Gbit/s for `Bulk`, and otherwise µs.
+    pub fn figure(self, seconds_per_step: f64) -> f64 {
+        match self {
+            Self::Bulk => (8 * BLOCK) as f64 / seconds_per_step / 1e9,
+            _ => seconds_per_step * 1e6,
+        }
+    }
+}
+
+impl fmt::Display for Workload {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Request => "request",
+            Self::Udp => "udp",
+            Self::Bulk => "bulk",
+            Self::Connect => "connect",
+        })
+    }
+}
+
+pub struct Flow<'a> {
+    pub path: Path<'a>,
+    sockets: Sockets,
+}
+
+enum Sockets {
+    Request(Connection),
+    Udp { client: UdpSocket, server: UdpSocket },
+    Bulk(Connection, Vec<u8>),
+    Connect(TcpListener),
+}
+
+impl<'a> Flow<'a> {
+    /// Like `enter`, leaves the calling thread in the client's namespace.
+    pub fn open(workload: Workload, path: Path<'a>) -> io::Result<Self> {
+        let sockets = match workload {
+            Workload::Request => Sockets::Request(Connection::lasting(&path)?),
+            Workload::Udp => datagrams(&path)?,
+            Workload::Bulk => {
+                let connection = Connection::lasting(&path)?;
+                connection.client.set_nonblocking(true)?;
+                connection.server.set_nonblocking(true)?;
+                Sockets::Bulk(connection, vec![0x5a; BLOCK])
+            }
+            Workload::Connect => Sockets::Connect(listen(&path)?),
+        };
+        Ok(Self { path, sockets })
+    }
+
+    /// Comes before `run`, so that new connections start from the pod.
+    pub fn enter(&self) {
+        self.path.client.join();
+    }
+
+    pub fn run(&mut self, steps: usize) -> io::Result<()> {
+        (0..steps).try_for_each(|_| match &mut self.sockets {
+            Sockets::Request(connection) => connection.exchange(),
+            Sockets::Udp { client, server } => pass_datagram(client, server, &self.path).map(drop),
+            Sockets::Bulk(connection, block) => connection.upload(block),
+            Sockets::Connect(listener) => {
+                let mut connection = Connection::open(&self.path, listener)?;
+                connection.exchange()?;
+                connection.close()
+            }
+        })
+    }
+}
+
+fn check_source(seen: SocketAddr, path: &Path) -> io::Result<()> {
+    match seen.ip() == path.source {
+        true => Ok(()),
+        false => Err(io::Error::other(format!("the server saw {seen}, not {}", path.source))),
+    }
+}
+
+/// Linux's default, whatever this machine's is: BBR would pace bulk flows by timers.
+fn tcp_socket() -> io::Result<Socket> {
+    let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
+    socket.set_tcp_congestion(b"cubic")?;
+    socket.set_read_timeout(Some(patience()))?;
+    Ok(socket)
+}
+
+/// Accepted connections inherit its options.
+fn listen(path: &Path) -> io::Result<TcpListener> {
+    path.server.join();
+    let listener = tcp_socket()?;
+    path.client.join();
+    listener.set_reuse_address(true)?;
+    listener.bind(&path.served.into())?;
+    listener.listen(16)?;
+    Ok(listener.into())
+}
+
+/// Answers once, since conntrack and NAT soon forget a flow that was never answered.
+fn datagrams(path: &Path) -> io::Result<Sockets> {
+    path.server.join();
+    let server = UdpSocket::bind(path.served)?;
+    path.client.join();
+    let client = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
+    client.connect(path.dialled)?;
+    client.set_read_timeout(Some(patience()))?;
+    server.set_read_timeout(Some(patience()))?;
+    server.send_to(&MESSAGE, pass_datagram(&client, &server, path)?)?;
+    client.recv(&mut [0; MESSAGE.len()])?;
+    Ok(Sockets::Udp { client, server })
+}
+
+fn pass_datagram(client: &UdpSocket, server: &UdpSocket, path: &Path) -> io::Result<SocketAddr> {
+    client.send(&MESSAGE)?;
+    let (_, seen) = server.recv_from(&mut [0; MESSAGE.len()])?;
+    check_source(seen, path).map(|()| seen)
+}
+
+struct Connection {
+    client: TcpStream,
+    server: TcpStream,
+}
+
+impl Connection {
+    fn open(path: &Path, listener: &TcpListener) -> io::Result<Self> {
+        let client = tcp_socket()?;
+        client.connect(&path.dialled.into())?;
+        let (server, seen) = listener.accept()?;
+        check_source(seen, path)?;
+        Ok(Self { client: client.into(), server })
+    }
+
+    fn lasting(path: &Path) -> io::Result<Self> {
+        let connection = Self::open(path, &listen(path)?)?;
+        connection.client.set_nodelay(true)?;
+        connection.server.set_nodelay(true)?;
+        Ok(connection)
+    }
+
+    fn exchange(&mut self) -> io::Result<()> {
+        let mut message = MESSAGE;
+        self.client.write_all(&message)?;
+        self.server.read_exact(&mut message)?;
+        self.server.write_all(&message)?;
+        self.client.read_exact(&mut message)
+    }
+
+    /// Spins rather than sleeps, so that a stall shows as CPU time.
+    fn upload(&mut self, block: &mut [u8]) -> io::Result<()> {
+        let progress = |result: io::Result<usize>| match result {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(0),
+            other => other,
+        };
+        let (mut sent, mut received, deadline) = (0, 0, Instant::now() + patience());
+        while received < block.len() {
+            if sent < block.len() {
+                sent += progress(self.client.write(&block[sent..]))?;
+            }
+            received += progress(self.server.read(&mut block[received..]))?;
+            if Instant::now() > deadline {
+                return Err(ErrorKind::TimedOut.into());
+            }
+        }
+        Ok(())
+    }
+
+    /// The client first. Each side sees the other's FIN.
+    fn close(self) -> io::Result<()> {
+        for (from, mut to) in [(&self.client, &self.server), (&self.server, &self.client)] {
+            from.shutdown(Shutdown::Write)?;
+            if to.read(&mut [0])? != 0 {
+                return Err(io::Error::other("data came instead of a FIN"));
+            }
+        }
+        Ok(())
+    }
+}

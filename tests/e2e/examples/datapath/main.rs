@@ -1,0 +1,71 @@
+//! Measures what pods' packets cost on eniac, under aws-node's rules and on a bare veth, for
+//! `cargo xtask bench datapath`. Needs root, and prints one line of JSON.
+#![expect(clippy::unwrap_used, reason = "like the rig, it reports failure by panicking")]
+
+mod case;
+mod checks;
+mod contender;
+mod far;
+mod figures;
+mod flow;
+mod interrupt;
+mod kube_proxy;
+mod namespace;
+mod options;
+mod rounds;
+mod stopwatch;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::process::ExitCode;
+use std::time::Instant;
+
+use contender::Contender;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use options::Options;
+use serde_json::Value;
+
+fn main() -> ExitCode {
+    let options = match Options::parse(std::env::args().skip(1)) {
+        Ok(options) => options,
+        Err(mistake) => {
+            eprintln!("{mistake}\n\n{}", options::USAGE);
+            return ExitCode::from(2);
+        }
+    };
+    assert!(nix::unistd::geteuid().is_root(), "this needs root; run `cargo xtask bench datapath`");
+    // Each namespace is held by a descriptor.
+    let (_, most_descriptors) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, most_descriptors, most_descriptors).unwrap();
+    interrupt::defer();
+
+    // They outlive a panic, or every lab would bury its message under an agent's log.
+    let mut contenders = Vec::new();
+    let outcome = catch_unwind(AssertUnwindSafe(|| run(&options, &mut contenders)));
+    step("Cleaning up", || drop(contenders));
+    let Ok(figures) = outcome else { return ExitCode::FAILURE };
+    println!("{figures}");
+    ExitCode::SUCCESS
+}
+
+fn run(options: &Options, contenders: &mut Vec<Contender>) -> Value {
+    for name in &options.contenders {
+        interrupt::check();
+        contenders.push(step(&format!("Building {name}"), || Contender::build(*name)));
+    }
+    contenders.iter().for_each(checks::await_cache);
+    checks::assert_links_alike(contenders);
+    let mut series = Vec::new();
+    for workload in &options.workloads {
+        let measure = || rounds::measure(contenders, *workload, &options.cases, options.length);
+        series.extend(step(&format!("Measuring {workload}"), || stopwatch::on_one_cpu(measure)));
+    }
+    figures::report(contenders, &series)
+}
+
+fn step<T>(what: &str, work: impl FnOnce() -> T) -> T {
+    eprintln!("    {what}");
+    let start = Instant::now();
+    let result = work();
+    eprintln!("      {:.0} s", start.elapsed().as_secs_f64());
+    result
+}

@@ -1,0 +1,62 @@
+//! A bar for each contender, as SVG. It has no background, and its colours read on light and on dark.
+
+use anyhow::{Context, Result};
+
+use super::contenders::{Contender, Kind};
+use crate::bench::Figures;
+
+const WIDTH: usize = 720;
+const TOP: usize = 58;
+const ROW: usize = 28;
+const BARS_START: usize = 200;
+const LONGEST_BAR: f64 = 460.0;
+const TEXT: &str = "#768390";
+
+pub fn render(figures: &Figures) -> Result<String> {
+    let contenders = Contender::all(figures)?;
+    let costs: Option<Vec<_>> = contenders.iter().map(cost).collect();
+    let costs = costs.context("the chart needs the workload request, in the cases vpc, snat and service")?;
+    let scale = LONGEST_BAR / costs.iter().copied().fold(0.0, f64::max);
+    let bars = contenders.iter().zip(&costs).enumerate();
+    let bars: String = bars.map(|(row, (contender, cost))| bar(row, contender, *cost, scale)).collect();
+
+    let text = |key| figures.get(key).and_then(|value| value.as_str()).map(escape).unwrap_or_default();
+    let (kernel, cpu, height) = (text("kernel"), text("cpu"), TOP + ROW * contenders.len() + 4);
+    let title = "µs of CPU for a 64-byte TCP request and reply";
+    Ok(format!(
+        r#"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}" role="img" font-family="Helvetica, Arial, sans-serif" font-size="14" fill="{TEXT}">
+  <title>{title}</title>
+  <text x="8" y="20" font-size="16" font-weight="bold">{title}</text>
+  <text x="8" y="40" font-size="12">Less is better. Mean of the in-VPC, SNAT and Service medians. Linux {kernel}, {cpu}.</text>
+{bars}</svg>
+"#
+    ))
+}
+
+/// The bare veth has no Service, so its in-VPC figure stands in, as in the ratios.
+fn cost(contender: &Contender) -> Option<f64> {
+    let cases = ["vpc", "snat", if contender.kind == Kind::Bare { "vpc" } else { "service" }];
+    let medians = cases.iter().map(|case| Some(contender.spread("request", case)?.median));
+    Some(medians.sum::<Option<f64>>()? / cases.len() as f64)
+}
+
+fn bar(row: usize, contender: &Contender, cost: f64, scale: f64) -> String {
+    let colour = match contender.kind {
+        Kind::Bare => "#8b949e",
+        Kind::Rules => "#d9822b",
+        Kind::Stack => "#7fb0e0",
+        Kind::Cache => "#2f7fd8",
+    };
+    let (top, length, label) = (TOP + ROW * row, (cost * scale).round() as usize, contender.label());
+    let (baseline, label_end, value_start) = (top + 15, BARS_START - 10, BARS_START + length + 8);
+    format!(
+        r#"  <text x="{label_end}" y="{baseline}" text-anchor="end">{label}</text>
+  <rect x="{BARS_START}" y="{top}" width="{length}" height="20" rx="2" fill="{colour}"/>
+  <text x="{value_start}" y="{baseline}" font-weight="bold">{cost:.1}</text>
+"#
+    )
+}
+
+fn escape(text: &str) -> String {
+    text.replace('&', "&amp;").replace('<', "&lt;")
+}

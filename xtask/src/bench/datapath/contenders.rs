@@ -1,0 +1,58 @@
+//! Each contender's own figures, as the example prints them.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+
+use crate::bench::Figures;
+
+#[derive(Clone, Copy, Deserialize, PartialEq, Eq, PartialOrd, Ord)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Bare,
+    Rules,
+    Stack,
+    Cache,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+pub struct Spread {
+    pub median: f64,
+    pub q1: f64,
+    pub q3: f64,
+}
+
+#[derive(Deserialize)]
+pub struct Contender {
+    pub kind: Kind,
+    pods: Option<u32>,
+    pub invalid_drops: Option<u64>,
+    /// By workload, then by case.
+    #[serde(flatten)]
+    spreads: BTreeMap<String, BTreeMap<String, Spread>>,
+}
+
+impl Contender {
+    pub fn all(figures: &Figures) -> Result<Vec<Self>> {
+        let json = figures.get("contenders").context("no contender was measured")?;
+        let by_name = BTreeMap::<String, Self>::deserialize(json).context("cannot read the contenders")?;
+        let mut all: Vec<_> = by_name.into_values().collect();
+        all.sort_by_key(|contender| (contender.kind, contender.pods));
+        Ok(all)
+    }
+
+    pub fn label(&self) -> String {
+        let kind = match self.kind {
+            Kind::Bare => "One bare veth",
+            Kind::Rules => "aws-node's rules",
+            Kind::Stack => "eniac, cache off",
+            Kind::Cache => "eniac",
+        };
+        self.pods.map_or_else(|| kind.into(), |pods| format!("{kind}, {pods} pods"))
+    }
+
+    pub fn spread(&self, workload: &str, case: &str) -> Option<Spread> {
+        self.spreads.get(workload)?.get(case).copied()
+    }
+}

@@ -1,0 +1,69 @@
+//! The figures for people: the ratios against their bars and by case, then each contender's medians.
+
+use anyhow::Result;
+use serde_json::Value;
+
+use super::BARS;
+use super::contenders::{Contender, Spread};
+use crate::bench::{Figures, table};
+
+const CASES: [&str; 4] = ["vpc", "snat", "service", "pod"];
+const HEADINGS: [&str; 4] = ["IN VPC", "SNAT", "SERVICE", "POD TO POD"];
+const WORKLOADS: [(&str, &str); 4] = [
+    ("request", "REQUEST AND REPLY, µs"),
+    ("connect", "NEW CONNECTION, µs"),
+    ("udp", "UDP PACKET, µs"),
+    ("bulk", "BULK TCP, Gbit/s"),
+];
+
+/// Only a whole run must have every ratio.
+pub fn render(figures: &Figures, is_whole_run: bool) -> Result<String> {
+    let bars: Vec<_> =
+        BARS.iter().copied().filter(|bar| is_whole_run || figures.contains_key(bar.key)).collect();
+    let mut flat = figures.clone();
+    flat.retain(|_, value| !value.is_object());
+    let mut lines = vec![table(&flat, &bars)?];
+
+    let ratios = figures.get("by_case").and_then(Value::as_object).filter(|ratios| !ratios.is_empty());
+    if let Some(ratios) = ratios {
+        lines.extend([String::new(), row("RATIO", &HEADINGS[..3])]);
+        for (key, by_case) in ratios {
+            let cell = |case| by_case[case].as_f64().map(|ratio| format!("{ratio:.3}")).unwrap_or_default();
+            lines.push(row(key, &CASES.map(cell)));
+        }
+    }
+
+    let contenders = Contender::all(figures)?;
+    for (workload, title) in WORKLOADS {
+        let cells = |contender: &Contender| CASES.map(|case| contender.spread(workload, case));
+        if contenders.iter().flat_map(cells).any(|spread| spread.is_some()) {
+            lines.extend([String::new(), row(title, &HEADINGS)]);
+            lines.extend(
+                contenders.iter().map(|contender| row(&contender.label(), &cells(contender).map(show))),
+            );
+        }
+    }
+    lines.extend([String::new(), "Medians, with the quartiles in brackets.".into()]);
+    for contender in &contenders {
+        if let Some(count @ 1..) = contender.invalid_drops {
+            lines.push(format!(
+                "{}: kube-proxy's rule dropped {count} packets as INVALID.",
+                contender.label()
+            ));
+        }
+    }
+    Ok(lines.join("\n"))
+}
+
+fn show(spread: Option<Spread>) -> String {
+    let show = |Spread { median, q1, q3 }| {
+        let digits = if median < 100.0 { 2 } else { 1 };
+        format!("{median:.digits$} ({q1:.digits$}–{q3:.digits$})")
+    };
+    spread.map(show).unwrap_or_default()
+}
+
+fn row(title: &str, cells: &[impl AsRef<str>]) -> String {
+    let cells: String = cells.iter().map(|cell| format!("{:<21}", cell.as_ref())).collect();
+    format!("{title:<28}{cells}").trim_end().into()
+}
