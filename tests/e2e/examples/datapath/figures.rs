@@ -11,16 +11,6 @@ use crate::flow::Workload::{self, Bulk, Connect, Request};
 use crate::kube_proxy;
 use crate::rounds::Series;
 
-/// The key, the workload, the numerator and the denominator.
-const RATIOS: [(&str, Workload, Name, Name); 6] = [
-    ("cache_vs_bare", Request, Cache(110), Bare),
-    ("rules110_vs_cache", Request, Rules(110), Cache(110)),
-    ("rules737_vs_cache", Request, Rules(737), Cache(737)),
-    ("rules110_vs_stack", Request, Rules(110), Stack(110)),
-    ("rules110_vs_connect", Connect, Rules(110), Cache(110)),
-    ("cache737_vs_cache10", Request, Cache(737), Cache(10)),
-];
-
 pub fn report(contenders: &[Contender], all: &[Series]) -> Value {
     let mut figures = json!({
         "kernel": fs::read_to_string("/proc/sys/kernel/osrelease").unwrap().trim(),
@@ -31,13 +21,27 @@ pub fn report(contenders: &[Contender], all: &[Series]) -> Value {
     for contender in contenders {
         figures["contenders"][contender.name.to_string()] = describe(contender, all);
     }
-    for (key, workload, over, under) in RATIOS {
-        add_ratio(&mut figures, key, |case| ratio(all, workload, case, over, under));
+    let names = || contenders.iter().map(|contender| contender.name);
+    // Two loads of the same programs can differ by 3%, so "the cache" is the middle one of its contenders.
+    let of_cache = |ratio_of: &dyn Fn(Name) -> Option<f64>| {
+        let ratios: Vec<_> = names().filter(|name| matches!(name, Cache(_))).filter_map(ratio_of).collect();
+        (!ratios.is_empty()).then(|| quantile(&ratios, 0.5))
+    };
+    add_ratio(&mut figures, "cache_vs_bare", |case| {
+        of_cache(&|cache| ratio(all, Request, case, cache, Bare))
+    });
+    for (key, workload, rules) in [
+        ("rules110_vs_cache", Request, Rules(110)),
+        ("rules737_vs_cache", Request, Rules(737)),
+        ("rules110_vs_connect", Connect, Rules(110)),
+    ] {
+        add_ratio(&mut figures, key, |case| of_cache(&|cache| ratio(all, workload, case, rules, cache)));
     }
+    add_ratio(&mut figures, "rules110_vs_stack", |case| ratio(all, Request, case, Rules(110), Stack(110)));
+    add_ratio(&mut figures, "cache737_vs_cache10", |case| ratio(all, Request, case, Cache(737), Cache(10)));
     add_ratio(&mut figures, "bulk_cache_vs_rules", |case| {
-        let rivals =
-            contenders.iter().map(|contender| contender.name).filter(|name| matches!(name, Rules(_)));
-        rivals.filter_map(|rival| ratio(all, Bulk, case, Cache(110), rival)).min_by(f64::total_cmp)
+        let against = |rules| of_cache(&|cache| ratio(all, Bulk, case, cache, rules));
+        names().filter(|name| matches!(name, Rules(_))).filter_map(against).min_by(f64::total_cmp)
     });
     figures
 }

@@ -14,12 +14,13 @@ Options, of which the later wins:
   --workloads LIST   request, udp, bulk, connect
   --cases LIST       vpc, snat, service, pod
   --rounds N         400 by default
-  --quick            --contenders bare,rules110,stack110,cache110 --workloads request,connect --rounds 200
+  --quick            --contenders bare,rules110,stack110,cache10,cache11,cache12 --workloads request,connect
+                     --rounds 200
   --loop SECONDS     Instead of rounds, keep one contender, workload and case busy for a profiler";
 
 const ALL_CONTENDERS: &str = "bare,rules10,rules110,rules737,stack110,cache10,cache110,cache737";
 const QUICK: [(&str, &str); 3] = [
-    ("--contenders", "bare,rules110,stack110,cache110"),
+    ("--contenders", "bare,rules110,stack110,cache10,cache11,cache12"),
     ("--workloads", "request,connect"),
     ("--rounds", "200"),
 ];

@@ -8,8 +8,8 @@ use crate::bench::Figures;
 const WIDTH: usize = 720;
 const TOP: usize = 58;
 const ROW: usize = 28;
-const BARS_START: usize = 200;
-const LONGEST_BAR: f64 = 460.0;
+const BARS_START: usize = 220;
+const LONGEST_BAR: f64 = 440.0;
 const TEXT: &str = "#768390";
 
 pub fn render(figures: &Figures) -> Result<String> {

@@ -21,7 +21,7 @@ pub const BARS: &[Bar] = &[
     Bar {
         key: "rules110_vs_cache",
         limit: AtLeast(1.9),
-        what: "aws-node's rules over the flow cache, with 110 pods",
+        what: "aws-node's rules with 110 pods over the flow cache",
     },
     Bar { key: "rules737_vs_cache", limit: AtLeast(4.5), what: "The same with 737 pods" },
     Bar {
@@ -32,7 +32,7 @@ pub const BARS: &[Bar] = &[
     Bar {
         key: "rules110_vs_connect",
         limit: AtLeast(1.3),
-        what: "CPU for a new connection: aws-node's rules over eniac, with 110 pods",
+        what: "CPU for a new connection: aws-node's rules with 110 pods over eniac",
     },
     Bar {
         key: "bulk_cache_vs_rules",
@@ -76,6 +76,6 @@ mod tests {
     #[test]
     fn the_chart_counts_the_bare_veths_vpc_figure_twice() {
         let svg = chart::render(&partial_run()).unwrap();
-        assert!(svg.contains(">10.0</text>") && svg.contains(r#"width="230""#), "{svg}");
+        assert!(svg.contains(">10.0</text>") && svg.contains(r#"width="220""#), "{svg}");
     }
 }
