@@ -82,6 +82,8 @@ impl Crossing {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Shortcut {
     pub expires_ns: u64,
+    /// The last of the kernel's ticks in which the lease was found to be running.
+    pub leased_tick: u64,
     /// When a packet last went through the pod's veth, where it may still wait. 0 once none can.
     pub queued_ns: u64,
     pub generation: u32,
@@ -97,11 +99,10 @@ pub struct Shortcut {
     /// What the new addresses, and the new ports, add to a checksum.
     pub address_change: u16,
     pub port_change: u16,
-    pub _pad: [u8; 2],
     pub destination_mac: [u8; 6],
     pub source_mac: [u8; 6],
+    pub _pad: [u8; 6],
     pub out: Crossing,
-    pub _tail: [u8; 4],
 }
 
 /// A value of `young_flows`: a TCP connection that was never cached, or any UDP flow.

@@ -1,12 +1,19 @@
 //! The monotonic clock, to within a tick.
 
-use aya_ebpf::helpers::bpf_ktime_get_coarse_ns;
+use aya_ebpf::helpers::{bpf_jiffies64, bpf_ktime_get_coarse_ns};
 use eniac_common::SECOND_NS;
 
 #[inline(always)]
 pub fn nanoseconds() -> u64 {
     // SAFETY: the helper takes no arguments.
     unsafe { bpf_ktime_get_coarse_ns() }
+}
+
+/// Changes whenever the clock does.
+#[inline(always)]
+pub fn tick() -> u64 {
+    // SAFETY: as above.
+    unsafe { bpf_jiffies64() }
 }
 
 #[inline(always)]

@@ -7,7 +7,7 @@ use eniac_common::{Address, AddressUse, Config, DropReason, Eni, EniRole};
 
 use crate::nat::{self, Owner};
 use crate::packet::{self, Ip, Side};
-use crate::tag::Tag;
+use crate::tag::{Stage, Tag};
 use crate::{CONTINUE, maps};
 
 const AF_INET: u32 = 2;
@@ -15,8 +15,8 @@ const AF_INET: u32 = 2;
 #[inline(always)]
 pub fn steer(ctx: &TcContext, ip: &Ip, config: &Config, tag: Tag) -> Result<i32, DropReason> {
     let (source, here) = (ip.address(Side::Source), packet::skb(ctx).ifindex);
-    let (pod, this_eni) = (maps::pod(source), maps::eni(here).filter(|eni| eni.role != EniRole::Foreign));
-    if pod.is_none() && this_eni.is_none() {
+    let (pod, on_primary) = (maps::pod(source), here == config.primary_ifindex);
+    if pod.is_none() && !on_primary && maps::eni(here).is_none_or(|eni| eni.role == EniRole::Foreign) {
         return Ok(CONTINUE);
     }
     // With no pod there is no route either, and the VPC would only send the packet back.
@@ -32,12 +32,6 @@ pub fn steer(ctx: &TcContext, ip: &Ip, config: &Config, tag: Tag) -> Result<i32,
             None => return Ok(CONTINUE),
         },
     };
-    // As in `check_macs`.
-    if let Some(eni) = this_eni
-        && !packet::is_sent_from(ctx, &eni.mac)
-    {
-        return Ok(redirect(ctx, here, eni, tag));
-    }
     if pod.is_some() {
         // The veth's queue number would put all of a pod's flows on one queue of the ENI.
         packet::skb(ctx).queue_mapping = 0;
@@ -45,20 +39,17 @@ pub fn steer(ctx: &TcContext, ip: &Ip, config: &Config, tag: Tag) -> Result<i32,
 
     // A redirected packet passes this program again. Rewriting only on the primary makes that the last
     // pass, so a translated packet is never mistaken for one of the node's own.
-    let (owner, on_primary) =
-        (if pod.is_some() { Owner::Pod } else { Owner::Host }, here == config.primary_ifindex);
+    let owner = if pod.is_some() { Owner::Pod } else { Owner::Host };
     let is_translated = (pod.is_some() || is_nodes) && nat::outbound(ctx, ip, owner, config, on_primary)?;
     let exit = if is_translated { config.primary_ifindex } else { own_eni };
     if exit == here {
         return Ok(CONTINUE);
     }
-    let tag = if is_translated { tag } else { tag.steered() };
+    let tag = tag.at(if is_translated { Stage::Redirected } else { Stage::Steered });
     // A redirect fails only after the program has returned, where nothing would count it.
     maps::eni(exit).filter(|eni| eni.up).map(|eni| redirect(ctx, exit, eni, tag)).ok_or(DropReason::EniDown)
 }
 
-/// The second pass of a packet that needs no translation.
-///
 /// On older kernels, 6.1 among them, a redirected packet that had to wait for ARP gets the MACs of the link
 /// that it was first routed to. The gateway is known by now, so a second try gets them right.
 #[inline(always)]

@@ -14,6 +14,8 @@ mod rewrite;
 mod scratch;
 mod tag;
 
+use core::hint::cold_path;
+
 use aya_ebpf::bindings::{__sk_buff, TC_ACT_SHOT, TC_ACT_UNSPEC};
 use aya_ebpf::macros::classifier;
 use aya_ebpf::programs::TcContext;
@@ -21,7 +23,7 @@ use aya_log_ebpf::debug;
 use eniac_common::{Config, DropReason, LinkKind};
 
 use crate::packet::{Ip, Side};
-use crate::tag::Tag;
+use crate::tag::{Stage, Tag};
 
 /// Any other verdict would hide the packet from the filters behind ours.
 const CONTINUE: i32 = TC_ACT_UNSPEC;
@@ -30,10 +32,14 @@ const CONTINUE: i32 = TC_ACT_UNSPEC;
 #[classifier]
 pub fn to_eni(ctx: TcContext) -> i32 {
     let tag = Tag::take_from(&ctx);
-    if tag.is_hit() {
+    if tag.is_at(Stage::Hit) {
         return CONTINUE;
     }
-    let verdict = if tag.is_steered() { egress::check_macs(&ctx, tag) } else { steer(ctx.skb.skb, tag) };
+    cold_path();
+    let mut verdict = if tag.is_at(Stage::Routed) { CONTINUE } else { egress::check_macs(&ctx, tag) };
+    if verdict == CONTINUE && !tag.is_at(Stage::Steered) {
+        verdict = steer(ctx.skb.skb, tag);
+    }
     if verdict == CONTINUE { leave(&ctx, LinkKind::Eni, tag) } else { verdict }
 }
 
@@ -95,6 +101,7 @@ fn on_stack_path(skb: *mut __sk_buff, hook: impl FnOnce(&TcContext, &Ip, &Config
 #[inline(always)]
 fn conclude(ctx: &TcContext, verdict: Verdict) -> i32 {
     verdict.unwrap_or_else(|reason| {
+        cold_path();
         report_drop(ctx.skb.skb, reason);
         TC_ACT_SHOT
     })

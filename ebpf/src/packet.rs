@@ -1,4 +1,4 @@
-//! Reading headers. They are copied out of the packet, since they may lie outside its linear area.
+//! Reading headers. They are copied, by a helper where they lie outside the linear area or at an unusual offset.
 //!
 //! Structures are zeroed and then filled, rather than returned in an `Option`. The compiler copies the
 //! undefined payload of a `None` like any other value, and the verifier refuses that.
@@ -9,6 +9,7 @@ use aya_ebpf::programs::TcContext;
 use eniac_common::{Address, Flow, Protocol};
 
 pub const ETHERNET_LEN: u32 = 14;
+const USUAL_PAYLOAD: u32 = ETHERNET_LEN + size_of::<Ipv4Header>() as u32;
 const ETHERTYPE_IPV4: u16 = 0x0800;
 
 const ICMP: u8 = Protocol::Icmp as u8;
@@ -86,7 +87,7 @@ impl Ip {
 
     #[inline(always)]
     fn read_at(&mut self, ctx: &TcContext, header: u32, limit: u32) -> bool {
-        if !copy(ctx, header, &mut self.raw) || !(0x45..=0x4f).contains(&self.raw.version_and_length) {
+        if !copy(ctx, header, ETHERNET_LEN, &mut self.raw) || !(0x45..=0x4f).contains(&self.raw.version_and_length) {
             return false;
         }
         self.header = header;
@@ -124,9 +125,9 @@ impl Ip {
 
     /// Fills `into`, which must be plain integers, unless the payload ends before it would.
     #[inline(always)]
-    pub fn read_payload<T>(&self, ctx: &TcContext, offset: u32, into: &mut T) -> bool {
+    pub fn read_payload<T: Copy>(&self, ctx: &TcContext, offset: u32, into: &mut T) -> bool {
         let start = self.payload + offset;
-        start + size_of::<T>() as u32 <= self.end && copy(ctx, start, into)
+        start + size_of::<T>() as u32 <= self.end && copy(ctx, start, USUAL_PAYLOAD + offset, into)
     }
 }
 
@@ -144,7 +145,7 @@ pub fn is_ipv4(ctx: &TcContext) -> bool {
 
 /// The bytes at a fixed `offset`, if they are in the linear area. `T` must be plain integers.
 #[inline(always)]
-pub fn in_place<T>(ctx: &TcContext, offset: u32) -> Option<&'static mut T> {
+pub fn in_place<'a, T>(ctx: &TcContext, offset: u32) -> Option<&'a mut T> {
     let start = ctx.data() + offset as usize;
     // SAFETY: the bytes are the packet's, and x86-64 and arm64 need no alignment. The verifier refuses any use
     // after a helper that may have moved them.
@@ -159,8 +160,16 @@ pub fn is_sent_from(ctx: &TcContext, mac: &[u8; 6]) -> bool {
     })
 }
 
+/// `usual` is a constant, which lets the verifier follow a read in place.
 #[inline(always)]
-fn copy<T>(ctx: &TcContext, offset: u32, into: &mut T) -> bool {
+fn copy<T: Copy>(ctx: &TcContext, offset: u32, usual: u32, into: &mut T) -> bool {
+    if offset == usual
+        && let Some(bytes) = in_place(ctx, usual)
+    {
+        *into = *bytes;
+        return true;
+    }
+    core::hint::cold_path();
     // SAFETY: the helper writes exactly `into`, and every caller's type is valid for any bytes.
     unsafe {
         bpf_skb_load_bytes(ctx.skb.skb.cast(), offset, (&raw mut *into).cast(), size_of::<T>() as u32) == 0

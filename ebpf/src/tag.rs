@@ -7,17 +7,27 @@ use crate::packet;
 /// A foreign classifier may leave a class's number in the same field, so ours are of an unlikely range.
 const OURS: u16 = 0xe800;
 const OURS_MASK: u16 = 0xf800;
-const HIT: u16 = 0x0400;
-const STEERED: u16 = 0x0200;
+const STAGE_MASK: u16 = 0x0600;
 /// The low byte is then the note's serial number.
 const NOTED: u16 = 0x0100;
+
+/// What is left for `to_eni` to do.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stage {
+    Routed = 0,
+    /// It has been sent on to the primary, to be translated there.
+    Redirected = 0x0200,
+    /// It has been sent on to the right ENI, and is to stay as it is.
+    Steered = 0x0400,
+    /// The cache has done everything.
+    Hit = 0x0600,
+}
 
 #[derive(Clone, Copy)]
 pub struct Tag(u16);
 
 impl Tag {
-    /// The cache has done everything.
-    pub const HIT: Self = Self(OURS | HIT);
+    pub const HIT: Self = Self(OURS | Stage::Hit as u16);
 
     #[inline(always)]
     pub fn noted(serial: u8) -> Self {
@@ -38,25 +48,17 @@ impl Tag {
 
     #[inline(always)]
     pub fn put_on(self, ctx: &TcContext) {
-        if self.0 != 0 {
-            packet::skb(ctx).tc_index = self.0.into();
-        }
-    }
-
-    /// Adds that the packet is on its way to the right ENI, where nothing is left to do.
-    #[inline(always)]
-    pub fn steered(self) -> Self {
-        Self(self.0 | OURS | STEERED)
+        packet::skb(ctx).tc_index = self.0.into();
     }
 
     #[inline(always)]
-    pub fn is_hit(self) -> bool {
-        self.0 & HIT != 0
+    pub fn at(self, stage: Stage) -> Self {
+        Self(self.0 & !STAGE_MASK | OURS | stage as u16)
     }
 
     #[inline(always)]
-    pub fn is_steered(self) -> bool {
-        self.0 & STEERED != 0
+    pub fn is_at(self, stage: Stage) -> bool {
+        self.0 & STAGE_MASK == stage as u16
     }
 
     #[inline(always)]

@@ -1,11 +1,14 @@
 //! Doing to a packet what the stack did to an earlier one.
 
+use core::hint::cold_path;
+
 use aya_ebpf::bindings::{BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR};
 use aya_ebpf::helpers::{bpf_redirect, bpf_redirect_peer};
 use aya_ebpf::programs::TcContext;
 use eniac_common::{DropReason, Shortcut};
 
 use super::sample::{Headers, Macs, Sample, TRANSPORT};
+use crate::clock;
 use crate::maps::FLOWS;
 use crate::packet::{self, ETHERNET_LEN};
 use crate::rewrite::{self, fold};
@@ -19,13 +22,26 @@ const TTL_CHANGE: u16 = !0x0100u16.to_be();
 
 /// The TTL is that of a packet which the stack forwarded, so it does not expire here.
 #[inline(always)]
-pub fn applies(shortcut: &Shortcut, sample: &Sample, generation: u32, now: u64) -> bool {
-    now < shortcut.expires_ns
-        && shortcut.generation == generation
-        && sample.is_routine()
+pub fn applies(shortcut: &mut Shortcut, sample: &Sample, generation: u32) -> bool {
+    shortcut.generation == generation
         && sample.size <= shortcut.largest.into()
         && sample.ttl == shortcut.ttl
         && sample.dscp() == shortcut.dscp
+        && is_leased(shortcut)
+}
+
+/// Reading the clock takes three calls, and reading the tick none. So the clock is read once a tick.
+#[inline(always)]
+fn is_leased(shortcut: &mut Shortcut) -> bool {
+    let tick = clock::tick();
+    if tick != shortcut.leased_tick {
+        cold_path();
+        if clock::nanoseconds() >= shortcut.expires_ns {
+            return false;
+        }
+        shortcut.leased_tick = tick;
+    }
+    true
 }
 
 #[inline(always)]
@@ -33,7 +49,6 @@ pub fn forward(
     ctx: &TcContext,
     shortcut: &mut Shortcut,
     sample: &Sample,
-    now: u64,
 ) -> Result<i32, DropReason> {
     rewrite(ctx, shortcut, sample.is_tcp())?;
     let ifindex = shortcut.out.ifindex;
@@ -41,27 +56,26 @@ pub fn forward(
         let skb = packet::skb(ctx);
         (skb.priority, skb.queue_mapping) = (shortcut.priority.into(), 0);
         Tag::HIT.put_on(ctx);
-    } else if shortcut.queued_ns == 0 || has_drained(shortcut, sample, now) {
-        shortcut.queued_ns = 0;
+    } else if shortcut.queued_ns == 0 || has_drained(shortcut, sample) {
         // SAFETY: the helper takes no pointers.
         return Ok(unsafe { bpf_redirect_peer(ifindex, 0) } as i32);
-    } else {
-        // Going straight into the pod would overtake those that wait behind the veth.
-        shortcut.queued_ns = now;
     }
     // SAFETY: as above.
     Ok(unsafe { bpf_redirect(ifindex, 0) } as i32)
 }
 
 /// Whether all that went through the veth has arrived: it is long ago, or the pod has acknowledged it.
+/// If not, this packet goes the same way, or it would overtake them.
 #[inline(always)]
-fn has_drained(shortcut: &Shortcut, sample: &Sample, now: u64) -> bool {
-    if now > shortcut.queued_ns + DRAINED_NS {
-        return true;
-    }
+fn has_drained(shortcut: &mut Shortcut, sample: &Sample) -> bool {
+    cold_path();
+    let now = clock::nanoseconds();
     // SAFETY: the entry's memory outlives this run.
     let answers = || unsafe { FLOWS.get(shortcut.out.reversed()) };
-    sample.is_tcp() && sample.has_data && answers().is_some_and(|answers| answers.acked == sample.sequence)
+    let has_drained = now > shortcut.queued_ns + DRAINED_NS
+        || (sample.is_tcp() && sample.has_data && answers().is_some_and(|it| it.acked == sample.sequence));
+    shortcut.queued_ns = if has_drained { 0 } else { now };
+    has_drained
 }
 
 #[inline(always)]
@@ -69,6 +83,7 @@ fn rewrite(ctx: &TcContext, shortcut: &Shortcut, is_tcp: bool) -> Result<(), Dro
     let (Some(Headers { ip, head }), Some(macs)) =
         (packet::in_place::<Headers>(ctx, ETHERNET_LEN), packet::in_place::<Macs>(ctx, 0))
     else {
+        cold_path();
         return Err(DropReason::RewriteFailed);
     };
     // SAFETY: the two MACs are neighbours in the entry, at an even offset.

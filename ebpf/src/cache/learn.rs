@@ -157,6 +157,7 @@ fn learn(ctx: &TcContext, transit: &Transit, out: &Sample, generation: u32, shor
     let (before, after) = (&came.crossing, &out.crossing);
     *shortcut = Shortcut {
         expires_ns: transit.control.attended_until_ns.min(transit.now + u64::from(LEASE_SECONDS) * SECOND_NS),
+        leased_tick: 0,
         queued_ns: transit.now,
         generation,
         acked: came.acknowledgement,
@@ -168,11 +169,10 @@ fn learn(ctx: &TcContext, transit: &Transit, out: &Sample, generation: u32, shor
         to_pod: transit.to == LinkKind::Pod,
         address_change: change(address_sum(before), address_sum(after)),
         port_change: change(port_sum(before), port_sum(after)),
-        _pad: [0; 2],
+        _pad: [0; 6],
         destination_mac,
         source_mac,
         out: *after,
-        _tail: [0; 4],
     };
     if FLOWS.insert(before, &*shortcut, 0).is_err() {
         return CacheCount::TableFull;

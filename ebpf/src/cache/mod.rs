@@ -9,8 +9,11 @@ mod learn;
 mod note;
 mod sample;
 
+use core::hint::cold_path;
+
+use aya_ebpf::bindings::__sk_buff;
 use aya_ebpf::programs::TcContext;
-use eniac_common::{CacheCount, CacheMode, DropReason, LinkKind};
+use eniac_common::{CacheCount, CacheMode, Crossing, DropReason, LinkKind, Shortcut};
 
 use self::note::Note;
 use self::sample::{Sample, Shape};
@@ -18,36 +21,59 @@ use crate::maps::{self, FLOWS};
 use crate::{CONTINUE, clock};
 
 /// Any verdict but `CONTINUE` means that the packet has been dealt with.
+///
+/// A hit is laid out as one straight run of code: beside a whole TCP stack, no branch stays predicted.
 #[inline(always)]
 pub fn enter(ctx: &TcContext, from: LinkKind) -> Result<i32, DropReason> {
     let Some(control) = maps::cache_control().filter(|control| control.mode != CacheMode::Off) else {
+        cold_path();
         return Ok(CONTINUE);
     };
     let (mut sample, generation) = (Sample::empty(), control.generation);
-    let shape = sample.read_pulling(ctx);
-    if shape == Shape::NotOurs {
-        return Ok(CONTINUE);
-    }
-    if shape != Shape::Unusual
-        && let Some(shortcut) = FLOWS.get_ptr_mut(&sample.crossing)
+    if sample::is_for_us(ctx)
+        && sample.read(ctx) == Shape::Plain
+        && let Some(shortcut) = find(sample.crossing)
     {
-        // SAFETY: the entry's memory outlives this run, and what CPUs race to write are single words.
-        let (shortcut, now) = (unsafe { &mut *shortcut }, clock::nanoseconds());
+        if sample.is_routine() && hit::applies(shortcut, &sample, generation) {
+            shortcut.acked = sample.acknowledgement;
+            maps::count_cache(CacheCount::Hit);
+            return hit::forward(ctx, shortcut, &sample);
+        }
+        cold_path();
         if sample.acknowledges() {
             shortcut.acked = sample.acknowledgement;
         }
-        if shape == Shape::Plain && hit::applies(shortcut, &sample, generation, now) {
-            maps::count_cache(CacheCount::Hit);
-            return hit::forward(ctx, shortcut, &sample, now);
-        }
-        shortcut.queued_ns = now;
+        shortcut.queued_ns = clock::nanoseconds();
     }
-    maps::count_cache(CacheCount::Miss);
-    match shape {
-        Shape::Plain => Note::take(ctx, &sample, from, generation),
-        _ => maps::count_cache(CacheCount::UnusualPacket),
-    }
+    cold_path();
+    miss(ctx.skb.skb, from, generation);
     Ok(CONTINUE)
+}
+
+/// Takes a copy, so that the rest of a sample can stay in registers.
+#[inline(always)]
+fn find(key: Crossing) -> Option<&'static mut Shortcut> {
+    // SAFETY: the entry's memory outlives this run, and what CPUs race to write are single words.
+    FLOWS.get_ptr_mut(&key).map(|shortcut| unsafe { &mut *shortcut })
+}
+
+#[inline(never)]
+fn miss(skb: *mut __sk_buff, from: LinkKind, generation: u32) {
+    let ctx = &TcContext::new(skb);
+    let Some(note) = Note::next().filter(|_| sample::is_for_us(ctx)) else { return };
+    maps::count_cache(CacheCount::Miss);
+    sample::pull_headers(ctx);
+    match note.sample.read(ctx) {
+        Shape::Plain => return note.pin_on(ctx, from, generation),
+        // The rest of its flow must not overtake it.
+        Shape::FirstFragment => {
+            if let Some(shortcut) = find(note.sample.crossing) {
+                shortcut.queued_ns = clock::nanoseconds();
+            }
+        }
+        Shape::Unusual => {}
+    }
+    maps::count_cache(CacheCount::UnusualPacket);
 }
 
 /// For a packet that was noted, and is leaving by this link as it now is.

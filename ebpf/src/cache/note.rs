@@ -24,12 +24,18 @@ pub struct Note {
 }
 
 impl Note {
+    /// A blank one, in place of this CPU's last.
     #[inline(always)]
-    pub fn take(ctx: &TcContext, sample: &Sample, from: LinkKind, generation: u32) {
-        let Some(note) = scratch::of_this_cpu(&NOTES) else { return };
-        (note.sample, note.from, note.generation) = (*sample, from, generation);
-        (note.serial, note.is_spent) = (note.serial.wrapping_add(1), false);
-        Tag::noted(note.serial).put_on(ctx);
+    pub fn next() -> Option<&'static mut Self> {
+        let note = scratch::of_this_cpu(&NOTES)?;
+        (note.sample, note.serial, note.is_spent) = (Sample::empty(), note.serial.wrapping_add(1), false);
+        Some(note)
+    }
+
+    #[inline(always)]
+    pub fn pin_on(&mut self, ctx: &TcContext, from: LinkKind, generation: u32) {
+        (self.from, self.generation) = (from, generation);
+        Tag::noted(self.serial).put_on(ctx);
     }
 
     /// The note on the packet that is leaving as `out`.

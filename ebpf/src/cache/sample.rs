@@ -1,5 +1,7 @@
 //! What the cache reads of a packet. It reads in place, since a hit has no time for a copy.
 
+use core::hint::cold_path;
+
 use aya_ebpf::programs::TcContext;
 use eniac_common::{Address, Crossing, Protocol};
 
@@ -23,8 +25,6 @@ pub type Macs = [u16; 6];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Shape {
-    /// Not IPv4, or for another MAC.
-    NotOurs,
     Unusual,
     /// Of which only the crossing is known.
     FirstFragment,
@@ -45,6 +45,20 @@ pub struct Sample {
     pub ttl: u8,
     pub flags: u8,
     pub has_data: bool,
+}
+
+/// Whether an arriving frame is one that the stack would route.
+#[inline(always)]
+pub fn is_for_us(ctx: &TcContext) -> bool {
+    packet::is_ipv4(ctx) && packet::skb(ctx).pkt_type == PACKET_HOST
+}
+
+/// Brings the headers into the linear area, where drivers nearly always put them. If it fails, so will reading.
+#[inline(always)]
+pub fn pull_headers(ctx: &TcContext) {
+    if packet::in_place::<TcpTail>(ctx, TRANSPORT + UDP_LEN).is_none() {
+        let _ = ctx.pull_data(ctx.len().min(TRANSPORT + TCP_LEN));
+    }
 }
 
 impl Sample {
@@ -73,22 +87,10 @@ impl Sample {
         }
     }
 
-    /// For an arriving packet, whose headers may lie outside the linear area.
-    #[inline(always)]
-    pub fn read_pulling(&mut self, ctx: &TcContext) -> Shape {
-        if !packet::is_ipv4(ctx) || packet::skb(ctx).pkt_type != PACKET_HOST {
-            return Shape::NotOurs;
-        }
-        if packet::in_place::<TcpTail>(ctx, TRANSPORT + UDP_LEN).is_none() {
-            // If this fails, so does the reading.
-            let _ = ctx.pull_data(ctx.len().min(TRANSPORT + TCP_LEN));
-        }
-        self.read(ctx)
-    }
-
     #[inline(always)]
     pub fn read(&mut self, ctx: &TcContext) -> Shape {
         let Some(Headers { ip, head }) = packet::in_place::<Headers>(ctx, ETHERNET_LEN).map(|it| &*it) else {
+            cold_path();
             return Shape::Unusual;
         };
         let (skb, is_tcp) = (packet::skb(ctx), ip.protocol == Protocol::Tcp as u8);
@@ -96,6 +98,7 @@ impl Sample {
             || ip.is_later_fragment()
             || !(is_tcp || ip.protocol == Protocol::Udp as u8)
         {
+            cold_path();
             return Shape::Unusual;
         }
         self.crossing.ifindex = skb.ifindex;
@@ -105,13 +108,15 @@ impl Sample {
         self.crossing.source_port = u16::from_be(head.source_port);
         self.crossing.destination_port = u16::from_be(head.destination_port);
         if ip.is_fragment() {
+            cold_path();
             return Shape::FirstFragment;
         }
 
         let mut headers = IP_LEN + UDP_LEN;
         if is_tcp {
             let Some(tail) = packet::in_place::<TcpTail>(ctx, TRANSPORT + UDP_LEN) else {
-                return Shape::Unusual;
+                cold_path();
+            return Shape::Unusual;
             };
             headers = IP_LEN + u32::from(tail.length >> 4) * 4;
             self.sequence = u32::from_be(head.sequence);
