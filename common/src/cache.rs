@@ -36,13 +36,15 @@ pub enum LinkKind {
 }
 
 /// One direction of a flow, as it crosses one link. The key of `flows`.
+///
+/// Unlike other keys it has no room for IPv6, since every hit hashes it.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Crossing {
     pub ifindex: u32,
     pub protocol: Protocol,
-    pub source: Address,
-    pub destination: Address,
+    pub source: [u8; 4],
+    pub destination: [u8; 4],
     pub source_port: u16,
     pub destination_port: u16,
 }
@@ -64,8 +66,8 @@ impl Crossing {
     pub fn as_sender_sees_it(&self) -> Flow {
         Flow {
             protocol: self.protocol,
-            local: self.source,
-            remote: self.destination,
+            local: Address::v4(self.source),
+            remote: Address::v4(self.destination),
             local_port: self.source_port,
             remote_port: self.destination_port,
         }
@@ -172,13 +174,13 @@ mod tests {
         let request = Crossing {
             ifindex: 3,
             protocol: Protocol::Tcp,
-            source: Address::v4([10, 0, 16, 5]),
-            destination: Address::v4([172, 20, 0, 10]),
+            source: [10, 0, 16, 5],
+            destination: [172, 20, 0, 10],
             source_port: 40000,
             destination_port: 80,
         };
         let flow = request.as_sender_sees_it();
-        assert_eq!((flow.local, flow.local_port, flow.remote_port), (request.source, 40000, 80));
+        assert_eq!((flow.local.ipv4, flow.local_port, flow.remote_port), (request.source, 40000, 80));
         assert_eq!(request.reversed().as_receiver_sees_it(), flow);
     }
 }

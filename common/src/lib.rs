@@ -37,8 +37,8 @@ mod pod {
     }
 
     plain_data! {
-        Address = 16, CacheControl = 16, Card = 16, Config = 40, Crossing = 44, Direct = 4, DropReason = 4,
+        Address = 16, CacheControl = 16, Card = 16, Config = 40, Crossing = 20, Direct = 4, DropReason = 4,
         Eni = 88, Event = 4, Flow = 40, LinkKind = 4, Mapping = 28, OnceCached = 32, Outside = 20,
-        OwnedAddress = 8, Pod = 176, Shortcut = 104,
+        OwnedAddress = 8, Pod = 176, Shortcut = 80,
     }
 }

@@ -91,16 +91,39 @@ fn rewrite(ctx: &TcContext, shortcut: &Shortcut, is_tcp: bool) -> Result<(), Dro
     let Shortcut { out, address_change, port_change, .. } = shortcut;
     ip.ttl -= 1;
     ip.checksum = !fold(u32::from(!ip.checksum) + u32::from(TTL_CHANGE) + u32::from(*address_change));
-    (ip.source, ip.destination) = (out.source.ipv4, out.destination.ipv4);
+    (ip.source, ip.destination) = (out.source, out.destination);
     (head.source_port, head.destination_port) = (out.source_port.to_be(), out.destination_port.to_be());
 
-    // Only the helper knows whether the checksum is whole, or still left to the device.
-    let (checksum, flags) = if is_tcp { (TRANSPORT + 16, 0) } else { (TRANSPORT + 6, BPF_F_MARK_MANGLED_0) };
-    if *address_change != 0 {
-        rewrite::adjust_in_place(ctx, checksum, 0, (*address_change).into(), flags | BPF_F_PSEUDO_HDR)?;
+    if *address_change | *port_change == 0 {
+        return Ok(());
     }
-    if *port_change != 0 {
-        rewrite::adjust_in_place(ctx, checksum, 0, (*port_change).into(), flags)?;
+    match is_tcp {
+        true => mend_checksum(ctx, shortcut, TRANSPORT + 16, 0),
+        false => mend_checksum(ctx, shortcut, TRANSPORT + 6, BPF_F_MARK_MANGLED_0),
+    }
+}
+
+/// Only the helper knows whether a checksum is whole, or covers just the addresses until a device finishes it.
+/// But what it does for the addresses shows which, and that saves calling it again for the ports.
+#[inline(always)]
+fn mend_checksum(ctx: &TcContext, shortcut: &Shortcut, offset: u32, flags: u32) -> Result<(), DropReason> {
+    let (addresses, ports) = (u32::from(shortcut.address_change), u32::from(shortcut.port_change));
+    if addresses == 0 {
+        return rewrite::adjust_in_place(ctx, offset, 0, ports, flags);
+    }
+    let checksum = || packet::in_place::<u16>(ctx, offset).ok_or(DropReason::RewriteFailed);
+    let before = *checksum()?;
+    rewrite::adjust_in_place(ctx, offset, 0, addresses, flags | BPF_F_PSEUDO_HDR)?;
+    let after = checksum()?;
+    // A whole one falls by the change, a partial one rises by it, and UDP's "none" stays. The two forms of zero
+    // could pass for each other, so there the helper decides.
+    if *after == 0 || *after == 0xffff {
+        cold_path();
+        return rewrite::adjust_in_place(ctx, offset, 0, ports, flags);
+    }
+    if *after != fold(u32::from(before) + addresses) {
+        let whole = !fold(u32::from(!*after) + ports);
+        *after = if whole == 0 && flags == BPF_F_MARK_MANGLED_0 { 0xffff } else { whole };
     }
     Ok(())
 }

@@ -79,8 +79,8 @@ pub fn observe(ctx: &TcContext, to: LinkKind, serial: u8) -> Result<CacheCount, 
     let is_from_local = match (from, to) {
         (LinkKind::Eni, LinkKind::Eni) => return Ok(CacheCount::NoPod),
         (LinkKind::Pod, LinkKind::Pod) => {
-            rank(came.crossing.source.ipv4, came.crossing.source_port)
-                < rank(out.crossing.destination.ipv4, out.crossing.destination_port)
+            rank(came.crossing.source, came.crossing.source_port)
+                < rank(out.crossing.destination, out.crossing.destination_port)
         }
         _ => from == LinkKind::Pod,
     };
@@ -124,8 +124,8 @@ fn digest(crossing: &Crossing) -> u32 {
         let product = rank(address, port).wrapping_mul(GOLDEN);
         (product >> 32) as u32 ^ product as u32
     };
-    mix(crossing.source.ipv4, crossing.source_port)
-        .wrapping_add(mix(crossing.destination.ipv4, crossing.destination_port))
+    mix(crossing.source, crossing.source_port)
+        .wrapping_add(mix(crossing.destination, crossing.destination_port))
 }
 
 #[inline(always)]
@@ -199,7 +199,7 @@ fn priority_of(tos: u8) -> u32 {
 #[inline(always)]
 fn address_sum(crossing: &Crossing) -> u16 {
     let sum = |address| u32::from(fold(u32::from_ne_bytes(address)));
-    fold(sum(crossing.source.ipv4) + sum(crossing.destination.ipv4))
+    fold(sum(crossing.source) + sum(crossing.destination))
 }
 
 #[inline(always)]
@@ -210,5 +210,6 @@ fn port_sum(crossing: &Crossing) -> u16 {
 /// In ones' complement, and 0 for no change.
 #[inline(always)]
 fn change(before: u16, after: u16) -> u16 {
-    if before == after { 0 } else { fold(u32::from(!before) + u32::from(after)) }
+    let change = fold(u32::from(!before) + u32::from(after));
+    if change == 0xffff { 0 } else { change }
 }

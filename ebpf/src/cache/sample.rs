@@ -3,7 +3,7 @@
 use core::hint::cold_path;
 
 use aya_ebpf::programs::TcContext;
-use eniac_common::{Address, Crossing, Protocol};
+use eniac_common::{Crossing, Protocol};
 
 use crate::packet::{self, Control, ETHERNET_LEN, Head, Ipv4Header, TcpTail};
 
@@ -64,12 +64,11 @@ pub fn pull_headers(ctx: &TcContext) {
 impl Sample {
     #[inline(always)]
     pub fn empty() -> Self {
-        let nowhere = Address::v4([0; 4]);
         let crossing = Crossing {
             ifindex: 0,
             protocol: Protocol::Udp,
-            source: nowhere,
-            destination: nowhere,
+            source: [0; 4],
+            destination: [0; 4],
             source_port: 0,
             destination_port: 0,
         };
@@ -103,8 +102,8 @@ impl Sample {
         }
         self.crossing.ifindex = skb.ifindex;
         self.crossing.protocol = if is_tcp { Protocol::Tcp } else { Protocol::Udp };
-        self.crossing.source.ipv4 = ip.source;
-        self.crossing.destination.ipv4 = ip.destination;
+        self.crossing.source = ip.source;
+        self.crossing.destination = ip.destination;
         self.crossing.source_port = u16::from_be(head.source_port);
         self.crossing.destination_port = u16::from_be(head.destination_port);
         if ip.is_fragment() {

@@ -3,7 +3,7 @@
 use std::net::SocketAddrV4;
 
 use eniac_e2e::Host;
-use eniac_e2e::wire::{ACK, Packet, SYN, TCP, Wire};
+use eniac_e2e::wire::{ACK, Packet, SYN, TCP, UDP, Wire};
 
 pub const CLIENT: usize = 0;
 pub const SERVER: usize = 1;
@@ -41,9 +41,13 @@ impl Crafted {
     }
 
     pub fn tcp(client: (&Host, u16), address: SocketAddrV4, server: &Host) -> Self {
-        deafen(client.0);
-        deafen(server);
+        [client.0, server].into_iter().for_each(deafen);
         Self::open(TCP, client, address, server)
+    }
+
+    pub fn udp(client: (&Host, u16), address: SocketAddrV4, server: &Host) -> Self {
+        [client.0, server].into_iter().for_each(deafen);
+        Self::open(UDP, client, address, server)
     }
 
     /// The next packet of one end. It acknowledges all that the other has sent. UDP has no use for `flags`.

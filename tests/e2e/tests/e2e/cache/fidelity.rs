@@ -7,6 +7,7 @@ use eniac_e2e::wire::{ICMP, Packet, TCP, UDP, Wire};
 use eniac_e2e::{Connection, Datagrams, moment, patience, receive};
 use nix::sys::socket::{setsockopt, sockopt};
 
+use super::crafted::{CLIENT, Crafted, SERVER};
 use super::{Cached, PAST_A_LEASE};
 
 #[test]
@@ -130,9 +131,29 @@ fn checksums_that_are_left_to_the_device_are_right() {
     (0..10).for_each(|_| exchange());
     for (mut wire, protocol) in wires {
         let packets: Vec<_> = std::iter::from_fn(|| wire.next(protocol, moment())).collect();
-        // One that goes straight into a pod meets no device, so it keeps its partial sum.
         let sound = packets.iter().filter(|packet| packet.is_sound()).count();
         assert!(packets.len() >= 10 && sound == packets.len(), "protocol {protocol}: {packets:?}");
+    }
+}
+
+#[test]
+fn every_whole_udp_checksum_is_translated_right() {
+    let rig = Cached::new();
+    let mut flow = Crafted::udp((&rig.pod, 20000), rig.internet.at(53), &rig.internet);
+    rig.warm(|| flow.exchange());
+    let (inside, outside) = (&flow.ends[CLIENT], &flow.ends[SERVER]);
+    // As data, these make the sum zero before the translation, between its two steps, and after it.
+    let halfway = std::net::SocketAddrV4::new(*outside.other.ip(), inside.own.port());
+    let balances = [inside.own, halfway, outside.other].map(|from| {
+        let sum = Packet::udp(from, outside.own, &[0, 0]).payload()[6..8].to_vec();
+        u16::from_be_bytes([sum[0], sum[1]])
+    });
+    let near = balances.into_iter().flat_map(|data| [data.wrapping_sub(1), data, data.wrapping_add(1)]);
+    for data in near.chain((0..=u16::MAX).step_by(257)) {
+        let packet = flow.packet(CLIENT, 0, &data.to_be_bytes());
+        flow.ends[CLIENT].wire.send(&packet);
+        let arrived = flow.ends[SERVER].wire.expect(UDP);
+        assert!(arrived.is_sound() && arrived.payload()[6..8] != [0, 0], "{arrived:?}");
     }
 }
 

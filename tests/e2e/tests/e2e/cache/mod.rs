@@ -10,7 +10,7 @@ mod paths;
 mod switches;
 mod voiding;
 
-use std::net::{SocketAddrV4, TcpListener, UdpSocket};
+use std::net::{Ipv4Addr, SocketAddrV4, TcpListener, UdpSocket};
 use std::ops::Deref;
 use std::thread::sleep;
 use std::time::Duration;
@@ -127,6 +127,10 @@ impl Cached {
         assert_eq!(number_after("counter packets ", &rule), 0, "{rule}");
         self.lab.assert_vpc_dropped_nothing();
     }
+}
+
+fn octets_in(json: &serde_json::Value) -> Ipv4Addr {
+    serde_json::from_value::<[u8; 4]>(json.clone()).unwrap().into()
 }
 
 fn number_after(label: &str, text: &str) -> u64 {

@@ -2,9 +2,9 @@
 
 use std::net::SocketAddrV4;
 
-use eniac_e2e::{Connection, Datagrams, Host, Pod, address_in};
+use eniac_e2e::{Connection, Datagrams, Host, Pod};
 
-use super::{Cached, PAST_A_LEASE};
+use super::{Cached, octets_in, PAST_A_LEASE};
 use crate::datapath::Rig;
 use crate::datapath::services::{self, EXTERNAL_SERVICE, NODE_PORT};
 
@@ -111,11 +111,11 @@ fn entries_and_counts_can_be_read() {
     rig.warm(|| connection.exchange());
 
     let flows = rig.lab.map("flows");
-    let entry = flows.iter().find(|entry| address_in(&entry["key"]["source"]) == rig.pod.address).unwrap();
+    let entry = flows.iter().find(|entry| octets_in(&entry["key"]["source"]) == rig.pod.address).unwrap();
     let out = &entry["value"]["out"];
     assert_eq!((flows.len(), &entry["key"]["protocol"]), (2, &"Tcp".into()));
     assert_eq!(
-        (address_in(&out["source"]), &out["source_port"], address_in(&out["destination"])),
+        (octets_in(&out["source"]), &out["source_port"], octets_in(&out["destination"])),
         (rig.node.address(), &connection.seen.port().into(), rig.internet.address())
     );
 

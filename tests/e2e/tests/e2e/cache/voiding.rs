@@ -3,9 +3,9 @@
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use eniac_e2e::{Connection, Datagrams, address_in, eventually};
+use eniac_e2e::{Connection, Datagrams, eventually};
 
-use super::{Cached, answers_arriving, requests_arriving};
+use super::{Cached, octets_in, answers_arriving, requests_arriving};
 use crate::datapath::Rig;
 
 /// Sends without a pause until 2 s after `change`, so that nothing lapses by being idle.
@@ -49,7 +49,7 @@ fn entries_go_with_their_pod_and_their_eni() {
     rig.warm(|| connections.iter_mut().for_each(Connection::exchange));
     let sources = || {
         let flows = rig.lab.map("flows");
-        let mut sources: Vec<_> = flows.iter().map(|entry| address_in(&entry["key"]["source"])).collect();
+        let mut sources: Vec<_> = flows.iter().map(|entry| octets_in(&entry["key"]["source"])).collect();
         sources.retain(|source| *source != rig.pod.address);
         sources.sort();
         assert_eq!(flows.len(), 2 * sources.len());
