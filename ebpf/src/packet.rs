@@ -87,7 +87,9 @@ impl Ip {
 
     #[inline(always)]
     fn read_at(&mut self, ctx: &TcContext, header: u32, limit: u32) -> bool {
-        if !copy(ctx, header, ETHERNET_LEN, &mut self.raw) || !(0x45..=0x4f).contains(&self.raw.version_and_length) {
+        if !copy(ctx, header, ETHERNET_LEN, &mut self.raw)
+            || !(0x45..=0x4f).contains(&self.raw.version_and_length)
+        {
             return false;
         }
         self.header = header;

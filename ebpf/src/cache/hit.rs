@@ -45,11 +45,7 @@ fn is_leased(shortcut: &mut Shortcut) -> bool {
 }
 
 #[inline(always)]
-pub fn forward(
-    ctx: &TcContext,
-    shortcut: &mut Shortcut,
-    sample: &Sample,
-) -> Result<i32, DropReason> {
+pub fn forward(ctx: &TcContext, shortcut: &mut Shortcut, sample: &Sample) -> Result<i32, DropReason> {
     rewrite(ctx, shortcut, sample.is_tcp())?;
     let ifindex = shortcut.out.ifindex;
     if !shortcut.to_pod {

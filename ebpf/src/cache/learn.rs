@@ -62,7 +62,9 @@ impl Transit<'_> {
 
 #[inline(always)]
 pub fn observe(ctx: &TcContext, to: LinkKind, serial: u8) -> Result<CacheCount, DropReason> {
-    let Some(Lesson { out, flow, shortcut }) = scratch::of_this_cpu(&LESSON) else { return Ok(CacheCount::OtherPacket) };
+    let Some(Lesson { out, flow, shortcut }) = scratch::of_this_cpu(&LESSON) else {
+        return Ok(CacheCount::OtherPacket);
+    };
     *out = Sample::empty();
     if !packet::is_ipv4(ctx) || out.read(ctx) != Shape::Plain {
         return Ok(CacheCount::OtherPacket);
@@ -129,7 +131,13 @@ fn digest(crossing: &Crossing) -> u32 {
 }
 
 #[inline(always)]
-fn learn(ctx: &TcContext, transit: &Transit, out: &Sample, generation: u32, shortcut: &mut Shortcut) -> CacheCount {
+fn learn(
+    ctx: &TcContext,
+    transit: &Transit,
+    out: &Sample,
+    generation: u32,
+    shortcut: &mut Shortcut,
+) -> CacheCount {
     let (came, skb) = (transit.came, packet::skb(ctx));
     if !transit.may_learn() {
         return CacheCount::Paused;

@@ -60,7 +60,7 @@ fn find(key: Crossing) -> Option<&'static mut Shortcut> {
 #[inline(never)]
 fn miss(skb: *mut __sk_buff, from: LinkKind, generation: u32) {
     let ctx = &TcContext::new(skb);
-    let Some(note) = Note::next().filter(|_| sample::is_for_us(ctx)) else { return };
+    let Some(note) = sample::is_for_us(ctx).then(Note::next).flatten() else { return };
     maps::count_cache(CacheCount::Miss);
     sample::pull_headers(ctx);
     match note.sample.read(ctx) {

@@ -6,8 +6,8 @@ use aya_ebpf::programs::TcContext;
 use eniac_common::LinkKind;
 
 use super::sample::Sample;
-use crate::{packet, scratch};
 use crate::tag::Tag;
+use crate::{packet, scratch};
 
 #[btf_map(name = "notes")]
 static NOTES: PerCpuArray<Note, 1> = PerCpuArray::new();

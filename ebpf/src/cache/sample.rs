@@ -115,7 +115,7 @@ impl Sample {
         if is_tcp {
             let Some(tail) = packet::in_place::<TcpTail>(ctx, TRANSPORT + UDP_LEN) else {
                 cold_path();
-            return Shape::Unusual;
+                return Shape::Unusual;
             };
             headers = IP_LEN + u32::from(tail.length >> 4) * 4;
             self.sequence = u32::from_be(head.sequence);

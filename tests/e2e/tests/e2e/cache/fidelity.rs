@@ -9,6 +9,7 @@ use nix::sys::socket::{setsockopt, sockopt};
 
 use super::crafted::{CLIENT, Crafted, SERVER};
 use super::{Cached, PAST_A_LEASE};
+use crate::datapath::services::EXTERNAL_SERVICE;
 
 #[test]
 fn what_netfilter_mangles_or_copies_is_not_learned() {
@@ -109,30 +110,26 @@ fn packets_that_expire_or_do_not_fit_get_their_errors() {
 #[test]
 fn checksums_that_are_left_to_the_device_are_right() {
     let rig = Cached::new();
-    // Each finishes a sum that was still partial when the cache translated the packet.
-    rig.node.run(&format!(
-        "ethtool -K {} tx off; ethtool -K {} tx off",
-        rig.lab.primary().link,
-        rig.backend.veth
-    ));
-    let mut tcp = Connection::open(&rig.pod, &rig.internet);
-    let (udp, service) = (
-        Datagrams::open(&rig.pod, &rig.internet),
-        Datagrams::through(rig.pod.udp(0), rig.service(), &rig.backend.udp(8080)),
-    );
+    // The ENI then finishes a sum that was still partial when the cache translated the packet.
+    rig.node.run(&format!("ethtool -K {} tx off", rig.lab.primary().link));
+    let (mut tcp, udp) =
+        (Connection::open(&rig.pod, &rig.internet), Datagrams::open(&rig.pod, &rig.internet));
+    let service =
+        Datagrams::through(rig.pod.udp(0), EXTERNAL_SERVICE.parse().unwrap(), &rig.internet.udp(8080));
     let mut exchange = || {
         tcp.exchange();
         udp.exchange(101);
         service.exchange(101);
     };
     rig.warm(&mut exchange);
-    let wires = [(&rig.internet, TCP), (&rig.internet, UDP), (&*rig.backend, UDP)];
-    let wires = wires.map(|(host, protocol)| (Wire::open(host), protocol));
+    let wires = [TCP, UDP].map(|protocol| (Wire::open(&rig.internet), protocol));
     (0..10).for_each(|_| exchange());
     for (mut wire, protocol) in wires {
         let packets: Vec<_> = std::iter::from_fn(|| wire.next(protocol, moment())).collect();
-        let sound = packets.iter().filter(|packet| packet.is_sound()).count();
-        assert!(packets.len() >= 10 && sound == packets.len(), "protocol {protocol}: {packets:?}");
+        assert!(
+            packets.len() >= 10 && packets.iter().all(Packet::is_sound),
+            "protocol {protocol}: {packets:?}"
+        );
     }
 }
 

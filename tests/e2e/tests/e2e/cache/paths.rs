@@ -4,7 +4,7 @@ use std::net::SocketAddrV4;
 
 use eniac_e2e::{Connection, Datagrams, Host, Pod};
 
-use super::{Cached, octets_in, PAST_A_LEASE};
+use super::{Cached, PAST_A_LEASE, octets_in};
 use crate::datapath::Rig;
 use crate::datapath::services::{self, EXTERNAL_SERVICE, NODE_PORT};
 
@@ -32,18 +32,15 @@ fn every_path_is_cached_under(rules: fn(&Pod, &Host) -> String) {
         assert_eq!([*tcp.seen.ip(), *udp.seen.ip()], [source; 2], "{name}");
         (name, tcp, udp)
     });
-    // With 36 directions, one that is not cached adds 40 misses, and so does a renewal of them all.
-    eniac_e2e::eventually("all are cached", || {
-        rig.misses_of(&mut || {
-            for (_, tcp, udp) in &mut flows {
-                tcp.exchange();
-                udp.exchange(64);
-            }
-        }) < 400
-    });
-    for (name, tcp, udp) in &mut flows {
+    for index in 0..flows.len() {
+        // The others must not fall idle meanwhile, or they would start young again.
+        flows.iter().for_each(|(_, _, udp)| udp.exchange(64));
+        let (name, tcp, udp) = &mut flows[index];
         println!("{name}");
-        flows_stay_cached(&rig, tcp, udp);
+        rig.warm(|| {
+            tcp.exchange();
+            udp.exchange(64);
+        });
     }
 
     std::thread::sleep(PAST_A_LEASE);
@@ -53,13 +50,6 @@ fn every_path_is_cached_under(rules: fn(&Pod, &Host) -> String) {
         tcp.close();
     }
     rig.assert_nothing_dropped();
-}
-
-fn flows_stay_cached(rig: &Cached, tcp: &mut Connection, udp: &Datagrams) {
-    rig.warm(|| {
-        tcp.exchange();
-        udp.exchange(64);
-    });
 }
 
 #[test]

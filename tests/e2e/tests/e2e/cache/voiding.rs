@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use eniac_e2e::{Connection, Datagrams, eventually};
 
-use super::{Cached, octets_in, answers_arriving, requests_arriving};
+use super::{Cached, answers_arriving, octets_in, requests_arriving};
 use crate::datapath::Rig;
 
 /// Sends without a pause until 2 s after `change`, so that nothing lapses by being idle.
