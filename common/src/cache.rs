@@ -62,6 +62,14 @@ impl Crossing {
         }
     }
 
+    /// Cheap rather than strong.
+    #[inline(always)]
+    pub fn digest(&self) -> u32 {
+        let ports = u32::from(self.source_port) << 16 | u32::from(self.destination_port);
+        (u32::from_ne_bytes(self.source).wrapping_mul(31) ^ u32::from_ne_bytes(self.destination))
+            .wrapping_add(ports)
+    }
+
     #[inline(always)]
     pub fn as_sender_sees_it(&self) -> Flow {
         Flow {
@@ -83,12 +91,14 @@ impl Crossing {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Shortcut {
+    /// First, so that it is the first to change when the memory passes to another entry.
+    pub key_digest: u32,
+    pub generation: u32,
     pub expires_ns: u64,
     /// The last of the kernel's ticks in which the lease was found to be running.
     pub leased_tick: u64,
     /// When a packet last went through the pod's veth, where it may still wait. 0 once none can.
     pub queued_ns: u64,
-    pub generation: u32,
     /// The last TCP acknowledgement, which neither conntrack nor `nat` may have seen.
     pub acked: u32,
     /// The largest packet, or segment of one, that is known to fit the route.
@@ -103,7 +113,7 @@ pub struct Shortcut {
     pub port_change: u16,
     pub destination_mac: [u8; 6],
     pub source_mac: [u8; 6],
-    pub _pad: [u8; 6],
+    pub _pad: [u8; 2],
     pub out: Crossing,
 }
 

@@ -10,8 +10,6 @@ use crate::packet::{self, Ip, Side};
 use crate::tag::{Stage, Tag};
 use crate::{CONTINUE, maps};
 
-const AF_INET: u32 = 2;
-
 #[inline(always)]
 pub fn steer(ctx: &TcContext, ip: &Ip, config: &Config, tag: Tag) -> Result<i32, DropReason> {
     let (source, here) = (ip.address(Side::Source), packet::skb(ctx).ifindex);
@@ -67,7 +65,7 @@ fn redirect(ctx: &TcContext, ifindex: u32, eni: &Eni, tag: Tag) -> i32 {
     // SAFETY: zero is valid for every field, and the helper only reads the structure that it is given.
     let verdict = unsafe {
         let mut next_hop: bpf_redir_neigh = core::mem::zeroed();
-        next_hop.nh_family = AF_INET;
+        next_hop.nh_family = packet::AF_INET.into();
         next_hop.__bindgen_anon_1.ipv4_nh = u32::from_ne_bytes(eni.gateway.ipv4);
         bpf_redirect_neigh(ifindex, &raw mut next_hop, size_of::<bpf_redir_neigh>() as i32, 0)
     };

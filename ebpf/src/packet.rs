@@ -8,6 +8,7 @@ use aya_ebpf::helpers::bpf_skb_load_bytes;
 use aya_ebpf::programs::TcContext;
 use eniac_common::{Address, Flow, Protocol};
 
+pub const AF_INET: u8 = 2;
 pub const ETHERNET_LEN: u32 = 14;
 const USUAL_PAYLOAD: u32 = ETHERNET_LEN + size_of::<Ipv4Header>() as u32;
 const ETHERTYPE_IPV4: u16 = 0x0800;

@@ -141,6 +141,14 @@ impl Conntrack {
         RawNetlink::connect(NETLINK_NETFILTER).map(Self)
     }
 
+    /// Fails on a kernel without conntrack's netlink interface.
+    pub fn probe() -> io::Result<()> {
+        let nowhere = Ipv4Addr::UNSPECIFIED.into();
+        let flow =
+            Flow { protocol: Protocol::Tcp, local: nowhere, remote: nowhere, local_port: 0, remote_port: 0 };
+        Self::connect()?.seconds_left(&flow).map(drop)
+    }
+
     /// How long the entry of a TCP flow will last, if there is one.
     pub fn seconds_left(&self, flow: &Flow) -> io::Result<Option<u32>> {
         let mut left = None;

@@ -30,13 +30,17 @@ pub(crate) fn make_conntrack_lenient() -> Result<(), Error> {
     ensure("netfilter/nf_conntrack_tcp_be_liberal", "1")?;
     // Otherwise so is a reset whose sequence number has moved on by 2 GiB.
     ensure("netfilter/nf_conntrack_tcp_ignore_invalid_rst", "1")?;
-    // Otherwise an idle connection expires early if conntrack missed the acknowledgement of the last data it saw.
-    let timeouts = || Ok::<_, io::Error>((conntrack_established_timeout()?, number(UNACKNOWLEDGED)?));
-    let (established, unacknowledged) = timeouts().doing("read conntrack's timeouts")?;
-    if unacknowledged < established { ensure(UNACKNOWLEDGED, &established.to_string()) } else { Ok(()) }
+    // Otherwise an idle connection expires early if the last that conntrack understood of it was data without an
+    // acknowledgement, or a closed window.
+    let established = conntrack_established_timeout().doing("read conntrack's timeouts")?;
+    for name in ["unacknowledged", "max_retrans"].map(|it| format!("netfilter/nf_conntrack_tcp_timeout_{it}"))
+    {
+        if number(&name).doing("read conntrack's timeouts")? < established {
+            ensure(&name, &established.to_string())?;
+        }
+    }
+    Ok(())
 }
-
-const UNACKNOWLEDGED: &str = "netfilter/nf_conntrack_tcp_timeout_unacknowledged";
 
 pub(crate) fn conntrack_established_timeout() -> io::Result<u32> {
     number("netfilter/nf_conntrack_tcp_timeout_established")

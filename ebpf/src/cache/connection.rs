@@ -12,6 +12,9 @@ use crate::packet::Control;
 /// How much data a receiver may have taken without acknowledging it yet.
 const MOST_UNACKNOWLEDGED: u32 = 1 << 15;
 
+/// Seconds after a reset for which a SYN waits for the agent, whatever keeps that from acting.
+const LONGEST_HOLD: u32 = 5;
+
 #[inline(always)]
 pub fn find(transit: &Transit) -> Option<&'static mut OnceCached> {
     if !transit.came.is_tcp() {
@@ -49,10 +52,15 @@ pub fn follow(connection: &mut OnceCached, transit: &Transit) -> Result<Option<C
     }
 
     let (now, was_open) = (seconds(transit), connection.is_open());
+    // Whichever end this is from, it has not taken the reset or did not send it.
+    if connection.reset == Reset::Likely && !came.has(Control::RST) {
+        connection.reset = Reset::Doubted;
+    }
     let (sender, receiver) = parties(connection, transit);
-    // While the receiver has a lease, its answer may pass unseen.
-    let would_see_answer = !was_open || now > receiver.last_seen + LEASE_SECONDS;
-    sender.unanswered |= came.has_data && would_see_answer;
+    // The answer may pass unseen while the receiver has a lease, or a foreign filter stands before the programs.
+    if came.has_data && (!was_open || now > receiver.last_seen + LEASE_SECONDS) {
+        sender.unanswered = transit.has_admitted_links();
+    }
     receiver.unanswered &= came.has(Control::RST);
     sender.last_seen = now;
     sender.sent_fin |= came.has(Control::FIN);
@@ -96,7 +104,8 @@ fn confirm_reset(connection: &mut OnceCached, transit: &Transit) -> bool {
     if connection.reset == Reset::Likely && (connection.local.unanswered || connection.remote.unanswered) {
         report_reset(connection, transit);
     }
-    connection.reset == Reset::Pending
+    let reset_at = connection.local.last_seen.max(connection.remote.last_seen);
+    connection.reset == Reset::Pending && seconds(transit) <= reset_at + LONGEST_HOLD
 }
 
 #[inline(always)]

@@ -47,17 +47,21 @@ fn is_leased(shortcut: &mut Shortcut) -> bool {
 #[inline(always)]
 pub fn forward(ctx: &TcContext, shortcut: &mut Shortcut, sample: &Sample) -> Result<i32, DropReason> {
     rewrite(ctx, shortcut, sample.is_tcp())?;
-    let ifindex = shortcut.out.ifindex;
-    if !shortcut.to_pod {
+    let (ifindex, to_pod) = (shortcut.out.ifindex, shortcut.to_pod);
+    let goes_straight_in = to_pod && (shortcut.queued_ns == 0 || has_drained(shortcut, sample));
+    if !to_pod {
         let skb = packet::skb(ctx);
         (skb.priority, skb.queue_mapping) = (shortcut.priority.into(), 0);
         Tag::HIT.put_on(ctx);
-    } else if shortcut.queued_ns == 0 || has_drained(shortcut, sample) {
-        // SAFETY: the helper takes no pointers.
-        return Ok(unsafe { bpf_redirect_peer(ifindex, 0) } as i32);
     }
-    // SAFETY: as above.
-    Ok(unsafe { bpf_redirect(ifindex, 0) } as i32)
+    // An LRU reuses an entry's memory at once. Had this CPU stalled, the packet could go another flow's way.
+    if core::hint::black_box(&*shortcut).key_digest != sample.crossing.digest() {
+        cold_path();
+        return Err(DropReason::RewriteFailed);
+    }
+    // SAFETY: the helpers take no pointers.
+    Ok(unsafe { if goes_straight_in { bpf_redirect_peer(ifindex, 0) } else { bpf_redirect(ifindex, 0) } }
+        as i32)
 }
 
 /// Whether all that went through the veth has arrived: it is long ago, or the pod has acknowledged it.

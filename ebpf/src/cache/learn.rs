@@ -10,13 +10,13 @@ use eniac_common::{
 
 use super::note::Note;
 use super::sample::{Sample, Shape};
-use super::{age, connection};
+use super::{age, connection, route};
 use crate::maps::{self, FLOWS};
 use crate::rewrite::fold;
 use crate::{clock, nat, packet, scratch};
 
 /// No link of a node has a smaller MTU.
-const SMALLEST_MTU: u32 = 576;
+const SMALLEST_MTU: u16 = 576;
 
 #[btf_map(name = "lesson")]
 static LESSON: PerCpuArray<Lesson, 1> = PerCpuArray::new();
@@ -51,6 +51,11 @@ impl Transit<'_> {
     #[inline(always)]
     pub fn may_learn(&self) -> bool {
         self.control.mode == CacheMode::On && self.is_attended()
+    }
+
+    #[inline(always)]
+    pub fn has_admitted_links(&self) -> bool {
+        maps::may_cache_on(self.came.crossing.ifindex) && maps::may_cache_on(self.out.ifindex)
     }
 
     #[inline(always)]
@@ -142,7 +147,7 @@ fn learn(
     if !transit.may_learn() {
         return CacheCount::Paused;
     }
-    if !maps::may_cache_on(came.crossing.ifindex) || !maps::may_cache_on(out.crossing.ifindex) {
+    if !transit.has_admitted_links() {
         return CacheCount::LinkExcluded;
     }
     let priority = skb.priority;
@@ -155,6 +160,9 @@ fn learn(
     {
         return CacheCount::Mangled;
     }
+    if !route::leads_here(ctx, transit) {
+        return CacheCount::OtherPacket;
+    }
     let Some(&mut [destination_mac, source_mac]) = packet::in_place::<[[u8; 6]; 2]>(ctx, 0) else {
         return CacheCount::OtherPacket;
     };
@@ -163,21 +171,27 @@ fn learn(
     }
 
     let (before, after) = (&came.crossing, &out.crossing);
+    let expires_ns =
+        transit.control.attended_until_ns.min(transit.now + u64::from(LEASE_SECONDS) * SECOND_NS);
+    // SAFETY: the entry's memory outlives this run.
+    let of_same_list = unsafe { FLOWS.get(before) }.filter(|earlier| earlier.expires_ns == expires_ns);
+    let known_to_fit = of_same_list.map_or(SMALLEST_MTU, |earlier| earlier.largest);
     *shortcut = Shortcut {
-        expires_ns: transit.control.attended_until_ns.min(transit.now + u64::from(LEASE_SECONDS) * SECOND_NS),
+        key_digest: before.digest(),
+        expires_ns,
         leased_tick: 0,
         queued_ns: transit.now,
         generation,
         acked: came.acknowledgement,
         // Only a packet can show the MTU of the route, whatever chose it. A larger one takes the stack.
-        largest: came.size.clamp(SMALLEST_MTU, u16::MAX.into()) as u16,
+        largest: known_to_fit.max(came.size.min(u16::MAX.into()) as u16),
         dscp: came.dscp(),
         ttl: came.ttl,
         priority: priority as u8,
         to_pod: transit.to == LinkKind::Pod,
         address_change: change(address_sum(before), address_sum(after)),
         port_change: change(port_sum(before), port_sum(after)),
-        _pad: [0; 6],
+        _pad: [0; 2],
         destination_mac,
         source_mac,
         out: *after,

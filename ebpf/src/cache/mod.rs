@@ -7,6 +7,7 @@ mod connection;
 mod hit;
 mod learn;
 mod note;
+mod route;
 mod sample;
 
 use core::hint::cold_path;
@@ -43,7 +44,7 @@ pub fn enter(ctx: &TcContext, from: LinkKind) -> Result<i32, DropReason> {
         if sample.acknowledges() {
             shortcut.acked = sample.acknowledgement;
         }
-        shortcut.queued_ns = clock::nanoseconds();
+        end_lease(shortcut);
     }
     cold_path();
     miss(ctx.skb.skb, from, generation);
@@ -53,8 +54,14 @@ pub fn enter(ctx: &TcContext, from: LinkKind) -> Result<i32, DropReason> {
 /// Takes a copy, so that the rest of a sample can stay in registers.
 #[inline(always)]
 fn find(key: Crossing) -> Option<&'static mut Shortcut> {
-    // SAFETY: the entry's memory outlives this run, and what CPUs race to write are single words.
+    // SAFETY: the memory outlives this run, though it may pass to another entry: `hit::forward` checks for that.
     FLOWS.get_ptr_mut(&key).map(|shortcut| unsafe { &mut *shortcut })
+}
+
+/// For a packet that takes the stack, where it may wait in a list. Those behind it must not overtake it.
+#[inline(always)]
+fn end_lease(shortcut: &mut Shortcut) {
+    (shortcut.expires_ns, shortcut.leased_tick) = (clock::nanoseconds(), 0);
 }
 
 #[inline(never)]
@@ -65,10 +72,9 @@ fn miss(skb: *mut __sk_buff, from: LinkKind, generation: u32) {
     sample::pull_headers(ctx);
     match note.sample.read(ctx) {
         Shape::Plain => return note.pin_on(ctx, from, generation),
-        // The rest of its flow must not overtake it.
         Shape::FirstFragment => {
             if let Some(shortcut) = find(note.sample.crossing) {
-                shortcut.queued_ns = clock::nanoseconds();
+                end_lease(shortcut);
             }
         }
         Shape::Unusual => {}

@@ -1,4 +1,4 @@
-//! How a packet came in, kept until it goes out. The stack forwards it on the same CPU, before the next one.
+//! How a packet came in, kept until it goes out on the same CPU.
 
 use aya_ebpf::btf_maps::PerCpuArray;
 use aya_ebpf::macros::btf_map;
@@ -10,7 +10,16 @@ use crate::tag::Tag;
 use crate::{packet, scratch};
 
 #[btf_map(name = "notes")]
-static NOTES: PerCpuArray<Note, 1> = PerCpuArray::new();
+static NOTES: PerCpuArray<Notes, 1> = PerCpuArray::new();
+
+/// A driver hands the stack a list of packets, all of which come in before any goes out.
+const LONGEST_LIST: usize = 64;
+
+#[repr(C)]
+struct Notes {
+    last_serial: u8,
+    ring: [Note; LONGEST_LIST],
+}
 
 #[repr(C)]
 pub struct Note {
@@ -24,11 +33,14 @@ pub struct Note {
 }
 
 impl Note {
-    /// A blank one, in place of this CPU's last.
+    /// A blank one, in place of this CPU's oldest.
     #[inline(always)]
     pub fn next() -> Option<&'static mut Self> {
-        let note = scratch::of_this_cpu(&NOTES)?;
-        (note.sample, note.serial, note.is_spent) = (Sample::empty(), note.serial.wrapping_add(1), false);
+        let notes = scratch::of_this_cpu(&NOTES)?;
+        let serial = notes.last_serial.wrapping_add(1);
+        notes.last_serial = serial;
+        let note = &mut notes.ring[usize::from(serial) % LONGEST_LIST];
+        (note.sample, note.serial, note.is_spent) = (Sample::empty(), serial, false);
         Some(note)
     }
 
@@ -43,7 +55,7 @@ impl Note {
     /// The tag alone is not enough: it survives encapsulation, and a queued packet comes back after others.
     #[inline(always)]
     pub fn on(ctx: &TcContext, out: &Sample, serial: u8) -> Option<&'static mut Self> {
-        scratch::of_this_cpu(&NOTES).filter(|note| {
+        Some(&mut scratch::of_this_cpu(&NOTES)?.ring[usize::from(serial) % LONGEST_LIST]).filter(|note| {
             let came = &note.sample;
             note.serial == serial
                 && came.crossing.ifindex == packet::skb(ctx).ingress_ifindex

@@ -79,6 +79,10 @@ impl Packet {
         Self([&self.0[..self.header_length()], payload].concat()).with_header(|_| {})
     }
 
+    pub fn with_closed_window(&self) -> Self {
+        self.with_payload(&[&self.payload()[..14], &[0; 4], &self.payload()[18..]].concat()).summed()
+    }
+
     /// `size` is a multiple of 8.
     pub fn fragments(&self, id: u16, size: usize) -> Vec<Self> {
         let count = self.payload().len().div_ceil(size);

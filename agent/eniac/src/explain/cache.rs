@@ -13,7 +13,7 @@ pub fn cache_notices(report: &CacheReport, is_eni: impl Fn(&str) -> bool) -> Vec
     });
     let keeps_trying =
         |cause| Problem::new(cause, "eniac keeps trying. If this lasts, set ENIAC_FLOW_CACHE=false.");
-    let failure = report.failure.iter().map(|failure| keeps_trying(format!("the flow cache {failure}")));
+    let failure = report.failures.iter().map(|failure| keeps_trying(format!("the flow cache {failure}")));
     let filtered =
         report.links.iter().filter(|(link, it)| **it == LinkCaching::ForeignFilter && is_eni(link));
     let filtered = filtered.map(|(link, _)| {

@@ -11,7 +11,7 @@ use eniac_common::{CacheMode, Crossing, Flow, OnceCached, Protocol, Reset, Short
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::CacheUsage;
-use super::gate::Shared;
+use super::gate::{Shared, Worker};
 use crate::conntrack::Conntrack;
 use crate::error::{Doing, Error};
 use crate::load::Pins;
@@ -35,6 +35,8 @@ enum Step {
     Close,
     /// Have conntrack give up in [`UNANSWERED_TIMEOUT`], unless another packet comes.
     Hasten,
+    /// Older kernels leave an entry 10 s after any reset, even one that they do not believe.
+    Prolong,
     /// Forget it if conntrack has.
     Audit,
     Forget,
@@ -58,6 +60,7 @@ fn next_step(connection: &OnceCached, now: u32, is_audit: bool) -> Step {
             }
         }
         _ if is_unanswered => Step::Hasten,
+        Reset::Doubted if idle < LINGER && !local.unanswered && !remote.unanswered => Step::Prolong,
         _ if is_audit && idle >= LINGER => Step::Audit,
         _ => Step::Keep,
     }
@@ -85,7 +88,7 @@ impl Connections {
                 last_audit = Instant::now();
             }
             let swept = self.sweep(is_audit);
-            self.shared.lock().failure = swept.err().map(|error| error.to_string());
+            self.shared.lock().note(Worker::Sweeper, swept);
             let next_sweep = Instant::now() + SWEEP_PERIOD;
             while let Some(left) = next_sweep.checked_duration_since(Instant::now()) {
                 let timeout =
@@ -150,6 +153,12 @@ impl Connections {
                     false
                 }
                 Step::Hasten => hasten(&conntrack, flow, idle_seconds(&connection, now), established)?,
+                Step::Prolong => {
+                    if conntrack.seconds_left(flow)?.is_some_and(|left| left <= LINGER) {
+                        conntrack.set_seconds_left(flow, established)?;
+                    }
+                    false
+                }
                 Step::Audit => conntrack.seconds_left(flow)?.is_none(),
                 Step::Forget => true,
             };
@@ -191,6 +200,7 @@ mod tests {
             (Reset::No, finished, finished, 9, Step::Keep),
             (Reset::No, finished, finished, 10, Step::Forget),
             (Reset::Doubted, unanswered, seen, 2, Step::Hasten),
+            (Reset::Doubted, seen, seen, 9, Step::Prolong),
             (Reset::Likely, unanswered, seen, 1, Step::Keep),
             (Reset::Likely, unanswered, seen, 2, Step::Close),
             (Reset::Likely, seen, seen, 5, Step::Keep),

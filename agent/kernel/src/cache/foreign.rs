@@ -56,6 +56,7 @@ pub struct Findings {
     pub objection: Option<LinkCaching>,
     /// Whether eniac's own filters are on all the hooks that were looked at.
     pub has_our_filters: bool,
+    pub has_empty_clsact: bool,
 }
 
 /// One look at the node's qdiscs.
@@ -88,8 +89,9 @@ impl Survey {
                 }
             }
         }
-        // A filter follows its qdisc, so yielding to the qdisc gains time.
-        let is_foreign = |qdisc: &Vec<u8>| qdisc != b"noqueue" && (qdisc != b"clsact" || ours == 0);
+        let is_foreign = |qdisc: &Vec<u8>| qdisc != b"noqueue" && qdisc != b"clsact";
+        let has_clsact =
+            self.qdiscs.get(&index).is_some_and(|qdiscs| qdiscs.iter().any(|it| it == b"clsact"));
         let objection = match self.qdiscs.get(&index) {
             _ if foreign > 0 => Some(LinkCaching::ForeignFilter),
             // It has never been up, or the dump has passed it over.
@@ -99,7 +101,11 @@ impl Survey {
             }
             Some(_) => None,
         };
-        Ok(Findings { objection, has_our_filters: ours == hooks.len() })
+        Ok(Findings {
+            objection,
+            has_our_filters: ours == hooks.len(),
+            has_empty_clsact: has_clsact && ours == 0,
+        })
     }
 }
 

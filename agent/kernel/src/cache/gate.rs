@@ -34,7 +34,14 @@ pub struct Gate {
     obstacle: Option<String>,
     pub verdicts: BTreeMap<String, LinkCaching>,
     pub usage: CacheUsage,
-    pub failure: Option<String>,
+    failures: BTreeMap<Worker, String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Worker {
+    Guard,
+    Keeper,
+    Sweeper,
 }
 
 #[derive(Clone, PartialEq, Eq)]
@@ -70,7 +77,7 @@ impl Shared {
             obstacle: None,
             verdicts: BTreeMap::new(),
             usage: CacheUsage::default(),
-            failure: None,
+            failures: BTreeMap::new(),
         };
         // Anything may have been put on them while no agent ran.
         let former: Vec<_> = gate.links.keys().collect::<Result<_, _>>().doing("read the map cache_links")?;
@@ -188,6 +195,12 @@ impl Gate {
         Ok(())
     }
 
+    /// A failure stays on show until the same worker next succeeds.
+    pub fn note(&mut self, worker: Worker, outcome: Result<(), Error>) {
+        self.failures.remove(&worker);
+        self.failures.extend(outcome.err().map(|error| (worker, error.to_string())));
+    }
+
     pub fn report(&self) -> CacheReport {
         let is_enabled = self.wanted.as_ref().is_some_and(|wanted| wanted.is_enabled);
         let admitted: BTreeSet<_> = self.admitted.values().collect();
@@ -202,7 +215,7 @@ impl Gate {
         CacheReport {
             is_on: self.mode() == CacheMode::On,
             obstacle: self.obstacle.clone().filter(|_| is_enabled),
-            failure: self.failure.clone(),
+            failures: self.failures.values().cloned().collect(),
             links: candidates.map(|link| (link.name.clone(), caching(link))).collect(),
             usage: self.usage,
             ..CacheReport::default()

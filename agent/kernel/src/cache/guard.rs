@@ -7,7 +7,7 @@ use nix::libc;
 use nix::poll::{PollFd, PollFlags, poll};
 use rtnetlink::sys::protocols::NETLINK_ROUTE;
 
-use super::gate::Shared;
+use super::gate::{Shared, Worker};
 use crate::error::{Doing, Error};
 use crate::raw_netlink::RawNetlink;
 
@@ -30,8 +30,8 @@ pub fn run(notifications: &RawNetlink, shared: &Shared) {
         let outcome =
             caught_up.and_then(|()| shared.lock().attend()).and_then(|()| listen(notifications, shared));
         has_failed = outcome.is_err();
-        if let Err(error) = outcome {
-            shared.lock().failure = Some(error.to_string());
+        shared.lock().note(Worker::Guard, outcome);
+        if has_failed {
             std::thread::sleep(std::time::Duration::from_millis(HEARTBEAT_MS.into()));
         }
     }

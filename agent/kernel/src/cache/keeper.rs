@@ -8,9 +8,10 @@ use eniac_common::{CacheMode, Crossing, LinkKind, Shortcut};
 use nix::net::if_::if_nametoindex;
 
 use super::foreign::{self, Survey};
-use super::gate::{Changes, Shared, Wanted};
+use super::gate::{Changes, Shared, Wanted, Worker};
 use super::{Candidate, LinkCaching};
 use crate::attach::{Attacher, Programs, Target};
+use crate::conntrack::Conntrack;
 use crate::error::{Doing, Error};
 use crate::load::Pins;
 use crate::raw_map::RawMap;
@@ -33,6 +34,9 @@ struct Link {
     index: Option<u32>,
     /// When it was first seen without the programs.
     bare_since: Instant,
+    changed: Instant,
+    /// Whether any programs of an earlier agent have been replaced. That is announced, so it is done only once.
+    is_swapped: bool,
     /// Whether it has this agent's programs.
     is_attached: bool,
     inspected: Option<Instant>,
@@ -84,9 +88,8 @@ impl Keeper {
             if polls_tcx {
                 last_poll = Instant::now();
             }
-            if let Some(Err(error)) = wanted.map(|wanted| self.pass(&wanted, &changes, polls_tcx)) {
-                self.shared.lock().failure = Some(error.to_string());
-            }
+            let outcome = wanted.map_or(Ok(()), |wanted| self.pass(&wanted, &changes, polls_tcx));
+            self.shared.lock().note(Worker::Keeper, outcome);
             // A burst of pods makes a stream of notifications, which can share a pass.
             std::thread::sleep(RETRY / 10);
         }
@@ -101,11 +104,12 @@ impl Keeper {
                 Link::new()
             });
             if link.index.is_some_and(|index| changes.touch(index)) {
-                link.inspected = None;
+                (link.inspected, link.changed) = (None, Instant::now());
             }
         }
         let is_on = self.prepare_conntrack(wanted);
-        let mut pass = Pass { began: Instant::now(), is_on: is_on == Ok(true), survey: None, polls_tcx };
+        let mut pass =
+            Pass { began: Instant::now(), is_on: matches!(is_on, Ok(true)), survey: None, polls_tcx };
         for (candidate, link) in &mut links {
             link.verdict = self.keep(candidate, link, &mut pass).unwrap_or_else(|error| {
                 link.inspected = Some(Instant::now());
@@ -119,15 +123,19 @@ impl Keeper {
         gate.verdicts = self.links.iter().map(|(it, link)| (it.name.clone(), link.verdict.clone())).collect();
         drop(gate);
         self.purge()?;
-        is_on.map(drop).map_err(|reason| Error::Failed { action: "switch the flow cache".into(), reason })
+        is_on.map(drop)
     }
 
     /// Returns whether the cache is on. The sysctls stay for as long as a connection may rely on them.
-    fn prepare_conntrack(&self, wanted: &Wanted) -> Result<bool, String> {
+    fn prepare_conntrack(&self, wanted: &Wanted) -> Result<bool, Error> {
         let is_needed = wanted.is_enabled || self.shared.lock().mode() != CacheMode::Off;
-        let obstacle = is_needed.then(sysctl::make_conntrack_lenient).and_then(Result::err);
+        let prepare = || {
+            sysctl::make_conntrack_lenient()
+                .and_then(|()| Conntrack::probe().doing("reach conntrack by netlink"))
+        };
+        let obstacle = is_needed.then(prepare).and_then(Result::err);
         let mut gate = self.shared.lock();
-        gate.set_obstacle(obstacle.map(|error| error.to_string())).map_err(|error| error.to_string())?;
+        gate.set_obstacle(obstacle.map(|error| error.to_string()))?;
         Ok(gate.mode() == CacheMode::On)
     }
 
@@ -171,8 +179,8 @@ impl Keeper {
         let Some(index) = index else { return Ok(LinkCaching::Waiting) };
         let (is_pod, target) = (*kind == LinkKind::Pod, Target { index, name });
         // Programs that an earlier agent left are replaced even where nothing is to be cached.
-        if is_pod && link.inspected.is_none() && !link.is_attached {
-            link.is_attached = self.attacher.swap(target)?;
+        if is_pod && !link.is_swapped {
+            (link.is_attached, link.is_swapped) = (self.attacher.swap(target)?, true);
         }
         link.inspected = Some(Instant::now());
         if !pass.is_on || candidate.opts_out {
@@ -194,11 +202,15 @@ impl Keeper {
             && !self.attacher.has_tcx_link(index, *kind)
         {
             // Whoever removed the qdisc may be about to add another.
-            *link = Link { index: link.index, inspected: link.inspected, ..Link::new() };
+            *link = Link { index: link.index, inspected: link.inspected, is_swapped: true, ..Link::new() };
             return Ok(LinkCaching::Waiting);
         }
         if let Some(objection) = findings.objection {
             return Ok(objection);
+        }
+        // A filter follows its qdisc, so yielding to the qdisc gains time.
+        if is_pod && findings.has_empty_clsact && link.changed.elapsed() < CHAIN_TIME {
+            return Ok(LinkCaching::Waiting);
         }
         if is_pod && !link.is_attached {
             self.attacher.ensure(target, false)?;
@@ -243,6 +255,8 @@ impl Link {
         Self {
             index: None,
             bare_since: Instant::now(),
+            changed: Instant::now(),
+            is_swapped: false,
             is_attached: false,
             inspected: None,
             verdict: LinkCaching::Waiting,

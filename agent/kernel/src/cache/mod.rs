@@ -67,8 +67,7 @@ pub struct CacheReport {
     pub is_on: bool,
     /// Why it is not, although it is wanted.
     pub obstacle: Option<String>,
-    /// The last failure of the upkeep of connections, until that next succeeds.
-    pub failure: Option<String>,
+    pub failures: Vec<String>,
     /// By the link's name.
     pub links: BTreeMap<String, LinkCaching>,
     pub usage: CacheUsage,

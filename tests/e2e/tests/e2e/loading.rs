@@ -2,14 +2,19 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use eniac_e2e::{Connection, Datagrams, Host, address_in, assert_mentions};
+use eniac_e2e::{Connection, Datagrams, address_in, assert_mentions};
 
 use crate::datapath::Rig;
 
-pub const MODES: [&str; 2] = ["ENIAC_ATTACH=auto", "ENIAC_ATTACH=clsact"];
+const MODES: [&str; 2] = ["ENIAC_ATTACH=auto", "ENIAC_ATTACH=clsact"];
 
-pub fn has_tcx(node: &Host) -> bool {
-    let release = node.run("uname -r");
+/// The ways of attaching that differ on this kernel.
+pub fn modes() -> &'static [&'static str] {
+    if has_tcx() { &MODES } else { &MODES[..1] }
+}
+
+pub fn has_tcx() -> bool {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
     release.split('.').take(2).map(|part| part.parse().unwrap()).collect::<Vec<u32>>() >= vec![6, 6]
 }
 
@@ -23,12 +28,12 @@ fn tcx_is_used_where_the_kernel_has_it() {
     let rig = Rig::new();
     let pins = rig.node.run("ls /sys/fs/bpf/eniac/current/links").lines().count();
     let filters = rig.node.run(&format!("tc filter show dev {} egress", rig.lab.primary().link));
-    assert_eq!((pins, filters.contains("to_eni")), if has_tcx(&rig.node) { (4, false) } else { (0, true) });
+    assert_eq!((pins, filters.contains("to_eni")), if has_tcx() { (4, false) } else { (0, true) });
 }
 
 #[test]
 fn a_foreign_filter_on_an_eni_still_sees_packets() {
-    for mode in MODES {
+    for mode in modes() {
         let rig = Rig::from(Rig::plan().env(mode));
         for (eni, target) in
             [(rig.lab.eni_of(rig.pod.address), &rig.peer), (rig.lab.primary(), &rig.internet)]

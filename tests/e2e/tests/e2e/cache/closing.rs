@@ -106,7 +106,7 @@ fn a_reset_after_more_than_2_gib_gets_through_and_ends_the_mapping() {
 #[test]
 fn a_reset_that_its_receiver_would_not_take_ends_nothing() {
     let rig = Cached::new();
-    let mut flow = Crafted::tcp((&rig.pod, 20000), rig.service(), &rig.backend);
+    let mut flow = Crafted::tcp((&rig.pod, 20000), rig.peer.at(443), &rig.peer);
     rig.warm(|| flow.exchange());
     for (ahead, is_challenged) in [(1 << 30, false), (u32::MAX, false), (100, true)] {
         let server = &flow.ends[SERVER];
@@ -124,6 +124,16 @@ fn a_reset_that_its_receiver_would_not_take_ends_nothing() {
         let (state, seconds) = rig.tracked(20000).unwrap();
         assert!(state == "ESTABLISHED" && seconds > 86_000, "{ahead} ahead: {state} for {seconds} s");
     }
+
+    // As an older kernel leaves it after such a reset.
+    flow.send(CLIENT, ACK, 0);
+    rig.node.run("conntrack -U -p tcp --sport 20000 --timeout 10");
+    eventually("it is prolonged", || rig.tracked(20000).unwrap().1 > 86_000);
+
+    // The challenge is not forgotten when the peer is next slow to answer.
+    flow.send(CLIENT, ACK, 4);
+    eventually("it is given five minutes", || rig.tracked(20000).unwrap().1 <= 300);
+    assert_eq!(rig.tracked(20000).unwrap().0, "ESTABLISHED");
 }
 
 #[test]

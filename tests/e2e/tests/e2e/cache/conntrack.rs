@@ -72,16 +72,48 @@ fn nothing_is_cached_while_conntrack_cannot_be_set() {
 fn an_idle_connection_lasts_though_conntrack_missed_its_last_acknowledgement() {
     let rig = Cached::new();
     let mut flow = Crafted::tcp((&rig.pod, 20000), rig.service(), &rig.backend);
-    rig.warm(|| flow.exchange());
+    flow.send(SERVER, ACK, 0);
     sleep(PAST_A_LEASE);
-    // The first two renew the leases, and the third is a hit.
+    // The server speaks first. These two are learned from, and the third is a hit.
     flow.send(CLIENT, ACK, 0);
     flow.send(SERVER, ACK, 4);
     flow.send(CLIENT, ACK, 0);
+    assert_eq!(rig.lab.map("flows").len(), 2);
     // Nor may the agent's sweep take the client for dead.
     sleep(Duration::from_secs(5));
     let (state, seconds) = rig.tracked(20000).unwrap();
     assert!(state == "ESTABLISHED" && seconds > 86_000, "{state} for {seconds} s");
+}
+
+#[test]
+fn an_idle_connection_lasts_though_conntrack_missed_its_window_opening() {
+    let rig = Cached::new();
+    let mut flow = Crafted::tcp((&rig.pod, 20000), rig.service(), &rig.backend);
+    flow.send(SERVER, ACK, 0);
+    sleep(PAST_A_LEASE);
+    let stalled = flow.packet(CLIENT, ACK, &[]).with_closed_window();
+    flow.ends[CLIENT].wire.send(&stalled);
+    flow.ends[SERVER].wire.expect(eniac_e2e::wire::TCP);
+    flow.send(CLIENT, ACK, 0);
+    assert_eq!(rig.lab.map("flows").len(), 1);
+    assert!(rig.tracked(20000).unwrap().1 > 86_000);
+}
+
+#[test]
+fn a_connection_is_not_cached_without_room_to_follow_it() {
+    let lab = Rig::plan().up_without_agent();
+    lab.node().run(
+        "mkdir -p /sys/fs/bpf/eniac/v1
+         bpftool map create /sys/fs/bpf/eniac/v1/once_cached type hash key 40 value 32 entries 1 name once_cached",
+    );
+    lab.start_agent(&[]);
+    let (pod, peer) = (lab.add_pod("web"), lab.host("peer"));
+    let mut connections = [(); 2].map(|()| Connection::open(&pod, &peer));
+    eventually("one of the two is refused", || {
+        connections.iter_mut().for_each(Connection::exchange);
+        lab.status()["flow_cache"]["not_cached"]["table_full"].as_u64() > Some(10)
+    });
+    assert_eq!(lab.map("flows").len(), 2);
 }
 
 #[test]

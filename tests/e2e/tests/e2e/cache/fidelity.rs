@@ -1,11 +1,7 @@
 //! A cached packet must fare as it would have in the stack. What cannot be repeated is not learned.
 
-use std::os::fd::AsFd;
-use std::time::{Duration, Instant};
-
 use eniac_e2e::wire::{ICMP, Packet, TCP, UDP, Wire};
-use eniac_e2e::{Connection, Datagrams, moment, patience, receive};
-use nix::sys::socket::{setsockopt, sockopt};
+use eniac_e2e::{Connection, Datagrams, moment, receive};
 
 use super::crafted::{CLIENT, Crafted, SERVER};
 use super::{Cached, PAST_A_LEASE};
@@ -51,6 +47,32 @@ fn a_flow_that_netfilter_mirrors_reaches_both_receivers() {
         flow.exchange(4);
         copies.expect(UDP);
     }
+}
+
+#[test]
+fn a_mirrors_copy_is_not_learned_where_the_packet_itself_stays_on_the_node() {
+    let rig = Cached::new();
+    let rule = format!("udp dport 53 dup to {}", rig.backend.address);
+    rig.node.run(&format!(
+        "nft 'table ip tee {{ chain copy {{ type filter hook prerouting priority 0; {rule}; }}; }}'"
+    ));
+    let flow = Datagrams::through(rig.pod.udp(0), rig.node.at(53), &rig.node.udp(53));
+    let clock = Datagrams::open(&rig.pod, &rig.internet);
+    rig.warm(|| [&flow, &clock].into_iter().for_each(|it| it.exchange(4)));
+    assert!(rig.not_cached("other_packet") > 0);
+}
+
+#[test]
+fn a_flow_from_one_eni_to_another_is_not_cached() {
+    let rig = Cached::new();
+    let (client, backend) = (rig.client.address(), rig.peer.at(8080));
+    rig.node.run(&format!(
+        "iptables -t nat -I PREROUTING -p tcp --dport 31600 -j DNAT --to {backend}
+         iptables -t nat -I POSTROUTING -s {client} -j MASQUERADE"
+    ));
+    let mut connection = Connection::through(&rig.client, 0, rig.node.at(31600), &rig.peer.listen(8080));
+    rig.assert_never_cached(|| connection.exchange());
+    assert!(rig.not_cached("no_pod") >= 80);
 }
 
 #[test]
@@ -152,31 +174,4 @@ fn every_whole_udp_checksum_is_translated_right() {
         let arrived = flow.ends[SERVER].wire.expect(UDP);
         assert!(arrived.is_sound() && arrived.payload()[6..8] != [0, 0], "{arrived:?}");
     }
-}
-
-#[test]
-fn no_packet_overtakes_the_one_that_renews_the_lease() {
-    const BURST: u32 = 40;
-    let rig = Cached::new();
-    // The sender's kernel then cuts each burst up itself, and the node gets the pieces in one batch.
-    rig.peer.run("ethtool -K eth0 tx-udp-segmentation off");
-    let flow = Datagrams::open(&rig.peer, &rig.pod);
-    rig.warm(|| flow.exchange(4));
-    setsockopt(&flow.client.as_fd(), sockopt::UdpGsoSegment, &4).unwrap();
-    let (began, before, mut sent) = (Instant::now(), rig.forwarded(), 0);
-    // With pauses a burst goes straight into the pod. Without, there is always one waiting behind the veth.
-    for pause in [Duration::from_millis(30), Duration::ZERO] {
-        let until = Instant::now() + 2 * PAST_A_LEASE;
-        while Instant::now() < until {
-            let numbers = sent..sent + BURST;
-            flow.client.send(&numbers.clone().flat_map(u32::to_be_bytes).collect::<Vec<_>>()).unwrap();
-            for number in numbers {
-                assert_eq!(receive(&flow.server, patience()).unwrap().0, number.to_be_bytes());
-            }
-            sent += BURST;
-            std::thread::sleep(pause);
-        }
-    }
-    let misses = rig.forwarded() - before;
-    assert!(misses >= 2 && misses < u64::from(sent) / 2, "{misses} of {sent} in {:?}", began.elapsed());
 }

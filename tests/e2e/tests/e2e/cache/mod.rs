@@ -1,5 +1,6 @@
 //! The flow cache. Whether a packet took the stack is judged by a netfilter counter, not by the agent's word.
 
+mod batches;
 mod closing;
 mod conntrack;
 mod crafted;

@@ -1,12 +1,13 @@
 //! Others' filters, qdiscs and programs on the links that a cached flow would skip.
 
+use std::thread::sleep;
 use std::time::Instant;
 
-use eniac_e2e::{Connection, Datagrams, Host, Pod, assert_mentions, eventually};
+use eniac_e2e::{Connection, Datagrams, Host, Pod, assert_mentions, eventually, moment};
 
-use super::{Cached, answers_arriving, requests_arriving};
+use super::{Cached, PAST_A_LEASE, answers_arriving, requests_arriving};
 use crate::datapath::Rig;
-use crate::loading::{MODES, has_tcx};
+use crate::loading::{has_tcx, modes};
 
 /// Classic BPF that drops every packet, where AWS's network policy agent puts its programs.
 const DENY: &str = "priority 1 handle 1 bpf da bytecode '1,6 0 0 2'";
@@ -17,20 +18,27 @@ fn add_filter(node: &Host, link: &str, hook: &str, filter: &str) {
     node.run(&format!("tc qdisc add dev {link} clsact || true; tc filter add dev {link} {hook} {filter}"));
 }
 
+/// Returns once the agent has had a moment to wake, and well before a lease would have ended by itself.
+fn add_filter_under_a_lease(rig: &Cached, flow: &Datagrams, (link, hook): (&str, &str), filter: &str) {
+    rig.warm(|| flow.exchange(4));
+    sleep(PAST_A_LEASE);
+    flow.exchange(4);
+    add_filter(&rig.node, link, hook, filter);
+    sleep(moment() / 2);
+}
+
 #[test]
 fn a_filter_that_comes_after_the_programs_sees_every_packet() {
-    for mode in MODES {
+    for mode in modes() {
         let rig = Cached::from(Rig::plan().env(mode));
         let (veth, flow) = (&rig.pod.veth, Datagrams::open(&rig.pod, &rig.peer));
         for (hook, arriving) in [("ingress", requests_arriving as fn(&_) -> _), ("egress", answers_arriving)]
         {
-            rig.warm(|| flow.exchange(4));
-            // After a pause, a hit goes straight into the pod.
-            std::thread::sleep(std::time::Duration::from_millis(30));
-            add_filter(&rig.node, veth, hook, DENY);
+            add_filter_under_a_lease(&rig, &flow, (veth, hook), DENY);
             assert_eq!(arriving(&flow), 0, "{mode}: the filter on {hook} is passed by");
             rig.await_caching("web", "foreign-filter");
-            rig.node.run(&format!("tc qdisc del dev {veth} clsact"));
+            // As a policy agent does, this leaves the qdisc.
+            rig.node.run(&format!("tc filter del dev {veth} {hook} priority 1"));
             rig.await_caching("web", "on");
         }
     }
@@ -38,7 +46,7 @@ fn a_filter_that_comes_after_the_programs_sees_every_packet() {
 
 #[test]
 fn a_filter_that_comes_before_the_programs_sees_every_packet() {
-    for mode in MODES {
+    for mode in modes() {
         let rig = Cached::from(Rig::plan().env(mode));
         let pod = rig.lab.add_pod("watched");
         rig.lab.kill_agent();
@@ -58,8 +66,12 @@ fn a_filter_that_comes_before_the_programs_sees_every_packet() {
 fn a_filter_on_an_enis_ingress_sees_every_packet() {
     let rig = Cached::new();
     let (link, flow) = (rig.lab.eni_of(rig.pod.address).link, Datagrams::open(&rig.pod, &rig.peer));
-    rig.warm(|| flow.exchange(4));
-    add_filter(&rig.node, &link, "ingress", "priority 100 protocol ip bpf da bytecode '1,6 0 0 2'");
+    add_filter_under_a_lease(
+        &rig,
+        &flow,
+        (&link, "ingress"),
+        "priority 100 protocol ip bpf da bytecode '1,6 0 0 2'",
+    );
     assert_eq!(answers_arriving(&flow), 0);
     eventually("the status says so", || rig.lab.status()["notices"].to_string().contains(&link));
 
@@ -77,7 +89,7 @@ fn a_tcx_program_is_noticed_though_the_kernel_announces_none() {
     let flow = Datagrams::open(&rig.pod, &rig.peer);
     rig.warm(|| flow.exchange(4));
     let attached = rig.node.enter(|| eniac_e2e::tcx::deny_ingress(&rig.pod.veth));
-    assert_eq!(attached.is_ok(), has_tcx(&rig.node), "{attached:?}");
+    assert_eq!(attached.is_ok(), has_tcx(), "{attached:?}");
     rig.await_caching("web", if attached.is_ok() { "foreign-filter" } else { "on" });
     assert_eq!(requests_arriving(&flow), if attached.is_ok() { 0 } else { 20 });
 }
@@ -102,7 +114,7 @@ fn assert_limited(rig: &Cached, pod: &Pod, directions: &[&str]) {
 
 #[test]
 fn the_bandwidth_plugins_limits_hold_when_the_runtime_runs_it() {
-    for mode in MODES {
+    for mode in modes() {
         let rig = Cached::from(Rig::plan().env(mode).env("ENABLE_BANDWIDTH_PLUGIN=true"));
         let limits = ["ingress", "egress"].map(|way| format!("kubernetes.io/{way}-bandwidth=100M"));
         let pod =
@@ -115,7 +127,7 @@ fn the_bandwidth_plugins_limits_hold_when_the_runtime_runs_it() {
 
 #[test]
 fn the_bandwidth_plugins_limits_hold_when_it_comes_after_the_programs() {
-    for mode in MODES {
+    for mode in modes() {
         let rig = Cached::from(Rig::plan().env(mode));
         let limit = |directions: &[&str]| {
             let mut config = serde_json::json!({
