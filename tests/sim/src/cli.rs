@@ -7,8 +7,8 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use ipnet::Ipv4Net;
 
-use crate::lab::Lab;
 use crate::lab::pod::{PortMapping, Sandbox};
+use crate::lab::{Lab, cluster};
 use crate::scenario::check_variable;
 
 type Pair = (String, String);
@@ -54,6 +54,9 @@ pub enum Cli {
     /// Start or end agents
     #[command(subcommand)]
     Agent(Agent),
+    /// Run a real Kubernetes on the lab
+    #[command(subcommand)]
+    Cluster(Cluster),
     /// Make the cloud misbehave, or behave again
     Fault {
         #[arg(value_parser = lab)]
@@ -163,6 +166,23 @@ pub enum Agent {
     Kill(NodeTarget),
 }
 
+#[derive(Subcommand)]
+pub enum Cluster {
+    /// Start the control plane on the host `control`, and join every node to it
+    Up {
+        #[arg(value_parser = lab)]
+        lab: Lab,
+        #[command(flatten)]
+        options: cluster::Options,
+    },
+    /// Give a running pod's network namespace the name LAB-POD, for `exec`
+    Attach {
+        #[arg(value_parser = lab)]
+        lab: Lab,
+        pod: String,
+    },
+}
+
 #[derive(Args)]
 pub struct NodeTarget {
     #[arg(value_parser = lab)]
@@ -212,7 +232,7 @@ fn lab(name: &str) -> anyhow::Result<Lab> {
     Lab::named(name)
 }
 
-fn pair(text: &str) -> Result<Pair, String> {
+pub fn pair(text: &str) -> Result<Pair, String> {
     let pair = text.split_once('=').filter(|(name, value)| check_variable(name, value).is_ok());
     pair.map(|(name, value)| (name.into(), value.into())).ok_or_else(|| "write NAME=VALUE".into())
 }

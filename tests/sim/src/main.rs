@@ -18,9 +18,9 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use cli::{Agent, Carrier, Cli, Pod, Vpc};
+use cli::{Agent, Carrier, Cli, Cluster, Pod, Vpc};
 use lab::pod::{self, Sandbox};
-use lab::{Outcome, agent, exec, lifecycle, reboot};
+use lab::{Outcome, agent, cluster, exec, lifecycle, reboot};
 use nix::sys::signal::Signal;
 use server::control::{self, Change, Request};
 
@@ -61,6 +61,8 @@ fn run(cli: Cli) -> Result<ExitCode> {
         }
         Cli::Agent(Agent::Stop(target)) => agent::end(&target.lab, target.node.as_deref(), Signal::SIGTERM)?,
         Cli::Agent(Agent::Kill(target)) => agent::end(&target.lab, target.node.as_deref(), Signal::SIGKILL)?,
+        Cli::Cluster(Cluster::Up { lab, options }) => cluster::up(&lab, &options)?,
+        Cli::Cluster(Cluster::Attach { lab, pod }) => cluster::pods::attach(&lab, &pod)?,
         Cli::Fault { lab, faults } => control::change(&lab, Change::Faults(faults))?,
         Cli::State { lab } => print(&format!("{:#}", lifecycle::state(&lab)?))?,
         Cli::Vpc(Vpc::AddCidr { lab, cidr }) => control::change(&lab, Change::AddCidr(cidr))?,

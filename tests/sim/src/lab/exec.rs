@@ -7,6 +7,7 @@ use std::process::{self, Command};
 
 use anyhow::{Context, Result, ensure};
 
+use super::cluster::Cluster;
 use super::{Lab, program_path};
 use crate::os::mounts;
 use crate::os::process::Process;
@@ -32,6 +33,7 @@ pub fn exec(lab: &Lab, machine: &str, words: &[OsString]) -> Result<Infallible> 
         command.env("PATH", program_path()?);
         command
     };
+    Cluster::of(lab).equip(&mut command)?;
     Process::record(process::id(), &lab.processes().join(format!("exec-{}", process::id())))?;
     Err(command.args(arguments).exec())
         .with_context(|| format!("cannot run {} on {machine}", program.display()))

@@ -11,6 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
+use super::cluster::cgroups;
 use super::{Config, LABS, Lab, Recipe, manifests};
 use crate::cloud::Cloud;
 use crate::os::process::{Process, log_tail, spawn_detached};
@@ -71,6 +72,7 @@ pub fn down(lab: &Lab) -> Result<()> {
         let others = process.filter(|process| u32::try_from(process.pid) != Ok(std::process::id()));
         results.extend(others.map(|process| process.end(Signal::SIGKILL)));
     }
+    results.push(cgroups::remove(lab));
     results.extend(lab.namespaces().iter().map(|namespace| lab.remove_namespace(namespace)));
     let failures: Vec<_> =
         results.into_iter().filter_map(Result::err).map(|error| format!("{error:#}")).collect();

@@ -14,23 +14,29 @@ use crate::scenario::Pairs;
 
 pub const POD_NAMESPACE: &str = "default";
 
-/// The Node and every ENIConfig.
-pub fn write_cluster(node: &Node, cloud: &Cloud, instance: &Instance) -> Result<()> {
+/// Those that kubelet and AWS's cloud provider would set, and the scenario's.
+pub fn labels(node: &Node) -> Pairs {
+    let zone = node.config.scenario.subnet(&node.spec.subnet).map_or("", |subnet| &subnet.zone);
     let well_known = [
         ("kubernetes.io/hostname", node.name()),
         ("kubernetes.io/os", "linux"),
-        ("node.kubernetes.io/instance-type", &instance.limits.name),
+        ("node.kubernetes.io/instance-type", &node.spec.instance_type),
         ("topology.kubernetes.io/region", REGION),
-        ("topology.kubernetes.io/zone", &instance.zone),
+        ("topology.kubernetes.io/zone", zone),
     ];
     let mut labels = Pairs::from(well_known.map(|(key, value)| (key.to_owned(), value.to_owned())));
     labels.extend(node.spec.labels.clone());
+    labels
+}
+
+/// The Node and every ENIConfig.
+pub fn write_cluster(node: &Node, cloud: &Cloud, instance: &Instance) -> Result<()> {
     let pods = json!({ "pods": node.spec.max_pods.to_string() });
     let address = cloud.primary_of(&instance.id).and_then(|eni| eni.addresses.first());
     let object = json!({
         "apiVersion": "v1",
         "kind": "Node",
-        "metadata": { "name": node.name(), "labels": labels, "annotations": node.spec.annotations },
+        "metadata": { "name": node.name(), "labels": labels(node), "annotations": node.spec.annotations },
         "spec": { "providerID": format!("aws:///{}/{}", instance.zone, instance.id) },
         "status": {
             "capacity": pods,

@@ -1,6 +1,7 @@
 //! A lab on disk, and the commands that act on it.
 
 pub mod agent;
+pub mod cluster;
 mod cni;
 pub mod exec;
 pub mod lifecycle;
@@ -163,6 +164,22 @@ impl Lab {
             namespace.create()?;
         }
         Ok(namespace)
+    }
+
+    /// Gives the calling thread's namespace a name, in place of any that this lab had under it.
+    fn adopt_namespace(&self, name: &str) -> Result<()> {
+        let namespace = self.namespace(name);
+        let scenario = self.config()?.scenario;
+        let mut machines =
+            scenario.nodes.iter().map(|it| &it.name).chain(scenario.hosts.iter().map(|it| &it.name));
+        ensure!(
+            !machines.any(|it| it == name) && (self.owns(&namespace) || !namespace.exists()),
+            "the network namespace {} is taken; choose another name",
+            namespace.0
+        );
+        self.remove_namespace(&namespace)?;
+        fs::write(self.claims().join(&namespace.0), "")?;
+        namespace.attach()
     }
 
     fn remove_namespace(&self, namespace: &Netns) -> Result<()> {

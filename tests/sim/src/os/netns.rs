@@ -30,6 +30,11 @@ impl Netns {
         self.ip(&["link set lo up".into()])
     }
 
+    /// Makes this the name of the calling thread's namespace.
+    pub fn attach(&self) -> Result<()> {
+        tools::run("ip", &["netns", "attach", &self.0, &nix::unistd::gettid().to_string()], "").map(drop)
+    }
+
     pub fn remove(&self) -> Result<()> {
         let remove = || -> Result<()> {
             match umount2(&self.path(), MntFlags::MNT_DETACH) {

@@ -1,0 +1,87 @@
+//! etcd, the API server, the controllers and the scheduler, as plain processes in one host's namespace.
+
+use std::fs;
+use std::net::Ipv4Addr;
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::{CONTROL, Cluster, run};
+
+const SERVICES: &str = "172.20.0.0/16";
+const API_SERVICE: &str = "172.20.0.1";
+const ETCD: &str = "http://127.0.0.1:2379";
+
+/// Returns once the API server answers.
+pub fn start(cluster: &Cluster, address: Ipv4Addr) -> Result<()> {
+    write_credentials(cluster, address)?;
+    let spawn = |program: &str, arguments: &str| {
+        // A lab's folder has no space in its name.
+        let arguments = arguments.replace("$DIR", &cluster.folder.to_string_lossy());
+        let mut command = cluster.command(program);
+        command.args(arguments.split_whitespace());
+        cluster.lab.namespace(CONTROL).within(|| cluster.spawn(program, &mut command))
+    };
+    // A disk that is busy with a build would otherwise time requests out.
+    spawn(
+        "etcd",
+        &format!(
+            "--data-dir=$DIR/etcd --unsafe-no-fsync --listen-client-urls={ETCD} --advertise-client-urls={ETCD}
+             --listen-peer-urls=http://127.0.0.1:2380"
+        ),
+    )?;
+    spawn(
+        "kube-apiserver",
+        &format!(
+            "--etcd-servers={ETCD} --advertise-address={address} --service-cluster-ip-range={SERVICES}
+             --tls-cert-file=$DIR/tls.crt --tls-private-key-file=$DIR/tls.key --token-auth-file=$DIR/tokens.csv
+             --authorization-mode=RBAC --allow-privileged --kubelet-preferred-address-types=InternalIP
+             --service-account-issuer=https://kubernetes.default.svc --service-account-key-file=$DIR/accounts.key
+             --service-account-signing-key-file=$DIR/accounts.key"
+        ),
+    )?;
+    cluster.await_success("kube-apiserver", &["get", "--raw=/readyz"])?;
+
+    let alone = "--kubeconfig=$DIR/admin.conf --leader-elect=false --secure-port=0";
+    spawn(
+        "kube-controller-manager",
+        &format!(
+            "{alone} --service-account-private-key-file=$DIR/accounts.key --root-ca-file=$DIR/ca.crt
+             --flex-volume-plugin-dir=$DIR/flex"
+        ),
+    )?;
+    spawn("kube-scheduler", alone)
+}
+
+/// The API server refuses pods until a controller has made their service account.
+pub fn await_controllers(cluster: &Cluster) -> Result<()> {
+    cluster.await_success("kube-controller-manager", &["get", "serviceaccount", "default"])
+}
+
+fn write_credentials(cluster: &Cluster, address: Ipv4Addr) -> Result<()> {
+    let openssl = |arguments: &str| {
+        run(cluster.command("openssl").current_dir(&cluster.folder).args(arguments.split_whitespace()))
+    };
+    let curve = "-pkeyopt ec_paramgen_curve:P-256";
+    // The server's certificate is not its authority's own, which rustls would refuse.
+    openssl(&format!("req -x509 -newkey ec {curve} -nodes -keyout ca.key -out ca.crt -subj /CN=lab"))?;
+    openssl(&format!(
+        "req -x509 -CA ca.crt -CAkey ca.key -newkey ec {curve} -nodes -keyout tls.key -out tls.crt -subj /CN=api
+         -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:{address},IP:{API_SERVICE}"
+    ))?;
+    openssl("ecparam -name prime256v1 -genkey -noout -out accounts.key")?;
+
+    let token = openssl("rand -hex 16")?;
+    let token = token.trim();
+    fs::write(cluster.folder.join("tokens.csv"), format!("{token},admin,admin,system:masters\n"))?;
+    let server = json!({ "server": format!("https://{address}:6443"), "certificate-authority": cluster.folder.join("ca.crt") });
+    let kubeconfig = json!({
+        "apiVersion": "v1",
+        "kind": "Config",
+        "clusters": [{ "name": "lab", "cluster": server }],
+        "users": [{ "name": "admin", "user": { "token": token } }],
+        "contexts": [{ "name": "lab", "context": { "cluster": "lab", "user": "admin" } }],
+        "current-context": "lab",
+    });
+    Ok(fs::write(cluster.kubeconfig(), kubeconfig.to_string())?)
+}

@@ -1,0 +1,107 @@
+//! A node's containerd, kubelet and kube-proxy, in namespaces that hide the rest of this machine from them.
+
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use serde_json::json;
+
+use super::{Cluster, Options, ProxyMode, cgroups};
+use crate::lab::{Node, lifecycle, manifests};
+use crate::os::process::Process;
+
+const CONTAINERD: &str = r#"version = 2
+disabled_plugins = ["io.containerd.snapshotter.v1.aufs", "io.containerd.internal.v1.opt"]
+
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "localhost/busybox:1"
+# Lowering the score needs CAP_SYS_RESOURCE, and loading a profile would change the whole machine.
+restrict_oom_score_adj = true
+disable_apparmor = true
+"#;
+
+pub fn process(node: &str) -> String {
+    format!("node-{node}")
+}
+
+pub fn start(cluster: &Cluster, node: &Node, options: &Options) -> Result<()> {
+    let folder = cluster.folder.join(process(node.name()));
+    fs::create_dir_all(folder.join("scratch"))?;
+    fs::write(folder.join("node.sh"), include_str!("node.sh"))?;
+    fs::write(folder.join("containerd.toml"), CONTAINERD)?;
+    fs::write(folder.join("kubelet.json"), kubelet_config(node))?;
+    let mut images = format!("localhost/busybox {}\n", cluster.tools().join("busybox.oci.tar").display());
+    for (name, file) in &options.image {
+        let file = fs::canonicalize(file).with_context(|| format!("cannot find the image {file}"))?;
+        images += &format!("{name} {}\n", file.display());
+    }
+    fs::write(folder.join("images"), images)?;
+
+    let state = lifecycle::state(cluster.lab)?;
+    let mut interfaces = state["interfaces"].as_array().into_iter().flatten();
+    let primary = interfaces.find(|eni| eni["node"] == node.name() && eni["card"] == 0 && eni["device"] == 0);
+    let address = primary.and_then(|eni| eni["addresses"][0].as_str()).context("the node has no address")?;
+    let labels = manifests::labels(node).into_iter().map(|(key, value)| format!("{key}={value}"));
+    let proxy_mode = match options.proxy_mode {
+        ProxyMode::Iptables => "iptables",
+        ProxyMode::Nftables => "nftables",
+    };
+
+    let groups = cgroups::create(cluster.lab, node.name())?;
+    let mut command = cluster.command("sh");
+    // A cgroup namespace takes its root from where its first process is, so the groups are joined first.
+    command.args([
+        "-ec",
+        r#"for group; do echo $$ >"$group/cgroup.procs"; done
+           exec nsenter --mount="$MOUNTS" \
+               unshare --mount --pid --uts --ipc --cgroup --fork --kill-child --mount-proc bash "$FOLDER/node.sh""#,
+        "node",
+    ]);
+    command
+        .args(groups)
+        .env("FOLDER", &folder)
+        .env("MOUNTS", node.mounts_link())
+        .env("NAME", node.name())
+        .env("ADDRESS", address)
+        .env("LABELS", labels.collect::<Vec<_>>().join(","))
+        .env("PROXY_MODE", proxy_mode)
+        .env("STATE", node.state_folder())
+        .env("CNI_PROGRAMS", node.cni_programs())
+        .env("CNI_CONFIGS", node.cni_configs());
+    node.network().within(|| cluster.spawn(&process(node.name()), &mut command))
+}
+
+pub fn await_registration(cluster: &Cluster, node: &Node) -> Result<()> {
+    cluster.await_success(&process(node.name()), &["get", "node", node.name()])?;
+    for (key, value) in &node.spec.annotations {
+        cluster.kubectl(&["annotate", "node", node.name(), &format!("{key}={value}")])?;
+    }
+    Ok(())
+}
+
+/// Where containerd keeps the network namespaces of the node's pods.
+pub fn pod_namespaces(cluster: &Cluster, node: &str) -> Option<PathBuf> {
+    let unshare = Process::recorded(&cluster.record(&process(node)))?;
+    Some(format!("/proc/{}/root/run/netns", unshare.pid).into())
+}
+
+fn kubelet_config(node: &Node) -> String {
+    json!({
+        "apiVersion": "kubelet.config.k8s.io/v1beta1",
+        "kind": "KubeletConfiguration",
+        // Only the lab can reach it.
+        "authentication": { "anonymous": { "enabled": true }, "webhook": { "enabled": false } },
+        "authorization": { "mode": "AlwaysAllow" },
+        "cgroupDriver": "cgroupfs",
+        "protectKernelDefaults": true,
+        "failSwapOn": false,
+        "oomScoreAdj": 0,
+        "resolvConf": "",
+        "evictionHard": { "memory.available": "0%" },
+        "imageGCHighThresholdPercent": 100,
+        "volumePluginDir": "/var/lib/kubelet/volumeplugins",
+        "nodeStatusUpdateFrequency": "2s",
+        "maxPods": node.spec.max_pods,
+    })
+    .to_string()
+}

@@ -1,0 +1,161 @@
+//! A real Kubernetes cluster on a lab: the control plane on one of its hosts, and a kubelet on each node.
+
+pub(super) mod cgroups;
+mod control_plane;
+mod kubelet;
+pub mod pods;
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::{Args, ValueEnum};
+
+use super::Lab;
+use crate::os::process::{Process, log_tail, spawn_detached};
+use crate::os::tools::search_path;
+
+/// The host of the scenario that runs the control plane.
+const CONTROL: &str = "control";
+/// Long enough for a machine that is busy with other labs.
+const START_TIMEOUT: Duration = Duration::from_secs(180);
+
+#[derive(Args)]
+pub struct Options {
+    /// The folder that `cargo xtask test kubernetes` fills with Kubernetes, containerd and helm
+    #[arg(long, value_name = "DIR", default_value = "target/tools/kubernetes")]
+    tools: PathBuf,
+    #[arg(long, default_value = "iptables")]
+    proxy_mode: ProxyMode,
+    /// Give every node this OCI archive, as the repository NAME
+    #[arg(long, value_name = "NAME=FILE", value_parser = crate::cli::pair)]
+    image: Vec<(String, String)>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum ProxyMode {
+    Iptables,
+    Nftables,
+}
+
+/// The cluster's part of a lab's folder.
+pub(super) struct Cluster<'a> {
+    lab: &'a Lab,
+    folder: PathBuf,
+}
+
+/// Returns once every node has registered. They are not Ready until something writes a CNI config.
+pub fn up(lab: &Lab, options: &Options) -> Result<()> {
+    let config = lab.config()?;
+    lab.check_running()?;
+    let control = config.scenario.hosts.iter().find(|host| host.name == CONTROL && host.subnet.is_some());
+    let control = control.with_context(|| {
+        format!("the control plane has nowhere to run; add a [[host]] named {CONTROL}, in a subnet")
+    })?;
+    let tools = options.tools.canonicalize().ok().filter(|tools| tools.join("bin/kubelet").is_file());
+    let tools = tools.with_context(|| {
+        format!(
+            "{} holds no Kubernetes; run `cargo xtask test kubernetes` once, or pass --tools",
+            options.tools.display()
+        )
+    })?;
+
+    let cluster = Cluster::of(lab);
+    ensure!(
+        !cluster.exists(),
+        "lab {} has a cluster; take the lab down and up again for a new one",
+        lab.name
+    );
+    fs::create_dir(&cluster.folder)?;
+    symlink(tools, cluster.tools())?;
+
+    control_plane::start(&cluster, control.address)?;
+    let nodes: Vec<_> = lab.nodes(&config).collect();
+    nodes.iter().try_for_each(|node| kubelet::start(&cluster, node, options))?;
+    nodes.iter().try_for_each(|node| kubelet::await_registration(&cluster, node))?;
+    control_plane::await_controllers(&cluster)
+}
+
+impl<'a> Cluster<'a> {
+    pub fn of(lab: &'a Lab) -> Self {
+        Self { lab, folder: lab.folder.join("cluster") }
+    }
+
+    fn exists(&self) -> bool {
+        self.folder.exists()
+    }
+
+    fn tools(&self) -> PathBuf {
+        self.folder.join("tools")
+    }
+
+    fn kubeconfig(&self) -> PathBuf {
+        self.folder.join("admin.conf")
+    }
+
+    fn log(&self, process: &str) -> PathBuf {
+        self.folder.join(format!("{process}.log"))
+    }
+
+    fn record(&self, process: &str) -> PathBuf {
+        self.lab.processes().join(format!("cluster-{process}"))
+    }
+
+    /// Lets a command under `exec` find kubectl and helm, and points both at this cluster and no other.
+    pub fn equip(&self, command: &mut Command) -> Result<()> {
+        if self.exists() {
+            let path = format!("{}:{}", self.tools().join("bin").display(), super::program_path()?);
+            command.env("PATH", path).env("KUBECONFIG", self.kubeconfig());
+            for name in ["KUBECACHEDIR", "HELM_CACHE_HOME", "HELM_CONFIG_HOME", "HELM_DATA_HOME"] {
+                command.env(name, self.folder.join("cache"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Nothing of the caller's environment, where a proxy or another cluster may be named.
+    fn command(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        let path = format!("{}:{}", self.tools().join("bin").display(), search_path());
+        command.env_clear().env("PATH", path).env("HOME", &self.folder).env("KUBECONFIG", self.kubeconfig());
+        command
+    }
+
+    /// Starts it in the calling thread's namespaces.
+    fn spawn(&self, process: &str, command: &mut Command) -> Result<()> {
+        spawn_detached(command, &self.log(process), &self.record(process)).map(drop)
+    }
+
+    fn kubectl(&self, arguments: &[&str]) -> Result<String> {
+        self.lab.namespace(CONTROL).within(|| run(self.command("kubectl").args(arguments)))
+    }
+
+    /// Repeats a kubectl command until it succeeds, which is up to `process`.
+    fn await_success(&self, process: &str, arguments: &[&str]) -> Result<()> {
+        let deadline = Instant::now() + START_TIMEOUT;
+        while let Err(error) = self.kubectl(arguments) {
+            let log = self.log(process);
+            if Process::recorded(&self.record(process)).is_none() {
+                bail!("{process} has exited:\n{}", log_tail(&log, 0));
+            }
+            ensure!(
+                Instant::now() < deadline,
+                "{process} did not start in {START_TIMEOUT:?}: {error:#}\n{}",
+                log_tail(&log, 0)
+            );
+            sleep(Duration::from_millis(300));
+        }
+        Ok(())
+    }
+}
+
+fn run(command: &mut Command) -> Result<String> {
+    let program = Path::new(command.get_program()).display().to_string();
+    let output = command.output().with_context(|| format!("cannot run {program}; install it"))?;
+    ensure!(output.status.success(), "{program} failed: {}", String::from_utf8_lossy(&output.stderr).trim());
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
