@@ -1,4 +1,4 @@
-//! Putting the plugin and its config where the container runtime looks for them.
+//! Putting the plugins and their config where the container runtime looks for them.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -10,11 +10,19 @@ use crate::files;
 use crate::settings::Settings;
 
 const PLUGIN: &str = "eniac-cni";
+/// Those that the config may chain, and `loopback`, without which containerd starts no pod.
+const STANDARD_PLUGINS: [&str; 4] = ["bandwidth", "loopback", "portmap", "tuning"];
 
-/// Copies the plugin from beside the agent. A node without one there is expected to have it installed.
+/// Copies the plugins from beside the agent. Those that are not there are expected to be installed.
 pub fn plugin(settings: &Settings) -> Result<(), Problem> {
     let installed = settings.cni_bin_dir.join(PLUGIN);
-    match std::env::current_exe().and_then(|agent| fs::read(agent.with_file_name(PLUGIN))) {
+    let beside_agent = |name| std::env::current_exe().and_then(|agent| fs::read(agent.with_file_name(name)));
+    for name in STANDARD_PLUGINS {
+        if let Ok(binary) = beside_agent(name) {
+            write_if_changed(&settings.cni_bin_dir.join(name), &binary, 0o755, "HOST_CNI_BIN_PATH")?;
+        }
+    }
+    match beside_agent(PLUGIN) {
         Ok(binary) => write_if_changed(&installed, &binary, 0o755, "HOST_CNI_BIN_PATH"),
         Err(_) if installed.exists() => Ok(()),
         Err(error) => Err(Problem::new(
