@@ -1,0 +1,151 @@
+{{- $policy := .Values.networkPolicyAgent }}
+{{- $hasPolicyAgent := and $policy.enabled (not .Values.uninstall) }}
+{{- $env := deepCopy .Values.env }}
+{{- if $policy.enabled }}
+{{- $_ := set $env "NETWORK_POLICY_ENFORCING_MODE" $policy.enforcingMode }}
+{{- else if has (toString $env.NETWORK_POLICY_ENFORCING_MODE) (list "standard" "strict") }}
+{{- fail "env.NETWORK_POLICY_ENFORCING_MODE makes every new pod wait for AWS's policy agent, which is off: set networkPolicyAgent.enabled, or remove the variable" }}
+{{- end -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "eniac.metadata" . | nindent 2 }}
+  namespace: {{ .Release.Namespace }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "eniac.labels" . | nindent 6 }}
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxUnavailable: {{ .Values.maxUnavailable }}
+  template:
+    metadata:
+      labels:
+        {{- include "eniac.labels" . | nindent 8 }}
+      {{- with .Values.podAnnotations }}
+      annotations:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      serviceAccountName: {{ .Release.Name }}
+      priorityClassName: system-node-critical
+      hostNetwork: true
+      # The cluster's DNS runs in pods, which wait for eniac.
+      dnsPolicy: Default
+      terminationGracePeriodSeconds: 10
+      tolerations:
+        - operator: Exists
+      {{- with .Values.runtimeClassName }}
+      runtimeClassName: {{ . }}
+      {{- end }}
+      {{- with .Values.imagePullSecrets }}
+      imagePullSecrets:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+      nodeSelector:
+        {{- range $name, $value := merge (dict "kubernetes.io/os" "linux") .Values.nodeSelector }}
+        {{ $name }}: {{ include "eniac.text" $value }}
+        {{- end }}
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - key: eks.amazonaws.com/compute-type
+                    operator: NotIn
+                    values: [fargate, hybrid, auto]
+      containers:
+        - name: eniac
+          image: {{ required "set image.repository to where you pushed the image that `cargo xtask dist` makes" .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          {{- if .Values.uninstall }}
+          args: [uninstall, --yes, {{ if eq .Values.uninstall "hand-back" }}--hand-back, {{ end }}--then-wait]
+          readinessProbe:
+            exec:
+              command: [eniac, probe, uninstalled]
+            periodSeconds: 2
+            timeoutSeconds: 5
+          {{- else }}
+          args: [run]
+          readinessProbe:
+            exec:
+              command: [eniac, probe, ready]
+            periodSeconds: 5
+            timeoutSeconds: 15
+          livenessProbe:
+            exec:
+              command: [eniac, probe, live]
+            initialDelaySeconds: 30
+            periodSeconds: 20
+            timeoutSeconds: 15
+          {{- if .Values.podMonitor.enabled }}
+          ports:
+            - name: metrics
+              containerPort: {{ $env.ENIAC_METRICS_ADDRESS | default ":61678" | splitList ":" | last }}
+          {{- end }}
+          {{- end }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          env:
+            - name: MY_NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+            # Where NVIDIA's runtime is the default, this has it leave the container alone.
+            - name: NVIDIA_VISIBLE_DEVICES
+              value: void
+            {{- range $name, $value := $env }}
+            {{- if not (kindIs "invalid" $value) }}
+            - name: {{ $name }}
+              value: {{ include "eniac.text" $value }}
+            {{- end }}
+            {{- end }}
+          securityContext:
+            # A runtime lets no other container write to /proc/sys/net.
+            privileged: true
+            readOnlyRootFilesystem: true
+          resources:
+            {{- toYaml .Values.resources | nindent 12 }}
+          volumeMounts:
+            - { name: bpf, mountPath: /sys/fs/bpf }
+            - { name: cni-programs, mountPath: /host/opt/cni/bin }
+            - { name: cni-configs, mountPath: /host/etc/cni/net.d }
+            - { name: run, mountPath: /run/eniac }
+            - { name: state, mountPath: /var/lib/eniac }
+            - { name: aws-node, mountPath: /var/run/aws-node }
+        {{- if $hasPolicyAgent }}
+        - name: aws-eks-nodeagent
+          image: {{ required "set networkPolicyAgent.image to that of aws-node's container aws-eks-nodeagent" $policy.image }}
+          args:
+            - --enable-network-policy=true
+            - --enable-ipv6=false
+            - --metrics-bind-addr=:8162
+            - --health-probe-bind-addr=:8163
+            {{- range $policy.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            - name: MY_NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+          securityContext:
+            privileged: true
+          resources:
+            {{- toYaml $policy.resources | nindent 12 }}
+          volumeMounts:
+            - { name: bpf, mountPath: /sys/fs/bpf }
+            - { name: cni-programs, mountPath: /host/opt/cni/bin }
+            - { name: aws-node, mountPath: /var/run/aws-node }
+            - { name: policy-logs, mountPath: /var/log/aws-routed-eni }
+        {{- end }}
+      volumes:
+        - { name: bpf, hostPath: { path: /sys/fs/bpf, type: Directory } }
+        - { name: cni-programs, hostPath: { path: /opt/cni/bin, type: DirectoryOrCreate } }
+        - { name: cni-configs, hostPath: { path: /etc/cni/net.d, type: DirectoryOrCreate } }
+        - { name: run, hostPath: { path: /run/eniac, type: DirectoryOrCreate } }
+        - { name: state, hostPath: { path: /var/lib/eniac, type: DirectoryOrCreate } }
+        - { name: aws-node, hostPath: { path: /var/run/aws-node, type: DirectoryOrCreate } }
+        {{- if $hasPolicyAgent }}
+        - { name: policy-logs, hostPath: { path: /var/log/aws-routed-eni, type: DirectoryOrCreate } }
+        {{- end }}

@@ -1,0 +1,56 @@
+image:
+  # Required: where you pushed the image that `cargo xtask dist` makes.
+  repository: ""
+  # The chart's appVersion by default.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# The nodes that eniac runs on. aws-node must be kept off them.
+nodeSelector: {}
+
+# aws-node's variables and eniac's own, as NAME: VALUE. See docs/settings.md.
+env: {}
+
+# ENIConfigs to create, by name. They take effect with AWS_VPC_K8S_CNI_CUSTOM_NETWORK_CFG.
+#   us-west-2a:
+#     subnet: subnet-0a
+#     securityGroups: [sg-0a]    # optional: the primary ENI's by default
+#     extraSubnets: [subnet-0b]  # optional: tried in order when the first runs out
+eniConfigs: {}
+
+# Runs `eniac uninstall` on each node in place of the agent. "clean" leaves nothing of eniac, and
+# "hand-back" leaves the pods for aws-node to take over.
+uninstall: ""
+
+serviceAccount:
+  # Such as eks.amazonaws.com/role-arn.
+  annotations: {}
+
+# For the Prometheus Operator.
+podMonitor:
+  enabled: false
+  interval: 30s
+  labels: {}
+
+# AWS's network policy agent, as a second container.
+networkPolicyAgent:
+  enabled: false
+  # Required: the whole reference, as in aws-node's container aws-eks-nodeagent.
+  image: ""
+  # standard or strict.
+  enforcingMode: standard
+  extraArgs: []
+  resources:
+    requests:
+      cpu: 25m
+
+resources:
+  requests:
+    cpu: 25m
+    memory: 64Mi
+
+# For nodes whose default container runtime is a GPU one: name a RuntimeClass for plain runc.
+runtimeClassName: ""
+podAnnotations: {}
+maxUnavailable: 10%
