@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
 use crate::process::{Run, step};
+use crate::static_link;
 
 /// An executable that cargo built, or found to be fresh.
 pub struct Executable {
@@ -49,6 +50,11 @@ pub fn workspace(subcommand: &str) -> Command {
 /// Builds the programs, and returns the folder that holds them.
 pub fn build() -> Result<PathBuf> {
     step("Building");
+    let folder = build_once()?;
+    if static_link::discard_dynamic(&folder)? { build_once() } else { Ok(folder) }
+}
+
+fn build_once() -> Result<PathBuf> {
     // Asking for examples brings in the features of dev-dependencies, as `cargo test` does.
     let built = executables(workspace("build").args(["--bins", "--examples"]))?;
     let eniac = built.iter().find(|program| program.path.ends_with("eniac"));
@@ -61,8 +67,10 @@ pub fn build_tests() -> Result<Vec<Executable>> {
 }
 
 fn executables(cargo: &mut Command) -> Result<Vec<Executable>> {
-    let mut cargo =
-        cargo.arg("--message-format=json-render-diagnostics").stdout(Stdio::piped()).background()?;
+    let mut cargo = static_link::enable(cargo)?
+        .arg("--message-format=json-render-diagnostics")
+        .stdout(Stdio::piped())
+        .background()?;
     let messages = BufReader::new(cargo.0.stdout.take().context("cargo has no output")?);
     let mut built: Vec<_> = messages.lines().map_while(Result::ok).filter_map(|line| parse(&line)).collect();
     ensure!(cargo.0.wait()?.success(), "the build failed");

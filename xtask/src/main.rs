@@ -3,12 +3,14 @@
 mod bench;
 mod cargo;
 mod demo;
+mod dist;
 mod instance_types;
 mod interrupt;
 mod lint;
 mod process;
 mod root;
 mod setup;
+mod static_link;
 mod test;
 mod vm;
 
@@ -30,7 +32,7 @@ enum Task {
     Lint,
     /// Run the tests; all but the unit tests need root or sudo
     Test {
-        /// The suite to run [default: all three]
+        /// The suite to run [default: all four]
         suite: Option<test::Suite>,
         /// Name filters and options for the test executables
         #[arg(last = true, value_name = "FILTER")]
@@ -43,6 +45,12 @@ enum Task {
         /// Print one JSON object instead of a table
         #[arg(long, global = true)]
         json: bool,
+    },
+    /// Make the tarball and the OCI image, in target/dist
+    Dist {
+        /// A folder of static CNI plugins and their LICENSE [default: conda-forge's]
+        #[arg(long, value_name = "DIR")]
+        plugins: Option<PathBuf>,
     },
     /// Start pods on a simulated p5.48xlarge and show what the network sees
     Demo,
@@ -75,6 +83,7 @@ fn run(task: Task) -> Result<()> {
         Task::Lint => lint::run(),
         Task::Test { suite, filters } => test::run(suite, &filters),
         Task::Bench { suite, json } => bench::run(suite, json),
+        Task::Dist { plugins } => dist::run(plugins),
         Task::Demo => demo::run(),
         Task::Vm { command } => vm::run(command),
         Task::InstanceTypes { file } => instance_types::generate(&file),
@@ -86,6 +95,10 @@ fn run(task: Task) -> Result<()> {
 }
 
 fn main() -> ExitCode {
+    if let Some(error) = static_link::wrap_rustc() {
+        eprintln!("error: cannot run rustc: {error}");
+        return ExitCode::FAILURE;
+    }
     let Err(error) = run(Task::parse()) else { return ExitCode::SUCCESS };
     if interrupt::check().is_err() {
         eprintln!("interrupted");

@@ -1,4 +1,4 @@
-//! The three test suites. All are built as the caller; only executables that need root get it.
+//! The four test suites. All are built as the caller; only executables that need root get it.
 
 use std::path::Path;
 
@@ -7,11 +7,12 @@ use clap::ValueEnum;
 
 use crate::cargo::{self, Executable, Kind};
 use crate::process::{self, Run, step};
-use crate::{interrupt, root, setup, vm};
+use crate::{dist, interrupt, root, setup, vm};
 
 const E2E_PACKAGE: &str = "tests/e2e";
+const KUBERNETES_PACKAGE: &str = "tests/kubernetes";
 /// The integration tests of these packages make namespaces and load programs.
-const PRIVILEGED_PACKAGES: [&str; 2] = [E2E_PACKAGE, "tests/sim"];
+const PRIVILEGED_PACKAGES: [&str; 3] = [E2E_PACKAGE, KUBERNETES_PACKAGE, "tests/sim"];
 
 /// The tests whose outcome depends on the kernel. The rest would only be slow under emulation.
 const KERNEL_FILTERS: [&str; 3] = ["cache::", "datapath::", "loading::"];
@@ -23,6 +24,8 @@ pub enum Suite {
     Unit,
     /// The real binaries in the simulator, on this machine's kernel
     E2e,
+    /// The image and the chart, on a real Kubernetes in the simulator
+    Kubernetes,
     /// The datapath's end-to-end tests on Linux 6.1 in QEMU
     Kernel,
 }
@@ -37,6 +40,9 @@ pub fn run(only: Option<Suite>, filters: &[String]) -> Result<()> {
         root::require_namespaces("for all tests but `cargo xtask test unit`")?;
         setup::all()?;
     }
+    if wanted(Suite::Kubernetes) {
+        setup::kubernetes::install()?;
+    }
     if wanted(Suite::Kernel) {
         vm::prepare()?;
     }
@@ -50,12 +56,17 @@ pub fn run(only: Option<Suite>, filters: &[String]) -> Result<()> {
         results.push(("doc tests".into(), doc(filters)));
     }
     if wanted(Suite::E2e) {
-        e2e_executable(&tests)?;
-        let privileged = tests.iter().filter(|test| needs_root(test));
-        results.extend(privileged.map(|test| (title(test), e2e(test, filters))));
+        executable_of(E2E_PACKAGE, &tests)?;
+        let privileged =
+            tests.iter().filter(|test| needs_root(test) && !test.package.ends_with(KUBERNETES_PACKAGE));
+        results.extend(privileged.map(|test| (title(test), as_root(test, 4, filters))));
+    }
+    if wanted(Suite::Kubernetes) {
+        let test = executable_of(KUBERNETES_PACKAGE, &tests)?;
+        results.push((title(test), dist::package(&programs).and_then(|_| as_root(test, 2, filters))));
     }
     if wanted(Suite::Kernel) {
-        results.push(("Linux 6.1".into(), kernel(e2e_executable(&tests)?, &programs, filters)));
+        results.push(("Linux 6.1".into(), kernel(executable_of(E2E_PACKAGE, &tests)?, &programs, filters)));
     }
     interrupt::check()?;
 
@@ -69,9 +80,9 @@ fn needs_root(test: &Executable) -> bool {
     test.kind == Kind::IntegrationTests && PRIVILEGED_PACKAGES.iter().any(|name| test.package.ends_with(name))
 }
 
-fn e2e_executable(tests: &[Executable]) -> Result<&Executable> {
-    let found = tests.iter().find(|test| needs_root(test) && test.package.ends_with(E2E_PACKAGE));
-    found.with_context(|| format!("cargo built no integration test in {E2E_PACKAGE}"))
+fn executable_of<'a>(package: &str, tests: &'a [Executable]) -> Result<&'a Executable> {
+    let found = tests.iter().find(|test| needs_root(test) && test.package.ends_with(package));
+    found.with_context(|| format!("cargo built no integration test in {package}"))
 }
 
 fn title(test: &Executable) -> String {
@@ -90,9 +101,9 @@ fn doc(filters: &[String]) -> Result<()> {
     cargo::workspace("test").args(["--doc", "--no-fail-fast", "--"]).args(filters).run()
 }
 
-fn e2e(test: &Executable, filters: &[String]) -> Result<()> {
+fn as_root(test: &Executable, at_once: u32, filters: &[String]) -> Result<()> {
     step(format!("Testing {} as root", title(test)));
-    root::command(&test.path).current_dir(&test.package).args(threads(4, filters)).args(filters).run()
+    root::command(&test.path).current_dir(&test.package).args(threads(at_once, filters)).args(filters).run()
 }
 
 fn kernel(test: &Executable, programs: &Path, filters: &[String]) -> Result<()> {

@@ -62,6 +62,13 @@ pub fn dependencies(package: &str) -> Result<Vec<String>> {
     Ok(answer.lines().filter_map(|line| line.trim().strip_prefix("Depends: ")).map(String::from).collect())
 }
 
+/// Unpacks each. apt's lists may be absent, or name versions that have since left the archive.
+pub fn unpack_all(packages: &[&str], root: &Path) -> Result<()> {
+    ensure!(is_available(), "{} must come through apt; run this on Debian 12", packages.join(", "));
+    let all = || packages.iter().try_for_each(|package| unpack(package, root));
+    all().or_else(|_| update().and_then(|()| all()))
+}
+
 /// Puts a package's files under `root` without installing it.
 pub fn unpack(package: &str, root: &Path) -> Result<()> {
     let downloads = tempfile::tempdir().context("cannot make a folder for downloads")?;

@@ -1,6 +1,9 @@
 //! Installs what is missing, and nothing else.
 
 pub mod apt;
+pub mod conda;
+pub mod fetched;
+pub mod kubernetes;
 mod linker;
 mod rust_src;
 mod toolchain;

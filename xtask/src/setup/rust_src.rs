@@ -5,8 +5,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Toolchain, add_component};
-use crate::process::{self, Run, step};
+use super::{Toolchain, add_component, conda};
+use crate::process::{self, step};
 
 pub fn install(toolchain: &Toolchain) -> Result<()> {
     let release = &toolchain.release;
@@ -29,13 +29,7 @@ pub fn install(toolchain: &Toolchain) -> Result<()> {
     );
     ensure!(process::find("micromamba").is_some(), "rustup failed and micromamba is not installed: {advice}");
     step(format!("rustup could not; installing rust-src {release} from conda-forge"));
-    process::command("micromamba")
-        .args(["create", "--yes", "--quiet", "--no-deps", "--override-channels", "--channel", "conda-forge"])
-        .arg("--prefix")
-        .arg(&prefix)
-        .arg(format!("rust-src={release}"))
-        .run()
-        .context(advice.clone())?;
+    conda::install(&prefix, &[&format!("rust-src={release}")]).context(advice.clone())?;
     ensure!(has_core(&prefix), "micromamba left no source in {}: {advice}", prefix.display());
     Ok(())
 }

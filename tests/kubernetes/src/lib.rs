@@ -1,0 +1,47 @@
+//! A lab with a real Kubernetes on it, and eniac's chart. Everything here panics when it cannot do its job.
+#![expect(clippy::unwrap_used, reason = "a rig reports failure by panicking")]
+
+mod cluster;
+mod traffic;
+mod workloads;
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+pub use cluster::{Cluster, NODES};
+pub use traffic::under_traffic;
+pub use workloads::{PORT, Pod, Service};
+
+/// A path in the checkout.
+pub fn checkout(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap().join(path)
+}
+
+/// What `cargo xtask dist` made, by its ending: `tar.gz` or `oci.tar`.
+pub fn package(ending: &str) -> PathBuf {
+    let name = format!("dist/eniac-{}-linux-amd64.{ending}", env!("CARGO_PKG_VERSION"));
+    let path = eniac_e2e::program("eniac").parent().unwrap().with_file_name(name);
+    assert!(path.exists(), "{} is not made; run `cargo xtask test kubernetes`", path.display());
+    path
+}
+
+/// Runs a command that must succeed.
+#[track_caller]
+pub fn stdout_of(command: &mut Command) -> String {
+    let output = command.output().unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
+    let (stdout, stderr) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+    assert!(output.status.success(), "{command:?} ended with {}:\n{stdout}{stderr}", output.status);
+    stdout.into_owned()
+}
+
+/// Waits for something that must happen. The limit only bounds a failing test, and allows for kubelet's
+/// back-offs. kubectl is too costly to run more often.
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(180);
+    while !holds() {
+        assert!(Instant::now() < deadline, "waited in vain until {what}");
+        std::thread::sleep(Duration::from_millis(400));
+    }
+}

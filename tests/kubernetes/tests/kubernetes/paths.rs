@@ -1,0 +1,95 @@
+//! Every way to and from a pod, beside the real kube-proxy, and on through the flow cache.
+
+use std::net::{Ipv4Addr, SocketAddrV4};
+
+use eniac_e2e::{Connection, Datagrams, Host, moment};
+use eniac_kubernetes::{Cluster, NODES, PORT, Pod, eventually, under_traffic};
+use serde_json::json;
+
+const HOST_PORT: u16 = 8000;
+
+#[test]
+fn pods_and_services_work_beside_kube_proxy_in_iptables_mode() {
+    every_path_works("iptables", "iptables-save | grep -q KUBE-SVC");
+}
+
+#[test]
+fn pods_and_services_work_beside_kube_proxy_in_nftables_mode() {
+    every_path_works("nftables", "nft list table ip kube-proxy");
+}
+
+fn every_path_works(proxy_mode: &str, shows_mode: &str) {
+    let cluster = Cluster::with_eniac(proxy_mode, &[]);
+    let mut web = Pod::manifest("web", "node1");
+    web["spec"]["containers"][0]["ports"] = json!([{ "containerPort": PORT, "hostPort": HOST_PORT }]);
+    let [web, near, far] =
+        cluster.start_pods([web, Pod::manifest("near", "node1"), Pod::manifest("far", "node2")]);
+    assert_addresses_follow_the_eniconfig(&cluster, &web, &far);
+
+    let (anywhere, local) = (cluster.expose(&web, "Cluster"), cluster.expose(&web, "Local"));
+    let far_service = cluster.expose(&far, "Cluster");
+    let [node1, node2, peer, internet] =
+        ["node1", "node2", "peer", "internet"].map(|name| cluster.host(name));
+    node1.run(shows_mode);
+    let (address1, address2) = (node1.address(), node2.address());
+
+    // From where, to which address, who answers there, and whom that one sees.
+    let paths: [(&str, &Host, SocketAddrV4, &Host, Ipv4Addr); 18] = [
+        ("pod to pod", &near, web.at(PORT), &web, near.address),
+        ("pod to the p5", &far, web.at(PORT), &web, far.address),
+        ("pod from the p5", &web, far.at(PORT), &far, web.address),
+        ("the VPC to a pod", &peer, web.at(PORT), &web, peer.address()),
+        ("ClusterIP on the node", &near, anywhere.cluster_ip, &web, near.address),
+        ("ClusterIP to the p5", &far, anywhere.cluster_ip, &web, far.address),
+        ("ClusterIP from the p5", &web, far_service.cluster_ip, &far, web.address),
+        ("ClusterIP from a node", &node2, anywhere.cluster_ip, &web, address2),
+        ("hairpin", &web, anywhere.cluster_ip, &web, address1),
+        ("NodePort at the pod's node", &peer, node1.at(anywhere.node_port), &web, address1),
+        ("NodePort at the other node", &peer, node2.at(anywhere.node_port), &web, address2),
+        ("NodePort through the p5", &peer, node1.at(far_service.node_port), &far, address1),
+        ("local NodePort", &peer, node1.at(local.node_port), &web, peer.address()),
+        ("local NodePort from the internet", &internet, node1.at(local.node_port), &web, internet.address()),
+        ("hostPort", &peer, node1.at(HOST_PORT), &web, peer.address()),
+        ("hostPort hairpin", &web, node1.at(HOST_PORT), &web, address1),
+        ("the internet from the p5", &web, internet.at(PORT), &internet, address1),
+        ("the internet from the m5", &far, internet.at(PORT), &internet, address2),
+    ];
+    let mut connections = paths.map(|(name, from, address, to, seen)| {
+        eprintln!("opening {name}");
+        let connection = Connection::through(from, 0, address, &to.listen(PORT));
+        assert_eq!(*connection.seen.ip(), seen, "{name}");
+        connection
+    });
+    let datagrams = Datagrams::through(far.udp(0), anywhere.cluster_ip, &web.udp(PORT));
+    let _listener = web.listen(PORT);
+    assert!(peer.dial(0, node2.at(local.node_port), moment()).is_err(), "a node without the pod answers");
+
+    let hits = |node| cluster.status_of(node)["flow_cache"]["hits"].as_u64().unwrap();
+    let round = || {
+        connections.iter_mut().for_each(Connection::exchange);
+        datagrams.exchange(100);
+    };
+    under_traffic(round, || {
+        eventually("both caches serve packets", || NODES.iter().all(|node| hits(node) > 2000))
+    });
+    for (mut connection, (name, ..)) in connections.into_iter().zip(paths) {
+        eprintln!("loading {name}");
+        connection.upload(4);
+        connection.download(4);
+        connection.close();
+    }
+
+    for pod in cluster.list(&["pods", "--all-namespaces"]) {
+        let container = &pod["status"]["containerStatuses"][0];
+        assert!(container["ready"] == true && container["restartCount"] == 0, "a probe failed: {pod}");
+    }
+    assert!(!cluster.agent_logs().contains("forbidden"), "the chart's role lacks something");
+    cluster.assert_vpc_dropped_nothing();
+}
+
+fn assert_addresses_follow_the_eniconfig(cluster: &Cluster, on_p5: &Pod, on_m5: &Pod) {
+    let eni = cluster.eni_of(on_p5.address);
+    assert_eq!((eni.subnet.as_str(), &eni.json["security_groups"]), ("subnet-pod", &json!(["sg-pods"])));
+    assert!(eni.slot.unwrap().0 > 0, "card 0 has no room");
+    assert_eq!(cluster.eni_of(on_m5.address).subnet, "subnet-node");
+}

@@ -1,0 +1,38 @@
+//! Others' work that ships with eniac.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use crate::setup::{apt, conda, fetched};
+
+pub const PLUGINS: [&str; 4] = ["bandwidth", "loopback", "portmap", "tuning"];
+/// Debian's are linked dynamically.
+const PLUGINS_PACKAGE: &str = "cni-plugins=1.3.0";
+
+/// A folder of the standard CNI plugins and their licences.
+pub fn plugins() -> Result<PathBuf> {
+    let prefix = fetched::folder("cni-plugins", PLUGINS_PACKAGE, |prefix| {
+        conda::install(prefix, &[PLUGINS_PACKAGE])?;
+        for licence in fs::read_dir(conda::licences(prefix)?)?.flatten() {
+            fs::copy(licence.path(), prefix.join("lib/cni").join(licence.file_name()))?;
+        }
+        Ok(())
+    })?;
+    Ok(prefix.join("lib/cni"))
+}
+
+/// Adds Mozilla's TLS roots to an image. This machine's own bundle may hold private authorities.
+pub fn add_tls_roots(root: &Path) -> Result<()> {
+    let package = fetched::folder("tls-roots", "ca-certificates", |folder| {
+        apt::unpack_all(&["ca-certificates"], folder)
+    })?;
+    let files = fs::read_dir(package.join("usr/share/ca-certificates/mozilla"))?.flatten();
+    let mut files: Vec<_> = files.map(|file| file.path()).collect();
+    files.sort();
+    let roots: Vec<_> = files.iter().map(fs::read_to_string).collect::<Result<_, _>>()?;
+    super::write(&root.join("etc/ssl/certs/ca-certificates.crt"), roots.join("\n"))?;
+    let licence = "usr/share/doc/ca-certificates/copyright";
+    super::copy(&package.join(licence), &root.join(licence))
+}

@@ -1,0 +1,32 @@
+//! Programs from conda-forge, where Debian has none or no static one.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::process::{self, Run};
+
+/// Puts packages, given as `NAME=VERSION`, under a new `prefix`, without their dependencies.
+pub fn install(prefix: &Path, packages: &[&str]) -> Result<()> {
+    ensure!(
+        process::find("micromamba").is_some(),
+        "micromamba is needed to fetch {} from conda-forge; install it and put it on the PATH",
+        packages.join(", ")
+    );
+    process::command("micromamba")
+        .args(["create", "--yes", "--quiet", "--no-deps", "--override-channels", "--channel", "conda-forge"])
+        .arg("--prefix")
+        .arg(prefix)
+        .args(packages)
+        .run()
+}
+
+/// The folder of the licences of the one package under `prefix`. They stay in micromamba's cache.
+pub fn licences(prefix: &Path) -> Result<PathBuf> {
+    let files = fs::read_dir(prefix.join("conda-meta"))?.flatten();
+    let mut records = files.filter_map(|file| serde_json::from_slice(&fs::read(file.path()).ok()?).ok());
+    let unpacked = records
+        .find_map(|record: serde_json::Value| record["extracted_package_dir"].as_str().map(PathBuf::from));
+    Ok(unpacked.context("micromamba did not record where it unpacked the package")?.join("info/licenses"))
+}
