@@ -39,8 +39,13 @@ pub enum Request {
     },
     /// Frees the addresses whose veths are gone.
     Collect,
+    /// Whether an ADD would succeed.
     Ready,
     Status,
+    /// Whether the agent answers at all, even while it starts.
+    Live,
+    /// Whether the agent has started and its datapath is in order, with or without addresses to give.
+    Serving,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

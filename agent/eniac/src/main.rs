@@ -8,16 +8,18 @@ mod daemon;
 mod explain;
 mod files;
 mod install;
+mod kubernetes;
 mod metrics;
 mod server;
 mod settings;
 mod status;
+mod tools;
 
 use std::io::{IsTerminal, Write};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use clap::{Arg, CommandFactory, FromArgMatches, Parser};
+use clap::{Arg, CommandFactory, FromArgMatches, Parser, ValueEnum};
 use eniac_cni::protocol::{Client, Problem, Request, Response};
 use tracing_subscriber::EnvFilter;
 
@@ -35,12 +37,23 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Exit 0 if the agent passes the check, else 1.
+    Probe { check: Check },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Check {
+    /// It answers, if only to say what it is waiting for.
+    Live,
+    /// It has started and its datapath is in order. It may have no address left.
+    Ready,
 }
 
 fn main() -> ExitCode {
     let outcome = match parse_command_line() {
         Command::Run(flags) => run(*flags),
         Command::Status { json } => print_status(json).map_err(|problem| vec![problem]),
+        Command::Probe { check } => probe(check).map_err(|problem| vec![problem]),
     };
     let Err(problems) = outcome else { return ExitCode::SUCCESS };
     for problem in problems {
@@ -78,6 +91,17 @@ fn run(flags: Flags) -> Result<(), Vec<Problem>> {
     let outcome = runtime.block_on(daemon::run(settings));
     runtime.shutdown_timeout(Duration::from_secs(1));
     outcome.map_err(|problem| vec![problem])
+}
+
+fn probe(check: Check) -> Result<(), Problem> {
+    let request = match check {
+        Check::Live => Request::Live,
+        Check::Ready => Request::Serving,
+    };
+    match Client::connect()?.ask(request, Duration::from_secs(5))? {
+        Response::Refused(problem) => Err(problem),
+        _ => Ok(()),
+    }
 }
 
 fn print_status(as_json: bool) -> Result<(), Problem> {

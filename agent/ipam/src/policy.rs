@@ -16,6 +16,8 @@ pub struct Policy {
     pub prefixes: bool,
     /// False forbids every mutating call.
     pub provisioning: bool,
+    /// The pool neither grows nor shrinks, once it has any address.
+    pub cordoned: bool,
     pub sweep_leaks: bool,
     pub manage_untagged: bool,
     pub cluster: Option<String>,
@@ -32,6 +34,7 @@ impl Default for Policy {
             cooldown: Duration::from_secs(30),
             prefixes: false,
             provisioning: true,
+            cordoned: false,
             sweep_leaks: true,
             manage_untagged: true,
             cluster: None,

@@ -125,11 +125,17 @@ impl Ipam {
         if may_change {
             self.plan_shrinking(now);
             self.plan_upkeep(now);
-            is_stuck = !self.plan_growth(now);
+            is_stuck = !self.is_frozen() && !self.plan_growth(now);
             self.plan_transits(now);
         }
         self.shortage = self.find_shortage(is_stuck, now);
         self.pacing.take_planned(now)
+    }
+
+    /// A node that registers cordoned still gets its first addresses, or it would never become Ready.
+    pub(crate) fn is_frozen(&self) -> bool {
+        self.policy.cordoned
+            && (!self.leases().is_empty() || self.fitting().iter().any(|held| !held.eni.blocks.is_empty()))
     }
 
     pub fn finish(&mut self, request: Request, result: Result<Reply, CallError>, now: Time) {

@@ -18,6 +18,7 @@ pub enum Shortage {
     /// Tags exclude the node's subnet, and offer no other.
     NoSubnetDiscovered,
     ProvisioningOff,
+    Cordoned,
     Denied(Action, CallError),
     /// Every subnet for pods is out of addresses, or refuses a new ENI.
     Subnets(Vec<(SubnetId, CallError)>),
@@ -53,6 +54,14 @@ impl Ipam {
             .map(|held| held.eni.pod_addresses().count().saturating_sub(self.pods_on(&held.eni.id)))
             .sum();
         self.leases().len() + unused + if can_grow { (room + slots * per_eni) * per_block } else { 0 }
+    }
+
+    /// [`Self::capacity`], but only what the node holds while a shortage keeps it from getting more.
+    pub fn present_capacity(&self) -> usize {
+        match self.shortage {
+            None | Some(Shortage::Cordoned) => self.capacity(),
+            Some(_) => self.leases().len() + self.counts().free + self.cooling_ends().len(),
+        }
     }
 
     /// The subnets in which single addresses stand in for prefixes, each with EC2's last refusal of one.
@@ -103,6 +112,9 @@ impl Ipam {
         if !self.policy.provisioning {
             let is_coming = self.supply_on_enis(now) > free;
             return (free == 0 && !is_coming).then_some(Shortage::ProvisioningOff);
+        }
+        if self.is_frozen() {
+            return (self.supply(now) == 0).then_some(Shortage::Cordoned);
         }
         if free >= self.goal().low {
             return None;

@@ -18,7 +18,7 @@ const DEAD_LINK: Duration = Duration::from_secs(300);
 impl Ipam {
     pub(crate) fn plan_shrinking(&mut self, now: Time) {
         // Without a subnet for pods every ENI looks unfit, though only the ENIConfig may be at fault.
-        if !self.placement.subnets.is_empty() {
+        if !self.placement.subnets.is_empty() && !self.is_frozen() {
             self.drain_outdated(now);
             self.trim_surplus(now);
         }

@@ -1,6 +1,8 @@
 //! What the cluster says about this node, and the policy that follows from it.
 
 mod folder;
+mod memory;
+mod mirror;
 mod objects;
 #[cfg(test)]
 mod tests;
@@ -10,9 +12,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use eniac_cni::protocol::Problem;
 use eniac_ipam::{GroupId, Network, Policy, SubnetId};
 pub use folder::Folder;
+pub use memory::Memory;
+pub use mirror::{Change, Item, Mirror};
+pub use objects::Kind;
 use objects::{EniConfig, Node, Pod};
 
-use crate::settings::{self, Live, Settings, Values};
+use crate::settings::{self, Live, Origin, Settings, Values};
 
 const EXTERNAL_ENICONFIG_LABEL: &str = "vpc.amazonaws.com/externalEniConfig";
 const EXTRA_SUBNETS_ANNOTATION: &str = "eniac.io/extra-subnets";
@@ -25,6 +30,8 @@ pub struct Cluster {
     pods: BTreeMap<String, Pod>,
     /// Objects that could not be read.
     problems: Vec<Problem>,
+    /// Why what is here of a kind may be out of date, or missing.
+    outages: BTreeMap<Kind, Problem>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -54,51 +61,48 @@ impl Cluster {
         let (Live { mut policy, flow_cache }, mut problems) =
             settings.live(self.node.as_ref().map_or(&no_annotations, |node| &node.annotations));
         policy.max_pods = self.node.as_ref().and_then(|node| node.pod_capacity);
-        problems.extend(self.problems.iter().cloned());
+        policy.cordoned =
+            !settings.kubernetes.manages_cordoned && self.node.as_ref().is_some_and(|node| node.is_cordoned);
+        let is_custom = policy.network == Network::Unknown;
+        let outages = self.outages.iter().filter(|(kind, _)| is_custom || **kind != Kind::EniConfig);
+        problems.extend(outages.map(|(_, problem)| problem).chain(&self.problems).cloned());
+
+        let mut intent = Intent { policy, flow_cache, eniconfig: None, no_network: None, problems };
         // The Node's labels and annotations decide where pods go, so guessing could put them in the wrong subnet.
-        if let (None, Some(unreadable)) = (&self.node, self.problems.first()) {
-            policy.network = Network::Unknown;
-            return Intent {
-                policy,
-                flow_cache,
-                eniconfig: None,
-                no_network: Some(unreadable.clone()),
-                problems,
-            };
-        }
-        if policy.network != Network::Unknown {
-            return Intent { policy, flow_cache, eniconfig: None, no_network: None, problems };
-        }
-
-        if let (None, Some(name), Some(folder)) = (&self.node, &settings.node_name, &settings.flags.manifests)
-        {
-            let cause = format!(
-                "the Node {name:?}, whose labels choose the ENIConfig, is not in {}",
-                folder.display()
-            );
-            let fix = "Put it there. Or unset MY_NODE_NAME, to use the ENIConfig \"default\" without a Node.";
-            return Intent {
-                policy,
-                flow_cache,
-                eniconfig: None,
-                no_network: Some(Problem::new(cause, fix)),
-                problems,
-            };
-        }
-
-        let (name, chosen_by) = self.eniconfig_name(settings);
-        let no_network = match self.eniconfigs.get(&name) {
-            Some(config) => {
-                policy.network = network_of(config);
-                None
+        if let Some(problem) = self.missing_node(settings, is_custom) {
+            (intent.policy.network, intent.no_network) = (Network::Unknown, Some(problem));
+        } else if is_custom {
+            let (name, chosen_by) = self.eniconfig_name(settings);
+            match self.eniconfigs.get(&name) {
+                Some(config) => intent.policy.network = network_of(config),
+                None => intent.no_network = Some(self.missing_eniconfig(&name, &chosen_by, settings)),
             }
-            None => Some(self.missing_eniconfig(&name, &chosen_by, settings)),
+            intent.eniconfig = Some(name);
+        }
+        intent
+    }
+
+    /// Why the Node is not known, where there should be one.
+    fn missing_node(&self, settings: &Settings, is_custom: bool) -> Option<Problem> {
+        if self.node.is_some() {
+            return None;
+        }
+        if let Some(problem) = self.outages.get(&Kind::Node).or(self.problems.first()) {
+            return Some(problem.clone());
+        }
+        let (Some(name), Origin::Folder(folder), true) =
+            (&settings.node_name, &settings.kubernetes.origin, is_custom)
+        else {
+            return None;
         };
-        Intent { policy, flow_cache, eniconfig: Some(name), no_network, problems }
+        Some(Problem::new(
+            format!("the Node {name:?}, whose labels choose the ENIConfig, is not in {}", folder.display()),
+            "Put it there. Or unset MY_NODE_NAME, to use the ENIConfig \"default\" without a Node.",
+        ))
     }
 
     /// In aws-node's order. Also says what chose it.
-    fn eniconfig_name(&self, settings: &Settings) -> (String, String) {
+    pub fn eniconfig_name(&self, settings: &Settings) -> (String, String) {
         let named = self.node.iter().flat_map(|node| {
             [
                 ("label", &node.labels, EXTERNAL_ENICONFIG_LABEL),
@@ -118,21 +122,20 @@ impl Cluster {
         let cause = format!(
             "custom networking is on, but there is no ENIConfig {name:?} (chosen because {chosen_by})"
         );
-        let Some(folder) = &settings.flags.manifests else {
-            return Problem::new(
-                cause,
-                "eniac cannot read the API server yet. Put the ENIConfig in a folder, and pass it with --manifests.",
-            );
+        let place = match (&settings.kubernetes.origin, self.outages.get(&Kind::EniConfig)) {
+            (_, Some(outage)) => return outage.clone(),
+            (Origin::Nowhere, _) => {
+                return Problem::new(cause, "Run eniac in a pod, or pass --kubeconfig or --manifests.");
+            }
+            (Origin::Folder(folder), _) => folder.display().to_string(),
+            (Origin::Api(_), _) => "the cluster".into(),
         };
         let others: Vec<_> = self.eniconfigs.keys().map(String::as_str).collect();
         let alternative = match others.is_empty() {
             true => String::new(),
             false => format!(", or have the Node name one that exists: {}", others.join(", ")),
         };
-        Problem::new(
-            cause,
-            format!("Create it in {}, with a subnet in this node's zone{alternative}.", folder.display()),
-        )
+        Problem::new(cause, format!("Create it in {place}, with a subnet in this node's zone{alternative}."))
     }
 }
 

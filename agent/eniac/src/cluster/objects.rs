@@ -3,11 +3,30 @@
 use std::collections::BTreeMap;
 
 use eniac_cni::annotations::opt_out_of_cache;
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use serde_yaml_ng::Value;
 
 use crate::settings::Values;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    Node,
+    EniConfig,
+    Pod,
+}
+
+impl Kind {
+    pub const ALL: [Self; 3] = [Self::Node, Self::EniConfig, Self::Pod];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Node => "Node",
+            Self::EniConfig => "ENIConfig",
+            Self::Pod => "Pod",
+        }
+    }
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Object {
@@ -26,7 +45,7 @@ pub struct Pod {
     pub opts_out_of_cache: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct EniConfig {
     pub name: String,
     pub annotations: Values,
@@ -34,12 +53,13 @@ pub struct EniConfig {
     pub security_groups: Vec<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Node {
     pub name: String,
     pub labels: Values,
     pub annotations: Values,
     pub pod_capacity: Option<usize>,
+    pub is_cordoned: bool,
 }
 
 #[derive(Deserialize)]
@@ -81,16 +101,17 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Object>, String> {
 
 fn object(item: &Value) -> Result<Option<Object>, String> {
     let written = item["kind"].as_str().ok_or("an object in it has no kind")?;
-    let Some(kind) =
-        ["ENIConfig", "Node", "Pod"].into_iter().find(|kind| kind.eq_ignore_ascii_case(written.trim()))
-    else {
-        return Ok(None);
-    };
+    let kind = Kind::ALL.into_iter().find(|kind| kind.name().eq_ignore_ascii_case(written.trim()));
+    kind.map_or(Ok(None), |kind| read(kind, item))
+}
+
+/// `None` for a pod that needs no address here.
+pub fn read(kind: Kind, item: &Value) -> Result<Option<Object>, String> {
     let metadata: Metadata = field(item, "metadata")?;
     let name = scalar(&metadata.name).ok_or("metadata.name is not text")?;
     let annotations = scalars(metadata.annotations)?;
     Ok(match kind {
-        "ENIConfig" => {
+        Kind::EniConfig => {
             let spec: EniConfigSpec = field(item, "spec")?;
             let security_groups =
                 spec.security_groups.unwrap_or_default().iter().map(|id| id.trim().to_owned()).collect();
@@ -101,14 +122,16 @@ fn object(item: &Value) -> Result<Option<Object>, String> {
                 security_groups,
             }))
         }
-        "Node" => {
+        Kind::Node => {
             let pods = Some(&item["status"]["capacity"]["pods"]).filter(|pods| !pods.is_null());
             let pod_capacity = pods
                 .map(|pods| count(pods).ok_or("status.capacity.pods is not a whole number"))
                 .transpose()?;
-            Some(Object::Node(Node { name, labels: scalars(metadata.labels)?, annotations, pod_capacity }))
+            let is_cordoned = item["spec"]["unschedulable"].as_bool() == Some(true);
+            let labels = scalars(metadata.labels)?;
+            Some(Object::Node(Node { name, labels, annotations, pod_capacity, is_cordoned }))
         }
-        _ => {
+        Kind::Pod => {
             let (spec, status) = (&item["spec"], &item["status"]);
             let is_pending =
                 status["phase"].as_str().is_none_or(|phase| phase == "Pending") && status["podIP"].is_null();

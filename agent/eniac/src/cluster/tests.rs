@@ -145,3 +145,96 @@ fn extra_subnets_capacity_and_pending_pods_are_read() {
     );
     assert_eq!(rig.folder.read().pending_pods().collect::<Vec<_>>(), ["default/waiting"]);
 }
+
+fn item(kind: Kind, yaml: &str) -> Item {
+    Item::read(kind, &serde_yaml_ng::from_str(yaml).unwrap())
+}
+
+fn intent_of(mirror: &Mirror, settings: &[(&str, &str)]) -> Intent {
+    let environment = values(&[&[("KUBECONFIG", "unread")], settings].concat());
+    mirror.cluster().intent(&Settings::read(default_flags(), environment).unwrap())
+}
+
+const CUSTOM: [(&str, &str); 1] = [("AWS_VPC_K8S_CNI_CUSTOM_NETWORK_CFG", "true")];
+
+/// Of a cordoned Node and the ENIConfig "default", with every watch running.
+fn watching() -> Mirror {
+    let mut mirror = Mirror::new("node1".into(), Cluster::default());
+    mirror.apply(
+        Kind::Node,
+        Change::Applied(item(Kind::Node, "{metadata: {name: node1}, spec: {unschedulable: true}}")),
+    );
+    mirror.apply(Kind::EniConfig, Change::Listed(vec![item(Kind::EniConfig, &eniconfig("default"))]));
+    Kind::ALL.into_iter().for_each(|kind| mirror.apply(kind, Change::Watching));
+    mirror
+}
+
+#[test]
+fn no_network_is_guessed_before_the_api_server_has_shown_the_node() {
+    let mut mirror = Mirror::new("node1".into(), Cluster::default());
+    assert_eq!(intent_of(&mirror, &[]).policy.network, Network::Unknown);
+    mirror.apply(Kind::Node, Change::Listed(Vec::new()));
+    mirror.apply(Kind::Node, Change::Watching);
+    assert_eq!(intent_of(&mirror, &[]).no_network.unwrap().cause, r#"the API server has no Node "node1""#);
+}
+
+#[test]
+fn an_outage_or_a_bad_edit_is_reported_and_changes_nothing() {
+    let (mut mirror, down) = (watching(), Problem::new("down", ""));
+    mirror.apply(Kind::EniConfig, Change::Failed(down.clone()));
+    assert_eq!(intent_of(&mirror, &[]).problems, [], "ENIConfigs do not matter without custom networking");
+    mirror.apply(
+        Kind::EniConfig,
+        Change::Listed(vec![item(Kind::EniConfig, "{metadata: {name: default}, spec: {}}")]),
+    );
+    let intent = intent_of(&mirror, &CUSTOM);
+    assert_eq!((intent.policy.network, &intent.problems[0]), (custom(&["subnet-default"], &[]), &down));
+    assert!(intent.problems[1].cause.contains("missing field `subnet`"));
+
+    mirror.apply(Kind::EniConfig, Change::Listed(Vec::new()));
+    mirror.apply(Kind::EniConfig, Change::Watching);
+    let intent = intent_of(&mirror, &CUSTOM);
+    assert_eq!((intent.policy.network, intent.problems), (Network::Unknown, vec![]));
+}
+
+#[test]
+fn pods_come_and_go_and_a_list_replaces_them_all() {
+    let pod = |name| {
+        item(Kind::Pod, &format!("{{metadata: {{name: {name}, namespace: n}}, spec: {{nodeName: node1}}}}"))
+    };
+    let mut mirror = watching();
+    mirror.apply(Kind::Pod, Change::Applied(pod("missed")));
+    mirror.apply(Kind::Pod, Change::Listed(vec![pod("a"), pod("b")]));
+    mirror.apply(Kind::Pod, Change::Deleted(pod("a")));
+    assert_eq!(mirror.cluster().pending_pods().collect::<Vec<_>>(), ["n/b"]);
+}
+
+#[test]
+fn a_cordon_freezes_the_pool_unless_that_is_turned_off() {
+    assert!(intent_of(&watching(), &[]).policy.cordoned);
+    assert!(!intent_of(&watching(), &[("AWS_MANAGE_ENIS_NON_SCHEDULABLE", "true")]).policy.cordoned);
+}
+
+#[test]
+fn only_the_same_node_on_the_same_instance_trusts_what_was_stored() {
+    let folder = tempfile::tempdir().unwrap();
+    let network = |instance, node: &str| {
+        let mirror = Mirror::new(node.into(), Memory::open(folder.path(), instance, node).1);
+        intent_of(&mirror, &CUSTOM).policy.network
+    };
+    Memory::open(folder.path(), "i-1", "node1").0.save(&watching().cluster()).unwrap();
+    assert_eq!(network("i-1", "node1"), custom(&["subnet-default"], &[]));
+    assert_eq!([network("i-2", "node1"), network("i-1", "node2")], [Network::Unknown, Network::Unknown]);
+
+    let stored = r#"{"version":1,"instance_id":"i-1",
+        "node":{"name":"node1","labels":{},"annotations":{},"pod_capacity":110,"is_cordoned":false},
+        "eniconfigs":[{"name":"default","annotations":{},"subnet":"s","security_groups":["g"]}]}"#;
+    for (contents, expected) in [
+        (stored, custom(&["s"], &["g"])),
+        (&stored.replace(":1,", ":2,"), Network::Unknown),
+        (&stored[..60], Network::Unknown),
+    ] {
+        fs::write(folder.path().join("cluster.json"), contents).unwrap();
+        assert_eq!(network("i-1", "node1"), expected);
+    }
+}

@@ -1,6 +1,7 @@
 //! The plugin's requests, and the ADDs that wait for the pool to grow.
 
 use std::collections::HashSet;
+use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use eniac_cni::protocol::{Problem, Request, Response};
@@ -11,7 +12,7 @@ use tokio::sync::oneshot;
 use super::{Daemon, report};
 
 pub struct Waiter {
-    claim: Claim,
+    pub(super) claim: Claim,
     veth: String,
     since: Time,
     reply: oneshot::Sender<Response>,
@@ -36,7 +37,7 @@ impl Daemon {
             // Answered before the checkpoint has it: the veth is gone, and a restart would find that.
             Request::Del { claim } => {
                 self.waiters.retain(|waiter| !waiter.claim.is_same_sandbox(&claim));
-                if let Some(address) = self.ipam.release(&sandbox(&claim), now) {
+                if let Some(address) = self.release(&sandbox(&claim), &claim.pod, now) {
                     tracing::info!(pod = ?claim.pod, %address, "released");
                 }
                 Response::Done
@@ -50,10 +51,28 @@ impl Daemon {
             }
             Request::Ready if self.can_serve() => Response::Done,
             Request::Ready => Response::Refused(self.obstacle(now).unwrap_or_else(report::starting)),
+            Request::Live => Response::Done,
+            Request::Serving => self.why_not_serving(now).map_or(Response::Done, Response::Refused),
             Request::Status => report::as_response(&self.status()),
         };
         // A client that has gone needs no answer.
         let _ = reply.send(response);
+    }
+
+    /// `pod` may be empty, where the lease has the name.
+    pub(super) fn release(&mut self, sandbox: &Sandbox, pod: &str, now: Time) -> Option<Ipv4Addr> {
+        let lease = self.ipam.leases().get(&self.ipam.address_of(sandbox)?)?;
+        let pod = if pod.is_empty() { lease.pod.clone() } else { pod.to_owned() };
+        let address = self.ipam.release(sandbox, now)?;
+        self.dismiss(&pod, address);
+        Some(address)
+    }
+
+    /// The policy agent goes by name, so a call for a past sandbox would strip the present one of its policy.
+    fn dismiss(&mut self, pod: &str, address: Ipv4Addr) {
+        if self.ipam.leases().values().all(|lease| lease.pod != pod) {
+            self.admission.dismiss(pod, address);
+        }
     }
 
     /// First come, first served. Tells `ipam` of the demand that is left.
@@ -68,7 +87,8 @@ impl Daemon {
         }
         let started: HashSet<_> = self.ipam.leases().values().map(|lease| &lease.pod).collect();
         let expected = self.cluster.pending_pods().filter(|pod| !started.contains(pod)).count();
-        self.ipam.set_demand(Demand { waiting: self.waiters.len(), expected });
+        let is_starved = self.herald.as_ref().is_some_and(|herald| herald.is_starved);
+        self.ipam.set_demand(Demand { waiting: self.waiters.len().max(is_starved.into()), expected });
         granted
     }
 
@@ -78,8 +98,29 @@ impl Daemon {
             if obstacle.is_some() && grant.is_new {
                 self.ipam.revoke(grant.address);
             }
-            self.end(waiter, obstacle.map_or(Ok(grant.address), Err), now);
+            match obstacle {
+                None if self.admission.is_needed() => self.admission.admit(waiter, grant),
+                _ => self.end(waiter, obstacle.map_or(Ok(grant.address), Err), now),
+            }
         }
+    }
+
+    pub(super) fn admitted(
+        &mut self,
+        waiter: Waiter,
+        grant: Grant,
+        mut outcome: Result<(), Problem>,
+        now: Time,
+    ) {
+        if self.ipam.address_of(&sandbox(&waiter.claim)) != Some(grant.address) {
+            outcome = Err(Problem::new("the sandbox was removed while it was being added", "Add it again."));
+        } else if outcome.is_err() && grant.is_new && !waiter.reply.is_closed() {
+            // The pod never had the address, and cooling one for each of kubelet's tries would drain the pool.
+            // A plugin that has gone may have been run again, and have this address by now.
+            self.ipam.revoke(grant.address);
+            self.dismiss(&waiter.claim.pod, grant.address);
+        }
+        self.end(waiter, outcome.map(|()| grant.address), now);
     }
 
     /// Refuses at once the ADDs that no growth or cooling will serve in time, and those whose time is up.
@@ -103,11 +144,14 @@ impl Daemon {
                     "`eniac status` on the node shows what eniac is waiting for.",
                 )
             });
+            if let Some(herald) = &mut self.herald {
+                herald.is_starved = true;
+            }
             self.end(waiter, Err(problem), now);
         }
     }
 
-    fn end(&self, waiter: Waiter, outcome: Result<std::net::Ipv4Addr, Problem>, now: Time) {
+    fn end(&self, waiter: Waiter, outcome: Result<Ipv4Addr, Problem>, now: Time) {
         self.metrics.add_ended(outcome.is_ok(), now.since(waiter.since));
         match &outcome {
             Ok(address) => tracing::info!(pod = ?waiter.claim.pod, %address, "granted"),

@@ -1,11 +1,13 @@
 //! The one event loop. It owns the state; everything slow runs beside it and reports back as an [`Event`].
 
 mod adds;
+mod admission;
 mod background;
 mod details;
 mod reconcile;
 mod report;
 mod start;
+mod supply;
 mod wanted;
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
@@ -14,15 +16,18 @@ use std::time::Duration;
 
 use eniac_cloud::{Identity, ImdsError, Snapshot};
 use eniac_cni::protocol::{Problem, Request, Response};
-use eniac_ipam::{self as ipam, CallError, EniId, Failure, Ipam, Reply, Sandbox, SubnetId, Time};
+use eniac_ipam::{self as ipam, CallError, EniId, Failure, Grant, Ipam, Reply, Sandbox, SubnetId, Time};
 use eniac_kernel::{Kernel, LinkChange, LinkReport, NatUsage};
 use ipnet::Ipv4Net;
 pub use start::run;
 use tokio::sync::{mpsc, oneshot};
 
 use self::adds::Waiter;
+use self::admission::Admission;
 use self::background::Background;
-use self::report::{Concern, Concerns};
+pub use self::report::Concern;
+use self::report::Concerns;
+use self::supply::Herald;
 use crate::checkpoint::Checkpoint;
 use crate::clock::Clock;
 use crate::cluster::{Cluster, Intent};
@@ -30,6 +35,7 @@ use crate::install;
 use crate::metrics::Metrics;
 use crate::settings::Settings;
 use crate::status::Status;
+use crate::tools::{Page, View};
 
 /// How often the kernel is checked when nothing has been heard from it.
 const REVIEW_PERIOD: Duration = Duration::from_secs(10);
@@ -38,6 +44,10 @@ const MOST_EVENTS_A_TURN: usize = 256;
 pub enum Event {
     Request(Request, oneshot::Sender<Response>),
     Scrape(oneshot::Sender<Status>),
+    Introspect(Page, oneshot::Sender<serde_json::Value>),
+    Admitted(Waiter, Grant, Result<(), Problem>),
+    /// How a recurring job beside the loop last ended.
+    Noted(Concern, Result<(), Problem>),
     CallEnded(ipam::Request, Result<Reply, CallError>),
     Cluster(Box<Cluster>),
     Imds(Result<Snapshot, ImdsError>),
@@ -70,6 +80,9 @@ struct Daemon {
     background: Background,
     metrics: Metrics,
     waiters: VecDeque<Waiter>,
+    admission: Admission,
+    /// `None` without an API server.
+    herald: Option<Herald>,
     links: BTreeMap<EniId, LinkReport>,
     /// The ENIs as the links were last set up for; `None` when they must be looked at again.
     converged: Option<wanted::Layout>,
@@ -108,6 +121,12 @@ impl Daemon {
         match event {
             Event::Request(request, reply) => self.answer(request, reply, now).await,
             Event::Scrape(reply) => drop(reply.send(self.status())),
+            Event::Introspect(page, reply) => {
+                let view = View { ipam: &self.ipam, settings: &self.settings, cluster: &self.cluster };
+                drop(reply.send(view.page(page)));
+            }
+            Event::Admitted(waiter, grant, outcome) => self.admitted(waiter, grant, outcome, now),
+            Event::Noted(concern, outcome) => drop(self.concerns.note(concern, outcome)),
             Event::CallEnded(request, result) => self.ipam.finish(request, result, now),
             Event::Cluster(cluster) => {
                 self.cluster = *cluster;
@@ -157,6 +176,7 @@ impl Daemon {
         self.converge_links(now).await;
 
         let granted = self.grant_addresses(now);
+        let has_granted = !granted.is_empty();
         let calls = self.ipam.plan(now);
         let saved = self.checkpoint.save(self.ipam.record());
         if self.concerns.note(Concern::Checkpoint, saved.clone()).is_some() {
@@ -188,6 +208,7 @@ impl Daemon {
             self.concerns.note(Concern::CniConfig, install::config(&self.settings));
             self.has_config = true;
         }
+        self.publish(has_granted, now);
         self.log_new_problems(now);
     }
 }

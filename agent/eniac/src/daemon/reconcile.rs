@@ -46,7 +46,7 @@ impl Daemon {
         {
             let link = self.kernel.pod_link(&lease.veth).await?;
             if link.is_none_or(|link| owner(&link) != lease.sandbox)
-                && let Some(address) = self.ipam.release(&lease.sandbox, now)
+                && let Some(address) = self.release(&lease.sandbox, &lease.pod, now)
             {
                 tracing::info!(pod = ?lease.pod, %address, "released, since its veth is gone");
             }

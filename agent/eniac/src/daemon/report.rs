@@ -23,6 +23,10 @@ pub enum Concern {
     Scrub,
     Sweep,
     Imds,
+    PolicyAgent,
+    PodAnnotation,
+    Memory,
+    Publish,
 }
 
 #[derive(Default)]
@@ -46,7 +50,7 @@ impl Concerns {
         self.failing.range(..=Concern::Links).next().map(|(_, problem)| problem)
     }
 
-    fn blocking(&self) -> Option<&Problem> {
+    pub fn blocking(&self) -> Option<&Problem> {
         self.failing.range(..=Concern::CniConfig).next().map(|(_, problem)| problem)
     }
 }
@@ -78,6 +82,14 @@ impl Daemon {
     pub(super) fn can_serve(&self) -> bool {
         let is_growing = self.ipam.shortage().is_none() && !self.ipam.leases().is_empty();
         self.is_ready() || (is_growing && self.concerns.blocking().is_none())
+    }
+
+    /// Why the agent does not serve. A want of addresses is no reason, or a full node would block a rollout.
+    pub(super) fn why_not_serving(&self, now: Time) -> Option<Problem> {
+        match self.links.is_empty() {
+            true => Some(self.obstacle(now).unwrap_or_else(starting)),
+            false => self.concerns.blocking().cloned(),
+        }
     }
 
     /// The likeliest reason that a pod gets no address.
@@ -161,11 +173,13 @@ impl Daemon {
             self.kernel.cache_report().inspect_err(|error| tracing::warn!("{error}")).unwrap_or_default();
         let is_eni = |link: &str| self.links.values().any(|report| report.name == link);
         let of_cache = explain::cache_notices(&cache, is_eni);
+        let of_policy = Vec::from_iter(self.admission.notice());
         Status {
             version: Status::VERSION,
             ready,
             problems,
-            notices: [self.notices.clone(), explain::prefix_notices(&self.ipam), of_cache].concat(),
+            notices: [self.notices.clone(), explain::prefix_notices(&self.ipam), of_cache, of_policy]
+                .concat(),
             details: Some(self.details(cache)),
         }
     }

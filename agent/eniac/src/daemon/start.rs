@@ -10,16 +10,19 @@ use eniac_kernel::{Kernel, Options};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
+use super::admission::{Admission, Parties};
 use super::background::Background;
 use super::report::{self, Concerns};
+use super::supply::Herald;
 use super::{Daemon, Event, Events};
 use crate::checkpoint::Checkpoint;
 use crate::clock::Clock;
-use crate::cluster::Folder;
+use crate::cluster::{Cluster, Folder};
 use crate::metrics::Metrics;
-use crate::settings::Settings;
+use crate::settings::{Origin, Settings};
 use crate::status::Status;
-use crate::{explain, install, server};
+use crate::tools::PolicyAgent;
+use crate::{explain, install, kubernetes, server, tools};
 
 /// Runs until SIGTERM or SIGINT. There is nothing to undo then: traffic goes on without the agent.
 pub async fn run(settings: Settings) -> Result<(), Problem> {
@@ -93,15 +96,26 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
     }
     install::plugin(&settings)?;
 
-    let mut folder = flags.manifests.clone().map(|path| Folder::new(path, settings.node_name.clone()));
-    if folder.is_none() {
-        let fix = "Pass --manifests with a folder that holds this Node and its ENIConfig.";
-        lobby.notice(Problem::new(
-            "eniac cannot read the API server yet, so it sees no Node, Pod or ENIConfig",
-            fix,
-        ));
-    }
-    let cluster = folder.as_mut().map(Folder::read).unwrap_or_default();
+    tools::serve(&settings, &identity, &events).await?.into_iter().for_each(|notice| lobby.notice(notice));
+
+    let (mut folder, mut session) = (None, None);
+    let cluster = match &settings.kubernetes.origin {
+        Origin::Folder(path) => folder.insert(Folder::new(path.clone(), settings.node_name.clone())).read(),
+        Origin::Api(access) => {
+            let (started, cluster) =
+                kubernetes::start(access, &settings, &identity.instance_id, &events).await?;
+            session = Some(started);
+            cluster
+        }
+        Origin::Nowhere => Cluster::default(),
+    };
+    let admission = Admission::new(Parties {
+        policy_agent: PolicyAgent::new(&settings),
+        api: session.as_ref().filter(|_| settings.kubernetes.annotates_pods).map(|it| it.api.clone()),
+        events: events.clone(),
+    });
+    admission.notice().inspect(|notice| tracing::warn!("{notice}"));
+    let herald = session.map(|it| Herald::new(it.standing, Duration::from_secs(flags.add_timeout)));
     let intent = cluster.intent(&settings);
     let background = Background {
         events: events.clone(),
@@ -118,6 +132,8 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
     let daemon = Daemon {
         ipam: Ipam::new(instance, limits, intent.policy.clone(), record, fastrand::u64(..), clock.now()),
         waiters: VecDeque::new(),
+        admission,
+        herald,
         links: BTreeMap::new(),
         converged: None,
         next_review: clock.now(),
@@ -241,6 +257,7 @@ impl Lobby {
         match (event, &self.problem) {
             (Event::Scrape(reply), _) => drop(reply.send(status)),
             (Event::Request(Request::Status, reply), _) => drop(reply.send(report::as_response(&status))),
+            (Event::Request(Request::Live, reply), _) => drop(reply.send(Response::Done)),
             (Event::Request(_, reply), Some(problem)) => drop(reply.send(Response::Refused(problem.clone()))),
             (event, _) => self.held.push(event),
         }

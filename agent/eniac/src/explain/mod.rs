@@ -48,6 +48,10 @@ pub fn shortage(
             "Assign addresses to this node's ENIs yourself, or unset DISABLE_NETWORK_RESOURCE_PROVISIONING and \
              ENABLE_IMDS_ONLY_MODE.",
         ),
+        Shortage::Cordoned => Problem::new(
+            "no address is free, and the pool of a cordoned node does not grow",
+            "Uncordon the node, or set AWS_MANAGE_ENIS_NON_SCHEDULABLE=true.",
+        ),
         Shortage::Denied(action, error) => failed_call(*action, error),
         Shortage::Subnets(errors) => {
             let causes = errors.iter().map(|(subnet, error)| match error.failure {

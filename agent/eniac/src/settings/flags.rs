@@ -14,6 +14,19 @@ pub struct Flags {
     #[arg(long, env = "ENIAC_MANIFESTS", value_name = "ENIAC_MANIFESTS")]
     pub manifests: Option<PathBuf>,
 
+    /// Reach the API server as this file says, in place of KUBECONFIG or the pod's service account.
+    #[arg(long, env = "ENIAC_KUBECONFIG", value_name = "ENIAC_KUBECONFIG")]
+    pub kubeconfig: Option<PathBuf>,
+
+    /// Taint the Node while it cannot address another pod.
+    #[arg(long, env = "ENIAC_TAINT", value_name = "ENIAC_TAINT", default_value = "true")]
+    #[arg(value_parser = BoolishValueParser::new(), action = clap::ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    pub taint: bool,
+
+    /// The port of 127.0.0.1 at which older network policy agents and probes look for aws-node. 0 is none.
+    #[arg(long, env = "ENIAC_GRPC_PORT", value_name = "ENIAC_GRPC_PORT", default_value = "50051")]
+    pub grpc_port: u16,
+
     /// The folder of the checkpoint.
     #[arg(long, env = "ENIAC_STATE_DIR", value_name = "ENIAC_STATE_DIR", default_value = "/var/lib/eniac")]
     pub state_dir: PathBuf,

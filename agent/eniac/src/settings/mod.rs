@@ -1,10 +1,12 @@
 //! aws-node's variables and eniac's own flags. `docs/settings.md` describes each, and a test holds it to that.
 
 mod flags;
+mod kubernetes;
 mod pool;
 mod source;
 #[cfg(test)]
 pub mod tests;
+mod tools;
 mod unbuilt;
 
 use std::path::{Path, PathBuf};
@@ -17,14 +19,21 @@ use eniac_ipam::Policy;
 use eniac_kernel::Snat;
 pub use flags::Flags;
 use ipnet::Ipv4Net;
+pub use kubernetes::{Access, Kubernetes, Origin};
 use source::Source;
 pub use source::{Values, list};
+pub use tools::{Bind, PolicyMode};
 
+/// The one Node annotation that eniac writes. It is no setting.
+pub const CAPACITY_ANNOTATION: &str = "eniac.io/pod-addresses";
 const ENICONFIG_KEY: &str = "k8s.amazonaws.com/eniConfig";
 
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub flags: Flags,
+    pub kubernetes: Kubernetes,
+    pub policy_mode: Option<PolicyMode>,
+    pub introspection: Option<Bind>,
     pub node_name: Option<String>,
     pub eniconfig_annotation: String,
     pub eniconfig_label: String,
@@ -82,7 +91,19 @@ impl Settings {
             |prefix: &str| veth::check_prefix(prefix).map(|()| prefix.to_owned()).map_err(String::from);
         let log_level =
             source.choice("AWS_VPC_K8S_CNI_LOGLEVEL", &["debug", "info", "warn", "error", "fatal"]);
+        let veth_prefix =
+            source.parse("AWS_VPC_K8S_CNI_VETHPREFIX", veth_prefix).unwrap_or_else(|| "eni".into());
+        let (kubernetes, policy_mode) = (Kubernetes::read(&flags, source), PolicyMode::read(source));
+        let mut notices = [unbuilt::read(source), kubernetes.notices()].concat();
+        if policy_mode.is_some() && veth_prefix != "eni" {
+            let cause =
+                format!("AWS's network policy agent cannot find veths with the prefix {veth_prefix:?}");
+            notices.push(Problem::new(cause, "Unset AWS_VPC_K8S_CNI_VETHPREFIX."));
+        }
         Self {
+            kubernetes,
+            policy_mode,
+            introspection: tools::introspection(source),
             node_name: source.text("MY_NODE_NAME"),
             eniconfig_annotation: source
                 .text("ENI_CONFIG_ANNOTATION_DEF")
@@ -99,9 +120,7 @@ impl Settings {
             excluded_cidrs: source.cidrs("AWS_VPC_K8S_CNI_EXCLUDE_SNAT_CIDRS"),
             eni_mtu,
             pod_mtu: source.number("POD_MTU", 576..=9001).unwrap_or(eni_mtu),
-            veth_prefix: source
-                .parse("AWS_VPC_K8S_CNI_VETHPREFIX", veth_prefix)
-                .unwrap_or_else(|| "eni".into()),
+            veth_prefix,
             chains_bandwidth: source.flag("ENABLE_BANDWIDTH_PLUGIN").unwrap_or(false),
             disables_pod_ipv6: source.flag("DISABLE_POD_V6").unwrap_or(false),
             cni_bin_dir: source
@@ -115,7 +134,7 @@ impl Settings {
             ec2_timeout: Duration::from_secs(source.number("HTTP_TIMEOUT", 0..=3600).unwrap_or(0).max(10)),
             serves_metrics: !source.flag("DISABLE_METRICS").unwrap_or(false),
             log_level: log_level.map_or("info", |level| if level == "fatal" { "error" } else { level }),
-            notices: unbuilt::read(source),
+            notices,
             cluster: source.text("CLUSTER_NAME"),
             environment: Values::new(),
             flags,
@@ -129,7 +148,8 @@ impl Settings {
         let provisioning = policy.provisioning && !self.imds_only;
         let flow_cache = source.flag_annotation("ENIAC_FLOW_CACHE").unwrap_or(self.flags.flow_cache);
         let known: Vec<_> = source.asked.iter().map(|name| source::annotation_for(name)).collect();
-        for key in annotations.keys().filter(|key| key.starts_with("eniac.io/") && !known.contains(key)) {
+        let is_setting = |key: &&String| key.starts_with("eniac.io/") && *key != CAPACITY_ANNOTATION;
+        for key in annotations.keys().filter(is_setting).filter(|key| !known.contains(key)) {
             let fix = format!("Remove it, or use one of {}.", known.join(", "));
             source
                 .problems

@@ -89,6 +89,8 @@ fn every_mistake_is_named_at_once() {
         ("AWS_VPC_K8S_CNI_VETHPREFIX", "eth"),
         ("ADDITIONAL_ENI_TAGS", "team=ml"),
         ("NETWORK_POLICY_ENFORCING_MODE", "lax"),
+        ("CLUSTER_ENDPOINT", "ftp://api"),
+        ("INTROSPECTION_BIND_ADDRESS", "61679"),
     ];
     let problems = read(&junk).unwrap_err();
     assert_eq!(problems.len(), junk.len());
@@ -119,7 +121,9 @@ fn values_are_read_as_people_write_them() {
 
 #[test]
 fn a_setting_for_a_missing_feature_is_accepted_with_a_notice() {
-    let notices = read(&[("ENABLE_POD_ENI", "true"), ("ENABLE_MULTI_NIC", "false")]).unwrap().notices;
+    let notices = read(&[("ENABLE_POD_ENI", "true"), ("ENABLE_MULTI_NIC", "false"), ("KUBECONFIG", "k")])
+        .unwrap()
+        .notices;
     assert_eq!(notices.len(), 1);
     assert!(notices[0].cause.starts_with("ENABLE_POD_ENI asks for security groups for pods"));
 }
@@ -130,6 +134,7 @@ fn annotations_override_the_environment() {
     let (Live { policy, flow_cache }, problems) = settings.live(&values(&[
         ("eniac.io/warm-ip-target", "5"),
         ("eniac.io/flow-cache", "false"),
+        ("eniac.io/pod-addresses", "98"),
         ("eniac.io/custom-network-cfg", "true"),
     ]));
     assert_eq!(
@@ -143,4 +148,30 @@ fn annotations_override_the_environment() {
         settings.live(&values(&[("eniac.io/warm-ip-target", "x"), ("eniac.io/warm-ips", "5")]));
     assert_eq!(problems[0].cause, r#"the Node annotation eniac.io/warm-ip-target is "x""#);
     assert!(problems[1].cause.contains("eniac.io/warm-ips"));
+}
+
+#[test]
+fn manifests_win_over_a_kubeconfig_and_that_over_the_service_account() {
+    let origin = |flags, pairs: &[_]| Settings::read(flags, values(pairs)).unwrap().kubernetes.origin;
+    let api = |paths: &[&str], endpoint: Option<&str>| {
+        let kubeconfigs = paths.iter().map(PathBuf::from).collect();
+        Origin::Api(Access { kubeconfigs, endpoint: endpoint.map(|url| url.parse().unwrap()) })
+    };
+    let all =
+        [("KUBERNETES_SERVICE_HOST", "10.96.0.1"), ("KUBECONFIG", "a::b"), ("CLUSTER_ENDPOINT", "api:6443")];
+    assert_eq!(origin(default_flags(), &[]), Origin::Nowhere);
+    assert_eq!(origin(default_flags(), &all[..1]), api(&[], None));
+    assert_eq!(origin(default_flags(), &all), api(&["a", "b"], Some("https://api:6443")));
+    let flags = Flags { kubeconfig: Some("c".into()), ..default_flags() };
+    assert_eq!(origin(flags.clone(), &all[..2]), api(&["c"], None));
+    assert_eq!(origin(Flags { manifests: Some("d".into()), ..flags }, &all), Origin::Folder("d".into()));
+}
+
+#[test]
+fn the_introspection_address_is_read_as_go_reads_it() {
+    for (text, bind) in [(":80", "0.0.0.0:80"), ("localhost:80", "127.0.0.1:80"), ("unix:/run/i", "/run/i")] {
+        let settings = read(&[("INTROSPECTION_BIND_ADDRESS", text)]).unwrap();
+        assert_eq!(settings.introspection.unwrap().to_string(), bind);
+    }
+    assert_eq!(read(&[("DISABLE_INTROSPECTION", "true")]).unwrap().introspection, None);
 }

@@ -16,38 +16,17 @@ pub fn read(source: &mut Source<'_>) -> Vec<Problem> {
         ("ENABLE_V6_EGRESS", "IPv6 egress"),
         ("ENABLE_MULTI_NIC", "pods with an interface on each card"),
         ("ENABLE_POD_ENI", "security groups for pods"),
-        ("ANNOTATE_POD_IP", "annotating pods with their addresses"),
     ] {
         if source.flag(name) == Some(true) {
             lacks(name, feature);
         }
     }
-    if source
-        .choice("NETWORK_POLICY_ENFORCING_MODE", &["standard", "strict", "none"])
-        .is_some_and(|mode| mode != "none")
-    {
-        lacks("NETWORK_POLICY_ENFORCING_MODE", "network policy, by way of AWS's agent");
-    }
-    if source.flag("AWS_MANAGE_ENIS_NON_SCHEDULABLE") == Some(false) {
-        lacks("AWS_MANAGE_ENIS_NON_SCHEDULABLE", "freezing the pool on a cordoned node");
-    }
-    for (name, feature) in [
-        ("INTROSPECTION_BIND_ADDRESS", "aws-node's introspection endpoint"),
-        ("CLUSTER_ENDPOINT", "a connection to the API server"),
-        ("AWS_VPC_K8S_CNI_BACKING_STORE", "reading aws-node's checkpoint"),
-    ] {
-        if source.text(name).is_some() {
-            lacks(name, feature);
-        }
+    if source.text("AWS_VPC_K8S_CNI_BACKING_STORE").is_some() {
+        lacks("AWS_VPC_K8S_CNI_BACKING_STORE", "reading aws-node's checkpoint");
     }
 
     // These only qualify a feature above, or steer rules that eniac does not need.
-    for name in [
-        "ENABLE_V4_EGRESS",
-        "DISABLE_TCP_EARLY_DEMUX",
-        "DISABLE_INTROSPECTION",
-        "AWS_VPC_CNI_NODE_PORT_SUPPORT",
-    ] {
+    for name in ["ENABLE_V4_EGRESS", "DISABLE_TCP_EARLY_DEMUX", "AWS_VPC_CNI_NODE_PORT_SUPPORT"] {
         source.flag(name);
     }
     source.choice("POD_SECURITY_GROUP_ENFORCING_MODE", &["strict", "standard"]);

@@ -188,3 +188,25 @@ fn slow_churn_makes_no_calls() {
         assert_eq!(world.mutations_since(start), []);
     }
 }
+
+#[test]
+fn a_cordoned_node_gets_its_first_addresses_and_then_neither_grows_nor_shrinks() {
+    let mut world = booted(small(), Policy { cordoned: true, ..warm_ips(3) });
+    assert_eq!(world.held(), 3);
+    world.add(3);
+    world.run(10);
+    assert_eq!((world.held(), world.ipam().shortage()), (3, Some(&Shortage::Cordoned)));
+
+    world.change(|policy| policy.cordoned = false);
+    world.add(9);
+    world.run(10);
+    assert_eq!(world.layout(), "0/0 node 9, 0/1 node 6");
+
+    world.change(|policy| policy.cordoned = true);
+    world.remove(12);
+    world.run(120);
+    assert_eq!(world.layout(), "0/0 node 9, 0/1 node 6");
+    world.change(|policy| policy.cordoned = false);
+    world.run(90);
+    assert_eq!(world.layout(), "0/0 node 3");
+}

@@ -1,0 +1,6 @@
+//! Compiles the gRPC definitions, with no need of protoc.
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    println!("cargo::rerun-if-changed=proto");
+    Ok(tonic_prost_build::configure().compile_fds(protox::compile(["rpc.proto"], ["proto"])?)?)
+}

@@ -1,0 +1,60 @@
+//! The settings of what other tools rely on: network policy and introspection.
+
+use std::fmt;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+
+use super::source::Source;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PolicyMode {
+    Standard,
+    Strict,
+}
+
+impl PolicyMode {
+    /// `None` if the policy agent is not to be called.
+    pub fn read(source: &mut Source<'_>) -> Option<Self> {
+        let name = source.choice("NETWORK_POLICY_ENFORCING_MODE", &["standard", "strict", "none"])?;
+        [Self::Standard, Self::Strict].into_iter().find(|mode| mode.name() == name)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Standard => "standard",
+            Self::Strict => "strict",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Bind {
+    Tcp(SocketAddr),
+    Unix(PathBuf),
+}
+
+impl fmt::Display for Bind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tcp(address) => address.fmt(f),
+            Self::Unix(path) => path.display().fmt(f),
+        }
+    }
+}
+
+pub fn introspection(source: &mut Source<'_>) -> Option<Bind> {
+    let is_off = source.flag("DISABLE_INTROSPECTION").unwrap_or(false);
+    let bind = source.parse("INTROSPECTION_BIND_ADDRESS", bind);
+    (!is_off).then(|| bind.unwrap_or(Bind::Tcp((Ipv4Addr::LOCALHOST, 61679).into())))
+}
+
+/// Takes Go's ways of writing an address.
+fn bind(text: &str) -> Result<Bind, String> {
+    let address = match text.split_once(':') {
+        Some(("unix", path)) if !path.is_empty() => return Ok(Bind::Unix(path.into())),
+        Some(("", port)) => format!("0.0.0.0:{port}"),
+        Some(("localhost", port)) => format!("127.0.0.1:{port}"),
+        _ => text.to_owned(),
+    };
+    address.parse().map(Bind::Tcp).map_err(|_| "an address such as 127.0.0.1:61679, or unix:PATH".into())
+}
