@@ -11,3 +11,4 @@ mod mistakes;
 mod pool;
 mod restart;
 mod scale;
+mod tools;
