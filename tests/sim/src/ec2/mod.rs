@@ -160,6 +160,10 @@ impl Ec2 {
         if faults.deny.contains(action) {
             return Err(denied(action));
         }
+        // IAM judges tags that come with a creation as a CreateTags of their own.
+        if params.has("TagSpecification") && faults.deny.contains("CreateTags") {
+            return Err(denied("CreateTags"));
+        }
         if faults.fail_once.remove(action) {
             return Err(internal_error());
         }

@@ -291,6 +291,16 @@ fn describe_filters_and_pages() {
 }
 
 #[test]
+fn tags_at_creation_need_the_permission_to_tag() {
+    let mut aws = Account::new();
+    aws.fault("deny", "CreateTags");
+    let create = "CreateNetworkInterface&SubnetId=subnet-b";
+    let tags = "TagSpecification.1.ResourceType=network-interface&TagSpecification.1.Tag.1.Key=a";
+    aws.refuses(&format!("{create}&{tags}"), 403, "UnauthorizedOperation");
+    aws.ok(create);
+}
+
+#[test]
 fn faults_refuse_calls_until_cleared() {
     let mut aws = Account::new();
     let create = "CreateNetworkInterface&SubnetId=subnet-b";
