@@ -8,6 +8,7 @@ mod instance_types;
 mod interrupt;
 mod lint;
 mod process;
+mod release_check;
 mod root;
 mod setup;
 mod static_link;
@@ -52,6 +53,8 @@ enum Task {
         #[arg(long, value_name = "DIR")]
         plugins: Option<PathBuf>,
     },
+    /// Run 250 pods from the tarball and from `cargo install --git`, and report the agent's memory
+    ReleaseCheck,
     /// Start pods on a simulated p5.48xlarge and show what the network sees
     Demo,
     /// Run a command as root on Linux 6.1 in QEMU, with this machine's files
@@ -71,6 +74,8 @@ enum Task {
     #[command(hide = true)]
     Tour { sim: PathBuf },
     #[command(hide = true)]
+    TryRelease { folder: PathBuf },
+    #[command(hide = true)]
     Reflect { address: SocketAddr, connections: usize },
     #[command(hide = true)]
     Ask { address: SocketAddr },
@@ -84,11 +89,13 @@ fn run(task: Task) -> Result<()> {
         Task::Test { suite, filters } => test::run(suite, &filters),
         Task::Bench { suite, json } => bench::run(suite, json),
         Task::Dist { plugins } => dist::run(plugins),
+        Task::ReleaseCheck => release_check::run(),
         Task::Demo => demo::run(),
         Task::Vm { command } => vm::run(command),
         Task::InstanceTypes { file } => instance_types::generate(&file),
         Task::Boot(job) => vm::boot(&job),
         Task::Tour { sim } => demo::tour(&sim),
+        Task::TryRelease { folder } => release_check::try_release(&folder),
         Task::Reflect { address, connections } => demo::probe::reflect(address, connections),
         Task::Ask { address } => demo::probe::ask(address),
     }

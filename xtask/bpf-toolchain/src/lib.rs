@@ -15,9 +15,16 @@ pub fn tools() -> PathBuf {
     workspace().join("target/tools")
 }
 
-/// The linker, built against the LLVM inside this toolchain.
-pub fn linker() -> PathBuf {
+/// Where `cargo xtask setup` puts the linker, built against the LLVM inside this toolchain.
+pub fn own_linker() -> PathBuf {
     tools().join("bin/bpf-linker")
+}
+
+/// That one, or else the one on the PATH: `cargo install --git` builds in a clone where no setup has run.
+pub fn linker() -> PathBuf {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let on_path = env::split_paths(&path).map(|folder| folder.join("bpf-linker"));
+    [own_linker()].into_iter().chain(on_path).find(|file| file.is_file()).unwrap_or_else(own_linker)
 }
 
 /// The prefix that holds the source of `core` where rustup could not supply it.
@@ -48,9 +55,14 @@ pub fn cargo(subcommand: &str) -> Command {
     for name in ["RUSTFLAGS", "CARGO_ENCODED_RUSTFLAGS", "RUSTC_WORKSPACE_WRAPPER", "CARGO_INCREMENTAL"] {
         cargo.env_remove(name);
     }
+    name_rust_src(&mut cargo);
+    cargo
+}
+
+/// Tells cargo of the source of `core`, if that is not in the sysroot.
+pub fn name_rust_src(cargo: &mut Command) {
     let library = rust_src_prefix().join("lib/rustlib/src/rust/library");
     if library.is_dir() {
         cargo.env("__CARGO_TESTS_ONLY_SRC_ROOT", library);
     }
-    cargo
 }

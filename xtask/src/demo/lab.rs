@@ -1,5 +1,6 @@
 //! A lab of the simulator, driven through its command line and removed when dropped.
 
+use std::collections::BTreeMap;
 use std::env;
 use std::io::{BufRead, BufReader};
 use std::net::{IpAddr, SocketAddr};
@@ -24,6 +25,8 @@ pub struct Lab<'a> {
 pub struct State {
     pub interfaces: Vec<Interface>,
     pub dropped: Dropped,
+    /// Each node's agent's pid, while it runs.
+    pub agents: BTreeMap<String, Option<u32>>,
 }
 
 #[derive(Deserialize)]

@@ -1,6 +1,6 @@
 //! A narrated tour of a simulated p5.48xlarge. Each thing it says is measured, and it fails otherwise.
 
-mod lab;
+pub mod lab;
 pub mod probe;
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};

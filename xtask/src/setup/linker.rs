@@ -56,7 +56,7 @@ pub fn install(toolchain: &Toolchain) -> Result<()> {
 }
 
 fn version() -> Command {
-    let mut linker = Command::new(bpf_toolchain::linker());
+    let mut linker = Command::new(bpf_toolchain::own_linker());
     // `cargo run` puts the toolchain's libraries there, which would hide a stale rpath.
     linker.arg("--version").env_remove("LD_LIBRARY_PATH");
     linker
