@@ -1,4 +1,4 @@
-# The resource that aws-node defines. A cluster that has it keeps its own.
+# The resource that aws-node defines. Where the cluster has it, install with --skip-crds.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:

@@ -21,10 +21,7 @@ rules:
     verbs: [list, watch]
   # The taint, the condition and the Event of a node that has no address left.
   - apiGroups: [""]
-    resources: [nodes]
-    verbs: [get, patch]
-  - apiGroups: [""]
-    resources: [nodes/status]
+    resources: [nodes, nodes/status]
     verbs: [patch]
   - apiGroups: [""]
     resources: [events]

@@ -1,0 +1,49 @@
+//! What the cluster sees of a node that cannot address another pod.
+
+use eniac_e2e::{Connection, assert_mentions};
+use eniac_kubernetes::{Cluster, Pod, eventually};
+use serde_json::{Value, json};
+
+#[test]
+fn a_full_subnet_taints_the_node_with_a_readable_event_until_addresses_are_freed() {
+    let cluster = Cluster::with_eniac("iptables", &["--set=env.WARM_IP_TARGET=1"]);
+    cluster.sim("vpc set-free", &["subnet-pod", "0"]);
+    let [last] = cluster.start_pods([Pod::manifest("last", "node1")]);
+
+    let taints = |node| cluster.get(&["node", node])["spec"]["taints"].take();
+    eventually("node1 is tainted", || !taints("node1").is_null());
+    assert_eq!(taints("node1"), json!([{ "key": "eniac.io/no-addresses", "effect": "NoSchedule" }]));
+    assert_eq!(taints("node2"), Value::Null);
+    let warning = await_event(&cluster, "reason=NoPodAddresses,involvedObject.name=node1");
+    assert_mentions(&warning, &["subnet-pod has run out of addresses", "eniac.io/extra-subnets"]);
+    assert_eq!(condition(&cluster), "True");
+
+    // The scheduler keeps the next pod off it, and the running one is not disturbed.
+    cluster.apply(&Pod::manifest("next", "node1").to_string());
+    assert_mentions(
+        &await_event(&cluster, "reason=FailedScheduling,involvedObject.name=next"),
+        &["untolerated taint"],
+    );
+    Connection::open(&last, &cluster.host("peer"));
+
+    cluster.sim("vpc set-free", &["subnet-pod", "50"]);
+    let next = cluster.await_pod("next");
+    Connection::open(&next, &last);
+    assert_eq!(taints("node1"), Value::Null);
+    eventually("the condition clears", || condition(&cluster) == "False");
+}
+
+/// Its message.
+fn await_event(cluster: &Cluster, fields: &str) -> String {
+    let mut events = Vec::new();
+    eventually(&format!("there is an Event with {fields}"), || {
+        events = cluster.list(&["events", "--field-selector", fields]);
+        !events.is_empty()
+    });
+    events[0]["message"].as_str().unwrap().into()
+}
+
+fn condition(cluster: &Cluster) -> String {
+    let status = r#"--output=jsonpath={.status.conditions[?(@.type=="PodAddressesUnavailable")].status}"#;
+    cluster.kubectl(&["get", "node", "node1", status])
+}

@@ -1,0 +1,106 @@
+//! What the chart renders. None of this needs a cluster.
+
+use std::fs;
+use std::process::Command;
+
+use eniac_e2e::assert_mentions;
+use eniac_kubernetes::{checkout, stdout_of};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+fn helm(arguments: &str) -> Command {
+    let mut helm = Command::new(checkout("target/tools/kubernetes/bin/helm"));
+    helm.env_clear()
+        .env("KUBECONFIG", "/dev/null")
+        .current_dir(checkout(""))
+        .args(arguments.split_whitespace());
+    helm
+}
+
+const TEMPLATE: &str =
+    "template eniac deploy/chart --namespace=kube-system --set=image.repository=REPOSITORY";
+
+fn parse(yaml: &str) -> Vec<Value> {
+    serde_yaml_ng::Deserializer::from_str(yaml)
+        .map(|document| Value::deserialize(document).unwrap())
+        .collect()
+}
+
+fn render(options: &str, kind: &str) -> Value {
+    let objects = parse(&stdout_of(&mut helm(&format!("{TEMPLATE} {options}"))));
+    objects.into_iter().find(|object| object["kind"] == kind).unwrap_or_default()
+}
+
+fn containers(options: &str) -> Vec<Value> {
+    render(options, "DaemonSet")["spec"]["template"]["spec"]["containers"].as_array().unwrap().clone()
+}
+
+fn variable(container: &Value, name: &str) -> Value {
+    let found = container["env"].as_array().unwrap().iter().find(|variable| variable["name"] == name);
+    found.map_or(Value::Null, |variable| variable["value"].clone())
+}
+
+#[test]
+fn the_plain_manifest_is_the_chart_with_its_defaults() {
+    stdout_of(&mut helm("lint --strict deploy/chart --set=image.repository=REPOSITORY"));
+    let manifest = fs::read_to_string(checkout("deploy/eniac.yaml")).unwrap();
+    assert!(stdout_of(&mut helm(TEMPLATE)) == manifest, "run `helm {TEMPLATE} >deploy/eniac.yaml`");
+    assert_eq!(containers("")[0]["image"], concat!("REPOSITORY:", env!("CARGO_PKG_VERSION")));
+}
+
+#[test]
+fn numbers_and_booleans_become_the_text_that_the_agent_reads() {
+    let options =
+        r#"--set-json=env={"ENIAC_NAT_ENTRIES":1000000,"DISABLE_METRICS":false,"CLUSTER_NAME":"a\"b"}"#;
+    let agent = &containers(options)[0];
+    let values = ["ENIAC_NAT_ENTRIES", "DISABLE_METRICS", "CLUSTER_NAME"].map(|name| variable(agent, name));
+    assert_eq!(values, ["1000000", "false", "a\"b"]);
+}
+
+#[test]
+fn the_optional_parts_bring_what_they_need_and_are_otherwise_absent() {
+    let options = "--set=networkPolicyAgent.enabled=true,networkPolicyAgent.image=agent:1,podMonitor.enabled=true \
+                   --set=env.ENIAC_METRICS_ADDRESS=0.0.0.0:9100";
+    let [agent, sidecar] = &containers(options)[..] else { panic!("there are not two containers") };
+    assert_eq!(variable(agent, "NETWORK_POLICY_ENFORCING_MODE"), "standard");
+    assert_eq!(sidecar["image"], "agent:1");
+    assert_mentions(&sidecar["volumeMounts"].to_string(), &["/var/run/aws-node", "/sys/fs/bpf"]);
+    assert_mentions(&render(options, "ClusterRole").to_string(), &["policyendpoints"]);
+    let port = &render(options, "PodMonitor")["spec"]["podMetricsEndpoints"][0]["port"];
+    assert_eq!(agent["ports"], json!([{ "name": port, "containerPort": 9100 }]));
+
+    assert_eq!((containers("").len(), render("", "PodMonitor")), (1, Value::Null));
+    assert!(!render("", "ClusterRole").to_string().contains("policyendpoints"));
+}
+
+#[test]
+fn uninstall_takes_the_agents_place() {
+    for (mode, arguments) in [
+        ("clean", json!(["uninstall", "--yes", "--then-wait"])),
+        ("hand-back", json!(["uninstall", "--yes", "--hand-back", "--then-wait"])),
+    ] {
+        let options =
+            format!("--set=uninstall={mode},networkPolicyAgent.enabled=true,podMonitor.enabled=true");
+        // aws-node's pod needs the sidecar's ports and the metrics port.
+        let [only] = &containers(&options)[..] else { panic!("the sidecar stays") };
+        assert_eq!(only["args"], arguments);
+        assert_eq!(only["readinessProbe"]["exec"]["command"], json!(["eniac", "probe", "uninstalled"]));
+        assert!(only["livenessProbe"].is_null() && only["ports"].is_null());
+    }
+}
+
+#[test]
+fn a_wrong_value_is_refused_by_name() {
+    for (value, named) in [
+        ("image.repository=", "image.repository"),
+        ("uninstall=yes", "hand-back"),
+        ("nodeselector.a=b", "nodeselector"),
+        ("eniConfigs.a.securityGroups={sg-1}", "subnet"),
+        ("networkPolicyAgent.enabled=true", "networkPolicyAgent.image"),
+        ("env.NETWORK_POLICY_ENFORCING_MODE=standard", "networkPolicyAgent.enabled"),
+    ] {
+        let output = helm(&format!("{TEMPLATE} --set={value}")).output().unwrap();
+        assert!(!output.status.success(), "{value} is accepted");
+        assert_mentions(&String::from_utf8_lossy(&output.stderr), &[named]);
+    }
+}

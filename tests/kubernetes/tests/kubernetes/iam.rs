@@ -1,0 +1,72 @@
+//! deploy/iam-policy.json: its required actions are enough, and eniac cannot do without any of them.
+
+use std::{fs, thread};
+
+use eniac_e2e::{Lab, Plan};
+use eniac_kubernetes::{checkout, eventually};
+use serde_json::Value;
+
+/// The rest of what the simulator serves. It refuses any other action.
+const UNLISTED: [&str; 3] = ["DescribeInstances", "DescribeSecurityGroups", "DescribeVpcs"];
+const PODS: &str = "subnet-pod-b";
+
+/// Those of the statements whose `Sid` begins so.
+fn actions(kind: &str) -> Vec<String> {
+    let policy: Value =
+        serde_json::from_slice(&fs::read(checkout("deploy/iam-policy.json")).unwrap()).unwrap();
+    let statements = policy["Statement"].as_array().unwrap().iter();
+    let chosen = statements.filter(|statement| statement["Sid"].as_str().unwrap().starts_with(kind));
+    let names = chosen.flat_map(|statement| statement["Action"].as_array().unwrap());
+    names.map(|name| name.as_str().unwrap().strip_prefix("ec2:").unwrap().into()).collect()
+}
+
+fn lab_denying(denied: &[String]) -> Lab {
+    let fault = format!("deny={},{}", UNLISTED.join(","), denied.join(","));
+    let lab = Plan::new("secondary-cidr").fault(&fault).up_without_agent();
+    lab.start_troubled_agent(&[]);
+    lab
+}
+
+/// Has the pool fill two ENIs and give back all but two addresses. Ends early once `is_over`.
+fn grow_and_shrink(lab: &Lab, is_over: impl Fn() -> bool) {
+    let target = |count: usize| {
+        let node = lab.path("manifests").join("node.yaml");
+        let mut object: Value = serde_yaml_ng::from_slice(&fs::read(node).unwrap()).unwrap();
+        object["metadata"]["annotations"]["eniac.io/warm-ip-target"] = count.to_string().into();
+        lab.write_manifest("node.yaml", &object.to_string());
+    };
+    for (count, enis) in [(1, 1), (12, 2), (2, 1)] {
+        target(count);
+        eventually(&format!("{enis} ENIs hold {count} addresses"), || {
+            is_over() || (lab.held_in(PODS), lab.enis_in(PODS).len()) == (count, enis)
+        });
+    }
+}
+
+#[test]
+fn the_policy_is_enough_and_each_action_is_needed_or_optional() {
+    let (required, optional) = (actions("Required"), actions("Optional"));
+    // Each lab spends half a minute waiting for the agent to give addresses back, so all run at once.
+    thread::scope(|scope| {
+        for denied in [&optional[..], &[]] {
+            let (required, optional) = (&required, &optional);
+            scope.spawn(move || {
+                let lab = lab_denying(denied);
+                grow_and_shrink(&lab, || false);
+                lab.assert_pods_work(&lab.add_pods(0..1));
+                lab.await_agreement();
+                let mut listed = [&required[..], optional].concat();
+                listed.sort();
+                assert_eq!(lab.calls_by_action().into_keys().collect::<Vec<_>>(), listed);
+            });
+        }
+        for action in &required {
+            scope.spawn(move || {
+                let lab = lab_denying(std::slice::from_ref(action));
+                let complains = || lab.status()["problems"].to_string().contains(&format!("ec2:{action}"));
+                grow_and_shrink(&lab, complains);
+                eventually(&format!("the agent asks for {action}"), complains);
+            });
+        }
+    });
+}

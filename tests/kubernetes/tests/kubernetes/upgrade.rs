@@ -1,0 +1,66 @@
+//! Replacing the agents' pods while traffic flows.
+
+use std::collections::BTreeSet;
+
+use eniac_e2e::{Connection, Datagrams};
+use eniac_kubernetes::{Cluster, NODES, PORT, Pod, eventually, under_traffic};
+
+#[test]
+fn helm_upgrade_and_rollback_break_no_connection() {
+    let cluster = Cluster::with_eniac("nftables", &[]);
+    let [web, far] = cluster.start_pods([Pod::manifest("web", "node1"), Pod::manifest("far", "node2")]);
+    let service = cluster.expose(&web, "Cluster");
+    let [node2, peer, internet] = ["node2", "peer", "internet"].map(|name| cluster.host(name));
+    let (on_web, outside) = (web.listen(PORT), internet.listen(PORT));
+    let ways = [
+        (&*far, web.at(PORT), &on_web),
+        (&*far, service.cluster_ip, &on_web),
+        (&peer, node2.at(service.node_port), &on_web),
+        (&*web, internet.at(PORT), &outside),
+        (&*far, internet.at(PORT), &outside),
+    ];
+    let open_all = || ways.map(|(from, address, listener)| Connection::through(from, 0, address, listener));
+    let mut lasting = open_all();
+    // Nothing resends these, so they show a single lost packet.
+    let datagrams = [Datagrams::open(&web, &internet), Datagrams::open(&web, &far)];
+
+    let mut pods_seen = BTreeSet::new();
+    let mut assert_new_agents_serve = |chains_bandwidth: bool| {
+        for pod in cluster.agents() {
+            assert!(pods_seen.insert(pod["metadata"]["uid"].to_string()), "a pod was not replaced: {pod}");
+        }
+        for node in NODES {
+            let config =
+                cluster.state()["cni_configs"][node].as_str().unwrap().to_owned() + "/05-eniac.conflist";
+            eventually("the config follows the values", || {
+                std::fs::read_to_string(&config).unwrap().contains("bandwidth") == chains_bandwidth
+            });
+            let hits = || cluster.status_of(node)["flow_cache"]["hits"].as_u64().unwrap();
+            let before = hits();
+            eventually("the cache serves the lasting connections", || hits() > before + 100);
+        }
+    };
+    let round = || {
+        lasting.iter_mut().for_each(Connection::exchange);
+        datagrams.iter().for_each(|flow| flow.exchange(100));
+        open_all().into_iter().for_each(Connection::close);
+    };
+    under_traffic(round, || {
+        assert_new_agents_serve(false);
+        let values =
+            "--set=env.ENABLE_BANDWIDTH_PLUGIN=true,env.DISABLE_POD_V6=true,env.ANNOTATE_POD_IP=true";
+        cluster.deploy(&[values]);
+        assert_new_agents_serve(true);
+        // It goes through all four of the image's standard plugins, and needs the role's optional rule.
+        let [late] = cluster.start_pods([Pod::manifest("late", "node1")]);
+        let annotations = &cluster.get(&["pod", "late"])["metadata"]["annotations"];
+        assert_eq!(annotations["vpc.amazonaws.com/pod-ips"], late.address.to_string());
+        assert_eq!(late.run("sysctl -n net.ipv6.conf.all.disable_ipv6").trim(), "1");
+
+        cluster.helm(&["rollback", "eniac"]);
+        cluster.await_rollout();
+        assert_new_agents_serve(false);
+        Connection::open(&late, &far);
+    });
+    cluster.assert_vpc_dropped_nothing();
+}
