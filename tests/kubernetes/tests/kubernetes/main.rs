@@ -5,6 +5,7 @@ mod capacity;
 mod chart;
 mod iam;
 mod packages;
+mod api_server;
 mod paths;
 mod unit;
 mod upgrade;
