@@ -1,6 +1,7 @@
 //! The agent and its command line.
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
+mod allocator;
 mod checkpoint;
 mod clock;
 mod cluster;
@@ -73,6 +74,7 @@ fn parse_command_line() -> Command {
 }
 
 fn run(flags: Flags) -> Result<(), Vec<Problem>> {
+    allocator::tune();
     let environment = std::env::vars_os()
         .map(|(name, value)| (name.to_string_lossy().into(), value.to_string_lossy().into()));
     let settings = Settings::read(flags, environment.collect())?;

@@ -1,23 +1,27 @@
 //! Requests to the API server, and its failures in words for the operator.
 
 use std::error::Error;
+use std::io::{self, BufReader, Read};
+use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use eniac_cni::protocol::Problem;
-use futures::{AsyncBufRead, AsyncReadExt};
+use futures::{AsyncBufRead, AsyncRead, AsyncReadExt};
 use http::header::CONTENT_TYPE;
 use http::{Method, Request, StatusCode, Uri};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use tokio::runtime::Handle;
 use tokio::sync::Mutex;
+use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use crate::settings::Access;
 
-/// For an answer to begin, and again for all of it to come.
+/// For an answer to begin, and again for each further part.
 const PATIENCE: Duration = Duration::from_secs(10);
 const REACH_FIX: &str = "Check that this node can reach it, or set CLUSTER_ENDPOINT if the Service's address does not \
                          work yet. eniac keeps trying, and goes by what it last saw.";
@@ -55,7 +59,7 @@ impl Api {
         Self { access: Arc::new(access), connection: Arc::default() }
     }
 
-    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, Failure> {
+    pub async fn get<T: DeserializeOwned + Send + 'static>(&self, path: &str) -> Result<T, Failure> {
         read(self.stream(path).await?).await
     }
 
@@ -152,13 +156,24 @@ impl Api {
     }
 }
 
-async fn read<T: DeserializeOwned>(answer: impl AsyncBufRead) -> Result<T, Failure> {
-    let mut bytes = Vec::new();
-    let whole = async {
-        timeout(PATIENCE, std::pin::pin!(answer).read_to_end(&mut bytes)).await??;
-        Ok(serde_json::from_slice(&bytes)?)
-    };
-    whole.await.map_err(|error: std::io::Error| unreadable(&error))
+/// Parses as the answer comes. A list of pods can run to megabytes, which the allocator would not give back.
+async fn read<T>(answer: impl AsyncRead + Send + 'static) -> Result<T, Failure>
+where
+    T: DeserializeOwned + Send + 'static,
+{
+    let answer = Blocking(Box::pin(answer), Handle::current());
+    match spawn_blocking(|| serde_json::from_reader(BufReader::new(answer))).await {
+        Ok(parsed) => parsed.map_err(|error| unreadable(&error)),
+        Err(error) => Err(unreadable(&error)),
+    }
+}
+
+struct Blocking(Pin<Box<dyn AsyncRead + Send>>, Handle);
+
+impl Read for Blocking {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.1.block_on(async { timeout(PATIENCE, self.0.read(buffer)).await })?
+    }
 }
 
 pub fn unreadable(error: &(dyn Error + 'static)) -> Failure {
