@@ -37,7 +37,7 @@ spec:
       tolerations:
         - operator: Exists
       {{- with .Values.runtimeClassName }}
-      runtimeClassName: {{ . }}
+      runtimeClassName: {{ quote . }}
       {{- end }}
       {{- with .Values.imagePullSecrets }}
       imagePullSecrets:
@@ -115,7 +115,7 @@ spec:
             - { name: aws-node, mountPath: /var/run/aws-node }
         {{- if $hasPolicyAgent }}
         - name: aws-eks-nodeagent
-          image: {{ required "set networkPolicyAgent.image to that of aws-node's container aws-eks-nodeagent" $policy.image }}
+          image: {{ required "set networkPolicyAgent.image to that of aws-node's container aws-eks-nodeagent" $policy.image | quote }}
           args:
             - --enable-network-policy=true
             - --enable-ipv6=false

@@ -53,6 +53,14 @@ fn install_beside_an_existing_crd(cluster: &Cluster) {
     cluster.deploy(&["--skip-crds", r"--set=nodeSelector.kubernetes\.io/hostname=node2"]);
     assert_eq!(crd(), theirs);
     assert_eq!(cluster.agents().iter().map(|pod| &pod["spec"]["nodeName"]).collect::<Vec<_>>(), ["node2"]);
+
+    // The sidecar cannot be run here, but the API server can judge it.
+    let optional =
+        "--set=image.repository=eniac,networkPolicyAgent.enabled=true,networkPolicyAgent.image=agent:1";
+    let rendered = cluster.helm(&["template", "trial", checkout("deploy/chart").to_str().unwrap(), optional]);
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, rendered).unwrap();
+    cluster.kubectl(&["create", "--dry-run=server", "--filename", file.path().to_str().unwrap()]);
 }
 
 fn start_as_the_unit_does(cluster: &Cluster, prefix: &Path) -> Running {
