@@ -10,12 +10,18 @@ use crate::files;
 use crate::settings::Settings;
 
 const PLUGIN: &str = "eniac-cni";
+/// aws-node's. `portmap` names a pod's rules after the network, so under another name DEL would leave them behind.
+pub const NETWORK_NAME: &str = "aws-cni";
 /// Those that the config may chain, and `loopback`, without which containerd starts no pod.
 const STANDARD_PLUGINS: [&str; 4] = ["bandwidth", "loopback", "portmap", "tuning"];
 
+pub fn plugin_path(settings: &Settings) -> PathBuf {
+    settings.cni_bin_dir.join(PLUGIN)
+}
+
 /// Copies the plugins from beside the agent. Those that are not there are expected to be installed.
 pub fn plugin(settings: &Settings) -> Result<(), Problem> {
-    let installed = settings.cni_bin_dir.join(PLUGIN);
+    let installed = plugin_path(settings);
     let beside_agent = |name| std::env::current_exe().and_then(|agent| fs::read(agent.with_file_name(name)));
     for name in STANDARD_PLUGINS {
         if let Ok(binary) = beside_agent(name) {
@@ -55,7 +61,7 @@ pub fn config(settings: &Settings) -> Result<(), Problem> {
             ["all", "default", "lo"].map(|link| (format!("net.ipv6.conf.{link}.disable_ipv6"), json!("1")));
         plugins.push(json!({ "type": "tuning", "sysctl": serde_json::Map::from_iter(off) }));
     }
-    let list = json!({ "cniVersion": settings.flags.cni_version, "name": "eniac", "plugins": plugins });
+    let list = json!({ "cniVersion": settings.flags.cni_version, "name": NETWORK_NAME, "plugins": plugins });
     write_if_changed(&config_path(settings), format!("{list:#}\n").as_bytes(), 0o644, "HOST_CNI_CONFDIR_PATH")
 }
 

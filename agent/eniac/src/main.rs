@@ -8,6 +8,7 @@ mod cluster;
 mod daemon;
 mod explain;
 mod files;
+mod handover;
 mod install;
 mod kubernetes;
 mod metrics;
@@ -16,6 +17,7 @@ mod settings;
 mod status;
 mod tools;
 
+use std::ffi::OsString;
 use std::io::{IsTerminal, Write};
 use std::process::ExitCode;
 use std::time::Duration;
@@ -24,6 +26,7 @@ use clap::{Arg, CommandFactory, FromArgMatches, Parser, ValueEnum};
 use eniac_cni::protocol::{Client, Problem, Request, Response};
 use tracing_subscriber::EnvFilter;
 
+use crate::handover::Uninstall;
 use crate::settings::{Flags, Settings};
 
 /// An eBPF node agent that replaces the Amazon VPC CNI.
@@ -40,6 +43,8 @@ enum Command {
     },
     /// Exit 0 if the agent passes the check, else 1.
     Probe { check: Check },
+    /// Remove eniac from this node, once the agent has stopped. It lists first what will not survive.
+    Uninstall(Uninstall),
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -48,12 +53,15 @@ enum Check {
     Live,
     /// It has started and its datapath is in order. It may have no address left.
     Ready,
+    /// Its programs and maps are gone from the node.
+    Uninstalled,
 }
 
 fn main() -> ExitCode {
-    let outcome = match parse_command_line() {
+    let outcome = match parse_command_line(std::env::args_os()) {
         Command::Run(flags) => run(*flags),
         Command::Status { json } => print_status(json).map_err(|problem| vec![problem]),
+        Command::Uninstall(options) => uninstall(&options),
         Command::Probe { check } => probe(check).map_err(|problem| vec![problem]),
     };
     let Err(problems) = outcome else { return ExitCode::SUCCESS };
@@ -64,33 +72,45 @@ fn main() -> ExitCode {
 }
 
 /// An empty variable counts as unset, since that is what a template makes of a missing value.
-fn parse_command_line() -> Command {
+fn parse_command_line(arguments: impl IntoIterator<Item = OsString>) -> Command {
     let is_empty =
         |flag: &Arg| flag.get_env().and_then(std::env::var_os).is_some_and(|value| value.is_empty());
-    let command = Command::command().mut_subcommand("run", |run| {
-        run.mut_args(|flag| if is_empty(&flag) { flag.env(None) } else { flag })
-    });
-    Command::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit())
+    let command = Command::command()
+        .mut_subcommands(|verb| verb.mut_args(|flag| if is_empty(&flag) { flag.env(None) } else { flag }));
+    Command::from_arg_matches(&command.get_matches_from(arguments)).unwrap_or_else(|error| error.exit())
+}
+
+fn read_settings(flags: Flags) -> Result<Settings, Vec<Problem>> {
+    let environment = std::env::vars_os()
+        .map(|(name, value)| (name.to_string_lossy().into(), value.to_string_lossy().into()));
+    Settings::read(flags, environment.collect())
 }
 
 fn run(flags: Flags) -> Result<(), Vec<Problem>> {
     allocator::tune();
-    let environment = std::env::vars_os()
-        .map(|(name, value)| (name.to_string_lossy().into(), value.to_string_lossy().into()));
-    let settings = Settings::read(flags, environment.collect())?;
+    let settings = read_settings(flags)?;
     // The level is for eniac's own crates. At debug, the SDK would log every request.
     let own_level = || EnvFilter::new(format!("warn,eniac={},eniac_ebpf=debug", settings.log_level));
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| own_level());
     let log =
         tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(std::io::stderr);
     log.with_ansi(std::io::stderr().is_terminal()).init();
+    block_on(daemon::run(settings))
+}
 
+/// Takes the variables that the agent would, so that it looks in the same places.
+fn uninstall(options: &Uninstall) -> Result<(), Vec<Problem>> {
+    let Command::Run(flags) = parse_command_line(["eniac", "run"].map(OsString::from)) else { return Ok(()) };
+    block_on(options.run(&read_settings(*flags)?))
+}
+
+fn block_on(work: impl Future<Output = Result<(), Problem>>) -> Result<(), Vec<Problem>> {
     // A GPU node has hundreds of cores, and the agent needs no more than this.
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
     let runtime = runtime.map_err(|error| {
         vec![Problem::new(format!("could not start threads: {error}"), "Raise the limit on tasks.")]
     })?;
-    let outcome = runtime.block_on(daemon::run(settings));
+    let outcome = runtime.block_on(work);
     runtime.shutdown_timeout(Duration::from_secs(1));
     outcome.map_err(|problem| vec![problem])
 }
@@ -99,6 +119,7 @@ fn probe(check: Check) -> Result<(), Problem> {
     let request = match check {
         Check::Live => Request::Live,
         Check::Ready => Request::Serving,
+        Check::Uninstalled => return handover::check_uninstalled(),
     };
     match Client::connect()?.ask(request, Duration::from_secs(5))? {
         Response::Refused(problem) => Err(problem),

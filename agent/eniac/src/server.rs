@@ -16,15 +16,13 @@ use crate::daemon::{Event, Events};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 
-/// Returns the lock that makes this the node's only agent. The kernel releases it however the agent ends.
-pub fn start(events: Events) -> Result<File, Problem> {
+fn failed(error: io::Error) -> Problem {
+    Problem::new(format!("could not use {SOCKET}: {error}"), "Run eniac as root, with /run writable.")
+}
+
+/// The lock that makes this the node's only eniac. The kernel releases it however the process ends.
+pub fn lock() -> Result<File, Problem> {
     let socket = Path::new(SOCKET);
-    let failed = |error: io::Error| {
-        Problem::new(
-            format!("could not listen at {SOCKET}: {error}"),
-            "Run eniac as root, with /run writable.",
-        )
-    };
     DirBuilder::new()
         .recursive(true)
         .mode(0o700)
@@ -35,6 +33,12 @@ pub fn start(events: Events) -> Result<File, Problem> {
         TryLockError::WouldBlock => Problem::new("another eniac is running on this node", "Stop it first."),
         TryLockError::Error(error) => failed(error),
     })?;
+    Ok(lock)
+}
+
+/// Returns the lock.
+pub fn start(events: Events) -> Result<File, Problem> {
+    let (socket, lock) = (Path::new(SOCKET), lock()?);
     fs::remove_file(socket)
         .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(failed(error)) })?;
     let listener = UnixListener::bind(socket).map_err(failed)?;

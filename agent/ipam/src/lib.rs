@@ -35,7 +35,7 @@ pub use leases::{Lease, Sandbox};
 pub use limits::{CardLimits, Limits};
 pub use offerings::{Mark, Scope};
 pub use placement::Unfit;
-pub use policy::{Network, Policy, Targets};
+pub use policy::{Network, Policy, Reach, Targets};
 pub use pool::{Demand, Instance, Ipam};
 pub use record::Record;
 pub use shortage::Shortage;

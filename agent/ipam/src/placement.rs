@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use crate::{
-    CardIndex, Eni, EniKind, GroupId, Held, Ipam, Network, Scope, Slot, Subnet, SubnetId, Tags, Time, tag,
+    CardIndex, Eni, EniKind, GroupId, Held, Ipam, Network, Reach, Scope, Slot, Subnet, SubnetId, Tags, Time, tag,
 };
 
 /// Why an ENI takes no new pods.
@@ -14,6 +14,8 @@ pub enum Unfit {
     Unmanaged,
     /// Custom networking keeps pods off the primary ENI.
     Primary,
+    /// aws-node could not take its pods back.
+    Irreversible,
     OtherSubnet,
     OtherGroups,
 }
@@ -90,13 +92,15 @@ impl Ipam {
     }
 
     pub fn unfit(&self, held: &Held) -> Option<Unfit> {
-        let eni = &held.eni;
+        let (eni, reach) = (&held.eni, self.policy.reach);
         if matches!(eni.kind, EniKind::EfaOnly | EniKind::Other) || eni.address.is_none() {
             Some(Unfit::NoIp)
         } else if !self.manages(held) {
             Some(Unfit::Unmanaged)
         } else if held.is_primary() && !matches!(self.policy.network, Network::Node { .. }) {
             Some(Unfit::Primary)
+        } else if !reach.includes(held.slot().card) || (reach != Reach::Anywhere && eni.kind == EniKind::Trunk) {
+            Some(Unfit::Irreversible)
         } else if !self.placement.subnets.contains(&eni.subnet) {
             Some(Unfit::OtherSubnet)
         } else if eni.groups != self.placement.groups {
@@ -153,7 +157,8 @@ impl Ipam {
 
     /// The slots of `card` that can still take an ENI with IP.
     pub fn free_slots(&self, card: CardIndex) -> Vec<Slot> {
-        let Some(limits) = self.limits.cards.get(&card).filter(|limits| limits.carries_ip) else {
+        let limits = self.limits.cards.get(&card).filter(|_| self.policy.reach.includes(card));
+        let Some(limits) = limits.filter(|limits| limits.carries_ip) else {
             return Vec::new();
         };
         let taken: BTreeSet<_> = (self.record.enis.values().map(Held::slot))

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use crate::{GroupId, SubnetId, Tags};
+use crate::{CardIndex, GroupId, SubnetId, Tags};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Policy {
@@ -20,6 +20,7 @@ pub struct Policy {
     pub cordoned: bool,
     pub sweep_leaks: bool,
     pub manage_untagged: bool,
+    pub reach: Reach,
     pub cluster: Option<String>,
     pub extra_tags: Tags,
 }
@@ -37,9 +38,24 @@ impl Default for Policy {
             cordoned: false,
             sweep_leaks: true,
             manage_untagged: true,
+            reach: Reach::Anywhere,
             cluster: None,
             extra_tags: Tags::new(),
         }
+    }
+}
+
+/// Which ENIs may take new pods. All but the first keep to what aws-node could take back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    Anywhere,
+    NoTrunk,
+    FirstCardNoTrunk,
+}
+
+impl Reach {
+    pub fn includes(self, card: CardIndex) -> bool {
+        self != Self::FirstCardNoTrunk || card == CardIndex(0)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use aya::programs::links::{FdLink, PinnedLink};
+use aya::programs::links::{FdLink, Link, PinnedLink};
 use aya::programs::tc::{
     self, NlOptions, SchedClassifierLink, SchedClassifierLinkId, TcAttachOptions, TcHandle,
 };
@@ -144,6 +144,15 @@ impl Attacher {
         }
         Ok(())
     }
+}
+
+/// Returns whether the link had any of these programs as a filter.
+pub(crate) fn remove_filters(link: Target<'_>, kind: Programs) -> bool {
+    let remove = |side| {
+        SchedClassifierLink::attached(link.name, side, kind.priority, HANDLE, None).is_ok_and(|it| it.detach().is_ok())
+    };
+    // Egress first, so that nothing is translated whose reply could not be.
+    [TcAttachType::Egress, TcAttachType::Ingress].map(remove).contains(&true)
 }
 
 fn swap_tcx(program: &mut SchedClassifier, pin: &Path) -> Result<bool, Error> {

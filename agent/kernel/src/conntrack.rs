@@ -12,16 +12,17 @@ use netlink_packet_netfilter::{
 };
 use nix::libc;
 use rtnetlink::packet_core::{
-    NLM_F_ACK, NLM_F_DUMP, NetlinkDeserializable, NetlinkHeader, NetlinkSerializable, Nla,
+    DefaultNla, NLM_F_ACK, NLM_F_DUMP, NetlinkDeserializable, NetlinkHeader, NetlinkSerializable, Nla,
 };
 use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 
-use crate::raw_netlink::RawNetlink;
+use crate::raw_netlink::{RawNetlink, Request};
 
 const TCP_CLOSE: u8 = 8;
 /// With this flag on a closed connection, a SYN from either end begins a new one.
 const CLOSE_INIT: u8 = 0x04;
 const CTA_ZONE: u16 = 18;
+const CTA_MARK_MASK: u16 = 21;
 
 /// One direction of a connection.
 #[derive(Clone, Copy, Debug)]
@@ -125,16 +126,28 @@ impl Conntrack {
     }
 
     pub fn remove_where(matches: impl Fn(&Entry) -> bool) -> io::Result<()> {
+        // A deletion that named no tuple would flush the table; `Entry::parse` requires one.
+        Self::act_where(matches, ConntrackMessage::Delete)
+    }
+
+    /// Sets the bits of `mark`, and leaves the others.
+    pub fn mark_where(mark: u32, matches: impl Fn(&Entry) -> bool) -> io::Result<()> {
+        let mask = ConntrackAttribute::Other(DefaultNla::new(CTA_MARK_MASK, mark.to_be_bytes().into()));
+        let change = [ConntrackAttribute::CtaMark(mark), mask];
+        Self::act_where(matches, |name| ConntrackMessage::New([&name[..], &change].concat()))
+    }
+
+    fn act_where(
+        matches: impl Fn(&Entry) -> bool,
+        request: impl Fn(Vec<ConntrackAttribute>) -> ConntrackMessage,
+    ) -> io::Result<()> {
         let mut names = Vec::new();
         Self::for_each(|entry| names.extend(matches(entry).then(|| entry.name.clone())))?;
         if names.is_empty() {
             return Ok(());
         }
         let conntrack = Self::connect()?;
-        // A deletion that named no tuple would flush the table; `Entry::parse` requires one.
-        let delete =
-            |name| unless_gone(conntrack.exchange(ConntrackMessage::Delete(name), NLM_F_ACK, |_| {}));
-        names.into_iter().try_for_each(delete)
+        names.into_iter().try_for_each(|name| unless_gone(conntrack.exchange(request(name), NLM_F_ACK, |_| {})))
     }
 
     pub fn connect() -> io::Result<Self> {
@@ -185,7 +198,7 @@ impl Conntrack {
         let request = NetfilterMessage::new(NetfilterHeader::new(NetfilterProtoFamily::IPv4, 0, 0), request);
         let mut body = vec![0; NetlinkSerializable::buffer_len(&request)];
         request.serialize(&mut body);
-        self.0.exchange(request.message_type(), flags, &body, |kind, body| {
+        self.0.exchange(&[Request { kind: request.message_type(), flags, body }], |kind, body| {
             let mut header = NetlinkHeader::default();
             header.message_type = kind;
             // An entry with an attribute that cannot be parsed is passed over.

@@ -5,9 +5,10 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use eniac_common::{EniRole, LinkKind};
-use eniac_ipam::EniId;
+use eniac_ipam::{EniId, Slot};
 
 use crate::attach::{Attacher, Programs, Target};
+use crate::aws_node::Clearer;
 use crate::cache::{Candidate, FlowCache};
 use crate::load::{self, Pins};
 use crate::maps::Maps;
@@ -17,7 +18,9 @@ use crate::{
 };
 
 /// Far above what any network manager gives its default routes.
-const FALLBACK_METRIC: u32 = 1_000_000;
+pub(crate) fn fallback_metric(slot: Slot) -> u32 {
+    1_000_000 + 100 * u32::from(slot.card.0) + u32::from(slot.device.0)
+}
 
 /// How an ENI's link stands. An ENI with no link has no report.
 #[derive(Debug)]
@@ -43,7 +46,7 @@ impl Kernel {
         let pins = Pins::create()?;
         load::load(&pins, options)?;
         let attacher = Attacher::open(&pins, Programs::OF_ENIS, options.attach)?;
-        let (netlink, changes) = Netlink::connect()?;
+        let (netlink, changes) = (Netlink::connect()?, Netlink::watch_links()?);
         let (maps, nat) = (Maps::open(&pins)?, Arc::new(NatTables::open(&pins)?));
         let cache = FlowCache::start(&pins, options)?;
         Ok((Self { netlink, pins, attacher, maps, nat, cache, links: BTreeMap::new() }, changes))
@@ -134,9 +137,7 @@ impl Kernel {
             // Even loose reverse-path filtering drops what arrives on a link without an address.
             self.netlink.ensure_address(link, eni.address, subnet.prefix_len()).await?;
             // Pods' packets need some route to reach `to_eni`, also while the primary has no carrier.
-            let slot = eni.held.slot();
-            let metric = FALLBACK_METRIC + 100 * u32::from(slot.card.0) + u32::from(slot.device.0);
-            self.netlink.ensure_default_route(link, gateway, metric).await?;
+            self.netlink.ensure_default_route(link, gateway, fallback_metric(eni.held.slot())).await?;
         }
         Ok(())
     }
@@ -153,6 +154,10 @@ impl Kernel {
             alias: link.alias,
             address: None,
         }))
+    }
+
+    pub fn clearer(&self) -> Clearer {
+        Clearer(self.netlink.clone())
     }
 
     /// The pool as the last run left it in the maps. Only of use before the first convergence.

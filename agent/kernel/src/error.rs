@@ -9,6 +9,8 @@ pub enum Error {
     NoBpffs(PathBuf),
     #[error("the map pinned at {} is not of the layout that its folder promises", .0.display())]
     ForeignPin(PathBuf),
+    #[error("the maps at {} are those of another release", .0.display())]
+    OtherRelease(PathBuf),
     #[error("the programs cannot be put on {link}: {obstacle}")]
     HookTaken { link: String, obstacle: String },
     #[error("could not {action}: {reason}")]
@@ -24,6 +26,7 @@ impl Error {
                 path.display()
             ),
             Self::ForeignPin(_) => "Remove that pin. If it is a NAT table, translated connections will break.".into(),
+            Self::OtherRelease(_) => "Use the `eniac` of the release that ran last.".into(),
             Self::HookTaken { link, .. } => format!(
                 "Give {link} a clsact qdisc in place of any ingress one, and move other filters off priority {}.",
                 crate::attach::Programs::OF_ENIS.priority

@@ -4,6 +4,7 @@
 //! same code. Nothing is undone on exit: the programs and maps are pinned, and traffic goes on.
 
 mod attach;
+mod aws_node;
 mod cache;
 mod clock;
 mod conntrack;
@@ -17,9 +18,12 @@ mod raw_map;
 mod raw_netlink;
 mod syscall;
 mod sysctl;
+mod tc;
+mod uninstall;
 mod wanted;
 
 pub use attach::AttachMode;
+pub use aws_node::{Clearance, Clearer, Heritage, Veths};
 pub use cache::{CacheReport, CacheUsage, LinkCaching};
 pub use converge::{Kernel, LinkReport};
 pub use error::Error;
@@ -27,4 +31,5 @@ pub use load::Options;
 pub use maps::Counters;
 pub use nat::{NatTables, NatUsage};
 pub use netlink::{LinkChange, LinkChanges, PodLink};
+pub use uninstall::{Installation, InstalledEni, InstalledPod};
 pub use wanted::{Snat, Wanted, WantedEni, WantedPod};

@@ -68,11 +68,24 @@ pub struct Options {
 pub(crate) struct Pins(PathBuf);
 
 impl Pins {
+    pub fn root() -> PathBuf {
+        Path::new(BPFFS).join("eniac")
+    }
+
+    /// Refuses pins that another layout's release is using, since it cannot read them.
+    pub fn of_this_release() -> Result<Self, Error> {
+        let pins = Self(Self::root().join(format!("v{LAYOUT_VERSION}")));
+        match fs::canonicalize(Self::root().join("current")) {
+            Ok(other) if other != pins.0 => Err(Error::OtherRelease(other)),
+            _ => Ok(pins),
+        }
+    }
+
     pub fn create() -> Result<Self, Error> {
         if !statfs(BPFFS).is_ok_and(|mount| mount.filesystem_type() == BPF_FS_MAGIC) {
             return Err(Error::NoBpffs(BPFFS.into()));
         }
-        let pins = Self(Path::new(BPFFS).join(format!("eniac/v{LAYOUT_VERSION}")));
+        let pins = Self(Self::root().join(format!("v{LAYOUT_VERSION}")));
         for folder in PROGRAMS.iter().map(|kind| pins.path(kind.folder)).chain([pins.programs()]) {
             fs::create_dir_all(&folder).doing(format!("create {}", folder.display()))?;
         }

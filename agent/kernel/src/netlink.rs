@@ -11,7 +11,7 @@ use rtnetlink::packet_core::NetlinkPayload;
 use rtnetlink::packet_route::RouteNetlinkMessage;
 use rtnetlink::packet_route::address::{AddressAttribute, AddressFlags};
 use rtnetlink::packet_route::link::{LinkAttribute, LinkFlags, LinkMessage};
-use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteScope};
+use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteScope};
 use rtnetlink::packet_route::tc::TcAttribute;
 use rtnetlink::{Handle, LinkUnspec, MulticastGroup, RouteMessageBuilder};
 
@@ -70,13 +70,18 @@ pub enum LinkChange {
 
 pub type LinkChanges = BoxStream<'static, LinkChange>;
 
-pub(crate) struct Netlink(Handle);
+#[derive(Clone)]
+pub(crate) struct Netlink(pub Handle);
 
 impl Netlink {
-    pub fn connect() -> Result<(Self, LinkChanges), Error> {
+    pub fn connect() -> Result<Self, Error> {
         let (connection, handle, _) = rtnetlink::new_connection().doing("open a netlink socket")?;
         tokio::spawn(connection);
-        // A socket apart, so that a flood of notifications cannot cost a request its reply.
+        Ok(Self(handle))
+    }
+
+    /// On a socket apart, so that a flood of notifications cannot cost a request its reply.
+    pub fn watch_links() -> Result<LinkChanges, Error> {
         let (connection, _, messages) =
             rtnetlink::new_multicast_connection(&[MulticastGroup::Link]).doing("watch links")?;
         tokio::spawn(connection);
@@ -87,7 +92,7 @@ impl Netlink {
             NetlinkPayload::Overrun(_) => Some(LinkChange::Unknown),
             _ => None,
         });
-        Ok((Self(handle), changes.boxed()))
+        Ok(changes.boxed())
     }
 
     /// In order of index. A dump can skip a link while others come and go: [`Self::link_named`] cannot.
@@ -106,12 +111,8 @@ impl Netlink {
     }
 
     pub async fn pod_links(&self) -> Result<Vec<PodLink>, Error> {
-        let routes = self.0.route().get(RouteMessageBuilder::<Ipv4Addr>::new().build()).execute();
-        let routes: HashMap<_, _> = routes
-            .try_filter_map(async |route| Ok(host_route(&route)))
-            .try_collect()
-            .await
-            .doing("list routes")?;
+        let routes = self.routes_where(|route| host_route(route).is_some()).await?;
+        let routes: HashMap<_, _> = routes.iter().filter_map(host_route).collect();
         let links = self.links().await?.into_iter();
         Ok(links
             .map(|link| PodLink {
@@ -120,6 +121,38 @@ impl Netlink {
                 alias: link.alias,
             })
             .collect())
+    }
+
+    /// Of every table.
+    pub async fn routes_where(&self, matches: impl Fn(&RouteMessage) -> bool) -> Result<Vec<RouteMessage>, Error> {
+        let routes = self.0.route().get(RouteMessageBuilder::<Ipv4Addr>::new().build()).execute();
+        routes.try_filter(|route| std::future::ready(matches(route))).try_collect().await.doing("list routes")
+    }
+
+    pub async fn remove_route(&self, mut route: RouteMessage) -> Result<(), Error> {
+        // These say how the route stands, and the kernel refuses them in a request.
+        route.header.flags.remove(RouteFlags::Linkdown | RouteFlags::Dead);
+        match self.0.route().del(route).execute().await {
+            Err(error) if is(&error, Errno::ESRCH) => Ok(()),
+            result => result.doing("remove a route"),
+        }
+    }
+
+    pub async fn set_alias(&self, link: &Link, alias: &str) -> Result<(), Error> {
+        let change = LinkUnspec::new_with_index(link.index).alias(alias).build();
+        self.0.link().set(change).execute().await.doing(format!("set the alias of {}", link.name))
+    }
+
+    /// Leaves an address that someone else added, which has a connected route or a lifetime.
+    pub async fn remove_own_address(&self, index: u32, address: Ipv4Addr) -> Result<(), Error> {
+        let found = self.0.address().get().set_link_index_filter(index).set_address_filter(address.into());
+        let ours = AddressAttribute::Flags(AddressFlags::Noprefixroute | AddressFlags::Permanent);
+        for found in found.execute().try_collect::<Vec<_>>().await.doing("list addresses")? {
+            if found.attributes.contains(&ours) {
+                self.0.address().del(found).execute().await.doing(format!("remove the address {address}"))?;
+            }
+        }
+        Ok(())
     }
 
     /// The indices of the links whose place for a clsact qdisc is taken by an ingress one.
@@ -188,6 +221,6 @@ fn is(error: &rtnetlink::Error, errno: Errno) -> bool {
     matches!(error, rtnetlink::Error::NetlinkError(reply) if -reply.raw_code() == errno as i32)
 }
 
-fn unless_present(result: Result<(), rtnetlink::Error>) -> Result<(), rtnetlink::Error> {
+pub(crate) fn unless_present(result: Result<(), rtnetlink::Error>) -> Result<(), rtnetlink::Error> {
     result.or_else(|error| if is(&error, Errno::EEXIST) { Ok(()) } else { Err(error) })
 }

@@ -10,6 +10,24 @@ const HEADER_LEN: usize = 16;
 
 pub(crate) struct RawNetlink(Socket);
 
+pub(crate) struct Request {
+    pub kind: u16,
+    pub flags: u16,
+    pub body: Vec<u8>,
+}
+
+impl Request {
+    fn encode(&self) -> Vec<u8> {
+        let mut message = [&[0; HEADER_LEN], &self.body[..]].concat();
+        let length = message.len() as u32;
+        let mut header = NetlinkBuffer::new(&mut message);
+        header.set_length(length);
+        header.set_message_type(self.kind);
+        header.set_flags(NLM_F_REQUEST | self.flags);
+        message
+    }
+}
+
 impl RawNetlink {
     pub fn connect(protocol: isize) -> io::Result<Self> {
         let mut socket = Socket::new(protocol)?;
@@ -24,22 +42,9 @@ impl RawNetlink {
         Ok(netlink)
     }
 
-    /// Visits the type and body of each reply. `flags` must ask for a dump or an acknowledgement.
-    pub fn exchange(
-        &self,
-        kind: u16,
-        flags: u16,
-        body: &[u8],
-        mut visit: impl FnMut(u16, &[u8]),
-    ) -> io::Result<()> {
-        let mut request = [&[0; HEADER_LEN], body].concat();
-        let length = request.len() as u32;
-        let mut header = NetlinkBuffer::new(&mut request);
-        header.set_length(length);
-        header.set_message_type(kind);
-        header.set_flags(NLM_F_REQUEST | flags);
-        self.0.send(&request, 0)?;
-
+    /// Visits the type and body of each reply. One of the requests must ask for a dump or an acknowledgement.
+    pub fn exchange(&self, requests: &[Request], mut visit: impl FnMut(u16, &[u8])) -> io::Result<()> {
+        self.0.send(&requests.iter().flat_map(Request::encode).collect::<Vec<_>>(), 0)?;
         let mut end = None;
         loop {
             self.receive(|kind, body| match kind {

@@ -24,6 +24,11 @@ pub(crate) fn prepare_eni(link: &str) -> Result<(), Error> {
     Ok(())
 }
 
+/// As the plugin does for its own: on a link without an address, no pod can then send as another.
+pub(crate) fn prepare_veth(link: &str) -> Result<(), Error> {
+    ensure(&format!("ipv4/conf/{link}/rp_filter"), "1")
+}
+
 /// What conntrack needs in order to bear missing most of a connection's packets. None of it is ever undone.
 pub(crate) fn make_conntrack_lenient() -> Result<(), Error> {
     // Otherwise a packet beyond the window that conntrack last saw is INVALID, and kube-proxy drops it.

@@ -1,5 +1,5 @@
-//! A node's namespace as aws-node v1.23 leaves it: IPv4, its default SNAT and NodePort support, and iptables
-//! on nftables. aws-node itself does not run, so there is no checkpoint and no CNI config.
+//! A node's namespace as aws-node v1.23 leaves it: IPv4, and its default SNAT and NodePort support.
+//! aws-node itself does not run.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -16,6 +16,13 @@ use crate::{Eni, Host, Lab};
 
 const MTU: u32 = 9001;
 const POD_GATEWAY: &str = "169.254.1.1";
+
+/// What `iptables` is on the node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Iptables {
+    Nft,
+    Legacy,
+}
 
 pub struct AwsNode {
     node: Host,
@@ -34,7 +41,7 @@ pub struct Sandbox {
 
 impl AwsNode {
     /// Does what aws-node does at its start. The lab has no agent, and its ENIs already have their addresses.
-    pub fn start(lab: &Lab, vpc: &[Ipv4Net], subnet_of: impl Fn(&Eni) -> Ipv4Net) -> Self {
+    pub fn start(lab: &Lab, iptables: Iptables, vpc: &[Ipv4Net], subnet_of: impl Fn(&Eni) -> Ipv4Net) -> Self {
         let (node, primary) = (lab.node(), lab.primary());
         let enis: Vec<_> = lab.enis().into_iter().filter(|eni| !eni.link.is_empty()).collect();
         // Forwarding is the node image's doing.
@@ -42,13 +49,23 @@ impl AwsNode {
             "sysctl -w net.ipv4.ip_forward=1 net.ipv4.tcp_early_demux=1 net.ipv4.conf.{}.rp_filter=2",
             primary.link
         ));
-        let mut routing = String::from("rule add fwmark 0x80/0x80 lookup main priority 1024\n");
-        routing.extend(enis.iter().filter_map(|eni| secondary_eni(eni, subnet_of(eni))));
-        let netns = PathBuf::from(node.netns());
-        feed(&netns, "ip -batch -", &routing);
-        feed(&netns, "iptables-nft-restore --noflush", &iptables_rules(&primary, vpc));
-        feed(&netns, "nft -f -", &nftables_rules(vpc));
+        let routing: String = enis.iter().filter_map(|eni| secondary_eni(eni, subnet_of(eni))).collect();
+        feed(Path::new(&node.netns()), "ip -batch -", &routing);
+        Self::add_node_rules(lab, iptables, vpc);
         Self { node, enis }
+    }
+
+    /// The part of its start that does not depend on ENIs or pods.
+    pub fn add_node_rules(lab: &Lab, iptables: Iptables, vpc: &[Ipv4Net]) {
+        let (netns, rules) = (PathBuf::from(lab.node().netns()), iptables_rules(&lab.primary(), vpc));
+        feed(&netns, "ip -batch -", "rule add fwmark 0x80/0x80 lookup main priority 1024\n");
+        match iptables {
+            Iptables::Nft => {
+                feed(&netns, "iptables-nft-restore --noflush", &rules);
+                feed(&netns, "nft -f -", &nftables_rules(vpc));
+            }
+            Iptables::Legacy => feed(&netns, "iptables-legacy-restore --noflush", &(rules + &connmark_rules(vpc))),
+        }
     }
 
     /// Does what its plugin does at ADD. The pods' ip rules come to stand in this order.
@@ -115,6 +132,21 @@ COMMIT
 -A PREROUTING -i {link} -m comment --comment "AWS, primary ENI" -m addrtype --dst-type LOCAL --limit-iface-in -j CONNMARK --set-mark 0x80/0x80
 -A PREROUTING -i eni+ -m comment --comment "AWS, primary ENI" -j CONNMARK --restore-mark --mask 0x80
 -A PREROUTING -i vlan+ -m comment --comment "AWS, primary ENI" -j CONNMARK --restore-mark --mask 0x80
+COMMIT
+"#
+    )
+}
+
+fn connmark_rules(vpc: &[Ipv4Net]) -> String {
+    let exempt =
+        |cidr| format!("-A AWS-CONNMARK-CHAIN-0 -d {cidr} -m comment --comment \"AWS CONNMARK CHAIN\" -j RETURN\n");
+    let exemptions: String = vpc.iter().map(exempt).collect();
+    format!(
+        r#"*nat
+:AWS-CONNMARK-CHAIN-0 - [0:0]
+-A PREROUTING -i eni+ -m comment --comment "AWS, outbound connections" -j AWS-CONNMARK-CHAIN-0
+-A PREROUTING -m comment --comment "AWS, CONNMARK" -j CONNMARK --restore-mark --mask 0x80
+{exemptions}-A AWS-CONNMARK-CHAIN-0 -m comment --comment "AWS, CONNMARK" -j CONNMARK --set-xmark 0x80/0x80
 COMMIT
 "#
     )

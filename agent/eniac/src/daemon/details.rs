@@ -85,6 +85,7 @@ impl Daemon {
             (Some(Unfit::NoIp), _) => "no-ip",
             (Some(Unfit::Unmanaged), _) => "unmanaged",
             (Some(Unfit::Primary), _) => "node-only",
+            (Some(Unfit::Irreversible), _) => "irreversible",
             (Some(Unfit::OtherSubnet), _) => "other-subnet",
             (Some(Unfit::OtherGroups), _) => "other-groups",
             (None, Link::Absent) => "no-link",

@@ -7,6 +7,7 @@ mod details;
 mod reconcile;
 mod report;
 mod start;
+mod succession;
 mod supply;
 mod wanted;
 
@@ -25,7 +26,8 @@ use tokio::sync::{mpsc, oneshot};
 use self::adds::Waiter;
 use self::admission::Admission;
 use self::background::Background;
-pub use self::report::Concern;
+pub use self::report::{Concern, kernel_problem};
+use self::succession::Succession;
 use self::report::Concerns;
 use self::supply::Herald;
 use crate::checkpoint::Checkpoint;
@@ -54,6 +56,7 @@ pub enum Event {
     SubnetCidr(SubnetId, Ipv4Net),
     Link(LinkChange),
     Scrubbed(Vec<Ipv4Addr>, Result<(), eniac_kernel::Error>),
+    Cleared(Result<eniac_kernel::Clearance, eniac_kernel::Error>),
     Swept(Result<NatUsage, eniac_kernel::Error>),
 }
 
@@ -89,6 +92,7 @@ struct Daemon {
     next_review: Time,
     has_config: bool,
     is_scrubbing: bool,
+    succession: Succession,
     /// Addresses whose cooling was lost with the checkpoint, until it is known which of them pods hold.
     former_pool: Vec<Ipv4Addr>,
     /// The sandboxes that opted out of the flow cache when they were added.
@@ -156,6 +160,7 @@ impl Daemon {
                 self.ipam.scrubbed(&addresses, succeeded, now);
                 self.is_scrubbing = false;
             }
+            Event::Cleared(outcome) => self.cleared(outcome),
             Event::Swept(result) => {
                 self.nat_usage = self.concerns.note_kernel(Concern::Sweep, result).unwrap_or(self.nat_usage)
             }
@@ -168,6 +173,7 @@ impl Daemon {
         if now >= self.next_review {
             self.next_review = now + REVIEW_PERIOD;
             (self.converged, self.has_config) = (None, false);
+            self.succession.wake();
             self.reconcile_pods(now).await;
             if self.unplaced_pods().is_some() {
                 self.ipam.suspect_change();
@@ -181,6 +187,7 @@ impl Daemon {
         let saved = self.checkpoint.save(self.ipam.record());
         if self.concerns.note(Concern::Checkpoint, saved.clone()).is_some() {
             self.sync_maps();
+            self.clear_aws_node();
         }
         self.answer_granted(granted, now);
         for call in calls {

@@ -22,6 +22,7 @@ pub enum Concern {
     Pods,
     Scrub,
     Sweep,
+    TakeOver,
     Imds,
     PolicyAgent,
     PodAnnotation,

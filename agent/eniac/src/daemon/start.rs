@@ -13,6 +13,7 @@ use tokio::sync::mpsc;
 use super::admission::{Admission, Parties};
 use super::background::Background;
 use super::report::{self, Concerns};
+use super::succession::Succession;
 use super::supply::Herald;
 use super::{Daemon, Event, Events};
 use crate::checkpoint::Checkpoint;
@@ -22,7 +23,7 @@ use crate::metrics::Metrics;
 use crate::settings::{Origin, Settings};
 use crate::status::Status;
 use crate::tools::PolicyAgent;
-use crate::{explain, install, kubernetes, server, tools};
+use crate::{explain, handover, install, kubernetes, server, tools};
 
 /// Runs until SIGTERM or SIGINT. There is nothing to undo then: traffic goes on without the agent.
 pub async fn run(settings: Settings) -> Result<(), Problem> {
@@ -46,6 +47,7 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
     let (sender, receiver) = mpsc::unbounded_channel();
     let events = Events(sender);
     let _only_agent = server::start(events.clone())?;
+    handover::await_no_aws_node(&settings.aws_checkpoint).await?;
     let mut lobby = Lobby { receiver, held: Vec::new(), problem: None, notices: Vec::new() };
     settings.notices.iter().for_each(|notice| lobby.notice(notice.clone()));
     let metrics = Metrics::default();
@@ -79,6 +81,7 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
         nat_timeouts: settings.snat.timeouts,
         log_drops: flags.log_drops,
     };
+    handover::adopt_pods(&settings).await?.into_iter().for_each(|notice| lobby.notice(notice));
     let (kernel, link_changes) = Kernel::open(options).map_err(|error| report::kernel_problem(&error))?;
     let former_pool = match record == Record::default() {
         true => kernel.former_pool().map_err(|error| report::kernel_problem(&error))?,
@@ -140,6 +143,7 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
         has_config: false,
         added_uncached: HashSet::new(),
         is_scrubbing: false,
+        succession: Succession::Due,
         concerns: Concerns::default(),
         notices: lobby.notices,
         imds: snapshot,

@@ -20,11 +20,13 @@ pub fn explain(ipam: &Ipam, now: Time) -> Problem {
     }
     let (with_ip, without_ip): (Vec<_>, Vec<_>) =
         ipam.limits().cards.keys().partition(|card| ipam.limits().cards[card].carries_ip);
+    let (with_ip, barred): (Vec<_>, Vec<_>) = with_ip.into_iter().partition(|card| ipam.policy().reach.includes(*card));
     let full: Vec<_> = with_ip.into_iter().filter(|card| ipam.free_slots(*card).is_empty()).collect();
 
     let mut states = Vec::new();
     states.extend(cards(&full, "is full", "are full"));
     states.extend(cards(&without_ip, "carries no IP", "carry no IP"));
+    states.extend(cards(&barred, "is not one of aws-node's", "are not among aws-node's"));
     for (refusing, error) in refusals.values() {
         states
             .extend(cards(refusing, "refused one", "refused one").map(|state| format!("{state} ({error})")));
@@ -41,6 +43,11 @@ fn cards(indices: &[CardIndex], one: &str, several: &str) -> Option<String> {
 }
 
 fn cure(ipam: &Ipam) -> String {
+    let is_held_back = ipam.limits().cards.iter().any(|(card, it)| it.carries_ip && !ipam.policy().reach.includes(*card))
+        || ipam.enis().any(|held| ipam.unfit(held) == Some(Unfit::Irreversible));
+    if is_held_back {
+        return "Unset ENIAC_REVERSIBLE, after which some pods cannot be handed back to aws-node.".into();
+    }
     let is_capped = ipam
         .policy()
         .max_enis_per_card

@@ -100,6 +100,11 @@ pub struct Flags {
     #[arg(value_parser = BoolishValueParser::new(), action = clap::ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
     pub flow_cache: bool,
 
+    /// Put pods only where aws-node could take them back.
+    #[arg(long, env = "ENIAC_REVERSIBLE", value_name = "ENIAC_REVERSIBLE", default_value = "false")]
+    #[arg(value_parser = BoolishValueParser::new(), action = clap::ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    pub reversible: bool,
+
     /// Log every packet that the programs drop.
     #[arg(long, env = "ENIAC_LOG_DROPS", value_name = "ENIAC_LOG_DROPS", default_value = "false")]
     #[arg(value_parser = BoolishValueParser::new(), action = clap::ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]

@@ -15,7 +15,7 @@ use std::time::Duration;
 use eniac_cni::protocol::Problem;
 use eniac_cni::veth;
 use eniac_common::Timeouts;
-use eniac_ipam::Policy;
+use eniac_ipam::{Policy, Reach};
 use eniac_kernel::Snat;
 pub use flags::Flags;
 use ipnet::Ipv4Net;
@@ -26,6 +26,7 @@ pub use tools::{Bind, PolicyMode};
 
 /// The one Node annotation that eniac writes. It is no setting.
 pub const CAPACITY_ANNOTATION: &str = "eniac.io/pod-addresses";
+const AWS_CHECKPOINT: &str = "/var/run/aws-node/ipam.json";
 const ENICONFIG_KEY: &str = "k8s.amazonaws.com/eniConfig";
 
 #[derive(Clone, Debug)]
@@ -46,6 +47,9 @@ pub struct Settings {
     pub disables_pod_ipv6: bool,
     pub cni_bin_dir: PathBuf,
     pub cni_config_dir: PathBuf,
+    pub aws_checkpoint: PathBuf,
+    /// Whether aws-node, with these settings, would manage every card.
+    pub multi_nic: bool,
     pub imds_only: bool,
     pub ec2_endpoint: Option<String>,
     pub ec2_timeout: Duration,
@@ -94,7 +98,8 @@ impl Settings {
         let veth_prefix =
             source.parse("AWS_VPC_K8S_CNI_VETHPREFIX", veth_prefix).unwrap_or_else(|| "eni".into());
         let (kubernetes, policy_mode) = (Kubernetes::read(&flags, source), PolicyMode::read(source));
-        let mut notices = [unbuilt::read(source), kubernetes.notices()].concat();
+        let multi_nic = source.flag("ENABLE_MULTI_NIC").unwrap_or(false);
+        let mut notices = [unbuilt::read(source, multi_nic), kubernetes.notices()].concat();
         if policy_mode.is_some() && veth_prefix != "eni" {
             let cause =
                 format!("AWS's network policy agent cannot find veths with the prefix {veth_prefix:?}");
@@ -129,6 +134,8 @@ impl Settings {
             cni_config_dir: source
                 .text("HOST_CNI_CONFDIR_PATH")
                 .map_or_else(|| on_host("etc/cni/net.d"), PathBuf::from),
+            aws_checkpoint: source.text("AWS_VPC_K8S_CNI_BACKING_STORE").unwrap_or_else(|| AWS_CHECKPOINT.into()).into(),
+            multi_nic,
             imds_only: source.flag("ENABLE_IMDS_ONLY_MODE").unwrap_or(false),
             ec2_endpoint: source.parse("AWS_EC2_ENDPOINT", url),
             ec2_timeout: Duration::from_secs(source.number("HTTP_TIMEOUT", 0..=3600).unwrap_or(0).max(10)),
@@ -155,7 +162,12 @@ impl Settings {
                 .problems
                 .push(Problem::new(format!("the Node annotation {key:?} is not one of eniac's"), fix));
         }
-        let policy = Policy { provisioning, cluster: self.cluster.clone(), ..policy };
+        let reach = match (self.flags.reversible, self.multi_nic) {
+            (false, _) => Reach::Anywhere,
+            (true, true) => Reach::NoTrunk,
+            (true, false) => Reach::FirstCardNoTrunk,
+        };
+        let policy = Policy { provisioning, reach, cluster: self.cluster.clone(), ..policy };
         (Live { policy, flow_cache }, source.problems)
     }
 }

@@ -17,7 +17,7 @@ mod rpc {
     tonic::include_proto!("rpc");
 }
 
-const IPAMD_SOCKET: &str = "/var/run/aws-node/ipamd.sock";
+pub const IPAMD_SOCKET: &str = "/var/run/aws-node/ipamd.sock";
 
 /// Returns a notice for each address that cannot be served. Only one that pods depend on is an error.
 pub async fn serve(

@@ -5,50 +5,17 @@ use std::io;
 
 use aya::programs::TcAttachType;
 use eniac_common::LinkKind;
-use nix::libc;
-use rtnetlink::packet_core::{NLM_F_DUMP, NlasIterator};
-use rtnetlink::sys::protocols::NETLINK_ROUTE;
 
 use super::LinkCaching;
 use crate::attach::HANDLE;
-use crate::raw_netlink::RawNetlink;
 use crate::syscall;
-
-const TCA_KIND: u16 = 1;
-const INGRESS_FILTERS: u32 = 0xffff_fff2;
-const EGRESS_FILTERS: u32 = 0xffff_fff3;
+use crate::tc::{EGRESS_FILTERS, INGRESS_FILTERS, Tc};
 
 /// The hooks that hits skip. One for an ENI leaves through its egress hook and qdisc like any packet.
 fn skipped_hooks(kind: LinkKind) -> &'static [(TcAttachType, u32)] {
     const BOTH: [(TcAttachType, u32); 2] =
         [(TcAttachType::Ingress, INGRESS_FILTERS), (TcAttachType::Egress, EGRESS_FILTERS)];
     if kind == LinkKind::Pod { &BOTH } else { &BOTH[..1] }
-}
-
-/// `tcmsg`, and the kind of the qdisc or filter. Parsing its options would fail on kinds that are not known.
-struct TcObject {
-    index: u32,
-    handle: u32,
-    priority: u16,
-    kind: Vec<u8>,
-}
-
-impl TcObject {
-    const HEADER_LEN: usize = 20;
-
-    fn parse(body: &[u8]) -> Option<Self> {
-        let word = |at: usize| Some(u32::from_ne_bytes(*body.get(at..)?.first_chunk()?));
-        let mut attributes = NlasIterator::new(body.get(Self::HEADER_LEN..)?).map_while(Result::ok);
-        let kind = attributes.find(|attribute| attribute.kind() == TCA_KIND);
-        let kind = kind.and_then(|kind| Some(kind.value().strip_suffix(&[0])?.to_vec())).unwrap_or_default();
-        Some(Self { index: word(4)?, handle: word(8)?, priority: (word(16)? >> 16) as u16, kind })
-    }
-
-    fn dump(netlink: &RawNetlink, request: u16, index: u32, parent: u32) -> io::Result<Vec<Self>> {
-        let (header, mut objects) = ([0, index, 0, parent, 0].map(u32::to_ne_bytes).concat(), Vec::new());
-        netlink.exchange(request, NLM_F_DUMP, &header, |_, body| objects.extend(Self::parse(body)))?;
-        Ok(objects)
-    }
 }
 
 /// What is on one link.
@@ -61,17 +28,17 @@ pub struct Findings {
 
 /// One look at the node's qdiscs.
 pub struct Survey {
-    netlink: RawNetlink,
+    tc: Tc,
     qdiscs: HashMap<u32, Vec<Vec<u8>>>,
 }
 
 impl Survey {
     pub fn take() -> io::Result<Self> {
-        let (netlink, mut qdiscs) = (RawNetlink::connect(NETLINK_ROUTE)?, HashMap::<_, Vec<_>>::new());
-        for qdisc in TcObject::dump(&netlink, libc::RTM_GETQDISC, 0, 0)? {
+        let (tc, mut qdiscs) = (Tc::connect()?, HashMap::<_, Vec<_>>::new());
+        for qdisc in tc.qdiscs()? {
             qdiscs.entry(qdisc.index).or_default().push(qdisc.kind);
         }
-        Ok(Self { netlink, qdiscs })
+        Ok(Self { tc, qdiscs })
     }
 
     /// `priority` is that of eniac's own filters on such a link.
@@ -79,9 +46,7 @@ impl Survey {
         let (mut ours, mut foreign) = (0, 0);
         let hooks = skipped_hooks(kind);
         for (_, parent) in hooks {
-            // The priority as a whole is listed too, with no handle.
-            let filters = TcObject::dump(&self.netlink, libc::RTM_GETTFILTER, index, *parent)?;
-            for filter in filters {
+            for filter in self.tc.filters(index, *parent)? {
                 match (filter.priority == priority && filter.kind == b"bpf", filter.handle) {
                     (true, 0) => {}
                     (true, handle) if handle == u32::from(HANDLE) => ours += 1,

@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::time::Duration;
 
-use eniac_e2e::aws_node::{AwsNode, Sandbox};
+use eniac_e2e::aws_node::{AwsNode, Iptables, Sandbox};
 use eniac_e2e::{Eni, Lab, Plan};
 use ipnet::{Ipv4AddrRange, Ipv4Net};
 
@@ -205,6 +205,6 @@ fn aws_node(count: usize) -> (Lab, Vec<(Pod, String)>) {
         address: pod.address,
     };
     let sandboxes: Vec<_> = pods.iter().map(sandbox).collect();
-    AwsNode::start(&lab, &[VPC.parse().unwrap()], subnet_of).add_pods(&sandboxes);
+    AwsNode::start(&lab, Iptables::Nft, &[VPC.parse().unwrap()], subnet_of).add_pods(&sandboxes);
     (lab, pods)
 }

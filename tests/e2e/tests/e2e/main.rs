@@ -4,6 +4,7 @@
 mod cache;
 mod cni;
 mod datapath;
+mod handover;
 mod layouts;
 mod loading;
 mod metrics;

@@ -127,7 +127,10 @@ fn a_reset_that_its_receiver_would_not_take_ends_nothing() {
 
     // As an older kernel leaves it after such a reset.
     flow.send(CLIENT, ACK, 0);
-    rig.node.run("conntrack -U -p tcp --sport 20000 --timeout 10");
+    let entry = format!("-p tcp -s {} -d {} --sport 20000 --dport 443", rig.pod.address, rig.peer.address());
+    rig.node.run(&format!(
+        "conntrack -D {entry}; conntrack -I {entry} --state ESTABLISHED -u SEEN_REPLY,ASSURED --timeout 10"
+    ));
     eventually("it is prolonged", || rig.tracked(20000).unwrap().1 > 86_000);
 
     // The challenge is not forgotten when the peer is next slow to answer.

@@ -1,0 +1,54 @@
+//! Removing aws-node's rules, once the programs serve every pod that relied on them.
+
+use eniac_kernel::{Clearance, Error, Heritage};
+
+use super::report::Concern;
+use super::{Daemon, Event};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Succession {
+    Due,
+    Running,
+    /// Until the next review.
+    Resting,
+    Done,
+}
+
+impl Succession {
+    pub fn wake(&mut self) {
+        if *self == Self::Resting {
+            *self = Self::Due;
+        }
+    }
+}
+
+impl Daemon {
+    pub(super) fn clear_aws_node(&mut self) {
+        let is_served = |eni: Option<_>| eni.and_then(|eni| self.links.get(eni)).is_some_and(|it| it.error.is_none());
+        if self.succession != Succession::Due
+            || self.concerns.unsafe_to_grant().is_some()
+            || !is_served(self.ipam.primary().map(|primary| &primary.eni.id))
+            || !self.ipam.leases().values().all(|lease| is_served(lease.eni.as_ref()))
+        {
+            return;
+        }
+        let enis = self.ipam.enis().filter(|held| !held.is_primary() && self.ipam.configures(held));
+        let heritage = Heritage {
+            node_address: self.identity.address,
+            enis: enis.filter_map(|held| held.eni.address).collect(),
+            pods: self.ipam.leases().keys().copied().collect(),
+        };
+        self.succession = Succession::Running;
+        let (clearer, events) = (self.kernel.clearer(), self.background.events.clone());
+        tokio::spawn(async move { events.send(Event::Cleared(clearer.clear(heritage).await)) });
+    }
+
+    pub(super) fn cleared(&mut self, outcome: Result<Clearance, Error>) {
+        let clearance = self.concerns.note_kernel(Concern::TakeOver, outcome);
+        if let Some(Clearance { removed: removed @ 1.., .. }) = clearance {
+            tracing::info!("took the node over from aws-node, and removed {removed} of its rules");
+        }
+        let is_done = clearance.is_some_and(|clearance| !clearance.is_holding);
+        self.succession = if is_done { Succession::Done } else { Succession::Resting };
+    }
+}

@@ -1,0 +1,166 @@
+//! aws-node's checkpoints: `ipam.json` for card 0, and `ipam-nic-N.json` beside it for each other card.
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use eniac_cni::veth::{self, Claim};
+use eniac_ipam::CardIndex;
+use serde::{Deserialize, Serialize};
+
+use crate::files;
+
+const VERSION: &str = "vpc-cni-ipam/1";
+/// What aws-node's oldest entries have for an interface's name.
+const UNKNOWN: &str = "unknown";
+
+#[derive(Serialize, Deserialize)]
+struct File {
+    version: String,
+    allocations: Option<Vec<Allocation>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Allocation {
+    network_name: String,
+    #[serde(rename = "containerID")]
+    container_id: String,
+    if_name: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ipv4: Option<Ipv4Addr>,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub ipv6: String,
+    /// Nanoseconds since 1970.
+    allocation_timestamp: i64,
+    metadata: Metadata,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct Metadata {
+    #[serde(rename = "k8sPodNamespace", skip_serializing_if = "String::is_empty")]
+    namespace: String,
+    #[serde(rename = "k8sPodName", skip_serializing_if = "String::is_empty")]
+    name: String,
+    interfaces_count: u32,
+}
+
+impl Metadata {
+    fn names(&self, link: &str) -> bool {
+        link.ends_with(&veth::name("", &self.namespace, &self.name))
+    }
+}
+
+impl Allocation {
+    /// Without a claim, the entry only keeps aws-node from giving the address away.
+    pub fn new(address: Ipv4Addr, link: &str, claim: Option<Claim>, now: jiff::Timestamp) -> Self {
+        let nameless = || Claim { container_id: link.into(), interface: UNKNOWN.into(), ..Claim::default() };
+        let claim = claim.unwrap_or_else(nameless);
+        let (namespace, name) = claim.pod.split_once('/').unwrap_or_default();
+        let named = Metadata { namespace: namespace.into(), name: name.into(), interfaces_count: 1 };
+        // aws-node drops an entry whose name leads to no link, as one that an alias cut short would.
+        let metadata = if named.names(link) { named } else { Metadata { interfaces_count: 1, ..Metadata::default() } };
+        Self {
+            network_name: crate::install::NETWORK_NAME.into(),
+            container_id: claim.container_id,
+            if_name: claim.interface,
+            ipv4: Some(address),
+            ipv6: String::new(),
+            allocation_timestamp: now.as_nanosecond().try_into().unwrap_or(i64::MAX),
+            metadata,
+        }
+    }
+
+    /// The claim on the link to which its address is routed. There is none if that is another pod's by now, or
+    /// a further interface of this one.
+    pub fn claim_on(&self, link: &str) -> Option<Claim> {
+        let Metadata { namespace, name, .. } = &self.metadata;
+        let is_word = |text: &str| (1..=128).contains(&text.len()) && text.bytes().all(|it| it.is_ascii_graphic());
+        let interface = if self.if_name == UNKNOWN { "eth0" } else { &self.if_name };
+        let is_its_link = name.is_empty() || self.metadata.names(link);
+        (is_its_link && is_word(&self.container_id) && is_word(interface) && self.container_id != link).then(|| Claim {
+            container_id: self.container_id.clone(),
+            interface: interface.into(),
+            pod: if name.is_empty() { String::new() } else { format!("{namespace}/{name}") },
+            uncached: false,
+        })
+    }
+}
+
+fn path_of(first: &Path, card: CardIndex) -> PathBuf {
+    let stem = first.file_stem().unwrap_or_default().display();
+    if card.0 == 0 { first.into() } else { first.with_file_name(format!("{stem}-nic-{card}.json")) }
+}
+
+/// The files that exist.
+pub fn paths(first: &Path) -> impl Iterator<Item = PathBuf> {
+    (0..256).map(|card| path_of(first, CardIndex(card))).filter(|path| path.exists())
+}
+
+/// Fails with what is wrong with the file.
+pub fn read(path: &Path) -> Result<Vec<Allocation>, String> {
+    let bytes = fs::read(path).map_err(|error| error.to_string())?;
+    let file: File = serde_json::from_slice(&bytes).map_err(|error| error.to_string())?;
+    if file.version != VERSION {
+        return Err(format!("it is of version {:?}, not {VERSION}", file.version));
+    }
+    Ok(file.allocations.unwrap_or_default())
+}
+
+/// Replaces all of them, since what aws-node last wrote is out of date.
+pub fn write(first: &Path, mut cards: BTreeMap<CardIndex, Vec<Allocation>>) -> io::Result<()> {
+    cards.entry(CardIndex(0)).or_default();
+    let current: Vec<_> = cards.keys().map(|card| path_of(first, *card)).collect();
+    for (path, allocations) in current.iter().zip(cards.into_values()) {
+        let file = File { version: VERSION.into(), allocations: Some(allocations) };
+        files::replace(path, &serde_json::to_vec(&file)?, 0o600)?;
+    }
+    paths(first).filter(|path| !current.contains(path)).try_for_each(fs::remove_file)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LINK: &str = "eni0d7763386da";
+    const ENTRY: &str = r#"{"networkName":"aws-cni","containerID":"9f2c","ifName":"eth0","ipv4":"10.0.1.23","allocationTimestamp":1790000000000000000,"metadata":{"k8sPodNamespace":"default","k8sPodName":"web-0","interfacesCount":1}}"#;
+
+    #[test]
+    fn an_entry_becomes_a_claim_and_the_same_entry_again() {
+        let claim = serde_json::from_str::<Allocation>(ENTRY).unwrap().claim_on(LINK);
+        assert_eq!(claim.as_ref().unwrap().alias(), "eniac/1 9f2c eth0 default/web-0");
+        let now = jiff::Timestamp::from_second(1_790_000_000).unwrap();
+        assert_eq!(serde_json::to_string(&Allocation::new([10, 0, 1, 23].into(), LINK, claim, now)).unwrap(), ENTRY);
+    }
+
+    #[test]
+    fn an_entry_claims_no_link_but_its_own() {
+        let claim = |entry: &str, link| serde_json::from_str::<Allocation>(entry).unwrap().claim_on(link);
+        assert_eq!(claim(ENTRY, "eni68caf03a5f4"), None);
+        assert_eq!(claim(&ENTRY.replace("9f2c", "9f 2c"), LINK), None);
+        let oldest = r#"{"networkName":"_migrated-from-cri","containerID":"9f2c","ifName":"unknown","ipv4":"10.0.1.23"}"#;
+        assert_eq!(claim(oldest, LINK).unwrap().alias(), "eniac/1 9f2c eth0 ");
+    }
+
+    #[test]
+    fn a_name_that_leads_to_no_link_is_left_out() {
+        let claim = Claim { container_id: "9f2c".into(), pod: "default/web".into(), ..Claim::default() };
+        let entry = Allocation::new([10, 0, 1, 23].into(), LINK, Some(claim), jiff::Timestamp::UNIX_EPOCH);
+        assert_eq!(entry.metadata, Metadata { interfaces_count: 1, ..Metadata::default() });
+    }
+
+    #[test]
+    fn writing_replaces_every_cards_file() {
+        let folder = tempfile::tempdir().unwrap();
+        let first = folder.path().join("ipam.json");
+        write(&first, [(CardIndex(3), vec![Allocation::default()])].into()).unwrap();
+        write(&first, [(CardIndex(7), vec![Allocation::default()])].into()).unwrap();
+        let found: Vec<_> = paths(&first).map(|path| (read(&path).unwrap().len(), path)).collect();
+        assert_eq!(found, [(0, first.clone()), (1, folder.path().join("ipam-nic-7.json"))]);
+
+        fs::write(&first, r#"{"version":"vpc-cni-ipam/2","allocations":null}"#).unwrap();
+        assert!(read(&first).unwrap_err().contains("vpc-cni-ipam/2"));
+    }
+}

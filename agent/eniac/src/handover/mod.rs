@@ -1,0 +1,10 @@
+//! Taking a node over from aws-node, handing it back, and leaving it.
+
+mod checkpoints;
+mod rival;
+mod take_over;
+mod uninstall;
+
+pub use rival::await_no_aws_node;
+pub use take_over::adopt_pods;
+pub use uninstall::{Uninstall, check_uninstalled};

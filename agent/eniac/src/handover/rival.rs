@@ -1,0 +1,63 @@
+//! Whether aws-node is running. Two agents would give the same address to two pods.
+
+use std::fs;
+use std::net::{Ipv4Addr, TcpStream};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use eniac_cni::protocol::Problem;
+use eniac_kernel::Installation;
+
+use crate::tools::IPAMD_SOCKET;
+
+/// When a label moves the node from one DaemonSet to the other, aws-node's pod has 10 s to stop.
+const PATIENCE: Duration = Duration::from_secs(15);
+/// Those of gRPC before v1.23, and of introspection.
+const PORTS: [u16; 2] = [50051, 61679];
+const PROCESS: &str = "aws-k8s-agent";
+
+/// For the holder of the agent's lock, so that nothing of eniac's own is listening.
+pub async fn await_no_aws_node(checkpoint: &Path) -> Result<(), Problem> {
+    let deadline = Instant::now() + PATIENCE;
+    while let Some(sign) = sign_of_aws_node(checkpoint) {
+        if Instant::now() >= deadline {
+            return Err(Problem::new(
+                format!("aws-node is running on this node: {sign}"),
+                "Keep its DaemonSet off the node: in `kubectl -n kube-system edit daemonset aws-node`, add \
+                 {key: eniac.io/enabled, operator: DoesNotExist} to the matchExpressions of its node \
+                 affinity, and label the node eniac.io/enabled=true. Its pods keep running.",
+            ));
+        }
+        tokio::time::sleep(Duration::from_millis(250)).await;
+    }
+    Ok(())
+}
+
+fn sign_of_aws_node(checkpoint: &Path) -> Option<String> {
+    if UnixStream::connect(IPAMD_SOCKET).is_ok() {
+        return Some(format!("it answers at {IPAMD_SOCKET}"));
+    }
+    // Anything may listen at these, so they count only where aws-node was the last to run.
+    let answers = |port: &u16| {
+        TcpStream::connect_timeout(&(Ipv4Addr::LOCALHOST, *port).into(), Duration::from_millis(200)).is_ok()
+    };
+    if checkpoint.exists()
+        && !Installation::exists()
+        && let Some(port) = PORTS.into_iter().find(answers)
+    {
+        return Some(format!("it answers at 127.0.0.1:{port}"));
+    }
+    process().map(|id| format!("process {id} is {PROCESS}"))
+}
+
+/// Seen only by an agent that runs outside a container.
+fn process() -> Option<String> {
+    let network = |process: &Path| fs::read_link(process.join("ns/net")).ok();
+    let here = network(Path::new("/proc/self"))?;
+    let is_it = |process: &fs::DirEntry| {
+        fs::read_to_string(process.path().join("comm")).is_ok_and(|name| name.trim_end() == PROCESS)
+            && network(&process.path()).as_ref() == Some(&here)
+    };
+    fs::read_dir("/proc").ok()?.flatten().find(is_it).map(|process| process.file_name().display().to_string())
+}

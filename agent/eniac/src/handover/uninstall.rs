@@ -1,0 +1,167 @@
+//! `eniac uninstall`. It works from the kernel's state alone, and can be run again if it is cut short.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use eniac_cni::protocol::{Problem, SOCKET};
+use eniac_cni::veth::Claim;
+use eniac_ipam::CardIndex;
+use eniac_kernel::{Installation, InstalledPod};
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::await_no_aws_node;
+use super::checkpoints::{self, Allocation};
+use crate::daemon::kernel_problem;
+use crate::settings::Settings;
+use crate::{install, server};
+
+#[derive(Args)]
+pub struct Uninstall {
+    /// Write aws-node's checkpoints and ip rules first, so that it can take the running pods back.
+    #[arg(long)]
+    hand_back: bool,
+    /// Only list what would not survive.
+    #[arg(long)]
+    dry_run: bool,
+    /// Do not ask, even on a terminal.
+    #[arg(long, short)]
+    yes: bool,
+    /// Afterwards wait for SIGTERM, as a DaemonSet's pod must.
+    #[arg(long, conflicts_with = "dry_run")]
+    then_wait: bool,
+    /// The folder of the checkpoint.
+    #[arg(long, env = "ENIAC_STATE_DIR", value_name = "ENIAC_STATE_DIR", default_value = "/var/lib/eniac")]
+    state_dir: PathBuf,
+}
+
+pub fn check_uninstalled() -> Result<(), Problem> {
+    match Installation::exists() {
+        true => Err(Problem::new("eniac's programs are still on this node", "Run `eniac uninstall`.")),
+        false => Ok(()),
+    }
+}
+
+impl Uninstall {
+    pub async fn run(&self, settings: &Settings) -> Result<(), Problem> {
+        let stopped = signal(SignalKind::terminate());
+        self.uninstall(settings).await?;
+        if let (true, Ok(mut stopped)) = (self.then_wait, stopped) {
+            stopped.recv().await;
+        }
+        Ok(())
+    }
+
+    async fn uninstall(&self, settings: &Settings) -> Result<(), Problem> {
+        let _no_agent = (!self.dry_run).then(server::lock).transpose()?;
+        let Some(installation) = Installation::find().await.map_err(|error| kernel_problem(&error))? else {
+            say("eniac has no programs on this node.");
+            return if self.dry_run { Ok(()) } else { self.remove_files(settings) };
+        };
+        say(&self.losses(&installation, settings));
+        if self.dry_run {
+            return Ok(());
+        }
+        self.confirm()?;
+
+        // Without its config the runtime starts no more pods, so the list stays whole.
+        remove(&install::config_path(settings))?;
+        // Where the maps are gone, so that no pods are known, the checkpoints that are there must stay.
+        if self.hand_back && installation.is_whole() {
+            await_no_aws_node(&settings.aws_checkpoint).await?;
+            write_checkpoints(&installation.pods, &settings.aws_checkpoint)?;
+            installation.prepare_for_aws_node().await.map_err(|error| kernel_problem(&error))?;
+        } else if !self.hand_back {
+            installation.remove_addresses().await.map_err(|error| kernel_problem(&error))?;
+        }
+        self.remove_files(settings)?;
+        installation.remove().await.map_err(|error| kernel_problem(&error))?;
+        say(if self.hand_back { "Handed back. Let aws-node run on this node now." } else { "Uninstalled." });
+        say("The ENIs stay attached. aws-node adopts them, and they go with the instance.");
+        Ok(())
+    }
+
+    fn losses(&self, installation: &Installation, settings: &Settings) -> String {
+        let fate = |pod: &InstalledPod| match &pod.eni {
+            _ if !self.hand_back => Some("it will have no network".to_owned()),
+            None => Some("its address is on no ENI".to_owned()),
+            Some(eni) if eni.is_trunk => Some("aws-node keeps no pods on a trunk".to_owned()),
+            Some(eni) if eni.slot.card.0 > 0 && !settings.multi_nic => {
+                Some(format!("it is on card {}, which aws-node manages only with ENABLE_MULTI_NIC", eni.slot.card))
+            }
+            Some(_) => None,
+        };
+        let name = |pod: &InstalledPod| {
+            let name = claim_of(pod).map(|claim| claim.pod).filter(|name| !name.is_empty());
+            name.unwrap_or_else(|| pod.link.name.clone()).replace(char::is_control, "?")
+        };
+        let pods = installation.pods.iter();
+        let mut losses: Vec<_> =
+            pods.filter_map(|pod| Some(format!("\n  pod {} at {}: {}", name(pod), pod.address, fate(pod)?))).collect();
+        losses.sort();
+        if installation.translated_flows > 0 {
+            losses.push(format!("\n  translated connections to outside the VPC: {}", installation.translated_flows));
+        }
+        match losses.is_empty() {
+            true => "Every pod and connection will survive.".into(),
+            false => format!("These will not survive:{}", losses.concat()),
+        }
+    }
+
+    fn confirm(&self) -> Result<(), Problem> {
+        if self.yes || !io::stdin().is_terminal() {
+            return Ok(());
+        }
+        say("Go on? [y/N]");
+        let answer = io::stdin().lines().next().and_then(Result::ok).unwrap_or_default();
+        match ["y", "yes"].iter().any(|yes| yes.eq_ignore_ascii_case(answer.trim())) {
+            true => Ok(()),
+            false => Err(Problem::new("nothing was changed", "Drain the node first, or answer y.")),
+        }
+    }
+
+    /// CRI-O calls the plugin that added a pod to delete it, so a hand-back leaves that.
+    fn remove_files(&self, settings: &Settings) -> Result<(), Problem> {
+        let plugin = (!self.hand_back).then(|| install::plugin_path(settings));
+        let state = fs::read_dir(&self.state_dir).into_iter().flatten().flatten().map(|file| file.path());
+        let is_ours = |path: &PathBuf| {
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            name.starts_with("checkpoint.") || name == "cluster.json"
+        };
+        let files = [install::config_path(settings), SOCKET.into()].into_iter().chain(plugin);
+        files.chain(state.filter(is_ours)).try_for_each(|path| remove(&path))
+    }
+}
+
+fn claim_of(pod: &InstalledPod) -> Option<Claim> {
+    Claim::from_alias(pod.link.alias.as_deref()?)
+}
+
+fn write_checkpoints(pods: &[InstalledPod], path: &Path) -> Result<(), Problem> {
+    let mut cards = BTreeMap::<_, Vec<_>>::new();
+    for pod in pods {
+        let allocation = Allocation::new(pod.address, &pod.link.name, claim_of(pod), jiff::Timestamp::now());
+        cards.entry(pod.eni.as_ref().map_or(CardIndex(0), |eni| eni.slot.card)).or_default().push(allocation);
+    }
+    checkpoints::write(path, cards).map_err(|error| {
+        let cause = format!("aws-node's checkpoint {} cannot be written: {error}", path.display());
+        Problem::new(cause, "Make that folder writable, and run this again. The pods still work.")
+    })
+}
+
+fn remove(path: &Path) -> Result<(), Problem> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() != ErrorKind::NotFound => Err(Problem::new(
+            format!("{} cannot be removed: {error}", path.display()),
+            "Run this as root, with that folder writable.",
+        )),
+        _ => Ok(()),
+    }
+}
+
+/// A reader that has gone must not stop the work half way.
+fn say(text: &str) {
+    let _ = writeln!(io::stdout(), "{text}");
+}

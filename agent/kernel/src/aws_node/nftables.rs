@@ -1,0 +1,165 @@
+//! aws-node's nftables table, and its rules where iptables runs on nftables.
+//!
+//! Only names and handles are parsed, so that no expression of someone else's can get in the way.
+
+use std::io;
+
+use nix::libc;
+use rtnetlink::packet_core::{DefaultNla, Emitable, NLA_F_NESTED, NLM_F_CREATE, NLM_F_DUMP, NlasIterator};
+use rtnetlink::sys::protocols::NETLINK_NETFILTER;
+
+use super::{TABLES, is_its_chain, is_its_rule};
+use crate::error::{Doing, Error};
+use crate::raw_netlink::{RawNetlink, Request};
+
+const AWS_TABLE: &str = "aws-cni";
+const HOLD_TABLE: &str = "eniac-take-over";
+const HOLD_CHAIN: &str = "keeps-conntrack-on";
+
+/// The attributes that name things. A table's name is first in all three kinds of message.
+const TABLE: u16 = 1;
+const RULE_CHAIN: u16 = 2;
+const CHAIN_NAME: u16 = 3;
+const RULE_HANDLE: u16 = 3;
+const RULE_EXPRESSIONS: u16 = 4;
+
+const IPV4_HEADER: [u8; 4] = [libc::NFPROTO_IPV4 as u8, 0, 0, 0];
+
+struct Object(Vec<u8>);
+
+impl Object {
+    fn attribute(&self, kind: u16) -> Vec<u8> {
+        let attributes = NlasIterator::new(self.0.get(IPV4_HEADER.len()..).unwrap_or_default());
+        let found = attributes.map_while(Result::ok).find(|attribute| attribute.kind() == kind);
+        found.map(|attribute| attribute.value().to_vec()).unwrap_or_default()
+    }
+
+    fn name(&self, kind: u16) -> String {
+        String::from_utf8_lossy(&self.attribute(kind)).trim_end_matches('\0').into()
+    }
+
+    fn is_of_iptables(&self) -> bool {
+        TABLES.contains(&self.name(TABLE).as_str())
+    }
+
+    /// A request that names this object by some of its attributes.
+    fn request(&self, command: i32, kinds: &[u16]) -> Request {
+        request(command, 0, kinds.iter().map(|kind| DefaultNla::new(*kind, self.attribute(*kind))).collect())
+    }
+}
+
+pub struct Ruleset {
+    chains: Vec<Object>,
+    /// Of a large cluster's rules, only those that are to go are kept.
+    aws_rules: Vec<Object>,
+}
+
+impl Ruleset {
+    pub fn read() -> Result<Self, Error> {
+        let chains = dump(libc::NFT_MSG_GETCHAIN, |chain| {
+            let (table, name) = (chain.name(TABLE), chain.name(CHAIN_NAME));
+            [AWS_TABLE, HOLD_TABLE, "kube-proxy"].contains(&table.as_str())
+                || (chain.is_of_iptables() && (is_its_chain(&name) || name == "KUBE-POSTROUTING"))
+        });
+        let rules = dump(libc::NFT_MSG_GETRULE, |rule| rule.is_of_iptables() && is_its_rule(&rule.0));
+        Ok(Self { chains: chains.doing("list netfilter's chains")?, aws_rules: rules.doing("list netfilter's rules")? })
+    }
+
+    fn has_table(&self, name: &str) -> bool {
+        self.chains.iter().any(|chain| chain.name(TABLE) == name)
+    }
+
+    fn aws_chains(&self) -> impl Iterator<Item = &Object> {
+        self.chains.iter().filter(|chain| chain.is_of_iptables() && is_its_chain(&chain.name(CHAIN_NAME)))
+    }
+
+    pub fn has_aws_node(&self) -> bool {
+        !self.aws_rules.is_empty() || self.has_table(AWS_TABLE) || self.aws_chains().next().is_some()
+    }
+
+    pub fn has_hold(&self) -> bool {
+        self.has_table(HOLD_TABLE)
+    }
+
+    pub fn has_kube_proxy(&self) -> bool {
+        self.has_table("kube-proxy") || self.chains.iter().any(|chain| chain.name(CHAIN_NAME) == "KUBE-POSTROUTING")
+    }
+
+    /// In one transaction. Returns how many rules, chains and tables that was.
+    pub fn remove_aws_node(&self) -> Result<usize, Error> {
+        let rules = self.aws_rules.iter();
+        let mut requests: Vec<_> =
+            rules.map(|rule| rule.request(libc::NFT_MSG_DELRULE, &[TABLE, RULE_CHAIN, RULE_HANDLE])).collect();
+        requests.extend(self.aws_chains().map(|chain| chain.request(libc::NFT_MSG_DELCHAIN, &[TABLE, CHAIN_NAME])));
+        if self.has_table(AWS_TABLE) {
+            requests.push(request(libc::NFT_MSG_DELTABLE, 0, vec![text(TABLE, AWS_TABLE)]));
+        }
+        let count = requests.len();
+        transact(requests).doing("remove aws-node's netfilter rules").map(|()| count)
+    }
+}
+
+/// Adds `ct state established`, with no verdict, in a chain that has no hook.
+pub fn hold_conntrack() -> Result<(), Error> {
+    let number = |kind, value: i32| DefaultNla::new(kind, value.to_be_bytes().into());
+    let expression = |name, data: &[DefaultNla]| nested(1, &[text(1, name), nested(2, data)]);
+    let established = nested(3, &[DefaultNla::new(1, 2u32.to_ne_bytes().into())]);
+    let expressions = [
+        expression("ct", &[number(1, libc::NFT_REG_1), number(2, libc::NFT_CT_STATE)]),
+        expression("cmp", &[number(1, libc::NFT_REG_1), number(2, libc::NFT_CMP_EQ), established]),
+    ];
+    let table = || text(TABLE, HOLD_TABLE);
+    let rule = vec![table(), text(RULE_CHAIN, HOLD_CHAIN), nested(RULE_EXPRESSIONS, &expressions)];
+    transact(vec![
+        request(libc::NFT_MSG_NEWTABLE, NLM_F_CREATE, vec![table()]),
+        request(libc::NFT_MSG_NEWCHAIN, NLM_F_CREATE, vec![table(), text(CHAIN_NAME, HOLD_CHAIN)]),
+        request(libc::NFT_MSG_NEWRULE, NLM_F_CREATE, rule),
+    ])
+    .doing("keep conntrack on")
+}
+
+pub fn release_conntrack() -> Result<(), Error> {
+    transact(vec![request(libc::NFT_MSG_DELTABLE, 0, vec![text(TABLE, HOLD_TABLE)])])
+        .doing(format!("remove the nftables table {HOLD_TABLE}"))
+}
+
+fn text(kind: u16, text: &str) -> DefaultNla {
+    DefaultNla::new(kind, format!("{text}\0").into_bytes())
+}
+
+fn nested(kind: u16, attributes: &[DefaultNla]) -> DefaultNla {
+    DefaultNla::new(kind | NLA_F_NESTED, encode(attributes))
+}
+
+fn encode(attributes: &[DefaultNla]) -> Vec<u8> {
+    let mut bytes = vec![0; attributes.buffer_len()];
+    attributes.emit(&mut bytes);
+    bytes
+}
+
+fn request(command: i32, flags: u16, attributes: Vec<DefaultNla>) -> Request {
+    let kind = (libc::NFNL_SUBSYS_NFTABLES << 8 | command) as u16;
+    Request { kind, flags, body: [&IPV4_HEADER[..], &encode(&attributes)].concat() }
+}
+
+/// A kernel without nftables has nothing to show.
+fn dump(command: i32, is_wanted: impl Fn(&Object) -> bool) -> io::Result<Vec<Object>> {
+    let mut objects = Vec::new();
+    let keep = |_, body: &[u8]| objects.extend(Some(Object(body.to_vec())).filter(&is_wanted));
+    let listed = RawNetlink::connect(NETLINK_NETFILTER)
+        .and_then(|netlink| netlink.exchange(&[request(command, NLM_F_DUMP, Vec::new())], keep));
+    match listed.as_ref().map_err(io::Error::raw_os_error) {
+        Err(Some(libc::EPROTONOSUPPORT | libc::EOPNOTSUPP | libc::EINVAL)) => Ok(Vec::new()),
+        _ => listed.map(|()| objects),
+    }
+}
+
+fn transact(mut requests: Vec<Request>) -> io::Result<()> {
+    // Errors are always reported, and in order, so one acknowledgement at the end is enough.
+    let Some(last) = requests.last_mut() else { return Ok(()) };
+    last.flags |= rtnetlink::packet_core::NLM_F_ACK;
+    let frame = |kind: i32| Request { kind: kind as u16, flags: 0, body: vec![0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8] };
+    requests.insert(0, frame(libc::NFNL_MSG_BATCH_BEGIN));
+    requests.push(frame(libc::NFNL_MSG_BATCH_END));
+    RawNetlink::connect(NETLINK_NETFILTER)?.exchange(&requests, |_, _| {})
+}

@@ -1,0 +1,156 @@
+//! What eniac has left in the kernel, and removing it. The pinned maps say what there is, so no agent is needed.
+
+use std::collections::HashMap;
+use std::net::Ipv4Addr;
+
+use eniac_common::{Address, Config, Eni, EniKind, EniRole, Flow, Mapping, Pod, State};
+use eniac_ipam::Slot;
+use rtnetlink::packet_route::route::{RouteAttribute, RouteMessage};
+
+use crate::attach::{self, Programs, Target};
+use crate::aws_node::{self, routing};
+use crate::conntrack::Conntrack;
+use crate::converge::fallback_metric;
+use crate::error::{Doing, Error};
+use crate::load::Pins;
+use crate::maps::typed;
+use crate::netlink::{Netlink, PodLink};
+use crate::raw_map::RawMap;
+use crate::{clock, tc};
+
+/// The mark by which aws-node sends a connection's answers out by the primary.
+const PRIMARY_MARK: u32 = 0x80;
+
+#[derive(Clone, Debug)]
+pub struct InstalledEni {
+    pub slot: Slot,
+    pub is_trunk: bool,
+    /// One that eniac has set up, other than the primary.
+    pub is_secondary: bool,
+    pub(crate) is_up: bool,
+    pub(crate) ifindex: u32,
+    pub(crate) address: Ipv4Addr,
+    pub(crate) gateway: Ipv4Addr,
+}
+
+#[derive(Clone, Debug)]
+pub struct InstalledPod {
+    pub address: Ipv4Addr,
+    pub link: PodLink,
+    pub eni: Option<InstalledEni>,
+}
+
+pub struct Installation {
+    netlink: Netlink,
+    pins: Pins,
+    node_address: Ipv4Addr,
+    enis: Vec<InstalledEni>,
+    /// Those that still run.
+    pub pods: Vec<InstalledPod>,
+    /// Pods' connections to outside that are open.
+    pub translated_flows: usize,
+}
+
+impl Installation {
+    pub fn exists() -> bool {
+        Pins::root().exists()
+    }
+
+    pub async fn find() -> Result<Option<Self>, Error> {
+        if !Self::exists() {
+            return Ok(None);
+        }
+        let (pins, netlink) = (Pins::of_this_release()?, Netlink::connect()?);
+        let links = netlink.pod_links().await?;
+        let mut installation =
+            Self { netlink, pins, node_address: Ipv4Addr::UNSPECIFIED, enis: vec![], pods: vec![], translated_flows: 0 };
+        // A start that failed early, or a removal that was cut short, leaves only some of the maps.
+        if ["config", "enis", "pods", "nat"].iter().all(|map| installation.pins.path(map).exists()) {
+            installation.read_maps(links)?;
+        }
+        Ok(Some(installation))
+    }
+
+    /// Whether the maps could say which pods there are.
+    pub fn is_whole(&self) -> bool {
+        !self.node_address.is_unspecified()
+    }
+
+    fn read_maps(&mut self, links: Vec<PodLink>) -> Result<(), Error> {
+        let config: aya::maps::Array<_, Config> = typed(&self.pins, "config")?;
+        let config = config.get(&0, 0).doing("read the map config")?;
+        self.node_address = config.node_address.ipv4.into();
+
+        let enis = RawMap::<u32, Eni>::open(&self.pins, "enis")?.for_each(|ifindex, eni| {
+            self.enis.push(InstalledEni {
+                slot: Slot::new(eni.card, eni.device),
+                is_trunk: eni.kind == EniKind::Trunk,
+                is_secondary: eni.role == EniRole::Pods,
+                is_up: eni.up,
+                ifindex: *ifindex,
+                address: eni.address.ipv4.into(),
+                gateway: eni.gateway.ipv4.into(),
+            });
+        });
+        enis.doing("read the map enis")?;
+
+        let mut eni_of = HashMap::new();
+        let pods = RawMap::<Address, Pod>::open(&self.pins, "pods")?.for_each(|address, pod| {
+            eni_of.insert(Ipv4Addr::from(address.ipv4), self.enis.iter().find(|it| it.ifindex == pod.eni_ifindex));
+        });
+        pods.doing("read the map pods")?;
+        let running = |link: PodLink| {
+            let address = link.address?;
+            Some(InstalledPod { address, eni: eni_of.get(&address)?.cloned(), link })
+        };
+        self.pods = links.into_iter().filter_map(running).collect();
+
+        let now = clock::monotonic()?.as_secs() as u32;
+        let flows = RawMap::<Flow, Mapping>::open(&self.pins, "nat")?.for_each(|flow, mapping| {
+            let is_open = !matches!(mapping.state, State::Closed | State::Reset);
+            self.translated_flows += usize::from(is_open && mapping.is_alive(flow.protocol, config.timeouts, now));
+        });
+        flows.doing("read the map nat")
+    }
+
+    /// Adds what aws-node would have made for the pods and their connections. The programs are unaffected.
+    pub async fn prepare_for_aws_node(&self) -> Result<(), Error> {
+        let pods = self.pods.iter().map(|pod| (pod.address, pod.eni.as_ref().map(|eni| eni.ifindex)));
+        routing::restore(&self.netlink, &self.enis, pods).await?;
+        // Those that came by a NodePort or a host port.
+        Conntrack::mark_where(PRIMARY_MARK, |entry| {
+            entry.original.destination == self.node_address && entry.reply.source != self.node_address
+        })
+        .doing("mark connections for aws-node")
+    }
+
+    /// Takes back the addresses that eniac gave the ENIs' links.
+    pub async fn remove_addresses(&self) -> Result<(), Error> {
+        for eni in self.enis.iter().filter(|eni| eni.is_secondary) {
+            self.netlink.remove_own_address(eni.ifindex, eni.address).await?;
+        }
+        Ok(())
+    }
+
+    /// Removes every program, fallback route and pin. The pins go last, so that this can be run again.
+    pub async fn remove(self) -> Result<(), Error> {
+        let fallbacks: Vec<_> = (self.enis.iter().filter(|eni| eni.is_secondary))
+            .map(|eni| [RouteAttribute::Oif(eni.ifindex), RouteAttribute::Priority(fallback_metric(eni.slot))])
+            .collect();
+        let is_fallback =
+            |route: &RouteMessage| fallbacks.iter().any(|marks| marks.iter().all(|it| route.attributes.contains(it)));
+        for route in self.netlink.routes_where(is_fallback).await? {
+            self.netlink.remove_route(route).await?;
+        }
+        for link in self.netlink.links().await? {
+            let target = Target { index: link.index, name: &link.name };
+            let removed = [Programs::OF_PODS, Programs::OF_ENIS].map(|kind| attach::remove_filters(target, kind));
+            if removed.contains(&true) {
+                tc::remove_clsact_if_empty(link.index).doing(format!("remove the qdisc of {}", link.name))?;
+            }
+        }
+        aws_node::release_hold()?;
+        // A tcx link goes with its pin.
+        std::fs::remove_dir_all(Pins::root()).doing(format!("remove {}", Pins::root().display()))
+    }
+}

@@ -1,0 +1,134 @@
+//! `eniac uninstall`, and keeping to what can be handed back.
+
+use eniac_e2e::aws_node::{AwsNode, Iptables};
+use eniac_e2e::{Connection, Datagrams, Host, Lab, Plan, assert_mentions};
+use serde_json::Value;
+
+use super::{CHECKPOINT, OldNode, allocation, under_traffic, vpc};
+use crate::datapath::Rig;
+use crate::loading::modes;
+
+fn allocations(node: &Host, file: &str) -> Vec<Value> {
+    let checkpoint: Value = serde_json::from_str(&node.run(&format!("cat {file}"))).unwrap();
+    assert_eq!(checkpoint["version"], "vpc-cni-ipam/1");
+    let mut allocations = checkpoint["allocations"].as_array().unwrap().clone();
+    for allocation in &mut allocations {
+        assert!(allocation.as_object_mut().unwrap().remove("allocationTimestamp").unwrap().as_u64() > Some(0));
+    }
+    allocations.sort_by_key(|it| it["metadata"]["k8sPodName"].to_string());
+    allocations
+}
+
+/// The ids of the programs that the pins hold now.
+fn programs(node: &Host) -> Vec<String> {
+    let listed = node.run("for it in /sys/fs/bpf/eniac/current/programs/*; do bpftool prog show pinned $it; done");
+    listed.lines().filter(|line| line.contains("sched_cls")).map(|line| line.split(':').next().unwrap().into()).collect()
+}
+
+#[track_caller]
+fn assert_gone(lab: &Lab, programs: &[String]) {
+    let node = lab.node();
+    assert_eq!((programs.len(), node.run("ls /sys/fs/bpf | grep eniac || true")), (4, String::new()));
+    let is_loaded = |id| node.succeeds(&format!("bpftool prog show id {id}"));
+    eniac_e2e::eventually("no program is left", || !programs.iter().any(is_loaded));
+    assert!(!node.run("tc qdisc").contains("clsact") && node.succeeds("eniac probe uninstalled"));
+    assert_eq!(lab.path("cni_configs").read_dir().unwrap().count(), 0);
+    assert_eq!(lab.path("state_dirs").read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn a_node_is_handed_back_with_its_connections_in_the_vpc() {
+    let old = OldNode::new(Iptables::Nft);
+    let (lab, [first, second, third]) = (&old.lab, &old.pods);
+    let (node, peer) = (lab.node(), lab.host("peer"));
+    node.run(&format!("iptables -t nat -A PREROUTING -p tcp --dport 31500 -j DNAT --to {}:8080", second.address));
+    let routes = || node.run("ip route show table 2; ip route show default");
+    let (rules_before, routes_before) = (node.run("ip rule"), routes());
+    old.take_over();
+    lab.sim("pod del", &["third", "--sandbox", "third"]);
+    let new = lab.try_add_pod("young", &["--sandbox", "c0ffee"]).unwrap();
+
+    let pairs = [(&first.host, &peer), (&second.host, &peer), (&*new, &peer), (&second.host, &*new), (&peer, &*new)];
+    let (mut tcp, udp) = (pairs.map(|(a, b)| Connection::open(a, b)), pairs.map(|(a, b)| Datagrams::open(a, b)));
+    let mut node_port = Connection::through(&peer, 0, node.at(31500), &second.host.listen(8080));
+    let _translated = Connection::open(&new, &lab.host("internet"));
+    let programs = programs(&node);
+    under_traffic(&mut tcp, &udp, || {
+        eniac_e2e::eventually("the flows are cached", || lab.status()["flow_cache"]["hits"].as_u64() > Some(1000));
+        assert!(!node.succeeds("eniac uninstall --hand-back") && !node.succeeds("eniac probe uninstalled"));
+        lab.sim("agent stop", &[]);
+        let said = node.run("eniac uninstall --hand-back");
+        assert_mentions(&said, &["will not survive:\n  translated connections to outside the VPC: 1\n", "Handed back"]);
+        assert_gone(lab, &programs);
+        node.run("eniac uninstall --hand-back");
+        AwsNode::add_node_rules(lab, Iptables::Nft, &vpc());
+    });
+    node_port.exchange();
+
+    let expected = [first.allocation(), second.allocation(), allocation("young", "c0ffee", new.address)];
+    assert_eq!(allocations(&node, CHECKPOINT), expected);
+    let of_others = |rules: &str| {
+        let names = [third.address, new.address].map(|address| format!(" {address} "));
+        let mut rules: Vec<_> = rules.lines().filter(|it| !names.iter().any(|name| it.contains(name))).collect();
+        rules.sort();
+        rules.join("\n")
+    };
+    assert_eq!((of_others(&node.run("ip rule")), routes()), (of_others(&rules_before), routes_before));
+    assert_eq!(new.seen_by(&lab.host("internet")), node.address());
+
+    // And taken over again.
+    under_traffic(&mut tcp, &udp, || lab.start_agent(&[]));
+    lab.assert_vpc_dropped_nothing();
+}
+
+#[test]
+fn pods_on_cards_that_aws_node_would_not_manage_are_listed_first() {
+    let lab = Lab::up("p5-card0-full");
+    let (node, pod) = (lab.node(), lab.add_pod("web"));
+    let said = node.run("eniac uninstall --hand-back --dry-run");
+    assert_mentions(&said, &[&format!("pod default/web at {}: it is on card 1", pod.address), "ENABLE_MULTI_NIC"]);
+    assert!(lab.status()["ready"] == true && !node.succeeds(&format!("test -e {CHECKPOINT}")));
+
+    lab.kill_agent();
+    assert_mentions(&node.run("ENABLE_MULTI_NIC=true eniac uninstall --hand-back"), &["will survive"]);
+    assert_eq!(pod.seen_by(&lab.host("peer")), pod.address);
+    assert_mentions(&node.run("ip rule"), &[&format!("from {} lookup 10101", pod.address)]);
+    assert!(allocations(&node, CHECKPOINT).is_empty());
+    assert_eq!(allocations(&node, "/var/run/aws-node/ipam-nic-1.json")[0]["ipv4"], pod.address.to_string());
+}
+
+#[test]
+fn an_uninstall_leaves_a_clean_node() {
+    for mode in modes() {
+        let lab = Rig::plan().env(mode).up_without_agent();
+        let node = lab.node();
+        let state = || node.run("ip -4 -brief address; ip -4 route show table all; ip rule; nft list ruleset; ls $HOST_CNI_BIN_PATH");
+        let before = state();
+        lab.start_agent(&[]);
+        let pod = lab.add_pod("web");
+        eniac_e2e::eventually("the pod has its programs", || lab.status()["pods"][0]["flow_cache"] == "on");
+        let programs = programs(&node);
+        lab.kill_agent();
+        assert_mentions(&node.run("eniac uninstall"), &["pod default/web", "no network", "Uninstalled"]);
+        assert_gone(&lab, &programs);
+        node.run(&format!("ip link del {}", pod.veth));
+        assert_eq!(state(), before, "{mode}");
+        assert_mentions(&node.run("eniac uninstall"), &["no programs"]);
+    }
+}
+
+#[test]
+fn a_reversible_node_keeps_to_the_first_card_and_off_the_trunk() {
+    let lab = Plan::new("p5-custom-networking").env("ENIAC_REVERSIBLE=true").up();
+    let pods = lab.add_pods(0..49);
+    let enis = lab.enis();
+    assert!(pods.iter().all(|pod| enis.iter().any(|eni| eni.holds(pod.address) && eni.slot == Some((0, 1)))));
+    let refusal = lab.try_add_pod("extra", &[]).unwrap_err();
+    assert_mentions(&(refusal.cause + &refusal.fix), &["card 0 is full", "cards 1-31", "ENIAC_REVERSIBLE"]);
+    assert_mentions(&lab.node().run("eniac uninstall --hand-back --dry-run"), &["Every pod and connection will survive"]);
+
+    let lab = Plan::new("p5-hand-attached-trunk").env("ENIAC_REVERSIBLE=true").up_without_agent();
+    lab.start_troubled_agent(&[]);
+    assert_mentions(&lab.await_problem("no network card").1, &["ENIAC_REVERSIBLE"]);
+    assert!(lab.enis().iter().all(|eni| eni.kind != "trunk" || eni.addresses.len() == 1));
+}

@@ -1,0 +1,99 @@
+//! Taking a node over from aws-node, and leaving it again.
+
+mod leaving;
+mod refusals;
+mod taking;
+
+use std::net::Ipv4Addr;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use eniac_e2e::aws_node::{AwsNode, Iptables, Sandbox};
+use eniac_e2e::{Connection, Datagrams, Eni, Host, Lab, eventually};
+use ipnet::Ipv4Net;
+use serde_json::{Value, json};
+
+use crate::datapath::Rig;
+
+const CHECKPOINT: &str = "/var/run/aws-node/ipam.json";
+
+fn vpc() -> [Ipv4Net; 1] {
+    ["10.0.0.0/16".parse().unwrap()]
+}
+
+/// A pod that aws-node started.
+pub struct OldPod {
+    pub host: Host,
+    pub name: &'static str,
+    pub address: Ipv4Addr,
+    pub veth: String,
+}
+
+/// A node as aws-node leaves it, with `first` on the primary ENI and `second` and `third` on another.
+pub struct OldNode {
+    pub pods: [OldPod; 3],
+    pub lab: Lab,
+}
+
+impl OldNode {
+    pub fn new(iptables: Iptables) -> Self {
+        let interfaces = r#"interfaces = [
+            { cards = "0", device = 0, addresses = 4 }, { cards = "0", device = 1, addresses = 4 },
+        ]"#;
+        let lab = Rig::plan().set("node", 0, &format!("env = {{}}\n{interfaces}")).up_without_agent();
+        let aws_node = AwsNode::start(&lab, iptables, &vpc(), |_: &Eni| "10.0.128.0/20".parse().unwrap());
+        let enis = lab.enis();
+        let pods = [("first", 0, 1), ("second", 1, 1), ("third", 1, 2)].map(|(name, eni, index)| {
+            // With no agent the ADD fails, and leaves the runtime with a sandbox for aws-node to wire.
+            let port = format!("800{index}:8080");
+            lab.try_add_pod(name, &["--sandbox", name, "--port", &port]).unwrap_err();
+            let hash = lab.node().run(&format!("printf default.{name} | sha1sum"));
+            let (host, address) = (lab.host(&format!("{name}-{name}")), enis[eni].addresses[index]);
+            OldPod { host, name, address, veth: format!("eni{}", &hash[..11]) }
+        });
+        let sandbox = |pod: &OldPod| Sandbox { netns: pod.host.netns().into(), veth: pod.veth.clone(), address: pod.address };
+        aws_node.add_pods(&pods.each_ref().map(sandbox));
+
+        let checkpoint = json!({ "version": "vpc-cni-ipam/1", "allocations": pods.each_ref().map(OldPod::allocation) });
+        lab.node().run(&format!("mkdir -p /var/run/aws-node; echo '{checkpoint}' > {CHECKPOINT}"));
+        Self { pods, lab }
+    }
+
+    /// Starts the agent, and waits until it has removed aws-node's rules.
+    pub fn take_over(&self) {
+        self.lab.start_agent(&[]);
+        eventually("it has taken over", || self.lab.log().contains("took the node over"));
+    }
+}
+
+impl OldPod {
+    pub fn allocation(&self) -> Value {
+        allocation(self.name, self.name, self.address)
+    }
+}
+
+/// Without the time, which aws-node does not act on.
+fn allocation(name: &str, container: &str, address: Ipv4Addr) -> Value {
+    json!({
+        "networkName": "aws-cni", "containerID": container, "ifName": "eth0", "ipv4": address,
+        "metadata": { "k8sPodNamespace": "default", "k8sPodName": name, "interfacesCount": 1 },
+    })
+}
+
+/// Runs `work` while every flow is busy. UDP is not sent again, so a gap of one packet fails this.
+fn under_traffic(tcp: &mut [Connection], udp: &[Datagrams], work: impl FnOnce() + Send) {
+    let is_over = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        let traffic = scope.spawn(|| {
+            while !is_over.load(Ordering::Relaxed) {
+                tcp.iter_mut().for_each(Connection::exchange);
+                udp.iter().for_each(|flow| flow.exchange(100));
+                std::thread::sleep(Duration::from_micros(200));
+            }
+        });
+        let worked = scope.spawn(work).join();
+        is_over.store(true, Ordering::Relaxed);
+        assert!(worked.is_ok() && traffic.join().is_ok());
+    });
+    tcp.iter_mut().for_each(Connection::exchange);
+}

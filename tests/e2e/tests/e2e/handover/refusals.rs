@@ -1,0 +1,40 @@
+//! When eniac leaves a node to aws-node.
+
+use eniac_e2e::assert_mentions;
+use eniac_e2e::aws_node::Iptables;
+
+use super::{CHECKPOINT, OldNode};
+
+impl OldNode {
+    #[track_caller]
+    fn assert_refused(&self, words: &[&str]) {
+        let state = || self.lab.node().run("ip rule; ip link; nft -s list ruleset; ls /sys/fs/bpf");
+        let before = state();
+        assert_mentions(&self.lab.start_doomed_agent(&[]), words);
+        assert_eq!(state(), before);
+    }
+}
+
+#[test]
+fn it_does_not_run_beside_aws_node_and_starts_when_that_has_gone() {
+    let old = OldNode::new(Iptables::Nft);
+    let grpc = old.lab.node().listen(50051);
+    old.assert_refused(&["aws-node is running", "127.0.0.1:50051", "edit daemonset aws-node", "eniac.io/enabled"]);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            std::thread::sleep(std::time::Duration::from_secs(2));
+            drop(grpc);
+        });
+        old.take_over();
+    });
+}
+
+#[test]
+fn it_takes_over_no_pod_that_it_could_not_serve() {
+    let old = OldNode::new(Iptables::Nft);
+    let node = old.lab.node();
+    node.run("ip link add vlan.eth.7 type bridge");
+    old.assert_refused(&["vlan.eth.7", "security groups of its own", "Drain the node"]);
+    node.run(&format!(r#"ip link del vlan.eth.7; sed -i 's/"ipv4":"[^"]*"/"ipv6":"2600::1"/' {CHECKPOINT}"#));
+    old.assert_refused(&["IPv6 addresses"]);
+}
