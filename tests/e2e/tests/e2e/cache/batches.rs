@@ -15,9 +15,10 @@ impl Cached {
     /// Has the pod's ENI hand the stack lists of packets, as a driver with GRO does.
     fn receive_in_lists(&self) {
         let link = self.lab.eni_of(self.pod.address).link;
-        // It holds packets back for 20 ms, or until there are eight.
+        // After a packet, it polls every 20 ms for some seconds, and what comes meanwhile piles up.
         self.node.run(&format!(
-            "ethtool -K {link} gro on; echo 20000000 > /sys/class/net/{link}/gro_flush_timeout"
+            "ethtool -K {link} gro on; cd /sys/class/net/{link}
+             echo 20000000 > gro_flush_timeout; echo 500 > napi_defer_hard_irqs"
         ));
         // A veth polls only for a sender that does not segment.
         let vpc = self.lab.host("_vpc");
@@ -88,6 +89,7 @@ fn a_reset_is_seen_though_other_packets_follow_it_in_a_list() {
     forget(&mut flows[0]);
     rig.warm(|| flows[0].exchange());
     rig.receive_in_lists();
+    flows[0].exchange();
     let packets = [flows[0].packet(SERVER, RST, &[]), flows[1].packet(SERVER, RST | ACK, &[])];
     let [client, server] = &mut flows[0].ends;
     packets.iter().for_each(|packet| server.wire.send(packet));
