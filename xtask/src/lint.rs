@@ -21,5 +21,6 @@ pub fn run() -> Result<()> {
     step("Running clippy on the eBPF programs");
     bpf_toolchain::cargo("clippy").args(deny).run()?;
     step("Running clippy on the rest");
-    cargo::workspace("clippy").arg("--all-targets").args(deny).run()
+    // Cargo locks its folder, and this can run beside a build.
+    cargo::workspace("clippy").args(["--all-targets", "--target-dir=target/lint"]).args(deny).run()
 }

@@ -15,7 +15,20 @@ const KUBERNETES_PACKAGE: &str = "tests/kubernetes";
 const PRIVILEGED_PACKAGES: [&str; 3] = [E2E_PACKAGE, KUBERNETES_PACKAGE, "tests/sim"];
 
 /// The tests whose outcome depends on the kernel. The rest would only be slow under emulation.
-const KERNEL_FILTERS: [&str; 3] = ["cache::", "datapath::", "loading::"];
+const KERNEL_FILTERS: [&str; 12] = [
+    "cache::batches::",
+    "cache::closing::a_reset_after_more_than_2_gib",
+    "cache::closing::ports_that_are_reused",
+    "cache::conntrack::an_idle_connection_lasts",
+    "cache::conntrack::bulk_flows",
+    "cache::differential::",
+    "cache::fidelity::checksums",
+    "cache::neighbours::a_filter_that_comes_after",
+    "cache::neighbours::the_bandwidth_plugins_limits_hold_when_it_comes_after",
+    "cache::paths::every_path_is_cached_beside_iptables",
+    "datapath::",
+    "loading::",
+];
 const KERNEL_SETTINGS: [&str; 2] = ["ENIAC_SIM_TIMEOUT=300", "ENIAC_E2E_SLOW=1"];
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
