@@ -132,6 +132,7 @@ spec:
             - { name: run, mountPath: /run/eniac }
             - { name: state, mountPath: /var/lib/eniac }
             - { name: aws-node, mountPath: /var/run/aws-node }
+            - { name: xtables-lock, mountPath: /run/xtables.lock }
       volumes:
         - { name: bpf, hostPath: { path: /sys/fs/bpf, type: Directory } }
         - { name: cni-programs, hostPath: { path: /opt/cni/bin, type: DirectoryOrCreate } }
@@ -139,3 +140,4 @@ spec:
         - { name: run, hostPath: { path: /run/eniac, type: DirectoryOrCreate } }
         - { name: state, hostPath: { path: /var/lib/eniac, type: DirectoryOrCreate } }
         - { name: aws-node, hostPath: { path: /var/run/aws-node, type: DirectoryOrCreate } }
+        - { name: xtables-lock, hostPath: { path: /run/xtables.lock, type: FileOrCreate } }

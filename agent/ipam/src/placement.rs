@@ -4,7 +4,8 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use crate::{
-    CardIndex, Eni, EniKind, GroupId, Held, Ipam, Network, Reach, Scope, Slot, Subnet, SubnetId, Tags, Time, tag,
+    CardIndex, Eni, EniKind, GroupId, Held, Ipam, Network, Reach, Scope, Slot, Subnet, SubnetId, Tags, Time,
+    tag,
 };
 
 /// Why an ENI takes no new pods.
@@ -99,7 +100,9 @@ impl Ipam {
             Some(Unfit::Unmanaged)
         } else if held.is_primary() && !matches!(self.policy.network, Network::Node { .. }) {
             Some(Unfit::Primary)
-        } else if !reach.includes(held.slot().card) || (reach != Reach::Anywhere && eni.kind == EniKind::Trunk) {
+        } else if !reach.includes(held.slot().card)
+            || (reach != Reach::Anywhere && eni.kind == EniKind::Trunk)
+        {
             Some(Unfit::Irreversible)
         } else if !self.placement.subnets.contains(&eni.subnet) {
             Some(Unfit::OtherSubnet)

@@ -149,7 +149,8 @@ impl Attacher {
 /// Returns whether the link had any of these programs as a filter.
 pub(crate) fn remove_filters(link: Target<'_>, kind: Programs) -> bool {
     let remove = |side| {
-        SchedClassifierLink::attached(link.name, side, kind.priority, HANDLE, None).is_ok_and(|it| it.detach().is_ok())
+        SchedClassifierLink::attached(link.name, side, kind.priority, HANDLE, None)
+            .is_ok_and(|it| it.detach().is_ok())
     };
     // Egress first, so that nothing is translated whose reply could not be.
     [TcAttachType::Egress, TcAttachType::Ingress].map(remove).contains(&true)

@@ -147,7 +147,9 @@ impl Conntrack {
             return Ok(());
         }
         let conntrack = Self::connect()?;
-        names.into_iter().try_for_each(|name| unless_gone(conntrack.exchange(request(name), NLM_F_ACK, |_| {})))
+        names
+            .into_iter()
+            .try_for_each(|name| unless_gone(conntrack.exchange(request(name), NLM_F_ACK, |_| {})))
     }
 
     pub fn connect() -> io::Result<Self> {

@@ -11,7 +11,9 @@ use rtnetlink::packet_core::NetlinkPayload;
 use rtnetlink::packet_route::RouteNetlinkMessage;
 use rtnetlink::packet_route::address::{AddressAttribute, AddressFlags};
 use rtnetlink::packet_route::link::{LinkAttribute, LinkFlags, LinkMessage};
-use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteScope};
+use rtnetlink::packet_route::route::{
+    RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteScope,
+};
 use rtnetlink::packet_route::tc::TcAttribute;
 use rtnetlink::{Handle, LinkUnspec, MulticastGroup, RouteMessageBuilder};
 
@@ -124,7 +126,10 @@ impl Netlink {
     }
 
     /// Of every table.
-    pub async fn routes_where(&self, matches: impl Fn(&RouteMessage) -> bool) -> Result<Vec<RouteMessage>, Error> {
+    pub async fn routes_where(
+        &self,
+        matches: impl Fn(&RouteMessage) -> bool,
+    ) -> Result<Vec<RouteMessage>, Error> {
         let routes = self.0.route().get(RouteMessageBuilder::<Ipv4Addr>::new().build()).execute();
         routes.try_filter(|route| std::future::ready(matches(route))).try_collect().await.doing("list routes")
     }

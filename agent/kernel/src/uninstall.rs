@@ -62,8 +62,14 @@ impl Installation {
         }
         let (pins, netlink) = (Pins::of_this_release()?, Netlink::connect()?);
         let links = netlink.pod_links().await?;
-        let mut installation =
-            Self { netlink, pins, node_address: Ipv4Addr::UNSPECIFIED, enis: vec![], pods: vec![], translated_flows: 0 };
+        let mut installation = Self {
+            netlink,
+            pins,
+            node_address: Ipv4Addr::UNSPECIFIED,
+            enis: vec![],
+            pods: vec![],
+            translated_flows: 0,
+        };
         // A start that failed early, or a removal that was cut short, leaves only some of the maps.
         if ["config", "enis", "pods", "nat"].iter().all(|map| installation.pins.path(map).exists()) {
             installation.read_maps(links)?;
@@ -96,7 +102,10 @@ impl Installation {
 
         let mut eni_of = HashMap::new();
         let pods = RawMap::<Address, Pod>::open(&self.pins, "pods")?.for_each(|address, pod| {
-            eni_of.insert(Ipv4Addr::from(address.ipv4), self.enis.iter().find(|it| it.ifindex == pod.eni_ifindex));
+            eni_of.insert(
+                Ipv4Addr::from(address.ipv4),
+                self.enis.iter().find(|it| it.ifindex == pod.eni_ifindex),
+            );
         });
         pods.doing("read the map pods")?;
         let running = |link: PodLink| {
@@ -108,7 +117,8 @@ impl Installation {
         let now = clock::monotonic()?.as_secs() as u32;
         let flows = RawMap::<Flow, Mapping>::open(&self.pins, "nat")?.for_each(|flow, mapping| {
             let is_open = !matches!(mapping.state, State::Closed | State::Reset);
-            self.translated_flows += usize::from(is_open && mapping.is_alive(flow.protocol, config.timeouts, now));
+            self.translated_flows +=
+                usize::from(is_open && mapping.is_alive(flow.protocol, config.timeouts, now));
         });
         flows.doing("read the map nat")
     }
@@ -135,16 +145,20 @@ impl Installation {
     /// Removes every program, fallback route and pin. The pins go last, so that this can be run again.
     pub async fn remove(self) -> Result<(), Error> {
         let fallbacks: Vec<_> = (self.enis.iter().filter(|eni| eni.is_secondary))
-            .map(|eni| [RouteAttribute::Oif(eni.ifindex), RouteAttribute::Priority(fallback_metric(eni.slot))])
+            .map(|eni| {
+                [RouteAttribute::Oif(eni.ifindex), RouteAttribute::Priority(fallback_metric(eni.slot))]
+            })
             .collect();
-        let is_fallback =
-            |route: &RouteMessage| fallbacks.iter().any(|marks| marks.iter().all(|it| route.attributes.contains(it)));
+        let is_fallback = |route: &RouteMessage| {
+            fallbacks.iter().any(|marks| marks.iter().all(|it| route.attributes.contains(it)))
+        };
         for route in self.netlink.routes_where(is_fallback).await? {
             self.netlink.remove_route(route).await?;
         }
         for link in self.netlink.links().await? {
             let target = Target { index: link.index, name: &link.name };
-            let removed = [Programs::OF_PODS, Programs::OF_ENIS].map(|kind| attach::remove_filters(target, kind));
+            let removed =
+                [Programs::OF_PODS, Programs::OF_ENIS].map(|kind| attach::remove_filters(target, kind));
             if removed.contains(&true) {
                 tc::remove_clsact_if_empty(link.index).doing(format!("remove the qdisc of {}", link.name))?;
             }

@@ -113,6 +113,7 @@ spec:
             - { name: run, mountPath: /run/eniac }
             - { name: state, mountPath: /var/lib/eniac }
             - { name: aws-node, mountPath: /var/run/aws-node }
+            - { name: xtables-lock, mountPath: /run/xtables.lock }
         {{- if $hasPolicyAgent }}
         - name: aws-eks-nodeagent
           image: {{ required "set networkPolicyAgent.image to that of aws-node's container aws-eks-nodeagent" $policy.image | quote }}
@@ -146,6 +147,7 @@ spec:
         - { name: run, hostPath: { path: /run/eniac, type: DirectoryOrCreate } }
         - { name: state, hostPath: { path: /var/lib/eniac, type: DirectoryOrCreate } }
         - { name: aws-node, hostPath: { path: /var/run/aws-node, type: DirectoryOrCreate } }
+        - { name: xtables-lock, hostPath: { path: /run/xtables.lock, type: FileOrCreate } }
         {{- if $hasPolicyAgent }}
         - { name: policy-logs, hostPath: { path: /var/log/aws-routed-eni, type: DirectoryOrCreate } }
         {{- end }}

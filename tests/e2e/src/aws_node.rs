@@ -41,7 +41,12 @@ pub struct Sandbox {
 
 impl AwsNode {
     /// Does what aws-node does at its start. The lab has no agent, and its ENIs already have their addresses.
-    pub fn start(lab: &Lab, iptables: Iptables, vpc: &[Ipv4Net], subnet_of: impl Fn(&Eni) -> Ipv4Net) -> Self {
+    pub fn start(
+        lab: &Lab,
+        iptables: Iptables,
+        vpc: &[Ipv4Net],
+        subnet_of: impl Fn(&Eni) -> Ipv4Net,
+    ) -> Self {
         let (node, primary) = (lab.node(), lab.primary());
         let enis: Vec<_> = lab.enis().into_iter().filter(|eni| !eni.link.is_empty()).collect();
         // Forwarding is the node image's doing.
@@ -64,7 +69,9 @@ impl AwsNode {
                 feed(&netns, "iptables-nft-restore --noflush", &rules);
                 feed(&netns, "nft -f -", &nftables_rules(vpc));
             }
-            Iptables::Legacy => feed(&netns, "iptables-legacy-restore --noflush", &(rules + &connmark_rules(vpc))),
+            Iptables::Legacy => {
+                feed(&netns, "iptables-legacy-restore --noflush", &(rules + &connmark_rules(vpc)))
+            }
         }
     }
 
@@ -138,8 +145,9 @@ COMMIT
 }
 
 fn connmark_rules(vpc: &[Ipv4Net]) -> String {
-    let exempt =
-        |cidr| format!("-A AWS-CONNMARK-CHAIN-0 -d {cidr} -m comment --comment \"AWS CONNMARK CHAIN\" -j RETURN\n");
+    let exempt = |cidr| {
+        format!("-A AWS-CONNMARK-CHAIN-0 -d {cidr} -m comment --comment \"AWS CONNMARK CHAIN\" -j RETURN\n")
+    };
     let exemptions: String = vpc.iter().map(exempt).collect();
     format!(
         r#"*nat

@@ -24,7 +24,8 @@ impl Succession {
 
 impl Daemon {
     pub(super) fn clear_aws_node(&mut self) {
-        let is_served = |eni: Option<_>| eni.and_then(|eni| self.links.get(eni)).is_some_and(|it| it.error.is_none());
+        let is_served =
+            |eni: Option<_>| eni.and_then(|eni| self.links.get(eni)).is_some_and(|it| it.error.is_none());
         if self.succession != Succession::Due
             || self.concerns.unsafe_to_grant().is_some()
             || !is_served(self.ipam.primary().map(|primary| &primary.eni.id))

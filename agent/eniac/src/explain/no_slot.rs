@@ -20,7 +20,8 @@ pub fn explain(ipam: &Ipam, now: Time) -> Problem {
     }
     let (with_ip, without_ip): (Vec<_>, Vec<_>) =
         ipam.limits().cards.keys().partition(|card| ipam.limits().cards[card].carries_ip);
-    let (with_ip, barred): (Vec<_>, Vec<_>) = with_ip.into_iter().partition(|card| ipam.policy().reach.includes(*card));
+    let (with_ip, barred): (Vec<_>, Vec<_>) =
+        with_ip.into_iter().partition(|card| ipam.policy().reach.includes(*card));
     let full: Vec<_> = with_ip.into_iter().filter(|card| ipam.free_slots(*card).is_empty()).collect();
 
     let mut states = Vec::new();
@@ -43,8 +44,9 @@ fn cards(indices: &[CardIndex], one: &str, several: &str) -> Option<String> {
 }
 
 fn cure(ipam: &Ipam) -> String {
-    let is_held_back = ipam.limits().cards.iter().any(|(card, it)| it.carries_ip && !ipam.policy().reach.includes(*card))
-        || ipam.enis().any(|held| ipam.unfit(held) == Some(Unfit::Irreversible));
+    let is_held_back =
+        ipam.limits().cards.iter().any(|(card, it)| it.carries_ip && !ipam.policy().reach.includes(*card))
+            || ipam.enis().any(|held| ipam.unfit(held) == Some(Unfit::Irreversible));
     if is_held_back {
         return "Unset ENIAC_REVERSIBLE, after which some pods cannot be handed back to aws-node.".into();
     }

@@ -61,7 +61,8 @@ impl Allocation {
         let (namespace, name) = claim.pod.split_once('/').unwrap_or_default();
         let named = Metadata { namespace: namespace.into(), name: name.into(), interfaces_count: 1 };
         // aws-node drops an entry whose name leads to no link, as one that an alias cut short would.
-        let metadata = if named.names(link) { named } else { Metadata { interfaces_count: 1, ..Metadata::default() } };
+        let metadata =
+            if named.names(link) { named } else { Metadata { interfaces_count: 1, ..Metadata::default() } };
         Self {
             network_name: crate::install::NETWORK_NAME.into(),
             container_id: claim.container_id,
@@ -77,15 +78,18 @@ impl Allocation {
     /// a further interface of this one.
     pub fn claim_on(&self, link: &str) -> Option<Claim> {
         let Metadata { namespace, name, .. } = &self.metadata;
-        let is_word = |text: &str| (1..=128).contains(&text.len()) && text.bytes().all(|it| it.is_ascii_graphic());
+        let is_word =
+            |text: &str| (1..=128).contains(&text.len()) && text.bytes().all(|it| it.is_ascii_graphic());
         let interface = if self.if_name == UNKNOWN { "eth0" } else { &self.if_name };
         let is_its_link = name.is_empty() || self.metadata.names(link);
-        (is_its_link && is_word(&self.container_id) && is_word(interface) && self.container_id != link).then(|| Claim {
-            container_id: self.container_id.clone(),
-            interface: interface.into(),
-            pod: if name.is_empty() { String::new() } else { format!("{namespace}/{name}") },
-            uncached: false,
-        })
+        (is_its_link && is_word(&self.container_id) && is_word(interface) && self.container_id != link).then(
+            || Claim {
+                container_id: self.container_id.clone(),
+                interface: interface.into(),
+                pod: if name.is_empty() { String::new() } else { format!("{namespace}/{name}") },
+                uncached: false,
+            },
+        )
     }
 }
 
@@ -132,7 +136,10 @@ mod tests {
         let claim = serde_json::from_str::<Allocation>(ENTRY).unwrap().claim_on(LINK);
         assert_eq!(claim.as_ref().unwrap().alias(), "eniac/1 9f2c eth0 default/web-0");
         let now = jiff::Timestamp::from_second(1_790_000_000).unwrap();
-        assert_eq!(serde_json::to_string(&Allocation::new([10, 0, 1, 23].into(), LINK, claim, now)).unwrap(), ENTRY);
+        assert_eq!(
+            serde_json::to_string(&Allocation::new([10, 0, 1, 23].into(), LINK, claim, now)).unwrap(),
+            ENTRY
+        );
     }
 
     #[test]

@@ -41,7 +41,8 @@ pub async fn adopt_pods(settings: &Settings) -> Result<Vec<Problem>, Problem> {
 
     for link in links.iter().filter(|link| link.alias.is_none()) {
         let Some(address) = link.address else { continue };
-        let alias = allocations.get(&address).and_then(|it| it.claim_on(&link.name)).map(|claim| claim.alias());
+        let alias =
+            allocations.get(&address).and_then(|it| it.claim_on(&link.name)).map(|claim| claim.alias());
         if alias.is_some() || veth::is_name(&settings.veth_prefix, &link.name) {
             veths.adopt(&link.name, alias.as_deref()).await.map_err(|error| kernel_problem(&error))?;
         }

@@ -88,9 +88,10 @@ impl Uninstall {
             _ if !self.hand_back => Some("it will have no network".to_owned()),
             None => Some("its address is on no ENI".to_owned()),
             Some(eni) if eni.is_trunk => Some("aws-node keeps no pods on a trunk".to_owned()),
-            Some(eni) if eni.slot.card.0 > 0 && !settings.multi_nic => {
-                Some(format!("it is on card {}, which aws-node manages only with ENABLE_MULTI_NIC", eni.slot.card))
-            }
+            Some(eni) if eni.slot.card.0 > 0 && !settings.multi_nic => Some(format!(
+                "it is on card {}, which aws-node manages only with ENABLE_MULTI_NIC",
+                eni.slot.card
+            )),
             Some(_) => None,
         };
         let name = |pod: &InstalledPod| {
@@ -98,11 +99,15 @@ impl Uninstall {
             name.unwrap_or_else(|| pod.link.name.clone()).replace(char::is_control, "?")
         };
         let pods = installation.pods.iter();
-        let mut losses: Vec<_> =
-            pods.filter_map(|pod| Some(format!("\n  pod {} at {}: {}", name(pod), pod.address, fate(pod)?))).collect();
+        let mut losses: Vec<_> = pods
+            .filter_map(|pod| Some(format!("\n  pod {} at {}: {}", name(pod), pod.address, fate(pod)?)))
+            .collect();
         losses.sort();
         if installation.translated_flows > 0 {
-            losses.push(format!("\n  translated connections to outside the VPC: {}", installation.translated_flows));
+            losses.push(format!(
+                "\n  translated connections to outside the VPC: {}",
+                installation.translated_flows
+            ));
         }
         match losses.is_empty() {
             true => "Every pod and connection will survive.".into(),

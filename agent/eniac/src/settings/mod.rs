@@ -134,7 +134,10 @@ impl Settings {
             cni_config_dir: source
                 .text("HOST_CNI_CONFDIR_PATH")
                 .map_or_else(|| on_host("etc/cni/net.d"), PathBuf::from),
-            aws_checkpoint: source.text("AWS_VPC_K8S_CNI_BACKING_STORE").unwrap_or_else(|| AWS_CHECKPOINT.into()).into(),
+            aws_checkpoint: source
+                .text("AWS_VPC_K8S_CNI_BACKING_STORE")
+                .unwrap_or_else(|| AWS_CHECKPOINT.into())
+                .into(),
             multi_nic,
             imds_only: source.flag("ENABLE_IMDS_ONLY_MODE").unwrap_or(false),
             ec2_endpoint: source.parse("AWS_EC2_ENDPOINT", url),

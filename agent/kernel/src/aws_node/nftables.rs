@@ -62,7 +62,10 @@ impl Ruleset {
                 || (chain.is_of_iptables() && (is_its_chain(&name) || name == "KUBE-POSTROUTING"))
         });
         let rules = dump(libc::NFT_MSG_GETRULE, |rule| rule.is_of_iptables() && is_its_rule(&rule.0));
-        Ok(Self { chains: chains.doing("list netfilter's chains")?, aws_rules: rules.doing("list netfilter's rules")? })
+        Ok(Self {
+            chains: chains.doing("list netfilter's chains")?,
+            aws_rules: rules.doing("list netfilter's rules")?,
+        })
     }
 
     fn has_table(&self, name: &str) -> bool {
@@ -82,15 +85,19 @@ impl Ruleset {
     }
 
     pub fn has_kube_proxy(&self) -> bool {
-        self.has_table("kube-proxy") || self.chains.iter().any(|chain| chain.name(CHAIN_NAME) == "KUBE-POSTROUTING")
+        self.has_table("kube-proxy")
+            || self.chains.iter().any(|chain| chain.name(CHAIN_NAME) == "KUBE-POSTROUTING")
     }
 
     /// In one transaction. Returns how many rules, chains and tables that was.
     pub fn remove_aws_node(&self) -> Result<usize, Error> {
         let rules = self.aws_rules.iter();
-        let mut requests: Vec<_> =
-            rules.map(|rule| rule.request(libc::NFT_MSG_DELRULE, &[TABLE, RULE_CHAIN, RULE_HANDLE])).collect();
-        requests.extend(self.aws_chains().map(|chain| chain.request(libc::NFT_MSG_DELCHAIN, &[TABLE, CHAIN_NAME])));
+        let mut requests: Vec<_> = rules
+            .map(|rule| rule.request(libc::NFT_MSG_DELRULE, &[TABLE, RULE_CHAIN, RULE_HANDLE]))
+            .collect();
+        requests.extend(
+            self.aws_chains().map(|chain| chain.request(libc::NFT_MSG_DELCHAIN, &[TABLE, CHAIN_NAME])),
+        );
         if self.has_table(AWS_TABLE) {
             requests.push(request(libc::NFT_MSG_DELTABLE, 0, vec![text(TABLE, AWS_TABLE)]));
         }
@@ -158,7 +165,11 @@ fn transact(mut requests: Vec<Request>) -> io::Result<()> {
     // Errors are always reported, and in order, so one acknowledgement at the end is enough.
     let Some(last) = requests.last_mut() else { return Ok(()) };
     last.flags |= rtnetlink::packet_core::NLM_F_ACK;
-    let frame = |kind: i32| Request { kind: kind as u16, flags: 0, body: vec![0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8] };
+    let frame = |kind: i32| Request {
+        kind: kind as u16,
+        flags: 0,
+        body: vec![0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8],
+    };
     requests.insert(0, frame(libc::NFNL_MSG_BATCH_BEGIN));
     requests.push(frame(libc::NFNL_MSG_BATCH_END));
     RawNetlink::connect(NETLINK_NETFILTER)?.exchange(&requests, |_, _| {})

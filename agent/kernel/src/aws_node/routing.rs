@@ -37,8 +37,15 @@ struct Rule {
 impl From<RuleMessage> for Rule {
     fn from(message: RuleMessage) -> Self {
         let table = message.header.table.into();
-        let mut rule =
-            Self { priority: 0, table, source: None, destination: None, has_mark: false, is_managed: false, message };
+        let mut rule = Self {
+            priority: 0,
+            table,
+            source: None,
+            destination: None,
+            has_mark: false,
+            is_managed: false,
+            message,
+        };
         for attribute in &rule.message.attributes {
             match attribute {
                 RuleAttribute::Priority(priority) => rule.priority = *priority,
@@ -71,23 +78,39 @@ impl Rule {
 }
 
 async fn rules(netlink: &Netlink) -> Result<Vec<Rule>, Error> {
-    netlink.0.rule().get(IpVersion::V4).execute().map_ok(Rule::from).try_collect().await.doing("list ip rules")
+    netlink
+        .0
+        .rule()
+        .get(IpVersion::V4)
+        .execute()
+        .map_ok(Rule::from)
+        .try_collect()
+        .await
+        .doing("list ip rules")
 }
 
 fn table_of(route: &RouteMessage) -> u32 {
-    let named = route.attributes.iter().find_map(|it| if let RouteAttribute::Table(id) = it { Some(*id) } else { None });
+    let named = route
+        .attributes
+        .iter()
+        .find_map(|it| if let RouteAttribute::Table(id) = it { Some(*id) } else { None });
     named.unwrap_or(route.header.table.into())
 }
 
 /// Returns how many rules went. Unless there is a sign that aws-node ran here, such priorities are someone else's.
-pub(super) async fn clear(netlink: &Netlink, heritage: &Heritage, has_netfilter_rules: bool) -> Result<usize, Error> {
+pub(super) async fn clear(
+    netlink: &Netlink,
+    heritage: &Heritage,
+    has_netfilter_rules: bool,
+) -> Result<usize, Error> {
     let (its, others): (Vec<_>, Vec<_>) =
         rules(netlink).await?.into_iter().partition(|rule| rule.is_of_aws_node(heritage));
     let names_a_pod = |rule: &Rule| rule.destination.is_some_and(|pod| heritage.pods.contains(&pod));
     if !has_netfilter_rules && !its.iter().any(names_a_pod) {
         return Ok(0);
     }
-    let is_its_alone = |table: &u32| !(DEFAULT..=LOCAL).contains(table) && others.iter().all(|it| it.table != *table);
+    let is_its_alone =
+        |table: &u32| !(DEFAULT..=LOCAL).contains(table) && others.iter().all(|it| it.table != *table);
     let tables: HashSet<_> = its.iter().map(|rule| rule.table).filter(is_its_alone).collect();
     // A lookup that finds an empty table goes on to the main one. Default routes first, as they use the others.
     let mut routes = netlink.routes_where(|route| tables.contains(&table_of(route))).await?;
@@ -97,7 +120,13 @@ pub(super) async fn clear(netlink: &Netlink, heritage: &Heritage, has_netfilter_
     }
     // The rules towards pods last: while any other stands, they keep traffic between pods on the node.
     for rule in its.iter().rev() {
-        netlink.0.rule().del(rule.message.clone()).execute().await.doing("remove one of aws-node's ip rules")?;
+        netlink
+            .0
+            .rule()
+            .del(rule.message.clone())
+            .execute()
+            .await
+            .doing("remove one of aws-node's ip rules")?;
     }
     Ok(its.len())
 }
@@ -110,10 +139,14 @@ pub(crate) async fn restore(
 ) -> Result<(), Error> {
     let present = rules(netlink).await?;
     let ensure = async |priority, table, source: Option<Ipv4Addr>, destination: Option<Ipv4Addr>| {
-        if present.iter().any(|it| (it.priority, it.source, it.destination) == (priority, source, destination)) {
+        if present
+            .iter()
+            .any(|it| (it.priority, it.source, it.destination) == (priority, source, destination))
+        {
             return Ok(());
         }
-        let mut rule = netlink.0.rule().add().v4().action(RuleAction::ToTable).priority(priority).table_id(table);
+        let mut rule =
+            netlink.0.rule().add().v4().action(RuleAction::ToTable).priority(priority).table_id(table);
         if let Some(source) = source {
             rule = rule.source_prefix(source, 32);
         }
@@ -128,8 +161,16 @@ pub(crate) async fn restore(
     for eni in enis.iter().filter(|eni| eni.is_secondary && eni.is_up) {
         let existing = present.iter().find(|it| it.priority == FROM_ENI && it.source == Some(eni.address));
         let table = existing.map_or_else(|| table_for(eni), |rule| rule.table);
-        let route = || RouteMessageBuilder::<Ipv4Addr>::new().protocol(RouteProtocol::Boot).table_id(table).output_interface(eni.ifindex);
-        for route in [route().destination_prefix(eni.gateway, 32).scope(RouteScope::Link), route().gateway(eni.gateway)] {
+        let route = || {
+            RouteMessageBuilder::<Ipv4Addr>::new()
+                .protocol(RouteProtocol::Boot)
+                .table_id(table)
+                .output_interface(eni.ifindex)
+        };
+        for route in [
+            route().destination_prefix(eni.gateway, 32).scope(RouteScope::Link),
+            route().gateway(eni.gateway),
+        ] {
             let added = netlink.0.route().add(route.build()).replace().execute().await;
             added.doing(format!("add a route to table {table} for aws-node"))?;
         }

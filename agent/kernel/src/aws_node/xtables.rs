@@ -96,12 +96,15 @@ impl Table {
             is_inside
         };
         let inside: Vec<_> = self.entries.iter().map(&mut in_its_chain).collect();
-        let leads_inside = |offset| self.entries.iter().zip(&inside).any(|(it, inside)| *inside && it.offset == offset);
+        let leads_inside =
+            |offset| self.entries.iter().zip(&inside).any(|(it, inside)| *inside && it.offset == offset);
         let its_chains_exist = inside.contains(&true);
         let entries = self.entries.iter().zip(&inside);
         entries
             .map(|(entry, inside)| {
-                *inside || is_its_rule(&entry.bytes) || (its_chains_exist && entry.jump().is_some_and(leads_inside))
+                *inside
+                    || is_its_rule(&entry.bytes)
+                    || (its_chains_exist && entry.jump().is_some_and(leads_inside))
             })
             .collect()
     }
@@ -109,7 +112,8 @@ impl Table {
     /// Returns how many entries went. The others keep their counters.
     fn remove_aws_node(&self) -> io::Result<usize> {
         let is_its = self.ownership();
-        let gone: Vec<_> = self.entries.iter().zip(&is_its).filter(|(_, its)| **its).map(|(it, _)| it).collect();
+        let gone: Vec<_> =
+            self.entries.iter().zip(&is_its).filter(|(_, its)| **its).map(|(it, _)| it).collect();
         if gone.is_empty() {
             return Ok(0);
         }
@@ -129,7 +133,8 @@ impl Table {
         let Info { name, valid_hooks, offsets, entries, .. } = self.info;
         let (kept, mut counters) = (entries - gone.len() as u32, vec![0u8; entries as usize * COUNTERS_LEN]);
         let is_used = |slot: usize| valid_hooks & 1 << (slot % 5) != 0;
-        let offsets = offsets.iter().enumerate().map(|(slot, at)| if is_used(slot) { moved(*at) } else { *at });
+        let offsets =
+            offsets.iter().enumerate().map(|(slot, at)| if is_used(slot) { moved(*at) } else { *at });
         let words = [valid_hooks, kept, block.len() as u32].into_iter().chain(offsets).chain([entries]);
         let words: Vec<_> = words.flat_map(u32::to_ne_bytes).collect();
         let old_counters = (counters.as_mut_ptr() as u64).to_ne_bytes();
@@ -146,8 +151,13 @@ fn split(block: &[u8]) -> Option<Vec<Entry>> {
     let (mut entries, mut offset) = (Vec::new(), 0);
     while offset < block.len() {
         let field = |at| Some(usize::from(u16::from_ne_bytes(*block.get(offset + at..)?.first_chunk()?)));
-        let (target, length) = (field(TARGET_OFFSET)?, field(NEXT_OFFSET).filter(|length| *length >= ENTRY_LEN)?);
-        entries.push(Entry { offset: offset as u32, bytes: block.get(offset..offset + length)?.to_vec(), target });
+        let (target, length) =
+            (field(TARGET_OFFSET)?, field(NEXT_OFFSET).filter(|length| *length >= ENTRY_LEN)?);
+        entries.push(Entry {
+            offset: offset as u32,
+            bytes: block.get(offset..offset + length)?.to_vec(),
+            target,
+        });
         offset += length;
     }
     Some(entries)
@@ -168,7 +178,10 @@ pub fn remove_aws_node() -> Result<usize, Error> {
     }
     let lock = File::options().create(true).append(true).open(LOCK);
     let _lock = lock.and_then(|lock| lock.lock().map(|()| lock)).doing(format!("lock {LOCK}"))?;
-    Table::all()?.iter().map(|table| table.remove_aws_node().doing("remove aws-node's legacy iptables rules")).sum()
+    Table::all()?
+        .iter()
+        .map(|table| table.remove_aws_node().doing("remove aws-node's legacy iptables rules"))
+        .sum()
 }
 
 /// `T` must be valid for any bytes.
@@ -176,7 +189,13 @@ fn get<T: Copy>(socket: &OwnedFd, option: i32, buffer: &mut [T]) -> io::Result<(
     let mut length = size_of_val(buffer) as libc::socklen_t;
     // SAFETY: the kernel writes at most `length` bytes, which the buffer has.
     let status = unsafe {
-        libc::getsockopt(socket.as_raw_fd(), libc::IPPROTO_IP, option, buffer.as_mut_ptr().cast(), &raw mut length)
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::IPPROTO_IP,
+            option,
+            buffer.as_mut_ptr().cast(),
+            &raw mut length,
+        )
     };
     nix::Error::result(status).map(drop).map_err(io::Error::from)
 }
@@ -184,7 +203,13 @@ fn get<T: Copy>(socket: &OwnedFd, option: i32, buffer: &mut [T]) -> io::Result<(
 fn set(socket: &OwnedFd, option: i32, request: &[u8]) -> io::Result<()> {
     // SAFETY: the kernel reads the request. A replacement also points to a buffer with room for every old counter.
     let status = unsafe {
-        libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_IP, option, request.as_ptr().cast(), request.len() as _)
+        libc::setsockopt(
+            socket.as_raw_fd(),
+            libc::IPPROTO_IP,
+            option,
+            request.as_ptr().cast(),
+            request.len() as _,
+        )
     };
     nix::Error::result(status).map(drop).map_err(io::Error::from)
 }

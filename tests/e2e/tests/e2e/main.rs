@@ -1,4 +1,4 @@
-//! The shipped binaries in the simulator. `cache`, `datapath` and `loading` also run on Linux 6.1.
+//! The shipped binaries in the simulator. `cache`, `datapath` and `loading` are made to run on Linux 6.1.
 #![expect(clippy::unwrap_used, reason = "tests and their helpers report failure by panicking")]
 
 mod cache;

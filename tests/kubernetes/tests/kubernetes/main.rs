@@ -1,11 +1,11 @@
 //! The image, the chart and the IAM policy. Starting a cluster is costly, so a test that does asks much of it.
 #![expect(clippy::unwrap_used, reason = "tests and their helpers report failure by panicking")]
 
+mod api_server;
 mod capacity;
 mod chart;
 mod iam;
 mod packages;
-mod api_server;
 mod paths;
 mod unit;
 mod upgrade;

@@ -6,7 +6,7 @@ use eniac_e2e::{Connection, Datagrams};
 use eniac_kubernetes::{Cluster, NODES, PORT, Pod, eventually, under_traffic};
 
 #[test]
-fn helm_upgrade_and_rollback_break_no_connection() {
+fn helm_upgrade_rollback_and_hand_back_break_no_connection() {
     let cluster = Cluster::with_eniac("nftables", &[]);
     let [web, far] = cluster.start_pods([Pod::manifest("web", "node1"), Pod::manifest("far", "node2")]);
     let service = cluster.expose(&web, "Cluster");
@@ -62,5 +62,10 @@ fn helm_upgrade_and_rollback_break_no_connection() {
         assert_new_agents_serve(false);
         Connection::open(&late, &far);
     });
+    cluster.assert_vpc_dropped_nothing();
+
+    let [between_pods, ..] = &mut lasting;
+    under_traffic(|| between_pods.exchange(), || cluster.deploy(&["--set=uninstall=hand-back"]));
+    assert_eq!(far.seen_by(&peer), far.address);
     cluster.assert_vpc_dropped_nothing();
 }

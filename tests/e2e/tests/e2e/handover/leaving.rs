@@ -13,7 +13,9 @@ fn allocations(node: &Host, file: &str) -> Vec<Value> {
     assert_eq!(checkpoint["version"], "vpc-cni-ipam/1");
     let mut allocations = checkpoint["allocations"].as_array().unwrap().clone();
     for allocation in &mut allocations {
-        assert!(allocation.as_object_mut().unwrap().remove("allocationTimestamp").unwrap().as_u64() > Some(0));
+        assert!(
+            allocation.as_object_mut().unwrap().remove("allocationTimestamp").unwrap().as_u64() > Some(0)
+        );
     }
     allocations.sort_by_key(|it| it["metadata"]["k8sPodName"].to_string());
     allocations
@@ -21,8 +23,13 @@ fn allocations(node: &Host, file: &str) -> Vec<Value> {
 
 /// The ids of the programs that the pins hold now.
 fn programs(node: &Host) -> Vec<String> {
-    let listed = node.run("for it in /sys/fs/bpf/eniac/current/programs/*; do bpftool prog show pinned $it; done");
-    listed.lines().filter(|line| line.contains("sched_cls")).map(|line| line.split(':').next().unwrap().into()).collect()
+    let listed =
+        node.run("for it in /sys/fs/bpf/eniac/current/programs/*; do bpftool prog show pinned $it; done");
+    listed
+        .lines()
+        .filter(|line| line.contains("sched_cls"))
+        .map(|line| line.split(':').next().unwrap().into())
+        .collect()
 }
 
 #[track_caller]
@@ -41,24 +48,34 @@ fn a_node_is_handed_back_with_its_connections_in_the_vpc() {
     let old = OldNode::new(Iptables::Nft);
     let (lab, [first, second, third]) = (&old.lab, &old.pods);
     let (node, peer) = (lab.node(), lab.host("peer"));
-    node.run(&format!("iptables -t nat -A PREROUTING -p tcp --dport 31500 -j DNAT --to {}:8080", second.address));
+    node.run(&format!(
+        "iptables -t nat -A PREROUTING -p tcp --dport 31500 -j DNAT --to {}:8080",
+        second.address
+    ));
     let routes = || node.run("ip route show table 2; ip route show default");
     let (rules_before, routes_before) = (node.run("ip rule"), routes());
     old.take_over();
     lab.sim("pod del", &["third", "--sandbox", "third"]);
     let new = lab.try_add_pod("young", &["--sandbox", "c0ffee"]).unwrap();
 
-    let pairs = [(&first.host, &peer), (&second.host, &peer), (&*new, &peer), (&second.host, &*new), (&peer, &*new)];
-    let (mut tcp, udp) = (pairs.map(|(a, b)| Connection::open(a, b)), pairs.map(|(a, b)| Datagrams::open(a, b)));
+    let pairs =
+        [(&first.host, &peer), (&second.host, &peer), (&*new, &peer), (&second.host, &*new), (&peer, &*new)];
+    let (mut tcp, udp) =
+        (pairs.map(|(a, b)| Connection::open(a, b)), pairs.map(|(a, b)| Datagrams::open(a, b)));
     let mut node_port = Connection::through(&peer, 0, node.at(31500), &second.host.listen(8080));
     let _translated = Connection::open(&new, &lab.host("internet"));
     let programs = programs(&node);
     under_traffic(&mut tcp, &udp, || {
-        eniac_e2e::eventually("the flows are cached", || lab.status()["flow_cache"]["hits"].as_u64() > Some(1000));
+        eniac_e2e::eventually("the flows are cached", || {
+            lab.status()["flow_cache"]["hits"].as_u64() > Some(1000)
+        });
         assert!(!node.succeeds("eniac uninstall --hand-back") && !node.succeeds("eniac probe uninstalled"));
         lab.sim("agent stop", &[]);
         let said = node.run("eniac uninstall --hand-back");
-        assert_mentions(&said, &["will not survive:\n  translated connections to outside the VPC: 1\n", "Handed back"]);
+        assert_mentions(
+            &said,
+            &["will not survive:\n  translated connections to outside the VPC: 1\n", "Handed back"],
+        );
         assert_gone(lab, &programs);
         node.run("eniac uninstall --hand-back");
         AwsNode::add_node_rules(lab, Iptables::Nft, &vpc());
@@ -69,7 +86,8 @@ fn a_node_is_handed_back_with_its_connections_in_the_vpc() {
     assert_eq!(allocations(&node, CHECKPOINT), expected);
     let of_others = |rules: &str| {
         let names = [third.address, new.address].map(|address| format!(" {address} "));
-        let mut rules: Vec<_> = rules.lines().filter(|it| !names.iter().any(|name| it.contains(name))).collect();
+        let mut rules: Vec<_> =
+            rules.lines().filter(|it| !names.iter().any(|name| it.contains(name))).collect();
         rules.sort();
         rules.join("\n")
     };
@@ -86,7 +104,10 @@ fn pods_on_cards_that_aws_node_would_not_manage_are_listed_first() {
     let lab = Lab::up("p5-card0-full");
     let (node, pod) = (lab.node(), lab.add_pod("web"));
     let said = node.run("eniac uninstall --hand-back --dry-run");
-    assert_mentions(&said, &[&format!("pod default/web at {}: it is on card 1", pod.address), "ENABLE_MULTI_NIC"]);
+    assert_mentions(
+        &said,
+        &[&format!("pod default/web at {}: it is on card 1", pod.address), "ENABLE_MULTI_NIC"],
+    );
     assert!(lab.status()["ready"] == true && !node.succeeds(&format!("test -e {CHECKPOINT}")));
 
     lab.kill_agent();
@@ -102,7 +123,9 @@ fn an_uninstall_leaves_a_clean_node() {
     for mode in modes() {
         let lab = Rig::plan().env(mode).up_without_agent();
         let node = lab.node();
-        let state = || node.run("ip -4 -brief address; ip -4 route show table all; ip rule; nft list ruleset; ls $HOST_CNI_BIN_PATH");
+        let state = || {
+            node.run("ip -4 -brief address; ip -4 route show table all; ip rule; nft list ruleset; ls $HOST_CNI_BIN_PATH")
+        };
         let before = state();
         lab.start_agent(&[]);
         let pod = lab.add_pod("web");
@@ -125,7 +148,10 @@ fn a_reversible_node_keeps_to_the_first_card_and_off_the_trunk() {
     assert!(pods.iter().all(|pod| enis.iter().any(|eni| eni.holds(pod.address) && eni.slot == Some((0, 1)))));
     let refusal = lab.try_add_pod("extra", &[]).unwrap_err();
     assert_mentions(&(refusal.cause + &refusal.fix), &["card 0 is full", "cards 1-31", "ENIAC_REVERSIBLE"]);
-    assert_mentions(&lab.node().run("eniac uninstall --hand-back --dry-run"), &["Every pod and connection will survive"]);
+    assert_mentions(
+        &lab.node().run("eniac uninstall --hand-back --dry-run"),
+        &["Every pod and connection will survive"],
+    );
 
     let lab = Plan::new("p5-hand-attached-trunk").env("ENIAC_REVERSIBLE=true").up_without_agent();
     lab.start_troubled_agent(&[]);

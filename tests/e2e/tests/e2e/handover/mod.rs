@@ -51,10 +51,15 @@ impl OldNode {
             let (host, address) = (lab.host(&format!("{name}-{name}")), enis[eni].addresses[index]);
             OldPod { host, name, address, veth: format!("eni{}", &hash[..11]) }
         });
-        let sandbox = |pod: &OldPod| Sandbox { netns: pod.host.netns().into(), veth: pod.veth.clone(), address: pod.address };
+        let sandbox = |pod: &OldPod| Sandbox {
+            netns: pod.host.netns().into(),
+            veth: pod.veth.clone(),
+            address: pod.address,
+        };
         aws_node.add_pods(&pods.each_ref().map(sandbox));
 
-        let checkpoint = json!({ "version": "vpc-cni-ipam/1", "allocations": pods.each_ref().map(OldPod::allocation) });
+        let checkpoint =
+            json!({ "version": "vpc-cni-ipam/1", "allocations": pods.each_ref().map(OldPod::allocation) });
         lab.node().run(&format!("mkdir -p /var/run/aws-node; echo '{checkpoint}' > {CHECKPOINT}"));
         Self { pods, lab }
     }

@@ -19,7 +19,12 @@ impl OldNode {
 fn it_does_not_run_beside_aws_node_and_starts_when_that_has_gone() {
     let old = OldNode::new(Iptables::Nft);
     let grpc = old.lab.node().listen(50051);
-    old.assert_refused(&["aws-node is running", "127.0.0.1:50051", "edit daemonset aws-node", "eniac.io/enabled"]);
+    old.assert_refused(&[
+        "aws-node is running",
+        "127.0.0.1:50051",
+        "edit daemonset aws-node",
+        "eniac.io/enabled",
+    ]);
     std::thread::scope(|scope| {
         scope.spawn(|| {
             std::thread::sleep(std::time::Duration::from_secs(2));

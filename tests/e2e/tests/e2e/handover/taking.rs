@@ -6,7 +6,8 @@ use eniac_e2e::{Connection, Datagrams, assert_mentions, eventually, moment, rece
 
 use super::{CHECKPOINT, OldNode, under_traffic};
 
-const PLAIN_RULES: &str = "0:\tfrom all lookup local\n32766:\tfrom all lookup main\n32767:\tfrom all lookup default\n";
+const PLAIN_RULES: &str =
+    "0:\tfrom all lookup local\n32766:\tfrom all lookup main\n32767:\tfrom all lookup default\n";
 
 /// Others' rules before, between and after aws-node's, with jumps that a removal must keep right.
 fn add_neighbours(old: &OldNode, iptables: &str) {
@@ -31,12 +32,20 @@ fn no_connection_breaks(backend: Iptables, iptables: &str) {
     let rules = || node.run(&format!("for table in nat mangle; do {iptables} -t $table -S; done"));
     let others: Vec<_> = rules().lines().filter(|rule| !rule.contains("AWS")).map(String::from).collect();
 
-    let pairs = [(first, &peer), (second, &peer), (first, &internet), (second, &internet), (second, first), (&peer, third)];
+    let pairs = [
+        (first, &peer),
+        (second, &peer),
+        (first, &internet),
+        (second, &internet),
+        (second, first),
+        (&peer, third),
+    ];
     let mut tcp = Vec::from(pairs.map(|(from, to)| Connection::open(from, to)));
     tcp.push(Connection::through(&peer, 0, node.at(31500), &second.listen(8080)));
     tcp.push(Connection::through(first, 0, "172.20.0.11:80".parse().unwrap(), &internet.listen(8080)));
     tcp.push(Connection::open(&client, third));
-    let (udp, mut idle) = (pairs.map(|(from, to)| Datagrams::open(from, to)), Connection::open(second, &internet));
+    let (udp, mut idle) =
+        (pairs.map(|(from, to)| Datagrams::open(from, to)), Connection::open(second, &internet));
     under_traffic(&mut tcp, &udp, || {
         old.take_over();
         eventually("the flows are cached", || lab.status()["flow_cache"]["hits"].as_u64() > Some(1000));
@@ -45,15 +54,21 @@ fn no_connection_breaks(backend: Iptables, iptables: &str) {
 
     assert_eq!(rules().lines().collect::<Vec<_>>(), others);
     assert_mentions(&node.run(&format!("{iptables}-save -c -t mangle")), &["[7:700]"]);
-    assert!(!node.run("nft list tables").contains("aws-cni") && !node.run("nft list tables").contains("eniac"));
+    assert!(
+        !node.run("nft list tables").contains("aws-cni") && !node.run("nft list tables").contains("eniac")
+    );
     assert_eq!(node.run("ip rule | grep -v ^600"), PLAIN_RULES);
     assert_mentions(&node.run("ip rule"), &["600:"]);
     assert!(!node.run("ip -4 route show table all").contains("table 2"));
 
     let status = lab.status();
     for pod in &old.pods {
-        let known = status["pods"].as_array().unwrap().iter().find(|it| it["address"] == *pod.address.to_string());
-        assert_eq!([&known.unwrap()["name"], &known.unwrap()["container_id"]], [&format!("default/{}", pod.name), pod.name]);
+        let known =
+            status["pods"].as_array().unwrap().iter().find(|it| it["address"] == *pod.address.to_string());
+        assert_eq!(
+            [&known.unwrap()["name"], &known.unwrap()["container_id"]],
+            [&format!("default/{}", pod.name), pod.name]
+        );
         assert_eq!((pod.host.seen_by(&peer), pod.host.seen_by(&internet)), (pod.address, node.address()));
     }
     assert!(lab.events("mapping_opened") >= 6 && status["problems"] == serde_json::json!([]));
@@ -101,7 +116,10 @@ fn an_old_pod_is_guarded_and_deleted_like_a_new_one() {
         "runtimeConfig": { "portMappings": [{ "hostPort": 8001, "containerPort": 8080, "protocol": "tcp" }] },
         "prevResult": { "cniVersion": "0.4.0", "ips": [{ "version": "4", "address": format!("{}/32", second.address) }] },
     });
-    let call = format!("CNI_COMMAND=ADD CNI_CONTAINERID=second CNI_IFNAME=eth0 CNI_PATH=/ CNI_NETNS={}", second.host.netns());
+    let call = format!(
+        "CNI_COMMAND=ADD CNI_CONTAINERID=second CNI_IFNAME=eth0 CNI_PATH=/ CNI_NETNS={}",
+        second.host.netns()
+    );
     node.run(&format!("echo '{chained}' | {call} /usr/lib/cni/portmap"));
     old.take_over();
 

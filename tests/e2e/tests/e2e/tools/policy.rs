@@ -5,7 +5,7 @@ use eniac_e2e::{Connection, Datagrams, Host, Lab, assert_mentions, moment, recei
 use super::grpc_plan;
 use super::stand_in::{StandIn, Verdict, attach};
 use crate::cache::Cached;
-use crate::loading::MODES;
+use crate::loading::modes;
 
 const STANDARD: &str = "NETWORK_POLICY_ENFORCING_MODE=standard";
 const STRICT: &str = "NETWORK_POLICY_ENFORCING_MODE=strict";
@@ -28,7 +28,7 @@ fn denying() -> (Lab, StandIn) {
 
 #[test]
 fn a_deny_holds_on_flows_that_are_old_enough_to_be_cached() {
-    for mode in MODES {
+    for mode in modes() {
         // The rig's pods are older than the policy agent, and so are cached.
         let rig = Cached::from(grpc_plan().env(mode).env(STANDARD));
         assert_mentions(&rig.lab.status()["notices"].to_string(), &["no policy agent"]);
