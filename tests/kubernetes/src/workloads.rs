@@ -28,7 +28,13 @@ impl Deref for Pod {
 impl Pod {
     /// Labelled `app=NAME`. It is Ready only while kubelet can reach it.
     pub fn manifest(name: &str, node: &str) -> Value {
-        let probe = json!({ "httpGet": { "port": 8080, "path": "/etc/hostname" }, "periodSeconds": 1, "timeoutSeconds": 10 });
+        let probe = json!({
+            "httpGet": { "port": 8080, "path": "/etc/hostname" },
+            "periodSeconds": 1,
+            // On a busy machine, the server may be seconds late in starting.
+            "timeoutSeconds": 10,
+            "failureThreshold": 10,
+        });
         let container = json!({
             "name": "main",
             "image": "localhost/busybox:1",

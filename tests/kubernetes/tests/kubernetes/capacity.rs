@@ -14,16 +14,13 @@ fn a_full_subnet_taints_the_node_with_a_readable_event_until_addresses_are_freed
     eventually("node1 is tainted", || !taints("node1").is_null());
     assert_eq!(taints("node1"), json!([{ "key": "eniac.io/no-addresses", "effect": "NoSchedule" }]));
     assert_eq!(taints("node2"), Value::Null);
-    let warning = await_event(&cluster, "reason=NoPodAddresses,involvedObject.name=node1");
-    assert_mentions(&warning, &["subnet-pod has run out of addresses", "eniac.io/extra-subnets"]);
+    let warning = await_event(&cluster, "NoPodAddresses", "node1", "subnet-pod has run out of addresses");
+    assert_mentions(&warning, &["Free addresses there", "eniac.io/extra-subnets"]);
     assert_eq!(condition(&cluster), "True");
 
     // The scheduler keeps the next pod off it, and the running one is not disturbed.
     cluster.apply(&Pod::manifest("next", "node1").to_string());
-    assert_mentions(
-        &await_event(&cluster, "reason=FailedScheduling,involvedObject.name=next"),
-        &["untolerated taint"],
-    );
+    await_event(&cluster, "FailedScheduling", "next", "untolerated taint");
     Connection::open(&last, &cluster.host("peer"));
 
     cluster.sim("vpc set-free", &["subnet-pod", "50"]);
@@ -33,14 +30,17 @@ fn a_full_subnet_taints_the_node_with_a_readable_event_until_addresses_are_freed
     eventually("the condition clears", || condition(&cluster) == "False");
 }
 
-/// Its message.
-fn await_event(cluster: &Cluster, fields: &str) -> String {
-    let mut events = Vec::new();
-    eventually(&format!("there is an Event with {fields}"), || {
-        events = cluster.list(&["events", "--field-selector", fields]);
-        !events.is_empty()
+/// Waits for one whose message has `words` in it, and returns the message.
+fn await_event(cluster: &Cluster, reason: &str, object: &str, words: &str) -> String {
+    let fields = format!("--field-selector=reason={reason},involvedObject.name={object}");
+    let mut found = None;
+    eventually(&format!("{object} has a {reason} Event that says {words:?}"), || {
+        let events = cluster.list(&["events", &fields]);
+        let mut messages = events.iter().filter_map(|event| event["message"].as_str());
+        found = messages.find(|message| message.contains(words)).map(String::from);
+        found.is_some()
     });
-    events[0]["message"].as_str().unwrap().into()
+    found.unwrap()
 }
 
 fn condition(cluster: &Cluster) -> String {
