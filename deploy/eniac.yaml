@@ -108,6 +108,10 @@ spec:
             initialDelaySeconds: 30
             periodSeconds: 20
             timeoutSeconds: 15
+          # aws-node claims the same port, so the scheduler never puts both on one node.
+          ports:
+            - name: metrics
+              containerPort: 61678
           terminationMessagePolicy: FallbackToLogsOnError
           env:
             - name: MY_NODE_NAME

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::net::Ipv4Addr;
 
-use eniac_common::{Address, Config, Eni, EniKind, EniRole, Flow, Mapping, Pod, State};
+use eniac_common::{Address, Config, Eni, EniKind, EniRole, Flow, Mapping, OwnedAddress, Pod, State};
 use eniac_ipam::Slot;
 use rtnetlink::packet_route::route::{RouteAttribute, RouteMessage};
 
@@ -71,7 +71,10 @@ impl Installation {
             translated_flows: 0,
         };
         // A start that failed early, or a removal that was cut short, leaves only some of the maps.
-        if ["config", "enis", "pods", "nat"].iter().all(|map| installation.pins.path(map).exists()) {
+        if ["addresses", "config", "enis", "pods", "nat"]
+            .iter()
+            .all(|map| installation.pins.path(map).exists())
+        {
             installation.read_maps(links)?;
         }
         Ok(Some(installation))
@@ -101,6 +104,15 @@ impl Installation {
         enis.doing("read the map enis")?;
 
         let mut eni_of = HashMap::new();
+        // The whole pool first, since an aws-node that came back too early may have started pods of its own.
+        let pool =
+            RawMap::<Address, OwnedAddress>::open(&self.pins, "addresses")?.for_each(|address, owned| {
+                eni_of.insert(
+                    Ipv4Addr::from(address.ipv4),
+                    self.enis.iter().find(|it| it.ifindex == owned.eni_ifindex),
+                );
+            });
+        pool.doing("read the map addresses")?;
         let pods = RawMap::<Address, Pod>::open(&self.pins, "pods")?.for_each(|address, pod| {
             eni_of.insert(
                 Ipv4Addr::from(address.ipv4),
@@ -109,7 +121,8 @@ impl Installation {
         });
         pods.doing("read the map pods")?;
         let running = |link: PodLink| {
-            let address = link.address?;
+            let address =
+                link.address.filter(|address| self.enis.iter().all(|eni| eni.address != *address))?;
             Some(InstalledPod { address, eni: eni_of.get(&address)?.cloned(), link })
         };
         self.pods = links.into_iter().filter_map(running).collect();

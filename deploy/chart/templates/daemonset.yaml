@@ -4,7 +4,7 @@
 {{- if $policy.enabled }}
 {{- $_ := set $env "NETWORK_POLICY_ENFORCING_MODE" $policy.enforcingMode }}
 {{- else if has (toString $env.NETWORK_POLICY_ENFORCING_MODE) (list "standard" "strict") }}
-{{- fail "env.NETWORK_POLICY_ENFORCING_MODE makes every new pod wait for AWS's policy agent, which is off: set networkPolicyAgent.enabled, or remove the variable" }}
+{{- fail "env.NETWORK_POLICY_ENFORCING_MODE makes every new pod wait for AWS's policy agent, which is off: set networkPolicyAgent.enabled, or remove the variable if the cluster uses no network policy" }}
 {{- end -}}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -18,7 +18,7 @@ spec:
   updateStrategy:
     type: RollingUpdate
     rollingUpdate:
-      maxUnavailable: {{ .Values.maxUnavailable }}
+      maxUnavailable: {{ if .Values.uninstall }}100%{{ else }}{{ .Values.maxUnavailable }}{{ end }}
   template:
     metadata:
       labels:
@@ -79,11 +79,10 @@ spec:
             initialDelaySeconds: 30
             periodSeconds: 20
             timeoutSeconds: 15
-          {{- if .Values.podMonitor.enabled }}
+          # aws-node claims the same port, so the scheduler never puts both on one node.
           ports:
             - name: metrics
               containerPort: {{ $env.ENIAC_METRICS_ADDRESS | default ":61678" | splitList ":" | last }}
-          {{- end }}
           {{- end }}
           terminationMessagePolicy: FallbackToLogsOnError
           env:

@@ -6,7 +6,7 @@ use std::time::Duration;
 use eniac_cloud::{Ec2, Imds, ImdsError, known_limits};
 use eniac_cni::protocol::{Problem, Request, Response};
 use eniac_ipam::{Instance, Ipam, Limits, Record};
-use eniac_kernel::{Kernel, Options};
+use eniac_kernel::{Installation, Kernel, Options};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
@@ -47,7 +47,7 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
     let (sender, receiver) = mpsc::unbounded_channel();
     let events = Events(sender);
     let _only_agent = server::start(events.clone())?;
-    handover::await_no_aws_node(&settings.aws_checkpoint).await?;
+    handover::await_no_aws_node(&settings.aws_checkpoint, !Installation::exists()).await?;
     let mut lobby = Lobby { receiver, held: Vec::new(), problem: None, notices: Vec::new() };
     settings.notices.iter().for_each(|notice| lobby.notice(notice.clone()));
     let metrics = Metrics::default();

@@ -7,20 +7,20 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use eniac_cni::protocol::Problem;
-use eniac_kernel::Installation;
 
 use crate::tools::IPAMD_SOCKET;
 
 /// When a label moves the node from one DaemonSet to the other, aws-node's pod has 10 s to stop.
 const PATIENCE: Duration = Duration::from_secs(15);
-/// Those of gRPC before v1.23, and of introspection.
-const PORTS: [u16; 2] = [50051, 61679];
+const INTROSPECTION_PORT: u16 = 61679;
+/// Where it has gRPC before v1.23, as many other programs do.
+const GRPC_PORT: u16 = 50051;
 const PROCESS: &str = "aws-k8s-agent";
 
 /// For the holder of the agent's lock, so that nothing of eniac's own is listening.
-pub async fn await_no_aws_node(checkpoint: &Path) -> Result<(), Problem> {
+pub async fn await_no_aws_node(checkpoint: &Path, is_changing_hands: bool) -> Result<(), Problem> {
     let deadline = Instant::now() + PATIENCE;
-    while let Some(sign) = sign_of_aws_node(checkpoint) {
+    while let Some(sign) = sign_of_aws_node(checkpoint, is_changing_hands) {
         if Instant::now() >= deadline {
             return Err(Problem::new(
                 format!("aws-node is running on this node: {sign}"),
@@ -34,30 +34,30 @@ pub async fn await_no_aws_node(checkpoint: &Path) -> Result<(), Problem> {
     Ok(())
 }
 
-fn sign_of_aws_node(checkpoint: &Path) -> Option<String> {
+fn sign_of_aws_node(checkpoint: &Path, is_changing_hands: bool) -> Option<String> {
     if UnixStream::connect(IPAMD_SOCKET).is_ok() {
         return Some(format!("it answers at {IPAMD_SOCKET}"));
     }
-    // Anything may listen at these, so they count only where aws-node was the last to run.
+    // Anything may listen at these, so they count only where aws-node has run since the node booted.
     let answers = |port: &u16| {
         TcpStream::connect_timeout(&(Ipv4Addr::LOCALHOST, *port).into(), Duration::from_millis(200)).is_ok()
     };
     if checkpoint.exists()
-        && !Installation::exists()
-        && let Some(port) = PORTS.into_iter().find(answers)
+        && let Some(port) =
+            is_changing_hands.then_some(GRPC_PORT).into_iter().chain([INTROSPECTION_PORT]).find(answers)
     {
         return Some(format!("it answers at 127.0.0.1:{port}"));
     }
     process().map(|id| format!("process {id} is {PROCESS}"))
 }
 
-/// Seen only by an agent that runs outside a container.
+/// Seen only by an agent that runs outside a container. One whose namespace may not be read counts.
 fn process() -> Option<String> {
     let network = |process: &Path| fs::read_link(process.join("ns/net")).ok();
     let here = network(Path::new("/proc/self"))?;
     let is_it = |process: &fs::DirEntry| {
         fs::read_to_string(process.path().join("comm")).is_ok_and(|name| name.trim_end() == PROCESS)
-            && network(&process.path()).as_ref() == Some(&here)
+            && network(&process.path()).is_none_or(|its| its == here)
     };
     fs::read_dir("/proc").ok()?.flatten().find(is_it).map(|process| process.file_name().display().to_string())
 }

@@ -18,7 +18,7 @@ pub async fn adopt_pods(settings: &Settings) -> Result<Vec<Problem>, Problem> {
     let veths = Veths::open().map_err(|error| kernel_problem(&error))?;
     let links = veths.list().await.map_err(|error| kernel_problem(&error))?;
     let cannot = |what: String| {
-        let fix = "Let aws-node run here again. Drain the node before you move it to eniac, or keep it on aws-node.";
+        let fix = "Let aws-node run here again: eniac cannot serve such pods yet.";
         Problem::new(format!("this node cannot be taken over in place: {what}"), fix)
     };
     if let Some(link) = links.iter().find(|link| link.name.starts_with(BRANCH_LINK)) {

@@ -66,16 +66,15 @@ impl Uninstall {
         }
         self.confirm()?;
 
-        // Without its config the runtime starts no more pods, so the list stays whole.
-        remove(&install::config_path(settings))?;
         // Where the maps are gone, so that no pods are known, the checkpoints that are there must stay.
         if self.hand_back && installation.is_whole() {
-            await_no_aws_node(&settings.aws_checkpoint).await?;
+            await_no_aws_node(&settings.aws_checkpoint, true).await?;
             write_checkpoints(&installation.pods, &settings.aws_checkpoint)?;
             installation.prepare_for_aws_node().await.map_err(|error| kernel_problem(&error))?;
         } else if !self.hand_back {
             installation.remove_addresses().await.map_err(|error| kernel_problem(&error))?;
         }
+        // Not sooner: with eniac's config gone, the runtime turns to aws-node's.
         self.remove_files(settings)?;
         installation.remove().await.map_err(|error| kernel_problem(&error))?;
         say(if self.hand_back { "Handed back. Let aws-node run on this node now." } else { "Uninstalled." });

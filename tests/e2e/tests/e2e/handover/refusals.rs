@@ -35,11 +35,23 @@ fn it_does_not_run_beside_aws_node_and_starts_when_that_has_gone() {
 }
 
 #[test]
+fn it_hands_nothing_back_to_an_aws_node_that_has_returned_too_early() {
+    let old = OldNode::new(Iptables::Nft);
+    old.take_over();
+    old.lab.kill_agent();
+    let node = old.lab.node();
+    let state = || node.run(&format!("ip rule; ls /sys/fs/bpf $HOST_CNI_CONFDIR_PATH; cat {CHECKPOINT}"));
+    let (before, _grpc) = (state(), node.listen(50051));
+    assert_mentions(&node.run("! eniac uninstall --hand-back 2>&1"), &["aws-node is running"]);
+    assert_eq!(state(), before);
+}
+
+#[test]
 fn it_takes_over_no_pod_that_it_could_not_serve() {
     let old = OldNode::new(Iptables::Nft);
     let node = old.lab.node();
     node.run("ip link add vlan.eth.7 type bridge");
-    old.assert_refused(&["vlan.eth.7", "security groups of its own", "Drain the node"]);
+    old.assert_refused(&["vlan.eth.7", "security groups of its own", "Let aws-node run"]);
     node.run(&format!(r#"ip link del vlan.eth.7; sed -i 's/"ipv4":"[^"]*"/"ipv6":"2600::1"/' {CHECKPOINT}"#));
     old.assert_refused(&["IPv6 addresses"]);
 }
