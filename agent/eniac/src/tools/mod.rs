@@ -13,6 +13,7 @@ pub use policy_agent::PolicyAgent;
 use crate::daemon::Events;
 use crate::settings::{Bind, Settings};
 
+#[expect(clippy::allow_attributes_without_reason, reason = "the code is generated")]
 mod rpc {
     tonic::include_proto!("rpc");
 }
