@@ -211,7 +211,11 @@ fn with_a_kubeconfig_it_waits_for_the_node_and_the_crd_and_stays_small() {
         assert_eq!(node["metadata"]["annotations"]["eniac.io/pod-addresses"], capacity);
         let writes = node["metadata"]["managedFields"].as_array().unwrap().iter();
         let events = cluster.list(&["events", "--field-selector=source=eniac"]);
-        (writes.filter(|it| it["manager"] == "eniac").cloned().collect::<Vec<_>>(), events)
+        // Only the times, since the node controller takes the taints over when it misses the kubelet.
+        let times: Vec<_> =
+            writes.filter(|it| it["manager"] == "eniac").map(|it| it["time"].clone()).collect();
+        assert_eq!(times.len(), 2, "one for the Node, and one for its status");
+        (times, events)
     };
     let before = written();
     assert_mentions(
