@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use tempfile::TempDir;
 
 use crate::demo::lab::Lab;
 use crate::process::{self, Run, step};
@@ -38,12 +39,25 @@ pub fn run() -> Result<()> {
 
     step("Checking `cargo install --git`, which sees only what is committed");
     let prefix = tempfile::tempdir()?;
-    cargo_install(prefix.path(), programs.parent().context("the programs are in no target folder")?)?;
+    cargo_install(prefix.path(), dependencies_in(&programs)?.path())?;
     check(&prefix.path().join("bin"))
 }
 
-/// As docs/install.md has it, with the linker on the PATH. eniac's own crates are built from cargo's clone.
-/// Sharing `target` spares only the dependencies whose version, features and profile are the same.
+/// A target folder that spares a second build of the SDK. In the checkout's own, cargo would take eniac's
+/// crates for fresh too, and never try the eBPF build from its clone.
+fn dependencies_in(programs: &Path) -> Result<TempDir> {
+    let target = tempfile::tempdir_in(programs.parent().context("the programs are in no target folder")?)?;
+    process::command("cp").args(["--archive", "--reflink=auto"]).arg(programs).arg(target.path()).run()?;
+    for record in fs::read_dir(target.path().join("release/.fingerprint"))?.flatten() {
+        let name = record.file_name();
+        if ["eniac-", "bpf-toolchain-"].iter().any(|own| name.to_string_lossy().starts_with(own)) {
+            fs::remove_dir_all(record.path())?;
+        }
+    }
+    Ok(target)
+}
+
+/// As docs/install.md has it, with the linker on the PATH.
 fn cargo_install(prefix: &Path, target: &Path) -> Result<()> {
     let mut path = bpf_toolchain::tools().join("bin:").into_os_string();
     path.push(process::path());
