@@ -122,8 +122,15 @@ spec:
             - name: NVIDIA_VISIBLE_DEVICES
               value: void
           securityContext:
-            # A runtime lets no other container write to /proc/sys/net.
-            privileged: true
+            capabilities:
+              drop: [ALL]
+              add: [BPF, NET_ADMIN, PERFMON, SYS_NICE]
+            allowPrivilegeEscalation: false
+            # The default profiles let no container write to bpffs or the node's folders.
+            appArmorProfile:
+              type: Unconfined
+            seLinuxOptions:
+              type: spc_t
             readOnlyRootFilesystem: true
           resources:
             requests:
@@ -131,6 +138,7 @@ spec:
               memory: 64Mi
           volumeMounts:
             - { name: bpf, mountPath: /sys/fs/bpf }
+            - { name: sysctls, mountPath: /host/proc/sys/net }
             - { name: cni-programs, mountPath: /host/opt/cni/bin }
             - { name: cni-configs, mountPath: /host/etc/cni/net.d }
             - { name: run, mountPath: /run/eniac }
@@ -139,6 +147,7 @@ spec:
             - { name: xtables-lock, mountPath: /run/xtables.lock }
       volumes:
         - { name: bpf, hostPath: { path: /sys/fs/bpf, type: Directory } }
+        - { name: sysctls, hostPath: { path: /proc/sys/net, type: Directory } }
         - { name: cni-programs, hostPath: { path: /opt/cni/bin, type: DirectoryOrCreate } }
         - { name: cni-configs, hostPath: { path: /etc/cni/net.d, type: DirectoryOrCreate } }
         - { name: run, hostPath: { path: /run/eniac, type: DirectoryOrCreate } }

@@ -19,7 +19,7 @@ fn build() -> Result<(), Box<dyn Error>> {
         println!("cargo::rerun-if-changed={}", bpf_toolchain::workspace().join(input).display());
     }
     if !bpf_toolchain::linker().exists() {
-        return Err("the BPF linker is not installed; run `cargo xtask setup`".into());
+        return Err("the BPF linker is not installed; run `cargo xtask setup`, or see docs/install.md".into());
     }
     // Cargo takes this script's standard output for instructions.
     if !bpf_toolchain::cargo("build").stdout(std::io::stderr()).status()?.success() {

@@ -50,6 +50,9 @@ resources:
     cpu: 25m
     memory: 64Mi
 
+# In place of four capabilities, should the node's security module stand in their way.
+privileged: false
+
 # For nodes whose default container runtime is a GPU one: name a RuntimeClass for plain runc.
 runtimeClassName: ""
 podAnnotations: {}

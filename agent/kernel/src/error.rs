@@ -33,7 +33,7 @@ impl Error {
             ),
             Self::Failed { .. } => {
                 "eniac needs Linux 6.1 or later, the node's network namespace, a writable /proc/sys/net, and root \
-                 with CAP_NET_ADMIN, CAP_BPF, CAP_PERFMON and CAP_SYS_ADMIN."
+                 with CAP_NET_ADMIN, CAP_BPF and CAP_PERFMON."
                     .into()
             }
         }

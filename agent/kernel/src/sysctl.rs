@@ -1,5 +1,6 @@
 //! The sysctls that the datapath relies on. Distributions differ in every one of them.
 
+use std::path::Path;
 use std::{fs, io};
 
 use crate::error::{Doing, Error};
@@ -51,13 +52,19 @@ pub(crate) fn conntrack_established_timeout() -> io::Result<u32> {
     number("netfilter/nf_conntrack_tcp_timeout_established")
 }
 
+/// A runtime makes a container's own /proc/sys read-only, unless it is privileged. So the chart mounts the node's.
+fn path_of(name: &str) -> String {
+    let root = if Path::new("/host/proc/sys/net").is_dir() { "/host" } else { "" };
+    format!("{root}/proc/sys/net/{name}")
+}
+
 fn number(name: &str) -> io::Result<u32> {
-    fs::read_to_string(format!("/proc/sys/net/{name}"))?.trim().parse().map_err(io::Error::other)
+    fs::read_to_string(path_of(name))?.trim().parse().map_err(io::Error::other)
 }
 
 /// Writes only a value that differs, since writing `ip_forward` resets other settings.
 fn ensure(name: &str, value: &str) -> Result<(), Error> {
-    let path = format!("/proc/sys/net/{name}");
+    let path = path_of(name);
     if fs::read_to_string(&path).is_ok_and(|current| current.trim() == value) {
         return Ok(());
     }

@@ -100,13 +100,25 @@ spec:
             {{- end }}
             {{- end }}
           securityContext:
-            # A runtime lets no other container write to /proc/sys/net.
+            {{- if .Values.privileged }}
             privileged: true
+            {{- else }}
+            capabilities:
+              drop: [ALL]
+              add: [BPF, NET_ADMIN, PERFMON, SYS_NICE]
+            allowPrivilegeEscalation: false
+            # The default profiles let no container write to bpffs or the node's folders.
+            appArmorProfile:
+              type: Unconfined
+            seLinuxOptions:
+              type: spc_t
+            {{- end }}
             readOnlyRootFilesystem: true
           resources:
             {{- toYaml .Values.resources | nindent 12 }}
           volumeMounts:
             - { name: bpf, mountPath: /sys/fs/bpf }
+            - { name: sysctls, mountPath: /host/proc/sys/net }
             - { name: cni-programs, mountPath: /host/opt/cni/bin }
             - { name: cni-configs, mountPath: /host/etc/cni/net.d }
             - { name: run, mountPath: /run/eniac }
@@ -141,6 +153,7 @@ spec:
         {{- end }}
       volumes:
         - { name: bpf, hostPath: { path: /sys/fs/bpf, type: Directory } }
+        - { name: sysctls, hostPath: { path: /proc/sys/net, type: Directory } }
         - { name: cni-programs, hostPath: { path: /opt/cni/bin, type: DirectoryOrCreate } }
         - { name: cni-configs, hostPath: { path: /etc/cni/net.d, type: DirectoryOrCreate } }
         - { name: run, hostPath: { path: /run/eniac, type: DirectoryOrCreate } }

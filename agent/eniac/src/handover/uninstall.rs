@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
@@ -16,6 +17,7 @@ use super::await_no_aws_node;
 use super::checkpoints::{self, Allocation};
 use crate::daemon::kernel_problem;
 use crate::settings::Settings;
+use crate::tools::IPAMD_SOCKET;
 use crate::{install, server};
 
 #[derive(Args)]
@@ -134,7 +136,12 @@ impl Uninstall {
             let name = path.file_name().unwrap_or_default().to_string_lossy();
             name.starts_with("checkpoint.") || name == "cluster.json"
         };
-        let files = [install::config_path(settings), SOCKET.into()].into_iter().chain(plugin);
+        let is_dead = UnixStream::connect(IPAMD_SOCKET)
+            .is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused);
+        let files = [install::config_path(settings), SOCKET.into()]
+            .into_iter()
+            .chain(plugin)
+            .chain(is_dead.then(|| IPAMD_SOCKET.into()));
         files.chain(state.filter(is_ours)).try_for_each(|path| remove(&path))
     }
 }
