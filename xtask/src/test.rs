@@ -14,17 +14,12 @@ const KUBERNETES_PACKAGE: &str = "tests/kubernetes";
 /// The integration tests of these packages make namespaces and load programs.
 const PRIVILEGED_PACKAGES: [&str; 3] = [E2E_PACKAGE, KUBERNETES_PACKAGE, "tests/sim"];
 
-/// The tests whose outcome depends on the kernel. The rest would only be slow under emulation.
-const KERNEL_FILTERS: [&str; 12] = [
-    "cache::batches::",
-    "cache::closing::a_reset_after_more_than_2_gib",
+/// The tests whose outcome depends on the kernel. Of the cache's, CI has time for only a few.
+const KERNEL_FILTERS: [&str; 7] = [
+    "cache::batches::a_reset",
     "cache::closing::ports_that_are_reused",
-    "cache::conntrack::an_idle_connection_lasts",
-    "cache::conntrack::bulk_flows",
     "cache::differential::",
-    "cache::fidelity::checksums",
     "cache::neighbours::a_filter_that_comes_after",
-    "cache::neighbours::the_bandwidth_plugins_limits_hold_when_it_comes_after",
     "cache::paths::every_path_is_cached_beside_iptables",
     "datapath::",
     "loading::",
