@@ -8,7 +8,6 @@ use eniac_common::{EniRole, LinkKind};
 use eniac_ipam::{EniId, Slot};
 
 use crate::attach::{Attacher, Programs, Target};
-use crate::aws_node::Clearer;
 use crate::cache::{Candidate, FlowCache};
 use crate::load::{self, Pins};
 use crate::maps::Maps;
@@ -154,10 +153,6 @@ impl Kernel {
             alias: link.alias,
             address: None,
         }))
-    }
-
-    pub fn clearer(&self) -> Clearer {
-        Clearer(self.netlink.clone())
     }
 
     /// The pool as the last run left it in the maps. Only of use before the first convergence.

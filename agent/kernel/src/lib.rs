@@ -23,7 +23,7 @@ mod uninstall;
 mod wanted;
 
 pub use attach::AttachMode;
-pub use aws_node::{Clearance, Clearer, Heritage, Veths};
+pub use aws_node::{Clearance, Heritage, Veths, clear_aws_node};
 pub use cache::{CacheReport, CacheUsage, LinkCaching};
 pub use converge::{Kernel, LinkReport};
 pub use error::Error;

@@ -72,7 +72,6 @@ pub enum LinkChange {
 
 pub type LinkChanges = BoxStream<'static, LinkChange>;
 
-#[derive(Clone)]
 pub(crate) struct Netlink(pub Handle);
 
 impl Netlink {

@@ -40,8 +40,10 @@ impl Daemon {
             pods: self.ipam.leases().keys().copied().collect(),
         };
         self.succession = Succession::Running;
-        let (clearer, events) = (self.kernel.clearer(), self.background.events.clone());
-        tokio::spawn(async move { events.send(Event::Cleared(clearer.clear(heritage).await)) });
+        let events = self.background.events.clone();
+        tokio::spawn(
+            async move { events.send(Event::Cleared(eniac_kernel::clear_aws_node(heritage).await)) },
+        );
     }
 
     pub(super) fn cleared(&mut self, outcome: Result<Clearance, Error>) {

@@ -67,24 +67,22 @@ pub struct Clearance {
 }
 
 /// Removes aws-node's rules, beside the event loop. The programs must be serving all pods by then.
-#[derive(Clone)]
-pub struct Clearer(pub(crate) Netlink);
-
-impl Clearer {
-    /// Can be repeated, and cut short at any point. Each step leaves every packet a way.
-    pub async fn clear(self, heritage: Heritage) -> Result<Clearance, Error> {
-        let look = || {
-            let ruleset = nftables::Ruleset::read()?;
-            Ok((ruleset.has_aws_node() || xtables::has_aws_node()?, ruleset))
-        };
-        let (has_rules, ruleset) = blocking(look).await?;
-        let routing = routing::clear(&self.0, &heritage, has_rules).await?;
-        if !has_rules && !ruleset.has_hold() {
-            return Ok(Clearance { removed: routing, is_holding: false });
-        }
-        let (rules, is_holding) = blocking(move || clear_netfilter(&ruleset, &heritage)).await?;
-        Ok(Clearance { removed: routing + rules, is_holding })
+///
+/// Can be repeated, and cut short at any point. Each step leaves every packet a way.
+pub async fn clear_aws_node(heritage: Heritage) -> Result<Clearance, Error> {
+    // A socket runs one dump at a time, so this does not share the event loop's.
+    let netlink = Netlink::connect()?;
+    let look = || {
+        let ruleset = nftables::Ruleset::read()?;
+        Ok((ruleset.has_aws_node() || xtables::has_aws_node()?, ruleset))
+    };
+    let (has_rules, ruleset) = blocking(look).await?;
+    let routing = routing::clear(&netlink, &heritage, has_rules).await?;
+    if !has_rules && !ruleset.has_hold() {
+        return Ok(Clearance { removed: routing, is_holding: false });
     }
+    let (rules, is_holding) = blocking(move || clear_netfilter(&ruleset, &heritage)).await?;
+    Ok(Clearance { removed: routing + rules, is_holding })
 }
 
 async fn blocking<T: Send + 'static>(
