@@ -25,6 +25,8 @@ pub(crate) fn fallback_metric(slot: Slot) -> u32 {
 #[derive(Debug)]
 pub struct LinkReport {
     pub name: String,
+    /// It has the programs, and they know its gateway.
+    pub is_set_up: bool,
     pub is_ready: bool,
     pub error: Option<Error>,
 }
@@ -77,9 +79,9 @@ impl Kernel {
                 Err(error) => Some(error),
             };
             let Some(link) = self.netlink.link_named(&link.name).await? else { continue };
-            let is_ready =
-                error.is_none() && link.has_carrier && eni.role != EniRole::Foreign && eni.subnet.is_some();
-            reports.insert(id.clone(), LinkReport { name: link.name.clone(), is_ready, error });
+            let is_set_up = error.is_none() && eni.subnet.is_some();
+            let is_ready = is_set_up && link.has_carrier && eni.role != EniRole::Foreign;
+            reports.insert(id.clone(), LinkReport { name: link.name.clone(), is_set_up, is_ready, error });
             self.links.insert(id.clone(), link);
         }
         self.sync_maps(wanted)?;

@@ -171,7 +171,8 @@ fn eni_entry(wanted: &WantedEni<'_>, link: &Link) -> Eni {
             eniac_ipam::EniKind::EfaOnly | eniac_ipam::EniKind::Other => EniKind::Other,
         },
         role: wanted.role,
-        up: link.has_carrier,
+        // A redirect to no gateway would be sent as a broadcast.
+        up: link.has_carrier && wanted.gateway().is_some(),
         _pad: 0,
         address: wanted.address.into(),
         gateway: wanted.gateway().unwrap_or(Ipv4Addr::UNSPECIFIED).into(),

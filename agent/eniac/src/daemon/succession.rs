@@ -25,7 +25,7 @@ impl Succession {
 impl Daemon {
     pub(super) fn clear_aws_node(&mut self) {
         let is_served =
-            |eni: Option<_>| eni.and_then(|eni| self.links.get(eni)).is_some_and(|it| it.error.is_none());
+            |eni: Option<_>| eni.and_then(|eni| self.links.get(eni)).is_some_and(|it| it.is_set_up);
         if self.succession != Succession::Due
             || self.concerns.unsafe_to_grant().is_some()
             || !is_served(self.ipam.primary().map(|primary| &primary.eni.id))
