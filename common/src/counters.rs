@@ -39,13 +39,17 @@ counted! {
         RewriteFailed = 6, "rewrite_failed";
         /// A SYN reuses the ports of a cached connection, of whose reset conntrack is yet to be told.
         ResetPending = 7, "reset_pending";
+        /// The card's budget for that direction is spent.
+        OverBudget = 8, "over_budget";
+        /// A guard met a packet for an address of the pool that no pod holds.
+        Unheld = 9, "unheld";
     }
 }
 
 counted! {
     /// Something other than a drop that an operator may want to know of.
     Event {
-        /// A pod's flow was given a port of the node's address.
+        /// A pod's flow was given a port of one of the node's addresses.
         MappingOpened = 1, "mapping_opened";
         /// A flow of the node itself was moved to another port, because a pod's flow had its own.
         HostPortMoved = 2, "host_port_moved";
@@ -53,6 +57,8 @@ counted! {
         HostFlowUntracked = 3, "host_flow_untracked";
         /// A fragment from outside came before the first one and went to the node. If it was a pod's, it is lost.
         EarlyFragment = 4, "early_fragment";
+        /// A striped pod's flow was given a lane.
+        FlowStriped = 5, "flow_striped";
     }
 }
 

@@ -1,4 +1,4 @@
-//! What the tc programs and the agent share: map keys, map values and drop reasons.
+//! What the programs and the agent share: map keys, map values and drop reasons.
 //!
 //! Field and variant names reach users through BTF in `bpftool map dump`, and are promised to them.
 //! Byte layouts are not, but changing one means a new [`LAYOUT_VERSION`].
@@ -6,6 +6,7 @@
 
 mod address;
 mod cache;
+mod card;
 mod counters;
 mod nat;
 mod node;
@@ -15,9 +16,10 @@ pub use cache::{
     CacheControl, CacheMode, Crossing, LEASE_SECONDS, LinkKind, OnceCached, Party, Reset, SECOND_NS,
     Shortcut, YoungFlow,
 };
+pub use card::{Card, Guard, Lanes, MOST_CARDS, MOST_LANES, Meter};
 pub use counters::{CacheCount, DropReason, Event};
 pub use nat::{Flow, Fragment, FragmentKey, Mapping, Outside, Protocol, State, Timeouts};
-pub use node::{AddressUse, Card, Config, Direct, Eni, EniKind, EniRole, OwnedAddress, Pod, PortRange};
+pub use node::{AddressUse, Config, Direct, Eni, EniKind, EniRole, OwnedAddress, Pod, PortRange};
 
 /// Names the folder of pins, so that programs never open maps of another layout.
 pub const LAYOUT_VERSION: u32 = 1;
@@ -37,8 +39,8 @@ mod pod {
     }
 
     plain_data! {
-        Address = 16, CacheControl = 16, Card = 16, Config = 40, Crossing = 20, Direct = 4, DropReason = 4,
-        Eni = 88, Event = 4, Flow = 40, LinkKind = 4, Mapping = 28, OnceCached = 32, Outside = 20,
-        OwnedAddress = 8, Pod = 176, Shortcut = 80,
+        Address = 16, CacheControl = 16, Card = 64, Config = 40, Crossing = 20, Direct = 4, DropReason = 4,
+        Eni = 88, Event = 4, Flow = 40, Lanes = 132, LinkKind = 4, Mapping = 28, Meter = 64, OnceCached = 32, Outside = 20,
+        OwnedAddress = 8, Pod = 184, Shortcut = 80,
     }
 }

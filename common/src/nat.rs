@@ -25,7 +25,7 @@ pub struct Flow {
 
 /// A value of `nat_index`: what the outside sees in place of a flow's local end.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Outside {
     pub local: Address,
     pub local_port: u16,
@@ -36,6 +36,11 @@ impl Outside {
     #[inline(always)]
     pub fn of(flow: &Flow) -> Self {
         Self { local: flow.local, local_port: flow.local_port, _pad: [0; 2] }
+    }
+
+    #[inline(always)]
+    pub fn is_local_of(&self, flow: &Flow) -> bool {
+        self.local_port == flow.local_port && self.local.is(&flow.local)
     }
 
     /// The key of the mapping of `inside`.

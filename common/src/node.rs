@@ -1,6 +1,6 @@
-//! The maps that the agent fills: settings, cards, ENIs, addresses and pods.
+//! The maps that the agent fills: settings, ENIs, addresses and pods.
 
-use crate::{Address, Text, Timeouts};
+use crate::{Address, Guard, Text, Timeouts};
 
 /// The one entry of `config`.
 #[repr(C)]
@@ -17,7 +17,10 @@ pub struct Config {
     pub snat: bool,
     /// Whether a pod's own source port is tried first.
     pub keep_port: bool,
-    pub _pad: [u8; 2],
+    /// Whether there is a striped range or pod. If so, the ENIs' own addresses stand in for pods too.
+    pub striping: bool,
+    /// Whether any card has a budget or any ENI a guard. If not, no packet pays for finding out.
+    pub limiting: bool,
 }
 
 #[repr(C)]
@@ -34,18 +37,6 @@ impl PortRange {
     }
 }
 
-/// A value of `cards`, which is keyed by card index.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Card {
-    pub slots: u32,
-    pub slots_used: u32,
-    pub pods: u32,
-    pub carries_ip: bool,
-    pub has_efa: bool,
-    pub _pad: [u8; 2],
-}
-
 /// A value of `enis`, which is keyed by ifindex. An `efa-only` ENI has no link, and so no entry.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,8 +47,9 @@ pub struct Eni {
     pub device: u16,
     pub kind: EniKind,
     pub role: EniRole,
+    /// It has carrier, and its gateway is known.
     pub up: bool,
-    pub _pad: u8,
+    pub guard: Guard,
     pub address: Address,
     pub gateway: Address,
     pub mac: [u8; 6],
@@ -112,6 +104,10 @@ pub struct Pod {
     pub eni_ifindex: u32,
     pub card: u16,
     pub device: u16,
+    /// The node's id for the pod's network namespace if the pod is striped, else -1.
+    pub striped_netns: i32,
+    /// Counts its striped flows, so that they take the lanes in turn.
+    pub next_lane: u32,
 }
 
 /// A value of `direct`: why pods reach a range under their own addresses.

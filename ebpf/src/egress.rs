@@ -21,12 +21,11 @@ pub fn steer(ctx: &TcContext, ip: &Ip, config: &Config, tag: Tag) -> Result<i32,
     if maps::owned_address(ip.address(Side::Destination)).is_some_and(|it| it.used_by == AddressUse::Pods) {
         return Err(DropReason::NoPod);
     }
-    let is_nodes = config.node_address.is(&Address::v4(source));
-    let own_eni = match pod {
-        Some(pod) => pod.eni_ifindex,
-        None if is_nodes => config.primary_ifindex,
+    let (own_eni, may_have_mapping) = match pod {
+        Some(pod) => (pod.eni_ifindex, true),
+        None if config.node_address.is(&Address::v4(source)) => (config.primary_ifindex, true),
         None => match maps::owned_address(source) {
-            Some(address) => address.eni_ifindex,
+            Some(address) => (address.eni_ifindex, config.striping && address.used_by == AddressUse::Node),
             None => return Ok(CONTINUE),
         },
     };
@@ -35,11 +34,9 @@ pub fn steer(ctx: &TcContext, ip: &Ip, config: &Config, tag: Tag) -> Result<i32,
         packet::skb(ctx).queue_mapping = 0;
     }
 
-    // A redirected packet passes this program again. Rewriting only on the primary makes that the last
-    // pass, so a translated packet is never mistaken for one of the node's own.
     let owner = if pod.is_some() { Owner::Pod } else { Owner::Host };
-    let is_translated = (pod.is_some() || is_nodes) && nat::outbound(ctx, ip, owner, config, on_primary)?;
-    let exit = if is_translated { config.primary_ifindex } else { own_eni };
+    let translated_on = if may_have_mapping { nat::outbound(ctx, ip, owner, config)? } else { None };
+    let (exit, is_translated) = (translated_on.unwrap_or(own_eni), translated_on.is_some());
     if exit == here {
         return Ok(CONTINUE);
     }

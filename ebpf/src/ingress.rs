@@ -1,14 +1,14 @@
 //! `from_eni`: conntrack must see a pod's flow under the pod's address in both directions.
 
 use aya_ebpf::programs::TcContext;
-use eniac_common::{Address, Config, DropReason};
+use eniac_common::{Config, DropReason};
 
 use crate::packet::{Ip, Side};
 use crate::{CONTINUE, nat};
 
 #[inline(always)]
 pub fn receive(ctx: &TcContext, ip: &Ip, config: &Config) -> Result<i32, DropReason> {
-    if config.node_address.is(&Address::v4(ip.address(Side::Destination))) {
+    if nat::may_stand_in(ip.address(Side::Destination), config) {
         nat::reply(ctx, ip, config)?;
     } else {
         nat::note_inbound(ctx, ip, config);

@@ -1,11 +1,15 @@
-//! eniac's tc programs. `docs/architecture.md` follows a packet through them.
+//! eniac's tc and XDP programs. `docs/architecture.md` follows a packet through them.
 #![no_std]
 #![no_main]
+#![feature(core_intrinsics)]
+#![expect(internal_features, reason = "an atomic addition is to be had in no other way")]
 #![expect(clippy::needless_borrows_for_generic_args, reason = "a key that is passed by value is copied")]
 
+mod budget;
 mod cache;
 mod clock;
 mod egress;
+mod guard;
 mod ingress;
 mod maps;
 mod nat;
@@ -16,9 +20,9 @@ mod tag;
 
 use core::hint::cold_path;
 
-use aya_ebpf::bindings::{__sk_buff, TC_ACT_SHOT, TC_ACT_UNSPEC};
-use aya_ebpf::macros::classifier;
-use aya_ebpf::programs::TcContext;
+use aya_ebpf::bindings::{__sk_buff, TC_ACT_SHOT, TC_ACT_UNSPEC, xdp_action};
+use aya_ebpf::macros::{classifier, xdp};
+use aya_ebpf::programs::{TcContext, XdpContext};
 use aya_log_ebpf::debug;
 use eniac_common::{Config, DropReason, LinkKind};
 
@@ -33,23 +37,42 @@ const CONTINUE: i32 = TC_ACT_UNSPEC;
 pub fn to_eni(ctx: TcContext) -> i32 {
     let tag = Tag::take_from(&ctx);
     if tag.is_at(Stage::Hit) {
-        return CONTINUE;
+        return within_budget(&ctx);
     }
     cold_path();
     let mut verdict = if tag.is_at(Stage::Routed) { CONTINUE } else { egress::check_macs(&ctx, tag) };
     if verdict == CONTINUE && !tag.is_at(Stage::Steered) {
         verdict = steer(ctx.skb.skb, tag);
     }
-    if verdict == CONTINUE { leave(&ctx, LinkKind::Eni, tag) } else { verdict }
+    if verdict == CONTINUE {
+        verdict = leave(&ctx, LinkKind::Eni, tag);
+    }
+    if verdict == CONTINUE { within_budget(&ctx) } else { verdict }
 }
 
 /// On each ENI, before netfilter: undoes the translation, and notes flows opened from outside.
 #[classifier]
 pub fn from_eni(ctx: TcContext) -> i32 {
+    if is_limiting() && limit_ingress(ctx.skb.skb) != CONTINUE {
+        cold_path();
+        return TC_ACT_SHOT;
+    }
     match cache::enter(&ctx, LinkKind::Eni) {
         Ok(CONTINUE) => receive(ctx.skb.skb),
         verdict => conclude(&ctx, verdict),
     }
+}
+
+/// In the driver of a guarded ENI. Without `frags`, no driver would take it at a jumbo MTU.
+#[xdp(frags)]
+pub fn guard_eni(ctx: XdpContext) -> u32 {
+    guard::in_xdp(&ctx).map_or_else(
+        |reason| {
+            maps::count_drop(reason);
+            xdp_action::XDP_DROP
+        },
+        |()| xdp_action::XDP_PASS,
+    )
 }
 
 /// On a pod's veth, for the flow cache alone.
@@ -71,7 +94,33 @@ fn leave(ctx: &TcContext, to: LinkKind, tag: Tag) -> i32 {
     tag.note().map_or(CONTINUE, |serial| observe(ctx.skb.skb, to, serial))
 }
 
-// These three are functions of their own, so that their stacks do not add up, and a hit pays for none.
+#[inline(always)]
+fn is_limiting() -> bool {
+    maps::config().is_some_and(|config| config.limiting)
+}
+
+#[inline(always)]
+fn within_budget(ctx: &TcContext) -> i32 {
+    if !is_limiting() {
+        return CONTINUE;
+    }
+    cold_path();
+    limit_egress(ctx.skb.skb)
+}
+
+// These are functions of their own, so that their stacks do not add up, and a packet pays only for those it needs.
+
+#[inline(never)]
+fn limit_egress(skb: *mut __sk_buff) -> i32 {
+    let ctx = TcContext::new(skb);
+    conclude(&ctx, budget::send(&ctx).map(|()| CONTINUE))
+}
+
+#[inline(never)]
+fn limit_ingress(skb: *mut __sk_buff) -> i32 {
+    let ctx = TcContext::new(skb);
+    conclude(&ctx, guard::in_tc(&ctx).map(|()| CONTINUE))
+}
 
 #[inline(never)]
 fn steer(skb: *mut __sk_buff, tag: Tag) -> i32 {

@@ -6,7 +6,8 @@ use aya_ebpf::btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, PerCp
 use aya_ebpf::macros::btf_map;
 use eniac_common::{
     Address, CacheControl, CacheCount, Card, Config, Crossing, Direct, DropReason, Eni, Event, Flow,
-    Fragment, FragmentKey, LinkKind, Mapping, OnceCached, Outside, OwnedAddress, Pod, Shortcut, YoungFlow,
+    Fragment, FragmentKey, Lanes, LinkKind, MOST_CARDS, Mapping, Meter, OnceCached, Outside, OwnedAddress,
+    Pod, Shortcut, YoungFlow,
 };
 
 /// Large tables take memory as they fill, not up front.
@@ -18,9 +19,16 @@ pub type NatTable = HashMap<Flow, Mapping, 1, ON_DEMAND>;
 #[btf_map(name = "config")]
 static CONFIG: Array<Config, 1> = Array::new();
 
-/// For people and tools; no program reads it.
 #[btf_map(name = "cards")]
-static CARDS: HashMap<u32, Card, 256> = HashMap::new();
+static CARDS: HashMap<u32, Card, MOST_CARDS> = HashMap::new();
+
+pub type Meters = Array<Meter, MOST_CARDS>;
+
+#[btf_map(name = "egress_meters")]
+pub static EGRESS_METERS: Meters = Array::new();
+
+#[btf_map(name = "ingress_meters")]
+pub static INGRESS_METERS: Meters = Array::new();
 
 #[btf_map(name = "enis")]
 static ENIS: HashMap<u32, Eni, 1024> = HashMap::new();
@@ -33,6 +41,13 @@ static PODS: HashMap<Address, Pod, 8192, ON_DEMAND> = HashMap::new();
 
 #[btf_map(name = "direct")]
 static DIRECT: LpmTrie<Address, Direct, 4096> = LpmTrie::new();
+
+/// The ranges to which striped pods' flows are spread. The values mean nothing.
+#[btf_map(name = "striped")]
+static STRIPED: LpmTrie<Address, u32, 2048> = LpmTrie::new();
+
+#[btf_map(name = "lanes")]
+static LANES: HashMap<u32, Lanes, 1024, ON_DEMAND> = HashMap::new();
 
 #[btf_map(name = "nat")]
 pub static NAT: NatTable = HashMap::new();
@@ -110,6 +125,25 @@ pub fn pod(address: [u8; 4]) -> Option<&'static Pod> {
     unsafe { PODS.get(Address::v4(address)) }
 }
 
+/// For its `next_lane`, which alone is the programs' to write.
+#[inline(always)]
+pub fn pod_mut(address: &Address) -> Option<&'static mut Pod> {
+    // SAFETY: as in `eni`. CPUs that race on the count only take a lane twice.
+    PODS.get_ptr_mut(address).map(|pod| unsafe { &mut *pod })
+}
+
+#[inline(always)]
+pub fn card(index: u16) -> Option<&'static Card> {
+    // SAFETY: as in `eni`.
+    unsafe { CARDS.get(u32::from(index)) }
+}
+
+#[inline(always)]
+pub fn lanes(eni_ifindex: u32) -> Option<&'static Lanes> {
+    // SAFETY: as in `eni`.
+    unsafe { LANES.get(eni_ifindex) }
+}
+
 #[inline(always)]
 pub fn owned_address(address: [u8; 4]) -> Option<&'static OwnedAddress> {
     // SAFETY: as in `eni`.
@@ -120,6 +154,11 @@ pub fn owned_address(address: [u8; 4]) -> Option<&'static OwnedAddress> {
 #[inline(always)]
 pub fn is_outside(address: [u8; 4]) -> bool {
     DIRECT.get(&Key::new(128, Address::v4(address))).is_none()
+}
+
+#[inline(always)]
+pub fn is_striped(address: [u8; 4], config: &Config) -> bool {
+    config.striping && STRIPED.get(&Key::new(128, Address::v4(address))).is_some()
 }
 
 #[inline(always)]

@@ -11,7 +11,8 @@ use eniac_common::{Address, Flow, Protocol};
 pub const AF_INET: u8 = 2;
 pub const ETHERNET_LEN: u32 = 14;
 const USUAL_PAYLOAD: u32 = ETHERNET_LEN + size_of::<Ipv4Header>() as u32;
-const ETHERTYPE_IPV4: u16 = 0x0800;
+pub const ETHERTYPE_IPV4: u16 = 0x0800;
+const ETHERTYPE_IPV6: u16 = 0x86dd;
 
 const ICMP: u8 = Protocol::Icmp as u8;
 const TCP: u8 = Protocol::Tcp as u8;
@@ -144,6 +145,12 @@ pub fn skb(ctx: &TcContext) -> &'static mut __sk_buff {
 #[inline(always)]
 pub fn is_ipv4(ctx: &TcContext) -> bool {
     skb(ctx).protocol == u32::from(ETHERTYPE_IPV4.to_be()) && skb(ctx).vlan_present == 0
+}
+
+/// `ethertype` is in network order.
+#[inline(always)]
+pub fn is_ip(ethertype: u16) -> bool {
+    ethertype == ETHERTYPE_IPV4.to_be() || ethertype == ETHERTYPE_IPV6.to_be()
 }
 
 /// The bytes at a fixed `offset`, if they are in the linear area. `T` must be plain integers.

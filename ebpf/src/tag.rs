@@ -15,7 +15,7 @@ const NOTED: u16 = 0x0100;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Stage {
     Routed = 0,
-    /// It has been sent on to the primary, to be translated there.
+    /// It has been sent on to the right ENI, to be translated there.
     Redirected = 0x0200,
     /// It has been sent on to the right ENI, and is to stay as it is.
     Steered = 0x0400,

@@ -5,8 +5,8 @@ use std::net::Ipv4Addr;
 
 use aws_sdk_ec2::types as sdk;
 use eniac_ipam::{
-    Attachment, AttachmentId, CardIndex, CardLimits, Eni, EniId, EniKind, GroupId, IdleTimeouts, Limits,
-    Slot, Subnet, SubnetId, Tags,
+    Attachment, AttachmentId, CardIndex, Eni, EniId, EniKind, GroupId, IdleTimeouts, Limits, Slot, Subnet,
+    SubnetId, Tags,
 };
 use ipnet::Ipv4Net;
 
@@ -82,20 +82,23 @@ pub(crate) fn subnet(subnet: &sdk::Subnet) -> Option<Subnet> {
     })
 }
 
-pub(crate) fn limits(info: &sdk::InstanceTypeInfo) -> Option<Limits> {
+pub(crate) fn limits(instance_type: &str, info: &sdk::InstanceTypeInfo) -> Option<Limits> {
     let network = info.network_info()?;
     let cards = network.network_cards().iter().map(|card| {
         let types = card.interface_types();
-        let limits = CardLimits {
-            slots: card.maximum_network_interfaces()?.try_into().ok()?,
-            carries_ip: types.is_empty() || types.iter().any(|kind| kind.as_str() == "interface"),
-        };
-        Some((CardIndex(card.network_card_index()?.try_into().ok()?), limits))
+        Some(crate::bandwidth::card(
+            instance_type,
+            CardIndex(u8::try_from(card.network_card_index()?).ok()?.into()),
+            card.maximum_network_interfaces()?.try_into().ok()?,
+            types.is_empty() || types.iter().any(|kind| kind.as_str() == "interface"),
+            (card.baseline_bandwidth_in_gbps().unwrap_or(0.0) * 1000.0).round() as u32,
+        ))
     });
     let limits = Limits {
         addresses_per_eni: network.ipv4_addresses_per_interface()?.try_into().ok()?,
         // Metal types name no hypervisor.
         is_nitro: info.hypervisor() != Some(&sdk::InstanceTypeHypervisor::Xen),
+        has_ena_express: network.ena_srd_supported() == Some(true),
         cards: cards.collect::<Option<_>>()?,
     };
     (!limits.cards.is_empty()).then_some(limits)

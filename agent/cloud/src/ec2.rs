@@ -24,8 +24,17 @@ use crate::{Identity, convert};
 
 const PAGE: i32 = 1000;
 
+/// What ENA Express carries on the ENIs that are attached from now on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EnaExpress {
+    Off,
+    Tcp,
+    TcpAndUdp,
+}
+
 #[derive(Clone)]
 pub struct Ec2 {
+    pub ena_express: EnaExpress,
     client: Client,
     instance: String,
     vpc: String,
@@ -56,6 +65,7 @@ impl Ec2 {
                 config = config.endpoint_url(endpoint);
             }
             Self {
+                ena_express: EnaExpress::Off,
                 client: Client::from_conf(config.build()),
                 instance: identity.instance_id,
                 vpc: identity.vpc_id,
@@ -71,7 +81,7 @@ impl Ec2 {
             reply
                 .instance_types()
                 .first()
-                .and_then(convert::limits)
+                .and_then(|info| convert::limits(instance_type, info))
                 .ok_or_else(|| incomplete("the network limits"))
         }
         .boxed()
@@ -164,7 +174,13 @@ impl Ec2 {
     }
 
     async fn attach(&self, eni: EniId, slot: Slot) -> Outcome {
+        let express = (self.ena_express != EnaExpress::Off).then(|| {
+            let with_udp = self.ena_express == EnaExpress::TcpAndUdp;
+            let udp = sdk::EnaSrdUdpSpecification::builder().ena_srd_udp_enabled(with_udp).build();
+            sdk::EnaSrdSpecification::builder().ena_srd_enabled(true).ena_srd_udp_specification(udp).build()
+        });
         let call = (self.client.attach_network_interface())
+            .set_ena_srd_specification(express)
             .network_interface_id(eni.0)
             .instance_id(&self.instance)
             // Sent for card 0 too: without it, EC2 has counted the other cards' device indices as taken.

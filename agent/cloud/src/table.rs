@@ -1,27 +1,33 @@
 //! The limits of the instance types known at build time, for when EC2 cannot be asked.
 
-use eniac_ipam::{CardIndex, CardLimits, Limits};
+use eniac_ipam::{CardIndex, Limits};
+
+use crate::bandwidth;
 
 const TABLE: &str = include_str!("instance_types.tsv");
 
 pub fn known_limits(instance_type: &str) -> Option<Limits> {
-    TABLE.lines().find_map(|line| line.strip_prefix(instance_type)?.strip_prefix('\t')).and_then(parse)
+    parse(instance_type, TABLE.lines().find_map(|line| line.strip_prefix(instance_type)?.strip_prefix('\t'))?)
 }
 
-fn parse(columns: &str) -> Option<Limits> {
+fn parse(instance_type: &str, columns: &str) -> Option<Limits> {
     let mut columns = columns.split('\t');
     let (addresses, hypervisor, runs) = (columns.next()?, columns.next()?, columns.next()?);
     let mut cards = Vec::new();
     for run in runs.split(',') {
         let (count, card) = run.split_once('x').unwrap_or(("1", run));
-        let card =
-            CardLimits { slots: card.trim_end_matches('e').parse().ok()?, carries_ip: !card.ends_with('e') };
+        let (slots, mbps) = card.split_once('@').unwrap_or((card, "0"));
+        let card = (slots.trim_end_matches('e').parse().ok()?, !slots.ends_with('e'), mbps.parse().ok()?);
         cards.extend(std::iter::repeat_n(card, count.parse().ok()?));
     }
+    let card = |(index, (slots, carries_ip, mbps))| {
+        bandwidth::card(instance_type, CardIndex(index), slots, carries_ip, mbps)
+    };
     Some(Limits {
         addresses_per_eni: addresses.parse().ok()?,
         is_nitro: hypervisor == "nitro",
-        cards: (0..).map(CardIndex).zip(cards).collect(),
+        has_ena_express: columns.next() == Some("express"),
+        cards: (0..).zip(cards).map(card).collect(),
     })
 }
 
@@ -43,7 +49,8 @@ mod tests {
     fn a_p5_has_32_cards_of_2_slots() {
         let limits = known_limits("p5.48xlarge").unwrap();
         assert_eq!((limits.addresses_per_eni, limits.cards.len()), (50, 32));
-        assert!(limits.cards.values().all(|card| *card == CardLimits { slots: 2, carries_ip: true }));
+        assert!(limits.cards.values().all(|card| card.slots == 2 && card.carries_ip));
+        assert!(limits.has_ena_express && !known_limits("p4d.24xlarge").unwrap().has_ena_express);
     }
 
     #[test]

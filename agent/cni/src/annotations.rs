@@ -1,22 +1,131 @@
 //! What a pod's annotations ask of eniac. The plugin reads them at ADD, and the agent in the Pod object.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::protocol::Problem;
 
 const FLOW_CACHE: &str = "eniac.io/flow-cache";
+const CARD: &str = "eniac.io/card";
+const NUMA_NODE: &str = "eniac.io/numa-node";
+const STRIPE: &str = "eniac.io/stripe";
+const NIC_CONFIG: &str = "k8s.amazonaws.com/nicConfig";
+const HIGHEST_CARD: u16 = 255;
 /// The runtime has the bandwidth plugin act on these, and that needs the veth's qdiscs for itself.
 const BANDWIDTH_LIMITS: [&str; 2] = ["kubernetes.io/ingress-bandwidth", "kubernetes.io/egress-bandwidth"];
 
 /// Whoever writes the annotation with a value that is not plainly a yes more likely means no.
 pub fn opt_out_of_cache(annotations: &BTreeMap<String, String>) -> bool {
-    let is_yes =
-        |value: &str| ["", "1", "t", "true"].iter().any(|yes| yes.eq_ignore_ascii_case(value.trim()));
-    annotations.get(FLOW_CACHE).is_some_and(|value| !is_yes(value))
+    !matches!(value(annotations, FLOW_CACHE, yes_or_no), Ok(None | Some(true)))
         || BANDWIDTH_LIMITS.iter().any(|key| annotations.contains_key(*key))
+}
+
+/// Where a pod's address must be. What is `None` may be any.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Place {
+    pub cards: Option<BTreeSet<u16>>,
+    pub numa_node: Option<u16>,
+}
+
+impl Place {
+    pub fn is_anywhere(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+/// What a pod asks of the node's cards. It holds for the life of the sandbox.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct CardUse {
+    pub place: Place,
+    pub striped: bool,
+    pub multi_nic: bool,
+}
+
+impl CardUse {
+    pub fn read(annotations: &BTreeMap<String, String>) -> Result<Self, Problem> {
+        let node = |text: &str| text.parse().map_err(|_| "a NUMA node's number, such as 0");
+        let asked = Self {
+            place: Place {
+                cards: value(annotations, CARD, cards)?,
+                numa_node: value(annotations, NUMA_NODE, node)?,
+            },
+            striped: value(annotations, STRIPE, yes_or_no)?.unwrap_or(false),
+            multi_nic: annotations
+                .get(NIC_CONFIG)
+                .is_some_and(|value| value.trim() == "multi-nic-attachment"),
+        };
+        if asked.striped && asked.multi_nic {
+            let cause =
+                format!("the pod has both {STRIPE}, for one interface, and {NIC_CONFIG}, for several");
+            return Err(Problem::new(cause, "Remove one of the two annotations."));
+        }
+        Ok(asked)
+    }
+}
+
+fn value<T>(
+    annotations: &BTreeMap<String, String>,
+    key: &str,
+    parse: impl Fn(&str) -> Result<T, &'static str>,
+) -> Result<Option<T>, Problem> {
+    let text = annotations.get(key).map(|text| text.trim()).filter(|text| !text.is_empty());
+    let mistake = |text: &str, expected| {
+        let cause = format!("the pod's annotation {key} is {:?}", &text[..text.floor_char_boundary(200)]);
+        Problem::new(cause, format!("Set it to {expected}, or remove it."))
+    };
+    text.map(|text| parse(text).map_err(|expected| mistake(text, expected))).transpose()
+}
+
+/// As aws-node reads a boolean. Fails with what was expected.
+pub fn yes_or_no(text: &str) -> Result<bool, &'static str> {
+    match text.to_lowercase().as_str() {
+        "1" | "t" | "true" => Ok(true),
+        "0" | "f" | "false" => Ok(false),
+        _ => Err("true or false"),
+    }
+}
+
+/// At least one card. Fails with what was expected.
+pub fn cards(text: &str) -> Result<BTreeSet<u16>, &'static str> {
+    let card = |text: &str| text.trim().parse().ok().filter(|card| *card <= HIGHEST_CARD);
+    let range = |text: &str| {
+        let (first, last) = text.split_once('-').unwrap_or((text, text));
+        Some(card(first)?..=card(last)?).filter(|range| !range.is_empty())
+    };
+    let ranges: Option<Vec<_>> = text.split(',').filter(|part| !part.trim().is_empty()).map(range).collect();
+    let ranges = ranges.filter(|ranges| !ranges.is_empty());
+    Ok(ranges.ok_or("card indices and ranges, such as 4 or 1-3,8")?.into_iter().flatten().collect())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn read(pairs: &[(&str, &str)]) -> Result<CardUse, Problem> {
+        CardUse::read(&pairs.iter().map(|(key, value)| ((*key).into(), (*value).into())).collect())
+    }
+
+    #[test]
+    fn cards_are_read_as_people_write_them() {
+        assert_eq!(cards(" 8, 1 - 3,2,"), Ok([1, 2, 3, 8].into()));
+        for text in ["", ",", "3-1", "1-", "-1", "one", "256", "0-65535", "1 2", "1.5"] {
+            assert!(cards(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_wish_that_cannot_be_read_is_named() {
+        let asked = read(&[(CARD, "4\n"), (NUMA_NODE, ""), (STRIPE, "True")]).unwrap();
+        assert_eq!((asked.place, asked.striped), (Place { cards: Some([4].into()), numa_node: None }, true));
+        for (key, text) in [(CARD, "card4"), (NUMA_NODE, "-1"), (STRIPE, "52.216.0.0/15")] {
+            assert_eq!(
+                read(&[(key, text)]).unwrap_err().cause,
+                format!("the pod's annotation {key} is {text:?}")
+            );
+        }
+        assert!(read(&[(STRIPE, "true"), (NIC_CONFIG, "multi-nic-attachment")]).is_err());
+    }
 
     #[test]
     fn only_a_plain_yes_keeps_the_cache() {

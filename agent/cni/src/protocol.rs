@@ -1,5 +1,6 @@
 //! The agent's socket: one line of JSON each way for each connection.
 
+use std::collections::BTreeSet;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::Ipv4Addr;
 use std::os::unix::net::UnixStream;
@@ -7,6 +8,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::annotations::Place;
 use crate::veth::Claim;
 
 pub const SOCKET: &str = "/run/eniac/eniac.sock";
@@ -30,6 +32,15 @@ pub enum Request {
     Add {
         claim: Claim,
         veth: String,
+        #[serde(default, skip_serializing_if = "Place::is_anywhere")]
+        place: Place,
+        /// How many a multi-NIC pod has in all.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        interfaces: Option<u16>,
+    },
+    /// Where the interfaces of a multi-NIC pod are to be.
+    Nics {
+        place: Place,
     },
     Del {
         claim: Claim,
@@ -52,6 +63,8 @@ pub enum Request {
 #[serde(rename_all = "kebab-case")]
 pub enum Response {
     Address(Ipv4Addr),
+    /// For each interface, the cards that will do.
+    Nics(Vec<BTreeSet<u16>>),
     Done,
     Status(serde_json::Value),
     Refused(Problem),
@@ -86,26 +99,40 @@ impl Client {
     }
 
     pub fn ask(self, request: Request, timeout: Duration) -> Result<Response, Problem> {
-        self.exchange(request, timeout).map_err(|error| {
-            Problem::new(
-                format!("the eniac agent gave no answer: {error}"),
-                "Read its log; it may be restarting.",
-            )
-        })
+        self.send(request, timeout)?.answer()
     }
 
-    fn exchange(mut self, request: Request, timeout: Duration) -> io::Result<Response> {
-        self.0.set_read_timeout(Some(timeout))?;
-        self.0.set_write_timeout(Some(timeout))?;
-        let mut line = serde_json::to_vec(&Envelope { version: VERSION, request })?;
-        line.push(b'\n');
-        self.0.write_all(&line)?;
-        line.clear();
-        if BufReader::new(self.0.take(LONGEST_RESPONSE)).read_until(b'\n', &mut line)? == 0 {
-            return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it closed the connection"));
-        }
-        Ok(serde_json::from_slice(&line)?)
+    /// For several requests that are to wait at the same time.
+    pub fn send(mut self, request: Request, timeout: Duration) -> Result<Asked, Problem> {
+        let write = || {
+            self.0.set_read_timeout(Some(timeout))?;
+            self.0.set_write_timeout(Some(timeout))?;
+            let mut line = serde_json::to_vec(&Envelope { version: VERSION, request })?;
+            line.push(b'\n');
+            self.0.write_all(&line)
+        };
+        write().map_err(unanswered)?;
+        Ok(Asked(self.0))
     }
+}
+
+pub struct Asked(UnixStream);
+
+impl Asked {
+    pub fn answer(self) -> Result<Response, Problem> {
+        let mut line = Vec::new();
+        match BufReader::new(self.0.take(LONGEST_RESPONSE))
+            .read_until(b'\n', &mut line)
+            .map_err(unanswered)?
+        {
+            0 => Err(unanswered(io::Error::other("it closed the connection"))),
+            _ => serde_json::from_slice(&line).map_err(|error| unanswered(error.into())),
+        }
+    }
+}
+
+fn unanswered(error: io::Error) -> Problem {
+    Problem::new(format!("the eniac agent gave no answer: {error}"), "Read its log; it may be restarting.")
 }
 
 #[cfg(test)]

@@ -4,13 +4,22 @@ use serde::{Deserialize, Serialize};
 
 const HASH_DIGITS: usize = 11;
 const ALIAS_MARK: &str = "eniac/1";
-const UNCACHED_MARK: &str = "eniac/1+uncached";
+const NIC_PREFIX: &str = "mNicIf";
 const LONGEST_ALIAS: usize = 255;
 
 /// aws-node's name, by which the network policy agent finds a pod's veth.
 pub fn name(prefix: &str, namespace: &str, pod: &str) -> String {
     let hash = sha1_smol::Sha1::from(format!("{namespace}.{pod}")).digest().to_string();
     format!("{prefix}{}", &hash[..HASH_DIGITS])
+}
+
+/// For interface `number` of a multi-NIC pod. The first, 0, is named as that of any pod.
+pub fn nic_name(prefix: &str, namespace: &str, pod: &str, number: u8) -> String {
+    if number == 0 {
+        name(prefix, namespace, pod)
+    } else {
+        name(prefix, namespace, &format!("{pod}.{number}"))
+    }
 }
 
 pub fn is_name(prefix: &str, link: &str) -> bool {
@@ -38,12 +47,25 @@ pub struct Claim {
     /// The pod opted out of the flow cache when it was added.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub uncached: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub striped: bool,
+    /// The sandbox has further interfaces, each with a claim of its own.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub multi_nic: bool,
+}
+
+/// 0 for a pod's first interface, whatever the runtime calls it.
+pub fn nic_number(interface: &str) -> u8 {
+    interface.strip_prefix(NIC_PREFIX).and_then(|number| number.parse().ok()).unwrap_or(0)
 }
 
 impl Claim {
     /// A long pod name is cut short; it identifies nothing.
     pub fn alias(&self) -> String {
-        let mark = if self.uncached { UNCACHED_MARK } else { ALIAS_MARK };
+        let flags =
+            [("+uncached", self.uncached), ("+striped", self.striped), ("+multi-nic", self.multi_nic)];
+        let mark: String =
+            [ALIAS_MARK].into_iter().chain(flags.iter().filter(|it| it.1).map(|it| it.0)).collect();
         let mut alias = format!("{mark} {} {} {}", self.container_id, self.interface, self.pod);
         alias.truncate(alias.floor_char_boundary(LONGEST_ALIAS));
         alias
@@ -51,13 +73,24 @@ impl Claim {
 
     pub fn from_alias(alias: &str) -> Option<Self> {
         let mut words = alias.splitn(4, ' ');
-        let mark = words.next().filter(|mark| [ALIAS_MARK, UNCACHED_MARK].contains(mark))?;
-        Some(Self {
+        let mark: Vec<_> = words.next()?.split('+').collect();
+        (mark.first() == Some(&ALIAS_MARK)).then_some(Self {
             container_id: words.next()?.into(),
             interface: words.next()?.into(),
             pod: words.next()?.into(),
-            uncached: mark == UNCACHED_MARK,
+            uncached: mark.contains(&"uncached"),
+            striped: mark.contains(&"striped"),
+            multi_nic: mark.contains(&"multi-nic"),
         })
+    }
+
+    /// That of a further interface of the same sandbox.
+    pub fn of_nic(&self, number: u8) -> Self {
+        Self { interface: format!("{NIC_PREFIX}{number}"), multi_nic: false, ..self.clone() }
+    }
+
+    pub fn is_further_nic_of(&self, first: &Self) -> bool {
+        self.container_id == first.container_id && nic_number(&self.interface) > 0
     }
 
     pub fn is_same_sandbox(&self, other: &Self) -> bool {
@@ -72,6 +105,7 @@ mod tests {
     #[test]
     fn names_are_those_of_aws_node() {
         assert_eq!(name("eni", "default", "web-0"), "eni0d7763386da");
+        assert_eq!(nic_name("eni", "default", "web-0", 1), "enib813f772d20");
         assert!(is_name("eni", "eni0d7763386da"));
         assert!(!is_name("en", "ens5"));
     }
@@ -83,11 +117,13 @@ mod tests {
                 container_id: "c".repeat(128),
                 interface: "eth0".into(),
                 uncached: pod.len() > 1,
+                striped: pod.len() > 20,
+                multi_nic: pod.len() < 20,
                 pod,
             };
             assert!(claim.alias().len() <= LONGEST_ALIAS);
             let read = Claim::from_alias(&claim.alias()).unwrap();
-            assert!(read.is_same_sandbox(&claim) && read.uncached == claim.uncached);
+            assert_eq!(Claim { pod: claim.pod.clone(), ..read }, claim);
         }
         assert_eq!(Claim::from_alias("uplink to the top of the rack"), None);
     }

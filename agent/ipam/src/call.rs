@@ -150,6 +150,8 @@ impl fmt::Display for Action {
 }
 
 impl Action {
+    pub(crate) const NEW_ENI: [Self; 2] = [Self::CreateNetworkInterface, Self::AttachNetworkInterface];
+
     pub fn mutates(self) -> bool {
         !matches!(self, Self::DescribeNetworkInterfaces | Self::DescribeSubnets)
     }

@@ -50,6 +50,16 @@ pub struct IdleTimeouts {
     pub udp: Option<i32>,
 }
 
+impl IdleTimeouts {
+    pub(crate) fn or(self, other: Self) -> Self {
+        Self {
+            tcp_established: self.tcp_established.or(other.tcp_established),
+            udp_stream: self.udp_stream.or(other.udp_stream),
+            udp: self.udp.or(other.udp),
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Eni {
     pub id: EniId,

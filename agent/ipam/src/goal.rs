@@ -26,6 +26,12 @@ pub(crate) struct Goal {
     pub most: usize,
 }
 
+impl Goal {
+    pub fn between(low: usize, want: usize) -> Self {
+        Self { low, want, high: want, fills_enis: false, keeps_enis_full: false, most: want }
+    }
+}
+
 impl Ipam {
     pub(crate) fn uses_prefixes(&self) -> bool {
         self.policy.prefixes && self.limits.is_nitro
@@ -39,8 +45,7 @@ impl Ipam {
         let Targets { warm_ips, minimum_ips, warm_prefixes, warm_enis } = self.policy.targets;
         let waiting = self.demand.waiting;
         let pods = self.record.leases.held.len() + waiting;
-        let exactly =
-            |want| Goal { low: want, want, high: want, fills_enis: false, keeps_enis_full: false, most: 0 };
+        let exactly = |want| Goal::between(want, want);
 
         let spares = if warm_ips > 0 || minimum_ips > 0 {
             exactly(warm_ips.max(minimum_ips.saturating_sub(pods + self.record.leases.cooling.len())))

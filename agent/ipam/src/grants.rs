@@ -3,14 +3,24 @@
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
+use crate::cards::Among;
 use crate::eni::addresses_of;
-use crate::{EniId, Held, Ipam, Lease, Link, Sandbox, Time};
+use crate::{Cards, EniId, Held, Ipam, Lease, Link, Sandbox, Time};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Grant {
     pub address: Ipv4Addr,
     /// False if the sandbox held it already.
     pub is_new: bool,
+}
+
+/// Where a pod wants its address.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Wish<'a> {
+    /// `None` is any.
+    pub cards: Option<&'a Cards>,
+    /// Under `spread`, whether it would rather wait for the least loaded group than take another.
+    pub can_wait: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,23 +32,27 @@ pub struct Counts {
 }
 
 impl Ipam {
-    /// Gives the sandbox an address, or the one that it has. `None` if none is free.
-    pub fn grant(&mut self, sandbox: &Sandbox, pod: &str, veth: &str, now: Time) -> Option<Grant> {
-        if let Some(address) = self.record.leases.address_of(sandbox) {
+    /// Gives the lease's sandbox an address, or the one that it has. `None` if none is free.
+    pub fn grant(&mut self, lease: Lease, wish: Wish<'_>, now: Time) -> Option<Grant> {
+        if let Some(address) = self.record.leases.address_of(&lease.sandbox) {
+            self.record.leases.held.entry(address).and_modify(|held| held.striped = lease.striped);
             return Some(Grant { address, is_new: false });
         }
-        let (eni, address) = self.next_free()?;
-        let lease =
-            Lease { sandbox: sandbox.clone(), pod: pod.to_owned(), veth: veth.to_owned(), eni: Some(eni) };
-        self.record.leases.held.insert(address, lease);
-        self.recent_grants.push_back(now);
+        let (eni, address) = self.next_free(wish, now)?;
+        self.record.leases.held.insert(address, Lease { eni: Some(eni), ..lease });
+        // Spares are kept wherever there is room, so they are no use to more pods like this one.
+        if wish.cards.is_none() {
+            self.recent_grants.push_back(now);
+        }
         Some(Grant { address, is_new: true })
     }
 
     /// Packs pods onto the first ENI and into prefixes that are in use, so that the others can drain.
-    fn next_free(&self) -> Option<(EniId, Ipv4Addr)> {
-        let leases = &self.record.leases;
-        self.serving().into_iter().find_map(|held| {
+    fn next_free(&self, wish: Wish<'_>, now: Time) -> Option<(EniId, Ipv4Addr)> {
+        let (leases, cards, mut enis) = (&self.record.leases, Among(wish.cards), self.serving());
+        enis.retain(|held| cards.has(held.slot().card));
+        self.rank(&mut enis, cards, wish.can_wait, now);
+        enis.into_iter().find_map(|held| {
             let offers = held.eni.blocks.iter().filter_map(|block| {
                 let address = addresses_of(*block).find(|address| leases.is_free(*address))?;
                 Some((addresses_of(*block).all(|address| leases.is_free(address)), address))

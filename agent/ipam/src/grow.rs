@@ -1,5 +1,7 @@
 //! Getting more addresses: on the ENIs that are there first, then on new ones.
 
+use crate::cards::Among;
+use crate::goal::Goal;
 use crate::pacing::Subject;
 use crate::transit::Transit;
 use crate::{
@@ -9,8 +11,17 @@ use crate::{
 impl Ipam {
     /// Returns false if the pool is low and no offering can make up the difference.
     pub(crate) fn plan_growth(&mut self, now: Time) -> bool {
-        let goal = self.goal();
-        let supply = self.supply(now);
+        // What is needed on certain cards first, since it counts towards the rest.
+        for (cards, waiting) in self.demand.placed.clone() {
+            self.grow(Goal::between(waiting, waiting), Among::these(&cards), now);
+        }
+        self.plan_spreading(now);
+        self.plan_lanes(now);
+        self.grow(self.goal(), Among::ALL, now)
+    }
+
+    pub(crate) fn grow(&mut self, goal: Goal, cards: Among<'_>, now: Time) -> bool {
+        let supply = self.supply(cards, now);
         if supply >= goal.low {
             return true;
         }
@@ -26,7 +37,7 @@ impl Ipam {
             batch
         };
 
-        for (eni, subnet, room) in self.enis_with_room(now) {
+        for (eni, subnet, room) in self.enis_with_room(cards, now) {
             let Some(kind) = self.block_kind(&subnet, now).filter(|_| missing > 0) else { continue };
             let batch = take(&mut missing, kind, room, self.offerings.cap(&subnet, kind, now));
             if let Some(held) = eni.and_then(|eni| self.record.enis.get_mut(&eni))
@@ -40,7 +51,7 @@ impl Ipam {
         while missing > goal.want - goal.low {
             let room = self.limits.blocks_per_eni();
             let (Some((subnet, kind)), Some(slot), 1..) =
-                (self.subnet_for_new_eni(now), self.next_slot(now), room)
+                (self.subnet_for_new_eni(now), self.next_slot(cards, now), room)
             else {
                 return false;
             };
@@ -52,13 +63,16 @@ impl Ipam {
     }
 
     /// Free addresses, and those that are on their way.
-    pub(crate) fn supply(&self, now: Time) -> usize {
-        self.supply_on_enis(now) + self.arrivals().map(|arrival| arrival.addresses).sum::<usize>()
+    pub(crate) fn supply(&self, cards: Among<'_>, now: Time) -> usize {
+        self.supply_on_enis(cards, now) + self.arrivals(cards).map(|arrival| arrival.addresses).sum::<usize>()
     }
 
     /// The part of the supply that needs no new ENI.
-    pub(crate) fn supply_on_enis(&self, now: Time) -> usize {
-        let enis = self.enis().filter(|held| self.unfit(held).is_none() || self.is_regrouping(held));
+    pub(crate) fn supply_on_enis(&self, cards: Among<'_>, now: Time) -> usize {
+        let enis = self
+            .enis()
+            .filter(|held| cards.has(held.slot().card))
+            .filter(|held| self.unfit(held).is_none() || self.is_regrouping(held));
         (enis.filter(|held| held.is_usable_soon(now)))
             .map(|held| self.free_on(held) + self.assigning(held).map_or(0, Batch::addresses))
             .sum()
@@ -72,10 +86,14 @@ impl Ipam {
     }
 
     /// Each ENI that could take more blocks, and how many. One that is not attached yet has no id here.
-    pub(crate) fn enis_with_room(&self, now: Time) -> Vec<(Option<EniId>, SubnetId, usize)> {
+    pub(crate) fn enis_with_room(
+        &self,
+        cards: Among<'_>,
+        now: Time,
+    ) -> Vec<(Option<EniId>, SubnetId, usize)> {
         let room = |used: usize| self.limits.blocks_per_eni().saturating_sub(used);
         let attached = (self.fitting().into_iter())
-            .filter(|held| held.is_usable_soon(now))
+            .filter(|held| cards.has(held.slot().card) && held.is_usable_soon(now))
             .filter(|held| self.offerings.get(&Scope::Eni(held.eni.id.clone()), now).is_none())
             .map(|held| {
                 let used = held.eni.blocks.len()
@@ -83,7 +101,8 @@ impl Ipam {
                     + self.assigning(held).map_or(0, |b| b.count);
                 (Some(held.eni.id.clone()), held.eni.subnet.clone(), room(used))
             });
-        let arriving = self.arrivals().map(|arrival| (None, arrival.subnet.clone(), room(arrival.blocks)));
+        let arriving =
+            self.arrivals(cards).map(|arrival| (None, arrival.subnet.clone(), room(arrival.blocks)));
         attached.chain(arriving).filter(|(_, _, room)| *room > 0).collect()
     }
 
@@ -102,7 +121,7 @@ impl Ipam {
             .min_by_key(|(_, kind)| *kind)
     }
 
-    fn new_eni(&mut self, subnet: SubnetId, batch: Batch, now: Time) -> NewEni {
+    pub(crate) fn new_eni(&mut self, subnet: SubnetId, batch: Batch, now: Time) -> NewEni {
         NewEni {
             token: format!("eniac-{}-{:016x}", self.instance.id, self.pacing.random.u64(..)),
             subnet,
@@ -110,7 +129,10 @@ impl Ipam {
             description: self.description(),
             tags: self.wanted_tags(),
             created_at: now,
-            idle_timeouts: self.primary().map(|primary| primary.eni.idle_timeouts).unwrap_or_default(),
+            idle_timeouts: self
+                .policy
+                .idle_timeouts
+                .or(self.primary().map(|primary| primary.eni.idle_timeouts).unwrap_or_default()),
             batch,
         }
     }

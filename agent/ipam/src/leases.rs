@@ -23,6 +23,8 @@ pub struct Lease {
     pub veth: String,
     /// Unknown only for a lease found in the kernel, until a read shows its address.
     pub eni: Option<EniId>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub striped: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -6,11 +6,13 @@
 #![forbid(unsafe_code)]
 
 mod call;
+mod cards;
 mod eni;
 mod goal;
 mod grants;
 mod grow;
 mod ids;
+mod lanes;
 mod leases;
 mod limits;
 mod offerings;
@@ -22,17 +24,19 @@ mod reads;
 mod record;
 mod shortage;
 mod shrink;
+mod spread;
 mod survey;
 mod time;
 mod transit;
 mod upkeep;
 
 pub use call::{Action, Batch, BlockKind, CallError, Failure, NewEni, Reply, Request};
+pub use cards::Bar;
 pub use eni::{Attachment, Eni, EniKind, Held, IdleTimeouts, Link, Subnet, Tags, tag};
-pub use grants::{Counts, Grant};
+pub use grants::{Counts, Grant, Wish};
 pub use ids::{AttachmentId, CardIndex, DeviceIndex, EniId, GroupId, Mac, Slot, SubnetId};
 pub use leases::{Lease, Sandbox};
-pub use limits::{CardLimits, Limits};
+pub use limits::{CardLimits, Cards, Limits};
 pub use offerings::{Mark, Scope};
 pub use placement::Unfit;
 pub use policy::{Network, Policy, Reach, Targets};

@@ -1,8 +1,10 @@
 //! What an instance type allows.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::CardIndex;
+
+pub type Cards = BTreeSet<CardIndex>;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Limits {
@@ -10,6 +12,7 @@ pub struct Limits {
     pub addresses_per_eni: usize,
     /// Only Nitro instances take prefixes.
     pub is_nitro: bool,
+    pub has_ena_express: bool,
     pub cards: BTreeMap<CardIndex, CardLimits>,
 }
 
@@ -18,11 +21,26 @@ pub struct CardLimits {
     pub slots: u16,
     /// False for a card that takes `efa-only` interfaces alone.
     pub carries_ip: bool,
+    /// The lowest of the cards that share `ip_mbps`.
+    pub group: CardIndex,
+    /// 0 if it is not known.
+    pub ip_mbps: u32,
 }
 
 impl Limits {
     /// How many secondary addresses or prefixes one ENI can hold.
     pub fn blocks_per_eni(&self) -> usize {
         self.addresses_per_eni.saturating_sub(1)
+    }
+
+    /// The cards that share their IP bandwidth with `card`, itself included.
+    pub fn group_of(&self, card: CardIndex) -> Cards {
+        let group = self.cards.get(&card).map(|limits| limits.group);
+        self.cards.iter().filter(|(_, other)| Some(other.group) == group).map(|(card, _)| *card).collect()
+    }
+
+    pub fn groups(&self) -> BTreeSet<Cards> {
+        let leaders: Cards = self.cards.values().map(|limits| limits.group).collect();
+        leaders.into_iter().map(|leader| self.group_of(leader)).collect()
     }
 }

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
+use crate::cards::Among;
 use crate::{
     CardIndex, Eni, EniKind, GroupId, Held, Ipam, Network, Reach, Scope, Slot, Subnet, SubnetId, Tags, Time,
     tag,
@@ -17,6 +18,7 @@ pub enum Unfit {
     Primary,
     /// aws-node could not take its pods back.
     Irreversible,
+    Reserved,
     OtherSubnet,
     OtherGroups,
 }
@@ -104,6 +106,8 @@ impl Ipam {
             || (reach != Reach::Anywhere && eni.kind == EniKind::Trunk)
         {
             Some(Unfit::Irreversible)
+        } else if self.policy.reserved.contains(&held.slot().card) {
+            Some(Unfit::Reserved)
         } else if !self.placement.subnets.contains(&eni.subnet) {
             Some(Unfit::OtherSubnet)
         } else if eni.groups != self.placement.groups {
@@ -161,7 +165,8 @@ impl Ipam {
     /// The slots of `card` that can still take an ENI with IP.
     pub fn free_slots(&self, card: CardIndex) -> Vec<Slot> {
         let limits = self.limits.cards.get(&card).filter(|_| self.policy.reach.includes(card));
-        let Some(limits) = limits.filter(|limits| limits.carries_ip) else {
+        let Some(limits) = limits.filter(|limits| limits.carries_ip && !self.policy.reserved.contains(&card))
+        else {
             return Vec::new();
         };
         let taken: BTreeSet<_> = (self.record.enis.values().map(Held::slot))
@@ -177,16 +182,10 @@ impl Ipam {
     }
 
     /// Card 0 first. Cards with an `efa-only` ENI come last, since EC2 may refuse a second one there.
-    pub(crate) fn next_slot(&self, now: Time) -> Option<Slot> {
-        let has_efa_only = |card| {
-            self.record
-                .enis
-                .values()
-                .any(|held| held.slot().card == card && held.eni.kind == EniKind::EfaOnly)
-        };
+    pub(crate) fn next_slot(&self, cards: Among<'_>, now: Time) -> Option<Slot> {
         (self.limits.cards.keys())
-            .filter(|card| self.offerings.get(&Scope::Card(**card), now).is_none())
+            .filter(|card| cards.has(**card) && self.offerings.get(&Scope::Card(**card), now).is_none())
             .filter_map(|card| self.free_slots(*card).first().copied())
-            .min_by_key(|slot| (slot.card != CardIndex(0) && has_efa_only(slot.card), slot.card))
+            .min_by_key(|slot| (slot.card != CardIndex(0) && self.has_efa_only(slot.card), slot.card))
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use crate::{CardIndex, GroupId, SubnetId, Tags};
+use crate::{CardIndex, Cards, GroupId, IdleTimeouts, SubnetId, Tags};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Policy {
@@ -21,6 +21,12 @@ pub struct Policy {
     pub sweep_leaks: bool,
     pub manage_untagged: bool,
     pub reach: Reach,
+    /// The cards that take no pods, and no ENI for them.
+    pub reserved: Cards,
+    /// Across the bandwidth groups, rather than onto the fewest ENIs.
+    pub spread: bool,
+    /// For new ENIs. What is unset is as on the primary.
+    pub idle_timeouts: IdleTimeouts,
     pub cluster: Option<String>,
     pub extra_tags: Tags,
 }
@@ -39,6 +45,9 @@ impl Default for Policy {
             sweep_leaks: true,
             manage_untagged: true,
             reach: Reach::Anywhere,
+            reserved: Cards::new(),
+            spread: false,
+            idle_timeouts: IdleTimeouts::default(),
             cluster: None,
             extra_tags: Tags::new(),
         }

@@ -11,8 +11,8 @@ use crate::pacing::Pacing;
 use crate::placement::Placement;
 use crate::reads::Reads;
 use crate::{
-    Action, CallError, EniId, Held, Lease, Limits, Link, Mark, Network, Policy, Record, Reply, Request,
-    Scope, Shortage, Subnet, SubnetId, Time,
+    Action, CallError, Cards, EniId, Held, Lease, Limits, Link, Mark, Network, Policy, Record, Reply,
+    Request, Scope, Shortage, Subnet, SubnetId, Time,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,10 +22,12 @@ pub struct Instance {
 }
 
 /// Pods that have no address yet.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Demand {
-    /// ADDs that are waiting for one now.
+    /// ADDs that are waiting for one now, on any card.
     pub waiting: usize,
+    /// Further ADDs that are waiting for one on certain cards.
+    pub placed: BTreeMap<Cards, usize>,
     /// Pods bound to this node and not yet started, the waiting ones among them.
     pub expected: usize,
 }

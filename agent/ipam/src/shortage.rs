@@ -1,8 +1,7 @@
 //! Why the pool cannot grow.
 
+use crate::cards::Among;
 use crate::{Action, CallError, Failure, Held, Ipam, Network, Scope, SubnetId, Time};
-
-const NEW_ENI: [Action; 2] = [Action::CreateNetworkInterface, Action::AttachNetworkInterface];
 
 /// A cause that waiting a few seconds will not cure.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -47,7 +46,8 @@ impl Ipam {
         let room: usize = fitting.iter().map(|held| per_eni.saturating_sub(held.eni.blocks.len())).sum();
         let cards =
             self.limits.cards.keys().filter(|card| self.offerings.last_error(&Scope::Card(**card)).is_none());
-        let slots = cards.map(|card| self.free_slots(*card).len()).sum::<usize>() + self.arrivals().count();
+        let slots =
+            cards.map(|card| self.free_slots(*card).len()).sum::<usize>() + self.arrivals(Among::ALL).count();
         let can_grow = self.policy.provisioning && !self.placement.subnets.is_empty();
         let unused: usize = fitting
             .iter()
@@ -80,18 +80,23 @@ impl Ipam {
             None => usize::MAX,
             // A shortage stops some ways of growing, and the others still serve.
             Some(Shortage::Subnets(_) | Shortage::NoSlot | Shortage::Denied(..)) => {
-                let may_add = self.denial(&NEW_ENI).is_none();
+                let may_add = self.denial(&Action::NEW_ENI).is_none();
                 let may_assign = self.denial(&[Action::AssignPrivateIpAddresses]).is_none();
-                let growth = (self.enis_with_room(now).into_iter())
+                let growth = (self.enis_with_room(Among::ALL, now).into_iter())
                     .filter(|(eni, ..)| may_assign && (may_add || eni.is_some()))
                     .filter_map(|(_, subnet, room)| Some(room * self.block_kind(&subnet, now)?.addresses()));
-                growth.sum::<usize>() + if may_add { self.supply(now) } else { self.supply_on_enis(now) }
+                growth.sum::<usize>()
+                    + if may_add {
+                        self.supply(Among::ALL, now)
+                    } else {
+                        self.supply_on_enis(Among::ALL, now)
+                    }
             }
             Some(_) => 0,
         }
     }
 
-    fn denial(&self, actions: &[Action]) -> Option<Shortage> {
+    pub(crate) fn denial(&self, actions: &[Action]) -> Option<Shortage> {
         actions.iter().find_map(|action| {
             let error = self.pacing.fault(*action).filter(|error| error.failure == Failure::Denied)?;
             Some(Shortage::Denied(*action, error.clone()))
@@ -110,17 +115,17 @@ impl Ipam {
         }
         let free = self.counts().free;
         if !self.policy.provisioning {
-            let is_coming = self.supply_on_enis(now) > free;
+            let is_coming = self.supply_on_enis(Among::ALL, now) > free;
             return (free == 0 && !is_coming).then_some(Shortage::ProvisioningOff);
         }
         if self.is_frozen() {
-            return (self.supply(now) == 0).then_some(Shortage::Cordoned);
+            return (self.supply(Among::ALL, now) == 0).then_some(Shortage::Cordoned);
         }
         if free >= self.goal().low {
             return None;
         }
         if let Some(denial) =
-            self.denial(&NEW_ENI).or_else(|| self.denial(&[Action::AssignPrivateIpAddresses]))
+            self.denial(&Action::NEW_ENI).or_else(|| self.denial(&[Action::AssignPrivateIpAddresses]))
         {
             return Some(denial);
         }
@@ -128,22 +133,24 @@ impl Ipam {
             return None;
         }
         if self.subnet_for_new_eni(now).is_none() {
-            let errors = self.placement.subnets.iter().filter_map(|subnet| {
-                let scopes =
-                    [Scope::Blocks(subnet.clone(), crate::BlockKind::Single), Scope::NewEni(subnet.clone())];
-                let mark = scopes.iter().find_map(|scope| self.offerings.get(scope, now))?;
-                Some((subnet.clone(), mark.error.clone()))
-            });
-            return Some(Shortage::Subnets(errors.collect()));
+            return Some(self.failing_subnets(now));
         }
         // An outdated ENI without pods leaves as soon as its addresses have cooled.
-        let is_leaving = |held: &Held| {
-            self.is_outdated(held, now) && self.created(&held.eni) && self.pods_on(&held.eni.id) == 0
-        };
+        let is_leaving = |held: &Held| self.is_outdated(held, now) && self.is_dispensable(held);
         if self.record.transits.iter().any(|transit| transit.is_vacating()) || self.enis().any(is_leaving) {
             return self.denial(&[Action::DetachNetworkInterface, Action::DeleteNetworkInterface]);
         }
         Some(Shortage::NoSlot)
+    }
+
+    pub(crate) fn failing_subnets(&self, now: Time) -> Shortage {
+        let errors = self.placement.subnets.iter().filter_map(|subnet| {
+            let scopes =
+                [Scope::Blocks(subnet.clone(), crate::BlockKind::Single), Scope::NewEni(subnet.clone())];
+            let mark = scopes.iter().find_map(|scope| self.offerings.get(scope, now))?;
+            Some((subnet.clone(), mark.error.clone()))
+        });
+        Shortage::Subnets(errors.collect())
     }
 
     fn why_no_subnet(&self) -> Shortage {

@@ -55,13 +55,16 @@ impl Ipam {
     fn trim_surplus(&mut self, now: Time) {
         let goal = self.goal();
         let free = self.counts().free;
-        let mut surplus = free.saturating_sub(goal.want);
+        let mut surplus = if free > goal.high { free - goal.want } else { 0 };
         // Less than a prefix, or than an ENI, is no surplus: it would use up the patience in advance.
         let has_spare = |held: &Held| {
+            let surplus = self.beyond_spares(held, surplus);
             (self.can_retire(held) && self.free_on(held) <= surplus)
                 || (!goal.keeps_enis_full && !self.spare_blocks(held, surplus).is_empty())
         };
-        if free <= goal.high || !self.serving().into_iter().any(has_spare) {
+        // With no surplus, only an ENI without any address can go: one that was a lane.
+        let may_go = |held: &&Held| surplus > 0 || held.eni.blocks.is_empty();
+        if !self.serving().into_iter().filter(may_go).any(has_spare) {
             self.surplus_since = None;
             return;
         }
@@ -72,15 +75,21 @@ impl Ipam {
         let mut enis: Vec<_> = self.serving().into_iter().rev().collect();
         enis.sort_by_key(|held| !self.can_retire(held));
         for id in enis.into_iter().map(|held| held.eni.id.clone()).collect::<Vec<_>>() {
-            surplus -= self.give_back(&id, surplus, goal.keeps_enis_full, now);
+            let most = self.record.enis.get(&id).map_or(0, |held| self.beyond_spares(held, surplus));
+            surplus -= self.give_back(&id, most, goal.keeps_enis_full, now);
         }
     }
 
-    fn can_retire(&self, held: &Held) -> bool {
+    /// Whether it can go once its addresses have cooled.
+    pub(crate) fn is_dispensable(&self, held: &Held) -> bool {
         self.created(&held.eni)
             && !held.is_primary()
-            && self.record.leases.on(&held.eni.id) == 0
-            && self.free_on(held) == held.eni.pod_addresses().count()
+            && self.pods_on(&held.eni.id) == 0
+            && !self.may_carry_stripes(held)
+    }
+
+    fn can_retire(&self, held: &Held) -> bool {
+        self.is_dispensable(held) && self.free_on(held) == held.eni.pod_addresses().count()
     }
 
     /// Takes at most `most` free addresses of an ENI out of the pool, and the ENI too if that empties it.

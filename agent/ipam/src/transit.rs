@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
+use crate::cards::Among;
 use crate::pacing::Subject;
 use crate::{
-    Attachment, CallError, Eni, EniId, Failure, GroupId, Held, Ipam, NewEni, Reply, Request, Scope, Slot,
-    SubnetId, Time,
+    Attachment, CallError, CardIndex, Eni, EniId, Failure, GroupId, Held, Ipam, NewEni, Reply, Request,
+    Scope, Slot, SubnetId, Time,
 };
 
 /// Retries, of about a minute in all, before an ENI that is never found or never let go is given up.
@@ -39,6 +40,7 @@ pub(crate) enum Transit {
 pub(crate) struct Arrival<'a> {
     pub subnet: &'a SubnetId,
     groups: &'a BTreeSet<GroupId>,
+    card: CardIndex,
     pub blocks: usize,
     pub addresses: usize,
 }
@@ -67,12 +69,20 @@ impl Transit {
 
     fn arrival(&self) -> Option<Arrival<'_>> {
         match self {
-            Self::Creating { new: NewEni { subnet, groups, batch, .. }, .. } => {
-                Some(Arrival { subnet, groups, blocks: batch.count, addresses: batch.addresses() })
-            }
-            Self::Attaching { eni: eni @ Eni { subnet, groups, blocks, .. }, .. } => {
-                Some(Arrival { subnet, groups, blocks: blocks.len(), addresses: eni.pod_addresses().count() })
-            }
+            Self::Creating { new: NewEni { subnet, groups, batch, .. }, slot } => Some(Arrival {
+                subnet,
+                groups,
+                card: slot.card,
+                blocks: batch.count,
+                addresses: batch.addresses(),
+            }),
+            Self::Attaching { eni: eni @ Eni { subnet, groups, blocks, .. }, slot } => Some(Arrival {
+                subnet,
+                groups,
+                card: slot.card,
+                blocks: blocks.len(),
+                addresses: eni.pod_addresses().count(),
+            }),
             Self::Detaching { .. } | Self::Deleting { .. } => None,
         }
     }
@@ -89,12 +99,15 @@ impl Transit {
 
 impl Ipam {
     /// The ENIs on their way in that new pods will be able to use.
-    pub(crate) fn arrivals(&self) -> impl Iterator<Item = Arrival<'_>> {
-        self.record.transits.iter().filter_map(Transit::arrival).filter(|arrival| self.suits(arrival))
+    pub(crate) fn arrivals<'a>(&'a self, cards: Among<'_>) -> impl Iterator<Item = Arrival<'a>> {
+        let arrivals = self.record.transits.iter().filter_map(Transit::arrival);
+        arrivals.filter(move |arrival| cards.has(arrival.card) && self.suits(arrival))
     }
 
     fn suits(&self, arrival: &Arrival<'_>) -> bool {
-        self.placement.subnets.contains(arrival.subnet) && *arrival.groups == self.placement.groups
+        self.placement.subnets.contains(arrival.subnet)
+            && *arrival.groups == self.placement.groups
+            && !self.policy.reserved.contains(&arrival.card)
     }
 
     pub(crate) fn plan_transits(&mut self, now: Time) {
@@ -192,8 +205,9 @@ impl Ipam {
                     self.reads.want_survey();
                 }
                 self.offerings.mark(Scope::Card(slot.card), error, now);
-                // The same ENI is offered to the next card.
-                Some(match self.next_slot(now) {
+                // The same ENI is offered to the next card, first to those that give the same bandwidth.
+                let nearby = self.next_slot(Among::these(&self.limits.group_of(slot.card)), now);
+                Some(match nearby.or_else(|| self.next_slot(Among::ALL, now)) {
                     Some(slot) => Transit::Attaching { eni, slot },
                     None => Transit::Deleting { eni: eni.id, slot: None },
                 })

@@ -32,12 +32,12 @@ pub(crate) struct Programs {
 impl Programs {
     /// Early, but leaving the priorities that others default to.
     pub const OF_ENIS: Self =
-        Self { names: ["from_eni", "to_eni"], priority: 7, order: LinkOrder::first, folder: "links" };
+        Self { names: ["from_eni", "to_eni"], priority: 7, order: LinkOrder::first, folder: load::ENI_LINKS };
     pub const OF_PODS: Self =
         Self { names: ["from_pod", "to_pod"], priority: 65000, order: LinkOrder::last, folder: "pod_links" };
 
     fn pin(&self, pins: &Pins, index: u32, name: &str) -> PathBuf {
-        pins.path(self.folder).join(format!("{index}-{name}"))
+        pins.link(self.folder, index, name)
     }
 }
 

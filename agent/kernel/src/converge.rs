@@ -4,16 +4,19 @@ use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
-use eniac_common::{EniRole, LinkKind};
-use eniac_ipam::{EniId, Slot};
+use eniac_common::{EniRole, Guard, LinkKind};
+use eniac_ipam::{CardIndex, EniId, Slot};
 
 use crate::attach::{Attacher, Programs, Target};
 use crate::cache::{Candidate, FlowCache};
+use crate::error::Doing;
+use crate::guard::Guards;
 use crate::load::{self, Pins};
 use crate::maps::Maps;
 use crate::netlink::{Link, Netlink};
+use crate::tc::{self, Tc};
 use crate::{
-    CacheReport, Counters, Error, LinkChanges, NatTables, Options, PodLink, Wanted, WantedEni, sysctl,
+    CacheReport, Counters, Error, LinkChanges, NatTables, Options, PodLink, Wanted, WantedEni, pacing, sysctl,
 };
 
 /// Far above what any network manager gives its default routes.
@@ -29,16 +32,35 @@ pub struct LinkReport {
     pub is_set_up: bool,
     pub is_ready: bool,
     pub error: Option<Error>,
+    pub limiting: Limiting,
+}
+
+/// How a link's guard and its card's egress budget are enforced.
+#[derive(Clone, Debug)]
+pub struct Limiting {
+    pub guard: Guard,
+    /// Why the guard is in tc.
+    pub why_no_xdp: Option<String>,
+    /// Only where there is an egress budget.
+    pub(crate) has_fq: bool,
+    /// Why what is beyond the budget is dropped rather than delayed.
+    pub why_no_pacing: Option<String>,
+}
+
+impl Limiting {
+    const NONE: Self = Self { guard: Guard::Off, why_no_xdp: None, has_fq: false, why_no_pacing: None };
 }
 
 pub struct Kernel {
     netlink: Netlink,
     pins: Pins,
     attacher: Attacher,
+    guards: Guards,
     maps: Maps,
     nat: Arc<NatTables>,
     cache: FlowCache,
     links: BTreeMap<EniId, Link>,
+    limiting: BTreeMap<EniId, Limiting>,
 }
 
 impl Kernel {
@@ -50,21 +72,22 @@ impl Kernel {
         let (netlink, changes) = (Netlink::connect()?, Netlink::watch_links()?);
         let (maps, nat) = (Maps::open(&pins)?, Arc::new(NatTables::open(&pins)?));
         let cache = FlowCache::start(&pins, options)?;
-        Ok((Self { netlink, pins, attacher, maps, nat, cache, links: BTreeMap::new() }, changes))
+        let (guards, links, limiting) = (Guards::open(&pins)?, BTreeMap::new(), BTreeMap::new());
+        Ok((Self { netlink, pins, attacher, guards, maps, nat, cache, links, limiting }, changes))
     }
 
     /// Looks at every link. Trouble with one ENI goes into its report and holds up no other.
     pub async fn converge(&mut self, wanted: &Wanted<'_>) -> Result<BTreeMap<EniId, LinkReport>, Error> {
         self.find_links(wanted).await?;
         self.attacher.prune(|_| false)?;
-        self.maps.sync(wanted, &self.links)?;
+        self.maps.sync(wanted, &self.links, &self.limiting)?;
         let is_first_start = !self.pins.are_current();
         if is_first_start {
             self.nat.seed(wanted)?;
         }
         sysctl::enable_forwarding()?;
 
-        let with_ingress_qdisc = self.netlink.links_with_ingress_qdisc().await?;
+        let qdiscs = Tc::connect().and_then(|tc| tc.qdiscs()).doing("list qdiscs")?;
         let mut reports = BTreeMap::new();
         // The primary last: it is the one that redirects to the others.
         let (primary, others): (Vec<_>, Vec<_>) =
@@ -74,16 +97,29 @@ impl Kernel {
             let Some(link) = self.links.get(id).cloned() else { continue };
             // On someone else's ENI too, since its routes can draw pods' packets.
             let target = Target { index: link.index, name: &link.name };
-            let error = match self.attacher.ensure(target, with_ingress_qdisc.contains(&link.index)) {
-                Ok(()) => self.set_up(eni, &link, wanted.mtu).await.err(),
-                Err(error) => Some(error),
+            let has_ingress_qdisc = qdiscs.iter().any(|it| it.index == link.index && it.kind == b"ingress");
+            let outcome = async {
+                self.attacher.ensure(target, has_ingress_qdisc)?;
+                // A driver that runs XDP may refuse a larger MTU.
+                if !eni.is_guarded || link.mtu != wanted.mtu {
+                    self.guards.remove(link.index)?;
+                }
+                self.set_up(eni, &link, wanted.mtu).await?;
+                self.limit(eni, &link, wanted, &qdiscs)
             };
+            let (limiting, error) =
+                outcome.await.map_or_else(|error| (Limiting::NONE, Some(error)), |it| (it, None));
+            self.limiting.insert(id.clone(), limiting.clone());
             let Some(link) = self.netlink.link_named(&link.name).await? else { continue };
             let is_set_up = error.is_none() && eni.subnet.is_some();
             let is_ready = is_set_up && link.has_carrier && eni.role != EniRole::Foreign;
-            reports.insert(id.clone(), LinkReport { name: link.name.clone(), is_set_up, is_ready, error });
+            reports.insert(
+                id.clone(),
+                LinkReport { name: link.name.clone(), is_set_up, is_ready, error, limiting },
+            );
             self.links.insert(id.clone(), link);
         }
+        self.limiting.retain(|id, _| reports.contains_key(id));
         self.sync_maps(wanted)?;
         if is_first_start {
             self.pins.make_current()?;
@@ -93,7 +129,8 @@ impl Kernel {
 
     /// Enough where only addresses and pods have changed.
     pub fn sync_maps(&mut self, wanted: &Wanted<'_>) -> Result<(), Error> {
-        self.maps.sync(wanted, &self.links)?;
+        self.maps.sync(wanted, &self.links, &self.limiting)?;
+        self.maps.sync_cards(wanted, &self.limiting)?;
         let enis = wanted.enis.iter().filter(|eni| eni.role != EniRole::Foreign).filter_map(|eni| {
             let link = self.links.get(&eni.held.eni.id).filter(|link| link.has_carrier)?;
             Some(Candidate {
@@ -143,6 +180,27 @@ impl Kernel {
         Ok(())
     }
 
+    fn limit(
+        &mut self,
+        eni: &WantedEni<'_>,
+        link: &Link,
+        wanted: &Wanted<'_>,
+        qdiscs: &[tc::Object],
+    ) -> Result<Limiting, Error> {
+        let mut limiting = Limiting::NONE;
+        if eni.is_guarded && eni.subnet.is_some() {
+            (limiting.guard, limiting.why_no_xdp) = self.guards.ensure(link.index);
+        }
+        let has_budget = wanted.cards.get(&eni.held.slot().card).is_some_and(|card| card.egress_budget > 0);
+        if has_budget && eni.role != EniRole::Foreign {
+            limiting.why_no_pacing = pacing::ensure(link.index, qdiscs).err();
+            limiting.has_fq = limiting.why_no_pacing.is_none();
+        } else {
+            pacing::remove(link.index, qdiscs).doing(format!("remove the qdisc of {}", link.name))?;
+        }
+        Ok(limiting)
+    }
+
     /// Every link, with what tells a pod's veth from the rest.
     pub async fn pod_links(&self) -> Result<Vec<PodLink>, Error> {
         self.netlink.pod_links().await
@@ -150,11 +208,7 @@ impl Kernel {
 
     /// One link, without its address. Unlike a listing, this cannot miss it.
     pub async fn pod_link(&self, name: &str) -> Result<Option<PodLink>, Error> {
-        Ok(self.netlink.link_named(name).await?.map(|link| PodLink {
-            name: link.name,
-            alias: link.alias,
-            address: None,
-        }))
+        Ok(self.netlink.link_named(name).await?.map(|link| PodLink::of(link, None)))
     }
 
     /// The pool as the last run left it in the maps. Only of use before the first convergence.
@@ -162,8 +216,12 @@ impl Kernel {
         self.maps.pool()
     }
 
-    pub fn counters(&self) -> Result<Counters, Error> {
-        self.maps.counters()
+    pub fn counters(&self, cards: impl Iterator<Item = CardIndex>) -> Result<Counters, Error> {
+        self.maps.counters(cards)
+    }
+
+    pub fn is_paced(&self, card: CardIndex) -> bool {
+        self.maps.is_paced(card)
     }
 
     pub fn cache_report(&self) -> Result<CacheReport, Error> {

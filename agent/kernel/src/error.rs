@@ -47,10 +47,11 @@ pub(crate) trait Doing<T> {
 
 impl<T, E: StdError + 'static> Doing<T> for Result<T, E> {
     fn doing(self, action: impl Into<String>) -> Result<T, Error> {
-        self.map_err(|error| {
-            let causes = std::iter::successors(Some(&error as &dyn StdError), |&error| error.source());
-            let reason = causes.map(ToString::to_string).collect::<Vec<_>>().join(": ");
-            Error::Failed { action: action.into(), reason }
-        })
+        self.map_err(|error| Error::Failed { action: action.into(), reason: causes(&error) })
     }
+}
+
+pub(crate) fn causes(error: &(dyn StdError + 'static)) -> String {
+    let causes = std::iter::successors(Some(error), |&error| error.source());
+    causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
 }

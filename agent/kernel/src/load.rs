@@ -5,34 +5,40 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use aya::maps::{MapData, MapInfo};
-use aya::programs::{ProgramError, SchedClassifier};
+use aya::programs::{Program, ProgramError};
 use aya::{Ebpf, EbpfLoader};
 use aya_log::{EbpfLogger, Level};
 use eniac_common::{
     Address, CacheControl, Card, Config, Crossing, Direct, Eni, Flow, Fragment, FragmentKey, LAYOUT_VERSION,
-    LinkKind, Mapping, OnceCached, Outside, OwnedAddress, Pod, Shortcut, Timeouts, YoungFlow,
+    Lanes, LinkKind, Mapping, Meter, OnceCached, Outside, OwnedAddress, Pod, Shortcut, Timeouts, YoungFlow,
 };
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use crate::AttachMode;
 use crate::attach::Programs;
 use crate::error::{Doing, Error};
+use crate::{AttachMode, guard};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/eniac.o"));
 
 const BPFFS: &str = "/sys/fs/bpf";
+/// Where the links of the programs on ENIs are pinned.
+pub(crate) const ENI_LINKS: &str = "links";
 const PROGRAMS: [Programs; 2] = [Programs::OF_ENIS, Programs::OF_PODS];
 
 /// Each pinned map, with the sizes of its key and value.
-const MAPS: [(&str, usize, usize); 20] = [
+const MAPS: [(&str, usize, usize); 24] = [
     layout::<u32, Config>("config"),
     layout::<u32, Card>("cards"),
+    layout::<u32, Meter>("egress_meters"),
+    layout::<u32, Meter>("ingress_meters"),
     layout::<u32, Eni>("enis"),
     layout::<Address, OwnedAddress>("addresses"),
     layout::<Address, Pod>("pods"),
     layout::<(u32, Address), Direct>("direct"),
+    layout::<(u32, Address), u32>("striped"),
+    layout::<u32, Lanes>("lanes"),
     layout::<Flow, Mapping>("nat"),
     layout::<Flow, Mapping>("host_nat"),
     layout::<Flow, Outside>("nat_index"),
@@ -96,6 +102,11 @@ impl Pins {
         self.0.join(name)
     }
 
+    /// The pin of the link that holds `program` on a device.
+    pub fn link(&self, folder: &str, index: u32, program: &str) -> PathBuf {
+        self.path(folder).join(format!("{index}-{program}"))
+    }
+
     pub fn programs(&self) -> PathBuf {
         self.0.join("programs")
     }
@@ -154,8 +165,14 @@ pub(crate) fn load(pins: &Pins, options: Options) -> Result<(), Error> {
         loader.map_pin_path(name, path);
     }
     let mut ebpf = loader.load(OBJECT).doing("create the maps")?;
-    for name in PROGRAMS.iter().flat_map(|kind| kind.names) {
-        match classifier(&mut ebpf, name)?.load() {
+    let names = || PROGRAMS.iter().flat_map(|kind| kind.names).chain([guard::PROGRAM]);
+    for name in names() {
+        let loaded = match program(&mut ebpf, name)? {
+            Program::SchedClassifier(program) => program.load(),
+            Program::Xdp(program) => program.load(),
+            _ => Err(ProgramError::UnexpectedProgramType),
+        };
+        match loaded {
             Err(ProgramError::LoadError { io_error, verifier_log }) => {
                 // The log can run to megabytes, and gives the reason at its end.
                 let log = verifier_log.to_string();
@@ -168,8 +185,8 @@ pub(crate) fn load(pins: &Pins, options: Options) -> Result<(), Error> {
             loaded => loaded.doing(format!("load {name}"))?,
         }
     }
-    for name in PROGRAMS.iter().flat_map(|kind| kind.names) {
-        let program = classifier(&mut ebpf, name)?;
+    for name in names() {
+        let program = program(&mut ebpf, name)?;
         replace(&pins.programs().join(name), |draft| program.pin(draft).doing(format!("pin {name}")))?;
     }
     if options.log_drops {
@@ -178,9 +195,8 @@ pub(crate) fn load(pins: &Pins, options: Options) -> Result<(), Error> {
     Ok(())
 }
 
-fn classifier<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut SchedClassifier, Error> {
-    let program = ebpf.program_mut(name).ok_or(std::io::Error::from(ErrorKind::NotFound));
-    program.doing(format!("find {name}"))?.try_into().doing(format!("use {name} as a classifier"))
+fn program<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut Program, Error> {
+    ebpf.program_mut(name).ok_or(std::io::Error::from(ErrorKind::NotFound)).doing(format!("find {name}"))
 }
 
 fn forward_log(ebpf: &mut Ebpf) -> Result<(), Error> {

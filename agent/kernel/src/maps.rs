@@ -1,39 +1,45 @@
 //! Keeping the maps that the agent fills equal to the wanted state, and reading the counters.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::hash::Hash;
 use std::net::Ipv4Addr;
 
 use aya::Pod as Plain;
-use aya::maps::lpm_trie::{Key, LpmTrie};
-use aya::maps::{self, Array, Map, MapData, MapError, PerCpuHashMap, PerCpuValues};
+use aya::maps::{Array, Map, MapData, MapError, PerCpuHashMap, PerCpuValues};
 use eniac_common::{
-    Address, AddressUse, Card, Config, Direct, DropReason, Eni, EniKind, EniRole, Event, OwnedAddress, Pod,
-    text,
+    Address, AddressUse, Card, Config, Direct, DropReason, Eni, EniKind, EniRole, Event, Guard, Lanes,
+    MOST_LANES, Meter, OwnedAddress, Pod, text,
 };
-use eniac_ipam::EniId;
+use eniac_ipam::{CardIndex, EniId};
 
 use crate::error::{Doing, Error};
 use crate::load::Pins;
+use crate::mirror::{Mirror, Ranges};
 use crate::netlink::Link;
-use crate::{Wanted, WantedEni};
-
-/// IPv4 ranges lie under `::ffff:0:0/96`.
-const MAPPED_PREFIX: u32 = 96;
+use crate::{Limiting, Wanted, WantedEni};
 
 /// Totals over all CPUs since the maps were made, by label.
 #[derive(Clone, Debug, Default)]
 pub struct Counters {
     pub drops: BTreeMap<&'static str, u64>,
     pub events: BTreeMap<&'static str, u64>,
+    pub over_budget: BTreeMap<CardIndex, BudgetDrops>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct BudgetDrops {
+    pub egress: u64,
+    pub ingress: u64,
 }
 
 pub(crate) struct Maps {
     config: Array<MapData, Config>,
     written_config: Option<Config>,
-    direct: LpmTrie<MapData, Address, Direct>,
-    written_direct: Option<HashMap<(u32, Address), Direct>>,
+    direct: Ranges<Direct>,
+    striped: Ranges<u32>,
+    lanes: Mirror<u32, Lanes>,
     cards: Mirror<u32, Card>,
+    /// Of egress, then of ingress.
+    meters: [Array<MapData, Meter>; 2],
     enis: Mirror<u32, Eni>,
     addresses: Mirror<Address, OwnedAddress>,
     pods: Mirror<Address, Pod>,
@@ -46,8 +52,10 @@ impl Maps {
         Ok(Self {
             config: typed(pins, "config")?,
             written_config: None,
-            direct: typed(pins, "direct")?,
-            written_direct: None,
+            direct: Ranges::open(pins, "direct")?,
+            striped: Ranges::open(pins, "striped")?,
+            lanes: Mirror::open(pins, "lanes")?,
+            meters: [typed(pins, "egress_meters")?, typed(pins, "ingress_meters")?],
             cards: Mirror::open(pins, "cards")?,
             enis: Mirror::open(pins, "enis")?,
             addresses: Mirror::open(pins, "addresses")?,
@@ -61,17 +69,30 @@ impl Maps {
     ///
     /// After a lost checkpoint, the pinned entries may know more than the agent does until EC2's reads have
     /// caught up. So an entry with an unknown part does not replace one that is there.
-    pub fn sync(&mut self, wanted: &Wanted<'_>, links: &BTreeMap<EniId, Link>) -> Result<(), Error> {
+    pub fn sync(
+        &mut self,
+        wanted: &Wanted<'_>,
+        links: &BTreeMap<EniId, Link>,
+        limiting: &BTreeMap<EniId, Limiting>,
+    ) -> Result<(), Error> {
         let linked = || wanted.enis.iter().filter_map(|eni| Some((eni, links.get(&eni.held.eni.id)?)));
         let unplaced: HashSet<Address> =
             wanted.pods.iter().filter(|pod| pod.eni.is_none()).map(|pod| pod.address.into()).collect();
-        let enis: HashMap<_, _> = linked().map(|(eni, link)| (link.index, eni_entry(eni, link))).collect();
+        // tc guards whatever XDP is not yet known to.
+        let guard = |eni: &WantedEni<'_>| match limiting.get(&eni.held.eni.id) {
+            _ if !eni.is_guarded => Guard::Off,
+            Some(Limiting { guard: Guard::Xdp, .. }) => Guard::Xdp,
+            _ => Guard::Tc,
+        };
+        let enis: HashMap<_, _> =
+            linked().map(|(eni, link)| (link.index, eni_entry(eni, link, guard(eni)))).collect();
         let spares_eni = |index: &u32| {
             enis.get(index)
                 .map_or(!unplaced.is_empty(), |eni| eni.role == EniRole::Pods && eni.gateway.ipv4 == [0; 4])
         };
         self.enis.sync(&enis, spares_eni)?;
-        self.sync_direct(wanted)?;
+        self.direct.sync(wanted.direct.iter().copied())?;
+        self.striped.sync(wanted.striped.iter().map(|range| (*range, 0)))?;
         let primary = linked().find(|(eni, _)| eni.role == EniRole::Primary);
         self.sync_config(wanted, primary.map_or(0, |(_, link)| link.index))?;
 
@@ -83,6 +104,16 @@ impl Maps {
                 .map(|(address, used_by)| (address.into(), OwnedAddress { eni_ifindex: link.index, used_by }))
         });
         self.addresses.sync(&addresses.collect(), |_| false)?;
+        let lanes = linked().filter(|(eni, _)| !eni.lanes.is_empty()).map(|(eni, link)| {
+            let mut entry = Lanes { count: 0, ifindexes: [0; MOST_LANES] };
+            let lanes = eni.lanes.iter().filter_map(|lane| links.get(*lane).filter(|link| link.has_carrier));
+            for (slot, lane) in entry.ifindexes.iter_mut().zip(lanes) {
+                (*slot, entry.count) = (lane.index, entry.count + 1);
+            }
+            (link.index, entry)
+        });
+        // Lanes are known only once the links have been looked at.
+        self.lanes.sync(&lanes.collect(), |_| limiting.is_empty() || !unplaced.is_empty())?;
         let slots: HashMap<_, _> =
             wanted.enis.iter().map(|eni| (&eni.held.eni.id, eni.held.slot())).collect();
         let pods = wanted.pods.iter().map(|pod| {
@@ -94,12 +125,32 @@ impl Maps {
                 eni_ifindex: pod.eni.and_then(|eni| links.get(eni)).map_or(0, |link| link.index),
                 card: slot.map_or(0, |slot| slot.card.0),
                 device: slot.map_or(0, |slot| slot.device.0),
+                striped_netns: pod.striped_netns.map_or(-1, |netns| netns.0),
+                next_lane: 0,
             };
             (pod.address.into(), entry)
         });
-        self.pods.sync(&pods.collect(), |address| unplaced.contains(address))?;
-        self.cards
-            .sync(&wanted.cards.iter().map(|(index, card)| (index.0.into(), *card)).collect(), |_| false)
+        self.pods.sync(&pods.collect(), |address| unplaced.contains(address))
+    }
+
+    /// A card's links share its meter, so it is paced only if all of them are.
+    pub fn sync_cards(
+        &mut self,
+        wanted: &Wanted<'_>,
+        limiting: &BTreeMap<EniId, Limiting>,
+    ) -> Result<(), Error> {
+        let cards = wanted.cards.iter().map(|(index, card)| {
+            let enis = wanted.enis.iter().filter(|eni| eni.held.slot().card == *index);
+            let ours = enis.filter(|eni| eni.role != EniRole::Foreign);
+            let links: Vec<_> = ours.filter_map(|eni| limiting.get(&eni.held.eni.id)).collect();
+            let paced = !links.is_empty() && links.iter().all(|link| link.has_fq);
+            (index.0.into(), Card { paced, ..*card })
+        });
+        self.cards.sync(&cards.collect(), |_| false)
+    }
+
+    pub fn is_paced(&self, card: CardIndex) -> bool {
+        self.cards.written(&card.0.into()).is_some_and(|card| card.paced)
     }
 
     pub fn pool(&self) -> Result<Vec<Ipv4Addr>, Error> {
@@ -121,7 +172,9 @@ impl Maps {
             node_ports: wanted.snat.node_ports,
             snat: wanted.snat.enabled,
             keep_port: wanted.snat.keep_port,
-            _pad: [0; 2],
+            striping: !wanted.striped.is_empty() || wanted.pods.iter().any(|pod| pod.striped_netns.is_some()),
+            limiting: wanted.enis.iter().any(|eni| eni.is_guarded)
+                || wanted.cards.values().any(|card| card.egress_budget > 0 || card.ingress_budget > 0),
         };
         if self.written_config != Some(config) {
             self.config.set(0, config, 0).doing("write the map config")?;
@@ -130,34 +183,21 @@ impl Maps {
         Ok(())
     }
 
-    fn sync_direct(&mut self, wanted: &Wanted<'_>) -> Result<(), Error> {
-        let ranges = wanted.direct.iter();
-        let ranges: HashMap<_, _> = ranges
-            .map(|(net, why)| ((MAPPED_PREFIX + u32::from(net.prefix_len()), net.network().into()), *why))
-            .collect();
-        if self.written_direct.as_ref() == Some(&ranges) {
-            return Ok(());
-        }
-        for ((length, address), why) in &ranges {
-            self.direct.insert(&Key::new(*length, *address), why, 0).doing("write the map direct")?;
-        }
-        let present: Vec<_> = self.direct.keys().collect::<Result<_, _>>().doing("read the map direct")?;
-        for key in present.iter().filter(|key| !ranges.contains_key(&(key.prefix_len(), key.data()))) {
-            self.direct.remove(key).doing("remove from the map direct")?;
-        }
-        self.written_direct = Some(ranges);
-        Ok(())
-    }
-
-    pub fn counters(&self) -> Result<Counters, Error> {
+    pub fn counters(&self, cards: impl Iterator<Item = CardIndex>) -> Result<Counters, Error> {
+        let over_budget = cards.map(|card| {
+            let [egress, ingress] =
+                self.meters.each_ref().map(|meters| meters.get(&card.0.into(), 0).doing("read a meter"));
+            Ok((card, BudgetDrops { egress: egress?.dropped, ingress: ingress?.dropped }))
+        });
         Ok(Counters {
+            over_budget: over_budget.collect::<Result<_, Error>>()?,
             drops: totals(&self.drops, DropReason::ALL, DropReason::label)?,
             events: totals(&self.events, Event::ALL, Event::label)?,
         })
     }
 }
 
-fn eni_entry(wanted: &WantedEni<'_>, link: &Link) -> Eni {
+fn eni_entry(wanted: &WantedEni<'_>, link: &Link, guard: Guard) -> Eni {
     let (eni, slot) = (&wanted.held.eni, wanted.held.slot());
     Eni {
         id: text(&eni.id.0),
@@ -173,7 +213,7 @@ fn eni_entry(wanted: &WantedEni<'_>, link: &Link) -> Eni {
         role: wanted.role,
         // A redirect to no gateway would be sent as a broadcast.
         up: link.has_carrier && wanted.gateway().is_some(),
-        _pad: 0,
+        guard,
         address: wanted.address.into(),
         gateway: wanted.gateway().unwrap_or(Ipv4Addr::UNSPECIFIED).into(),
         mac: eni.mac.0,
@@ -206,39 +246,4 @@ fn totals<K: Plain>(
     label: fn(K) -> &'static str,
 ) -> Result<BTreeMap<&'static str, u64>, Error> {
     keys.iter().map(|key| Ok((label(*key), map.get(key, 0).doing("read a counter")?.iter().sum()))).collect()
-}
-
-/// A hash map and what it is known to hold, so that an unchanged entry costs no system call.
-struct Mirror<K: Plain, V: Plain> {
-    name: &'static str,
-    map: maps::HashMap<MapData, K, V>,
-    /// `None` for an entry that an earlier run left.
-    known: HashMap<K, Option<V>>,
-}
-
-impl<K: Plain + Eq + Hash, V: Plain + PartialEq> Mirror<K, V> {
-    fn open(pins: &Pins, name: &'static str) -> Result<Self, Error> {
-        let map: maps::HashMap<MapData, K, V> = typed(pins, name)?;
-        let known = map.keys().map(|key| key.map(|key| (key, None))).collect::<Result<_, _>>();
-        Ok(Self { name, known: known.doing(format!("read the map {name}"))?, map })
-    }
-
-    /// An entry that is there stays as it is if `spares` holds for its key.
-    fn sync(&mut self, wanted: &HashMap<K, V>, spares: impl Fn(&K) -> bool) -> Result<(), Error> {
-        for (key, value) in wanted {
-            if self.known.get(key).is_none_or(|known| known.as_ref() != Some(value) && !spares(key)) {
-                self.map.insert(key, value, 0).doing(format!("write the map {}", self.name))?;
-                self.known.insert(*key, Some(*value));
-            }
-        }
-        let unwanted = self.known.keys().filter(|key| !wanted.contains_key(key) && !spares(key));
-        for key in unwanted.copied().collect::<Vec<_>>() {
-            // Someone may have removed it by hand.
-            if !matches!(self.map.get(&key, 0), Err(MapError::KeyNotFound)) {
-                self.map.remove(&key).doing(format!("remove from the map {}", self.name))?;
-            }
-            self.known.remove(&key);
-        }
-        Ok(())
-    }
 }

@@ -117,7 +117,7 @@ impl NatTables {
                     dead.push(*flow);
                 } else {
                     *left += 1;
-                    live.insert((mapping.inside_flow(flow), flow.local_port));
+                    live.insert((mapping.inside_flow(flow), Outside::of(flow)));
                 }
             })?;
             dead.iter().try_for_each(|flow| table.remove_if(flow, |mapping| is_dead(flow, mapping)))?;
@@ -125,7 +125,7 @@ impl NatTables {
 
         let mut suspects = Vec::new();
         self.index.for_each(|inside, outside| {
-            suspects.extend((!live.contains(&(*inside, outside.local_port))).then_some(*inside));
+            suspects.extend((!live.contains(&(*inside, *outside))).then_some(*inside));
         })?;
         for inside in &suspects {
             // A flow may have opened since the tables were read. One that cannot be looked up is left alone.

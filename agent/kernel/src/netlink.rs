@@ -14,7 +14,6 @@ use rtnetlink::packet_route::link::{LinkAttribute, LinkFlags, LinkMessage};
 use rtnetlink::packet_route::route::{
     RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteScope,
 };
-use rtnetlink::packet_route::tc::TcAttribute;
 use rtnetlink::{Handle, LinkUnspec, MulticastGroup, RouteMessageBuilder};
 
 use crate::error::{Doing, Error};
@@ -25,6 +24,7 @@ pub(crate) struct Link {
     pub name: String,
     pub mac: Option<Mac>,
     pub alias: Option<String>,
+    pub peer_netns: Option<NetnsId>,
     pub mtu: u32,
     pub is_up: bool,
     pub has_carrier: bool,
@@ -37,6 +37,7 @@ impl From<LinkMessage> for Link {
             name: String::new(),
             mac: None,
             alias: None,
+            peer_netns: None,
             mtu: 0,
             is_up: message.header.flags.contains(LinkFlags::Up),
             has_carrier: message.header.flags.contains(LinkFlags::Running | LinkFlags::LowerUp),
@@ -46,6 +47,7 @@ impl From<LinkMessage> for Link {
                 LinkAttribute::IfName(name) => link.name = name,
                 LinkAttribute::Address(bytes) => link.mac = bytes.try_into().ok().map(Mac),
                 LinkAttribute::IfAlias(alias) => link.alias = Some(alias),
+                LinkAttribute::LinkNetNsId(id @ 0..) => link.peer_netns = Some(NetnsId(id)),
                 LinkAttribute::Mtu(mtu) => link.mtu = mtu,
                 _ => {}
             }
@@ -54,6 +56,10 @@ impl From<LinkMessage> for Link {
     }
 }
 
+/// The number by which the node's network namespace knows another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NetnsId(pub(crate) i32);
+
 /// A link that may be the host end of a pod's veth.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PodLink {
@@ -61,6 +67,13 @@ pub struct PodLink {
     pub alias: Option<String>,
     /// Where the main table's /32 over this link leads.
     pub address: Option<Ipv4Addr>,
+    pub peer_netns: Option<NetnsId>,
+}
+
+impl PodLink {
+    pub(crate) fn of(link: Link, address: Option<Ipv4Addr>) -> Self {
+        Self { name: link.name, alias: link.alias, address, peer_netns: link.peer_netns }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -116,11 +129,8 @@ impl Netlink {
         let routes: HashMap<_, _> = routes.iter().filter_map(host_route).collect();
         let links = self.links().await?.into_iter();
         Ok(links
-            .map(|link| PodLink {
-                address: routes.get(&link.index).copied(),
-                name: link.name,
-                alias: link.alias,
-            })
+            .map(|link| (routes.get(&link.index).copied(), link))
+            .map(|(to, link)| PodLink::of(link, to))
             .collect())
     }
 
@@ -157,17 +167,6 @@ impl Netlink {
             }
         }
         Ok(())
-    }
-
-    /// The indices of the links whose place for a clsact qdisc is taken by an ingress one.
-    pub async fn links_with_ingress_qdisc(&self) -> Result<Vec<u32>, Error> {
-        let ingress = TcAttribute::Kind("ingress".into());
-        let qdiscs: Vec<_> = self.0.qdisc().get().execute().try_collect().await.doing("list qdiscs")?;
-        Ok(qdiscs
-            .iter()
-            .filter(|it| it.attributes.contains(&ingress))
-            .map(|it| it.header.index as u32)
-            .collect())
     }
 
     pub async fn bring_up(&self, link: &Link, mtu: u32) -> Result<(), Error> {

@@ -3,7 +3,9 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use rtnetlink::packet_core::{NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer};
+use rtnetlink::packet_core::{
+    DefaultNla, Emitable, NLA_F_NESTED, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer,
+};
 use rtnetlink::sys::{Socket, SocketAddr};
 
 const HEADER_LEN: usize = 16;
@@ -26,6 +28,20 @@ impl Request {
         header.set_flags(NLM_F_REQUEST | self.flags);
         message
     }
+}
+
+pub(crate) fn text(kind: u16, text: &str) -> DefaultNla {
+    DefaultNla::new(kind, format!("{text}\0").into_bytes())
+}
+
+pub(crate) fn nested(kind: u16, attributes: &[DefaultNla]) -> DefaultNla {
+    DefaultNla::new(kind | NLA_F_NESTED, encode(attributes))
+}
+
+pub(crate) fn encode(attributes: &[DefaultNla]) -> Vec<u8> {
+    let mut bytes = vec![0; attributes.buffer_len()];
+    attributes.emit(&mut bytes);
+    bytes
 }
 
 impl RawNetlink {

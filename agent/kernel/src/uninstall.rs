@@ -16,7 +16,8 @@ use crate::load::Pins;
 use crate::maps::typed;
 use crate::netlink::{Netlink, PodLink};
 use crate::raw_map::RawMap;
-use crate::{clock, tc};
+use crate::tc::Tc;
+use crate::{clock, pacing, tc};
 
 /// The mark by which aws-node sends a connection's answers out by the primary.
 const PRIMARY_MARK: u32 = 0x80;
@@ -49,6 +50,8 @@ pub struct Installation {
     pub pods: Vec<InstalledPod>,
     /// Pods' connections to outside that are open.
     pub translated_flows: usize,
+    /// Those that are open under the address of another ENI than the primary.
+    pub striped_flows: usize,
 }
 
 impl Installation {
@@ -69,6 +72,7 @@ impl Installation {
             enis: vec![],
             pods: vec![],
             translated_flows: 0,
+            striped_flows: 0,
         };
         // A start that failed early, or a removal that was cut short, leaves only some of the maps.
         if ["addresses", "config", "enis", "pods", "nat"]
@@ -130,7 +134,8 @@ impl Installation {
         let now = clock::monotonic()?.as_secs() as u32;
         let flows = RawMap::<Flow, Mapping>::open(&self.pins, "nat")?.for_each(|flow, mapping| {
             let is_open = !matches!(mapping.state, State::Closed | State::Reset);
-            self.translated_flows +=
+            let is_nodes = flow.local == config.node_address;
+            *(if is_nodes { &mut self.translated_flows } else { &mut self.striped_flows }) +=
                 usize::from(is_open && mapping.is_alive(flow.protocol, config.timeouts, now));
         });
         flows.doing("read the map nat")
@@ -168,7 +173,9 @@ impl Installation {
         for route in self.netlink.routes_where(is_fallback).await? {
             self.netlink.remove_route(route).await?;
         }
+        let qdiscs = Tc::connect().and_then(|tc| tc.qdiscs()).doing("list qdiscs")?;
         for link in self.netlink.links().await? {
+            pacing::remove(link.index, &qdiscs).doing(format!("remove the qdisc of {}", link.name))?;
             let target = Target { index: link.index, name: &link.name };
             let removed =
                 [Programs::OF_PODS, Programs::OF_ENIS].map(|kind| attach::remove_filters(target, kind));
@@ -177,7 +184,7 @@ impl Installation {
             }
         }
         aws_node::release_hold()?;
-        // A tcx link goes with its pin.
+        // A tcx or XDP link goes with its pin.
         std::fs::remove_dir_all(Pins::root()).doing(format!("remove {}", Pins::root().display()))
     }
 }

@@ -1,10 +1,13 @@
 //! The state that the kernel should be in.
 
+use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
 use eniac_common::{Card, Direct, EniRole, PortRange, Timeouts};
 use eniac_ipam::{CardIndex, EniId, Held};
 use ipnet::Ipv4Net;
+
+use crate::NetnsId;
 
 #[derive(Debug)]
 pub struct Wanted<'a> {
@@ -14,7 +17,10 @@ pub struct Wanted<'a> {
     pub flow_cache: bool,
     /// The ranges that pods reach under their own addresses.
     pub direct: Vec<(Ipv4Net, Direct)>,
-    pub cards: Vec<(CardIndex, Card)>,
+    /// The ranges to which striped pods' flows are spread.
+    pub striped: Vec<Ipv4Net>,
+    /// Whether a card is `paced` is found out here.
+    pub cards: BTreeMap<CardIndex, Card>,
     /// The ENIs that have IP.
     pub enis: Vec<WantedEni<'a>>,
     pub pods: Vec<WantedPod<'a>>,
@@ -36,6 +42,9 @@ pub struct WantedEni<'a> {
     pub address: Ipv4Addr,
     /// Until this is known, the ENI cannot be set up.
     pub subnet: Option<Ipv4Net>,
+    pub is_guarded: bool,
+    /// The ENIs that take the new flows of its striped pods.
+    pub lanes: Vec<&'a EniId>,
 }
 
 impl WantedEni<'_> {
@@ -52,4 +61,6 @@ pub struct WantedPod<'a> {
     pub veth: &'a str,
     pub eni: Option<&'a EniId>,
     pub opts_out_of_cache: bool,
+    /// Its namespace, if it is striped.
+    pub striped_netns: Option<NetnsId>,
 }

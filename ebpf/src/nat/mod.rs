@@ -3,34 +3,41 @@
 mod fragments;
 mod ports;
 mod state;
+mod stripe;
 mod table;
 
 use aya_ebpf::btf_maps::PerCpuArray;
 use aya_ebpf::macros::btf_map;
 use aya_ebpf::programs::TcContext;
-use eniac_common::{Config, DropReason, Event, Flow, LEASE_SECONDS, Mapping, Protocol, State};
+use eniac_common::{
+    Address, AddressUse, Config, DropReason, Event, Flow, LEASE_SECONDS, Mapping, Protocol, State,
+};
 pub use state::PLAUSIBLE_IN_FLIGHT;
 pub use table::Owner;
 
 use crate::clock::seconds as now;
 use crate::maps::{self, INBOUND};
 use crate::packet::Side::{Destination, Source};
-use crate::packet::{Control, Ip, Kind, Transport};
+use crate::packet::{self, Control, Ip, Kind, Transport};
 use crate::rewrite::{self, Endpoint};
 use crate::scratch;
 
 #[btf_map(name = "outbound")]
 static OUTBOUND: PerCpuArray<Transport, 1> = PerCpuArray::new();
 
-/// Says whether a packet from a pod or the node's address is to be translated, and does it if `apply`.
+/// Whether the outside may see `address` in place of a pod's.
 #[inline(always)]
-pub fn outbound(
-    ctx: &TcContext,
-    ip: &Ip,
-    owner: Owner,
-    config: &Config,
-    apply: bool,
-) -> Result<bool, DropReason> {
+pub fn may_stand_in(address: [u8; 4], config: &Config) -> bool {
+    config.node_address.is(&Address::v4(address))
+        || (config.striping && maps::owned_address(address).is_some_and(|it| it.used_by == AddressUse::Node))
+}
+
+/// If the packet is to be translated, returns the ENI by which it must then leave.
+///
+/// A redirected packet comes here again. Rewriting only on that ENI makes this the last pass, so a
+/// translated packet is never mistaken for one of the node's own.
+#[inline(always)]
+pub fn outbound(ctx: &TcContext, ip: &Ip, owner: Owner, config: &Config) -> Result<Option<u32>, DropReason> {
     let source = ip.address(Source);
     if ip.is_later_fragment() && owner == Owner::Pod {
         let address = match fragments::recall(ip) {
@@ -40,10 +47,14 @@ pub fn outbound(
             }
             None => source,
         };
-        if apply && address != source {
+        if address == source {
+            return Ok(None);
+        }
+        let exit = eni_of(address, config)?;
+        if exit == packet::skb(ctx).ifindex {
             rewrite::address(ctx, ip, Source, address)?;
         }
-        return Ok(address != source);
+        return Ok(Some(exit));
     }
 
     let transport = scratch::of_this_cpu(&OUTBOUND).ok_or(DropReason::RewriteFailed)?;
@@ -51,8 +62,8 @@ pub fn outbound(
     let kind = transport.read(ctx, ip, Source);
     let mut outside = Endpoint::local_of(&transport.flow);
     match kind {
-        Kind::Flow => outbound_flow(transport, owner, config, &mut outside)?,
-        Kind::Error => outbound_error(source, &transport.flow, config, &mut outside),
+        Kind::Flow => outbound_flow(ctx, transport, owner, config, &mut outside)?,
+        Kind::Error => outbound_error(source, owner, &transport.flow, config, &mut outside),
         Kind::Opaque => {}
     }
     // Most of the node's own flows have a mapping that changes nothing.
@@ -60,14 +71,27 @@ pub fn outbound(
     if ip.is_fragment() && owner == Owner::Pod {
         fragments::remember(ip, if is_translated { outside.address } else { source });
     }
-    if apply && is_translated {
+    if !is_translated {
+        return Ok(None);
+    }
+    let exit = eni_of(outside.address, config)?;
+    if exit == packet::skb(ctx).ifindex {
         rewrite::endpoint(ctx, ip, (kind, transport), Source, outside)?;
     }
-    Ok(is_translated)
+    Ok(Some(exit))
+}
+
+#[inline(always)]
+fn eni_of(outside: [u8; 4], config: &Config) -> Result<u32, DropReason> {
+    if config.node_address.is(&Address::v4(outside)) {
+        return Ok(config.primary_ifindex);
+    }
+    maps::owned_address(outside).map(|owned| owned.eni_ifindex).ok_or(DropReason::EniDown)
 }
 
 #[inline(always)]
 fn outbound_flow(
+    ctx: &TcContext,
     transport: &Transport,
     owner: Owner,
     config: &Config,
@@ -77,34 +101,55 @@ fn outbound_flow(
     // Looked up before the settings are asked, so that a flow outlives a change of them.
     match table::by_inside(owner, flow, config, outside) {
         Some(mapping) => state::sent(mapping, control),
-        None if may_open(flow, control, owner, config) => ports::open(owner, transport, config, outside)?,
+        None if can_begin(flow, control, owner) => {
+            if let Some(address) = address_for(ctx, flow, owner, config) {
+                ports::open(owner, transport, address, outside)?;
+            }
+        }
         None => {}
     }
     Ok(())
 }
 
 #[inline(always)]
-fn may_open(flow: &Flow, control: &Control, owner: Owner, config: &Config) -> bool {
-    let can_begin = match owner {
+fn can_begin(flow: &Flow, control: &Control, owner: Owner) -> bool {
+    match owner {
         // Any packet of the node's shows that it uses the port.
         Owner::Host => !control.has(Control::RST),
         // Anything else answers a flow from outside, or belongs to one that is older than its state.
         Owner::Pod => flow.protocol != Protocol::Tcp || control.is_bare_syn(),
-    };
-    can_begin && config.snat && maps::is_outside(flow.remote.ipv4) && !answers_inbound(flow, config)
+    }
+}
+
+/// The address of which a new flow must have a port, if any. The node's own flows keep theirs.
+#[inline(always)]
+fn address_for(ctx: &TcContext, flow: &Flow, owner: Owner, config: &Config) -> Option<u32> {
+    let (own, node) = (u32::from_ne_bytes(flow.local.ipv4), u32::from_ne_bytes(config.node_address.ipv4));
+    let is_striped = maps::is_striped(flow.remote.ipv4, config);
+    let needs_nodes =
+        config.snat && (owner == Owner::Pod || own == node) && maps::is_outside(flow.remote.ipv4);
+    if !(is_striped || needs_nodes) || answers_inbound(flow, config) {
+        return None;
+    }
+    if owner == Owner::Host {
+        return Some(own);
+    }
+    match if is_striped { stripe::next_lane(ctx.skb.skb, flow) } else { 0 } {
+        0 => needs_nodes.then_some(node),
+        lane => Some(lane),
+    }
 }
 
 /// An error about a translated reply, sent by its pod or by the node on the pod's behalf.
 #[inline(always)]
-fn outbound_error(sender: [u8; 4], flow: &Flow, config: &Config, outside: &mut Endpoint) {
-    let node = config.node_address.ipv4;
-    if sender == node || sender == flow.local.ipv4 {
-        let owner = if flow.local.ipv4 == node { Owner::Host } else { Owner::Pod };
+fn outbound_error(source: [u8; 4], sender: Owner, flow: &Flow, config: &Config, outside: &mut Endpoint) {
+    if sender == Owner::Host || source == flow.local.ipv4 {
+        let owner = if may_stand_in(flow.local.ipv4, config) { Owner::Host } else { Owner::Pod };
         table::by_inside(owner, flow, config, outside);
     }
 }
 
-/// Gives a packet for the node's address back the address and port of the flow's owner.
+/// Gives a packet for an address that may stand in for another back the address and port of the flow's owner.
 #[inline(always)]
 pub fn reply(ctx: &TcContext, ip: &Ip, config: &Config) -> Result<(), DropReason> {
     if ip.is_later_fragment() {
@@ -157,7 +202,10 @@ pub fn reconsider_end(outside: &Flow, flags: u8, sequence: u32, acked: u32) {
 
 #[inline(always)]
 fn mapping_of(outside: &Flow) -> Option<&'static mut Mapping> {
-    table::by_outside(outside, maps::config().filter(|config| config.node_address.is(&outside.local))?)
+    table::by_outside(
+        outside,
+        maps::config().filter(|config| config.striping || config.node_address.is(&outside.local))?,
+    )
 }
 
 /// Notes a flow that comes from outside straight to a pod, so that the pod's answers are not translated.
@@ -176,7 +224,7 @@ pub fn note_inbound(ctx: &TcContext, ip: &Ip, config: &Config) {
             table::remove(Owner::Pod, flow, outside);
         }
     } else if flow.protocol == Protocol::Udp
-        && maps::is_outside(flow.remote.ipv4)
+        && (maps::is_outside(flow.remote.ipv4) || maps::is_striped(flow.remote.ipv4, config))
         && !answers_inbound(flow, config)
         && maps::pod(flow.local.ipv4).is_some()
     {

@@ -1,4 +1,4 @@
-//! Giving a new flow a port of the node's address. A port is taken per destination, not outright.
+//! Giving a new flow a port of one of the node's addresses. A port is taken per destination, not outright.
 
 use core::ffi::c_void;
 
@@ -41,7 +41,7 @@ struct Search {
 pub fn open(
     owner: Owner,
     transport: &Transport,
-    config: &Config,
+    address: u32,
     endpoint: &mut Endpoint,
 ) -> Result<(), DropReason> {
     let Transport { flow: inside, control, .. } = transport;
@@ -54,7 +54,7 @@ pub fn open(
     };
     let search = scratch::of_this_cpu(&SEARCH).ok_or(DropReason::NatTableFull)?;
     *search = Search { outside: *inside, mapping, owner, result: Claim::Taken };
-    search.outside.local = config.node_address;
+    search.outside.local.ipv4 = address.to_ne_bytes();
     // SAFETY: `probe` has the signature that the helper calls, and needs no context.
     unsafe { bpf_loop(PROBES, probe as *mut c_void, core::ptr::null_mut(), 0) };
 
@@ -73,7 +73,7 @@ pub fn open(
         Claim::Won => {
             // Either another CPU opened this same flow first, or the index is full.
             let winner = table::indexed(inside);
-            if winner.is_none_or(|winner| winner.local_port != outside.local_port) {
+            if winner.is_none_or(|winner| !winner.is_local_of(outside)) {
                 let _ = owner.table().remove(outside);
             }
             if let Some(winner) = winner {
@@ -123,7 +123,7 @@ fn claim(search: &Search, config: &Config) -> Claim {
         }
         // Reclaiming here keeps ports coming while the agent is not there to sweep.
         let former = holder.inside_flow(outside);
-        if table::indexed(&former).is_some_and(|indexed| indexed.local_port == outside.local_port) {
+        if table::indexed(&former).is_some_and(|indexed| indexed.is_local_of(outside)) {
             let _ = NAT_INDEX.remove(former);
         }
         let _ = owner.table().remove(outside);

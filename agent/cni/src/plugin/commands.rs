@@ -3,6 +3,7 @@
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
+use eniac_cni::annotations::{CardUse, Place};
 use eniac_cni::protocol::{Client, LONGEST_WAIT, Problem, Request, Response};
 use serde_json::Value;
 
@@ -16,40 +17,70 @@ use crate::wiring::Wiring;
 const PROMPT: Duration = Duration::from_secs(5);
 
 pub async fn add(config: &Config) -> Result<Value, Error> {
-    let (target, mtu) = (Target::from_env(config)?, config.mtu()?);
+    let (mut first, mtu) = (Target::from_env(config)?, config.mtu()?);
     refuse_unsupported(config)?;
-    let wiring = Wiring::open(&target)?;
+    let asked =
+        CardUse::read(&config.annotations).map_err(|problem| Error { code: Code::InvalidConfig, problem })?;
+    (first.claim.striped, first.claim.multi_nic) = (asked.striped, asked.multi_nic);
+    let places = if asked.multi_nic { places_of_nics(asked.place)? } else { vec![asked.place] };
+    let targets: Vec<_> = (0..=u8::MAX).take(places.len()).map(|number| first.nic(number)).collect();
+    let wirings = targets.iter().map(Wiring::open).collect::<Result<Vec<_>, _>>()?;
     // Before anything is touched, so that nothing is while the agent is down.
-    let agent = Client::connect().map_err(try_later)?;
-    wiring.make_way().await?;
-    wiring.create(mtu).await?;
+    let mut agent = Some(Client::connect().map_err(try_later)?);
+    for wiring in &wirings {
+        wiring.make_way().await?;
+    }
 
+    let mut created = 0;
     let wired = async {
-        let veth = wiring.claim().await?;
-        let request = Request::Add { claim: target.claim.clone(), veth: target.veth.clone() };
-        let address = address_in(agent.ask(request, LONGEST_WAIT + PROMPT)).map_err(try_later)?;
-        wiring.configure(&veth, address).await?;
-        Ok(output::added(config, &target, &veth, address))
+        let mut veths = Vec::new();
+        for wiring in &wirings {
+            wiring.create(mtu).await?;
+            created += 1;
+            veths.push(wiring.claim().await?);
+        }
+        let interfaces = asked.multi_nic.then_some(targets.len() as u16);
+        let asking = targets.iter().zip(places).map(|(target, place)| {
+            let (claim, veth) = (target.claim.clone(), target.veth.clone());
+            let agent = agent.take().map_or_else(Client::connect, Ok)?;
+            agent.send(Request::Add { claim, veth, place, interfaces }, LONGEST_WAIT + PROMPT)
+        });
+        let asked = asking.collect::<Result<Vec<_>, _>>().map_err(try_later)?;
+        // None is configured until all have come, for the policy is on every veth only then.
+        let addresses = asked.into_iter().map(|asked| address_in(asked.answer()));
+        let addresses = addresses.collect::<Result<Vec<_>, _>>().map_err(try_later)?;
+        let mut nics = Vec::new();
+        for ((wiring, veth), address) in wirings.iter().zip(veths).zip(addresses) {
+            wiring.configure(&veth, address).await?;
+            nics.push((wiring.target, veth, address));
+        }
+        Ok(output::added(config, &nics))
     };
     let result = wired.await;
-    // Should the removal fail too, the lease stays until the runtime's DEL, and the first error says more.
-    if result.is_err() && wiring.remove().await.is_ok() {
-        tell_agent(Request::Del { claim: target.claim.clone() });
+    for wiring in wirings.iter().take(if result.is_err() { created } else { 0 }).rev() {
+        // Should the removal fail too, the lease stays until the runtime's DEL, and the first error says more.
+        if wiring.remove().await.is_ok() {
+            tell_agent(Request::Del { claim: wiring.target.claim.clone() });
+        }
     }
     result
 }
 
-/// Starting such a pod as a plain one would silently put it in the wrong security groups, or on one card.
+fn places_of_nics(place: Place) -> Result<Vec<Place>, Error> {
+    match Client::connect().and_then(|agent| agent.ask(Request::Nics { place }, PROMPT)).map_err(try_later)? {
+        Response::Nics(nics) if !nics.is_empty() => {
+            Ok(nics.into_iter().map(|cards| Place { cards: Some(cards), numa_node: None }).collect())
+        }
+        other => Err(try_later(refusal_in(other))),
+    }
+}
+
+/// Starting such a pod as a plain one would silently put it in the wrong security groups.
 fn refuse_unsupported(config: &Config) -> Result<(), Error> {
-    let annotation = |key: &str| config.annotations.get(key).map(String::as_str);
-    let feature = if annotation("vpc.amazonaws.com/pod-eni").is_some() {
-        "security groups of its own"
-    } else if annotation("k8s.amazonaws.com/nicConfig") == Some("multi-nic-attachment") {
-        "an interface on each card"
-    } else {
+    if !config.annotations.contains_key("vpc.amazonaws.com/pod-eni") {
         return Ok(());
-    };
-    let cause = format!("the pod asks for {feature}, which eniac does not provide yet");
+    }
+    let cause = "the pod asks for security groups of its own, which eniac does not provide yet";
     Err(Error::new(Code::UnsupportedField, cause, "Run it on a node with aws-node."))
 }
 
@@ -66,6 +97,12 @@ pub async fn del(config: &Config) -> Result<(), Error> {
         link = node.links().await?.into_iter().find(|link| link.belongs_to(&claim));
     }
     if let Some(link) = link {
+        // The first goes last, so that a DEL which is cut short finds the rest again.
+        if link.claim.as_ref().is_some_and(|claim| claim.multi_nic) {
+            for further in node.links().await?.iter().filter(|link| link.is_further_nic_of(&claim)) {
+                node.delete(further).await?;
+            }
+        }
         node.delete(&link).await?;
     }
     tell_agent(Request::Del { claim });
@@ -74,10 +111,18 @@ pub async fn del(config: &Config) -> Result<(), Error> {
 
 pub async fn check(config: &Config) -> Result<(), Error> {
     let target = Target::from_env(config)?;
-    let Some(address) = config.previous.as_ref().and_then(|result| output::addresses_in(result).pop()) else {
+    let addresses = config.previous.as_ref().map(output::addresses_in).unwrap_or_default();
+    if !addresses.contains_key(&0) {
         let fix = "The runtime must pass the result of the ADD as prevResult.";
         return Err(Error::new(Code::InvalidConfig, "CHECK was given no address to check", fix));
-    };
+    }
+    for (number, address) in addresses {
+        check_nic(target.nic(number), address).await?;
+    }
+    Ok(())
+}
+
+async fn check_nic(target: Target, address: Ipv4Addr) -> Result<(), Error> {
     let failed = |fault| {
         Error::new(
             Code::CheckFailed,
@@ -103,7 +148,9 @@ pub async fn gc(config: &Config) -> Result<(), Error> {
     let node = Netlink::here()?;
     let mut outcome = Ok(());
     for link in node.links().await? {
-        if link.claim.is_some() && !valid.iter().any(|claim| link.belongs_to(claim)) {
+        if link.claim.is_some()
+            && !valid.iter().any(|claim| link.belongs_to(claim) || link.is_further_nic_of(claim))
+        {
             outcome = outcome.and(node.delete(&link).await);
         }
     }
@@ -126,11 +173,17 @@ fn tell_agent(request: Request) {
 fn address_in(response: Result<Response, Problem>) -> Result<Ipv4Addr, Problem> {
     match response? {
         Response::Address(address) => Ok(address),
-        Response::Refused(problem) => Err(problem),
-        other => Err(Problem::new(
+        other => Err(refusal_in(other)),
+    }
+}
+
+fn refusal_in(response: Response) -> Problem {
+    match response {
+        Response::Refused(problem) => problem,
+        other => Problem::new(
             format!("the agent answered {other:?}"),
             "Restart it, so that it installs its own plugin.",
-        )),
+        ),
     }
 }
 

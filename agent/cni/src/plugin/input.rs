@@ -75,12 +75,15 @@ fn bad_key(key: &str, value: &Value, expected: &str) -> Error {
 }
 
 /// The sandbox that the runtime is asking about.
+#[derive(Clone)]
 pub struct Target {
     pub claim: Claim,
     /// The name of its host veth.
     pub veth: String,
     /// Empty where the runtime has lost the namespace, which only DEL allows.
     pub netns: String,
+    /// What the veth's name is made from.
+    name_parts: [String; 3],
 }
 
 impl Target {
@@ -99,7 +102,8 @@ impl Target {
         }
         let is_link_name = (1..=15).contains(&interface.len())
             && !matches!(interface.as_str(), "." | "..")
-            && interface.bytes().all(|byte| byte.is_ascii_graphic() && !b"/:%".contains(&byte));
+            && interface.bytes().all(|byte| byte.is_ascii_graphic() && !b"/:%".contains(&byte))
+            && veth::nic_number(&interface) == 0;
         if !is_link_name {
             return Err(bad_variable(
                 "CNI_IFNAME",
@@ -118,18 +122,31 @@ impl Target {
         let arguments: BTreeMap<_, _> = (pairs.collect::<Option<_>>())
             .filter(|_| text.len() <= 4096 && !text.contains(char::is_control))
             .ok_or_else(|| bad_variable("CNI_ARGS", &text, "KEY=VALUE pairs joined by semicolons"))?;
-        let (pod, veth) = match (arguments.get("K8S_POD_NAMESPACE"), arguments.get("K8S_POD_NAME")) {
+        let (pod, namespace, name) = match (arguments.get("K8S_POD_NAMESPACE"), arguments.get("K8S_POD_NAME"))
+        {
             (Some(namespace), Some(name)) if !name.is_empty() => {
-                (format!("{namespace}/{name}"), veth::name(veth_prefix, namespace, name))
+                (format!("{namespace}/{name}"), *namespace, *name)
             }
-            _ => (String::new(), veth::name(veth_prefix, &container_id, &interface)),
+            _ => (String::new(), container_id.as_str(), interface.as_str()),
         };
         let uncached = annotations::opt_out_of_cache(&config.annotations);
         Ok(Self {
-            claim: Claim { container_id, interface, pod, uncached },
-            veth,
+            veth: veth::name(veth_prefix, namespace, name),
+            name_parts: [veth_prefix, namespace, name].map(String::from),
+            claim: Claim { container_id, interface, pod, uncached, ..Claim::default() },
             netns: variable("CNI_NETNS")?,
         })
+    }
+
+    /// Interface `number` of a multi-NIC pod, of which this is the first.
+    pub fn nic(&self, number: u8) -> Self {
+        let [prefix, namespace, name] = &self.name_parts;
+        let claim = if number == 0 { self.claim.clone() } else { self.claim.of_nic(number) };
+        Self { claim, veth: veth::nic_name(prefix, namespace, name, number), ..self.clone() }
+    }
+
+    pub fn number(&self) -> u8 {
+        veth::nic_number(&self.claim.interface)
     }
 }
 

@@ -25,6 +25,10 @@ impl Link {
     pub fn belongs_to(&self, claim: &Claim) -> bool {
         self.claim.as_ref().is_some_and(|own| own.is_same_sandbox(claim))
     }
+
+    pub fn is_further_nic_of(&self, first: &Claim) -> bool {
+        self.claim.as_ref().is_some_and(|own| own.is_further_nic_of(first))
+    }
 }
 
 impl From<LinkMessage> for Link {

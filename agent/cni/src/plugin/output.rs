@@ -1,13 +1,15 @@
 //! What the plugin prints.
 
+use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
+use eniac_cni::veth::nic_number;
 use serde_json::{Map, Value, json};
 
 use crate::error::Error;
 use crate::input::{Config, NEWEST_VERSION, Target, VERSIONS};
 use crate::netlink::Link;
-use crate::wiring::{GATEWAY, Veth};
+use crate::wiring::{Veth, gateway};
 
 pub fn versions() -> Value {
     json!({ "cniVersion": NEWEST_VERSION, "supportedVersions": VERSIONS })
@@ -18,8 +20,22 @@ pub fn error(version: &str, error: &Error) -> Value {
 }
 
 /// The result of an ADD, added to that of the plugins before this one.
-pub fn added(config: &Config, target: &Target, veth: &Veth, address: Ipv4Addr) -> Value {
+pub fn added(config: &Config, nics: &[(&Target, Veth, Ipv4Addr)]) -> Value {
     let mut result = config.previous.clone().unwrap_or_default();
+    for (target, veth, address) in nics {
+        append_nic(&mut result, config, target, veth, *address);
+    }
+    result.insert("cniVersion".into(), config.version.into());
+    result.into()
+}
+
+fn append_nic(
+    result: &mut Map<String, Value>,
+    config: &Config,
+    target: &Target,
+    veth: &Veth,
+    address: Ipv4Addr,
+) {
     let interface = |link: &Link| {
         let mac: Vec<_> = link.mac.iter().map(|byte| format!("{byte:02x}")).collect();
         let mut interface = json!({ "name": link.name, "mac": mac.join(":") });
@@ -30,17 +46,19 @@ pub fn added(config: &Config, target: &Target, veth: &Veth, address: Ipv4Addr) -
     };
     let mut pod_end = interface(&veth.pod);
     pod_end["sandbox"] = target.netns.as_str().into();
-    append(&mut result, "interfaces", interface(&veth.host));
-    let index = append(&mut result, "interfaces", pod_end);
+    append(result, "interfaces", interface(&veth.host));
+    let index = append(result, "interfaces", pod_end);
 
-    let mut ip = json!({ "address": format!("{address}/32"), "gateway": GATEWAY, "interface": index });
+    let mut ip =
+        json!({ "address": format!("{address}/32"), "gateway": gateway(target), "interface": index });
     if config.version == "0.4.0" {
         ip["version"] = "4".into();
     }
-    append(&mut result, "ips", ip);
-    append(&mut result, "routes", json!({ "dst": "0.0.0.0/0", "gw": GATEWAY }));
-    result.insert("cniVersion".into(), config.version.into());
-    result.into()
+    append(result, "ips", ip);
+    // The others' routes are not in the main table, which is all that a result can describe before CNI 1.1.0.
+    if target.number() == 0 {
+        append(result, "routes", json!({ "dst": "0.0.0.0/0", "gw": gateway(target) }));
+    }
 }
 
 /// Returns the item's index.
@@ -52,8 +70,13 @@ fn append(result: &mut Map<String, Value>, key: &str, item: Value) -> usize {
     index
 }
 
-/// The /32 addresses of an earlier result.
-pub fn addresses_in(result: &Map<String, Value>) -> Vec<Ipv4Addr> {
+/// The /32 addresses of an earlier result: the last one for each number of an interface.
+pub fn addresses_in(result: &Map<String, Value>) -> BTreeMap<u8, Ipv4Addr> {
+    let number = |ip: &Value| {
+        let index = usize::try_from(ip["interface"].as_u64()?).ok()?;
+        result.get("interfaces")?[index]["name"].as_str().map(nic_number)
+    };
+    let address = |ip: &Value| ip["address"].as_str()?.strip_suffix("/32")?.parse().ok();
     let ips = result.get("ips").and_then(Value::as_array).into_iter().flatten();
-    ips.filter_map(|ip| ip.get("address")?.as_str()?.strip_suffix("/32")?.parse().ok()).collect()
+    ips.filter_map(|ip| Some((number(ip).unwrap_or(0), address(ip)?))).collect()
 }

@@ -5,18 +5,27 @@ use std::io::ErrorKind;
 use std::net::Ipv4Addr;
 use std::os::fd::AsRawFd;
 
+use eniac_cni::veth::nic_number;
 use futures::{TryStream, TryStreamExt};
 use rtnetlink::packet_route::link::{InfoData, InfoVeth};
 use rtnetlink::packet_route::neighbour::NeighbourAttribute;
-use rtnetlink::packet_route::route::{RouteAttribute, RouteMessage, RouteScope};
-use rtnetlink::{LinkMessageBuilder, LinkUnspec, LinkVeth, RouteMessageBuilder};
+use rtnetlink::packet_route::route::{RouteAttribute, RouteHeader, RouteMessage, RouteScope};
+use rtnetlink::packet_route::rule::{RuleAction, RuleAttribute};
+use rtnetlink::{IpVersion, LinkMessageBuilder, LinkUnspec, LinkVeth, RouteMessageBuilder};
 
 use crate::error::{Code, Doing, Error};
 use crate::input::Target;
 use crate::netlink::{Link, Netlink};
 
 /// No link has this address. The pod has a permanent neighbour entry that gives it the host veth's MAC.
-pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(169, 254, 1, 1);
+pub fn gateway(target: &Target) -> Ipv4Addr {
+    Ipv4Addr::new(169, 254, 1, target.number().saturating_add(1))
+}
+
+/// A further interface has a table of its own, which a rule gives to what is sent from its address.
+fn table(target: &Target) -> u32 {
+    if target.number() == 0 { RouteHeader::RT_TABLE_MAIN.into() } else { target.number().into() }
+}
 
 pub struct Veth {
     pub host: Link,
@@ -24,7 +33,7 @@ pub struct Veth {
 }
 
 pub struct Wiring<'a> {
-    target: &'a Target,
+    pub target: &'a Target,
     node: Netlink,
     pod: Netlink,
     pod_namespace: File,
@@ -49,6 +58,11 @@ impl<'a> Wiring<'a> {
         let Some(old) = old else { return Ok(()) };
         // A pod's veth is named after the pod, so a second would take the place of the first.
         match &old.claim {
+            // The second interface of `web` is named like the first of `web.1`.
+            Some(other) if nic_number(&other.interface) != self.target.number() => {
+                let cause = format!("{veth} is the name of this veth and of one of the pod {:?}", other.pod);
+                Err(Error::new(Code::InterfaceExists, cause, "Rename one of the two pods."))
+            }
             Some(first) if first.container_id == claim.container_id && first.interface != claim.interface => {
                 let cause = format!("eniac has already given this sandbox {}", first.interface);
                 Err(Error::new(Code::InterfaceExists, cause, "Use another plugin for a second interface."))
@@ -92,13 +106,19 @@ impl<'a> Wiring<'a> {
     pub async fn configure(&self, veth: &Veth, address: Ipv4Addr) -> Result<(), Error> {
         let (pod, index) = (&self.pod.0, veth.pod.index);
         pod.address().add(index, address.into(), 32).execute().await.doing("give the pod its address")?;
-        let neighbour = pod.neighbours().add(index, GATEWAY.into()).link_layer_address(&veth.host.mac);
+        let (gateway, table) = (gateway(self.target), table(self.target));
+        let neighbour = pod.neighbours().add(index, gateway.into()).link_layer_address(&veth.host.mac);
         neighbour.execute().await.doing("add the pod's neighbour entry")?;
-        for route in [link_route(GATEWAY, &veth.pod), default_route(&veth.pod)] {
+        for route in [link_route(gateway, &veth.pod).table_id(table).build(), self.default_route(&veth.pod)] {
             pod.route().add(route).execute().await.doing("add the pod's routes")?;
         }
+        // One from an earlier ADD outlasts its interface.
+        if self.target.number() > 0 && !self.has_rule(address).await? {
+            let rule = pod.rule().add().v4().action(RuleAction::ToTable).priority(1).table_id(table);
+            rule.source_prefix(address, 32).execute().await.doing("add the pod's rule")?;
+        }
         // Not a replacement: should another link have this address, failing is better than stealing it.
-        let added = self.node.0.route().add(link_route(address, &veth.host)).execute().await;
+        let added = self.node.0.route().add(link_route(address, &veth.host).build()).execute().await;
         added.doing(&format!("route {address} to {}", veth.host.name))
     }
 
@@ -107,6 +127,17 @@ impl<'a> Wiring<'a> {
             Some(link) => self.pod.delete(&link).await,
             None => Ok(()),
         }
+    }
+
+    fn default_route(&self, link: &Link) -> RouteMessage {
+        let route = RouteMessageBuilder::<Ipv4Addr>::new().gateway(gateway(self.target));
+        route.output_interface(link.index).table_id(table(self.target)).build()
+    }
+
+    async fn has_rule(&self, address: Ipv4Addr) -> Result<bool, Error> {
+        let marks = [RuleAttribute::Source(address.into()), RuleAttribute::Table(table(self.target))];
+        let rules = self.pod.0.rule().get(IpVersion::V4).execute();
+        any(rules, |rule| marks.iter().all(|mark| rule.attributes.contains(mark))).await
     }
 
     async fn find(&self) -> Result<Option<Veth>, Error> {
@@ -131,25 +162,25 @@ impl<'a> Wiring<'a> {
         let checks = [
             (veth.host.is_up && veth.pod.is_up, "its veth is down"),
             (any(addresses.execute(), |_| true).await?, "its interface lacks its address"),
-            (has_route(&self.pod, &default_route(&veth.pod)).await?, "it has no default route"),
+            (has_route(&self.pod, &self.default_route(&veth.pod)).await?, "it has no default route"),
+            (self.target.number() == 0 || self.has_rule(address).await?, "it has no rule for this address"),
             (
                 any(self.pod.0.neighbours().get().execute(), |entry| entry.attributes.contains(&gateway_mac))
                     .await?,
                 "it has no neighbour entry for its gateway",
             ),
-            (has_route(&self.node, &link_route(address, &veth.host)).await?, "the node has no route to it"),
+            (
+                has_route(&self.node, &link_route(address, &veth.host).build()).await?,
+                "the node has no route to it",
+            ),
         ];
         Ok(checks.into_iter().find(|(holds, _)| !holds).map(|(_, fault)| fault))
     }
 }
 
-fn link_route(destination: Ipv4Addr, link: &Link) -> RouteMessage {
+fn link_route(destination: Ipv4Addr, link: &Link) -> RouteMessageBuilder<Ipv4Addr> {
     let route = RouteMessageBuilder::<Ipv4Addr>::new().destination_prefix(destination, 32);
-    route.output_interface(link.index).scope(RouteScope::Link).build()
-}
-
-fn default_route(link: &Link) -> RouteMessage {
-    RouteMessageBuilder::<Ipv4Addr>::new().gateway(GATEWAY).output_interface(link.index).build()
+    route.output_interface(link.index).scope(RouteScope::Link)
 }
 
 async fn has_route(netlink: &Netlink, wanted: &RouteMessage) -> Result<bool, Error> {

@@ -17,7 +17,7 @@ pub use mirror::{Change, Item, Mirror};
 pub use objects::Kind;
 use objects::{EniConfig, Node, Pod};
 
-use crate::settings::{self, Live, Origin, Settings, Values};
+use crate::settings::{self, CardRules, Live, Origin, Settings, Values};
 
 const EXTERNAL_ENICONFIG_LABEL: &str = "vpc.amazonaws.com/externalEniConfig";
 const EXTRA_SUBNETS_ANNOTATION: &str = "eniac.io/extra-subnets";
@@ -38,6 +38,7 @@ pub struct Cluster {
 pub struct Intent {
     pub policy: Policy,
     pub flow_cache: bool,
+    pub cards: CardRules,
     /// The chosen one's name, under custom networking.
     pub eniconfig: Option<String>,
     /// Why the network is unknown, if it is.
@@ -58,7 +59,7 @@ impl Cluster {
 
     pub fn intent(&self, settings: &Settings) -> Intent {
         let no_annotations = Values::new();
-        let (Live { mut policy, flow_cache }, mut problems) =
+        let (Live { mut policy, flow_cache, cards }, mut problems) =
             settings.live(self.node.as_ref().map_or(&no_annotations, |node| &node.annotations));
         policy.max_pods = self.node.as_ref().and_then(|node| node.pod_capacity);
         policy.cordoned =
@@ -67,7 +68,7 @@ impl Cluster {
         let outages = self.outages.iter().filter(|(kind, _)| is_custom || **kind != Kind::EniConfig);
         problems.extend(outages.map(|(_, problem)| problem).chain(&self.problems).cloned());
 
-        let mut intent = Intent { policy, flow_cache, eniconfig: None, no_network: None, problems };
+        let mut intent = Intent { policy, flow_cache, cards, eniconfig: None, no_network: None, problems };
         // The Node's labels and annotations decide where pods go, so guessing could put them in the wrong subnet.
         if let Some(problem) = self.missing_node(settings, is_custom) {
             (intent.policy.network, intent.no_network) = (Network::Unknown, Some(problem));

@@ -1,22 +1,14 @@
-//! The plugin's requests, and the ADDs that wait for the pool to grow.
+//! The plugin's requests, and their answers.
 
-use std::collections::HashSet;
 use std::net::Ipv4Addr;
-use std::time::Duration;
 
 use eniac_cni::protocol::{Problem, Request, Response};
-use eniac_cni::veth::Claim;
-use eniac_ipam::{Demand, Grant, Sandbox, Time};
+use eniac_cni::veth::{Claim, nic_number};
+use eniac_ipam::{Grant, Sandbox, Time};
 use tokio::sync::oneshot;
 
+use super::waiting::Waiter;
 use super::{Daemon, report};
-
-pub struct Waiter {
-    pub(super) claim: Claim,
-    veth: String,
-    since: Time,
-    reply: oneshot::Sender<Response>,
-}
 
 pub fn sandbox(claim: &Claim) -> Sandbox {
     Sandbox { container_id: claim.container_id.clone(), interface: claim.interface.clone() }
@@ -25,20 +17,37 @@ pub fn sandbox(claim: &Claim) -> Sandbox {
 impl Daemon {
     pub(super) async fn answer(&mut self, request: Request, reply: oneshot::Sender<Response>, now: Time) {
         let response = match request {
-            Request::Add { claim, veth } => {
+            Request::Add { claim, veth, place, interfaces } => {
                 // The pod's previous sandbox has just lost its veth to this one.
                 if self.ipam.leases().values().any(|lease| lease.veth == veth) {
                     self.reconcile_pods(now).await;
                 }
                 self.added_uncached.extend(claim.uncached.then(|| sandbox(&claim)));
-                self.waiters.push_back(Waiter { claim, veth, since: now, reply });
+                let waiter =
+                    Waiter { claim, veth, place, interfaces, since: now, has_new_lease: false, reply };
+                match self.prepare_striping(&waiter).await {
+                    Ok(()) => self.waiters.push_back(waiter),
+                    Err(problem) => self.end(waiter, Err(problem), now),
+                }
                 return;
+            }
+            Request::Nics { place } => {
+                self.places_of_nics(&place, now).map_or_else(Response::Refused, Response::Nics)
             }
             // Answered before the checkpoint has it: the veth is gone, and a restart would find that.
             Request::Del { claim } => {
                 self.waiters.retain(|waiter| !waiter.claim.is_same_sandbox(&claim));
-                if let Some(address) = self.release(&sandbox(&claim), &claim.pod, now) {
-                    tracing::info!(pod = ?claim.pod, %address, "released");
+                // A multi-NIC pod's first interface goes last, since its address is the one that others know.
+                let is_first =
+                    nic_number(&claim.interface) == 0 && self.ipam.address_of(&sandbox(&claim)).is_some();
+                let further = self.ipam.leases().values().map(|lease| lease.sandbox.clone());
+                let further = further.filter(|it| {
+                    is_first && it.container_id == claim.container_id && nic_number(&it.interface) > 0
+                });
+                for sandbox in further.chain([sandbox(&claim)]).collect::<Vec<_>>() {
+                    if let Some(address) = self.release(&sandbox, &claim.pod, now) {
+                        tracing::info!(pod = ?claim.pod, %address, "released");
+                    }
                 }
                 Response::Done
             }
@@ -75,23 +84,6 @@ impl Daemon {
         }
     }
 
-    /// First come, first served. Tells `ipam` of the demand that is left.
-    pub(super) fn grant_addresses(&mut self, now: Time) -> Vec<(Waiter, Grant)> {
-        let mut granted = Vec::new();
-        for waiter in std::mem::take(&mut self.waiters).into_iter().filter(|waiter| !waiter.reply.is_closed())
-        {
-            match self.ipam.grant(&sandbox(&waiter.claim), &waiter.claim.pod, &waiter.veth, now) {
-                Some(grant) => granted.push((waiter, grant)),
-                None => self.waiters.push_back(waiter),
-            }
-        }
-        let started: HashSet<_> = self.ipam.leases().values().map(|lease| &lease.pod).collect();
-        let expected = self.cluster.pending_pods().filter(|pod| !started.contains(pod)).count();
-        let is_starved = self.herald.as_ref().is_some_and(|herald| herald.is_starved);
-        self.ipam.set_demand(Demand { waiting: self.waiters.len().max(is_starved.into()), expected });
-        granted
-    }
-
     pub(super) fn answer_granted(&mut self, granted: Vec<(Waiter, Grant)>, now: Time) {
         for (waiter, grant) in granted {
             let obstacle = self.concerns.unsafe_to_grant().cloned();
@@ -99,7 +91,9 @@ impl Daemon {
                 self.ipam.revoke(grant.address);
             }
             match obstacle {
-                None if self.admission.is_needed() => self.admission.admit(waiter, grant),
+                None if self.admission.is_needed() && nic_number(&waiter.claim.interface) == 0 => {
+                    self.admission.admit(waiter, grant)
+                }
                 _ => self.end(waiter, obstacle.map_or(Ok(grant.address), Err), now),
             }
         }
@@ -123,35 +117,7 @@ impl Daemon {
         self.end(waiter, outcome.map(|()| grant.address), now);
     }
 
-    /// Refuses at once the ADDs that no growth or cooling will serve in time, and those whose time is up.
-    pub(super) fn refuse_hopeless(&mut self, now: Time) {
-        if self.waiters.is_empty() {
-            return;
-        }
-        let patience = Duration::from_secs(self.settings.flags.add_timeout);
-        let mut promised = self.ipam.promised(now);
-        let mut cooling = self.ipam.cooling_ends().into_iter().peekable();
-        for waiter in std::mem::take(&mut self.waiters) {
-            let deadline = waiter.since + patience;
-            if now < deadline && (promised > 0 || cooling.next_if(|end| *end < deadline).is_some()) {
-                promised = promised.saturating_sub(1);
-                self.waiters.push_back(waiter);
-                continue;
-            }
-            let problem = self.obstacle(now).unwrap_or_else(|| {
-                Problem::new(
-                    format!("no address came within {patience:?}"),
-                    "`eniac status` on the node shows what eniac is waiting for.",
-                )
-            });
-            if let Some(herald) = &mut self.herald {
-                herald.is_starved = true;
-            }
-            self.end(waiter, Err(problem), now);
-        }
-    }
-
-    fn end(&self, waiter: Waiter, outcome: Result<Ipv4Addr, Problem>, now: Time) {
+    pub(super) fn end(&self, waiter: Waiter, outcome: Result<Ipv4Addr, Problem>, now: Time) {
         self.metrics.add_ended(outcome.is_ok(), now.since(waiter.since));
         match &outcome {
             Ok(address) => tracing::info!(pod = ?waiter.claim.pod, %address, "granted"),

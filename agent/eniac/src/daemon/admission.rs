@@ -10,8 +10,8 @@ use eniac_cni::protocol::Problem;
 use eniac_ipam::Grant;
 use tokio::task::JoinHandle;
 
-use super::adds::Waiter;
 use super::report::Concern;
+use super::waiting::Waiter;
 use super::{Event, Events};
 use crate::kubernetes::Api;
 use crate::tools::PolicyAgent;
@@ -47,7 +47,7 @@ impl Admission {
     pub fn admit(&mut self, waiter: Waiter, grant: Grant) {
         let (parties, pod) = (self.parties.clone(), waiter.claim.pod.clone());
         self.queue(pod.clone(), async move {
-            let outcome = parties.admit(&pod, grant).await;
+            let outcome = parties.admit(&pod, waiter.interfaces.unwrap_or(1), grant).await;
             parties.events.send(Event::Admitted(waiter, grant, outcome));
         });
     }
@@ -77,7 +77,7 @@ impl Parties {
         self.policy_agent.as_ref().filter(|agent| agent.is_expected())
     }
 
-    async fn admit(&self, pod: &str, grant: Grant) -> Result<(), Problem> {
+    async fn admit(&self, pod: &str, interfaces: u16, grant: Grant) -> Result<(), Problem> {
         let Some((namespace, name)) = pod.split_once('/') else {
             let cause = "network policy is on, and the runtime did not say which pod this is";
             let nameless = Problem::new(cause, "Pass K8S_POD_NAMESPACE and K8S_POD_NAME in CNI_ARGS.");
@@ -89,7 +89,7 @@ impl Parties {
                 if !grant.is_new {
                     agent.delete(namespace, name).await?;
                 }
-                agent.enforce(namespace, name).await
+                agent.enforce(namespace, name, interfaces).await
             };
             let outcome = enforced.await;
             self.events.send(Event::Noted(Concern::PolicyAgent, outcome.clone()));

@@ -2,29 +2,34 @@
 
 use std::collections::BTreeMap;
 
-use eniac_ipam::{Held, Link, Mark, Scope, Unfit};
-use eniac_kernel::{CacheReport, LinkCaching};
+use eniac_common::Guard;
+use eniac_ipam::{CardIndex, CardLimits, Held, Link, Mark, Scope, Unfit};
+use eniac_kernel::{BudgetDrops, CacheReport, LinkCaching};
 
 use super::Daemon;
-use crate::status::{Addresses, Card, Details, Eni, FlowCache, Nat, Network, Node, Pod, Unavailable};
+use crate::status::{Addresses, Budget, Card, Details, Eni, FlowCache, Nat, Network, Node, Pod, Unavailable};
 
 impl Daemon {
     pub(super) fn details(&self, cache: CacheReport) -> Details {
         let (ipam, identity, usage) = (&self.ipam, &self.identity, self.nat_usage);
         let (counts, (subnets, groups)) = (ipam.counts(), ipam.pod_network());
-        let counters =
-            self.kernel.counters().inspect_err(|error| tracing::warn!("{error}")).unwrap_or_default();
+        let counters = self
+            .kernel
+            .counters(ipam.limits().cards.keys().copied())
+            .inspect_err(|error| tracing::warn!("{error}"))
+            .unwrap_or_default();
         let owned = |counts: BTreeMap<&str, u64>| {
             counts.into_iter().map(|(label, count)| (label.to_owned(), count)).collect()
         };
         let mut enis: Vec<_> = ipam.enis().map(|held| self.eni_details(held, &cache)).collect();
         enis.sort_by_key(|eni| (eni.card, eni.device));
-        let cards = ipam.limits().cards.iter().map(|(card, limits)| Card {
-            card: *card,
-            slots: limits.slots,
-            slots_used: enis.iter().filter(|eni| eni.card == *card).count(),
-            carries_ip: limits.carries_ip,
+        let cards = ipam.limits().cards.iter().map(|(card, limits)| {
+            self.card_details(*card, limits, counters.over_budget.get(card).copied().unwrap_or_default())
         });
+        let lanes = |eni: Option<_>| {
+            let home = ipam.enis().filter(|held| Some(&held.eni.id) == eni);
+            home.flat_map(|home| ipam.lanes(home)).filter_map(|lane| lane.eni.address).collect()
+        };
         let pods = ipam.leases().iter().map(|(address, lease)| Pod {
             name: lease.pod.clone(),
             address: *address,
@@ -32,6 +37,7 @@ impl Daemon {
             veth: lease.veth.clone(),
             container_id: lease.sandbox.container_id.clone(),
             flow_cache: cache.links.get(&lease.veth).unwrap_or(&LinkCaching::Waiting).label().into(),
+            lanes: lease.striped.then(|| lanes(lease.eni.as_ref())),
         });
         Details {
             node: Node {
@@ -79,6 +85,29 @@ impl Daemon {
         }
     }
 
+    fn card_details(&self, card: CardIndex, limits: &CardLimits, drops: BudgetDrops) -> Card {
+        let (ipam, rules) = (&self.ipam, &self.intent.cards);
+        let (egress, ingress) = (rules.egress_budget(card), rules.ingress_budget(card));
+        Card {
+            card,
+            slots: limits.slots,
+            slots_used: ipam.enis_on(card).count(),
+            carries_ip: limits.carries_ip,
+            pods: ipam.pods_on_card(card),
+            reserved: ipam.policy().reserved.contains(&card),
+            efa_device: self.topology.efa_devices.get(&card).cloned(),
+            numa_node: self.topology.numa_nodes.get(&card).map(|node| node.0),
+            group: limits.group,
+            ip_mbps: limits.ip_mbps,
+            egress: Budget {
+                bits_per_second: egress,
+                paced: self.kernel.is_paced(card),
+                dropped: drops.egress,
+            },
+            ingress: Budget { bits_per_second: ingress, paced: false, dropped: drops.ingress },
+        }
+    }
+
     fn eni_details(&self, held: &Held, cache: &CacheReport) -> Eni {
         let eni = &held.eni;
         let state = match (self.ipam.unfit(held), held.link) {
@@ -86,6 +115,7 @@ impl Daemon {
             (Some(Unfit::Unmanaged), _) => "unmanaged",
             (Some(Unfit::Primary), _) => "node-only",
             (Some(Unfit::Irreversible), _) => "irreversible",
+            (Some(Unfit::Reserved), _) => "reserved",
             (Some(Unfit::OtherSubnet), _) => "other-subnet",
             (Some(Unfit::OtherGroups), _) => "other-groups",
             (None, Link::Absent) => "no-link",
@@ -101,6 +131,7 @@ impl Daemon {
             mac: eni.mac,
             link: link.cloned(),
             flow_cache: link.and_then(|link| cache.links.get(link)).map(|caching| caching.label().into()),
+            guard: self.links.get(&eni.id).map_or(Guard::Off, |report| report.limiting.guard).label().into(),
             subnet: eni.subnet.clone(),
             security_groups: eni.groups.iter().cloned().collect(),
             address: eni.address,

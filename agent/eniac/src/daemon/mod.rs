@@ -9,30 +9,34 @@ mod report;
 mod start;
 mod succession;
 mod supply;
+mod topology;
+mod waiting;
 mod wanted;
 
-use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use eniac_cloud::{Identity, ImdsError, Snapshot};
 use eniac_cni::protocol::{Problem, Request, Response};
 use eniac_ipam::{self as ipam, CallError, EniId, Failure, Grant, Ipam, Reply, Sandbox, SubnetId, Time};
-use eniac_kernel::{Kernel, LinkChange, LinkReport, NatUsage};
+use eniac_kernel::{Kernel, LinkChange, LinkReport, NatUsage, NetnsId};
 use ipnet::Ipv4Net;
 pub use start::run;
 use tokio::sync::{mpsc, oneshot};
 
-use self::adds::Waiter;
 use self::admission::Admission;
 use self::background::Background;
 use self::report::Concerns;
 pub use self::report::{Concern, kernel_problem};
 use self::succession::Succession;
 use self::supply::Herald;
+use self::topology::Topology;
+use self::waiting::Waiter;
 use crate::checkpoint::Checkpoint;
 use crate::clock::Clock;
 use crate::cluster::{Cluster, Intent};
+use crate::handover::PodList;
 use crate::install;
 use crate::metrics::Metrics;
 use crate::settings::Settings;
@@ -87,6 +91,7 @@ struct Daemon {
     /// `None` without an API server.
     herald: Option<Herald>,
     links: BTreeMap<EniId, LinkReport>,
+    topology: Topology,
     /// The ENIs as the links were last set up for; `None` when they must be looked at again.
     converged: Option<wanted::Layout>,
     next_review: Time,
@@ -97,6 +102,10 @@ struct Daemon {
     former_pool: Vec<Ipv4Addr>,
     /// The sandboxes that opted out of the flow cache when they were added.
     added_uncached: HashSet<Sandbox>,
+    /// The network namespace of each striped sandbox.
+    namespaces: HashMap<Sandbox, NetnsId>,
+    /// Only where the policy agent needs it.
+    pod_list: Option<PodList>,
     nat_usage: NatUsage,
     concerns: Concerns,
     notices: Vec<Problem>,
@@ -188,6 +197,9 @@ impl Daemon {
         if self.concerns.note(Concern::Checkpoint, saved.clone()).is_some() {
             self.sync_maps();
             self.clear_aws_node();
+            if let Some(list) = &mut self.pod_list {
+                self.concerns.note(Concern::PodList, list.follow(&self.ipam));
+            }
         }
         self.answer_granted(granted, now);
         for call in calls {

@@ -27,15 +27,22 @@ impl Daemon {
             }
         }
 
-        let claims = links.iter().filter_map(|link| Claim::from_alias(link.alias.as_deref()?));
-        self.added_uncached.extend(claims.filter(|claim| claim.uncached).map(|claim| sandbox(&claim)));
+        for (link, claim) in
+            links.iter().filter_map(|link| Some((link, Claim::from_alias(link.alias.as_deref()?)?)))
+        {
+            self.added_uncached.extend(claim.uncached.then(|| sandbox(&claim)));
+            self.namespaces
+                .extend(link.peer_netns.filter(|_| claim.striped).map(|netns| (sandbox(&claim), netns)));
+        }
 
         for address in self.former_pool.drain(..) {
             self.ipam.require_scrub(address);
         }
 
         let live: HashSet<_> = wired.iter().map(|(_, lease)| &lease.sandbox).collect();
-        self.added_uncached.retain(|it| live.contains(it) || self.ipam.address_of(it).is_some());
+        let is_known = |it: &Sandbox| live.contains(it) || self.ipam.address_of(it).is_some();
+        self.added_uncached.retain(is_known);
+        self.namespaces.retain(|it, _| is_known(it));
         for lease in self
             .ipam
             .leases()
@@ -58,8 +65,8 @@ impl Daemon {
     fn lease_shown_by(&self, link: &PodLink) -> Option<Lease> {
         let claim = link.alias.as_deref().and_then(Claim::from_alias);
         let is_pods = claim.is_some() || veth::is_name(&self.settings.veth_prefix, &link.name);
-        let pod = claim.map(|claim| claim.pod).unwrap_or_default();
-        is_pods.then(|| Lease { sandbox: owner(link), pod, veth: link.name.clone(), eni: None })
+        let Claim { pod, striped, .. } = claim.unwrap_or_default();
+        is_pods.then(|| Lease { sandbox: owner(link), pod, veth: link.name.clone(), eni: None, striped })
     }
 }
 

@@ -17,6 +17,7 @@ pub const NOT_SENT: &str = "NotSent";
 pub enum Concern {
     Checkpoint,
     Maps,
+    PodList,
     Links,
     CniConfig,
     Pods,
@@ -174,13 +175,20 @@ impl Daemon {
             self.kernel.cache_report().inspect_err(|error| tracing::warn!("{error}")).unwrap_or_default();
         let is_eni = |link: &str| self.links.values().any(|report| report.name == link);
         let of_cache = explain::cache_notices(&cache, is_eni);
+        let of_limits = explain::limiting_notices(self.links.values());
         let of_policy = Vec::from_iter(self.admission.notice());
         Status {
             version: Status::VERSION,
             ready,
             problems,
-            notices: [self.notices.clone(), explain::prefix_notices(&self.ipam), of_cache, of_policy]
-                .concat(),
+            notices: [
+                self.notices.clone(),
+                explain::prefix_notices(&self.ipam),
+                of_cache,
+                of_limits,
+                of_policy,
+            ]
+            .concat(),
             details: Some(self.details(cache)),
         }
     }

@@ -1,11 +1,12 @@
 //! From nothing to the event loop. What the cloud withholds is waited for, with the reason on show meanwhile.
 
-use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::time::Duration;
 
 use eniac_cloud::{Ec2, Imds, ImdsError, known_limits};
 use eniac_cni::protocol::{Problem, Request, Response};
 use eniac_ipam::{Instance, Ipam, Limits, Record};
+use eniac_kernel::hardware::Sysfs;
 use eniac_kernel::{Installation, Kernel, Options};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
@@ -15,6 +16,7 @@ use super::background::Background;
 use super::report::{self, Concerns};
 use super::succession::Succession;
 use super::supply::Herald;
+use super::topology::Topology;
 use super::{Daemon, Event, Events};
 use crate::checkpoint::Checkpoint;
 use crate::clock::Clock;
@@ -52,7 +54,10 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
     settings.notices.iter().for_each(|notice| lobby.notice(notice.clone()));
     let metrics = Metrics::default();
     if settings.serves_metrics {
-        metrics.clone().serve(settings.flags.metrics_address, events.clone()).await?;
+        metrics
+            .clone()
+            .serve(settings.flags.metrics_address, Sysfs(settings.flags.cards.sysfs.clone()), events.clone())
+            .await?;
     }
 
     let imds = Imds::default();
@@ -64,7 +69,7 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
         Checkpoint::open(&settings.flags.state_dir, &identity.instance_id, clock.now())?;
     notice.into_iter().for_each(|notice| lobby.notice(notice));
 
-    let ec2 = match settings.imds_only {
+    let mut ec2 = match settings.imds_only {
         true => None,
         false => {
             Some(Ec2::connect(identity.clone(), settings.ec2_endpoint.clone(), settings.ec2_timeout).await)
@@ -74,6 +79,11 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
     notice.into_iter().for_each(|notice| lobby.notice(notice));
 
     let flags = &settings.flags;
+    if let Some(ec2) = &mut ec2 {
+        let notice;
+        (ec2.ena_express, notice) = explain::ena_express(flags.cards.ena_express, &limits, settings.pod_mtu);
+        notice.into_iter().for_each(|notice| lobby.notice(notice));
+    }
     let options = Options {
         attach: flags.attach,
         nat_entries: flags.nat_entries,
@@ -138,10 +148,13 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
         admission,
         herald,
         links: BTreeMap::new(),
+        topology: Topology::default(),
         converged: None,
         next_review: clock.now(),
         has_config: false,
         added_uncached: HashSet::new(),
+        namespaces: HashMap::new(),
+        pod_list: handover::PodList::if_needed(&settings),
         is_scrubbing: false,
         succession: Succession::Due,
         concerns: Concerns::default(),

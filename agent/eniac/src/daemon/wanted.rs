@@ -1,20 +1,26 @@
 //! From `ipam`'s state to the kernel's, and the links' state back.
 
-use eniac_common::{Card, Direct, EniRole};
-use eniac_ipam::{EniId, Held, Ipam, Link, Time};
+use eniac_common::{Card, Direct, EniRole, text};
+use eniac_ipam::{CardIndex, CardLimits, EniId, Held, Ipam, Link, Time};
+use eniac_kernel::hardware::Sysfs;
 use eniac_kernel::{Wanted, WantedEni, WantedPod};
 use ipnet::Ipv4Net;
 
 use super::Daemon;
 use super::report::{Concern, kernel_problem};
+use super::topology::Topology;
+use crate::settings::CardRules;
 
 /// All about the ENIs that bears on how their links are set up.
-pub type Layout = Vec<(EniId, EniRole, Option<Ipv4Net>)>;
+pub type Layout = (Vec<(EniId, EniRole, Option<Ipv4Net>)>, CardRules);
 
 impl Daemon {
     pub(super) async fn converge_links(&mut self, now: Time) {
-        let layout: Layout =
-            enis(&self.ipam).map(|eni| (eni.held.eni.id.clone(), eni.role, eni.subnet)).collect();
+        let with_ip = self.ipam.enis().filter(|held| held.eni.address.is_some());
+        let enis = with_ip.map(|held| {
+            (held.eni.id.clone(), role(&self.ipam, held), self.ipam.subnet_cidr(&held.eni.subnet))
+        });
+        let layout: Layout = (enis.collect(), self.intent.cards.clone());
         // With the ENIs unknown, an empty wanted state would cut off the pods that the pinned maps still serve.
         if self.ipam.primary().is_none() || self.converged.as_ref() == Some(&layout) {
             return;
@@ -39,6 +45,7 @@ impl Daemon {
         let primary = self.ipam.primary().and_then(|primary| reports.get(&primary.eni.id));
         let error = primary.and_then(|report| report.error.as_ref());
         self.concerns.note(Concern::Links, error.map_or(Ok(()), |error| Err(kernel_problem(error))));
+        self.topology = Topology::read(&Sysfs(self.settings.flags.cards.sysfs.clone()), &self.ipam, &reports);
         self.links = reports;
     }
 
@@ -55,21 +62,6 @@ impl Daemon {
 fn wanted<'a>(ipam: &'a Ipam, daemon: &Daemon) -> Wanted<'a> {
     let Daemon { settings, identity, imds, cluster, added_uncached, .. } = daemon;
     let excluded = settings.excluded_cidrs.iter().map(|cidr| (*cidr, Direct::Excluded));
-    let cards = ipam.limits().cards.iter().map(|(index, limits)| {
-        let on_card = || ipam.enis().filter(|held| held.slot().card == *index);
-        let card = Card {
-            slots: limits.slots.into(),
-            slots_used: on_card().count() as u32,
-            pods: on_card()
-                .filter(|held| held.eni.address.is_some())
-                .map(|held| ipam.pods_on(&held.eni.id) as u32)
-                .sum(),
-            carries_ip: limits.carries_ip,
-            has_efa: on_card().any(|held| held.eni.kind.is_efa()),
-            _pad: [0; 2],
-        };
-        (*index, card)
-    });
     let pods = ipam.leases().iter().map(|(address, lease)| WantedPod {
         address: *address,
         name: &lease.pod,
@@ -77,6 +69,7 @@ fn wanted<'a>(ipam: &'a Ipam, daemon: &Daemon) -> Wanted<'a> {
         eni: lease.eni.as_ref(),
         opts_out_of_cache: (cluster.opts_out_of_cache(&lease.pod))
             .unwrap_or_else(|| added_uncached.contains(&lease.sandbox)),
+        striped_netns: daemon.namespaces.get(&lease.sandbox).copied().filter(|_| lease.striped),
     });
     Wanted {
         node_address: identity.address,
@@ -84,22 +77,54 @@ fn wanted<'a>(ipam: &'a Ipam, daemon: &Daemon) -> Wanted<'a> {
         snat: settings.snat,
         flow_cache: daemon.intent.flow_cache,
         direct: excluded.chain(imds.vpc_cidrs.iter().map(|cidr| (*cidr, Direct::Vpc))).collect(),
-        cards: cards.collect(),
-        enis: enis(ipam).collect(),
+        striped: daemon.intent.cards.stripe_cidrs.0.clone(),
+        cards: ipam
+            .limits()
+            .cards
+            .iter()
+            .map(|(index, limits)| (*index, card(*index, limits, daemon)))
+            .collect(),
+        enis: enis(ipam, daemon.intent.cards.xdp_guard).collect(),
         pods: pods.collect(),
     }
 }
 
-fn enis(ipam: &Ipam) -> impl Iterator<Item = WantedEni<'_>> {
-    let role = |held: &Held| match (held.is_primary(), ipam.configures(held)) {
+fn card(index: CardIndex, limits: &CardLimits, Daemon { ipam, topology, intent, .. }: &Daemon) -> Card {
+    Card {
+        slots: limits.slots.into(),
+        slots_used: ipam.enis_on(index).count() as u32,
+        pods: ipam.pods_on_card(index) as u32,
+        carries_ip: limits.carries_ip,
+        has_efa: ipam.has_efa(index),
+        reserved: ipam.policy().reserved.contains(&index),
+        paced: false,
+        efa_device: text(topology.efa_devices.get(&index).map_or("", String::as_str)),
+        numa_node: topology.numa_nodes.get(&index).map_or(-1, |node| node.0.into()),
+        group: limits.group.0.into(),
+        ip_mbps: limits.ip_mbps,
+        egress_budget: intent.cards.egress_budget(index).unwrap_or(0),
+        ingress_budget: intent.cards.ingress_budget(index).unwrap_or(0),
+    }
+}
+
+fn role(ipam: &Ipam, held: &Held) -> EniRole {
+    match (held.is_primary(), ipam.configures(held)) {
         (true, _) => EniRole::Primary,
         (false, true) => EniRole::Pods,
         (false, false) => EniRole::Foreign,
-    };
+    }
+}
+
+fn enis(ipam: &Ipam, are_guarded: bool) -> impl Iterator<Item = WantedEni<'_>> {
+    let homes: Vec<_> = ipam.striped_homes().map(Held::slot).collect();
     ipam.enis().filter_map(move |held| {
+        let (address, role) = (held.eni.address?, role(ipam, held));
+        let lanes = if homes.contains(&held.slot()) { ipam.lanes(held) } else { Vec::new() };
         Some(WantedEni {
-            address: held.eni.address?,
-            role: role(held),
+            address,
+            role,
+            is_guarded: are_guarded && role != EniRole::Foreign && ipam.has_efa(held.slot().card),
+            lanes: lanes.into_iter().map(|lane| &lane.eni.id).collect(),
             subnet: ipam.subnet_cidr(&held.eni.subnet),
             held,
         })

@@ -6,7 +6,7 @@ use eniac_cni::protocol::Problem;
 use eniac_ipam::{CallError, CardIndex, EniKind, Held, Ipam, Scope, Slot, Time, Unfit};
 use serde_json::json;
 
-use super::ranges;
+use super::cards::card_names;
 
 /// kubelet's default.
 const USUAL_MAX_PODS: usize = 110;
@@ -22,10 +22,13 @@ pub fn explain(ipam: &Ipam, now: Time) -> Problem {
         ipam.limits().cards.keys().partition(|card| ipam.limits().cards[card].carries_ip);
     let (with_ip, barred): (Vec<_>, Vec<_>) =
         with_ip.into_iter().partition(|card| ipam.policy().reach.includes(*card));
+    let (reserved, with_ip): (Vec<_>, Vec<_>) =
+        with_ip.into_iter().partition(|card| ipam.policy().reserved.contains(card));
     let full: Vec<_> = with_ip.into_iter().filter(|card| ipam.free_slots(*card).is_empty()).collect();
 
     let mut states = Vec::new();
     states.extend(cards(&full, "is full", "are full"));
+    states.extend(cards(&reserved, "is reserved", "are reserved"));
     states.extend(cards(&without_ip, "carries no IP", "carry no IP"));
     states.extend(cards(&barred, "is not one of aws-node's", "are not among aws-node's"));
     for (refusing, error) in refusals.values() {
@@ -38,8 +41,11 @@ pub fn explain(ipam: &Ipam, now: Time) -> Problem {
 fn cards(indices: &[CardIndex], one: &str, several: &str) -> Option<String> {
     match indices {
         [] => None,
-        [card] => Some(format!("card {card} {one}")),
-        _ => Some(format!("cards {} {several}", ranges(indices.iter().map(|card| card.0)))),
+        _ => Some(format!(
+            "{} {}",
+            card_names(indices.iter().copied()),
+            if indices.len() == 1 { one } else { several }
+        )),
     }
 }
 
@@ -49,6 +55,10 @@ fn cure(ipam: &Ipam) -> String {
             || ipam.enis().any(|held| ipam.unfit(held) == Some(Unfit::Irreversible));
     if is_held_back {
         return "Unset ENIAC_REVERSIBLE, after which some pods cannot be handed back to aws-node.".into();
+    }
+    let is_usable = |card: &CardIndex| ipam.limits().cards.get(card).is_some_and(|limits| limits.carries_ip);
+    if ipam.policy().reserved.iter().any(is_usable) {
+        return "Reserve fewer cards, in ENIAC_RESERVED_CARDS or the Node's annotation eniac.io/reserved-cards.".into();
     }
     let is_capped = ipam
         .policy()

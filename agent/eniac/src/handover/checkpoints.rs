@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use eniac_cni::veth::{self, Claim};
+use eniac_cni::veth::{self, Claim, nic_number};
 use eniac_ipam::CardIndex;
 use serde::{Deserialize, Serialize};
 
@@ -48,8 +48,9 @@ struct Metadata {
 }
 
 impl Metadata {
-    fn names(&self, link: &str) -> bool {
-        link.ends_with(&veth::name("", &self.namespace, &self.name))
+    /// Which of the pod's interfaces the link is for.
+    fn number_of(&self, link: &str) -> Option<u8> {
+        (0..=u8::MAX).find(|number| link.ends_with(&veth::nic_name("", &self.namespace, &self.name, *number)))
     }
 }
 
@@ -61,8 +62,11 @@ impl Allocation {
         let (namespace, name) = claim.pod.split_once('/').unwrap_or_default();
         let named = Metadata { namespace: namespace.into(), name: name.into(), interfaces_count: 1 };
         // aws-node drops an entry whose name leads to no link, as one that an alias cut short would.
-        let metadata =
-            if named.names(link) { named } else { Metadata { interfaces_count: 1, ..Metadata::default() } };
+        let metadata = if named.number_of(link).is_some() {
+            named
+        } else {
+            Metadata { interfaces_count: 1, ..Metadata::default() }
+        };
         Self {
             network_name: crate::install::NETWORK_NAME.into(),
             container_id: claim.container_id,
@@ -74,22 +78,22 @@ impl Allocation {
         }
     }
 
-    /// The claim on the link to which its address is routed. There is none if that is another pod's by now, or
-    /// a further interface of this one.
+    /// The claim on the link to which its address is routed. There is none if that is another pod's by now.
     pub fn claim_on(&self, link: &str) -> Option<Claim> {
         let Metadata { namespace, name, .. } = &self.metadata;
         let is_word =
             |text: &str| (1..=128).contains(&text.len()) && text.bytes().all(|it| it.is_ascii_graphic());
         let interface = if self.if_name == UNKNOWN { "eth0" } else { &self.if_name };
-        let is_its_link = name.is_empty() || self.metadata.names(link);
-        (is_its_link && is_word(&self.container_id) && is_word(interface) && self.container_id != link).then(
-            || Claim {
-                container_id: self.container_id.clone(),
-                interface: interface.into(),
-                pod: if name.is_empty() { String::new() } else { format!("{namespace}/{name}") },
-                uncached: false,
-            },
-        )
+        let number = if name.is_empty() { 0 } else { self.metadata.number_of(link)? };
+        let first = Claim {
+            container_id: self.container_id.clone(),
+            interface: interface.into(),
+            pod: if name.is_empty() { String::new() } else { format!("{namespace}/{name}") },
+            multi_nic: self.metadata.interfaces_count > 1,
+            ..Claim::default()
+        };
+        (is_word(&self.container_id) && is_word(interface) && self.container_id != link)
+            .then(|| if number == 0 { first } else { first.of_nic(number) })
     }
 }
 
@@ -114,8 +118,20 @@ pub fn read(path: &Path) -> Result<Vec<Allocation>, String> {
 }
 
 /// Replaces all of them, since what aws-node last wrote is out of date.
-pub fn write(first: &Path, mut cards: BTreeMap<CardIndex, Vec<Allocation>>) -> io::Result<()> {
-    cards.entry(CardIndex(0)).or_default();
+pub fn write(first: &Path, allocations: Vec<(CardIndex, Allocation)>) -> io::Result<()> {
+    // Every interface of a multi-NIC pod is listed under the name of its first.
+    let mut pods = BTreeMap::<_, (u32, Option<_>)>::new();
+    for (_, Allocation { container_id, if_name, .. }) in &allocations {
+        let (further, first) = pods.entry(container_id.clone()).or_default();
+        if nic_number(if_name) > 0 { *further += 1 } else { *first = Some(if_name.clone()) }
+    }
+    let mut cards = BTreeMap::from([(CardIndex(0), Vec::new())]);
+    for (card, mut allocation) in allocations {
+        if let Some((further @ 1.., Some(first))) = pods.get(&allocation.container_id) {
+            (allocation.metadata.interfaces_count, allocation.if_name) = (further + 1, first.clone());
+        }
+        cards.entry(card).or_default().push(allocation);
+    }
     let current: Vec<_> = cards.keys().map(|card| path_of(first, *card)).collect();
     for (path, allocations) in current.iter().zip(cards.into_values()) {
         let file = File { version: VERSION.into(), allocations: Some(allocations) };
@@ -162,8 +178,8 @@ mod tests {
     fn writing_replaces_every_cards_file() {
         let folder = tempfile::tempdir().unwrap();
         let first = folder.path().join("ipam.json");
-        write(&first, [(CardIndex(3), vec![Allocation::default()])].into()).unwrap();
-        write(&first, [(CardIndex(7), vec![Allocation::default()])].into()).unwrap();
+        write(&first, vec![(CardIndex(3), Allocation::default())]).unwrap();
+        write(&first, vec![(CardIndex(7), Allocation::default())]).unwrap();
         let found: Vec<_> = paths(&first).map(|path| (read(&path).unwrap().len(), path)).collect();
         assert_eq!(found, [(0, first.clone()), (1, folder.path().join("ipam-nic-7.json"))]);
 

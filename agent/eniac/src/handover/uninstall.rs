@@ -1,6 +1,5 @@
 //! `eniac uninstall`. It works from the kernel's state alone, and can be run again if it is cut short.
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::os::unix::net::UnixStream;
@@ -110,6 +109,9 @@ impl Uninstall {
                 installation.translated_flows
             ));
         }
+        if installation.striped_flows > 0 {
+            losses.push(format!("\n  striped connections: {}", installation.striped_flows));
+        }
         match losses.is_empty() {
             true => "Every pod and connection will survive.".into(),
             false => format!("These will not survive:{}", losses.concat()),
@@ -151,12 +153,11 @@ fn claim_of(pod: &InstalledPod) -> Option<Claim> {
 }
 
 fn write_checkpoints(pods: &[InstalledPod], path: &Path) -> Result<(), Problem> {
-    let mut cards = BTreeMap::<_, Vec<_>>::new();
-    for pod in pods {
-        let allocation = Allocation::new(pod.address, &pod.link.name, claim_of(pod), jiff::Timestamp::now());
-        cards.entry(pod.eni.as_ref().map_or(CardIndex(0), |eni| eni.slot.card)).or_default().push(allocation);
-    }
-    checkpoints::write(path, cards).map_err(|error| {
+    let allocation = |pod: &InstalledPod| {
+        let card = pod.eni.as_ref().map_or(CardIndex(0), |eni| eni.slot.card);
+        (card, Allocation::new(pod.address, &pod.link.name, claim_of(pod), jiff::Timestamp::now()))
+    };
+    checkpoints::write(path, pods.iter().map(allocation).collect()).map_err(|error| {
         let cause = format!("aws-node's checkpoint {} cannot be written: {error}", path.display());
         Problem::new(cause, "Make that folder writable, and run this again. The pods still work.")
     })

@@ -8,6 +8,8 @@ use clap::{Args, value_parser};
 use eniac_common::PortRange;
 use eniac_kernel::AttachMode;
 
+use super::cards::CardFlags;
+
 #[derive(Args, Clone, Debug)]
 pub struct Flags {
     /// Watch this folder's YAML files for ENIConfig, Node and Pod objects.
@@ -99,6 +101,9 @@ pub struct Flags {
     #[arg(long, env = "ENIAC_FLOW_CACHE", value_name = "ENIAC_FLOW_CACHE", default_value = "true")]
     #[arg(value_parser = BoolishValueParser::new(), action = clap::ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
     pub flow_cache: bool,
+
+    #[command(flatten)]
+    pub cards: CardFlags,
 
     /// Put pods only where aws-node could take them back.
     #[arg(long, env = "ENIAC_REVERSIBLE", value_name = "ENIAC_REVERSIBLE", default_value = "false")]

@@ -1,5 +1,6 @@
 //! aws-node's variables and eniac's own flags. `docs/settings.md` describes each, and a test holds it to that.
 
+mod cards;
 mod flags;
 mod kubernetes;
 mod pool;
@@ -12,6 +13,8 @@ mod unbuilt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+pub use cards::CardRules;
+use eniac_cni::annotations::yes_or_no;
 use eniac_cni::protocol::Problem;
 use eniac_cni::veth;
 use eniac_common::Timeouts;
@@ -48,7 +51,7 @@ pub struct Settings {
     pub cni_bin_dir: PathBuf,
     pub cni_config_dir: PathBuf,
     pub aws_checkpoint: PathBuf,
-    /// Whether aws-node, with these settings, would manage every card.
+    /// Whether a pod may have an interface on each card. aws-node would then manage them all.
     pub multi_nic: bool,
     pub imds_only: bool,
     pub ec2_endpoint: Option<String>,
@@ -66,6 +69,7 @@ pub struct Settings {
 pub struct Live {
     pub policy: Policy,
     pub flow_cache: bool,
+    pub cards: CardRules,
 }
 
 impl Settings {
@@ -91,15 +95,14 @@ impl Settings {
                 .push(Problem::new(cause, "Give translated flows ports outside the NodePort range."));
         }
         let eni_mtu = source.number("AWS_VPC_ENI_MTU", 576..=9001).unwrap_or(9001);
-        let veth_prefix =
-            |prefix: &str| veth::check_prefix(prefix).map(|()| prefix.to_owned()).map_err(String::from);
+        let veth_prefix = |prefix: &str| veth::check_prefix(prefix).map(|()| prefix.to_owned());
         let log_level =
             source.choice("AWS_VPC_K8S_CNI_LOGLEVEL", &["debug", "info", "warn", "error", "fatal"]);
         let veth_prefix =
             source.parse("AWS_VPC_K8S_CNI_VETHPREFIX", veth_prefix).unwrap_or_else(|| "eni".into());
         let (kubernetes, policy_mode) = (Kubernetes::read(&flags, source), PolicyMode::read(source));
         let multi_nic = source.flag("ENABLE_MULTI_NIC").unwrap_or(false);
-        let mut notices = [unbuilt::read(source, multi_nic), kubernetes.notices()].concat();
+        let mut notices = [unbuilt::read(source), kubernetes.notices()].concat();
         if policy_mode.is_some() && veth_prefix != "eni" {
             let cause =
                 format!("AWS's network policy agent cannot find veths with the prefix {veth_prefix:?}");
@@ -156,7 +159,8 @@ impl Settings {
         let mut source = Source::new(&self.environment, annotations);
         let policy = pool::read(&mut source);
         let provisioning = policy.provisioning && !self.imds_only;
-        let flow_cache = source.flag_annotation("ENIAC_FLOW_CACHE").unwrap_or(self.flags.flow_cache);
+        let flow_cache = source.annotation("ENIAC_FLOW_CACHE", yes_or_no).unwrap_or(self.flags.flow_cache);
+        let cards = self.flags.cards.rules.overridden(&mut source);
         let known: Vec<_> = source.asked.iter().map(|name| source::annotation_for(name)).collect();
         let is_setting = |key: &&String| key.starts_with("eniac.io/") && *key != CAPACITY_ANNOTATION;
         for key in annotations.keys().filter(is_setting).filter(|key| !known.contains(key)) {
@@ -170,8 +174,16 @@ impl Settings {
             (true, true) => Reach::NoTrunk,
             (true, false) => Reach::FirstCardNoTrunk,
         };
-        let policy = Policy { provisioning, reach, cluster: self.cluster.clone(), ..policy };
-        (Live { policy, flow_cache }, source.problems)
+        let policy = Policy {
+            provisioning,
+            reach,
+            cluster: self.cluster.clone(),
+            reserved: cards.reserved_cards.clone(),
+            spread: cards.spread,
+            idle_timeouts: self.flags.cards.idle_timeouts(),
+            ..policy
+        };
+        (Live { policy, flow_cache, cards }, source.problems)
     }
 }
 

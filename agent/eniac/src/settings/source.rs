@@ -5,6 +5,7 @@ use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
+use eniac_cni::annotations::yes_or_no;
 use eniac_cni::protocol::Problem;
 use ipnet::{IpNet, Ipv4Net};
 
@@ -31,7 +32,11 @@ impl<'a> Source<'a> {
     }
 
     /// `None` if the setting is unset, empty or wrong. `parse` fails with what was expected.
-    pub fn parse<T>(&mut self, name: &'static str, parse: impl Fn(&str) -> Result<T, String>) -> Option<T> {
+    pub fn parse<T, E: Display>(
+        &mut self,
+        name: &'static str,
+        parse: impl Fn(&str) -> Result<T, E>,
+    ) -> Option<T> {
         self.asked.insert(name);
         let annotation = annotation_for(name);
         let origins = [
@@ -48,22 +53,22 @@ impl<'a> Source<'a> {
     }
 
     pub fn text(&mut self, name: &'static str) -> Option<String> {
-        self.parse(name, |text| Ok(text.to_owned()))
+        self.parse(name, String::from_str)
     }
 
     pub fn flag(&mut self, name: &'static str) -> Option<bool> {
-        self.parse(name, |text| match text.to_lowercase().as_str() {
-            "1" | "t" | "true" => Ok(true),
-            "0" | "f" | "false" => Ok(false),
-            _ => Err("true or false".into()),
-        })
+        self.parse(name, yes_or_no)
     }
 
     /// The annotation alone, for a setting that is also a flag of the command line.
-    pub fn flag_annotation(&mut self, name: &'static str) -> Option<bool> {
+    pub fn annotation<T>(
+        &mut self,
+        name: &'static str,
+        parse: fn(&str) -> Result<T, &'static str>,
+    ) -> Option<T> {
         static NOTHING: Values = Values::new();
         let environment = std::mem::replace(&mut self.environment, &NOTHING);
-        let value = self.flag(name);
+        let value = self.parse(name, parse);
         self.environment = environment;
         value
     }
@@ -86,15 +91,17 @@ impl<'a> Source<'a> {
         })
     }
 
-    /// IPv6 ranges are passed over, as aws-node does.
     pub fn cidrs(&mut self, name: &'static str) -> Vec<Ipv4Net> {
-        let ranges = self.parse(name, |text| {
-            let ranges: Result<Vec<IpNet>, _> = list(text).map(str::parse).collect();
-            ranges.map_err(|_| "CIDRs separated by commas, such as 10.0.0.0/8,172.16.0.0/12".into())
-        });
-        let ipv4 = |range| if let IpNet::V4(range) = range { Some(range.trunc()) } else { None };
-        ranges.unwrap_or_default().into_iter().filter_map(ipv4).collect()
+        self.parse(name, ipv4_ranges).unwrap_or_default()
     }
+}
+
+/// IPv6 ranges are passed over, as aws-node does.
+pub fn ipv4_ranges(text: &str) -> Result<Vec<Ipv4Net>, &'static str> {
+    let ranges: Result<Vec<IpNet>, _> = list(text).map(str::parse).collect();
+    let ranges = ranges.map_err(|_| "CIDRs separated by commas, such as 10.0.0.0/8,172.16.0.0/12")?;
+    let ipv4 = |range| if let IpNet::V4(range) = range { Some(range.trunc()) } else { None };
+    Ok(ranges.into_iter().filter_map(ipv4).collect())
 }
 
 pub fn list(text: &str) -> impl Iterator<Item = &str> {

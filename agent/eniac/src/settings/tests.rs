@@ -72,6 +72,7 @@ fn the_manual_lists_every_annotation() {
     let nothing = Values::new();
     let mut source = Source::new(&nothing, &nothing);
     pool::read(&mut source);
+    default_flags().cards.rules.overridden(&mut source);
     for name in source.asked {
         let row = MANUAL.lines().find(|line| line.starts_with(&format!("| `{name}`"))).unwrap();
         assert!(row.contains(source::annotation_for(name).trim_start_matches("eniac.io/")), "{name}");
@@ -131,7 +132,7 @@ fn a_setting_for_a_missing_feature_is_accepted_with_a_notice() {
 #[test]
 fn annotations_override_the_environment() {
     let settings = read(&[("WARM_IP_TARGET", "2"), ("MINIMUM_IP_TARGET", "9")]).unwrap();
-    let (Live { policy, flow_cache }, problems) = settings.live(&values(&[
+    let (Live { policy, flow_cache, .. }, problems) = settings.live(&values(&[
         ("eniac.io/warm-ip-target", "5"),
         ("eniac.io/flow-cache", "false"),
         ("eniac.io/pod-addresses", "98"),

@@ -5,7 +5,7 @@ use eniac_cni::protocol::Problem;
 use super::source::Source;
 
 /// Checks them all, and returns a notice for each that asks for something which eniac lacks.
-pub fn read(source: &mut Source<'_>, multi_nic: bool) -> Vec<Problem> {
+pub fn read(source: &mut Source<'_>) -> Vec<Problem> {
     let mut notices = Vec::new();
     let mut lacks = |name: &str, feature: &str| {
         let fix = "eniac runs without it. Keep aws-node on the nodes that need it, or remove the setting.";
@@ -19,9 +19,6 @@ pub fn read(source: &mut Source<'_>, multi_nic: bool) -> Vec<Problem> {
         if source.flag(name) == Some(true) {
             lacks(name, feature);
         }
-    }
-    if multi_nic {
-        lacks("ENABLE_MULTI_NIC", "pods with an interface on each card");
     }
 
     // These only qualify a feature above, or steer rules that eniac does not need.

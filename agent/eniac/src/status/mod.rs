@@ -74,6 +74,26 @@ pub struct Card {
     pub slots: u16,
     pub slots_used: usize,
     pub carries_ip: bool,
+    pub pods: usize,
+    pub reserved: bool,
+    pub efa_device: Option<String>,
+    pub numa_node: Option<u16>,
+    /// The lowest of the cards that share `ip_mbps`.
+    pub group: CardIndex,
+    /// 0 if it is not known.
+    pub ip_mbps: u32,
+    pub egress: Budget,
+    pub ingress: Budget,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Budget {
+    /// Null is no limit.
+    pub bits_per_second: Option<u64>,
+    /// Whether what is beyond it is delayed, before any is dropped.
+    pub paced: bool,
+    /// Packets, since the maps were made.
+    pub dropped: u64,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -96,6 +116,8 @@ pub struct Eni {
     pub free: usize,
     /// As for a pod. Null unless it is eniac's, and has carrier.
     pub flow_cache: Option<String>,
+    /// `off`, `xdp` or `tc`.
+    pub guard: String,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -107,6 +129,8 @@ pub struct Pod {
     pub container_id: String,
     /// `on` if its flows are cached, else why not.
     pub flow_cache: String,
+    /// If it is striped, the addresses that its new flows take turns to come from.
+    pub lanes: Option<Vec<Ipv4Addr>>,
 }
 
 /// An offering that has lately failed. A part that is null stands for any.

@@ -1,12 +1,13 @@
 //! The status, for a terminal.
 
+use std::collections::BTreeSet;
 use std::io::Write;
 
 use eniac_cni::protocol::Problem;
 use eniac_ipam::{BlockKind, EniKind, Slot};
 use tabwriter::TabWriter;
 
-use super::{Details, Eni, Status, Unavailable};
+use super::{Budget, Card, Details, Eni, Pod, Status, Unavailable};
 use crate::explain::ranges;
 
 type Rows = Vec<Vec<String>>;
@@ -18,8 +19,10 @@ pub fn render(status: &Status) -> String {
         summary.extend(overview(details));
         tables = vec![
             table("CARD SLOTS DEVICES", cards(details)),
+            table("CARDS IP NUMA PODS EFA LIMITS", bandwidth_groups(details)),
             table("SLOT ENI TYPE LINK SUBNET PODS FREE STATE", enis(details)),
             table("POD ADDRESS SLOT VETH CACHE", pods(details)),
+            table("STRIPED SOURCES", striped(details)),
             table("UNAVAILABLE UNTIL WHY", unavailable(details)),
         ];
     }
@@ -89,6 +92,48 @@ fn cards(details: &Details) -> Rows {
     fold(rows.collect(), ranges)
 }
 
+/// One row for the cards that share their IP bandwidth.
+fn bandwidth_groups(details: &Details) -> Rows {
+    let row = |cards: &[Card]| {
+        let nodes: BTreeSet<_> = cards.iter().filter_map(|card| card.numa_node).collect();
+        let limits = fold(cards.iter().map(|card| (card.card.0, [limits(card, details)])).collect(), ranges);
+        let limits =
+            limits.iter().filter(|row| !row[1].is_empty()).map(|row| row.join(": ")).collect::<Vec<_>>();
+        vec![
+            ranges(cards.iter().map(|card| card.card.0)),
+            if cards[0].ip_mbps == 0 { "-".into() } else { rate(u64::from(cards[0].ip_mbps) * 1_000_000) },
+            if nodes.is_empty() { "-".into() } else { listed(nodes) },
+            cards.iter().map(|card| card.pods).sum::<usize>().to_string(),
+            listed(cards.iter().filter_map(|card| card.efa_device.as_ref())),
+            if limits.is_empty() { "none".into() } else { limits.join("; ") },
+        ]
+    };
+    details.cards.chunk_by(|a, b| a.group == b.group).map(row).collect()
+}
+
+fn limits(card: &Card, details: &Details) -> String {
+    let budget = |way: &str, budget: &Budget| {
+        Some(format!("{} {way}{}", rate(budget.bits_per_second?), if budget.paced { " (paced)" } else { "" }))
+    };
+    let guards = details.enis.iter().filter(|eni| eni.card == card.card && eni.guard != "off");
+    let guards: BTreeSet<_> = guards.map(|eni| format!("{} guard", eni.guard)).collect();
+    let limits =
+        [card.reserved.then(|| "reserved".into()), budget("out", &card.egress), budget("in", &card.ingress)];
+    limits.into_iter().flatten().chain(guards).collect::<Vec<_>>().join(", ")
+}
+
+fn rate(bits: u64) -> String {
+    if bits < 1_000_000_000 { format!("{}M", bits as f64 / 1e6) } else { format!("{}G", bits as f64 / 1e9) }
+}
+
+fn striped(details: &Details) -> Rows {
+    details.pods.iter().filter_map(|pod| Some(vec![name(pod), listed(pod.lanes.as_ref()?)])).collect()
+}
+
+fn name(pod: &Pod) -> String {
+    if pod.name.is_empty() { pod.container_id.clone() } else { pod.name.clone() }
+}
+
 /// Joins neighbouring rows with equal cells, and heads each with its rows' keys.
 fn fold<K: Clone, const N: usize>(rows: Vec<(K, [String; N])>, head: impl Fn(Vec<K>) -> String) -> Rows {
     let runs = rows.chunk_by(|a, b| a.1 == b.1);
@@ -119,9 +164,8 @@ fn pods(details: &Details) -> Rows {
     let mut rows: Rows = (details.pods.iter())
         .map(|pod| {
             let eni = details.enis.iter().find(|eni| Some(&eni.id) == pod.eni.as_ref());
-            let name = if pod.name.is_empty() { &pod.container_id } else { &pod.name };
             vec![
-                name.clone(),
+                name(pod),
                 pod.address.to_string(),
                 listed(eni.map(slot)),
                 pod.veth.clone(),

@@ -7,15 +7,14 @@ use tonic_health::ServingStatus;
 
 use super::rpc::config_server_backend_server::{ConfigServerBackend, ConfigServerBackendServer};
 use super::rpc::{Empty, PolicyConfig};
-use crate::settings::PolicyMode;
+use crate::settings::{PolicyMode, Settings};
 
-pub async fn services(mode: Option<PolicyMode>, identity: &Identity) -> Routes {
+pub async fn services(settings: &Settings, identity: &Identity) -> Routes {
     let (reporter, health) = tonic_health::server::health_reporter();
     reporter.set_service_status("grpc.health.v1.aws-node", ServingStatus::Serving).await;
     let config = PolicyConfig {
-        network_policy_mode: mode.map_or("none", PolicyMode::name).into(),
-        // A pod has one interface, whichever card its address is on.
-        multi_nic_enabled: false,
+        network_policy_mode: settings.policy_mode.map_or("none", PolicyMode::name).into(),
+        multi_nic_enabled: settings.multi_nic,
         node_ipv4: identity.address.to_string(),
         node_ipv6: String::new(),
         instance_id: identity.instance_id.clone(),

@@ -30,7 +30,7 @@ pub async fn serve(
     let unserved = |what: &str, bind: &Bind, error, fix: &str| {
         Problem::new(format!("{what} cannot be served at {bind}: {error}"), fix)
     };
-    let services = grpc::services(settings.policy_mode, identity).await;
+    let services = grpc::services(settings, identity).await;
 
     let socket = Bind::Unix(IPAMD_SOCKET.into());
     match listen::bind(&socket).await {

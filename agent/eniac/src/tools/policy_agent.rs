@@ -52,7 +52,7 @@ impl PolicyAgent {
         (!self.is_expected()).then(|| Problem::new(cause, "Start the policy agent, or remove the setting."))
     }
 
-    pub async fn enforce(&self, namespace: &str, name: &str) -> Result<(), Problem> {
+    pub async fn enforce(&self, namespace: &str, name: &str, interfaces: u16) -> Result<(), Problem> {
         if self.owed.lock().await.contains(&(namespace.into(), name.into())) {
             self.delete(namespace, name).await?;
         }
@@ -60,7 +60,7 @@ impl PolicyAgent {
             pod_name: name.into(),
             pod_namespace: namespace.into(),
             network_policy_mode: self.mode.name().into(),
-            interface_count: 1,
+            interface_count: interfaces.into(),
         };
         let reason = match self.dial().await?.enforce_np_to_pod(request).await {
             Ok(outcome) if outcome.get_ref().success => return Ok(()),

@@ -1,5 +1,6 @@
 //! `Ipam` against a model of EC2. The model checks the rules of safety at every step of every test.
 
+mod cards;
 mod faults;
 mod model;
 mod placement;

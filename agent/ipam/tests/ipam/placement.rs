@@ -82,7 +82,9 @@ fn without_provisioning_only_what_is_there_serves() {
 #[test]
 fn cards_without_ip_are_skipped_and_those_with_efa_only_come_last() {
     let mut limits = limits(4, 2, 10);
-    limits.cards.insert(CardIndex(1), CardLimits { slots: 2, carries_ip: false });
+    limits
+        .cards
+        .insert(CardIndex(1), CardLimits { slots: 2, carries_ip: false, group: CardIndex(1), ip_mbps: 0 });
     let mut world = World::new(limits, Policy { targets: warm_ips(20).targets, ..custom(&[PODS]) }, 1);
     for slot in [Slot::new(0, 1), Slot::new(2, 0)] {
         world.cloud.fit(0, slot, NODE, 0, |nic| {

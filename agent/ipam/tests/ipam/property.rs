@@ -40,6 +40,9 @@ enum Step {
     Faults(Faults),
     Crowd(&'static str, usize),
     Fragment(&'static str),
+    Spread(bool),
+    Reserve(Option<u16>),
+    AddStriped,
 }
 
 fn network() -> impl Strategy<Value = Network> {
@@ -103,13 +106,18 @@ fn step() -> impl Strategy<Value = Step> {
         4 => faults().prop_map(Step::Faults),
         1 => (net(), 0..20usize).prop_map(|(net, left)| Step::Crowd(net, left)),
         1 => net().prop_map(Step::Fragment),
+        2 => any::<bool>().prop_map(Step::Spread),
+        1 => prop::option::of(0..3u16).prop_map(Step::Reserve),
+        1 => Just(Step::AddStriped),
     ]
 }
 
 /// Four cards of three slots: the last without IP, and the others with ENIs that are not the agent's.
 fn world(seed: u64, policy: Policy) -> World {
     let mut limits = limits(4, 3, 7);
-    limits.cards.insert(CardIndex(3), CardLimits { slots: 3, carries_ip: false });
+    limits
+        .cards
+        .insert(CardIndex(3), CardLimits { slots: 3, carries_ip: false, group: CardIndex(3), ip_mbps: 0 });
     let mut world = World::new(limits, policy, seed);
     let cloud = &mut world.cloud;
     cloud.add_subnet(SPARE, 22).tags.insert(tag::SUBNET_ROLE.into(), "1".into());
@@ -154,6 +162,11 @@ fn play(seed: u64, policy: Policy, steps: Vec<Step>) {
             Step::Faults(faults) => world.cloud.faults = faults,
             Step::Crowd(net, left) => crowds.push((net, world.cloud.crowd(net, left))),
             Step::Fragment(net) => world.cloud.net(net).is_fragmented ^= true,
+            Step::Spread(on) => world.change(|policy| policy.spread = on),
+            Step::Reserve(card) => {
+                world.change(|policy| policy.reserved = card.map(CardIndex).into_iter().collect())
+            }
+            Step::AddStriped => world.add_striped(),
         }
         world.turn(0);
     }
@@ -169,14 +182,27 @@ fn play(seed: u64, policy: Policy, steps: Vec<Step>) {
             policy.network = custom(&[PODS]).network;
         }
     });
-    // Long enough for the mark on a card that refused to lapse.
     world.least_sleep = Duration::from_secs(10);
+    settle(&mut world);
+
+    // The targets are exact only for packed pods without lanes.
+    world.change(|policy| (policy.spread, policy.reserved) = (false, Cards::new()));
+    for pod in std::mem::take(&mut world.nodes[0].striped) {
+        if world.nodes[0].pods.contains_key(&pod) {
+            world.nodes[0].delete(pod, world.now);
+        }
+    }
+    settle(&mut world);
+    check_settled(&world);
+}
+
+fn settle(world: &mut World) {
+    // Long enough for the mark on a card that refused to lapse.
     world.run(2100);
     let calm = world.now;
     world.run(300);
     assert_eq!(world.mutations_since(calm), [], "the pool has not settled");
     assert!(world.calls_since(calm).count() <= 5, "an idle node reads too often");
-    check_settled(&world);
 }
 
 fn check_settled(world: &World) {

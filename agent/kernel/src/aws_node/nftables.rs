@@ -5,12 +5,12 @@
 use std::io;
 
 use nix::libc;
-use rtnetlink::packet_core::{DefaultNla, Emitable, NLA_F_NESTED, NLM_F_CREATE, NLM_F_DUMP, NlasIterator};
+use rtnetlink::packet_core::{DefaultNla, NLM_F_CREATE, NLM_F_DUMP, NlasIterator};
 use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 
 use super::{TABLES, is_its_chain, is_its_rule};
 use crate::error::{Doing, Error};
-use crate::raw_netlink::{RawNetlink, Request};
+use crate::raw_netlink::{RawNetlink, Request, encode, nested, text};
 
 const AWS_TABLE: &str = "aws-cni";
 const HOLD_TABLE: &str = "eniac-take-over";
@@ -128,20 +128,6 @@ pub fn hold_conntrack() -> Result<(), Error> {
 pub fn release_conntrack() -> Result<(), Error> {
     transact(vec![request(libc::NFT_MSG_DELTABLE, 0, vec![text(TABLE, HOLD_TABLE)])])
         .doing(format!("remove the nftables table {HOLD_TABLE}"))
-}
-
-fn text(kind: u16, text: &str) -> DefaultNla {
-    DefaultNla::new(kind, format!("{text}\0").into_bytes())
-}
-
-fn nested(kind: u16, attributes: &[DefaultNla]) -> DefaultNla {
-    DefaultNla::new(kind | NLA_F_NESTED, encode(attributes))
-}
-
-fn encode(attributes: &[DefaultNla]) -> Vec<u8> {
-    let mut bytes = vec![0; attributes.buffer_len()];
-    attributes.emit(&mut bytes);
-    bytes
 }
 
 fn request(command: i32, flags: u16, attributes: Vec<DefaultNla>) -> Request {

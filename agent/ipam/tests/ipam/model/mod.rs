@@ -29,12 +29,19 @@ pub fn groups(names: &[&str]) -> BTreeSet<GroupId> {
 }
 
 pub fn limits(cards: u16, slots: u16, addresses_per_eni: usize) -> Limits {
-    let cards = (0..cards).map(|card| (CardIndex(card), CardLimits { slots, carries_ip: true })).collect();
-    Limits { addresses_per_eni, is_nitro: true, cards }
+    let card = |group| (group, CardLimits { slots, carries_ip: true, group, ip_mbps: 100_000 });
+    Limits {
+        addresses_per_eni,
+        is_nitro: true,
+        has_ena_express: false,
+        cards: (0..cards).map(CardIndex).map(card).collect(),
+    }
 }
 
 pub fn p5() -> Limits {
-    limits(32, 2, 50)
+    let mut limits = limits(32, 2, 50);
+    limits.cards.values_mut().for_each(|card| card.group.0 -= card.group.0 % 4);
+    limits
 }
 
 pub fn custom(subnets: &[&str]) -> Policy {
@@ -57,7 +64,7 @@ pub struct World {
     pub least_sleep: Duration,
     events: BTreeMap<(Time, u64), (usize, Event)>,
     serial: u64,
-    next_pod: u32,
+    pub next_pod: u32,
 }
 
 impl World {

@@ -1,6 +1,6 @@
 //! One node: `Ipam` driven in the daemon's order, and what must hold after each of its turns.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
@@ -26,6 +26,9 @@ pub struct Node {
     pub pods: BTreeMap<u32, Ipv4Addr>,
     pub waiting: VecDeque<(u32, Time)>,
     pub expected: usize,
+    /// The pods that want certain cards.
+    pub placed: BTreeMap<u32, Cards>,
+    pub striped: BTreeSet<u32>,
     /// How long an ADD may wait. With `None` it is never refused.
     pub patience: Option<Duration>,
     pub refused: usize,
@@ -55,6 +58,8 @@ impl Node {
             pods: BTreeMap::new(),
             waiting: VecDeque::new(),
             expected: 0,
+            placed: BTreeMap::new(),
+            striped: BTreeSet::new(),
             patience: Some(Duration::from_secs(60)),
             refused: 0,
             last_grant: now,
@@ -85,15 +90,30 @@ impl Node {
                 .any(|(nic, plug)| nic.eni.id == id && nic.eni.address.is_some() && plug.has_link(now));
             self.ipam.set_link(&id, if is_up { Link::Ready } else { Link::Absent }, now);
         }
-        while let Some(&(pod, _)) = self.waiting.front()
-            && let Some(grant) = self.ipam.grant(&sandbox(pod), "ns/pod", "veth", now)
-        {
+        let mut demand = Demand::default();
+        for (pod, since) in std::mem::take(&mut self.waiting) {
+            let (cards, striped) = (self.placed.get(&pod), self.striped.contains(&pod));
+            let lease = Lease {
+                sandbox: sandbox(pod),
+                pod: "ns/pod".into(),
+                veth: "veth".into(),
+                eni: None,
+                striped,
+            };
+            let wish = Wish { cards, can_wait: now.since(since) < Duration::from_secs(5) };
+            // Where one pod finds nothing, so does the next with the same wish.
+            let waiting =
+                cards.map_or(&mut demand.waiting, |cards| demand.placed.entry(cards.clone()).or_default());
+            let Some(grant) = (*waiting == 0).then(|| self.ipam.grant(lease, wish, now)).flatten() else {
+                *waiting += 1;
+                self.waiting.push_back((pod, since));
+                continue;
+            };
             self.check_grant(grant.address, cloud, now);
-            self.waiting.pop_front();
             self.pods.insert(pod, grant.address);
             (self.expected, self.last_grant) = (self.expected.saturating_sub(1), now);
         }
-        self.ipam.set_demand(Demand { waiting: self.waiting.len(), expected: self.expected });
+        self.ipam.set_demand(Demand { expected: self.expected, ..demand });
         let calls = self.ipam.plan(now);
         assert!(self.ipam.policy().provisioning || calls.iter().all(|call| !call.action().mutates()));
         self.refuse_hopeless(now);
@@ -127,6 +147,7 @@ impl Node {
         let primary = &cloud.on(self.index).find(|(_, plug)| is_primary(plug)).expect("a primary").0.eni;
         let role = cloud.nets[&nic.eni.subnet].subnet.tags.get(tag::SUBNET_ROLE);
         !nic.is_off_limits
+            && !self.ipam.policy().reserved.contains(&plug.attachment.slot.card)
             && match &self.ipam.policy().network {
                 Network::Unknown => false,
                 Network::Node { discovery } => {

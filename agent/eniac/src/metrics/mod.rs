@@ -1,5 +1,8 @@
 //! `/metrics`. Gauges come from the same status as `eniac status`, so the two cannot disagree.
 
+mod cards;
+mod page;
+
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -8,20 +11,20 @@ use axum::http::{StatusCode, header};
 use axum::routing::get;
 use eniac_cni::protocol::Problem;
 use eniac_ipam::{Action, CallError};
+use eniac_kernel::hardware::Sysfs;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 
+use self::cards::Readings;
+use self::page::{Labels, Page, by, label};
 use crate::daemon::{Event, Events};
 use crate::status::{FlowCache, Status};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-
-type Labels = Vec<(&'static str, String)>;
 
 /// What is counted as it happens. Clones share their counts.
 #[derive(Clone)]
@@ -54,7 +57,7 @@ impl Metrics {
         self.add_seconds.observe(waited.as_secs_f64());
     }
 
-    pub async fn serve(self, address: SocketAddr, events: Events) -> Result<(), Problem> {
+    pub async fn serve(self, address: SocketAddr, sysfs: Sysfs, events: Events) -> Result<(), Problem> {
         let listener = TcpListener::bind(address).await.map_err(|error| {
             let fix =
                 "Stop what listens there (aws-node does), or set ENIAC_METRICS_ADDRESS or DISABLE_METRICS.";
@@ -63,7 +66,10 @@ impl Metrics {
         let scrape = async move || {
             let (reply, status) = oneshot::channel();
             events.send(Event::Scrape(reply));
-            let text = status.await.ok().and_then(|status| self.encode(&status));
+            let status = status.await.ok();
+            // The devices' counters come from their firmware.
+            let text =
+                tokio::task::spawn_blocking(move || self.encode(&status?, &sysfs)).await.ok().flatten();
             text.map(|text| ([(header::CONTENT_TYPE, OPEN_METRICS)], text))
                 .ok_or(StatusCode::SERVICE_UNAVAILABLE)
         };
@@ -71,7 +77,7 @@ impl Metrics {
         Ok(())
     }
 
-    fn encode(&self, status: &Status) -> Option<String> {
+    fn encode(&self, status: &Status, sysfs: &Sysfs) -> Option<String> {
         let mut page = Page(Registry::with_prefix("eniac"));
         page.0.register("ec2_calls", "EC2 calls, by action and by error code or OK", self.calls.clone());
         page.0.register("adds", "Requests for a pod address", self.adds.clone());
@@ -89,7 +95,6 @@ impl Metrics {
         page.gauge("problems", "Problems that `eniac status` lists", status.problems.len());
 
         if let Some(details) = &status.details {
-            let by = |name, value: &dyn ToString| vec![(name, value.to_string())];
             let (addresses, nat) = (&details.addresses, &details.nat);
             let states =
                 [("assigned", addresses.assigned), ("free", addresses.free), ("cooling", addresses.cooling)];
@@ -105,23 +110,10 @@ impl Metrics {
                 "Cards, subnets and ENIs that are marked as failing",
                 details.unavailable.len(),
             );
-            let cards = || details.cards.iter();
-            page.gauges(
-                "card_slots",
-                "A card's slots",
-                cards().map(|card| (by("card", &card.card), card.slots.into())),
-            );
-            page.gauges(
-                "card_slots_used",
-                "Those that hold an ENI",
-                cards().map(|card| (by("card", &card.card), card.slots_used)),
-            );
+            page.cards(details, &Readings::take(details, sysfs));
             let enis = details.enis.iter().filter(|eni| eni.address.is_some());
             let pods = enis.map(|eni| {
-                (
-                    [by("eni", &label(&eni.id.0)), by("card", &eni.card), by("device", &eni.device)].concat(),
-                    eni.pods,
-                )
+                ([by("eni", &eni.id), by("card", &eni.card), by("device", &eni.device)].concat(), eni.pods)
             });
             page.gauges("eni_pods", "Pods on an ENI", pods);
             let tables = |pods: u32, host: u32| {
@@ -138,8 +130,13 @@ impl Metrics {
                 tables(nat.pod_capacity, nat.host_capacity),
             );
             page.flow_cache(&details.flow_cache);
-            page.counters("dropped_packets", "Packets that the programs dropped", "reason", &details.drops);
-            page.counters(
+            page.counters_by(
+                "dropped_packets",
+                "Packets that the programs dropped",
+                "reason",
+                &details.drops,
+            );
+            page.counters_by(
                 "datapath_events",
                 "Other things that the programs count",
                 "event",
@@ -150,13 +147,6 @@ impl Metrics {
         prometheus_client::encoding::text::encode(&mut text, &page.0).ok().map(|()| text)
     }
 }
-
-/// The encoder does not escape label values, and these come from the cloud.
-fn label(text: &str) -> String {
-    text.replace(|c: char| !c.is_ascii_alphanumeric() && !".-_".contains(c), "_")
-}
-
-struct Page(Registry);
 
 impl Page {
     fn flow_cache(&mut self, cache: &FlowCache) {
@@ -178,40 +168,6 @@ impl Page {
         self.counter("flow_cache_hits", "Packets that the cache forwarded", cache.hits);
         self.counter("flow_cache_misses", "Packets that it left to the stack", cache.misses);
         self.counter("flow_cache_learned", "Misses that made or renewed an entry", cache.learned);
-        self.counters("flow_cache_not_cached", "Misses that did not", "reason", &cache.not_cached);
-    }
-
-    fn counter(&mut self, name: &str, help: &str, value: u64) {
-        let counter: Counter = Counter::default();
-        counter.inc_by(value);
-        self.0.register(name, help, counter);
-    }
-
-    fn gauge(&mut self, name: &str, help: &str, value: usize) {
-        let gauge: Gauge = Gauge::default();
-        gauge.set(value as i64);
-        self.0.register(name, help, gauge);
-    }
-
-    fn gauges(&mut self, name: &str, help: &str, values: impl IntoIterator<Item = (Labels, usize)>) {
-        let family = Family::<Labels, Gauge>::default();
-        for (labels, value) in values {
-            family.get_or_create(&labels).set(value as i64);
-        }
-        self.0.register(name, help, family);
-    }
-
-    fn counters(
-        &mut self,
-        name: &str,
-        help: &str,
-        key: &'static str,
-        values: &std::collections::BTreeMap<String, u64>,
-    ) {
-        let family = Family::<Labels, Counter>::default();
-        for (label, value) in values {
-            family.get_or_create(&vec![(key, label.clone())]).inc_by(*value);
-        }
-        self.0.register(name, help, family);
+        self.counters_by("flow_cache_not_cached", "Misses that did not", "reason", &cache.not_cached);
     }
 }

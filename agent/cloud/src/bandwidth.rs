@@ -1,0 +1,44 @@
+//! A card's IP bandwidth, and which cards share it. EC2 gives only what a card carries with EFA included.
+
+use eniac_ipam::{CardIndex, CardLimits};
+
+/// Where AWS's guides say no more than EC2 does, a card is taken to have its baseline to itself.
+pub(crate) fn card(
+    instance_type: &str,
+    index: CardIndex,
+    slots: u16,
+    carries_ip: bool,
+    baseline_mbps: u32,
+) -> (CardIndex, CardLimits) {
+    let (group, ip_mbps) = match (instance_type.split('.').next(), index.0) {
+        _ if !carries_ip => (index.0, 0),
+        (Some("p5" | "p5e"), card) => (card - card % 4, baseline_mbps),
+        (Some("p6-b300"), card @ 1..) => (card, 220_000),
+        (Some("p6e-gb200"), card @ 1..) => (card, 200_000),
+        (_, card) => (card, baseline_mbps),
+    };
+    (index, CardLimits { slots, carries_ip, group: CardIndex(group), ip_mbps })
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::known_limits;
+
+    #[test]
+    fn each_type_has_its_groups_and_their_bandwidth() {
+        for (name, groups, gigabits) in [
+            ("p4d.24xlarge", 4, 400),
+            ("p5.48xlarge", 8, 800),
+            ("p5en.48xlarge", 16, 3200),
+            ("p6-b200.48xlarge", 8, 1600),
+            ("p6-b300.48xlarge", 17, 3870),
+            ("trn1.32xlarge", 8, 800),
+            ("trn2.48xlarge", 16, 3200),
+        ] {
+            let limits = known_limits(name).unwrap();
+            let leaders = limits.cards.iter().filter(|(index, card)| card.group == **index);
+            let total: u32 = leaders.map(|(_, card)| card.ip_mbps / 1000).sum();
+            assert_eq!((limits.groups().len(), total), (groups, gigabits), "{name}");
+        }
+    }
+}

@@ -1,0 +1,173 @@
+//! The ADDs that wait for an address: which get one now, which go on waiting, and which wait in vain.
+
+use std::collections::{BTreeSet, HashSet};
+use std::time::Duration;
+
+use eniac_cni::annotations::Place;
+use eniac_cni::protocol::{Problem, Response};
+use eniac_cni::veth::Claim;
+use eniac_ipam::{Bar, Cards, Demand, Grant, Lease, Time, Wish};
+use tokio::sync::oneshot;
+
+use super::adds::sandbox;
+use super::{Daemon, kernel_problem, report};
+use crate::explain;
+
+/// How long a spread pod holds out for the least loaded group. A new ENI takes about half of this.
+const FOR_THE_BEST_GROUP: Duration = Duration::from_secs(5);
+/// How long a striped pod's start is put off for its lanes. Its first flows would never move to later ones.
+const FOR_LANES: Duration = Duration::from_secs(15);
+
+pub struct Waiter {
+    pub(super) claim: Claim,
+    pub(super) veth: String,
+    pub(super) place: Place,
+    /// How many a multi-NIC pod has.
+    pub(super) interfaces: Option<u16>,
+    pub(super) since: Time,
+    /// It got its address in an earlier turn, and waits for its lanes.
+    pub(super) has_new_lease: bool,
+    pub(super) reply: oneshot::Sender<Response>,
+}
+
+impl Daemon {
+    pub(super) async fn prepare_striping(&mut self, waiter: &Waiter) -> Result<(), Problem> {
+        if !waiter.claim.striped {
+            return Ok(());
+        }
+        if self.intent.cards.stripe_cidrs.0.is_empty() {
+            return Err(Problem::new(
+                "the pod asks to be striped, but this node has no destinations to stripe to",
+                "List them in ENIAC_STRIPE_CIDRS, or in the Node's annotation eniac.io/stripe-cidrs.",
+            ));
+        }
+        let link = self.kernel.pod_link(&waiter.veth).await.map_err(|error| kernel_problem(&error))?;
+        let vanished = || Problem::new("the pod's veth has gone while it was being added", "Add it again.");
+        self.namespaces
+            .insert(sandbox(&waiter.claim), link.and_then(|link| link.peer_netns).ok_or_else(vanished)?);
+        Ok(())
+    }
+
+    pub(super) fn places_of_nics(&self, place: &Place, now: Time) -> Result<Vec<BTreeSet<u16>>, Problem> {
+        if !self.settings.multi_nic {
+            let cause =
+                "the pod asks for an interface on each card, but ENABLE_MULTI_NIC is off on this node";
+            return Err(Problem::new(
+                cause,
+                "Set it to true, or remove the annotation k8s.amazonaws.com/nicConfig.",
+            ));
+        }
+        if !self.knows_cards() {
+            return Err(self.obstacle(now).unwrap_or_else(report::starting));
+        }
+        let allowed = self
+            .topology
+            .cards_of(place)?
+            .unwrap_or_else(|| self.ipam.limits().cards.keys().copied().collect());
+        let nics = self.ipam.cards_for_each_nic(&allowed, now);
+        if nics.is_empty() {
+            return Err(self.why_barred(&allowed, now).unwrap_or_else(report::starting));
+        }
+        Ok(nics.iter().map(|cards| cards.iter().map(|card| card.0).collect()).collect())
+    }
+
+    /// Until then, a card may only seem to have nothing for a pod.
+    fn knows_cards(&self) -> bool {
+        !self.links.is_empty() && !self.ipam.pod_network().0.is_empty()
+    }
+
+    fn patience(&self) -> Duration {
+        Duration::from_secs(self.settings.flags.add_timeout)
+    }
+
+    /// First come, first served. Tells `ipam` of the demand that is left.
+    pub(super) fn grant_addresses(&mut self, now: Time) -> Vec<(Waiter, Grant)> {
+        let (mut granted, mut demand, patience) = (Vec::new(), Demand::default(), self.patience());
+        for mut waiter in
+            std::mem::take(&mut self.waiters).into_iter().filter(|waiter| !waiter.reply.is_closed())
+        {
+            let holds_out = |time: Duration| now.since(waiter.since) < time.min(patience / 2);
+            let Ok(cards) = self.topology.cards_of(&waiter.place) else {
+                self.waiters.push_back(waiter);
+                continue;
+            };
+            let Claim { pod, striped, .. } = waiter.claim.clone();
+            let lease =
+                Lease { sandbox: sandbox(&waiter.claim), pod, veth: waiter.veth.clone(), eni: None, striped };
+            let wish = Wish { cards: cards.as_ref(), can_wait: holds_out(FOR_THE_BEST_GROUP) };
+            let Some(mut grant) = self.ipam.grant(lease, wish, now) else {
+                *cards.map_or(&mut demand.waiting, |cards| demand.placed.entry(cards).or_default()) += 1;
+                self.waiters.push_back(waiter);
+                continue;
+            };
+            grant.is_new |= waiter.has_new_lease;
+            if striped && holds_out(FOR_LANES) && self.ipam.awaits_lanes(grant.address, now) {
+                waiter.has_new_lease = grant.is_new;
+                self.waiters.push_back(waiter);
+            } else {
+                granted.push((waiter, grant));
+            }
+        }
+        let started: HashSet<_> = self.ipam.leases().values().map(|lease| &lease.pod).collect();
+        demand.expected = self.cluster.pending_pods().filter(|pod| !started.contains(pod)).count();
+        let is_starved = self.herald.as_ref().is_some_and(|herald| herald.is_starved);
+        demand.waiting = demand.waiting.max(is_starved.into());
+        self.ipam.set_demand(demand);
+        granted
+    }
+
+    /// Refuses at once the ADDs that no growth or cooling will serve in time, and those whose time is up.
+    pub(super) fn refuse_hopeless(&mut self, now: Time) {
+        if self.waiters.is_empty() {
+            return;
+        }
+        let patience = self.patience();
+        let mut promised = self.ipam.promised(now);
+        let mut cooling = self.ipam.cooling_ends().into_iter().peekable();
+        for waiter in std::mem::take(&mut self.waiters) {
+            if self.ipam.address_of(&sandbox(&waiter.claim)).is_some() {
+                self.waiters.push_back(waiter);
+                continue;
+            }
+            let (deadline, is_choosy) =
+                (waiter.since + patience, !waiter.place.is_anywhere() && self.knows_cards());
+            let unmet = is_choosy.then(|| self.why_unmet(&waiter.place, now)).flatten();
+            if now < deadline
+                && unmet.is_none()
+                && (is_choosy || promised > 0 || cooling.next_if(|end| *end < deadline).is_some())
+            {
+                promised = promised.saturating_sub(1);
+                self.waiters.push_back(waiter);
+                continue;
+            }
+            let problem = unmet.or_else(|| self.obstacle(now)).unwrap_or_else(|| {
+                Problem::new(
+                    format!("no address came within {patience:?}"),
+                    "`eniac status` on the node shows what eniac is waiting for.",
+                )
+            });
+            // One pod's wish says nothing of the node as a whole.
+            if let Some(herald) = &mut self.herald {
+                herald.is_starved |= !is_choosy;
+            }
+            self.end(waiter, Err(problem), now);
+        }
+    }
+
+    fn why_unmet(&self, place: &Place, now: Time) -> Option<Problem> {
+        self.topology.cards_of(place).map_or_else(Some, |cards| self.why_barred(&cards?, now))
+    }
+
+    /// `None` while any of the cards may yet have an address.
+    fn why_barred(&self, cards: &Cards, now: Time) -> Option<Problem> {
+        let bars: Vec<_> =
+            cards.iter().map(|card| Some((*card, self.ipam.bar(*card, now)?))).collect::<Option<_>>()?;
+        let of_pool = bars
+            .iter()
+            .find_map(|(_, bar)| if let Bar::Pool(shortage) = bar { Some(shortage) } else { None });
+        Some(match of_pool {
+            Some(shortage) => explain::shortage(shortage, &self.ipam, &self.intent, &self.identity, now),
+            None => explain::barred_cards(bars, self.ipam.limits()),
+        })
+    }
+}

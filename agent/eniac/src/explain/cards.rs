@@ -1,0 +1,94 @@
+//! Why a pod cannot have the card that it asks for, and why a card is not limited in the best way.
+
+use std::collections::BTreeMap;
+
+use eniac_cloud::EnaExpress;
+use eniac_cni::protocol::Problem;
+use eniac_ipam::{Bar, CardIndex, Cards, Limits};
+use eniac_kernel::hardware::NumaNode;
+use eniac_kernel::{Limiting, LinkReport};
+
+use super::ranges;
+
+/// The largest MTU at which ENA Express is used.
+const EXPRESS_MTU: u32 = 8900;
+
+/// "card 4" or "cards 4-7".
+pub fn card_names(cards: impl IntoIterator<Item = CardIndex>) -> String {
+    let cards: Vec<_> = cards.into_iter().map(|card| card.0).collect();
+    format!("card{} {}", if cards.len() == 1 { "" } else { "s" }, ranges(cards))
+}
+
+/// For a pod whose every card has one of these bars.
+pub fn barred_cards(bars: Vec<(CardIndex, Bar)>, limits: &Limits) -> Problem {
+    let reason = |bar: &Bar| match bar {
+        Bar::NoSuchCard => format!("this node has only {}", card_names(limits.cards.keys().copied())),
+        Bar::NoIp => "it carries no IP".into(),
+        Bar::Reserved => "it is reserved by ENIAC_RESERVED_CARDS or eniac.io/reserved-cards".into(),
+        Bar::Irreversible => "ENIAC_REVERSIBLE keeps pods off it".into(),
+        Bar::Refused(error) => format!("EC2 refused it an ENI ({error})"),
+        Bar::LinkDown => "its link is down".into(),
+        Bar::Full => "it has no free address, and no free slot for an ENI".into(),
+        Bar::Pool(_) => "the pool cannot grow".into(),
+    };
+    let reasons = gathered(bars.iter().map(|(card, bar)| (reason(bar), *card)));
+    let reasons: Vec<_> =
+        reasons.map(|(reason, cards)| format!("on {}, because {reason}", card_names(cards))).collect();
+    Problem::new(
+        format!("the pod cannot have an address {}", reasons.join("; nor ")),
+        "Ask for other cards, or for none. `eniac status` on the node lists them.",
+    )
+}
+
+pub fn no_card_near(node: NumaNode, named: Option<&Cards>, known: &BTreeMap<CardIndex, NumaNode>) -> Problem {
+    let among =
+        named.map_or_else(String::new, |cards| format!(" among {}", card_names(cards.iter().copied())));
+    let known = gathered(known.iter().map(|(card, node)| (node.0, *card)));
+    let known: Vec<_> = known.map(|(node, cards)| format!("node {node} has {}", card_names(cards))).collect();
+    let fix = match known.is_empty() {
+        true => {
+            "Remove the pod's annotation eniac.io/numa-node: sysfs gives a node for none of the cards.".into()
+        }
+        false => format!(
+            "Ask for another: {}. A card's node is known once it has an ENI or an EFA.",
+            known.join(", ")
+        ),
+    };
+    Problem::new(format!("no card{among} is known to be on NUMA node {}", node.0), fix)
+}
+
+pub fn limiting_notices<'a>(links: impl Iterator<Item = &'a LinkReport> + Clone) -> Vec<Problem> {
+    let because = |why: fn(&Limiting) -> Option<&String>| {
+        let reasons = links.clone().filter_map(move |link| Some((why(&link.limiting)?, link.name.as_str())));
+        gathered(reasons).map(|(reason, names)| (names.join(", "), reason))
+    };
+    let guards = because(|it| it.why_no_xdp.as_ref()).map(|(links, reason)| {
+        let fix =
+            "tc drops the same packets, at more cost. eniac lowers neither the MTU nor the queues for XDP.";
+        Problem::new(format!("the guard of {links} is in tc: {reason}"), fix)
+    });
+    let budgets = because(|it| it.why_no_pacing.as_ref()).map(|(links, reason)| {
+        let fix = "The budget holds, by drops. To pace, the link needs the fq qdisc, or its default one and sch_fq.";
+        Problem::new(format!("the egress budget of {links} is policed, not paced: {reason}"), fix)
+    });
+    guards.chain(budgets).collect()
+}
+
+/// What of ENA Express can be had, and a notice if that is less than it seems.
+pub fn ena_express(asked: EnaExpress, limits: &Limits, pod_mtu: u32) -> (EnaExpress, Option<Problem>) {
+    if asked == EnaExpress::Off {
+        (asked, None)
+    } else if !limits.has_ena_express {
+        let cause = "ENIAC_ENA_EXPRESS is set, but this instance type has no ENA Express";
+        (EnaExpress::Off, Some(Problem::new(cause, "eniac attaches ENIs without it.")))
+    } else {
+        let cause = format!("ENA Express wants an MTU of {EXPRESS_MTU} at most, and the pods' is {pod_mtu}");
+        (asked, (pod_mtu > EXPRESS_MTU).then(|| Problem::new(cause, format!("Set POD_MTU={EXPRESS_MTU}."))))
+    }
+}
+
+fn gathered<K: Ord, V>(pairs: impl Iterator<Item = (K, V)>) -> impl Iterator<Item = (K, Vec<V>)> {
+    let mut gathered = BTreeMap::<_, Vec<_>>::new();
+    pairs.for_each(|(key, value)| gathered.entry(key).or_default().push(value));
+    gathered.into_iter()
+}

@@ -1,0 +1,51 @@
+//! aws-node's checkpoints, kept up for its network policy agent, which counts a pod's interfaces in them.
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+use std::path::PathBuf;
+
+use eniac_cni::protocol::Problem;
+use eniac_cni::veth::Claim;
+use eniac_ipam::{CardIndex, Ipam, Lease};
+
+use super::checkpoints::{self, Allocation};
+use crate::settings::Settings;
+
+pub struct PodList {
+    path: PathBuf,
+    written: Option<BTreeMap<Ipv4Addr, Lease>>,
+}
+
+impl PodList {
+    pub fn if_needed(settings: &Settings) -> Option<Self> {
+        (settings.multi_nic && settings.policy_mode.is_some())
+            .then(|| Self { path: settings.aws_checkpoint.clone(), written: None })
+    }
+
+    pub fn follow(&mut self, ipam: &Ipam) -> Result<(), Problem> {
+        if self.written.as_ref() == Some(ipam.leases()) {
+            return Ok(());
+        }
+        let allocation = |(address, lease): (&Ipv4Addr, &Lease)| {
+            let Lease { sandbox, pod, veth, eni, .. } = lease.clone();
+            let claim = Claim {
+                container_id: sandbox.container_id,
+                interface: sandbox.interface,
+                pod,
+                ..Claim::default()
+            };
+            let home = ipam.enis().find(|held| Some(&held.eni.id) == eni.as_ref());
+            let card = home.map_or(CardIndex(0), |held| held.slot().card);
+            (card, Allocation::new(*address, &veth, Some(claim), jiff::Timestamp::now()))
+        };
+        checkpoints::write(&self.path, ipam.leases().iter().map(allocation).collect()).map_err(|error| {
+            let cause = format!(
+                "{}, which the network policy agent reads, cannot be written: {error}",
+                self.path.display()
+            );
+            Problem::new(cause, "Make that folder writable.")
+        })?;
+        self.written = Some(ipam.leases().clone());
+        Ok(())
+    }
+}

@@ -1,0 +1,91 @@
+//! The ENIs over which a striped pod's flows are spread: one in each bandwidth group, in its subnet and groups.
+
+use std::collections::BTreeSet;
+use std::net::Ipv4Addr;
+
+use crate::cards::Among;
+use crate::transit::Transit;
+use crate::{Batch, BlockKind, Cards, Held, Ipam, Link, Scope, Slot, SubnetId, Time, Unfit};
+
+/// A lane needs only its ENI's own address, but an ENI's creation asks for one more at least.
+const LEAST: Batch = Batch { kind: BlockKind::Single, count: 1 };
+
+impl Ipam {
+    /// The ENIs that hold a striped pod's address.
+    pub fn striped_homes(&self) -> impl Iterator<Item = &Held> {
+        let striped = self.leases().values().filter(|lease| lease.striped);
+        let homes: BTreeSet<_> = striped.filter_map(|lease| lease.eni.as_ref()).collect();
+        homes.into_iter().filter_map(|eni| self.record.enis.get(eni))
+    }
+
+    /// The ENIs that take the new flows of the striped pods on `home`.
+    pub fn lanes(&self, home: &Held) -> Vec<&Held> {
+        let lane = |group: Cards| {
+            let ready = self.lane_candidates(home, &group).filter(|held| held.link == Link::Ready);
+            ready.min_by_key(|held| (held.eni.id != home.eni.id, held.slot()))
+        };
+        self.limits.groups().into_iter().filter_map(lane).collect()
+    }
+
+    fn lane_candidates<'a>(&'a self, home: &Held, group: &Cards) -> impl Iterator<Item = &'a Held> {
+        self.enis().filter(|held| {
+            group.contains(&held.slot().card)
+                && is_alike(held, home)
+                && self.configures(held)
+                && matches!(self.unfit(held), None | Some(Unfit::OtherSubnet | Unfit::OtherGroups))
+        })
+    }
+
+    /// Whether striped flows may be on it, though it may take no new ones.
+    pub(crate) fn may_carry_stripes(&self, held: &Held) -> bool {
+        held.link == Link::Ready && self.striped_homes().any(|home| is_alike(held, home))
+    }
+
+    /// Whether more lanes are on their way for the pod at `address`.
+    pub fn awaits_lanes(&self, address: Ipv4Addr, now: Time) -> bool {
+        let Some(home) = self.eni_holding(address) else { return false };
+        let lanes = self.lanes(home);
+        let lacks_lane = |group: &Cards| lanes.iter().all(|lane| !group.contains(&lane.slot().card));
+        (self.limits.groups().into_iter().filter(lacks_lane)).any(|group| {
+            self.expects_lane(home, &group, now) || self.slot_for_lane(home, &group, now).is_some()
+        })
+    }
+
+    fn expects_lane(&self, home: &Held, group: &Cards, now: Time) -> bool {
+        self.lane_candidates(home, group).any(|held| held.is_usable_soon(now))
+            || (self.why_no_growth(false, now).is_none()
+                && self.arrivals(Among::these(group)).any(|arrival| *arrival.subnet == home.eni.subnet))
+    }
+
+    fn slot_for_lane(&self, home: &Held, group: &Cards, now: Time) -> Option<Slot> {
+        let subnet = &home.eni.subnet;
+        let is_unmarked = [Scope::NewEni(subnet.clone()), Scope::Blocks(subnet.clone(), LEAST.kind)]
+            .iter()
+            .all(|scope| self.offerings.get(scope, now).is_none());
+        let is_current = self.placement.subnets.contains(subnet) && home.eni.groups == self.placement.groups;
+        if !is_unmarked || !is_current || self.why_no_growth(false, now).is_some() {
+            return None;
+        }
+        let sound = group.iter().copied().filter(|card| !self.has_failed(*card, now)).collect();
+        self.next_slot(Among::these(&sound), now)
+    }
+
+    pub(crate) fn plan_lanes(&mut self, now: Time) {
+        while let Some((subnet, slot)) = self.missing_lane(now) {
+            let new = self.new_eni(subnet, LEAST, now);
+            self.record.transits.push(Transit::Creating { new, slot });
+        }
+    }
+
+    fn missing_lane(&self, now: Time) -> Option<(SubnetId, Slot)> {
+        self.striped_homes().find_map(|home| {
+            let mut lacking =
+                self.limits.groups().into_iter().filter(|group| !self.expects_lane(home, group, now));
+            Some((home.eni.subnet.clone(), lacking.find_map(|group| self.slot_for_lane(home, &group, now))?))
+        })
+    }
+}
+
+fn is_alike(one: &Held, other: &Held) -> bool {
+    (&one.eni.subnet, &one.eni.groups) == (&other.eni.subnet, &other.eni.groups)
+}

@@ -1,0 +1,58 @@
+//! A driver's own counters, as `ethtool -S` lists them. They have no netlink interface.
+
+use std::collections::BTreeMap;
+use std::ffi::CStr;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixDatagram;
+
+use nix::libc;
+
+const GSTRINGS: u32 = 0x1b;
+const GSTATS: u32 = 0x1d;
+const GSSET_INFO: u32 = 0x37;
+const SET_OF_STATS: u32 = 1;
+const NAME_LEN: usize = 32;
+/// Older kernels fill a buffer without asking its size, and queues may be added between two calls.
+const SLACK: usize = 8192;
+
+pub fn driver_counters(link: &str) -> io::Result<BTreeMap<String, u64>> {
+    let socket = UnixDatagram::unbound()?;
+    let word = |bytes: &[u8], index: usize| {
+        bytes.as_chunks().0.get(index).map_or(0, |word| u32::from_ne_bytes(*word))
+    };
+    let mask = (1u64 << SET_OF_STATS).to_ne_bytes();
+    let sets = ask(&socket, link, &[GSSET_INFO, 0, word(&mask, 0), word(&mask, 1)], size_of::<u32>())?;
+    let count = word(&sets, 4);
+    if count == 0 {
+        return Ok(BTreeMap::new());
+    }
+    let room = count as usize + SLACK;
+    let names = ask(&socket, link, &[GSTRINGS, SET_OF_STATS, count], room * NAME_LEN)?;
+    let values = ask(&socket, link, &[GSTATS, count], room * size_of::<u64>())?;
+    if (word(&names, 2), word(&values, 1)) != (count, count) {
+        return Err(io::Error::other("the driver's counters changed while they were read"));
+    }
+    let name = |bytes: &[u8; NAME_LEN]| {
+        String::from_utf8_lossy(CStr::from_bytes_until_nul(bytes).map_or(bytes, CStr::to_bytes)).into_owned()
+    };
+    let (names, values) = (names[12..].as_chunks().0.iter(), values[8..].as_chunks().0.iter());
+    Ok(names.map(name).zip(values.map(|value| u64::from_ne_bytes(*value))).take(count as usize).collect())
+}
+
+/// Returns the header as the kernel has left it, and then `room` bytes.
+fn ask(socket: &UnixDatagram, link: &str, header: &[u32], room: usize) -> io::Result<Vec<u8>> {
+    let mut buffer: Vec<_> = header.iter().flat_map(|word| word.to_ne_bytes()).collect();
+    buffer.resize(buffer.len() + room, 0);
+    // SAFETY: zero is valid for every field.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    for (slot, byte) in request.ifr_name.iter_mut().take(libc::IFNAMSIZ - 1).zip(link.bytes()) {
+        *slot = byte as libc::c_char;
+    }
+    request.ifr_ifru.ifru_data = buffer.as_mut_ptr().cast();
+    // SAFETY: the kernel writes into the buffer, and the caller has made room for all that the command gives.
+    match unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &raw mut request) } {
+        0.. => Ok(buffer),
+        _ => Err(io::Error::last_os_error()),
+    }
+}

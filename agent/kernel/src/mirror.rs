@@ -1,0 +1,87 @@
+//! Maps that remember what they hold, so that an unchanged entry costs no system call.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+
+use aya::Pod as Plain;
+use aya::maps::lpm_trie::{Key, LpmTrie};
+use aya::maps::{self, MapData, MapError};
+use eniac_common::Address;
+use ipnet::Ipv4Net;
+
+use crate::error::{Doing, Error};
+use crate::load::Pins;
+use crate::maps::typed;
+
+/// IPv4 ranges lie under `::ffff:0:0/96`.
+const MAPPED_PREFIX: u32 = 96;
+
+pub(crate) struct Mirror<K: Plain, V: Plain> {
+    name: &'static str,
+    pub map: maps::HashMap<MapData, K, V>,
+    /// `None` for an entry that an earlier run left.
+    known: HashMap<K, Option<V>>,
+}
+
+impl<K: Plain + Eq + Hash, V: Plain + PartialEq> Mirror<K, V> {
+    pub fn open(pins: &Pins, name: &'static str) -> Result<Self, Error> {
+        let map: maps::HashMap<MapData, K, V> = typed(pins, name)?;
+        let known = map.keys().map(|key| key.map(|key| (key, None))).collect::<Result<_, _>>();
+        Ok(Self { name, known: known.doing(format!("read the map {name}"))?, map })
+    }
+
+    pub fn written(&self, key: &K) -> Option<&V> {
+        self.known.get(key)?.as_ref()
+    }
+
+    /// An entry that is there stays as it is if `spares` holds for its key.
+    pub fn sync(&mut self, wanted: &HashMap<K, V>, spares: impl Fn(&K) -> bool) -> Result<(), Error> {
+        for (key, value) in wanted {
+            if self.known.get(key).is_none_or(|known| known.as_ref() != Some(value) && !spares(key)) {
+                self.map.insert(key, value, 0).doing(format!("write the map {}", self.name))?;
+                self.known.insert(*key, Some(*value));
+            }
+        }
+        let unwanted = self.known.keys().filter(|key| !wanted.contains_key(key) && !spares(key));
+        for key in unwanted.copied().collect::<Vec<_>>() {
+            // Someone may have removed it by hand.
+            if !matches!(self.map.get(&key, 0), Err(MapError::KeyNotFound)) {
+                self.map.remove(&key).doing(format!("remove from the map {}", self.name))?;
+            }
+            self.known.remove(&key);
+        }
+        Ok(())
+    }
+}
+
+pub(crate) struct Ranges<V> {
+    name: &'static str,
+    map: LpmTrie<MapData, Address, V>,
+    written: Option<HashMap<(u32, Address), V>>,
+}
+
+impl<V: Plain + PartialEq> Ranges<V> {
+    pub fn open(pins: &Pins, name: &'static str) -> Result<Self, Error> {
+        Ok(Self { name, map: typed(pins, name)?, written: None })
+    }
+
+    pub fn sync(&mut self, ranges: impl Iterator<Item = (Ipv4Net, V)>) -> Result<(), Error> {
+        let key = |net: Ipv4Net| (MAPPED_PREFIX + u32::from(net.prefix_len()), net.network().into());
+        let (ranges, name): (HashMap<_, _>, _) =
+            (ranges.map(|(net, value)| (key(net), value)).collect(), self.name);
+        if self.written.as_ref() == Some(&ranges) {
+            return Ok(());
+        }
+        self.written = None;
+        for ((length, address), value) in &ranges {
+            self.map.insert(&Key::new(*length, *address), value, 0).doing(format!("write the map {name}"))?;
+        }
+        let present: Vec<_> =
+            self.map.keys().collect::<Result<_, _>>().doing(format!("read the map {name}"))?;
+        for key in present.iter().filter(|key| !ranges.contains_key(&(key.prefix_len(), key.data()))) {
+            self.map.remove(key).doing(format!("remove from the map {name}"))?;
+        }
+        self.written = Some(ranges);
+        Ok(())
+    }
+}

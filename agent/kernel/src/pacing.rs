@@ -1,0 +1,69 @@
+//! Giving a link the `fq` qdisc, which holds each packet until the time that `to_eni` has stamped on it.
+
+use std::io;
+
+use nix::libc;
+
+use crate::tc::{Object, ROOT, Tc};
+
+/// Marks a root qdisc as eniac's.
+const HANDLE: u32 = 0xe1ac_0000;
+const TCA_FQ_FLOW_PLIMIT: u16 = 2;
+/// As many as fq holds in all. Forwarded flows have no socket to hold them back, and its usual 100 would drop them.
+const PACKETS_A_FLOW: u32 = 10_000;
+
+/// Fails with the reason why the link cannot be paced. `qdiscs` are the node's.
+pub(crate) fn ensure(index: u32, qdiscs: &[Object]) -> Result<(), String> {
+    // A link that was down then has none yet. Its coming up brings another look.
+    let root = root_of(index, qdiscs).ok_or("its link is down")?;
+    if leaves(root, qdiscs).all(|leaf| leaf.kind == b"fq") {
+        return Ok(());
+    }
+    // The kernel's own choice has no handle.
+    if ![0, HANDLE].contains(&root.handle) {
+        return Err(format!("someone has given its link a {} qdisc", String::from_utf8_lossy(&root.kind)));
+    }
+    install(root).map_err(|error| match error.raw_os_error() {
+        Some(libc::ENOENT) => "the kernel has no fq qdisc".into(),
+        _ => format!("fq cannot be put on its link: {error}"),
+    })
+}
+
+fn install(root: &Object) -> io::Result<()> {
+    let (tc, index) = (Tc::connect()?, root.index);
+    let add_fq = |parent, handle| {
+        tc.replace_qdisc(index, parent, handle, "fq", &[(TCA_FQ_FLOW_PLIMIT, PACKETS_A_FLOW)])
+    };
+    if root.kind != b"mq" {
+        return add_fq(ROOT, HANDLE);
+    }
+    if root.handle != HANDLE {
+        // Only to learn whether the kernel has fq, before the queues that are there are thrown away.
+        add_fq(ROOT, 0)?;
+        // One fq for all of a link's queues would put every CPU behind one lock.
+        tc.replace_qdisc(index, ROOT, HANDLE, "mq", &[])?;
+    }
+    let qdiscs = tc.qdiscs()?;
+    let root = root_of(index, &qdiscs).ok_or(io::ErrorKind::UnexpectedEof)?;
+    leaves(root, &qdiscs).filter(|leaf| leaf.kind != b"fq").try_for_each(|leaf| add_fq(leaf.parent, 0))
+}
+
+/// The kernel then puts its own choice back.
+pub(crate) fn remove(index: u32, qdiscs: &[Object]) -> io::Result<()> {
+    match root_of(index, qdiscs) {
+        Some(root) if root.handle == HANDLE => Tc::connect()?.remove_qdisc(index, ROOT),
+        _ => Ok(()),
+    }
+}
+
+fn root_of(index: u32, qdiscs: &[Object]) -> Option<&Object> {
+    qdiscs.iter().find(|qdisc| qdisc.index == index && qdisc.parent == ROOT)
+}
+
+/// The qdiscs that hold the packets.
+fn leaves<'a>(root: &'a Object, qdiscs: &'a [Object]) -> impl Iterator<Item = &'a Object> {
+    qdiscs.iter().filter(|qdisc| qdisc.index == root.index).filter(|qdisc| match &root.kind[..] {
+        b"mq" => qdisc.parent & 0xffff_0000 == root.handle,
+        _ => qdisc.parent == ROOT,
+    })
+}
