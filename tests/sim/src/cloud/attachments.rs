@@ -1,7 +1,7 @@
 //! Attaching ENIs to an instance's cards, at launch or while it runs, and detaching them.
 
 use super::addresses::check_capacity;
-use super::{Attachment, Cloud, Eni, Instance, Outcome, Refusal, Resource, resource_id};
+use super::{Attachment, Cloud, EnaExpress, Eni, Instance, Outcome, Refusal, Resource, resource_id};
 use crate::scenario::InterfaceKind;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -17,13 +17,21 @@ impl Cloud {
         instance: &str,
         card: Option<u32>,
         device: u32,
+        ena_express: EnaExpress,
     ) -> Outcome<Attachment> {
+        self.eni(id)?;
+        let limits = &self.instance(instance)?.limits;
+        if ena_express != EnaExpress::Off && !limits.ena_express {
+            let message = format!("The instance type {} does not support ENA Express", limits.name);
+            return Err(Refusal::invalid_combination(message));
+        }
         // Users report that, with no card named, the index must be free on every card.
         if card.is_none() && self.slot_holders(instance).any(|(_, other)| other.device == device) {
-            self.eni(id)?;
             return Err(index_taken(instance, device));
         }
-        self.place(id, instance, card.unwrap_or(0), device, When::Running).cloned()
+        let attachment = self.place(id, instance, card.unwrap_or(0), device, When::Running)?;
+        attachment.ena_express = ena_express;
+        Ok(attachment.clone())
     }
 
     pub(super) fn place(
@@ -45,6 +53,7 @@ impl Cloud {
             device,
             time: jiff::Timestamp::now(),
             delete_on_termination: when == When::AtLaunch,
+            ena_express: EnaExpress::Off,
             configured: false,
             carrier: true,
             plug_at: (when == When::Running).then(|| self.now + self.faults.link_delay()),

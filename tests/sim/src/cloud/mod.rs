@@ -17,6 +17,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use ipnet::Ipv4Net;
+use serde::Serialize;
 
 pub use addresses::{Amount, Wanted};
 use crowding::Crowd;
@@ -89,11 +90,22 @@ pub struct Eni {
 }
 
 /// Connection-tracking timeouts in seconds, where they were set.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub struct Tracking {
     pub tcp_established: Option<u32>,
     pub udp_stream: Option<u32>,
     pub udp: Option<u32>,
+}
+
+/// Which of an attachment's traffic ENA Express carries.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub enum EnaExpress {
+    #[serde(rename = "off")]
+    Off,
+    #[serde(rename = "tcp")]
+    Tcp,
+    #[serde(rename = "tcp+udp")]
+    TcpAndUdp,
 }
 
 #[derive(Clone, Debug)]
@@ -105,6 +117,7 @@ pub struct Attachment {
     pub device: u32,
     pub time: jiff::Timestamp,
     pub delete_on_termination: bool,
+    pub ena_express: EnaExpress,
     /// The node's OS sets the device up, as it does the primary.
     pub configured: bool,
     pub carrier: bool,

@@ -8,7 +8,9 @@ use ipnet::Ipv4Net;
 use super::params::Params;
 use super::shapes;
 use super::xml::Xml;
-use crate::cloud::{Amount, Cloud, NewInterface, Outcome, Refusal, Resource, Tracking, Wanted, merge_tags};
+use crate::cloud::{
+    Amount, Cloud, EnaExpress, NewInterface, Outcome, Refusal, Resource, Tracking, Wanted, merge_tags,
+};
 use crate::scenario::{InterfaceKind, Pairs};
 
 const TRACKING: &str = "ConnectionTrackingSpecification";
@@ -51,8 +53,9 @@ pub fn attach(cloud: &mut Cloud, mut params: Params) -> Outcome<Xml> {
     let instance: String = params.required("InstanceId")?;
     let device = params.number("DeviceIndex")?.ok_or_else(|| Refusal::missing("DeviceIndex"))?;
     let card = params.number("NetworkCardIndex")?;
+    let ena_express = ena_express(&mut params)?;
     params.finish()?;
-    let attachment = cloud.attach(&id, &instance, card, device)?;
+    let attachment = cloud.attach(&id, &instance, card, device, ena_express)?;
     Ok(Xml::new().text("attachmentId", attachment.id).text("networkCardIndex", attachment.card))
 }
 
@@ -212,6 +215,18 @@ fn tag_specifications(params: &mut Params) -> Outcome<Pairs> {
         Ok(tags)
     })?;
     Ok(specifications.into_iter().flatten().collect())
+}
+
+fn ena_express(params: &mut Params) -> Outcome<EnaExpress> {
+    let tcp = params.optional("EnaSrdSpecification.EnaSrdEnabled")?.unwrap_or(false);
+    let udp =
+        params.optional("EnaSrdSpecification.EnaSrdUdpSpecification.EnaSrdUdpEnabled")?.unwrap_or(false);
+    match (tcp, udp) {
+        (false, false) => Ok(EnaExpress::Off),
+        (true, false) => Ok(EnaExpress::Tcp),
+        (true, true) => Ok(EnaExpress::TcpAndUdp),
+        (false, true) => Err(Refusal::invalid_combination("EnaSrdUdpEnabled needs EnaSrdEnabled")),
+    }
 }
 
 fn tracking(params: &mut Params) -> Outcome<Tracking> {

@@ -4,7 +4,7 @@ use ipnet::Ipv4Net;
 
 use super::xml::Xml;
 use crate::cloud::instance_types::{Hypervisor, InstanceType};
-use crate::cloud::{ACCOUNT, Attachment, Cloud, Eni, Instance, Tracking, resource_id};
+use crate::cloud::{ACCOUNT, Attachment, Cloud, EnaExpress, Eni, Instance, Tracking, resource_id};
 use crate::scenario::{InterfaceKind, Pairs, SecurityGroup, Subnet};
 
 pub fn interface(cloud: &Cloud, eni: &Eni) -> Xml {
@@ -51,6 +51,10 @@ fn interface_core(cloud: &Cloud, eni: &Eni) -> Xml {
 }
 
 fn attachment_core(attachment: &Attachment) -> Xml {
+    let ena_express = (attachment.ena_express != EnaExpress::Off).then(|| {
+        let udp = Xml::new().text("enaSrdUdpEnabled", attachment.ena_express == EnaExpress::TcpAndUdp);
+        Xml::new().text("enaSrdEnabled", true).child("enaSrdUdpSpecification", udp)
+    });
     Xml::new()
         .text("attachmentId", &attachment.id)
         .text("deviceIndex", attachment.device)
@@ -58,6 +62,7 @@ fn attachment_core(attachment: &Attachment) -> Xml {
         .text("status", attachment.status())
         .text("attachTime", format_args!("{:.3}", attachment.time))
         .text("deleteOnTermination", attachment.delete_on_termination)
+        .child_if("enaSrdSpecification", ena_express)
 }
 
 pub fn prefixes(prefixes: &[Ipv4Net]) -> impl Iterator<Item = Xml> {

@@ -1,5 +1,5 @@
 use super::*;
-use crate::cloud::{Amount, NewInterface, Wanted};
+use crate::cloud::{Amount, EnaExpress, NewInterface, Wanted};
 use crate::scenario::Scenario;
 
 const SCENARIO: &str = r#"
@@ -138,7 +138,7 @@ fn a_new_interface_can_be_half_published() {
     node.fault("imds-half-published-ms", "1000");
     let eni =
         node.cloud.create(&NewInterface { subnet: "subnet-a".into(), ..NewInterface::default() }).unwrap();
-    node.cloud.attach(&eni.id, &node.cloud.instances[0].id.clone(), Some(3), 1).unwrap();
+    node.cloud.attach(&eni.id, &node.cloud.instances[0].id.clone(), Some(3), 1, EnaExpress::Off).unwrap();
     let keys = |node: &mut Machine| {
         node.imds.follow(&node.cloud, &node.cloud.instances[0]);
         ["interface-id", "device-number", "network-card", "local-ipv4s"]

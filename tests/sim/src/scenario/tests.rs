@@ -98,6 +98,15 @@ fn layouts_that_aws_refuses_are_refused() {
         let interfaces = format!("interfaces = [{{ cards = '0', device = 0, type = 'efa' }}, {{ {entry} }}]");
         assert_refused(&with_node(instance_type, &interfaces), reason);
     }
+    for kind in ["efa", "efa-only"] {
+        let interfaces = format!(
+            "interfaces = [{{ cards = '0', device = 0 }}, {{ cards = '0', device = 1, type = '{kind}' }}]"
+        );
+        assert_refused(
+            &with_node("p6-b300.48xlarge", &interfaces),
+            "does not support the interface type efa",
+        );
+    }
     assert_refused(&with_node(p5, "interfaces = [{ cards = '1', device = 0 }]"), "no primary");
     assert_refused(
         &with_node(p5, "interfaces = [{ cards = '0', device = 0, type = 'efa-only' }]"),

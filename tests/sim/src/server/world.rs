@@ -9,7 +9,7 @@ use axum::http::{HeaderMap, Method, StatusCode};
 use serde_json::{Value, json};
 
 use super::control::Change;
-use crate::cloud::{Cloud, Eni, Refusal};
+use crate::cloud::{Cloud, EnaExpress, Eni, Refusal};
 use crate::ec2::{self, Ec2};
 use crate::imds::{self, Imds};
 use crate::scenario::Pairs;
@@ -228,5 +228,7 @@ fn describe(eni: &Eni) -> Value {
         "tags": eni.tags,
         "description": eni.description,
         "delete_on_termination": attachment.is_some_and(|a| a.delete_on_termination),
+        "ena_express": attachment.map_or(EnaExpress::Off, |a| a.ena_express),
+        "idle_timeouts": eni.tracking,
     })
 }

@@ -1,4 +1,5 @@
 mod addresses;
+mod cards;
 mod requests;
 
 use std::time::{Duration, Instant};

@@ -1,0 +1,71 @@
+//! Cards' bandwidth, ENA Express and connection tracking.
+
+use super::{Account, SCENARIO, texts};
+
+const TCP: &str = "EnaSrdSpecification.EnaSrdEnabled";
+const UDP: &str = "EnaSrdSpecification.EnaSrdUdpSpecification.EnaSrdUdpEnabled";
+
+#[test]
+fn a_type_gives_its_cards_bandwidth_and_ena_express() {
+    let mut aws = Account::new();
+    for (name, gbps, ena_express) in [
+        ("p4d.24xlarge", vec!["100"; 4], "false"),
+        ("p5.48xlarge", vec!["100"; 32], "true"),
+        ("p5en.48xlarge", vec!["200"; 16], "true"),
+        ("p6-b200.48xlarge", vec!["200"; 8], "true"),
+        ("p6-b300.48xlarge", [vec!["350"], vec!["400"; 16]].concat(), "true"),
+        ("trn1.32xlarge", vec!["100"; 8], "false"),
+        ("trn2.48xlarge", vec!["200"; 16], "false"),
+    ] {
+        let reply = aws.ok(&format!("DescribeInstanceTypes&InstanceType.1={name}"));
+        assert_eq!(texts(&reply, "baselineBandwidthInGbps"), gbps, "{name}");
+        assert_eq!(texts(&reply, "enaSrdSupported"), [ena_express], "{name}");
+    }
+}
+
+#[test]
+fn ena_express_lasts_as_long_as_the_attachment() {
+    let mut aws = Account::new();
+    let eni = aws.create("subnet-b");
+    let attach = aws.attach_request(&eni, 2, 0);
+    aws.refuses(&format!("{attach}&{UDP}=true"), 400, "InvalidParameterCombination");
+    for (settings, described) in [
+        (format!("&{TCP}=true"), vec!["true", "false"]),
+        (format!("&{TCP}=true&{UDP}=true"), vec!["true", "true"]),
+        (String::new(), vec![]),
+    ] {
+        let attached = aws.ok(&format!("{attach}{settings}"));
+        let reply = aws.ok(&format!("DescribeNetworkInterfaces&NetworkInterfaceId.1={eni}"));
+        assert_eq!([texts(&reply, "enaSrdEnabled"), texts(&reply, "enaSrdUdpEnabled")].concat(), described);
+        aws.ok(&format!("DetachNetworkInterface&AttachmentId={}", texts(&attached, "attachmentId")[0]));
+        aws.wait_a_second();
+    }
+}
+
+#[test]
+fn ena_express_needs_a_type_that_has_it() {
+    let mut aws = Account::of(&SCENARIO.replace("p5.48xlarge", "p4d.24xlarge"));
+    let eni = aws.create("subnet-b");
+    let attach = aws.attach_request(&eni, 2, 0);
+    aws.refuses(&format!("{attach}&{TCP}=true"), 400, "InvalidParameterCombination");
+    aws.ok(&format!("{attach}&{TCP}=false"));
+}
+
+#[test]
+fn idle_timeouts_have_ranges() {
+    let mut aws = Account::new();
+    for (name, element, least, most) in [
+        ("TcpEstablishedTimeout", "tcpEstablishedTimeout", 60, 432_000),
+        ("UdpStreamTimeout", "udpStreamTimeout", 60, 180),
+        ("UdpTimeout", "udpTimeout", 30, 60),
+    ] {
+        let create =
+            format!("CreateNetworkInterface&SubnetId=subnet-b&ConnectionTrackingSpecification.{name}");
+        for seconds in [least - 1, most + 1] {
+            aws.refuses(&format!("{create}={seconds}"), 400, "InvalidParameterValue");
+        }
+        for seconds in [least, most] {
+            assert_eq!(texts(&aws.ok(&format!("{create}={seconds}")), element), [seconds.to_string()]);
+        }
+    }
+}
