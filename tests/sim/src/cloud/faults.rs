@@ -14,7 +14,7 @@ const EXHAUSTION_CODES: [&str; 3] =
 const NAMES: &str = "\
     address-placement, assign-delay-ms, assign-mixes, assign-partial, attach-beside-efa-only, \
     attach-refusal-code, deny, describe-frozen, describe-lag-ms, detach-delay-ms, detaching-holds-slot, \
-    device-index-bound, drain-buckets, ec2-down, efa-only-address-keys, empty-pages, eni-quota, \
+    device-index-bound, drain-buckets, ec2-down, efa-driver, efa-only-address-keys, empty-pages, eni-quota, \
     exhaustion-error, fail-once, hold-reply, icmp-too-big, imds-frozen, imds-half-published-ms, \
     imds-lag-ms, internet-mtu, latency, link-delay-ms, lose-reply, new-eni-not-found-ms, \
     reads-go-backwards, released-lingers-ms, throttle, throttle-buckets, token-lifetime-ms, \
@@ -51,6 +51,7 @@ pub struct Faults {
     /// A request, which EC2 clears as it carries it out.
     pub drain_buckets: bool,
     pub ec2_down: bool,
+    pub efa_driver: bool,
     pub efa_only_keys_empty: bool,
     pub empty_pages: bool,
     pub eni_quota: usize,
@@ -92,6 +93,7 @@ impl Default for Faults {
             device_index_bound: false,
             drain_buckets: false,
             ec2_down: false,
+            efa_driver: true,
             efa_only_keys_empty: false,
             empty_pages: false,
             eni_quota: 5000,
@@ -166,6 +168,7 @@ impl Faults {
             "device-index-bound" => self.device_index_bound = flag(value)?,
             "drain-buckets" => self.drain_buckets = flag(value)?,
             "ec2-down" => self.ec2_down = flag(value)?,
+            "efa-driver" => self.efa_driver = flag(value)?,
             "efa-only-address-keys" => {
                 ensure!(["404", "empty"].contains(&value), "give 404 or empty");
                 self.efa_only_keys_empty = value == "empty";

@@ -16,6 +16,13 @@ pub struct InstanceType {
     pub tcp_tracking: u32,
 }
 
+impl InstanceType {
+    /// AWS publishes no such map, so the cards are split evenly. One card has no affinity.
+    pub fn numa_node(&self, card: u32) -> Option<u32> {
+        (self.cards.len() > 1).then(|| u32::from(card as usize >= self.cards.len() / 2))
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Hypervisor {
     Nitro,

@@ -77,6 +77,15 @@ impl Lab {
         self.folder.join("server.log")
     }
 
+    fn node_folder(&self, node: &str) -> PathBuf {
+        self.folder.join("nodes").join(node)
+    }
+
+    /// What the node's agent reads in place of /sys.
+    pub fn sysfs(&self, node: &str) -> PathBuf {
+        self.node_folder(node).join("sysfs")
+    }
+
     fn recipe_file(&self) -> PathBuf {
         self.folder.join("lab.json")
     }

@@ -30,7 +30,7 @@ impl<'a> Node<'a> {
     }
 
     fn path(&self, name: &str) -> PathBuf {
-        self.lab.folder.join("nodes").join(self.name()).join(name)
+        self.lab.node_folder(self.name()).join(name)
     }
 
     /// Behind the node's /var/lib/eniac.
@@ -88,6 +88,7 @@ impl<'a> Node<'a> {
             .env("MY_NODE_NAME", self.name())
             .env("HOST_CNI_BIN_PATH", self.cni_programs())
             .env("HOST_CNI_CONFDIR_PATH", self.cni_configs())
+            .env("ENIAC_SYSFS", self.lab.sysfs(self.name()))
             .envs(&self.spec.env)
             .envs(self.config.recipe.env.iter().cloned());
         Ok(command)

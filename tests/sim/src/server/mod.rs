@@ -3,6 +3,7 @@
 pub mod control;
 mod http;
 mod nodes;
+mod sysfs;
 mod world;
 
 use std::fs;
@@ -13,6 +14,7 @@ use std::thread;
 
 use anyhow::{Context, Result};
 use nodes::Nodes;
+use sysfs::Sysfs;
 use world::World;
 
 use crate::lab::Lab;
@@ -30,7 +32,7 @@ pub fn run(lab: &Lab) -> Result<()> {
     let vpc = Vpc::build(lab, &cloud)?;
     // From here on, no thread of this process is in the host's network.
     vpc.switch().enter()?;
-    let world = Arc::new(World::new(cloud, vpc)?);
+    let world = Arc::new(World::new(cloud, vpc, Sysfs::new(lab))?);
 
     let runtime =
         tokio::runtime::Builder::new_current_thread().max_blocking_threads(MAX_CALLS).enable_all().build()?;

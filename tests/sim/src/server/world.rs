@@ -9,6 +9,7 @@ use axum::http::{HeaderMap, Method, StatusCode};
 use serde_json::{Value, json};
 
 use super::control::Change;
+use super::sysfs::Sysfs;
 use crate::cloud::{Cloud, EnaExpress, Eni, Refusal};
 use crate::ec2::{self, Ec2};
 use crate::imds::{self, Imds};
@@ -26,6 +27,7 @@ pub struct World {
 struct State {
     cloud: Cloud,
     vpc: Vpc,
+    sysfs: Sysfs,
     ec2: Ec2,
     /// In the order of the cloud's instances.
     imds: Vec<Imds>,
@@ -35,12 +37,13 @@ struct State {
 }
 
 impl World {
-    pub fn new(cloud: Cloud, vpc: Vpc) -> Result<Self> {
+    pub fn new(cloud: Cloud, vpc: Vpc, sysfs: Sysfs) -> Result<Self> {
         let imds = cloud.instances.iter().map(|instance| Imds::new(&cloud, instance)).collect();
         let mut state = State {
             ec2: Ec2::new(&cloud),
             cloud,
             vpc,
+            sysfs,
             imds,
             imds_requests: 0,
             calls_in_flight: 0,
@@ -186,6 +189,8 @@ impl State {
         for (imds, instance) in self.imds.iter_mut().zip(&self.cloud.instances) {
             imds.follow(&self.cloud, instance);
         }
+        // First, so that a link has its entry by the time it appears.
+        self.sysfs.follow(&self.cloud)?;
         self.vpc.follow(&self.cloud)
     }
 

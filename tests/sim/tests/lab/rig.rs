@@ -45,9 +45,15 @@ pub fn assert_delivers(from: &UdpSocket, to: &UdpSocket, size: usize) {
 
 impl Lab {
     pub fn up(name: &str) -> Self {
+        Self::of(name, "scenario", &[])
+    }
+
+    /// From a scenario of this folder, with more arguments for `up`.
+    pub fn of(name: &str, scenario: &str, more: &[&str]) -> Self {
         assert!(nix::unistd::geteuid().is_root(), "these tests make namespaces; run them as root");
         let lab = Self(format!("simdev{}{name}", std::process::id()));
-        ok(&["up", &lab.0, concat!(env!("CARGO_MANIFEST_DIR"), "/tests/lab/scenario.toml"), "--no-agent"]);
+        let file = format!("{}/tests/lab/{scenario}.toml", env!("CARGO_MANIFEST_DIR"));
+        ok(&[&["up", &lab.0, &file, "--no-agent"], more].concat());
         lab
     }
 

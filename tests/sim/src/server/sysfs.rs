@@ -1,0 +1,129 @@
+//! What the ENA and EFA drivers would show in each node's sysfs, as plain files.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::net::Ipv6Addr;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+use crate::cloud::Cloud;
+use crate::lab::Lab;
+use crate::os::{allow_missing, write_atomically};
+
+const COUNTERS: [&str; 17] = [
+    "impaired_remote_conn_events",
+    "lifespan",
+    "rdma_read_bytes",
+    "rdma_read_wr_err",
+    "rdma_read_wrs",
+    "rdma_write_bytes",
+    "rdma_write_wr_err",
+    "rdma_write_wrs",
+    "retrans_bytes",
+    "retrans_pkts",
+    "retrans_timeout_events",
+    "rx_bytes",
+    "rx_drops",
+    "rx_pkts",
+    "tx_bytes",
+    "tx_pkts",
+    "unresponsive_remote_events",
+];
+
+pub struct Sysfs {
+    lab: Lab,
+    shown: BTreeSet<Device>,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Device {
+    folder: PathBuf,
+    numa_node: Option<u32>,
+    /// Only an EFA has one.
+    gid: Option<Ipv6Addr>,
+}
+
+impl Sysfs {
+    pub fn new(lab: &Lab) -> Self {
+        Self { lab: lab.clone(), shown: BTreeSet::new() }
+    }
+
+    /// Touches only the devices that came or went, so what a test wrote into the others stays.
+    pub fn follow(&mut self, cloud: &Cloud) -> Result<()> {
+        let devices = self.devices(cloud);
+        self.shown.difference(&devices).try_for_each(Device::remove)?;
+        devices.difference(&self.shown).try_for_each(Device::write)?;
+        self.shown = devices;
+        Ok(())
+    }
+
+    fn devices(&self, cloud: &Cloud) -> BTreeSet<Device> {
+        let mut devices = BTreeSet::new();
+        for instance in &cloud.instances {
+            let classes = self.lab.sysfs(&instance.node).join("class");
+            for (eni, attachment) in cloud.attached_to(&instance.id) {
+                let numa_node = instance.limits.numa_node(attachment.card);
+                if let Some(link) = eni.link() {
+                    devices.insert(Device { folder: classes.join("net").join(link), numa_node, gid: None });
+                }
+                if eni.kind.has_efa() && cloud.faults.efa_driver {
+                    let folder = classes.join("infiniband").join(efa_name(attachment.card));
+                    devices.insert(Device { folder, numa_node, gid: Some(link_local(&eni.mac)) });
+                }
+            }
+        }
+        devices
+    }
+}
+
+impl Device {
+    fn write(&self) -> Result<()> {
+        let write =
+            |name: &str, value: &str| write_atomically(&self.folder.join(name), &format!("{value}\n"));
+        write("device/numa_node", &self.numa_node.map_or(-1, i64::from).to_string())?;
+        let Some(gid) = self.gid else { return Ok(()) };
+        write("ports/1/gids/0", &gid.segments().map(|part| format!("{part:04x}")).join(":"))?;
+        COUNTERS.iter().try_for_each(|name| {
+            // `lifespan` is no counter, but how many milliseconds the kernel caches the others.
+            write(&format!("ports/1/hw_counters/{name}"), if *name == "lifespan" { "12" } else { "0" })
+        })
+    }
+
+    fn remove(&self) -> Result<()> {
+        allow_missing(fs::remove_dir_all(&self.folder))
+            .with_context(|| format!("cannot remove {}", self.folder.display()))?;
+        // A class goes with its last device. While it has others, this fails.
+        self.folder.parent().map(fs::remove_dir);
+        Ok(())
+    }
+}
+
+/// Named after a PCI bus, whose number says nothing of the card's.
+fn efa_name(card: u32) -> String {
+    format!("rdmap{}s0", (card * 101 + 79) % 256)
+}
+
+/// By modified EUI-64.
+fn link_local(mac: &str) -> Ipv6Addr {
+    let bits = u64::from_str_radix(&mac.replace(':', ""), 16).expect("the simulator made the MAC");
+    let [_, _, a, b, c, d, e, f] = bits.to_be_bytes();
+    Ipv6Addr::from([0xfe, 0x80, 0, 0, 0, 0, 0, 0, a ^ 2, b, c, 0xff, 0xfe, d, e, f])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_gid_is_made_from_the_mac() {
+        assert_eq!(link_local("12:0b:f5:02:e2:b0").to_string(), "fe80::100b:f5ff:fe02:e2b0");
+    }
+
+    #[test]
+    fn efa_names_are_distinct_and_out_of_order() {
+        let names: Vec<_> = (0..256).map(efa_name).collect();
+        assert_eq!(names.iter().collect::<BTreeSet<_>>().len(), names.len());
+        assert!(!names[..4].is_sorted());
+    }
+}
