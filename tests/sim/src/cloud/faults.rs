@@ -18,7 +18,7 @@ const NAMES: &str = "\
     exhaustion-error, fail-once, hold-reply, icmp-too-big, imds-frozen, imds-half-published-ms, \
     imds-lag-ms, internet-mtu, latency, link-delay-ms, lose-reply, new-eni-not-found-ms, \
     reads-go-backwards, released-lingers-ms, throttle, throttle-buckets, token-lifetime-ms, \
-    token-replay-after-delete, unassign-stale-removes-rest";
+    token-replay-after-delete, unassign-stale-removes-rest, xdp";
 
 /// Which of a subnet's free addresses are handed out.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -75,6 +75,7 @@ pub struct Faults {
     pub throttle_buckets: bool,
     pub token_lifetime: Option<Duration>,
     pub unassign_stale_removes_rest: bool,
+    pub xdp: bool,
 }
 
 impl Default for Faults {
@@ -117,6 +118,7 @@ impl Default for Faults {
             throttle_buckets: false,
             token_lifetime: None,
             unassign_stale_removes_rest: false,
+            xdp: true,
         }
     }
 }
@@ -209,6 +211,7 @@ impl Faults {
                 )?
             }
             "unassign-stale-removes-rest" => self.unassign_stale_removes_rest = flag(value)?,
+            "xdp" => self.xdp = flag(value)?,
             _ => bail!("there is no such fault; use one of {NAMES}"),
         }
         Ok(())

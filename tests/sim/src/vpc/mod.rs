@@ -123,8 +123,11 @@ impl Vpc {
 fn add_veth(name: &str, port: &Port) -> String {
     let Port { link, mac, segment, .. } = port;
     let router_mac = &segment.router_mac;
+    // A veth refuses XDP when it has fewer queues to receive than its peer has to send.
+    let (sending, receiving) = if port.xdp { ("", "") } else { ("numtxqueues 2", "numrxqueues 1") };
     format!(
-        "link add {name} address {router_mac} mtu {JUMBO_MTU} type veth peer name {link} address {mac} mtu 1500"
+        "link add {name} address {router_mac} mtu {JUMBO_MTU} {sending} type veth \
+         peer name {link} address {mac} mtu 1500 {receiving}"
     )
 }
 

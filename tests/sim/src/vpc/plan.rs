@@ -30,6 +30,8 @@ pub struct Port {
     pub owned: BTreeSet<Ipv4Addr>,
     pub carrier: bool,
     pub setup: Setup,
+    /// Whether the device takes a native XDP program. Only its value when the device is made counts.
+    pub xdp: bool,
 }
 
 /// What a machine can find by ARP.
@@ -79,6 +81,7 @@ fn eni_port(cloud: &Cloud, eni: &Eni) -> Option<(String, Port)> {
         owned: cloud.propagation.carried_by(eni),
         carrier: attachment.carrier,
         setup,
+        xdp: cloud.faults.xdp,
     };
     // Named after the attachment, so that attaching an ENI again always makes a new device.
     let unique = attachment.id.get(attachment.id.len().saturating_sub(10)..)?;
@@ -95,6 +98,7 @@ fn host_port(cloud: &Cloud, serial: u32, host: &Host) -> Port {
         owned: BTreeSet::from([host.address]),
         carrier: true,
         setup: Setup::Host(host.address),
+        xdp: true,
     }
 }
 

@@ -3,6 +3,7 @@
 mod cards;
 mod disturbances;
 mod rig;
+mod xdp;
 
 use std::fs;
 use std::path::Path;

@@ -81,7 +81,7 @@ impl Lab {
         to.set_nonblocking(false).expect("a socket option");
     }
 
-    fn within<T: Send>(&self, machine: &str, work: impl FnOnce() -> T + Send) -> T {
+    pub fn within<T: Send>(&self, machine: &str, work: impl FnOnce() -> T + Send) -> T {
         let namespace = File::open(format!("/run/netns/{}-{machine}", self.0)).expect("the namespace exists");
         let inside = || {
             setns(namespace, CloneFlags::CLONE_NEWNET).expect("the namespace can be entered");
