@@ -14,11 +14,11 @@ const EXHAUSTION_CODES: [&str; 3] =
 const NAMES: &str = "\
     address-placement, assign-delay-ms, assign-mixes, assign-partial, attach-beside-efa-only, \
     attach-refusal-code, deny, describe-frozen, describe-lag-ms, detach-delay-ms, detaching-holds-slot, \
-    device-index-bound, drain-buckets, ec2-down, efa-driver, efa-only-address-keys, empty-pages, eni-quota, \
-    exhaustion-error, fail-once, hold-reply, icmp-too-big, imds-frozen, imds-half-published-ms, \
-    imds-lag-ms, internet-mtu, latency, link-delay-ms, lose-reply, new-eni-not-found-ms, \
-    reads-go-backwards, released-lingers-ms, throttle, throttle-buckets, token-lifetime-ms, \
-    token-replay-after-delete, unassign-stale-removes-rest, xdp";
+    device-index-bound, drain-buckets, ec2-down, efa-driver, efa-only-address-keys, empty-pages, \
+    eni-quota, exhaustion-error, fail-once, group-mbps, hold-reply, icmp-too-big, imds-frozen, \
+    imds-half-published-ms, imds-lag-ms, internet-mtu, latency, link-delay-ms, lose-reply, \
+    new-eni-not-found-ms, reads-go-backwards, released-lingers-ms, throttle, throttle-buckets, \
+    token-lifetime-ms, token-replay-after-delete, unassign-stale-removes-rest, xdp";
 
 /// Which of a subnet's free addresses are handed out.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -57,6 +57,8 @@ pub struct Faults {
     pub eni_quota: usize,
     pub exhaustion_error: Option<String>,
     pub fail_once: BTreeSet<String>,
+    /// 0 for no limit.
+    pub group_mbps: u32,
     pub hold_reply: BTreeSet<String>,
     pub icmp_too_big: bool,
     pub imds_frozen: bool,
@@ -100,6 +102,7 @@ impl Default for Faults {
             eni_quota: 5000,
             exhaustion_error: None,
             fail_once: BTreeSet::new(),
+            group_mbps: 0,
             hold_reply: BTreeSet::new(),
             icmp_too_big: true,
             imds_frozen: false,
@@ -186,6 +189,10 @@ impl Faults {
                 self.exhaustion_error = (!value.is_empty()).then(|| value.into());
             }
             "fail-once" => self.fail_once = actions(value)?,
+            "group-mbps" => {
+                let mbps = value.parse().ok().filter(|mbps| *mbps <= 100_000);
+                self.group_mbps = mbps.context("give a number from 1 to 100000, or 0 for no limit")?;
+            }
             "hold-reply" => self.hold_reply = actions(value)?,
             "icmp-too-big" => self.icmp_too_big = flag(value)?,
             "imds-frozen" => self.imds_frozen = flag(value)?,

@@ -10,6 +10,8 @@ pub struct InstanceType {
     pub vcpus: u32,
     pub addresses_per_interface: usize,
     pub cards: Vec<Card>,
+    /// How many neighbouring cards share their IP bandwidth.
+    pub cards_per_group: u32,
     pub hypervisor: Hypervisor,
     pub ena_express: bool,
     /// How long a security group remembers an idle TCP connection, in seconds.
@@ -72,7 +74,10 @@ fn built_in() -> Vec<InstanceType> {
         nitro("m5.xlarge", 4, 15, one_card(4, 1.25, 10.0)),
         InstanceType { hypervisor: Hypervisor::Metal, ..nitro("m5.metal", 96, 50, one_card(15, 25.0, 25.0)) },
         nitro("p4d.24xlarge", 96, 50, cards(4, 15, 100.0, ANY)),
-        express(nitro("p5.48xlarge", 192, 50, cards(32, 2, 100.0, ANY))),
+        InstanceType {
+            cards_per_group: 4,
+            ..express(nitro("p5.48xlarge", 192, 50, cards(32, 2, 100.0, ANY)))
+        },
         express(nitro("p5en.48xlarge", 192, 50, cards(16, 4, 200.0, ANY))),
         nitro_v6(nitro("p6-b200.48xlarge", 192, 50, cards(8, 4, 200.0, ANY))),
         nitro_v6(nitro("p6-b300.48xlarge", 192, 50, b300)),
@@ -89,6 +94,7 @@ fn nitro(name: &str, vcpus: u32, addresses_per_interface: usize, cards: Vec<Card
         vcpus,
         addresses_per_interface,
         cards,
+        cards_per_group: 1,
         hypervisor: Hypervisor::Nitro,
         ena_express: false,
         tcp_tracking: 432_000,

@@ -1,4 +1,4 @@
-//! Running `ip` and `nft`, and writing sysctls, in the calling thread's network namespace.
+//! Running `ip`, `tc` and `nft`, and writing sysctls, in the calling thread's network namespace.
 
 use std::io::Write;
 use std::process::{Command, Output, Stdio};
@@ -38,9 +38,17 @@ pub fn run(program: &str, arguments: &[&str], input: &str) -> Result<String> {
 }
 
 pub fn ip(lines: &[String]) -> Result<()> {
+    batch("ip", lines)
+}
+
+pub fn tc(lines: &[String]) -> Result<()> {
+    batch("tc", lines)
+}
+
+fn batch(program: &str, lines: &[String]) -> Result<()> {
     if !lines.is_empty() {
         let batch = lines.join("\n") + "\n";
-        run("ip", &["-batch", "-"], &batch).with_context(|| format!("cannot apply:\n{batch}"))?;
+        run(program, &["-batch", "-"], &batch).with_context(|| format!("cannot apply:\n{batch}"))?;
     }
     Ok(())
 }

@@ -4,6 +4,7 @@ mod gateway;
 mod machines;
 mod plan;
 mod rules;
+mod shaper;
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -90,8 +91,14 @@ impl Vpc {
         }
         let old = &self.applied;
         let added: Vec<_> = plan.ports.iter().filter(|(name, _)| !old.ports.contains_key(*name)).collect();
+        let (old_shapers, shapers) = (old.shapers(), plan.shapers());
         self.switch.within(|| {
-            tools::ip(&added.iter().map(|(name, port)| add_veth(name, port)).collect::<Vec<_>>())?;
+            let mut veths: Vec<_> = added.iter().map(|(name, port)| add_veth(name, port)).collect();
+            veths.extend(shapers.difference(&old_shapers).flat_map(|shaper| shaper.add()));
+            tools::ip(&veths)?;
+            let stale =
+                shapers.iter().filter(|it| old.group_mbps != plan.group_mbps || !old_shapers.contains(it));
+            tools::tc(&stale.flat_map(|shaper| shaper.limit(plan.group_mbps)).collect::<Vec<_>>())?;
             for (name, _) in &added {
                 tools::sysctl(&format!("ipv4/neigh/{name}/proxy_delay"), 0)?;
             }
@@ -103,6 +110,8 @@ impl Vpc {
         links.extend(
             old.ports.keys().filter(|name| !plan.ports.contains_key(*name)).map(|n| format!("link del {n}")),
         );
+        links
+            .extend(old_shapers.difference(&shapers).map(|shaper| format!("link del {}", shaper.node_end())));
         for (name, port) in &plan.ports {
             if old.ports.get(name).is_some_and(|before| before.carrier) != port.carrier {
                 links.push(format!("link set {name} {}", if port.carrier { "up" } else { "down" }));

@@ -6,6 +6,7 @@ use std::net::Ipv4Addr;
 use ipnet::Ipv4Net;
 
 use super::GATEWAY;
+use super::shaper::Shaper;
 use crate::cloud::{Cloud, Eni, mac};
 use crate::scenario::{Host, Subnet};
 
@@ -16,6 +17,8 @@ pub struct Plan {
     pub cidrs: BTreeSet<Ipv4Net>,
     /// The addresses that the internet gateway translates.
     pub public: BTreeSet<Ipv4Addr>,
+    /// The rate of every shaper.
+    pub group_mbps: u32,
 }
 
 /// An ENI's or a host's connection to the VPC.
@@ -30,6 +33,7 @@ pub struct Port {
     pub owned: BTreeSet<Ipv4Addr>,
     pub carrier: bool,
     pub setup: Setup,
+    pub shaper: Option<Shaper>,
     /// Whether the device takes a native XDP program. Only its value when the device is made counts.
     pub xdp: bool,
 }
@@ -60,7 +64,12 @@ impl Plan {
             ports: cloud.enis.iter().filter_map(|eni| eni_port(cloud, eni)).chain(hosts).collect(),
             cidrs: cloud.cidrs.iter().copied().collect(),
             public: primaries.filter_map(|eni| eni.addresses.first().copied()).collect(),
+            group_mbps: cloud.faults.group_mbps,
         }
+    }
+
+    pub fn shapers(&self) -> BTreeSet<Shaper> {
+        self.ports.values().filter_map(|port| port.shaper).collect()
     }
 }
 
@@ -73,6 +82,8 @@ fn eni_port(cloud: &Cloud, eni: &Eni) -> Option<(String, Port)> {
     } else {
         Setup::Untouched
     };
+    let instance = cloud.instances.iter().position(|instance| instance.id == attachment.instance_id)?;
+    let group = attachment.card / cloud.instances[instance].limits.cards_per_group;
     let port = Port {
         machine: attachment.node.clone(),
         link,
@@ -81,6 +92,7 @@ fn eni_port(cloud: &Cloud, eni: &Eni) -> Option<(String, Port)> {
         owned: cloud.propagation.carried_by(eni),
         carrier: attachment.carrier,
         setup,
+        shaper: (cloud.faults.group_mbps > 0).then_some(Shaper { instance, group }),
         xdp: cloud.faults.xdp,
     };
     // Named after the attachment, so that attaching an ENI again always makes a new device.
@@ -98,6 +110,7 @@ fn host_port(cloud: &Cloud, serial: u32, host: &Host) -> Port {
         owned: BTreeSet::from([host.address]),
         carrier: true,
         setup: Setup::Host(host.address),
+        shaper: None,
         xdp: true,
     }
 }

@@ -10,6 +10,7 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 use super::plan::{Plan, Port};
+use super::shaper::Shaper;
 use super::{GATEWAY_MAC, GATEWAY_PORT};
 use crate::os::tools;
 
@@ -77,8 +78,20 @@ pub fn base(routers: &[Ipv4Addr]) -> Vec<String> {
 pub fn change(old: &Plan, new: &Plan) -> Vec<String> {
     let (before, after) = (elements(old), elements(new));
     let mut lines = Vec::new();
-    for (name, port) in new.ports.iter().filter(|(name, _)| !old.ports.contains_key(*name)) {
-        lines.extend(add_port(name, port));
+    let (old_shapers, shapers) = (old.shapers(), new.shapers());
+    lines.extend(shapers.difference(&old_shapers).flat_map(|shaper| add_shaper(*shaper)));
+    for (name, port) in &new.ports {
+        match old.ports.get(name) {
+            None => lines.extend([
+                format!("add set {TABLE} own_{name} {{ type ipv4_addr; }}"),
+                chain(&format!("from_{name}"), &[ingress(name)]),
+            ]),
+            Some(before) if before.shaper != port.shaper => {
+                lines.extend(["from", "to"].map(|side| format!("flush chain {TABLE} {side}_{name}")));
+            }
+            Some(_) => continue,
+        }
+        lines.extend(port_rules(name, port));
     }
     lines.extend(
         before.difference(&after).map(|e| format!("delete element {TABLE} {} {{ {} }}", e.set, e.key)),
@@ -89,25 +102,50 @@ pub fn change(old: &Plan, new: &Plan) -> Vec<String> {
             .map(|e| format!("add element {TABLE} {} {{ {}{} }}", e.set, e.key, e.value)),
     );
     for name in old.ports.keys().filter(|name| !new.ports.contains_key(*name)) {
-        for chain in [format!("from_{name}"), format!("to_{name}")] {
-            lines.extend([format!("flush chain {TABLE} {chain}"), format!("delete chain {TABLE} {chain}")]);
-        }
+        lines.extend(delete_chains(name));
         lines.push(format!("delete set {TABLE} own_{name}"));
+    }
+    lines
+        .extend(old_shapers.difference(&shapers).flat_map(|shaper| delete_chains(&format!("group{shaper}"))));
+    for shaper in shapers.iter().filter(|shaper| exits(old, **shaper) != exits(new, **shaper)) {
+        lines.push(format!("flush chain {TABLE} to_group{shaper}"));
+        lines.push(chain(&format!("to_group{shaper}"), &exits(new, *shaper)));
     }
     lines
 }
 
-fn add_port(name: &str, port: &Port) -> [String; 3] {
+fn delete_chains(name: &str) -> [String; 4] {
+    [("flush", "from"), ("delete", "from"), ("flush", "to"), ("delete", "to")]
+        .map(|(verb, side)| format!("{verb} chain {TABLE} {side}_{name}"))
+}
+
+fn add_shaper(shaper: Shaper) -> [String; 2] {
+    [
+        chain(&format!("from_group{shaper}"), &[ingress(&shaper.vpc_end()), "goto switch".into()]),
+        chain(&format!("to_group{shaper}"), &[ingress(&shaper.node_end())]),
+    ]
+}
+
+/// The rules that take a frame from a shaper to its port.
+fn exits(plan: &Plan, shaper: Shaper) -> Vec<String> {
+    let ports = plan.ports.iter().filter(|(_, port)| port.shaper == Some(shaper));
+    ports.map(|(name, port)| format!(r#"ether daddr {} fwd to "{name}""#, port.mac)).collect()
+}
+
+fn port_rules(name: &str, port: &Port) -> [String; 2] {
     let Port { mac, segment, .. } = port;
     let (cidr, router, router_mac) = (segment.cidr, segment.router, &segment.router_mac);
     let spoofed = count_and_drop("source_check");
+    let (onward, device) = match port.shaper {
+        Some(shaper) => (format!(r#"fwd to "{}""#, shaper.node_end()), shaper.vpc_end()),
+        None => ("goto switch".into(), name.into()),
+    };
     let from = [
-        ingress(name),
         format!("ether type != {{ ip, arp }} {}", count_and_drop("not_ipv4")),
         format!("ether saddr != {mac} {spoofed}"),
         format!("ip saddr != @own_{name} {spoofed}"),
         format!("meta protocol ip ether daddr != {router_mac} {}", count_and_drop("wrong_router_mac")),
-        "meta protocol ip goto switch".into(),
+        format!("meta protocol ip {onward}"),
         format!("arp saddr ether != {mac} {spoofed}"),
         // A probe for a duplicate address claims no source.
         format!("arp saddr ip 0.0.0.0 {}", count_and_drop("arp_unanswered")),
@@ -118,12 +156,8 @@ fn add_port(name: &str, port: &Port) -> [String; 3] {
         ),
         count_and_drop("arp_unanswered"),
     ];
-    let to = format!(r#"ether saddr set {router_mac} ether daddr set {mac} fwd to "{name}""#);
-    [
-        format!("add set {TABLE} own_{name} {{ type ipv4_addr; }}"),
-        chain(&format!("to_{name}"), &[to]),
-        chain(&format!("from_{name}"), &from),
-    ]
+    let to = format!(r#"ether saddr set {router_mac} ether daddr set {mac} fwd to "{device}""#);
+    [chain(&format!("to_{name}"), &[to]), chain(&format!("from_{name}"), &from)]
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]

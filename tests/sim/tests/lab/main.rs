@@ -1,5 +1,6 @@
 //! The simulator's own promises, shown with real packets. These tests need root.
 
+mod bandwidth;
 mod cards;
 mod disturbances;
 mod rig;
