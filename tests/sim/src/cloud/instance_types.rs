@@ -1,5 +1,7 @@
 //! The network limits of the instance types that the simulator knows.
 
+use anyhow::{Context, Result};
+
 use crate::scenario::{self, InterfaceKind};
 
 use InterfaceKind::{Efa, EfaOnly, Interface};
@@ -49,15 +51,22 @@ impl Card {
 const ANY: &[InterfaceKind] = &[Interface, Efa, EfaOnly];
 
 /// The built-in types, and the scenario's own, which replace any of the same name.
-pub fn catalogue(declared: &[scenario::InstanceType]) -> Vec<InstanceType> {
+pub fn catalogue(declared: &[scenario::InstanceType]) -> Result<Vec<InstanceType>> {
     let mut types = built_in();
-    types.retain(|known| declared.iter().all(|own| own.name != known.name));
-    types.extend(declared.iter().map(|own| {
-        let cards =
-            own.cards.iter().flat_map(|c| cards(1, c.slots, 100.0, c.types.as_deref().unwrap_or(ANY)));
-        nitro(&own.name, 192, own.addresses_per_interface, cards.collect())
-    }));
-    types
+    for own in declared {
+        let (name, addresses_per_interface) = (&own.name, own.addresses_per_interface);
+        let known = types.extract_if(.., |known| known.name == *name).next();
+        types.push(if own.cards.is_empty() {
+            let known =
+                known.with_context(|| format!("instance type {name} is not built in; give it cards"))?;
+            InstanceType { addresses_per_interface, ..known }
+        } else {
+            let cards =
+                own.cards.iter().flat_map(|c| cards(1, c.slots, 100.0, c.types.as_deref().unwrap_or(ANY)));
+            nitro(name, 192, addresses_per_interface, cards.collect())
+        });
+    }
+    Ok(types)
 }
 
 fn built_in() -> Vec<InstanceType> {

@@ -19,7 +19,7 @@ impl Cloud {
             cidrs: scenario.vpc.cidrs.clone(),
             subnets: scenario.subnets.clone(),
             groups: scenario.security_groups.clone(),
-            instance_types: catalogue(&scenario.instance_types),
+            instance_types: catalogue(&scenario.instance_types)?,
             instances: Vec::new(),
             hosts: scenario.hosts.clone(),
             enis: Vec::new(),

@@ -32,7 +32,6 @@ pub fn check(scenario: &Scenario) -> Result<()> {
     for declared in &scenario.instance_types {
         ensure!(
             declared.addresses_per_interface > 0
-                && !declared.cards.is_empty()
                 && declared.cards.iter().all(|card| (1..=255).contains(&card.slots)),
             "instance type {} can hold nothing; give it addresses_per_interface above 0 and cards of 1 to 255 slots",
             declared.name

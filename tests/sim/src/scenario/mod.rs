@@ -109,6 +109,8 @@ pub struct EniConfig {
 pub struct InstanceType {
     pub name: String,
     pub addresses_per_interface: usize,
+    /// Without any, it is the built-in type of this name in all but its addresses.
+    #[serde(default)]
     pub cards: Vec<Card>,
 }
 

@@ -121,3 +121,12 @@ fn a_scenario_can_declare_a_type_and_a_broken_eniconfig() {
     let limits = launch(&with_node("z9.huge", rest)).unwrap().instances.remove(0).limits;
     assert_eq!((limits.addresses_per_interface, limits.cards[1].slots), (7, 3));
 }
+
+#[test]
+fn a_scenario_can_change_only_the_addresses_of_a_built_in_type() {
+    let narrowed =
+        |name| with_node(name, &format!("[[instance_type]]\nname = '{name}'\naddresses_per_interface = 2"));
+    let limits = launch(&narrowed("p5.48xlarge")).unwrap().instances.remove(0).limits;
+    assert_eq!((limits.addresses_per_interface, limits.cards.len(), limits.ena_express), (2, 32, true));
+    assert_refused(&narrowed("z9.huge"), "give it cards");
+}
