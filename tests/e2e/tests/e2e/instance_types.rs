@@ -1,0 +1,159 @@
+//! Each type with several cards, filled in each EFA layout that it supports. No EFA may be touched.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use eniac_e2e::{Eni, Lab, Plan, patience, within};
+use serde_json::{Value, json};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Layout {
+    Old,
+    Current,
+    /// With the optional ENA on each further card, in the pods' subnet.
+    CurrentWithEnas,
+    Karpenter,
+}
+
+const ALL: &[Layout] = &[Layout::Old, Layout::Current, Layout::CurrentWithEnas, Layout::Karpenter];
+
+#[derive(Clone, Copy)]
+struct Shape {
+    name: &'static str,
+    cards: u64,
+    slots: u64,
+    efa_on_card_0: bool,
+}
+
+impl Shape {
+    const fn new(name: &'static str, cards: u64, slots: u64) -> Self {
+        Self { name, cards, slots, efa_on_card_0: true }
+    }
+
+    fn interfaces(self, layout: Layout) -> String {
+        let entry = |cards: &str, device: u8, kind: &str, subnet: &str| {
+            format!(r#"{{ cards = "{cards}", device = {device}, type = "{kind}", subnet = "{subnet}" }}"#)
+        };
+        let first = |device, kind| entry("0", device, kind, "subnet-node");
+        let rest = |device, kind, subnet| entry(&format!("1-{}", self.cards - 1), device, kind, subnet);
+        let mut entries = match layout {
+            Layout::Old => vec![first(0, "efa"), rest(1, "efa-only", "subnet-node")],
+            Layout::Karpenter => vec![first(0, "efa"), rest(1, "efa", "subnet-node")],
+            Layout::Current | Layout::CurrentWithEnas => {
+                let efa = self.efa_on_card_0.then(|| first(1, "efa-only"));
+                [first(0, "interface"), rest(0, "efa-only", "subnet-node")].into_iter().chain(efa).collect()
+            }
+        };
+        if layout == Layout::CurrentWithEnas {
+            entries.push(rest(1, "interface", "subnet-pod"));
+        }
+        entries.join(", ")
+    }
+
+    /// How many pod ENIs each card has room for, beside its EFA and the primary.
+    fn room(self, layout: Layout) -> BTreeMap<u64, u64> {
+        let both_on_card_0 =
+            self.efa_on_card_0 && matches!(layout, Layout::Current | Layout::CurrentWithEnas);
+        let room =
+            (0..self.cards).map(|card| (card, self.slots - 1 - u64::from(card == 0 && both_on_card_0)));
+        room.filter(|(_, enis)| *enis > 0).collect()
+    }
+
+    /// An ENI has one address for pods, so that a node is full soon.
+    fn plan(self, layout: Layout) -> Plan {
+        let (name, interfaces) = (self.name, self.interfaces(layout));
+        Plan::new("p5-card0-full")
+            .add("instance_type", &format!("name = \"{name}\"\naddresses_per_interface = 2"))
+            .set("node", 0, &format!("type = \"{name}\"\ninterfaces = [{interfaces}]"))
+            .fault("device-index-bound=true")
+            .fault("link-delay-ms=0")
+    }
+
+    fn fill_in(self, layouts: &[Layout]) {
+        for layout in layouts {
+            eprintln!("{} in the layout {layout:?}", self.name);
+            self.fill(*layout);
+        }
+    }
+
+    fn fill(self, layout: Layout) {
+        let lab = self.plan(layout).up_without_agent();
+        let efas: Vec<_> = lab.enis().into_iter().filter(|eni| eni.kind.starts_with("efa")).collect();
+        assert_eq!(efas.len() as u64, self.cards - u64::from(!self.efa_on_card_0));
+
+        let room = self.room(layout);
+        let capacity: u64 = room.values().sum();
+        lab.start_agent(&["MINIMUM_IP_TARGET=250"]);
+        within(4 * patience(), &format!("{capacity} addresses are free"), || {
+            lab.status()["addresses"]["free"] == capacity
+        });
+        let mut held = BTreeMap::new();
+        for eni in lab.enis_in("subnet-pod") {
+            *held.entry(eni.slot.unwrap().0).or_default() += eni.blocks().len() as u64;
+        }
+        assert_eq!(held, room);
+
+        lab.assert_pods_work(&lab.add_pods(0..3));
+        assert_untouched(&lab, &efas);
+    }
+}
+
+/// The primary may be an EFA too. Whatever its type, it gets the cluster's tags and the datapath.
+fn assert_untouched(lab: &Lab, efas: &[Eni]) {
+    let (state, enis) = (lab.state(), lab.enis());
+    assert_eq!(state["refusals"], json!({}));
+    let requests = fs::read_to_string(format!("/run/eniac-sim/{}/server.log", lab.name)).unwrap();
+    let changes: Vec<_> = requests.lines().filter(|line| !line.contains("Action=Describe")).collect();
+    let links: Vec<Value> = serde_json::from_str(&lab.node().run("ip -json address")).unwrap();
+    for efa in efas {
+        let mut now = enis.iter().find(|eni| eni.id == efa.id).unwrap().json.clone();
+        if efa.slot == Some((0, 0)) {
+            now["tags"] = efa.json["tags"].clone();
+        } else {
+            assert_eq!(changes.iter().find(|request| request.contains(&efa.id)), None);
+            if efa.kind == "efa" {
+                let link = links.iter().find(|link| link["ifname"] == efa.link).unwrap();
+                let found = (&link["operstate"], &link["mtu"], &link["addr_info"]);
+                assert_eq!(found, (&json!("DOWN"), &json!(1500), &json!([])), "{}", efa.link);
+            }
+        }
+        assert_eq!(now, efa.json);
+    }
+}
+
+#[test]
+fn a_p4d_fills_around_its_efas() {
+    Shape::new("p4d.24xlarge", 4, 15).fill_in(ALL);
+}
+
+#[test]
+fn a_p5_fills_around_its_efas() {
+    Shape::new("p5.48xlarge", 32, 2).fill_in(ALL);
+}
+
+#[test]
+fn a_p5en_fills_around_its_efas() {
+    Shape::new("p5en.48xlarge", 16, 4).fill_in(ALL);
+}
+
+#[test]
+fn a_p6_b200_fills_around_its_efas() {
+    Shape::new("p6-b200.48xlarge", 8, 4).fill_in(ALL);
+}
+
+/// The other two layouts need an EFA on card 0.
+#[test]
+fn a_p6_b300_fills_around_its_efas() {
+    let shape = Shape { efa_on_card_0: false, ..Shape::new("p6-b300.48xlarge", 17, 4) };
+    shape.fill_in(&[Layout::Current, Layout::CurrentWithEnas]);
+}
+
+#[test]
+fn a_trn1_fills_around_its_efas() {
+    Shape::new("trn1.32xlarge", 8, 5).fill_in(ALL);
+}
+
+#[test]
+fn a_trn2_fills_around_its_efas() {
+    Shape::new("trn2.48xlarge", 16, 2).fill_in(ALL);
+}
