@@ -1,23 +1,18 @@
 //! From samples to medians and ratios. A ratio whose contenders or cases did not run is left out.
 
-use std::fs;
-
 use serde_json::{Map, Value, json};
 
 use crate::case::Case;
 use crate::contender::Contender;
 use crate::contender::Name::{self, Bare, Cache, Rules, Stack};
 use crate::flow::Workload::{self, Bulk, Connect, Request};
-use crate::kube_proxy;
 use crate::rounds::Series;
+use crate::{kube_proxy, shared};
 
 pub fn report(contenders: &[Contender], all: &[Series]) -> Value {
-    let mut figures = json!({
-        "kernel": fs::read_to_string("/proc/sys/kernel/osrelease").unwrap().trim(),
-        "cpu": cpu_model(),
-        "rounds": all[0].samples.len(),
-        "by_case": {},
-    });
+    let mut figures = shared::machine();
+    figures["rounds"] = json!(all[0].samples.len());
+    figures["by_case"] = json!({});
     for contender in contenders {
         figures["contenders"][contender.name.to_string()] = describe(contender, all);
     }
@@ -89,11 +84,4 @@ fn quantile(samples: &[f64], share: f64) -> f64 {
     let place = share * (sorted.len() - 1) as f64;
     let (below, above) = (sorted[place.floor() as usize], sorted[place.ceil() as usize]);
     below + (above - below) * place.fract()
-}
-
-fn cpu_model() -> String {
-    let info = fs::read_to_string("/proc/cpuinfo").unwrap();
-    let model =
-        info.lines().filter(|line| line.starts_with("model name")).find_map(|line| line.split_once(':'));
-    model.map_or(std::env::consts::ARCH, |(_, model)| model.trim()).into()
 }

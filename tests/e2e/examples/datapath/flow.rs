@@ -6,9 +6,9 @@ use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket
 use std::time::Instant;
 
 use eniac_e2e::patience;
-use socket2::{Domain, Socket, Type};
 
 use crate::contender::Path;
+use crate::shared::tcp_socket;
 
 const MESSAGE: [u8; 64] = [0x5a; 64];
 /// What one step of `Bulk` carries.
@@ -113,14 +113,6 @@ fn check_source(seen: SocketAddr, path: &Path) -> io::Result<()> {
         true => Ok(()),
         false => Err(io::Error::other(format!("the server saw {seen}, not {}", path.source))),
     }
-}
-
-/// Linux's default, whatever this machine's is: BBR would pace bulk flows by timers.
-fn tcp_socket() -> io::Result<Socket> {
-    let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
-    socket.set_tcp_congestion(b"cubic")?;
-    socket.set_read_timeout(Some(patience()))?;
-    Ok(socket)
 }
 
 /// Accepted connections inherit its options.

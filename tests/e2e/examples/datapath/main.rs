@@ -8,21 +8,22 @@ mod contender;
 mod far;
 mod figures;
 mod flow;
-mod interrupt;
 mod kube_proxy;
 mod namespace;
 mod options;
 mod rounds;
+#[path = "../shared/mod.rs"]
+mod shared;
 mod stopwatch;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::ExitCode;
-use std::time::Instant;
 
 use contender::Contender;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use options::Options;
 use serde_json::Value;
+use shared::{interrupt, step};
 
 fn main() -> ExitCode {
     let options = match Options::parse(std::env::args().skip(1)) {
@@ -60,12 +61,4 @@ fn run(options: &Options, contenders: &mut Vec<Contender>) -> Value {
         series.extend(step(&format!("Measuring {workload}"), || stopwatch::on_one_cpu(measure)));
     }
     figures::report(contenders, &series)
-}
-
-fn step<T>(what: &str, work: impl FnOnce() -> T) -> T {
-    eprintln!("    {what}");
-    let start = Instant::now();
-    let result = work();
-    eprintln!("      {:.0} s", start.elapsed().as_secs_f64());
-    result
 }

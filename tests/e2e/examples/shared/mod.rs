@@ -1,0 +1,38 @@
+//! What the benchmarks of packets have in common.
+
+pub mod interrupt;
+
+use std::time::Instant;
+use std::{fs, io};
+
+use eniac_e2e::patience;
+use serde_json::{Value, json};
+use socket2::{Domain, Socket, Type};
+
+pub fn step<T>(what: &str, work: impl FnOnce() -> T) -> T {
+    eprintln!("    {what}");
+    let start = Instant::now();
+    let result = work();
+    eprintln!("      {:.0} s", start.elapsed().as_secs_f64());
+    result
+}
+
+/// Linux's default, whatever this machine's is: BBR would pace bulk flows by timers.
+pub fn tcp_socket() -> io::Result<Socket> {
+    let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
+    socket.set_tcp_congestion(b"cubic")?;
+    socket.set_read_timeout(Some(patience()))?;
+    Ok(socket)
+}
+
+/// The figures that say where a run took place.
+pub fn machine() -> Value {
+    json!({ "kernel": fs::read_to_string("/proc/sys/kernel/osrelease").unwrap().trim(), "cpu": cpu_model() })
+}
+
+fn cpu_model() -> String {
+    let info = fs::read_to_string("/proc/cpuinfo").unwrap();
+    let model =
+        info.lines().filter(|line| line.starts_with("model name")).find_map(|line| line.split_once(':'));
+    model.map_or(std::env::consts::ARCH, |(_, model)| model.trim()).into()
+}
