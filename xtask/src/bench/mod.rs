@@ -1,5 +1,6 @@
 //! The benchmarks. Each is a few examples that print figures as JSON, and the bars that those must meet.
 
+mod cards;
 mod datapath;
 mod ipam;
 
@@ -28,6 +29,8 @@ pub enum Suite {
         #[arg(last = true, value_name = "OPTION")]
         options: Vec<String>,
     },
+    /// How traffic divides over a p5's cards, and what a card's budget lets through
+    Cards,
 }
 
 type Figures = Map<String, Value>;
@@ -43,6 +46,7 @@ struct Bar {
 enum Limit {
     AtMost(f64),
     AtLeast(f64),
+    Between(f64, f64),
 }
 
 impl Limit {
@@ -50,6 +54,7 @@ impl Limit {
         match self {
             Self::AtMost(most) => value <= most,
             Self::AtLeast(least) => value >= least,
+            Self::Between(least, most) => (least..=most).contains(&value),
         }
     }
 }
@@ -59,6 +64,7 @@ impl fmt::Display for Limit {
         match self {
             Self::AtMost(most) => write!(f, "≤ {most}"),
             Self::AtLeast(least) => write!(f, "≥ {least}"),
+            Self::Between(least, most) => write!(f, "{least}–{most}"),
         }
     }
 }
@@ -75,6 +81,10 @@ pub fn run(suite: Suite, json: bool) -> Result<()> {
         Suite::Ipam => {
             let figures = ipam::measure(&examples)?;
             print(&figures, table(&figures, ipam::BARS)?);
+        }
+        Suite::Cards => {
+            let figures = cards::measure(&examples)?;
+            print(&figures, table(&figures, cards::BARS)?);
         }
         Suite::Datapath { chart, options } => {
             let figures = datapath::measure(&examples, &options)?;
@@ -97,8 +107,10 @@ fn figures_of(what: &str, example: &mut Command) -> Result<Figures> {
 
 /// The figures that have a bar, then the rest.
 fn table(figures: &Figures, bars: &[Bar]) -> Result<String> {
-    let row =
-        |[key, value, bar, met, what]: [&str; 5]| format!("{key:<22} {value:>8}  {bar:<6} {met:<3}  {what}");
+    let bar_width = bars.iter().map(|bar| bar.limit.to_string().chars().count()).fold(6, usize::max);
+    let row = |[key, value, bar, met, what]: [&str; 5]| {
+        format!("{key:<24} {value:>8}  {bar:<bar_width$} {met:<3}  {what}")
+    };
     let mut lines = vec![row(["FIGURE", "VALUE", "BAR", "MET", "WHAT"])];
     for Bar { key, limit, what } in bars {
         let value =
@@ -108,7 +120,7 @@ fn table(figures: &Figures, bars: &[Bar]) -> Result<String> {
     }
     lines.push(String::new());
     let rest = figures.iter().filter(|(key, _)| bars.iter().all(|bar| bar.key != *key));
-    lines.extend(rest.map(|(key, value)| format!("{key:<22} {:>8}", show(value))));
+    lines.extend(rest.map(|(key, value)| format!("{key:<24} {:>8}", show(value))));
     Ok(lines.join("\n"))
 }
 
@@ -139,5 +151,11 @@ mod tests {
         let table = |json| table(&serde_json::from_str(json).unwrap(), &bars).unwrap();
         assert!(table(r#"{"gain": 1.9}"#).contains("≥ 1.9  yes"));
         assert!(table(r#"{"gain": 1.899}"#).contains("NO"));
+    }
+
+    #[test]
+    fn a_bar_can_have_both_ends() {
+        let met = [0.849, 0.85, 1.05, 1.051].map(|value| Limit::Between(0.85, 1.05).allows(value));
+        assert_eq!(met, [false, true, true, false]);
     }
 }

@@ -1,0 +1,99 @@
+//! Bulk TCP between pods and the store, counted where it arrives.
+
+use std::collections::BTreeMap;
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, Shutdown, SocketAddrV4, TcpListener, TcpStream};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use eniac_e2e::{Connection, Lab, Pod, patience};
+use socket2::SockRef;
+
+use crate::shared::{interrupt, tcp_socket};
+
+/// Lets the buckets spend their bursts, and the flows grow old enough to be cached.
+const WARM_UP: Duration = Duration::from_secs(1);
+pub const MEASURED: Duration = Duration::from_secs(8);
+/// For a control, which need only be far above a limit.
+pub const BRIEF: Duration = Duration::from_secs(1);
+const BLOCK: usize = 128 * 1024;
+
+#[derive(Clone, Copy)]
+pub enum Direction {
+    Download,
+    Upload,
+}
+
+/// Mbit/s of payload, by the source address that the store saw.
+pub struct Goodput(pub BTreeMap<Ipv4Addr, f64>);
+
+impl Goodput {
+    pub fn total(&self) -> f64 {
+        self.0.values().sum()
+    }
+}
+
+/// Each pod opens `each` connections, and all run at once.
+pub fn run(lab: &Lab, pods: &[Pod], each: usize, direction: Direction, length: Duration) -> Goodput {
+    let connections = open(lab, pods, each);
+    let counts: Vec<_> = connections.iter().map(|_| AtomicUsize::new(0)).collect();
+    let read = || counts.iter().map(|count| count.load(Ordering::Relaxed)).collect::<Vec<_>>();
+    let (before, after, seconds) = thread::scope(|scope| {
+        for (Connection { client, server, .. }, count) in connections.iter().zip(&counts) {
+            let (from, to) = match direction {
+                Direction::Download => (server, client),
+                Direction::Upload => (client, server),
+            };
+            scope.spawn(|| send(from));
+            scope.spawn(|| receive(to, count));
+        }
+        thread::sleep(WARM_UP);
+        let (before, start) = (read(), Instant::now());
+        thread::sleep(length);
+        let measured = (before, read(), start.elapsed().as_secs_f64());
+        connections.iter().flat_map(|it| [&it.client, &it.server]).for_each(abort);
+        measured
+    });
+    interrupt::check();
+    lab.assert_vpc_dropped_nothing();
+
+    let mut by_source = BTreeMap::new();
+    for ((connection, before), after) in connections.iter().zip(before).zip(after) {
+        *by_source.entry(*connection.seen.ip()).or_default() += 8e-6 * (after - before) as f64 / seconds;
+    }
+    Goodput(by_source)
+}
+
+fn open(lab: &Lab, pods: &[Pod], each: usize) -> Vec<Connection> {
+    let store = lab.host("store");
+    let listener = store.enter(tcp_socket).unwrap();
+    listener.bind(&SocketAddrV4::new(store.address(), 0).into()).unwrap();
+    listener.listen(16).unwrap();
+    let (address, listener) = (listener.local_addr().unwrap(), TcpListener::from(listener));
+    let connect = |pod: &Pod| {
+        let client = pod.enter(tcp_socket).unwrap();
+        client.connect_timeout(&address, patience()).unwrap();
+        Connection::accept(client.into(), &listener)
+    };
+    pods.iter().flat_map(|pod| (0..each).map(|_| connect(pod))).collect()
+}
+
+fn send(mut stream: &TcpStream) {
+    let block = vec![0x5a; BLOCK];
+    while stream.write_all(&block).is_ok() {}
+}
+
+fn receive(mut stream: &TcpStream, count: &AtomicUsize) {
+    let mut block = vec![0; BLOCK];
+    while let Ok(length @ 1..) = stream.read(&mut block) {
+        count.fetch_add(length, Ordering::Relaxed);
+    }
+}
+
+/// Ends both loops. What is still unsent goes with the socket, and not into the next measurement.
+fn abort(stream: &TcpStream) {
+    // Both fail only if the other end's reset came first.
+    let _ = SockRef::from(stream).set_linger(Some(Duration::ZERO));
+    let _ = stream.shutdown(Shutdown::Both);
+}
