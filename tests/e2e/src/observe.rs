@@ -1,11 +1,12 @@
 //! What the simulator, the agent and the maps say of a lab.
 
+use std::io::{Read, Write};
 use std::net::Ipv4Addr;
 
 use ipnet::Ipv4Net;
 use serde_json::Value;
 
-use crate::{Lab, eventually};
+use crate::{Lab, eventually, patience};
 
 /// An ENI as the simulator has it.
 #[derive(Clone, Debug)]
@@ -83,6 +84,20 @@ impl Lab {
 
     pub fn status(&self) -> Value {
         serde_json::from_str(&self.node().run("eniac status --json")).unwrap()
+    }
+
+    /// The response to a request for the metrics, from the host `peer`.
+    pub fn scrape(&self) -> String {
+        let (mut stream, mut page) =
+            (self.host("peer").dial(0, self.node().at(61678), patience()).unwrap(), String::new());
+        stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
+        stream.read_to_string(&mut page).unwrap();
+        page
+    }
+
+    #[track_caller]
+    pub fn card_of(&self, address: Ipv4Addr) -> u64 {
+        self.eni_of(address).slot.unwrap().0
     }
 
     /// Waits for a problem whose cause has `words` in it, and returns its cause and its fix.

@@ -123,9 +123,13 @@ impl Datagrams {
 #[track_caller]
 fn round_trip(client: &UdpSocket, server: &UdpSocket, bytes: usize) -> SocketAddrV4 {
     let payload: Vec<u8> = (0..bytes).map(|index| (index % 251) as u8).collect();
+    let began = std::time::Instant::now();
     client.send(&payload).unwrap();
     let (request, seen) = receive(server, patience()).expect("the request did not arrive");
     server.send_to(&request, seen).unwrap();
-    assert!(receive(client, patience()).expect("the answer did not arrive").0 == payload);
+    let turned = began.elapsed();
+    let (answer, _) = receive(client, patience())
+        .unwrap_or_else(|| panic!("the answer to {seen}, sent after {turned:?}, did not arrive"));
+    assert!(answer == payload);
     seen
 }

@@ -215,11 +215,15 @@ fn gc_removes_what_the_runtime_has_forgotten() {
 #[test]
 fn a_pod_that_asks_for_what_eniac_lacks_is_not_started_without_it() {
     let lab = Lab::up("m5-routed-client");
-    for annotation in ["vpc.amazonaws.com/pod-eni=[]", "k8s.amazonaws.com/nicConfig=multi-nic-attachment"] {
-        assert_mentions(
-            &lab.try_add_pod("web", &["--annotation", annotation]).unwrap_err().cause,
-            &["does not provide yet"],
-        );
+    for (annotation, cause) in [
+        ("vpc.amazonaws.com/pod-eni=[]", "does not provide yet"),
+        ("k8s.amazonaws.com/nicConfig=multi-nic-attachment", "ENABLE_MULTI_NIC is off"),
+        ("eniac.io/stripe=true", "no destinations to stripe to"),
+        ("eniac.io/numa-node=0", "no card is known to be on NUMA node 0"),
+        ("eniac.io/card=first", "annotation eniac.io/card is \"first\""),
+    ] {
+        assert_mentions(&lab.try_add_pod("web", &["--annotation", annotation]).unwrap_err().cause, &[cause]);
+        assert!(!lab.node().run("ip link").contains("eniac/1"));
     }
 }
 

@@ -1,8 +1,6 @@
 //! What a scrape shows.
 
-use std::io::{Read, Write};
-
-use eniac_e2e::{Connection, assert_mentions, patience};
+use eniac_e2e::{Connection, assert_mentions};
 
 use crate::datapath::Rig;
 
@@ -10,12 +8,8 @@ use crate::datapath::Rig;
 fn a_scrape_shows_pods_slots_calls_and_the_programs_counters() {
     let rig = Rig::new();
     Connection::open(&rig.pod, &rig.internet);
-    let mut scrape = rig.peer.dial(0, rig.node.at(61678), patience()).unwrap();
-    scrape.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
-    let mut page = String::new();
-    scrape.read_to_string(&mut page).unwrap();
     assert_mentions(
-        &page,
+        &rig.lab.scrape(),
         &[
             "200 OK",
             "eniac_ready 1\n",

@@ -41,7 +41,13 @@ impl OldNode {
             { cards = "0", device = 0, addresses = 4 }, { cards = "0", device = 1, addresses = 4 },
         ]"#;
         let lab = Rig::plan().set("node", 0, &format!("env = {{}}\n{interfaces}")).up_without_agent();
-        let aws_node = AwsNode::start(&lab, iptables, &vpc(), |_: &Eni| "10.0.128.0/20".parse().unwrap());
+        Self::on(lab, iptables)
+    }
+
+    /// `lab` has no agent, and two ENIs of four addresses.
+    pub fn on(lab: Lab, iptables: Iptables) -> Self {
+        let subnet = |eni: &Eni| Ipv4Net::new(eni.addresses[0], 20).unwrap().trunc();
+        let aws_node = AwsNode::start(&lab, iptables, &vpc(), subnet);
         let enis = lab.enis();
         let pods = [("first", 0, 1), ("second", 1, 1), ("third", 1, 2)].map(|(name, eni, index)| {
             // With no agent the ADD fails, and leaves the runtime with a sandbox for aws-node to wire.
@@ -86,7 +92,7 @@ fn allocation(name: &str, container: &str, address: Ipv4Addr) -> Value {
 }
 
 /// Runs `work` while every flow is busy. UDP is not sent again, so a gap of one packet fails this.
-fn under_traffic(tcp: &mut [Connection], udp: &[Datagrams], work: impl FnOnce() + Send) {
+pub fn under_traffic(tcp: &mut [Connection], udp: &[Datagrams], work: impl FnOnce() + Send) {
     let is_over = AtomicBool::new(false);
     std::thread::scope(|scope| {
         let traffic = scope.spawn(|| {

@@ -5,6 +5,7 @@ use eniac_e2e::wire::{Packet, Wire};
 use eniac_e2e::{Connection, Datagrams, assert_mentions, eventually, moment, receive};
 
 use super::{CHECKPOINT, OldNode, under_traffic};
+use crate::datapath::Rig;
 
 const PLAIN_RULES: &str =
     "0:\tfrom all lookup local\n32766:\tfrom all lookup main\n32767:\tfrom all lookup default\n";
@@ -142,4 +143,28 @@ fn pods_are_kept_though_the_checkpoint_is_damaged() {
     let status = old.lab.status();
     assert_mentions(&status["notices"].to_string(), &[CHECKPOINT, "keep working"]);
     assert_eq!(status["addresses"]["assigned"], 3);
+}
+
+#[test]
+fn aws_nodes_rules_stay_until_the_gateways_are_known() {
+    let node = "env = {}\ninterfaces = [{ cards = \"0\", device = 0, addresses = 4 }]";
+    let lab = Rig::plan().set("node", 0, node).fault("deny=DescribeSubnets").up_without_agent();
+    lab.fault("imds-frozen=true");
+    lab.sim("ec2", &["CreateNetworkInterface", "SubnetId=subnet-pod", "SecondaryPrivateIpAddressCount=3"]);
+    let instance = format!("InstanceId={}", lab.state()["instances"]["node1"].as_str().unwrap());
+    lab.operate("AttachNetworkInterface", &lab.enis()[1], &[&instance, "DeviceIndex=1"]);
+    eventually("its link has come", || {
+        lab.node().succeeds(&format!("ip link show '{}'", lab.enis()[1].link))
+    });
+
+    let old = OldNode::on(lab, Iptables::Nft);
+    let (lab, flow) = (&old.lab, Datagrams::open(&old.pods[1].host, &old.lab.host("peer")));
+    under_traffic(&mut [], &[flow], || {
+        lab.start_agent(&[]);
+        std::thread::sleep(moment());
+        assert_ne!(lab.node().run("ip rule"), PLAIN_RULES);
+        lab.fault("imds-frozen=false");
+        eventually("it has taken over", || lab.log().contains("took the node over"));
+    });
+    lab.assert_vpc_dropped_nothing();
 }

@@ -121,3 +121,18 @@ fn a_pods_next_sandbox_is_protected_however_the_last_one_ended() {
     start("d");
     agent.expect(&[delete, enforce]);
 }
+
+#[test]
+fn a_multi_nic_pod_is_announced_once_with_its_number_of_interfaces() {
+    drop(super::grpc::runtime());
+    let lab = crate::cards::p4d().env(STRICT).env("ENABLE_MULTI_NIC=true").up();
+    let agent = StandIn::start(&lab);
+    lab.try_add_pod("web", &["--annotation", "k8s.amazonaws.com/nicConfig=multi-nic-attachment"]).unwrap();
+    agent.expect(&["enforce default/web strict 4"]);
+    // It counts them there after its own restart.
+    let list = || lab.node().run("cat /var/run/aws-node/ipam.json");
+    assert_mentions(&list(), &[r#""k8sPodName":"web","interfacesCount":4"#]);
+    lab.del_pod("web");
+    agent.expect(&["delete default/web"]);
+    eniac_e2e::eventually("it is off the list", || !list().contains("web"));
+}

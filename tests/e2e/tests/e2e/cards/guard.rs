@@ -1,0 +1,70 @@
+//! The guard, in a veth's driver and in tc.
+
+use eniac_e2e::{Connection, Datagrams, Lab, Pod, assert_mentions, eventually};
+
+use super::budgets::{assert_limited, flood};
+use super::{p4d, pod_with};
+
+fn guards(lab: &Lab) -> Vec<String> {
+    let status = lab.status();
+    let with_link = status["enis"].as_array().unwrap().iter().filter(|eni| !eni["link"].is_null());
+    with_link.map(|eni| eni["guard"].as_str().unwrap().to_owned()).collect()
+}
+
+/// Returns the node, its pod on card 1, and that card's link.
+fn assert_guarded_in(place: &str, fault: &str) -> (Lab, Pod, String) {
+    let lab = p4d().env("ENIAC_XDP_GUARD=true").env("IP_COOLDOWN_PERIOD=600").fault(fault).up();
+    let (node, peer) = (lab.node(), lab.host("peer"));
+    let [pod, gone] = ["web", "gone"].map(|name| pod_with(&lab, name, "card=1"));
+    let link = lab.eni_of(pod.address).link;
+    lab.del_pod("gone");
+    // Card 0 has no EFA.
+    assert_eq!(guards(&lab), ["off", "off", place]);
+    let shown = node.run(&format!("ip link show {link}"));
+    assert!(shown.contains(" mtu 9001 ") && shown.contains(" xdp ") == (place == "xdp"), "{shown}");
+
+    node.run(&format!("nft 'table ip tally {{ chain in {{ type filter hook prerouting priority -500; ip daddr {} counter; }}; }}'", gone.address));
+    (0..10).for_each(|_| drop(peer.udp(0).send_to(&[0; 8000], (gone.address, 53))));
+    eventually("they are dropped", || lab.drops("unheld") == 10);
+    assert_mentions(&node.run("nft list table ip tally"), &["packets 0 "]);
+    Connection::open(&peer, &pod).upload(3);
+    assert!(peer.pings(lab.eni_of(pod.address).addresses[0], ""), "the ENI's own address is guarded");
+
+    lab.annotate("card-ingress-budgets", "1=2M");
+    eventually("it is in force", || lab.status()["cards"][1]["ingress"]["bits_per_second"] == 2_000_000);
+    let flow = Datagrams::open(&peer, &pod);
+    assert_limited(flood(|bytes| flow.client.send(bytes), &flow.server));
+    (lab, pod, link)
+}
+
+#[test]
+fn it_runs_in_native_xdp_outlasts_the_agent_and_can_be_turned_off() {
+    let (lab, pod, link) = assert_guarded_in("xdp", "xdp=true");
+    let node = lab.node();
+    let counters = node.enter(|| eniac_kernel::hardware::driver_counters(&link)).unwrap();
+    let dropped = lab.drops("unheld") + lab.drops("over_budget");
+    assert_eq!(counters["rx_queue_0_xdp_drops"], dropped, "by the driver's own count");
+
+    let program = || node.run(&format!("ip link show {link} | grep -o 'prog/xdp id [0-9]*' || true"));
+    let first = program();
+    lab.kill_agent();
+    assert_eq!(program(), first);
+    lab.start_agent(&[]);
+    assert!(![first, String::new()].contains(&program()) && guards(&lab)[2] == "xdp");
+
+    lab.annotate("xdp-guard", "false");
+    eventually("it is off", || program().is_empty() && guards(&lab)[2] == "off");
+    lab.annotate("xdp-guard", "true");
+    eventually("it is on", || !program().is_empty());
+    assert_eq!(pod.seen_by(&lab.host("peer")), pod.address);
+    lab.kill_agent();
+    node.run("eniac uninstall");
+    eventually("it has gone", || program().is_empty());
+}
+
+#[test]
+fn where_the_driver_refuses_xdp_tc_does_the_same_and_the_status_says_why() {
+    let (lab, _, link) = assert_guarded_in("tc", "xdp=false");
+    let reason = format!("the guard of {link} is in tc: the driver refuses XDP, for want of spare queues");
+    assert_mentions(&lab.node().run("eniac status"), &[&reason, "tc guard"]);
+}

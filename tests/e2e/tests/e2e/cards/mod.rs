@@ -1,0 +1,29 @@
+//! Nodes with several network cards.
+
+mod budgets;
+mod guard;
+mod hardware;
+mod nics;
+mod placement;
+mod striping;
+
+use eniac_e2e::{Lab, Plan, Pod};
+
+use crate::datapath::Rig;
+
+/// Four cards, each a bandwidth group of its own, with an EFA on all but the first.
+pub fn p4d() -> Plan {
+    let interfaces = r#"[{ cards = "0", device = 0 }, { cards = "1-3", device = 0, type = "efa-only" }]"#;
+    Rig::plan().set("node", 0, &format!("type = \"p4d.24xlarge\"\ninterfaces = {interfaces}"))
+}
+
+/// Card 0 is full, and every card has an EFA.
+fn p5() -> Plan {
+    Plan::new("p5-card0-full").add("host", "name = \"client\"\naddress = \"203.0.113.7\"\nrouted = true")
+}
+
+/// `annotation` is `KEY=VALUE`, without the key's `eniac.io/`.
+#[track_caller]
+fn pod_with(lab: &Lab, name: &str, annotation: &str) -> Pod {
+    lab.try_add_pod(name, &["--annotation", &format!("eniac.io/{annotation}")]).unwrap()
+}
