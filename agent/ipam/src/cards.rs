@@ -103,7 +103,7 @@ impl Ipam {
     /// Where each interface of a multi-NIC pod may be: on each card that aws-node would manage, and on one card
     /// of each bandwidth group that has none of those.
     pub fn cards_for_each_nic(&self, allowed: &Cards, now: Time) -> Vec<Cards> {
-        // A shortage that may pass fails the pod, rather than start it with fewer interfaces.
+        // A want of addresses fails the pod. A card that has failed or refused is left out, or none could start.
         let is_open = |card: &CardIndex| match self.bar(*card, now) {
             Some(Bar::Pool(shortage)) => shortage != Shortage::ProvisioningOff,
             bar => bar.is_none(),

@@ -44,11 +44,26 @@ impl Ipam {
     /// Whether more lanes are on their way for the pod at `address`.
     pub fn awaits_lanes(&self, address: Ipv4Addr, now: Time) -> bool {
         let Some(home) = self.eni_holding(address) else { return false };
+        self.groups_without_lane(home).any(|group| self.may_get_lane(home, &group, now))
+    }
+
+    /// The cards of the groups in which a striped pod has no lane, and none on its way.
+    pub fn cards_without_lane(&self, now: Time) -> Cards {
+        let lacking =
+            |home| self.groups_without_lane(home).filter(move |group| !self.may_get_lane(home, group, now));
+        self.striped_homes().flat_map(lacking).flatten().collect()
+    }
+
+    fn groups_without_lane(&self, home: &Held) -> impl Iterator<Item = Cards> {
         let lanes = self.lanes(home);
-        let lacks_lane = |group: &Cards| lanes.iter().all(|lane| !group.contains(&lane.slot().card));
-        (self.limits.groups().into_iter().filter(lacks_lane)).any(|group| {
-            self.expects_lane(home, &group, now) || self.slot_for_lane(home, &group, now).is_some()
-        })
+        self.limits
+            .groups()
+            .into_iter()
+            .filter(move |group| lanes.iter().all(|lane| !group.contains(&lane.slot().card)))
+    }
+
+    fn may_get_lane(&self, home: &Held, group: &Cards, now: Time) -> bool {
+        self.expects_lane(home, group, now) || self.slot_for_lane(home, group, now).is_some()
     }
 
     fn expects_lane(&self, home: &Held, group: &Cards, now: Time) -> bool {

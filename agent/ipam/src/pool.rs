@@ -189,6 +189,11 @@ impl Ipam {
         &self.record.leases.held
     }
 
+    /// Without a stored record, an ENI that has served pods looks like someone else's until this holds.
+    pub fn knows_its_enis(&self) -> bool {
+        self.primary().is_some() && (self.reads.has_tried_subnets() || !self.record.subnet_cidrs.is_empty())
+    }
+
     pub fn subnet_cidr(&self, subnet: &SubnetId) -> Option<Ipv4Net> {
         self.record.subnet_cidrs.get(subnet).copied()
     }

@@ -207,7 +207,9 @@ impl Ipam {
                 self.offerings.mark(Scope::Card(slot.card), error, now);
                 // The same ENI is offered to the next card, first to those that give the same bandwidth.
                 let nearby = self.next_slot(Among::these(&self.limits.group_of(slot.card)), now);
-                Some(match nearby.or_else(|| self.next_slot(Among::ALL, now)) {
+                // One that was wanted for its bandwidth is of no use elsewhere.
+                let is_needed = self.supply(Among::ALL, now) < self.goal().low;
+                Some(match nearby.or_else(|| self.next_slot(Among::ALL, now).filter(|_| is_needed)) {
                     Some(slot) => Transit::Attaching { eni, slot },
                     None => Transit::Deleting { eni: eni.id, slot: None },
                 })

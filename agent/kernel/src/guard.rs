@@ -71,13 +71,14 @@ impl Guards {
 }
 
 fn refusal(error: &ProgramError) -> String {
-    let ProgramError::SyscallError(call) = error else {
-        return format!("the driver refuses XDP ({})", causes(error));
-    };
-    match call.io_error.raw_os_error() {
+    let code = if let ProgramError::SyscallError(call) = error { call.io_error.raw_os_error() } else { None };
+    match code {
         Some(libc::EBUSY | libc::EEXIST) => "another XDP program is there".into(),
         Some(libc::ENOSPC) => "the driver refuses XDP, for want of spare queues".into(),
-        Some(libc::ERANGE) => "the driver refuses XDP at this MTU".into(),
-        _ => format!("the driver refuses XDP ({})", call.io_error),
+        // ENA gives the same code for both.
+        _ => format!(
+            "the driver refuses XDP, likely for its MTU or its queues; dmesg says which ({})",
+            causes(error)
+        ),
     }
 }

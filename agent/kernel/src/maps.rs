@@ -116,6 +116,7 @@ impl Maps {
         self.lanes.sync(&lanes.collect(), |_| limiting.is_empty() || !unplaced.is_empty())?;
         let slots: HashMap<_, _> =
             wanted.enis.iter().map(|eni| (&eni.held.eni.id, eni.held.slot())).collect();
+        let mut first_lanes = 0..;
         let pods = wanted.pods.iter().map(|pod| {
             let slot = pod.eni.and_then(|eni| slots.get(eni));
             let entry = Pod {
@@ -126,7 +127,8 @@ impl Maps {
                 card: slot.map_or(0, |slot| slot.card.0),
                 device: slot.map_or(0, |slot| slot.device.0),
                 striped_netns: pod.striped_netns.map_or(-1, |netns| netns.0),
-                next_lane: 0,
+                // Or pods of one connection each would all take the first.
+                next_lane: pod.striped_netns.and_then(|_| first_lanes.next()).unwrap_or(0),
             };
             (pod.address.into(), entry)
         });

@@ -16,11 +16,11 @@ const PACKETS_A_FLOW: u32 = 10_000;
 pub(crate) fn ensure(index: u32, qdiscs: &[Object]) -> Result<(), String> {
     // A link that was down then has none yet. Its coming up brings another look.
     let root = root_of(index, qdiscs).ok_or("its link is down")?;
-    if leaves(root, qdiscs).all(|leaf| leaf.kind == b"fq") {
+    let is_foreign = ![0, HANDLE].contains(&root.handle);
+    if leaves(root, qdiscs).all(|leaf| is_our_fq(leaf) || (is_foreign && leaf.kind == b"fq")) {
         return Ok(());
     }
-    // The kernel's own choice has no handle.
-    if ![0, HANDLE].contains(&root.handle) {
+    if is_foreign {
         return Err(format!("someone has given its link a {} qdisc", String::from_utf8_lossy(&root.kind)));
     }
     install(root).map_err(|error| match error.raw_os_error() {
@@ -34,18 +34,23 @@ fn install(root: &Object) -> io::Result<()> {
     let add_fq = |parent, handle| {
         tc.replace_qdisc(index, parent, handle, "fq", &[(TCA_FQ_FLOW_PLIMIT, PACKETS_A_FLOW)])
     };
-    if root.kind != b"mq" {
-        return add_fq(ROOT, HANDLE);
-    }
     if root.handle != HANDLE {
         // Only to learn whether the kernel has fq, before the queues that are there are thrown away.
         add_fq(ROOT, 0)?;
         // One fq for all of a link's queues would put every CPU behind one lock.
-        tc.replace_qdisc(index, ROOT, HANDLE, "mq", &[])?;
+        match tc.replace_qdisc(index, ROOT, HANDLE, "mq", &[]) {
+            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => return add_fq(ROOT, HANDLE),
+            replaced => replaced?,
+        }
     }
     let qdiscs = tc.qdiscs()?;
     let root = root_of(index, &qdiscs).ok_or(io::ErrorKind::UnexpectedEof)?;
-    leaves(root, &qdiscs).filter(|leaf| leaf.kind != b"fq").try_for_each(|leaf| add_fq(leaf.parent, 0))
+    leaves(root, &qdiscs).filter(|leaf| !is_our_fq(leaf)).try_for_each(|leaf| add_fq(leaf.parent, 0))
+}
+
+/// The kernel's own choice has no handle, and as an fq it has the usual limits.
+fn is_our_fq(leaf: &Object) -> bool {
+    leaf.kind == b"fq" && leaf.handle != 0
 }
 
 /// The kernel then puts its own choice back.

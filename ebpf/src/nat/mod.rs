@@ -99,14 +99,20 @@ fn outbound_flow(
 ) -> Result<(), DropReason> {
     let Transport { flow, control, .. } = transport;
     // Looked up before the settings are asked, so that a flow outlives a change of them.
-    match table::by_inside(owner, flow, config, outside) {
-        Some(mapping) => state::sent(mapping, control),
-        None if can_begin(flow, control, owner) => {
-            if let Some(address) = address_for(ctx, flow, owner, config) {
-                ports::open(owner, transport, address, outside)?;
-            }
+    if let Some(mapping) = table::by_inside(owner, flow, config, outside) {
+        if !(maps::is_striped(flow.remote.ipv4, config)
+            && stripe::must_move(flow, control, mapping, outside.address))
+        {
+            state::sent(mapping, control);
+            return Ok(());
         }
-        None => {}
+        table::remove(owner, flow, *outside);
+        *outside = Endpoint::local_of(flow);
+    }
+    if can_begin(flow, control, owner)
+        && let Some(address) = address_for(ctx, flow, owner, config)
+    {
+        ports::open(owner, transport, address, outside)?;
     }
     Ok(())
 }

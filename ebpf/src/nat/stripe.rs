@@ -2,9 +2,10 @@
 
 use aya_ebpf::bindings::{__sk_buff, bpf_sock_tuple};
 use aya_ebpf::helpers::{bpf_sk_lookup_tcp, bpf_sk_lookup_udp, bpf_sk_release};
-use eniac_common::{Event, Flow, MOST_LANES, Protocol};
+use eniac_common::{Event, Flow, MOST_LANES, Mapping, Protocol, State};
 
 use crate::maps;
+use crate::packet::Control;
 
 /// The size of the tuple's IPv4 form, by which the helpers tell the family.
 const IPV4_TUPLE_LEN: u32 = 12;
@@ -24,6 +25,18 @@ pub fn next_lane(skb: *mut __sk_buff, flow: &Flow) -> u32 {
     let Some(lane) = lane.filter(|eni| eni.up) else { return 0 };
     maps::count(Event::FlowStriped);
     u32::from_ne_bytes(lane.address.ipv4)
+}
+
+/// Whether a striped pod's flow is to give up its mapping on `lane`, and be placed again.
+///
+/// A datagram or a SYN may be a new socket's, on the ports of an earlier one. An open connection cannot move.
+#[inline(always)]
+pub fn must_move(flow: &Flow, control: &Control, mapping: &Mapping, lane: [u8; 4]) -> bool {
+    let is_up =
+        || maps::owned_address(lane).and_then(|it| maps::eni(it.eni_ifindex)).is_some_and(|eni| eni.up);
+    (flow.protocol == Protocol::Udp || control.is_bare_syn())
+        && maps::pod(flow.local.ipv4).is_some_and(|pod| pod.striped_netns >= 0)
+        && (matches!(mapping.state, State::Closed | State::Reset) || !is_up())
 }
 
 /// Whether the pod has a socket that is connected to this very address and port.

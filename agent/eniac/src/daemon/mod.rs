@@ -143,6 +143,7 @@ impl Daemon {
             Event::CallEnded(request, result) => self.ipam.finish(request, result, now),
             Event::Cluster(cluster) => {
                 self.cluster = *cluster;
+                self.settings.last_card_rules = self.intent.cards.clone();
                 self.intent = self.cluster.intent(&self.settings);
                 self.ipam.set_policy(self.intent.policy.clone());
             }

@@ -175,7 +175,8 @@ impl Daemon {
             self.kernel.cache_report().inspect_err(|error| tracing::warn!("{error}")).unwrap_or_default();
         let is_eni = |link: &str| self.links.values().any(|report| report.name == link);
         let of_cache = explain::cache_notices(&cache, is_eni);
-        let of_limits = explain::limiting_notices(self.links.values());
+        let mut of_limits = explain::limiting_notices(self.links.values());
+        of_limits.extend(explain::lane_notice(&self.ipam, self.clock.now()));
         let of_policy = Vec::from_iter(self.admission.notice());
         Status {
             version: Status::VERSION,

@@ -148,7 +148,7 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
         admission,
         herald,
         links: BTreeMap::new(),
-        topology: Topology::default(),
+        topology: Topology::new(Sysfs(flags.cards.sysfs.clone())),
         converged: None,
         next_review: clock.now(),
         has_config: false,

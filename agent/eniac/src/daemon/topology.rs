@@ -4,30 +4,44 @@ use std::collections::BTreeMap;
 
 use eniac_cni::annotations::Place;
 use eniac_cni::protocol::Problem;
-use eniac_ipam::{CardIndex, Cards, EniId, Ipam};
+use eniac_ipam::{CardIndex, Cards, EniId, Held, Ipam};
 use eniac_kernel::LinkReport;
 use eniac_kernel::hardware::{NumaNode, Sysfs};
 
 use crate::explain;
 
-/// A card shows in sysfs only through its ENIs, so one without any has neither.
-#[derive(Default)]
+/// A card shows in sysfs only through its ENIs, so one that never had any has neither.
 pub struct Topology {
+    sysfs: Sysfs,
     pub efa_devices: BTreeMap<CardIndex, String>,
     pub numa_nodes: BTreeMap<CardIndex, NumaNode>,
 }
 
 impl Topology {
-    pub fn read(sysfs: &Sysfs, ipam: &Ipam, links: &BTreeMap<EniId, LinkReport>) -> Self {
-        let (mut topology, mut devices) = (Self::default(), sysfs.efa_devices());
-        for held in ipam.enis() {
-            let (card, efa) = (held.slot().card, devices.remove(&held.eni.mac));
-            let of_link = || sysfs.numa_node_of_link(&links.get(&held.eni.id)?.name);
-            let numa_node = efa.as_ref().and_then(|efa| efa.numa_node).or_else(of_link);
-            topology.numa_nodes.extend(numa_node.map(|node| (card, node)));
-            topology.efa_devices.extend(efa.map(|efa| (card, efa.name)));
+    pub fn new(sysfs: Sysfs) -> Self {
+        Self { sysfs, efa_devices: BTreeMap::new(), numa_nodes: BTreeMap::new() }
+    }
+
+    pub fn find_efas(&mut self, ipam: &Ipam) {
+        let mut devices = self.sysfs.efa_devices();
+        for (card, efa) in
+            ipam.enis().filter_map(|held| Some((held.slot().card, devices.remove(&held.eni.mac)?)))
+        {
+            self.numa_nodes.extend(efa.numa_node.map(|node| (card, node)));
+            self.efa_devices.insert(card, efa.name);
         }
-        topology
+    }
+
+    pub fn find_links(&mut self, ipam: &Ipam, links: &BTreeMap<EniId, LinkReport>) {
+        let node = |held: &Held| {
+            Some((held.slot().card, self.sysfs.numa_node_of_link(&links.get(&held.eni.id)?.name)?))
+        };
+        self.numa_nodes.extend(ipam.enis().filter_map(node));
+    }
+
+    /// IMDS does not give an ENI's type, and sysfs shows nothing without the driver.
+    pub fn has_efa(&self, ipam: &Ipam, card: CardIndex) -> bool {
+        ipam.has_efa(card) || self.efa_devices.contains_key(&card)
     }
 
     /// `None` is any card.

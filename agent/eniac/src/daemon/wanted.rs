@@ -2,13 +2,11 @@
 
 use eniac_common::{Card, Direct, EniRole, text};
 use eniac_ipam::{CardIndex, CardLimits, EniId, Held, Ipam, Link, Time};
-use eniac_kernel::hardware::Sysfs;
 use eniac_kernel::{Wanted, WantedEni, WantedPod};
 use ipnet::Ipv4Net;
 
 use super::Daemon;
 use super::report::{Concern, kernel_problem};
-use super::topology::Topology;
 use crate::settings::CardRules;
 
 /// All about the ENIs that bears on how their links are set up.
@@ -16,15 +14,19 @@ pub type Layout = (Vec<(EniId, EniRole, Option<Ipv4Net>)>, CardRules);
 
 impl Daemon {
     pub(super) async fn converge_links(&mut self, now: Time) {
+        // With the ENIs unknown, an empty wanted state would cut off the pods that the pinned maps still serve.
+        if !self.ipam.knows_its_enis() {
+            return;
+        }
         let with_ip = self.ipam.enis().filter(|held| held.eni.address.is_some());
         let enis = with_ip.map(|held| {
             (held.eni.id.clone(), role(&self.ipam, held), self.ipam.subnet_cidr(&held.eni.subnet))
         });
         let layout: Layout = (enis.collect(), self.intent.cards.clone());
-        // With the ENIs unknown, an empty wanted state would cut off the pods that the pinned maps still serve.
-        if self.ipam.primary().is_none() || self.converged.as_ref() == Some(&layout) {
+        if self.converged.as_ref() == Some(&layout) {
             return;
         }
+        self.topology.find_efas(&self.ipam);
         let wanted = wanted(&self.ipam, self);
         let mut unknown: Vec<_> =
             wanted.enis.iter().filter(|eni| eni.subnet.is_none() && eni.role != EniRole::Foreign).collect();
@@ -45,7 +47,7 @@ impl Daemon {
         let primary = self.ipam.primary().and_then(|primary| reports.get(&primary.eni.id));
         let error = primary.and_then(|report| report.error.as_ref());
         self.concerns.note(Concern::Links, error.map_or(Ok(()), |error| Err(kernel_problem(error))));
-        self.topology = Topology::read(&Sysfs(self.settings.flags.cards.sysfs.clone()), &self.ipam, &reports);
+        self.topology.find_links(&self.ipam, &reports);
         self.links = reports;
     }
 
@@ -84,7 +86,8 @@ fn wanted<'a>(ipam: &'a Ipam, daemon: &Daemon) -> Wanted<'a> {
             .iter()
             .map(|(index, limits)| (*index, card(*index, limits, daemon)))
             .collect(),
-        enis: enis(ipam, daemon.intent.cards.xdp_guard).collect(),
+        enis: enis(ipam, |card| daemon.intent.cards.xdp_guard && daemon.topology.has_efa(ipam, card))
+            .collect(),
         pods: pods.collect(),
     }
 }
@@ -95,7 +98,7 @@ fn card(index: CardIndex, limits: &CardLimits, Daemon { ipam, topology, intent, 
         slots_used: ipam.enis_on(index).count() as u32,
         pods: ipam.pods_on_card(index) as u32,
         carries_ip: limits.carries_ip,
-        has_efa: ipam.has_efa(index),
+        has_efa: topology.has_efa(ipam, index),
         reserved: ipam.policy().reserved.contains(&index),
         paced: false,
         efa_device: text(topology.efa_devices.get(&index).map_or("", String::as_str)),
@@ -115,7 +118,7 @@ fn role(ipam: &Ipam, held: &Held) -> EniRole {
     }
 }
 
-fn enis(ipam: &Ipam, are_guarded: bool) -> impl Iterator<Item = WantedEni<'_>> {
+fn enis(ipam: &Ipam, is_guarded: impl Fn(CardIndex) -> bool) -> impl Iterator<Item = WantedEni<'_>> {
     let homes: Vec<_> = ipam.striped_homes().map(Held::slot).collect();
     ipam.enis().filter_map(move |held| {
         let (address, role) = (held.eni.address?, role(ipam, held));
@@ -123,7 +126,7 @@ fn enis(ipam: &Ipam, are_guarded: bool) -> impl Iterator<Item = WantedEni<'_>> {
         Some(WantedEni {
             address,
             role,
-            is_guarded: are_guarded && role != EniRole::Foreign && ipam.has_efa(held.slot().card),
+            is_guarded: role != EniRole::Foreign && is_guarded(held.slot().card),
             lanes: lanes.into_iter().map(|lane| &lane.eni.id).collect(),
             subnet: ipam.subnet_cidr(&held.eni.subnet),
             held,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use eniac_cloud::EnaExpress;
 use eniac_cni::protocol::Problem;
-use eniac_ipam::{Bar, CardIndex, Cards, Limits};
+use eniac_ipam::{Bar, CardIndex, Cards, Ipam, Limits, Time};
 use eniac_kernel::hardware::NumaNode;
 use eniac_kernel::{Limiting, LinkReport};
 
@@ -55,6 +55,16 @@ pub fn no_card_near(node: NumaNode, named: Option<&Cards>, known: &BTreeMap<Card
         ),
     };
     Problem::new(format!("no card{among} is known to be on NUMA node {}", node.0), fix)
+}
+
+pub fn lane_notice(ipam: &Ipam, now: Time) -> Option<Problem> {
+    let is_meant = |card: &CardIndex| {
+        !matches!(ipam.bar(*card, now), Some(Bar::NoIp | Bar::Reserved | Bar::Irreversible))
+    };
+    let cards: Vec<_> = ipam.cards_without_lane(now).into_iter().filter(is_meant).collect();
+    let fix = "Each needs a link, and an ENI in the pod's subnet and groups. If EC2 refuses one, attach it at launch.";
+    (!cards.is_empty())
+        .then(|| Problem::new(format!("a striped pod has no lane on {}", card_names(cards)), fix))
 }
 
 pub fn limiting_notices<'a>(links: impl Iterator<Item = &'a LinkReport> + Clone) -> Vec<Problem> {

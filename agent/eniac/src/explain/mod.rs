@@ -7,7 +7,7 @@ mod no_slot;
 use std::fmt::Display;
 
 pub use cache::cache_notices;
-pub use cards::{barred_cards, ena_express, limiting_notices, no_card_near};
+pub use cards::{barred_cards, ena_express, lane_notice, limiting_notices, no_card_near};
 use eniac_cloud::Identity;
 use eniac_cni::protocol::Problem;
 use eniac_ipam::{Action, CallError, Failure, Ipam, Shortage, Time};

@@ -62,16 +62,24 @@ pub struct CardRules {
 }
 
 impl CardRules {
-    pub(super) fn overridden(&self, source: &mut Source<'_>) -> Self {
-        let own = self.clone();
-        Self {
-            spread: source.annotation("ENIAC_PLACEMENT", is_spread).unwrap_or(own.spread),
-            reserved_cards: source.annotation("ENIAC_RESERVED_CARDS", cards).unwrap_or(own.reserved_cards),
-            card_budgets: source.annotation("ENIAC_CARD_BUDGETS", budgets).unwrap_or(own.card_budgets),
-            card_ingress_budgets: (source.annotation("ENIAC_CARD_INGRESS_BUDGETS", budgets))
-                .unwrap_or(own.card_ingress_budgets),
-            stripe_cidrs: source.annotation("ENIAC_STRIPE_CIDRS", striped_ranges).unwrap_or(own.stripe_cidrs),
-            xdp_guard: source.annotation("ENIAC_XDP_GUARD", yes_or_no).unwrap_or(own.xdp_guard),
+    /// Where an annotation cannot be read, `last` holds: a slip must not lift what protects a running job.
+    pub(super) fn overridden(&self, source: &mut Source<'_>, last: &Self) -> Self {
+        macro_rules! overridden {
+            ($($field:ident: $name:literal, $parse:ident;)*) => {
+                Self {$(
+                    $field: source.annotation($name, $parse).unwrap_or_else(|| {
+                        if source.mistaken.contains($name) { last } else { self }.$field.clone()
+                    }),
+                )*}
+            };
+        }
+        overridden! {
+            spread: "ENIAC_PLACEMENT", is_spread;
+            reserved_cards: "ENIAC_RESERVED_CARDS", cards;
+            card_budgets: "ENIAC_CARD_BUDGETS", budgets;
+            card_ingress_budgets: "ENIAC_CARD_INGRESS_BUDGETS", budgets;
+            stripe_cidrs: "ENIAC_STRIPE_CIDRS", striped_ranges;
+            xdp_guard: "ENIAC_XDP_GUARD", yes_or_no;
         }
     }
 

@@ -60,6 +60,8 @@ pub struct Settings {
     pub log_level: &'static str,
     /// What was asked for and is not there.
     pub notices: Vec<Problem>,
+    /// As they were last in force.
+    pub last_card_rules: CardRules,
     cluster: Option<String>,
     environment: Values,
 }
@@ -148,6 +150,7 @@ impl Settings {
             serves_metrics: !source.flag("DISABLE_METRICS").unwrap_or(false),
             log_level: log_level.map_or("info", |level| if level == "fatal" { "error" } else { level }),
             notices,
+            last_card_rules: flags.cards.rules.clone(),
             cluster: source.text("CLUSTER_NAME"),
             environment: Values::new(),
             flags,
@@ -160,7 +163,7 @@ impl Settings {
         let policy = pool::read(&mut source);
         let provisioning = policy.provisioning && !self.imds_only;
         let flow_cache = source.annotation("ENIAC_FLOW_CACHE", yes_or_no).unwrap_or(self.flags.flow_cache);
-        let cards = self.flags.cards.rules.overridden(&mut source);
+        let cards = self.flags.cards.rules.overridden(&mut source, &self.last_card_rules);
         let known: Vec<_> = source.asked.iter().map(|name| source::annotation_for(name)).collect();
         let is_setting = |key: &&String| key.starts_with("eniac.io/") && *key != CAPACITY_ANNOTATION;
         for key in annotations.keys().filter(is_setting).filter(|key| !known.contains(key)) {

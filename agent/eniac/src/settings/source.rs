@@ -18,6 +18,8 @@ pub struct Source<'a> {
     pub problems: Vec<Problem>,
     /// The names that have been asked for.
     pub asked: BTreeSet<&'static str>,
+    /// Those whose value could not be read.
+    pub mistaken: BTreeSet<&'static str>,
 }
 
 /// The Node annotation that overrides a setting: `WARM_IP_TARGET` has `eniac.io/warm-ip-target`.
@@ -28,7 +30,13 @@ pub fn annotation_for(name: &str) -> String {
 
 impl<'a> Source<'a> {
     pub fn new(environment: &'a Values, annotations: &'a Values) -> Self {
-        Self { environment, annotations, problems: Vec::new(), asked: BTreeSet::new() }
+        Self {
+            environment,
+            annotations,
+            problems: Vec::new(),
+            asked: BTreeSet::new(),
+            mistaken: BTreeSet::new(),
+        }
     }
 
     /// `None` if the setting is unset, empty or wrong. `parse` fails with what was expected.
@@ -48,7 +56,9 @@ impl<'a> Source<'a> {
             let mistake = |expected| {
                 Problem::new(format!("{origin} is {value:?}"), format!("Set it to {expected}, or remove it."))
             };
-            parse(value).map_err(|expected| self.problems.push(mistake(expected))).ok()
+            let parsed = parse(value).map_err(|expected| self.problems.push(mistake(expected))).ok();
+            self.mistaken.extend(parsed.is_none().then_some(name));
+            parsed
         })
     }
 

@@ -72,7 +72,8 @@ fn the_manual_lists_every_annotation() {
     let nothing = Values::new();
     let mut source = Source::new(&nothing, &nothing);
     pool::read(&mut source);
-    default_flags().cards.rules.overridden(&mut source);
+    let rules = default_flags().cards.rules;
+    rules.overridden(&mut source, &rules);
     for name in source.asked {
         let row = MANUAL.lines().find(|line| line.starts_with(&format!("| `{name}`"))).unwrap();
         assert!(row.contains(source::annotation_for(name).trim_start_matches("eniac.io/")), "{name}");

@@ -189,3 +189,15 @@ fn a_multi_nic_pod_gets_aws_nodes_cards_and_one_in_each_other_group() {
         [cards([0]), cards([5]), cards([6]), cards(8..12)]
     );
 }
+
+#[test]
+fn an_eni_that_a_card_refuses_goes_elsewhere_only_if_the_pool_needs_it() {
+    for spread in [false, true] {
+        let mut world = World::new(limits(4, 15, 50), Policy { spread, ..custom(&[PODS]) }, 1);
+        world.cloud.faults.refusing_cards.extend(1..4);
+        world.add_striped();
+        world.run(2000);
+        assert_eq!((world.cloud.nics.len(), world.lanes()), (2, vec![0]));
+        assert_eq!(world.ipam().cards_without_lane(world.now), cards(1..4));
+    }
+}

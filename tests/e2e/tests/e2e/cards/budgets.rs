@@ -74,6 +74,9 @@ fn a_budget_holds_each_way_on_both_paths_and_changes_live() {
         ],
     );
 
+    lab.annotate("card-budgets", "1=2MB");
+    lab.await_problem("eniac.io/card-budgets is \"1=2MB\"");
+    await_budget(lab, "egress", Some(2_000_000));
     lab.annotate("card-ingress-budgets", "1=2M");
     await_budget(lab, "egress", None);
     assert!(out(&flow).0 >= 1000);
@@ -89,7 +92,7 @@ fn egress_is_paced_where_the_kernel_has_fq_and_policed_where_it_has_not() {
     let link = lab.eni_of(pod.address).link;
     let qdiscs = || node.run(&format!("tc qdisc show dev {link} | grep -v clsact"));
     eventually("it is settled", || lab.status()["cards"][1]["egress"]["paced"] == has_fq);
-    assert_eq!(qdiscs().contains("qdisc fq e1ac:"), has_fq);
+    assert_eq!(qdiscs().contains("qdisc mq e1ac:") && qdiscs().contains("flow_limit 10000p"), has_fq);
     assert_eq!(
         lab.status()["notices"].to_string().contains("policed, not paced: the kernel has no fq"),
         !has_fq
@@ -114,10 +117,9 @@ fn egress_is_paced_where_the_kernel_has_fq_and_policed_where_it_has_not() {
     assert_limited(flood(|bytes| flow.client.send(bytes), &flow.server));
     assert_mentions(&qdiscs(), &["tbf 5:"]);
 
-    // A link of several queues, as an ENA is, gets an fq on each.
-    node.run(&format!("tc qdisc replace dev {link} root handle e1ac: mq"));
-    lab.restart_agent(&[]);
-    assert_eq!(qdiscs().contains("qdisc mq e1ac:") && qdiscs().contains("qdisc fq "), has_fq);
+    node.run(&format!("tc qdisc del dev {link} root"));
+    lab.annotate("card-budgets", "1=3M");
+    eventually("it is as at first", || qdiscs().contains("qdisc fq ") == has_fq);
     lab.kill_agent();
     node.run("eniac uninstall");
     assert_mentions(&qdiscs(), &["noqueue"]);

@@ -68,3 +68,24 @@ fn where_the_driver_refuses_xdp_tc_does_the_same_and_the_status_says_why() {
     let reason = format!("the guard of {link} is in tc: the driver refuses XDP, for want of spare queues");
     assert_mentions(&lab.node().run("eniac status"), &[&reason, "tc guard"]);
 }
+
+#[test]
+fn an_eni_from_launch_keeps_its_guard_while_a_lost_checkpoint_is_rebuilt() {
+    let plan = p4d().interface(r#"cards = "2", device = 1, subnet = "subnet-pod""#);
+    let lab = plan.env("ENIAC_XDP_GUARD=true").up();
+    let is_guarded = || lab.node().run("ip link").contains(" xdp ");
+    eventually("it is guarded", is_guarded);
+    lab.kill_agent();
+    std::fs::remove_file(lab.path("state_dirs").join("checkpoint.json")).unwrap();
+    lab.fault("hold-reply=DescribeSubnets");
+    lab.start_troubled_agent(&[]);
+    eventually("it has read the ENIs", || lab.status()["enis"][0].is_object());
+    assert!(is_guarded());
+}
+
+#[test]
+fn without_ec2_an_efa_is_known_by_its_device() {
+    let interfaces = r#"interfaces = [{ cards = "0", device = 0, type = "efa", addresses = 3 }]"#;
+    let lab = p4d().set("node", 0, &format!("env = {{}}\n{interfaces}")).env("ENABLE_IMDS_ONLY_MODE=true");
+    assert_eq!(guards(&lab.env("ENIAC_XDP_GUARD=true").up()), ["xdp"]);
+}

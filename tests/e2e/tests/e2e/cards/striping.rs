@@ -135,6 +135,14 @@ fn a_lane_and_the_nodes_own_socket_on_its_address_do_not_share_a_port() {
 }
 
 #[test]
+fn pods_of_one_connection_each_take_different_lanes() {
+    let lab = striping(p4d()).up();
+    let pods = ["a", "b", "c", "d"].map(|name| pod_with(&lab, name, "stripe=true"));
+    let firsts = pods.each_ref().map(|pod| Connection::open(pod, &lab.host("client")));
+    assert_eq!(by_card(&lab, &firsts).len(), 4);
+}
+
+#[test]
 fn a_card_that_fails_costs_only_its_own_flows() {
     let lab = striping(p4d()).up();
     let (pod, far) = (loader(&lab), lab.host("client"));
@@ -144,10 +152,20 @@ fn a_card_that_fails_costs_only_its_own_flows() {
         let (lost, mut others): (Vec<_>, Vec<_>) =
             all.into_iter().partition(|it| lab.card_of(*it.seen.ip()) == failing);
         let eni = lab.eni_of(*lost[0].seen.ip());
+        let udp =
+            (0..4).map(|_| Datagrams::open(&pod, &far)).find(|it| it.seen.ip() == lost[0].seen.ip()).unwrap();
         under_traffic(&mut others, &[], || {
             lab.sim("link", &[&eni.id, "down"]);
             lab.await_problem("no carrier");
         });
+        assert_mentions(&lab.status()["notices"].to_string(), &[&format!("has no lane on card {failing}")]);
+        // A new socket could have the same ports.
+        assert_ne!(
+            Datagrams::through(udp.client, far.at(udp.server.local_addr().unwrap().port()), &udp.server)
+                .seen
+                .ip(),
+            udp.seen.ip()
+        );
         let cards: Vec<_> = by_card(&lab, &connections(6, &pod, &far));
         assert_eq!(cards, (0..4).filter(|card| *card != failing).map(|card| (card, 2)).collect::<Vec<_>>());
 
