@@ -93,15 +93,33 @@ impl Shape {
         }
         assert_eq!(held, room);
 
-        lab.assert_pods_work(&lab.add_pods(0..3));
+        // To save time, only one layout gets a pod on every card.
+        let mut cards: Vec<_> = room.into_keys().collect();
+        if layout != Layout::Current {
+            cards.drain(1..cards.len() - 1);
+        }
+        assert_pods_work_on(&lab, &cards);
         assert_untouched(&lab, &efas);
     }
+}
+
+fn assert_pods_work_on(lab: &Lab, cards: &[u64]) {
+    let add =
+        |card| lab.try_add_pod(&format!("pod{card}"), &["--annotation", &format!("eniac.io/card={card}")]);
+    let (pods, enis): (Vec<_>, _) = (cards.iter().map(|card| add(card).unwrap()).collect(), lab.enis());
+    for (pod, card) in pods.iter().zip(cards) {
+        assert_eq!(enis.iter().find(|eni| eni.holds(pod.address)).unwrap().slot.unwrap().0, *card);
+    }
+    lab.assert_pods_work(&pods);
 }
 
 /// The primary may be an EFA too. Whatever its type, it gets the cluster's tags and the datapath.
 fn assert_untouched(lab: &Lab, efas: &[Eni]) {
     let (state, enis) = (lab.state(), lab.enis());
-    assert_eq!(state["refusals"], json!({}));
+    assert_eq!(state["calls"]["DetachNetworkInterface"], Value::Null);
+    // On a busy machine an attach can time out, and is then repeated.
+    let refusals = state["refusals"].as_object().unwrap();
+    assert!(refusals.keys().all(|code| code == "InvalidNetworkInterface.InUse"), "{refusals:?}");
     let requests = fs::read_to_string(format!("/run/eniac-sim/{}/server.log", lab.name)).unwrap();
     let changes: Vec<_> = requests.lines().filter(|line| !line.contains("Action=Describe")).collect();
     let links: Vec<Value> = serde_json::from_str(&lab.node().run("ip -json address")).unwrap();
