@@ -20,7 +20,7 @@ pub fn measure(figures: &mut Value) {
             .up();
         let [budgeted, free] = [CARD, FREE_CARD].map(|card| {
             let pod = add_annotated(&lab, &format!("card{card}"), &format!("eniac.io/card={card}"));
-            assert_eq!(lab.eni_of(pod.address).slot.unwrap().0, card, "the pod is on another card");
+            assert_eq!(lab.card_of(pod.address), card, "the pod is on another card");
             [pod]
         });
         eventually(&format!("the cache is {cache}"), || {

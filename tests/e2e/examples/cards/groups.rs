@@ -67,8 +67,7 @@ pub fn measure(figures: &mut Value) {
 fn by_group(lab: &Lab, goodput: &Goodput) -> [f64; GROUPS] {
     let mut groups = [const { Vec::new() }; GROUPS];
     for (source, mbps) in &goodput.0 {
-        let (card, _) = lab.eni_of(*source).slot.unwrap();
-        groups[card as usize / CARDS_PER_GROUP].push(*mbps);
+        groups[lab.card_of(*source) as usize / CARDS_PER_GROUP].push(*mbps);
     }
     assert!(groups.iter().all(|it| it.len() == 1), "not one source in each group; by group: {groups:.0?}");
     groups.map(|sources| sources[0])
