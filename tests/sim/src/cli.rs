@@ -1,6 +1,7 @@
 //! The command line.
 
 use std::ffi::OsString;
+use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -90,6 +91,12 @@ pub enum Cli {
         eni: String,
         carrier: Carrier,
     },
+    /// Have a branch's router ask who has its address, and print the MAC that answers
+    Arp {
+        #[arg(value_parser = lab)]
+        lab: Lab,
+        address: Ipv4Addr,
+    },
     /// The lab's server, which `up` starts
     #[command(hide = true)]
     Serve {
@@ -110,6 +117,12 @@ pub enum Pod {
         /// Map a port of the node to the pod
         #[arg(long, value_name = "HOST:POD[/udp]")]
         port: Vec<PortMapping>,
+        /// Ask the controller for a branch ENI in these groups
+        #[arg(long, value_name = "GROUP,…", value_delimiter = ',')]
+        security_groups: Vec<String>,
+        /// Start the plugin first, and annotate only the manifest, this much later
+        #[arg(long, value_name = "N", conflicts_with = "bound_only")]
+        branch_delay_ms: Option<u32>,
         /// Only write the Pending Pod's manifest
         #[arg(long, conflicts_with = "sandbox")]
         bound_only: bool,

@@ -5,6 +5,7 @@
 
 mod cli;
 mod cloud;
+mod controller;
 mod ec2;
 mod imds;
 mod lab;
@@ -15,6 +16,7 @@ mod vpc;
 
 use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
@@ -44,13 +46,14 @@ fn run(cli: Cli) -> Result<ExitCode> {
             }
         }
         Cli::Down { lab } => lifecycle::down(&lab)?,
-        Cli::Pod(Pod::Add { target, annotation, port, bound_only }) => {
+        Cli::Pod(Pod::Add { target, annotation, port, security_groups, branch_delay_ms, bound_only }) => {
             let sandbox =
                 Sandbox { annotations: annotation.into_iter().collect(), ports: port, ..target.sandbox() };
             if !bound_only {
-                return report(pod::add(&target.lab, sandbox)?);
+                let delay = branch_delay_ms.map(|delay| Duration::from_millis(delay.into()));
+                return report(pod::add(&target.lab, sandbox, &security_groups, delay)?);
             }
-            pod::bind(&target.lab, &sandbox)?;
+            pod::bind(&target.lab, &sandbox, &security_groups)?;
         }
         Cli::Pod(Pod::Del { target, no_netns }) => {
             return report(pod::del(&target.lab, target.sandbox(), !no_netns)?);
@@ -79,6 +82,9 @@ fn run(cli: Cli) -> Result<ExitCode> {
         Cli::Reboot(target) => reboot::reboot(&target.lab, target.node.as_deref())?,
         Cli::Link { lab, eni, carrier } => {
             control::change(&lab, Change::Carrier { eni, up: carrier == Carrier::Up })?;
+        }
+        Cli::Arp { lab, address } => {
+            print(control::ask(&lab, &Request::Arp(address))?.as_str().unwrap_or_default())?;
         }
         Cli::Serve { lab } => server::run(&lab)?,
     }

@@ -140,6 +140,9 @@ fn check_fit(eni: &Eni, instance: &Instance, when: When) -> Outcome {
         let message = format!("Interface: [{}] in use.", eni.id);
         return Err(Refusal::new("InvalidNetworkInterface.InUse", message));
     }
+    if eni.kind == InterfaceKind::Branch {
+        return Err(Refusal::invalid_value(format!("The branch {} can only join a trunk", eni.id)));
+    }
     if eni.kind.has_efa() && when == When::Running {
         return Err(efa_needs_stop());
     }

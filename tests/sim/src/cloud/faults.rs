@@ -13,12 +13,13 @@ const EXHAUSTION_CODES: [&str; 3] =
 
 const NAMES: &str = "\
     address-placement, assign-delay-ms, assign-mixes, assign-partial, attach-beside-efa-only, \
-    attach-refusal-code, deny, describe-frozen, describe-lag-ms, detach-delay-ms, detaching-holds-slot, \
+    attach-refusal-code, controller, create-trunk, \
+    deny, describe-frozen, describe-lag-ms, detach-delay-ms, detaching-holds-slot, \
     device-index-bound, drain-buckets, ec2-down, efa-driver, efa-only-address-keys, empty-pages, \
     eni-quota, exhaustion-error, fail-once, group-mbps, hold-reply, icmp-too-big, imds-frozen, \
     imds-half-published-ms, imds-lag-ms, internet-mtu, latency, link-delay-ms, lose-reply, \
     new-eni-not-found-ms, reads-go-backwards, released-lingers-ms, throttle, throttle-buckets, \
-    token-lifetime-ms, token-replay-after-delete, unassign-stale-removes-rest, xdp";
+    token-lifetime-ms, token-replay-after-delete, unassign-stale-removes-rest, vlan-devices, xdp";
 
 /// Which of a subnet's free addresses are handed out.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -42,6 +43,8 @@ pub struct Faults {
     pub assign_partial: bool,
     pub attach_beside_efa_only: bool,
     pub attach_refusal_code: String,
+    pub controller: bool,
+    pub create_trunk: bool,
     pub deny: BTreeSet<String>,
     pub describe_frozen: bool,
     pub describe_lag: Duration,
@@ -77,6 +80,7 @@ pub struct Faults {
     pub throttle_buckets: bool,
     pub token_lifetime: Option<Duration>,
     pub unassign_stale_removes_rest: bool,
+    pub vlan_devices: bool,
     pub xdp: bool,
 }
 
@@ -88,6 +92,8 @@ impl Default for Faults {
             assign_partial: false,
             attach_beside_efa_only: true,
             attach_refusal_code: "AttachmentLimitExceeded".into(),
+            controller: true,
+            create_trunk: true,
             deny: BTreeSet::new(),
             describe_frozen: false,
             describe_lag: Duration::ZERO,
@@ -121,6 +127,7 @@ impl Default for Faults {
             throttle_buckets: false,
             token_lifetime: None,
             unassign_stale_removes_rest: false,
+            vlan_devices: false,
             xdp: true,
         }
     }
@@ -165,6 +172,8 @@ impl Faults {
                 );
                 self.attach_refusal_code = value.into();
             }
+            "controller" => self.controller = flag(value)?,
+            "create-trunk" => self.create_trunk = flag(value)?,
             "deny" => self.deny = actions(value)?,
             "describe-frozen" => self.describe_frozen = flag(value)?,
             "describe-lag-ms" => self.describe_lag = milliseconds(value)?,
@@ -218,6 +227,7 @@ impl Faults {
                 )?
             }
             "unassign-stale-removes-rest" => self.unassign_stale_removes_rest = flag(value)?,
+            "vlan-devices" => self.vlan_devices = flag(value)?,
             "xdp" => self.xdp = flag(value)?,
             _ => bail!("there is no such fault; use one of {NAMES}"),
         }

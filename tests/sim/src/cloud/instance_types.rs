@@ -12,6 +12,8 @@ pub struct InstanceType {
     pub vcpus: u32,
     pub addresses_per_interface: usize,
     pub cards: Vec<Card>,
+    /// How many branches its trunk takes.
+    pub branches: usize,
     /// How many neighbouring cards share their IP bandwidth.
     pub cards_per_group: u32,
     pub hypervisor: Hypervisor,
@@ -103,10 +105,26 @@ fn nitro(name: &str, vcpus: u32, addresses_per_interface: usize, cards: Vec<Card
         vcpus,
         addresses_per_interface,
         cards,
+        branches: branch_limit(name),
         cards_per_group: 1,
         hypervisor: Hypervisor::Nitro,
         ena_express: false,
         tcp_tracking: 432_000,
+    }
+}
+
+/// From the table of amazon-vpc-resource-controller-k8s. A type that it lacks is given the most that any has.
+fn branch_limit(name: &str) -> usize {
+    match name {
+        "m4.large" | "t3.medium" => 0,
+        "g5.xlarge" => 4,
+        "m5.large" => 9,
+        "m5.xlarge" => 18,
+        "c5.4xlarge" => 54,
+        "p4d.24xlarge" => 62,
+        "trn1.32xlarge" => 82,
+        "g5.48xlarge" => 115,
+        _ => 120,
     }
 }
 

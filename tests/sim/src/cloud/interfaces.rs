@@ -95,6 +95,7 @@ impl Cloud {
             tags,
             tracking: request.tracking,
             attachment: None,
+            association: None,
             visible_at: self.now + self.faults.new_eni_not_found,
         };
         self.propagation.grant(eni.owned().take(1), self.now, Duration::ZERO);
@@ -105,15 +106,19 @@ impl Cloud {
     }
 
     pub fn delete(&mut self, id: &str) -> Outcome {
-        if let Some(attachment) = &self.eni(id)?.attachment {
+        let eni = self.eni(id)?;
+        if eni.attachment.is_some() || eni.association.is_some() {
             // The first code is the documented one; users report the second just after a detach.
-            let code = match attachment.detach_at {
+            let code = match eni.attachment.as_ref().and_then(|attachment| attachment.detach_at) {
                 None => "InvalidNetworkInterface.InUse",
                 Some(_) => "InvalidParameterValue",
             };
             return Err(Refusal::new(code, format!("Network interface '{id}' is currently in use.")));
         }
         self.enis.retain(|eni| eni.id != id);
+        for eni in &mut self.enis {
+            eni.association.take_if(|association| association.trunk == id);
+        }
         Ok(())
     }
 

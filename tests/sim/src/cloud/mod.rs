@@ -2,6 +2,7 @@
 
 mod addresses;
 mod attachments;
+mod branches;
 mod crowding;
 mod faults;
 pub mod instance_types;
@@ -20,6 +21,7 @@ use ipnet::Ipv4Net;
 use serde::Serialize;
 
 pub use addresses::{Amount, Wanted};
+pub use branches::{Association, VLANS};
 use crowding::Crowd;
 pub use faults::Faults;
 use instance_types::InstanceType;
@@ -86,6 +88,8 @@ pub struct Eni {
     pub tags: Pairs,
     pub tracking: Tracking,
     pub attachment: Option<Attachment>,
+    /// What a branch has in place of an attachment.
+    pub association: Option<Association>,
     visible_at: Instant,
 }
 
@@ -141,7 +145,7 @@ impl Attachment {
 
 impl Eni {
     pub fn status(&self) -> &'static str {
-        if self.attachment.is_some() { "in-use" } else { "available" }
+        if self.attachment.is_some() || self.association.is_some() { "in-use" } else { "available" }
     }
 
     /// Every address that it may send from, those of its prefixes too.

@@ -40,6 +40,9 @@ pub fn create(cloud: &mut Cloud, mut params: Params) -> Outcome<Xml> {
         tracking: tracking(&mut params)?,
     };
     let token: Option<String> = params.optional("ClientToken")?;
+    if request.kind == InterfaceKind::Trunk && !cloud.faults.create_trunk {
+        return Err(super::denied("CreateNetworkInterface"));
+    }
     params.finish()?;
     let eni = match &token {
         Some(token) => cloud.create_once(request, token)?,
@@ -165,7 +168,7 @@ fn done() -> Xml {
 
 fn kind(params: &mut Params) -> Outcome<InterfaceKind> {
     let Some(name) = params.optional::<String>("InterfaceType")? else { return Ok(InterfaceKind::Interface) };
-    let kind = InterfaceKind::ALL.into_iter().find(|kind| kind.to_string() == name);
+    let kind = InterfaceKind::CREATABLE.into_iter().find(|kind| kind.to_string() == name);
     kind.ok_or_else(|| {
         Refusal::invalid_value(format!("The interface type '{name}' is invalid, or is not simulated"))
     })

@@ -3,12 +3,14 @@
 use std::fs;
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 use super::Node;
+use super::branches::{self, Claim};
 use super::pod::Sandbox;
 use crate::cloud::{Cloud, Instance, REGION};
+use crate::controller::POD_ENI;
 use crate::os::{allow_missing, names_in, write_atomically};
 use crate::scenario::Pairs;
 
@@ -73,7 +75,7 @@ pub fn write_pod(node: &Node, sandbox: &Sandbox) -> Result<()> {
         Some(address) => json!({ "phase": "Running", "podIP": address, "podIPs": [{ "ip": address }] }),
         None => json!({ "phase": "Pending" }),
     };
-    let object = json!({
+    let mut object = json!({
         "apiVersion": "v1",
         "kind": "Pod",
         "metadata": {
@@ -88,6 +90,13 @@ pub fn write_pod(node: &Node, sandbox: &Sandbox) -> Result<()> {
         },
         "status": status,
     });
+    if let Some(claim) = Claim::of(node, &sandbox.pod) {
+        let one = json!({ POD_ENI: "1" });
+        object["spec"]["containers"][0]["resources"] = json!({ "limits": one, "requests": one });
+        if let Some(annotation) = claim.annotation {
+            object["metadata"]["annotations"][POD_ENI] = annotation.into();
+        }
+    }
     write(node, &format!("pod-{}", sandbox.pod), &object)
 }
 
@@ -95,8 +104,10 @@ pub fn has_pod(node: &Node, pod: &str) -> bool {
     pod_file(node, pod).exists()
 }
 
+/// Its branch goes with it.
 pub fn remove_pod(node: &Node, pod: &str) -> Result<()> {
-    Ok(allow_missing(fs::remove_file(pod_file(node, pod)))?)
+    allow_missing(fs::remove_file(pod_file(node, pod)))?;
+    branches::release(node, pod)
 }
 
 pub fn remove_pods(node: &Node) -> Result<()> {
@@ -107,6 +118,12 @@ pub fn remove_pods(node: &Node) -> Result<()> {
 
 fn pod_file(node: &Node, pod: &str) -> PathBuf {
     node.manifests().join(format!("pod-{pod}.yaml"))
+}
+
+pub fn read(node: &Node, stem: &str) -> Result<Value> {
+    let file = node.manifests().join(format!("{stem}.yaml"));
+    let read = || -> Result<Value> { Ok(serde_yaml_ng::from_slice(&fs::read(&file)?)?) };
+    read().with_context(|| format!("cannot read {}", file.display()))
 }
 
 fn write(node: &Node, stem: &str, object: &Value) -> Result<()> {

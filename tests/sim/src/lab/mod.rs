@@ -1,6 +1,7 @@
 //! A lab on disk, and the commands that act on it.
 
 pub mod agent;
+mod branches;
 pub mod cluster;
 mod cni;
 pub mod exec;

@@ -4,13 +4,16 @@ use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::thread;
+use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::cni::{Chain, Outcome};
-use super::{Config, Lab, Node, manifests};
+use super::{Config, Lab, Node, branches, manifests};
+use crate::controller::POD_ENI;
 use crate::os::{names_in, write_atomically};
 use crate::scenario::{Pairs, check_name};
 
@@ -118,17 +121,27 @@ fn bound_to<'a>(lab: &'a Lab, config: &'a Config, pod: &str) -> Option<&'a str> 
 }
 
 /// What the scheduler does: the pod is on the node, and the runtime has not come to it yet.
-pub fn bind(lab: &Lab, sandbox: &Sandbox) -> Result<()> {
+pub fn bind(lab: &Lab, sandbox: &Sandbox, groups: &[String]) -> Result<()> {
     let config = lab.config()?;
     sandbox.check(&config)?;
     if let Some(node) = bound_to(lab, &config, &sandbox.pod) {
         anyhow::bail!("pod {} is on {node}; delete it first, or choose another name", sandbox.pod);
     }
-    manifests::write_pod(&lab.node(&config, sandbox.node.as_deref())?, sandbox)
+    let node = lab.node(&config, sandbox.node.as_deref())?;
+    branches::claim(&node, &sandbox.pod, groups)?;
+    branches::grant(&node, &sandbox.pod)?;
+    manifests::write_pod(&node, sandbox)
 }
 
 /// A failed ADD is followed by no DEL and keeps its namespace, so that a test can see what it left behind.
-pub fn add(lab: &Lab, mut sandbox: Sandbox) -> Result<Outcome> {
+///
+/// With `groups` the pod claims a branch. With `branch_delay` it gets it that long after the plugin starts.
+pub fn add(
+    lab: &Lab,
+    mut sandbox: Sandbox,
+    groups: &[String],
+    branch_delay: Option<Duration>,
+) -> Result<Outcome> {
     let config = lab.config()?;
     sandbox.check(&config)?;
     lab.check_running()?;
@@ -140,10 +153,28 @@ pub fn add(lab: &Lab, mut sandbox: Sandbox) -> Result<Outcome> {
     }
     let namespace = lab.create_namespace(&sandbox.name())?;
     sandbox = Sandbox { node: Some(node.name().into()), result: earlier.result, live: true, ..sandbox };
+    branches::claim(&node, &sandbox.pod, groups)?;
+    if branch_delay.is_none() {
+        sandbox
+            .annotations
+            .extend(branches::grant(&node, &sandbox.pod)?.map(|value| (POD_ENI.into(), value)));
+    }
     sandbox.save(lab)?;
     manifests::write_pod(&node, &sandbox)?;
 
-    let outcome = node.within(|| Chain::load(&node)?.add(&sandbox, &namespace.path()))?;
+    let annotate_after = |delay| {
+        thread::sleep(delay);
+        // The pod may have been deleted meanwhile.
+        branches::grant(&node, &sandbox.pod)?.map_or(Ok(()), |_| manifests::write_pod(&node, &sandbox))
+    };
+    let outcome = thread::scope(|scope| {
+        let controller = branch_delay.map(|delay| scope.spawn(move || annotate_after(delay)));
+        let outcome = node.within(|| Chain::load(&node)?.add(&sandbox, &namespace.path()));
+        if let Some(controller) = controller {
+            controller.join().map_err(|_| anyhow!("a worker thread panicked"))??;
+        }
+        outcome
+    })?;
     if let Outcome::Done(result) = &outcome {
         sandbox.result.clone_from(result);
         sandbox.save(lab)?;

@@ -1,5 +1,6 @@
 //! The Linux facilities that a lab is made of.
 
+pub mod bpf;
 pub mod mounts;
 pub mod netns;
 pub mod process;

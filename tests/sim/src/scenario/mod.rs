@@ -173,10 +173,14 @@ pub enum InterfaceKind {
     Efa,
     EfaOnly,
     Trunk,
+    /// Only the controller makes one.
+    #[serde(skip_deserializing)]
+    Branch,
 }
 
 impl InterfaceKind {
-    pub const ALL: [Self; 4] = [Self::Interface, Self::Efa, Self::EfaOnly, Self::Trunk];
+    /// Those that CreateNetworkInterface takes.
+    pub const CREATABLE: [Self; 4] = [Self::Interface, Self::Efa, Self::EfaOnly, Self::Trunk];
 
     pub fn has_ip(self) -> bool {
         self != Self::EfaOnly
@@ -194,6 +198,7 @@ impl fmt::Display for InterfaceKind {
             Self::Efa => "efa",
             Self::EfaOnly => "efa-only",
             Self::Trunk => "trunk",
+            Self::Branch => "branch",
         })
     }
 }

@@ -1,7 +1,7 @@
 //! How commands talk to a lab's server: one JSON request and one answer, over a Unix socket.
 
 use std::io::{Read, Write};
-use std::net::Shutdown;
+use std::net::{Ipv4Addr, Shutdown};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::thread;
 
@@ -13,6 +13,7 @@ use serde_json::Value;
 
 use super::nodes::Nodes;
 use super::world::World;
+use crate::controller::Order;
 use crate::lab::Lab;
 use crate::scenario::Pairs;
 
@@ -22,6 +23,8 @@ pub enum Request {
     Change(Change),
     Ec2 { action: String, params: Pairs },
     Reboot { node: String },
+    Arp(Ipv4Addr),
+    Controller(Order),
 }
 
 #[derive(Deserialize, Serialize)]
@@ -61,6 +64,8 @@ pub(super) fn serve(listener: &UnixListener, world: &World, nodes: &Nodes) {
                     Request::Ec2 { action, params } => {
                         Ok(serde_json::to_value(world.operate(&action, params)?)?)
                     }
+                    Request::Arp(address) => world.arp(address).map(Value::from),
+                    Request::Controller(order) => world.obey(order),
                     Request::Reboot { node } => nodes.reboot(&node).map(|()| Value::Null),
                 });
                 let answer: Answer = answer.map_err(|error| format!("{error:#}"));

@@ -1,5 +1,6 @@
 //! All of a running lab's state. Whatever changes the cloud passes it on to IMDS and the VPC before returning.
 
+use std::net::Ipv4Addr;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::sleep;
 use std::time::Instant;
@@ -11,6 +12,7 @@ use serde_json::{Value, json};
 use super::control::Change;
 use super::sysfs::Sysfs;
 use crate::cloud::{Cloud, EnaExpress, Eni, Refusal};
+use crate::controller::{self, Order};
 use crate::ec2::{self, Ec2};
 use crate::imds::{self, Imds};
 use crate::scenario::Pairs;
@@ -133,6 +135,20 @@ impl World {
         Ok(reply)
     }
 
+    pub fn obey(&self, order: Order) -> Result<Value> {
+        let mut state = self.lock();
+        let answer = controller::obey(&mut state.cloud, order)?;
+        self.changed.notify_one();
+        state.publish()?;
+        Ok(answer)
+    }
+
+    /// The MAC that answers for a branch's address.
+    pub fn arp(&self, address: Ipv4Addr) -> Result<String> {
+        let question = self.lock().vpc.question(address)?;
+        question.ask()
+    }
+
     pub fn rewire(&self, node: &str) -> Result<()> {
         let state = &mut *self.lock();
         state.vpc.rewire(&state.cloud, node)
@@ -140,11 +156,12 @@ impl World {
 
     pub fn change(&self, change: Change) -> Result<()> {
         let mut state = self.lock();
-        let cloud = &mut state.cloud;
+        let State { cloud, vpc, .. } = &mut *state;
         match change {
             Change::Faults(settings) => {
                 let mut faults = cloud.faults.clone();
                 settings.iter().try_for_each(|(name, value)| faults.set(name, value))?;
+                vpc.check(&faults)?;
                 cloud.faults = faults;
                 self.faults_set.notify_all();
             }
@@ -224,6 +241,8 @@ fn describe(eni: &Eni) -> Value {
         "card": attachment.map(|a| a.card),
         "device": attachment.map(|a| a.device),
         "type": eni.kind,
+        "trunk": eni.association.as_ref().map(|a| &a.trunk),
+        "vlan": eni.association.as_ref().map(|a| a.vlan),
         "subnet": eni.subnet.id,
         "mac": eni.mac,
         "link": eni.link(),

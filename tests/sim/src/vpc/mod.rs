@@ -1,20 +1,23 @@
 //! The VPC's data plane: a switch namespace with a veth to each ENI and host, and an internet gateway.
 
+mod arp;
 mod gateway;
 mod machines;
 mod plan;
 mod rules;
 mod shaper;
+mod vlans;
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::path::Path;
 
 use anyhow::Result;
+pub use arp::Question;
 use gateway::Gateway;
 use plan::{Plan, Port};
 
-use crate::cloud::Cloud;
+use crate::cloud::{Cloud, Faults};
 use crate::lab::Lab;
 use crate::os::netns::Netns;
 use crate::os::tools;
@@ -57,6 +60,7 @@ impl Vpc {
             ])
         })?;
         let mut vpc = Self { lab: lab.clone(), switch, gateway, applied: Plan::default() };
+        vpc.check(&cloud.faults)?;
         vpc.follow(cloud)?;
         Ok(vpc)
     }
@@ -67,6 +71,15 @@ impl Vpc {
 
     pub fn dropped(&self) -> Result<BTreeMap<String, u64>> {
         self.switch.within(rules::dropped)
+    }
+
+    /// Whether this kernel can do what the faults ask.
+    pub fn check(&self, faults: &Faults) -> Result<()> {
+        if faults.vlan_devices { self.switch.within(vlans::check_kernel) } else { Ok(()) }
+    }
+
+    pub fn question(&self, address: Ipv4Addr) -> Result<Question> {
+        Question::new(&self.switch, &self.applied, address)
     }
 
     /// Brings the kernel in line with the cloud. It is in force when this returns.
@@ -93,13 +106,14 @@ impl Vpc {
         let added: Vec<_> = plan.ports.iter().filter(|(name, _)| !old.ports.contains_key(*name)).collect();
         let (old_shapers, shapers) = (old.shapers(), plan.shapers());
         self.switch.within(|| {
-            let mut veths: Vec<_> = added.iter().map(|(name, port)| add_veth(name, port)).collect();
+            let mut veths: Vec<_> = added.iter().flat_map(|(name, port)| add_device(name, port)).collect();
             veths.extend(shapers.difference(&old_shapers).flat_map(|shaper| shaper.add()));
             tools::ip(&veths)?;
             let stale =
                 shapers.iter().filter(|it| old.group_mbps != plan.group_mbps || !old_shapers.contains(it));
             tools::tc(&stale.flat_map(|shaper| shaper.limit(plan.group_mbps)).collect::<Vec<_>>())?;
-            for (name, _) in &added {
+            for (name, port) in &added {
+                port.vlan().map_or(Ok(()), |vlan| vlan.connect(name))?;
                 tools::sysctl(&format!("ipv4/neigh/{name}/proxy_delay"), 0)?;
             }
             tools::nft(&rules::change(old, &plan))
@@ -107,9 +121,9 @@ impl Vpc {
 
         // A device enters its machine last, so that it works as soon as it is seen there.
         let mut links = Vec::new();
-        links.extend(
-            old.ports.keys().filter(|name| !plan.ports.contains_key(*name)).map(|n| format!("link del {n}")),
-        );
+        // Branches first, since a trunk takes its VLAN devices with it.
+        let gone = old.ports.keys().rev().filter(|name| !plan.ports.contains_key(*name));
+        links.extend(gone.map(|name| format!("link del {name}")));
         links
             .extend(old_shapers.difference(&shapers).map(|shaper| format!("link del {}", shaper.node_end())));
         for (name, port) in &plan.ports {
@@ -118,7 +132,7 @@ impl Vpc {
             }
         }
         let mut setups = BTreeMap::<_, Vec<_>>::new();
-        for (_, port) in added {
+        for (_, port) in added.into_iter().filter(|(_, port)| port.vlan().is_none()) {
             let machine = self.lab.namespace(&port.machine);
             links.push(format!("link set {} netns {}", port.link, machine.0));
             setups.entry(machine).or_default().extend(machines::setup(port));
@@ -127,6 +141,10 @@ impl Vpc {
         self.switch.ip(&links)?;
         setups.iter().try_for_each(|(machine, lines)| machine.ip(lines))
     }
+}
+
+fn add_device(name: &str, port: &Port) -> Vec<String> {
+    port.vlan().map_or_else(|| vec![add_veth(name, port)], |vlan| vlan.add(name, &port.segment.router_mac))
 }
 
 fn add_veth(name: &str, port: &Port) -> String {

@@ -7,8 +7,9 @@ use ipnet::Ipv4Net;
 
 use super::GATEWAY;
 use super::shaper::Shaper;
+use super::vlans::Vlan;
 use crate::cloud::{Cloud, Eni, mac};
-use crate::scenario::{Host, Subnet};
+use crate::scenario::{Host, InterfaceKind, Subnet};
 
 #[derive(Default, PartialEq)]
 pub struct Plan {
@@ -36,6 +37,24 @@ pub struct Port {
     pub shaper: Option<Shaper>,
     /// Whether the device takes a native XDP program. Only its value when the device is made counts.
     pub xdp: bool,
+    pub role: Role,
+}
+
+#[derive(PartialEq)]
+pub enum Role {
+    Plain,
+    Trunk,
+    /// It has no device in the machine. Its `link` is the trunk's.
+    Branch(Vlan),
+}
+
+impl Port {
+    pub fn vlan(&self) -> Option<&Vlan> {
+        match &self.role {
+            Role::Branch(vlan) => Some(vlan),
+            Role::Plain | Role::Trunk => None,
+        }
+    }
 }
 
 /// What a machine can find by ARP.
@@ -60,8 +79,10 @@ impl Plan {
         let hosts = (1..).zip(&cloud.hosts).filter(|(_, host)| !host.is_on_internet());
         let hosts = hosts.map(|(serial, host)| (format!("host{serial}"), host_port(cloud, serial, host)));
         let primaries = cloud.instances.iter().filter_map(|instance| cloud.primary_of(&instance.id));
+        let enis =
+            cloud.enis.iter().filter_map(|eni| eni_port(cloud, eni).or_else(|| branch_port(cloud, eni)));
         Self {
-            ports: cloud.enis.iter().filter_map(|eni| eni_port(cloud, eni)).chain(hosts).collect(),
+            ports: enis.chain(hosts).collect(),
             cidrs: cloud.cidrs.iter().copied().collect(),
             public: primaries.filter_map(|eni| eni.addresses.first().copied()).collect(),
             group_mbps: cloud.faults.group_mbps,
@@ -94,10 +115,27 @@ fn eni_port(cloud: &Cloud, eni: &Eni) -> Option<(String, Port)> {
         setup,
         shaper: (cloud.faults.group_mbps > 0).then_some(Shaper { instance, group }),
         xdp: cloud.faults.xdp,
+        role: if eni.kind == InterfaceKind::Trunk { Role::Trunk } else { Role::Plain },
     };
     // Named after the attachment, so that attaching an ENI again always makes a new device.
     let unique = attachment.id.get(attachment.id.len().saturating_sub(10)..)?;
     Some((format!("port{unique}"), port))
+}
+
+/// Its name sorts after its trunk's, and differs between the two ways of making it.
+fn branch_port(cloud: &Cloud, eni: &Eni) -> Option<(String, Port)> {
+    let association = eni.association.as_ref()?;
+    let (trunk, carrier) = eni_port(cloud, cloud.enis.iter().find(|trunk| trunk.id == association.trunk)?)?;
+    let by_kernel = cloud.faults.vlan_devices;
+    let port = Port {
+        mac: eni.mac.clone(),
+        segment: Segment::of(&eni.subnet),
+        owned: cloud.propagation.carried_by(eni),
+        setup: Setup::Untouched,
+        role: Role::Branch(Vlan { trunk, id: association.vlan, by_kernel }),
+        ..carrier
+    };
+    Some((format!("{}{}", if by_kernel { "vlan" } else { "veth" }, eni.serial), port))
 }
 
 fn host_port(cloud: &Cloud, serial: u32, host: &Host) -> Port {
@@ -112,6 +150,7 @@ fn host_port(cloud: &Cloud, serial: u32, host: &Host) -> Port {
         setup: Setup::Host(host.address),
         shaper: None,
         xdp: true,
+        role: Role::Plain,
     }
 }
 

@@ -9,14 +9,14 @@ use std::net::Ipv4Addr;
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use super::plan::{Plan, Port};
+use super::plan::{Plan, Port, Role};
 use super::shaper::Shaper;
-use super::{GATEWAY_MAC, GATEWAY_PORT};
+use super::{GATEWAY_MAC, GATEWAY_PORT, vlans};
 use crate::os::tools;
 
 const TABLE: &str = "netdev vpc";
 
-const DROP_REASONS: [&str; 7] = [
+const DROP_REASONS: [&str; 8] = [
     "source_check",
     "no_public_address",
     "no_owner",
@@ -24,6 +24,7 @@ const DROP_REASONS: [&str; 7] = [
     "wrong_router_mac",
     "arp_unanswered",
     "not_ipv4",
+    "unknown_vlan",
 ];
 
 fn count_and_drop(reason: &str) -> String {
@@ -51,6 +52,13 @@ pub fn base(routers: &[Ipv4Addr]) -> Vec<String> {
     lines.extend(routers.iter().map(|router| format!("add element {TABLE} routers {{ {router} }}")));
     lines.extend(DROP_REASONS.map(|reason| format!("add counter {TABLE} {reason}")));
     lines.push(chain("to_gateway", &[format!(r#"ether daddr set {GATEWAY_MAC} fwd to "{GATEWAY_PORT}""#)]));
+    lines.push(chain(
+        "foreign",
+        &[
+            format!("ether type {{ 8021q, 8021ad }} {}", count_and_drop("unknown_vlan")),
+            count_and_drop("not_ipv4"),
+        ],
+    ));
     lines.push(chain(
         "switch",
         &[
@@ -82,10 +90,7 @@ pub fn change(old: &Plan, new: &Plan) -> Vec<String> {
     lines.extend(shapers.difference(&old_shapers).flat_map(|shaper| add_shaper(*shaper)));
     for (name, port) in &new.ports {
         match old.ports.get(name) {
-            None => lines.extend([
-                format!("add set {TABLE} own_{name} {{ type ipv4_addr; }}"),
-                chain(&format!("from_{name}"), &[ingress(name)]),
-            ]),
+            None => lines.extend(add_port(name, port)),
             Some(before) if before.shaper != port.shaper => {
                 lines.extend(["from", "to"].map(|side| format!("flush chain {TABLE} {side}_{name}")));
             }
@@ -101,9 +106,8 @@ pub fn change(old: &Plan, new: &Plan) -> Vec<String> {
             .difference(&before)
             .map(|e| format!("add element {TABLE} {} {{ {}{} }}", e.set, e.key, e.value)),
     );
-    for name in old.ports.keys().filter(|name| !new.ports.contains_key(*name)) {
-        lines.extend(delete_chains(name));
-        lines.push(format!("delete set {TABLE} own_{name}"));
+    for (name, port) in old.ports.iter().filter(|(name, _)| !new.ports.contains_key(*name)) {
+        lines.extend(delete_port(name, port));
     }
     lines
         .extend(old_shapers.difference(&shapers).flat_map(|shaper| delete_chains(&format!("group{shaper}"))));
@@ -114,9 +118,42 @@ pub fn change(old: &Plan, new: &Plan) -> Vec<String> {
     lines
 }
 
-fn delete_chains(name: &str) -> [String; 4] {
-    [("flush", "from"), ("delete", "from"), ("flush", "to"), ("delete", "to")]
-        .map(|(verb, side)| format!("{verb} chain {TABLE} {side}_{name}"))
+fn add_port(name: &str, port: &Port) -> Vec<String> {
+    let mut lines = vec![
+        format!("add set {TABLE} own_{name} {{ type ipv4_addr; }}"),
+        chain(&format!("from_{name}"), &[ingress(name)]),
+    ];
+    match &port.role {
+        Role::Plain => {}
+        Role::Trunk => lines.push(format!("add map {TABLE} vlans_{name} {{ typeof vlan id : verdict; }}")),
+        Role::Branch(vlan) => {
+            let onward = format!(r#"fwd to "{}""#, vlans::tagger(name));
+            lines.push(chain(
+                &format!("untag_{name}"),
+                &[if vlan.by_kernel { "accept".into() } else { onward }],
+            ));
+        }
+    }
+    lines
+}
+
+fn delete_port(name: &str, port: &Port) -> Vec<String> {
+    let mut lines = delete_chains(name);
+    lines.push(format!("delete set {TABLE} own_{name}"));
+    match port.role {
+        Role::Plain => {}
+        Role::Trunk => lines.push(format!("delete map {TABLE} vlans_{name}")),
+        Role::Branch(_) => lines.extend(delete_chain(&format!("untag_{name}"))),
+    }
+    lines
+}
+
+fn delete_chains(name: &str) -> Vec<String> {
+    ["from", "to"].iter().flat_map(|side| delete_chain(&format!("{side}_{name}"))).collect()
+}
+
+fn delete_chain(name: &str) -> [String; 2] {
+    ["flush", "delete"].map(|verb| format!("{verb} chain {TABLE} {name}"))
 }
 
 fn add_shaper(shaper: Shaper) -> [String; 2] {
@@ -140,8 +177,10 @@ fn port_rules(name: &str, port: &Port) -> [String; 2] {
         Some(shaper) => (format!(r#"fwd to "{}""#, shaper.node_end()), shaper.vpc_end()),
         None => ("goto switch".into(), name.into()),
     };
-    let from = [
-        format!("ether type != {{ ip, arp }} {}", count_and_drop("not_ipv4")),
+    let mut from = Vec::new();
+    from.extend((port.role == Role::Trunk).then(|| format!("vlan id vmap @vlans_{name}")));
+    from.extend([
+        "ether type != { ip, arp } goto foreign".into(),
         format!("ether saddr != {mac} {spoofed}"),
         format!("ip saddr != @own_{name} {spoofed}"),
         format!("meta protocol ip ether daddr != {router_mac} {}", count_and_drop("wrong_router_mac")),
@@ -154,8 +193,12 @@ fn port_rules(name: &str, port: &Port) -> [String; 2] {
         format!(
             "arp operation request arp daddr ip {cidr} arp daddr ip @assigned arp daddr ip != @own_{name} accept"
         ),
-        count_and_drop("arp_unanswered"),
-    ];
+    ]);
+    // For the socket of `eniac-sim arp`.
+    from.extend(port.vlan().map(|_| {
+        format!("ether daddr {router_mac} arp operation reply arp daddr ether {router_mac} arp daddr ip {router} accept")
+    }));
+    from.push(count_and_drop("arp_unanswered"));
     let to = format!(r#"ether saddr set {router_mac} ether daddr set {mac} fwd to "{device}""#);
     [chain(&format!("to_{name}"), &[to]), chain(&format!("from_{name}"), &from)]
 }
@@ -174,6 +217,10 @@ fn elements(plan: &Plan) -> BTreeSet<Element> {
     elements.extend(plan.cidrs.iter().map(|cidr| member("cidrs", cidr.to_string())));
     elements.extend(plan.public.iter().map(|address| member("public", address.to_string())));
     for (name, port) in &plan.ports {
+        elements.extend(port.vlan().map(|vlan| Element {
+            value: format!(" : goto untag_{name}"),
+            ..member(&format!("vlans_{}", vlan.trunk), vlan.id.to_string())
+        }));
         for address in &port.owned {
             elements.insert(member(&format!("own_{name}"), address.to_string()));
             elements.insert(member("assigned", address.to_string()));

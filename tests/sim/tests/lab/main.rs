@@ -1,9 +1,11 @@
 //! The simulator's own promises, shown with real packets. These tests need root.
 
 mod bandwidth;
+mod branches;
 mod cards;
 mod disturbances;
 mod rig;
+mod wire;
 mod xdp;
 
 use std::fs;

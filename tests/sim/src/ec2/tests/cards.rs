@@ -69,3 +69,15 @@ fn idle_timeouts_have_ranges() {
         }
     }
 }
+
+#[test]
+fn a_trunk_attaches_on_any_card_unless_its_creation_is_denied() {
+    let mut account = Account::new();
+    let trunk = account.create("subnet-a&InterfaceType=trunk");
+    account.attach(&trunk, 1, 0);
+
+    account.fault("create-trunk", "false");
+    let create = "CreateNetworkInterface&SubnetId=subnet-a";
+    account.refuses(&format!("{create}&InterfaceType=trunk"), 403, "UnauthorizedOperation");
+    account.ok(create);
+}
