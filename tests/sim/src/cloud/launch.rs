@@ -36,6 +36,13 @@ impl Cloud {
         for (serial, node) in (1001..).zip(&scenario.nodes) {
             cloud.launch_node(node, serial).with_context(|| format!("cannot launch node {}", node.name))?;
         }
+        for named in cloud.groups.iter().flat_map(SecurityGroup::rules).filter_map(|rule| rule.group.as_ref())
+        {
+            ensure!(
+                cloud.groups.iter().any(|group| group.id == *named),
+                "a rule names the unknown group {named}; add it as a [[security_group]]"
+            );
+        }
         for subnet in &scenario.subnets {
             if subnet.fragmented {
                 cloud.fragment(&subnet.id)?;
@@ -118,7 +125,7 @@ impl Cloud {
 
     fn ensure_group(&mut self, id: &str) {
         if self.groups.iter().all(|group| group.id != id) {
-            self.groups.push(SecurityGroup { id: id.into(), tags: Pairs::new() });
+            self.groups.push(SecurityGroup { id: id.into(), ..SecurityGroup::default() });
         }
     }
 }

@@ -7,7 +7,7 @@ use std::net::Ipv4Addr;
 use anyhow::{Context, Result, bail, ensure};
 use ipnet::Ipv4Net;
 
-use super::{Host, Scenario};
+use super::{Host, Rule, Scenario};
 use crate::vpc::GATEWAY;
 
 pub fn check(scenario: &Scenario) -> Result<()> {
@@ -25,6 +25,9 @@ pub fn check(scenario: &Scenario) -> Result<()> {
         for (name, value) in &node.env {
             check_variable(name, value).with_context(|| format!("node {}", node.name))?;
         }
+    }
+    for group in &scenario.security_groups {
+        group.rules().try_for_each(Rule::check).with_context(|| format!("security group {}", group.id))?;
     }
     for host in &scenario.hosts {
         check_host(scenario, host).with_context(|| format!("host {}", host.name))?;

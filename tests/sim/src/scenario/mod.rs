@@ -1,6 +1,7 @@
 //! The scenario file: a VPC, its nodes and the hosts that they talk to.
 
 mod check;
+mod groups;
 #[cfg(test)]
 mod tests;
 
@@ -13,6 +14,7 @@ use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
 pub use check::{check_name, check_variable, check_vpc_cidr};
+pub use groups::{Ports, Rule, SecurityGroup};
 
 pub type Pairs = BTreeMap<String, String>;
 
@@ -82,14 +84,6 @@ impl Subnet {
             && address.to_bits() - self.cidr.network().to_bits() >= 4
             && address != self.cidr.broadcast()
     }
-}
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct SecurityGroup {
-    pub id: String,
-    #[serde(default)]
-    pub tags: Pairs,
 }
 
 /// Its subnet and groups are deliberately unchecked, as the API server leaves them.

@@ -1,6 +1,7 @@
 //! The VPC's data plane: a switch namespace with a veth to each ENI and host, and an internet gateway.
 
 mod arp;
+mod firewall;
 mod gateway;
 mod machines;
 mod plan;

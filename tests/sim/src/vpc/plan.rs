@@ -6,6 +6,7 @@ use std::net::Ipv4Addr;
 use ipnet::Ipv4Net;
 
 use super::GATEWAY;
+use super::firewall::{self, Firewall};
 use super::shaper::Shaper;
 use super::vlans::Vlan;
 use crate::cloud::{Cloud, Eni, mac};
@@ -18,6 +19,8 @@ pub struct Plan {
     pub cidrs: BTreeSet<Ipv4Net>,
     /// The addresses that the internet gateway translates.
     pub public: BTreeSet<Ipv4Addr>,
+    /// The addresses in the security groups that rules name.
+    pub members: BTreeMap<String, BTreeSet<Ipv4Addr>>,
     /// The rate of every shaper.
     pub group_mbps: u32,
 }
@@ -38,6 +41,7 @@ pub struct Port {
     /// Whether the device takes a native XDP program. Only its value when the device is made counts.
     pub xdp: bool,
     pub role: Role,
+    pub firewall: Option<Firewall>,
 }
 
 #[derive(PartialEq)]
@@ -85,6 +89,7 @@ impl Plan {
             ports: enis.chain(hosts).collect(),
             cidrs: cloud.cidrs.iter().copied().collect(),
             public: primaries.filter_map(|eni| eni.addresses.first().copied()).collect(),
+            members: firewall::members(cloud),
             group_mbps: cloud.faults.group_mbps,
         }
     }
@@ -116,6 +121,7 @@ fn eni_port(cloud: &Cloud, eni: &Eni) -> Option<(String, Port)> {
         shaper: (cloud.faults.group_mbps > 0).then_some(Shaper { instance, group }),
         xdp: cloud.faults.xdp,
         role: if eni.kind == InterfaceKind::Trunk { Role::Trunk } else { Role::Plain },
+        firewall: Firewall::of(cloud, eni, &cloud.instances[instance]),
     };
     // Named after the attachment, so that attaching an ENI again always makes a new device.
     let unique = attachment.id.get(attachment.id.len().saturating_sub(10)..)?;
@@ -126,6 +132,7 @@ fn eni_port(cloud: &Cloud, eni: &Eni) -> Option<(String, Port)> {
 fn branch_port(cloud: &Cloud, eni: &Eni) -> Option<(String, Port)> {
     let association = eni.association.as_ref()?;
     let (trunk, carrier) = eni_port(cloud, cloud.enis.iter().find(|trunk| trunk.id == association.trunk)?)?;
+    let instance = cloud.instances.iter().find(|instance| instance.node == carrier.machine)?;
     let by_kernel = cloud.faults.vlan_devices;
     let port = Port {
         mac: eni.mac.clone(),
@@ -133,6 +140,7 @@ fn branch_port(cloud: &Cloud, eni: &Eni) -> Option<(String, Port)> {
         owned: cloud.propagation.carried_by(eni),
         setup: Setup::Untouched,
         role: Role::Branch(Vlan { trunk, id: association.vlan, by_kernel }),
+        firewall: Firewall::of(cloud, eni, instance),
         ..carrier
     };
     Some((format!("{}{}", if by_kernel { "vlan" } else { "veth" }, eni.serial), port))
@@ -151,6 +159,7 @@ fn host_port(cloud: &Cloud, serial: u32, host: &Host) -> Port {
         shaper: None,
         xdp: true,
         role: Role::Plain,
+        firewall: None,
     }
 }
 

@@ -1,6 +1,6 @@
 //! The VPC's switch, as nftables rules at each port's ingress.
 //!
-//! Frames go from port to port and never meet an IP stack, so the VPC keeps no state, leaves TTL alone
+//! Frames go from port to port and never meet an IP stack, so the VPC leaves TTL alone
 //! and passes fragments as they are. Only ARP requests go up, to be answered by the kernel's proxy ARP.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -11,12 +11,12 @@ use serde_json::Value;
 
 use super::plan::{Plan, Port, Role};
 use super::shaper::Shaper;
-use super::{GATEWAY_MAC, GATEWAY_PORT, vlans};
+use super::{GATEWAY_MAC, GATEWAY_PORT, firewall, vlans};
 use crate::os::tools;
 
-const TABLE: &str = "netdev vpc";
+pub const TABLE: &str = "netdev vpc";
 
-const DROP_REASONS: [&str; 8] = [
+const DROP_REASONS: [&str; 9] = [
     "source_check",
     "no_public_address",
     "no_owner",
@@ -25,13 +25,14 @@ const DROP_REASONS: [&str; 8] = [
     "arp_unanswered",
     "not_ipv4",
     "unknown_vlan",
+    "security_group",
 ];
 
-fn count_and_drop(reason: &str) -> String {
+pub fn count_and_drop(reason: &str) -> String {
     format!("counter name {reason} drop")
 }
 
-fn chain(name: &str, rules: &[String]) -> String {
+pub fn chain(name: &str, rules: &[String]) -> String {
     format!("table {TABLE} {{\n chain {name} {{\n  {}\n }}\n}}", rules.join("\n  "))
 }
 
@@ -88,14 +89,18 @@ pub fn change(old: &Plan, new: &Plan) -> Vec<String> {
     let mut lines = Vec::new();
     let (old_shapers, shapers) = (old.shapers(), new.shapers());
     lines.extend(shapers.difference(&old_shapers).flat_map(|shaper| add_shaper(*shaper)));
+    let groups = new.members.keys().filter(|set| !old.members.contains_key(*set));
+    lines.extend(groups.map(|set| format!("add set {TABLE} {set} {{ type ipv4_addr; }}")));
     for (name, port) in &new.ports {
         match old.ports.get(name) {
             None => lines.extend(add_port(name, port)),
-            Some(before) if before.shaper != port.shaper => {
+            Some(before) if before.shaper != port.shaper || before.firewall != port.firewall => {
                 lines.extend(["from", "to"].map(|side| format!("flush chain {TABLE} {side}_{name}")));
             }
             Some(_) => continue,
         }
+        let earlier = old.ports.get(name).and_then(|before| before.firewall.as_ref());
+        lines.extend(firewall::change(name, earlier, port.firewall.as_ref()));
         lines.extend(port_rules(name, port));
     }
     lines.extend(
@@ -140,6 +145,7 @@ fn add_port(name: &str, port: &Port) -> Vec<String> {
 fn delete_port(name: &str, port: &Port) -> Vec<String> {
     let mut lines = delete_chains(name);
     lines.push(format!("delete set {TABLE} own_{name}"));
+    lines.extend(firewall::change(name, port.firewall.as_ref(), None));
     match port.role {
         Role::Plain => {}
         Role::Trunk => lines.push(format!("delete map {TABLE} vlans_{name}")),
@@ -152,7 +158,7 @@ fn delete_chains(name: &str) -> Vec<String> {
     ["from", "to"].iter().flat_map(|side| delete_chain(&format!("{side}_{name}"))).collect()
 }
 
-fn delete_chain(name: &str) -> [String; 2] {
+pub fn delete_chain(name: &str) -> [String; 2] {
     ["flush", "delete"].map(|verb| format!("{verb} chain {TABLE} {name}"))
 }
 
@@ -184,6 +190,10 @@ fn port_rules(name: &str, port: &Port) -> [String; 2] {
         format!("ether saddr != {mac} {spoofed}"),
         format!("ip saddr != @own_{name} {spoofed}"),
         format!("meta protocol ip ether daddr != {router_mac} {}", count_and_drop("wrong_router_mac")),
+    ]);
+    let guard = |side| port.firewall.as_ref().map(|_| format!("meta protocol ip jump {side}_{name}"));
+    from.extend(guard("egress"));
+    from.extend([
         format!("meta protocol ip {onward}"),
         format!("arp saddr ether != {mac} {spoofed}"),
         // A probe for a duplicate address claims no source.
@@ -199,8 +209,9 @@ fn port_rules(name: &str, port: &Port) -> [String; 2] {
         format!("ether daddr {router_mac} arp operation reply arp daddr ether {router_mac} arp daddr ip {router} accept")
     }));
     from.push(count_and_drop("arp_unanswered"));
-    let to = format!(r#"ether saddr set {router_mac} ether daddr set {mac} fwd to "{device}""#);
-    [chain(&format!("to_{name}"), &[to]), chain(&format!("from_{name}"), &from)]
+    let deliver = format!(r#"ether saddr set {router_mac} ether daddr set {mac} fwd to "{device}""#);
+    let to: Vec<_> = guard("ingress").into_iter().chain([deliver]).collect();
+    [chain(&format!("to_{name}"), &to), chain(&format!("from_{name}"), &from)]
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -216,6 +227,9 @@ fn elements(plan: &Plan) -> BTreeSet<Element> {
     let mut elements = BTreeSet::new();
     elements.extend(plan.cidrs.iter().map(|cidr| member("cidrs", cidr.to_string())));
     elements.extend(plan.public.iter().map(|address| member("public", address.to_string())));
+    for (set, addresses) in &plan.members {
+        elements.extend(addresses.iter().map(|address| member(set, address.to_string())));
+    }
     for (name, port) in &plan.ports {
         elements.extend(port.vlan().map(|vlan| Element {
             value: format!(" : goto untag_{name}"),

@@ -4,6 +4,7 @@ mod bandwidth;
 mod branches;
 mod cards;
 mod disturbances;
+mod groups;
 mod rig;
 mod wire;
 mod xdp;
