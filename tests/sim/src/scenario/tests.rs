@@ -82,6 +82,20 @@ fn mistakes_are_named() {
 }
 
 #[test]
+fn mistaken_group_rules_are_named() {
+    for (rule, reason) in [
+        ("protocol = 'tcp'", "either `cidr` or `group`"),
+        ("cidr = '10.0.0.1/8'", "host bits"),
+        ("group = 'sg-b'", "unknown group sg-b"),
+        ("group = 'sg-a', ports = '80'", "needs protocol"),
+        ("group = 'sg-a', protocol = 'tcp', ports = '90-80'", "names no ports"),
+    ] {
+        let group = format!("[[security_group]]\nid = 'sg-a'\negress = [{{ {rule} }}]");
+        assert_refused(&with_node("m5.large", &group), reason);
+    }
+}
+
+#[test]
 fn layouts_that_aws_refuses_are_refused() {
     let p5 = "p5.48xlarge";
     for (instance_type, entry, reason) in [

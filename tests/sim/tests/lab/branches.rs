@@ -1,9 +1,12 @@
 //! Branches of a trunk: their frames, and the controller that makes them.
 
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
 use std::thread;
 
 use serde_json::{Value, json};
 
+use crate::bpf::{self, Instruction};
 use crate::rig::{Lab, assert_delivers, ok, sim};
 use crate::text;
 use crate::wire::{self, ARP, Branch, Frame, POD_ENI, ROUTER, Wire, annotation};
@@ -56,8 +59,41 @@ fn assert_carries_vlans(lab: &Lab) {
     ok(&["pod", "add", &lab.0, "one", "--bound-only", "--security-groups", "sg-open"]);
     wire.assert_drops(lab, &across, "source_check");
 
+    assert_carries_bulk_tcp(lab, &two);
     ok(&["reboot", &lab.0]);
     assert_eq!(branches(lab), [Value::Null; 0]);
+}
+
+/// Makes the node's end of the trunk the branch's alone, and sends both ways with segmentation offloaded.
+fn assert_carries_bulk_tcp(lab: &Lab, branch: &Branch) {
+    let (vlan_push, vlan_pop, pass) = (18, 19, || Instruction::set(0, 0));
+    let pop = [Instruction::call(vlan_pop), pass(), Instruction::EXIT];
+    let push = [
+        Instruction::set(2, 0x8100u16.to_be().into()),
+        Instruction::set(3, branch.vlan.into()),
+        Instruction::call(vlan_push),
+        pass(),
+        Instruction::EXIT,
+    ];
+    lab.within("node1", || bpf::attach("ens6", &pop, &push)).expect("the programs attach");
+    let (mac, address) = (branch.mac.map(|byte| format!("{byte:02x}")).join(":"), branch.address);
+    lab.sh(
+        "node1",
+        &format!(
+            "ip link set ens6 address {mac}; ip address add {address}/24 dev ens6
+             ip route add 10.0.0.100 via {ROUTER} src {address}"
+        ),
+    );
+    let listener = lab.within("peer", || TcpListener::bind("10.0.0.100:80")).expect("bound");
+    let client = lab.within("node1", || TcpStream::connect("10.0.0.100:80")).expect("connected");
+    let (server, from) = listener.accept().expect("accepted");
+    assert_eq!(from.ip(), address);
+    for (mut sender, mut receiver) in [(&client, &server), (&server, &client)] {
+        thread::scope(|scope| {
+            scope.spawn(move || sender.write_all(&vec![0; 4 << 20]).expect("sent"));
+            receiver.read_exact(&mut vec![0; 4 << 20]).expect("it arrives");
+        });
+    }
 }
 
 fn branches(lab: &Lab) -> Vec<Value> {

@@ -1,6 +1,8 @@
 //! The simulator's own promises, shown with real packets. These tests need root.
 
 mod bandwidth;
+#[path = "../../src/os/bpf.rs"]
+mod bpf;
 mod branches;
 mod cards;
 mod disturbances;
