@@ -194,6 +194,12 @@ pub enum Cluster {
         lab: Lab,
         pod: String,
     },
+    /// The resource controller, which `cluster up --controller` starts
+    #[command(hide = true)]
+    Control {
+        #[arg(value_parser = lab)]
+        lab: Lab,
+    },
 }
 
 #[derive(Args)]

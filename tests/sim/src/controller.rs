@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::cloud::{Cloud, Eni, Instance, NewInterface, VLANS};
+use crate::cloud::{Cloud, EnaExpress, Eni, Instance, NewInterface, VLANS};
 use crate::scenario::{InterfaceKind, Pairs};
 
 /// The name of a pod's resource limit, and of its annotation.
@@ -14,10 +14,21 @@ pub const ENICONFIG_LABEL: &str = "vpc.amazonaws.com/eniConfig";
 
 #[derive(Deserialize, Serialize)]
 pub enum Order {
+    /// Does nothing, and fails like the others while the controller is absent.
+    Attend,
+    /// Answered with how many branches the node takes, or null if the controller gives up on it.
+    Trunk {
+        node: String,
+        placement: Placement,
+    },
     /// Answered with the value of the pod's annotation.
-    Branch { node: String, placement: Placement },
+    Branch {
+        node: String,
+        placement: Placement,
+    },
     /// By the branch's ID.
     Release(String),
+    ReleaseAllBut(Vec<String>),
 }
 
 /// What is left out is as the node's primary has it.
@@ -37,12 +48,50 @@ pub fn obey(cloud: &mut Cloud, order: Order) -> Result<Value> {
     let absent = !cloud.faults.controller;
     ensure!(!absent || matches!(order, Order::Release(_)), "the fault controller=false is set");
     cloud.as_operator(|cloud| match order {
+        Order::Attend => Ok(Value::Null),
+        Order::Trunk { node, placement } => Ok(match ensure_trunk(cloud, &node, placement) {
+            Ok(limit) => limit.into(),
+            Err(error) => {
+                eprintln!("the controller gives up on a trunk for {node}: {error:#}");
+                Value::Null
+            }
+        }),
+        Order::ReleaseAllBut(named) => {
+            delete_branches(cloud, |branch| !named.contains(&branch.id));
+            Ok(Value::Null)
+        }
         Order::Branch { node, placement } => add_branch(cloud, &node, placement).map(Value::from),
         Order::Release(id) => {
             delete_branches(cloud, |branch| branch.id == id);
             Ok(Value::Null)
         }
     })
+}
+
+fn ensure_trunk(cloud: &mut Cloud, node: &str, placement: Placement) -> Result<usize> {
+    let instance = instance_of(cloud, node)?.clone();
+    let limits = &instance.limits;
+    ensure!(limits.branches > 0, "{} takes no branches", limits.name);
+    if cloud.trunk_of(&instance.id).is_some() {
+        return Ok(limits.branches);
+    }
+    // The real one keeps one array for all cards, as long as card 0's limit.
+    let used: Vec<_> = cloud.attached_to(&instance.id).map(|(_, attachment)| attachment.device).collect();
+    let slots = limits.cards.first().map_or(0, |card| card.slots);
+    ensure!(used.iter().all(|device| *device < slots), "a device index in use is not below {slots}");
+    let device = (0..slots).rfind(|device| !used.contains(device));
+    let device =
+        device.with_context(|| format!("every device index below {slots} is in use on some card"))?;
+
+    let trunk = cloud.create(&request(cloud, &instance, InterfaceKind::Trunk, placement)?)?;
+    if let Err(refusal) = cloud.attach(&trunk.id, &instance.id, None, device, EnaExpress::Off) {
+        cloud.delete(&trunk.id)?;
+        return Err(refusal.into());
+    }
+    if let Some(attachment) = &mut cloud.eni_mut(&trunk.id)?.attachment {
+        attachment.delete_on_termination = true;
+    }
+    Ok(limits.branches)
 }
 
 fn add_branch(cloud: &mut Cloud, node: &str, placement: Placement) -> Result<String> {
@@ -101,4 +150,37 @@ fn request(
         tags: Pairs::from(tags.map(|(key, value)| (key.to_owned(), value.to_owned()))),
         ..NewInterface::default()
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Instant;
+
+    use super::*;
+    use crate::scenario::Scenario;
+
+    /// The card and device of each trunk, once the controller has seen a node with this beside its primary.
+    fn trunks(instance_type: &str, interface: &str) -> Vec<(u32, u32)> {
+        let scenario = format!(
+            "vpc = {{ cidrs = ['10.0.0.0/16'] }}
+             subnet = [{{ id = 'subnet-a', cidr = '10.0.0.0/24' }}]
+             [[node]]
+             name = 'node1'
+             type = '{instance_type}'
+             subnet = 'subnet-a'
+             interfaces = [{{ cards = '0', device = 0 }}, {{ {interface} }}]"
+        );
+        let mut cloud = Cloud::launch(&Scenario::parse(&scenario).unwrap(), Instant::now()).unwrap();
+        obey(&mut cloud, Order::Trunk { node: "node1".into(), placement: Placement::default() }).unwrap();
+        let trunks = cloud.enis.iter().filter(|eni| eni.kind == InterfaceKind::Trunk);
+        trunks.map(|eni| eni.attachment.as_ref().map(|it| (it.card, it.device)).unwrap()).collect()
+    }
+
+    #[test]
+    fn a_trunk_is_adopted_or_takes_the_highest_index_that_no_card_uses() {
+        assert_eq!(trunks("p5.48xlarge", "cards = '4', device = 1, type = 'trunk'"), [(4, 1)]);
+        assert_eq!(trunks("p4d.24xlarge", "cards = '2', device = 14"), [(0, 13)]);
+        assert_eq!(trunks("p5.48xlarge", "cards = '7', device = 0"), [(0, 1)]);
+        assert_eq!(trunks("p5.48xlarge", "cards = '7', device = 1"), []);
+    }
 }

@@ -66,6 +66,7 @@ fn run(cli: Cli) -> Result<ExitCode> {
         Cli::Agent(Agent::Kill(target)) => agent::end(&target.lab, target.node.as_deref(), Signal::SIGKILL)?,
         Cli::Cluster(Cluster::Up { lab, options }) => cluster::up(&lab, &options)?,
         Cli::Cluster(Cluster::Attach { lab, pod }) => cluster::pods::attach(&lab, &pod)?,
+        Cli::Cluster(Cluster::Control { lab }) => match cluster::controller::run(&lab)? {},
         Cli::Fault { lab, faults } => control::change(&lab, Change::Faults(faults))?,
         Cli::State { lab } => print(&format!("{:#}", lifecycle::state(&lab)?))?,
         Cli::Vpc(Vpc::AddCidr { lab, cidr }) => control::change(&lab, Change::AddCidr(cidr))?,

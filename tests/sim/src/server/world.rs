@@ -137,9 +137,13 @@ impl World {
 
     pub fn obey(&self, order: Order) -> Result<Value> {
         let mut state = self.lock();
+        let before = state.cloud.enis.len();
         let answer = controller::obey(&mut state.cloud, order)?;
-        self.changed.notify_one();
-        state.publish()?;
+        // An order only adds ENIs or only deletes them, and most of a polling controller's do neither.
+        if state.cloud.enis.len() != before {
+            self.changed.notify_one();
+            state.publish()?;
+        }
         Ok(answer)
     }
 

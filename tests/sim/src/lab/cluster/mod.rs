@@ -2,6 +2,7 @@
 
 pub(super) mod cgroups;
 mod control_plane;
+pub mod controller;
 mod kubelet;
 pub mod pods;
 
@@ -34,6 +35,9 @@ pub struct Options {
     /// Give every node this OCI archive, as the repository NAME
     #[arg(long, value_name = "NAME=FILE", value_parser = crate::cli::pair)]
     image: Vec<(String, String)>,
+    /// Run a stand-in for AWS's VPC resource controller
+    #[arg(long)]
+    controller: bool,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -74,6 +78,9 @@ pub fn up(lab: &Lab, options: &Options) -> Result<()> {
     symlink(tools, cluster.tools())?;
 
     control_plane::start(&cluster, control.address)?;
+    if options.controller {
+        controller::start(&cluster)?;
+    }
     let nodes: Vec<_> = lab.nodes(&config).collect();
     nodes.iter().try_for_each(|node| kubelet::start(&cluster, node, options))?;
     nodes.iter().try_for_each(|node| kubelet::await_registration(&cluster, node))?;
