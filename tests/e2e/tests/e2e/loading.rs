@@ -55,7 +55,8 @@ fn a_foreign_filter_on_an_eni_still_sees_packets() {
 
 #[test]
 fn a_pods_veth_is_left_to_policy_and_bandwidth_plugins() {
-    let rig = Rig::from(Rig::plan().env("ENIAC_ATTACH=clsact"));
+    let mut rig = Rig::from(Rig::plan().env("ENIAC_ATTACH=clsact"));
+    rig.pod = rig.lab.add_pod("young");
     // This fails where a clsact qdisc is in the way.
     rig.node.run(&format!("tc qdisc add dev {} ingress", rig.pod.veth));
     rig.lab.restart_agent(&[]);

@@ -9,7 +9,9 @@ mod routing;
 pub mod services;
 mod translation;
 
-use eniac_e2e::{Host, Lab, Plan, Pod};
+use eniac_e2e::{Host, Lab, Plan, Pod, eventually};
+
+use crate::loading::has_tcx;
 
 /// One pod on a secondary ENI, and those it talks to.
 pub struct Rig {
@@ -33,7 +35,10 @@ impl Rig {
     pub fn from(plan: Plan) -> Self {
         let lab = plan.up();
         let [peer, client, internet] = ["peer", "client", "internet"].map(|name| lab.host(name));
-        Self { pod: lab.add_pod("web"), node: lab.node(), peer, client, internet, lab }
+        let pod = lab.add_pod("web");
+        // Without tcx the cache adds a qdisc to the running pod's veth, which drops what comes at that moment.
+        eventually("the veth is settled", || has_tcx() || lab.status()["pods"][0]["flow_cache"] != "waiting");
+        Self { pod, node: lab.node(), peer, client, internet, lab }
     }
 
     /// The two things that every pod relies on.
