@@ -43,6 +43,10 @@ counted! {
         OverBudget = 8, "over_budget";
         /// A guard met a packet for an address of the pool that no pod holds.
         Unheld = 9, "unheld";
+        /// The router of the pod's branch has not answered ARP yet.
+        NoVlanRouter = 10, "no_vlan_router";
+        /// A strict pod sent from another address than its own.
+        ForgedSource = 11, "forged_source";
     }
 }
 

@@ -5,6 +5,7 @@
 #![no_std]
 
 mod address;
+mod branch;
 mod cache;
 mod card;
 mod counters;
@@ -12,6 +13,7 @@ mod nat;
 mod node;
 
 pub use address::{Address, Text, text};
+pub use branch::{Branch, MOST_VLANS, STRICT_MARK, VlanRouter};
 pub use cache::{
     CacheControl, CacheMode, Crossing, LEASE_SECONDS, LinkKind, OnceCached, Party, Reset, SECOND_NS,
     Shortcut, YoungFlow,
@@ -39,8 +41,8 @@ mod pod {
     }
 
     plain_data! {
-        Address = 16, CacheControl = 16, Card = 64, Config = 40, Crossing = 20, Direct = 4, DropReason = 4,
+        Address = 16, CacheControl = 16, Card = 64, Config = 44, Crossing = 20, Direct = 4, DropReason = 4,
         Eni = 88, Event = 4, Flow = 40, Lanes = 132, LinkKind = 4, Mapping = 28, Meter = 64, OnceCached = 32, Outside = 20,
-        OwnedAddress = 8, Pod = 184, Shortcut = 80,
+        OwnedAddress = 8, Pod = 200, Shortcut = 80, VlanRouter = 12,
     }
 }

@@ -1,6 +1,6 @@
 //! The maps that the agent fills: settings, ENIs, addresses and pods.
 
-use crate::{Address, Guard, Text, Timeouts};
+use crate::{Address, Branch, Guard, Text, Timeouts};
 
 /// The one entry of `config`.
 #[repr(C)]
@@ -8,6 +8,8 @@ use crate::{Address, Guard, Text, Timeouts};
 pub struct Config {
     pub node_address: Address,
     pub primary_ifindex: u32,
+    /// 0 unless a pod has a branch.
+    pub trunk_ifindex: u32,
     pub timeouts: Timeouts,
     /// The ports that translated flows are given.
     pub ports: PortRange,
@@ -108,6 +110,7 @@ pub struct Pod {
     pub striped_netns: i32,
     /// Counts its striped flows, so that they take the lanes in turn.
     pub next_lane: u32,
+    pub branch: Branch,
 }
 
 /// A value of `direct`: why pods reach a range under their own addresses.

@@ -3,7 +3,7 @@
 use aya_ebpf::bindings::bpf_redir_neigh;
 use aya_ebpf::helpers::bpf_redirect_neigh;
 use aya_ebpf::programs::TcContext;
-use eniac_common::{Address, AddressUse, Config, DropReason, Eni, EniRole};
+use eniac_common::{Address, AddressUse, Config, DropReason, Eni, EniRole, STRICT_MARK};
 
 use crate::nat::{self, Owner};
 use crate::packet::{self, Ip, Side};
@@ -14,15 +14,24 @@ use crate::{CONTINUE, maps};
 pub fn steer(ctx: &TcContext, ip: &Ip, config: &Config, tag: Tag) -> Result<i32, DropReason> {
     let (source, here) = (ip.address(Side::Source), packet::skb(ctx).ifindex);
     let (pod, on_primary) = (maps::pod(source), here == config.primary_ifindex);
+    let is_strict = config.trunk_ifindex != 0 && packet::skb(ctx).mark & STRICT_MARK != 0;
+    if is_strict {
+        // It has done its work, and would keep the flow from the cache.
+        packet::skb(ctx).mark &= !STRICT_MARK;
+    }
     if pod.is_none() && !on_primary && maps::eni(here).is_none_or(|eni| eni.role == EniRole::Foreign) {
         return Ok(CONTINUE);
     }
-    // With no pod there is no route either, and the VPC would only send the packet back.
-    if maps::owned_address(ip.address(Side::Destination)).is_some_and(|it| it.used_by == AddressUse::Pods) {
+    // With no pod there is no route either, and the VPC would only send the packet back. A strict pod's is meant to be.
+    let destination = ip.address(Side::Destination);
+    if maps::owned_address(destination).is_some_and(|it| it.used_by == AddressUse::Pods)
+        && !(is_strict && maps::pod(destination).is_some())
+    {
         return Err(DropReason::NoPod);
     }
     let (own_eni, may_have_mapping) = match pod {
-        Some(pod) => (pod.eni_ifindex, true),
+        // A strict pod's groups judge its traffic to outside too.
+        Some(pod) => (pod.eni_ifindex, pod.branch.strict_veth == 0),
         None if config.node_address.is(&Address::v4(source)) => (config.primary_ifindex, true),
         None => match maps::owned_address(source) {
             Some(address) => (address.eni_ifindex, config.striping && address.used_by == AddressUse::Node),
@@ -40,7 +49,11 @@ pub fn steer(ctx: &TcContext, ip: &Ip, config: &Config, tag: Tag) -> Result<i32,
     if exit == here {
         return Ok(CONTINUE);
     }
-    let tag = tag.at(if is_translated { Stage::Redirected } else { Stage::Steered });
+    send_by(ctx, exit, tag.at(if is_translated { Stage::Redirected } else { Stage::Steered }))
+}
+
+#[inline(always)]
+pub fn send_by(ctx: &TcContext, exit: u32, tag: Tag) -> Result<i32, DropReason> {
     // A redirect fails only after the program has returned, where nothing would count it.
     maps::eni(exit).filter(|eni| eni.up).map(|eni| redirect(ctx, exit, eni, tag)).ok_or(DropReason::EniDown)
 }

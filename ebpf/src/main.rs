@@ -5,6 +5,7 @@
 #![expect(internal_features, reason = "an atomic addition is to be had in no other way")]
 #![expect(clippy::needless_borrows_for_generic_args, reason = "a key that is passed by value is copied")]
 
+mod branch;
 mod budget;
 mod cache;
 mod clock;
@@ -37,7 +38,7 @@ const CONTINUE: i32 = TC_ACT_UNSPEC;
 pub fn to_eni(ctx: TcContext) -> i32 {
     let tag = Tag::take_from(&ctx);
     if tag.is_at(Stage::Hit) {
-        return within_budget(&ctx);
+        return depart(&ctx);
     }
     cold_path();
     let mut verdict = if tag.is_at(Stage::Routed) { CONTINUE } else { egress::check_macs(&ctx, tag) };
@@ -47,15 +48,16 @@ pub fn to_eni(ctx: TcContext) -> i32 {
     if verdict == CONTINUE {
         verdict = leave(&ctx, LinkKind::Eni, tag);
     }
-    if verdict == CONTINUE { within_budget(&ctx) } else { verdict }
+    if verdict == CONTINUE { depart(&ctx) } else { verdict }
 }
 
 /// On each ENI, before netfilter: undoes the translation, and notes flows opened from outside.
 #[classifier]
 pub fn from_eni(ctx: TcContext) -> i32 {
-    if is_limiting() && limit_ingress(ctx.skb.skb) != CONTINUE {
+    let verdict = arrive(&ctx);
+    if verdict != CONTINUE {
         cold_path();
-        return TC_ACT_SHOT;
+        return verdict;
     }
     match cache::enter(&ctx, LinkKind::Eni) {
         Ok(CONTINUE) => receive(ctx.skb.skb),
@@ -75,16 +77,21 @@ pub fn guard_eni(ctx: XdpContext) -> u32 {
     )
 }
 
-/// On a pod's veth, for the flow cache alone.
+/// On a pod's veth, for the flow cache and for strict branch pods.
 #[classifier]
 pub fn from_pod(ctx: TcContext) -> i32 {
-    conclude(&ctx, cache::enter(&ctx, LinkKind::Pod))
+    match cache::enter(&ctx, LinkKind::Pod) {
+        Ok(CONTINUE) if has_branches() => from_strict(ctx.skb.skb),
+        verdict => conclude(&ctx, verdict),
+    }
 }
 
-/// On a pod's veth, for the flow cache alone.
+/// On a pod's veth, for the same two.
 #[classifier]
 pub fn to_pod(ctx: TcContext) -> i32 {
-    leave(&ctx, LinkKind::Pod, Tag::take_from(&ctx))
+    let tag = Tag::take_from(&ctx);
+    let verdict = if has_branches() && !tag.is_at(Stage::Hit) { to_strict(ctx.skb.skb) } else { CONTINUE };
+    if verdict == CONTINUE { leave(&ctx, LinkKind::Pod, tag) } else { verdict }
 }
 
 type Verdict = Result<i32, DropReason>;
@@ -94,18 +101,35 @@ fn leave(ctx: &TcContext, to: LinkKind, tag: Tag) -> i32 {
     tag.note().map_or(CONTINUE, |serial| observe(ctx.skb.skb, to, serial))
 }
 
+/// For a packet that is sure to leave by this ENI.
 #[inline(always)]
-fn is_limiting() -> bool {
-    maps::config().is_some_and(|config| config.limiting)
+fn depart(ctx: &TcContext) -> i32 {
+    let Some(config) = maps::config().filter(|config| config.limiting || config.trunk_ifindex != 0) else {
+        return CONTINUE;
+    };
+    cold_path();
+    match if config.limiting { limit_egress(ctx.skb.skb) } else { CONTINUE } {
+        CONTINUE if config.trunk_ifindex == packet::skb(ctx).ifindex => to_vlan(ctx.skb.skb),
+        verdict => verdict,
+    }
 }
 
 #[inline(always)]
-fn within_budget(ctx: &TcContext) -> i32 {
-    if !is_limiting() {
+fn arrive(ctx: &TcContext) -> i32 {
+    let Some(config) = maps::config().filter(|config| config.limiting || config.trunk_ifindex != 0) else {
         return CONTINUE;
-    }
+    };
     cold_path();
-    limit_egress(ctx.skb.skb)
+    let skb = packet::skb(ctx);
+    match if config.limiting { limit_ingress(ctx.skb.skb) } else { CONTINUE } {
+        CONTINUE if config.trunk_ifindex == skb.ifindex && skb.vlan_present != 0 => from_vlan(ctx.skb.skb),
+        verdict => verdict,
+    }
+}
+
+#[inline(always)]
+fn has_branches() -> bool {
+    maps::config().is_some_and(|config| config.trunk_ifindex != 0)
 }
 
 // These are functions of their own, so that their stacks do not add up, and a packet pays only for those it needs.
@@ -120,6 +144,27 @@ fn limit_egress(skb: *mut __sk_buff) -> i32 {
 fn limit_ingress(skb: *mut __sk_buff) -> i32 {
     let ctx = TcContext::new(skb);
     conclude(&ctx, guard::in_tc(&ctx).map(|()| CONTINUE))
+}
+
+#[inline(never)]
+fn to_vlan(skb: *mut __sk_buff) -> i32 {
+    on_stack_path(skb, |ctx, ip, _| branch::send(ctx, ip))
+}
+
+#[inline(never)]
+fn from_vlan(skb: *mut __sk_buff) -> i32 {
+    let ctx = TcContext::new(skb);
+    conclude(&ctx, branch::receive(&ctx))
+}
+
+#[inline(never)]
+fn from_strict(skb: *mut __sk_buff) -> i32 {
+    on_stack_path(skb, branch::strict::from_pod)
+}
+
+#[inline(never)]
+fn to_strict(skb: *mut __sk_buff) -> i32 {
+    on_stack_path(skb, |ctx, ip, _| branch::strict::to_pod(ctx, ip))
 }
 
 #[inline(never)]

@@ -6,8 +6,8 @@ use aya_ebpf::btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, PerCp
 use aya_ebpf::macros::btf_map;
 use eniac_common::{
     Address, CacheControl, CacheCount, Card, Config, Crossing, Direct, DropReason, Eni, Event, Flow,
-    Fragment, FragmentKey, Lanes, LinkKind, MOST_CARDS, Mapping, Meter, OnceCached, Outside, OwnedAddress,
-    Pod, Shortcut, YoungFlow,
+    Fragment, FragmentKey, Lanes, LinkKind, MOST_CARDS, MOST_VLANS, Mapping, Meter, OnceCached, Outside,
+    OwnedAddress, Pod, Shortcut, VlanRouter, YoungFlow,
 };
 
 /// Large tables take memory as they fill, not up front.
@@ -38,6 +38,9 @@ static ADDRESSES: HashMap<Address, OwnedAddress, 32768, ON_DEMAND> = HashMap::ne
 
 #[btf_map(name = "pods")]
 static PODS: HashMap<Address, Pod, 8192, ON_DEMAND> = HashMap::new();
+
+#[btf_map(name = "vlan_routers")]
+static VLAN_ROUTERS: Array<VlanRouter, MOST_VLANS> = Array::new();
 
 #[btf_map(name = "direct")]
 static DIRECT: LpmTrie<Address, Direct, 4096> = LpmTrie::new();
@@ -130,6 +133,12 @@ pub fn pod(address: [u8; 4]) -> Option<&'static Pod> {
 pub fn pod_mut(address: &Address) -> Option<&'static mut Pod> {
     // SAFETY: as in `eni`. CPUs that race on the count only take a lane twice.
     PODS.get_ptr_mut(address).map(|pod| unsafe { &mut *pod })
+}
+
+#[inline(always)]
+pub fn vlan_router(vlan: u16) -> Option<&'static mut VlanRouter> {
+    // SAFETY: the entry is the map's for good, and CPUs that race on it write the same bytes.
+    VLAN_ROUTERS.get_ptr_mut(vlan.into()).map(|router| unsafe { &mut *router })
 }
 
 #[inline(always)]

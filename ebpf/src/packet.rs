@@ -13,6 +13,8 @@ pub const ETHERNET_LEN: u32 = 14;
 const USUAL_PAYLOAD: u32 = ETHERNET_LEN + size_of::<Ipv4Header>() as u32;
 pub const ETHERTYPE_IPV4: u16 = 0x0800;
 const ETHERTYPE_IPV6: u16 = 0x86dd;
+pub const ETHERTYPE_VLAN: u16 = 0x8100;
+pub const PACKET_HOST: u32 = 0;
 
 const ICMP: u8 = Protocol::Icmp as u8;
 const TCP: u8 = Protocol::Tcp as u8;
@@ -84,7 +86,13 @@ impl Ipv4Header {
 impl Ip {
     #[inline(always)]
     pub fn read_frame(&mut self, ctx: &TcContext) -> bool {
-        is_ipv4(ctx) && self.read_at(ctx, ETHERNET_LEN, ctx.len())
+        is_ipv4(ctx) && self.read_tagged_frame(ctx)
+    }
+
+    /// By the time of tc, the kernel has moved any VLAN tag out of the frame.
+    #[inline(always)]
+    pub fn read_tagged_frame(&mut self, ctx: &TcContext) -> bool {
+        self.read_at(ctx, ETHERNET_LEN, ctx.len())
     }
 
     #[inline(always)]
@@ -147,10 +155,12 @@ pub fn is_ipv4(ctx: &TcContext) -> bool {
     skb(ctx).protocol == u32::from(ETHERTYPE_IPV4.to_be()) && skb(ctx).vlan_present == 0
 }
 
-/// `ethertype` is in network order.
+/// `ethertype` is in network order. In XDP, a branch's packets may still have their tag.
 #[inline(always)]
 pub fn is_ip(ethertype: u16) -> bool {
-    ethertype == ETHERTYPE_IPV4.to_be() || ethertype == ETHERTYPE_IPV6.to_be()
+    ethertype == ETHERTYPE_IPV4.to_be()
+        || ethertype == ETHERTYPE_IPV6.to_be()
+        || ethertype == ETHERTYPE_VLAN.to_be()
 }
 
 /// The bytes at a fixed `offset`, if they are in the linear area. `T` must be plain integers.
@@ -170,6 +180,11 @@ pub fn is_sent_from(ctx: &TcContext, mac: &[u8; 6]) -> bool {
     })
 }
 
+#[inline(always)]
+pub fn is_same_mac(one: &[u8; 6], other: &[u8; 6]) -> bool {
+    (0..6).fold(0, |difference, at| difference | one[at] ^ other[at]) == 0
+}
+
 /// `usual` is a constant, which lets the verifier follow a read in place.
 #[inline(always)]
 fn copy<T: Copy>(ctx: &TcContext, offset: u32, usual: u32, into: &mut T) -> bool {
@@ -180,6 +195,12 @@ fn copy<T: Copy>(ctx: &TcContext, offset: u32, usual: u32, into: &mut T) -> bool
         return true;
     }
     core::hint::cold_path();
+    load(ctx, offset, into)
+}
+
+/// Fills `into`, which must be plain integers.
+#[inline(always)]
+pub fn load<T: Copy>(ctx: &TcContext, offset: u32, into: &mut T) -> bool {
     // SAFETY: the helper writes exactly `into`, and every caller's type is valid for any bytes.
     unsafe {
         bpf_skb_load_bytes(ctx.skb.skb.cast(), offset, (&raw mut *into).cast(), size_of::<T>() as u32) == 0

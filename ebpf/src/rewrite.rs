@@ -135,7 +135,7 @@ pub fn adjust_in_place(
 }
 
 #[inline(always)]
-fn store<T>(ctx: &TcContext, offset: u32, value: &T) -> Result<(), DropReason> {
+pub fn store<T>(ctx: &TcContext, offset: u32, value: &T) -> Result<(), DropReason> {
     check(ctx.store(offset as usize, value, 0))
 }
 

@@ -19,7 +19,7 @@ pub enum Stage {
     Redirected = 0x0200,
     /// It has been sent on to the right ENI, and is to stay as it is.
     Steered = 0x0400,
-    /// The cache has done everything.
+    /// Nothing is left to do, as after a hit of the cache.
     Hit = 0x0600,
 }
 
@@ -27,6 +27,7 @@ pub enum Stage {
 pub struct Tag(u16);
 
 impl Tag {
+    pub const NONE: Self = Self(0);
     pub const HIT: Self = Self(OURS | Stage::Hit as u16);
 
     #[inline(always)]
@@ -40,7 +41,7 @@ impl Tag {
         let skb = packet::skb(ctx);
         let found = skb.tc_index as u16;
         if found & OURS_MASK != OURS {
-            return Self(0);
+            return Self::NONE;
         }
         skb.tc_index = 0;
         Self(found)

@@ -163,6 +163,7 @@ impl Ec2 {
             .subnet_id(new.subnet.0)
             .set_groups(Some(new.groups.into_iter().map(|group| group.0).collect()))
             .description(new.description)
+            .set_interface_type(new.is_trunk.then_some(sdk::NetworkInterfaceCreationType::Trunk))
             .tag_specifications(tags.set_tags(Some(convert::sdk_tags(new.tags))).build())
             .set_connection_tracking_specification(tracking)
             .set_secondary_private_ip_address_count(count_of(new.batch, BlockKind::Single))
@@ -267,7 +268,7 @@ fn filter(name: &str, value: &str) -> sdk::Filter {
 }
 
 fn count_of(batch: Batch, kind: BlockKind) -> Option<i32> {
-    (batch.kind == kind).then(|| batch.count.try_into().unwrap_or(i32::MAX))
+    (batch.kind == kind && batch.count > 0).then(|| batch.count.try_into().unwrap_or(i32::MAX))
 }
 
 fn timestamp(time: Time) -> Timestamp {

@@ -2,5 +2,6 @@
 #![forbid(unsafe_code)]
 
 pub mod annotations;
+pub mod branch;
 pub mod protocol;
 pub mod veth;

@@ -9,6 +9,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::annotations::Place;
+use crate::branch::Branch;
 use crate::veth::Claim;
 
 pub const SOCKET: &str = "/run/eniac/eniac.sock";
@@ -38,6 +39,13 @@ pub enum Request {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         interfaces: Option<u16>,
     },
+    /// Whether the pod is to have a branch ENI. The answer may wait for the pod's object, and for the controller.
+    Branch {
+        pod: String,
+        uid: Option<String>,
+        /// As the runtime has it.
+        annotation: Option<String>,
+    },
     /// Where the interfaces of a multi-NIC pod are to be.
     Nics {
         place: Place,
@@ -63,6 +71,7 @@ pub enum Request {
 #[serde(rename_all = "kebab-case")]
 pub enum Response {
     Address(Ipv4Addr),
+    Branch(Branch),
     /// For each interface, the cards that will do.
     Nics(Vec<BTreeSet<u16>>),
     Done,

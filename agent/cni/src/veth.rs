@@ -2,9 +2,13 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::branch::Branch;
+
 const HASH_DIGITS: usize = 11;
 const ALIAS_MARK: &str = "eniac/1";
 const NIC_PREFIX: &str = "mNicIf";
+/// For a sandbox whose id is not known. No runtime's has brackets.
+pub const UNKNOWN_CONTAINER: &str = "(unknown)";
 const LONGEST_ALIAS: usize = 255;
 
 /// aws-node's name, by which the network policy agent finds a pod's veth.
@@ -52,6 +56,8 @@ pub struct Claim {
     /// The sandbox has further interfaces, each with a claim of its own.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub multi_nic: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub branch: Option<Branch>,
 }
 
 /// 0 for a pod's first interface, whatever the runtime calls it.
@@ -60,13 +66,19 @@ pub fn nic_number(interface: &str) -> u8 {
 }
 
 impl Claim {
+    /// For a veth that another plugin made.
+    pub fn unknown(veth: &str) -> Self {
+        Self { container_id: UNKNOWN_CONTAINER.into(), interface: veth.into(), ..Self::default() }
+    }
+
     /// A long pod name is cut short; it identifies nothing.
     pub fn alias(&self) -> String {
         let flags =
             [("+uncached", self.uncached), ("+striped", self.striped), ("+multi-nic", self.multi_nic)];
         let mark: String =
             [ALIAS_MARK].into_iter().chain(flags.iter().filter(|it| it.1).map(|it| it.0)).collect();
-        let mut alias = format!("{mark} {} {} {}", self.container_id, self.interface, self.pod);
+        let branch = self.branch.map(|branch| format!("+branch={branch}")).unwrap_or_default();
+        let mut alias = format!("{mark}{branch} {} {} {}", self.container_id, self.interface, self.pod);
         alias.truncate(alias.floor_char_boundary(LONGEST_ALIAS));
         alias
     }
@@ -81,6 +93,7 @@ impl Claim {
             uncached: mark.contains(&"uncached"),
             striped: mark.contains(&"striped"),
             multi_nic: mark.contains(&"multi-nic"),
+            branch: mark.iter().find_map(|flag| Branch::from_alias(flag.strip_prefix("branch=")?)),
         })
     }
 
@@ -119,6 +132,8 @@ mod tests {
                 uncached: pod.len() > 1,
                 striped: pod.len() > 20,
                 multi_nic: pod.len() < 20,
+                branch: Branch::from_alias("1023,02:00:00:00:00:01,192.168.100.100,192.168.100.101,standard")
+                    .filter(|_| !pod.is_empty()),
                 pod,
             };
             assert!(claim.alias().len() <= LONGEST_ALIAS);

@@ -66,7 +66,7 @@ async fn serve(mut stream: UnixStream, events: Events) -> io::Result<()> {
     let response = match parse(&line) {
         Ok(request) => {
             let (reply, response) = oneshot::channel();
-            let may_wait = matches!(request, Request::Add { .. });
+            let may_wait = matches!(request, Request::Add { .. } | Request::Branch { .. });
             events.send(Event::Request(request, reply));
             tokio::select! {
                 response = response => response.map_err(io::Error::other)?,

@@ -57,6 +57,8 @@ pub struct NewEni {
     pub created_at: Time,
     pub idle_timeouts: IdleTimeouts,
     pub batch: Batch,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_trunk: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -183,6 +185,7 @@ impl fmt::Display for Request {
             Self::Survey => write!(f, "list this instance's ENIs"),
             Self::ListSubnets => write!(f, "list the VPC's subnets"),
             Self::ListLeaked { .. } => write!(f, "look for leaked ENIs"),
+            Self::Create(new) if new.is_trunk => write!(f, "create a trunk in {}", new.subnet),
             Self::Create(new) => write!(f, "create an ENI in {} with {}", new.subnet, new.batch),
             Self::Attach { eni, slot } => write!(f, "attach {eni} in slot {slot}"),
             Self::DeleteOnTermination { eni, .. } => write!(f, "have {eni} deleted with the instance"),

@@ -83,7 +83,7 @@ impl Ipam {
         if self.record.leases.address_of(&lease.sandbox).is_some_and(|other| other != address) {
             self.release(&lease.sandbox, now);
         }
-        lease.eni = self.eni_holding(address).map(|held| held.eni.id.clone());
+        lease.eni = self.home_of(address, &lease);
         self.record.leases.cooling.remove(&address);
         self.record.leases.scrubbing.remove(&address);
         self.record.leases.held.insert(address, lease);
@@ -91,8 +91,9 @@ impl Ipam {
 
     pub fn release(&mut self, sandbox: &Sandbox, now: Time) -> Option<Ipv4Addr> {
         let address = self.record.leases.address_of(sandbox)?;
-        self.record.leases.held.remove(&address);
-        self.record.leases.cooling.insert(address, now);
+        // A branch's address is the controller's to give again, at any moment. So it is scrubbed at once.
+        let is_branch = self.record.leases.held.remove(&address).is_some_and(|lease| lease.branch.is_some());
+        self.record.leases.cooling.insert(address, if is_branch { Time::default() } else { now });
         Some(address)
     }
 
@@ -125,6 +126,16 @@ impl Ipam {
 
     pub fn address_of(&self, sandbox: &Sandbox) -> Option<Ipv4Addr> {
         self.record.leases.address_of(sandbox)
+    }
+
+    /// Whether an attached ENI has it, as its own or for pods.
+    pub fn is_nodes(&self, address: Ipv4Addr) -> bool {
+        self.eni_holding(address).is_some() || self.enis().any(|held| held.eni.address == Some(address))
+    }
+
+    pub(crate) fn home_of(&self, address: Ipv4Addr, lease: &Lease) -> Option<EniId> {
+        let home = if lease.branch.is_some() { self.trunk() } else { self.eni_holding(address) };
+        home.map(|held| held.eni.id.clone())
     }
 
     pub(crate) fn eni_holding(&self, address: Ipv4Addr) -> Option<&Held> {

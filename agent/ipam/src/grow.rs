@@ -11,6 +11,7 @@ use crate::{
 impl Ipam {
     /// Returns false if the pool is low and no offering can make up the difference.
     pub(crate) fn plan_growth(&mut self, now: Time) -> bool {
+        self.plan_trunk(now);
         // What is needed on certain cards first, since it counts towards the rest.
         for (cards, waiting) in self.demand.placed.clone() {
             self.grow(Goal::between(waiting, waiting), Among::these(&cards), now);
@@ -134,6 +135,7 @@ impl Ipam {
                 .idle_timeouts
                 .or(self.primary().map(|primary| primary.eni.idle_timeouts).unwrap_or_default()),
             batch,
+            is_trunk: false,
         }
     }
 

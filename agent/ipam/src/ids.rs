@@ -33,6 +33,11 @@ newtype!(
     DeviceIndex(u16)
 );
 
+newtype!(
+    #[derive(Copy)]
+    VlanId(u16)
+);
+
 /// An ENI's place on an instance.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Slot {

@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{EniId, Time};
+use crate::{EniId, Mac, Time, VlanId};
 
 /// What CNI calls an attachment: the one owner of an address.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -25,6 +25,19 @@ pub struct Lease {
     pub eni: Option<EniId>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub striped: bool,
+    /// Then `eni` is the trunk.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub branch: Option<Branch>,
+}
+
+/// The ENI of a pod that has security groups of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Branch {
+    pub vlan: VlanId,
+    pub mac: Mac,
+    pub gateway: Ipv4Addr,
+    /// Whether its traffic within the node goes through the VPC too.
+    pub strict: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

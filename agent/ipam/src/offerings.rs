@@ -18,6 +18,8 @@ pub enum Scope {
     NewEni(SubnetId),
     /// The ENI refused more addresses.
     Eni(EniId),
+    /// A trunk could not be created, where another ENI perhaps could.
+    Trunk,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -38,7 +40,8 @@ pub(crate) struct Offerings {
 impl Offerings {
     pub fn mark(&mut self, scope: Scope, error: &CallError, now: Time) {
         // Addresses come free all the time, whereas a card that refuses will probably go on refusing.
-        let is_lasting = matches!(scope, Scope::Card(_)) && error.failure != Failure::SlotTaken;
+        let is_lasting =
+            matches!(scope, Scope::Card(_) | Scope::Trunk) && error.failure != Failure::SlotTaken;
         let (first, longest): (u64, u64) = if is_lasting { (180, 1800) } else { (5, 60) };
         let strikes = self.marks.get(&scope).map_or(0, |mark| mark.strikes + u32::from(now >= mark.until));
         let until = now + Duration::from_secs(longest.min(first << strikes.min(16)));

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 
 use crate::cards::Among;
 use crate::{
-    CardIndex, Eni, EniKind, GroupId, Held, Ipam, Network, Reach, Scope, Slot, Subnet, SubnetId, Tags, Time,
-    tag,
+    CardIndex, DeviceIndex, Eni, EniKind, GroupId, Held, Ipam, Network, Reach, Scope, Slot, Subnet, SubnetId,
+    Tags, Time, Trunking, tag,
 };
 
 /// Why an ENI takes no new pods.
@@ -136,14 +136,18 @@ impl Ipam {
 
     /// Whether eniac, or aws-node before it, made this ENI. No other is ever detached or deleted.
     pub fn created(&self, eni: &Eni) -> bool {
-        eni.kind == EniKind::Interface
-            && eni.description == self.description()
-            && eni.tags.get(tag::INSTANCE_ID) == Some(&self.instance.id)
+        eni.kind == EniKind::Interface && self.is_labelled_ours(eni)
+    }
+
+    /// A trunk may be too. It stays for the life of the instance, since the controller looks for one only once.
+    pub(crate) fn is_labelled_ours(&self, eni: &Eni) -> bool {
+        eni.description == self.description() && eni.tags.get(tag::INSTANCE_ID) == Some(&self.instance.id)
     }
 
     /// Whether eniac sets up this ENI's link. The others are left as their owners have them.
     pub fn configures(&self, held: &Held) -> bool {
         held.is_primary()
+            || (held.eni.kind == EniKind::Trunk && self.policy.trunking != Trunking::Off)
             || self.record.leases.on(&held.eni.id) > 0
             || (self.manages(held) && (held.served || self.created(&held.eni)))
     }
@@ -164,19 +168,26 @@ impl Ipam {
 
     /// The slots of `card` that can still take an ENI with IP.
     pub fn free_slots(&self, card: CardIndex) -> Vec<Slot> {
+        self.open_slots(card, self.controllers_slot().map(|slot| slot.device))
+    }
+
+    pub(crate) fn taken_slots(&self) -> impl Iterator<Item = Slot> {
+        self.enis().map(Held::slot).chain(self.record.transits.iter().filter_map(|transit| transit.slot()))
+    }
+
+    /// While an index is `kept` for the controller's trunk, no card may use it, nor a higher one.
+    pub(crate) fn open_slots(&self, card: CardIndex, kept: Option<DeviceIndex>) -> Vec<Slot> {
         let limits = self.limits.cards.get(&card).filter(|_| self.policy.reach.includes(card));
         let Some(limits) = limits.filter(|limits| limits.carries_ip && !self.policy.reserved.contains(&card))
         else {
             return Vec::new();
         };
-        let taken: BTreeSet<_> = (self.record.enis.values().map(Held::slot))
-            .chain(self.record.transits.iter().filter_map(|transit| transit.slot()))
-            .filter(|slot| slot.card == card)
-            .collect();
+        let mut taken: BTreeSet<_> = self.taken_slots().filter(|slot| slot.card == card).collect();
+        taken.extend(kept.filter(|_| card == CardIndex(0)).map(|device| Slot { card, device }));
         let allowed = limits.slots.min(self.policy.max_enis_per_card.unwrap_or(u16::MAX));
         (0..limits.slots)
             .map(|device| Slot::new(card.0, device))
-            .filter(|slot| !taken.contains(slot))
+            .filter(|slot| !taken.contains(slot) && kept.is_none_or(|kept| slot.device < kept))
             .take(usize::from(allowed).saturating_sub(taken.len()))
             .collect()
     }

@@ -27,6 +27,7 @@ pub struct Policy {
     pub spread: bool,
     /// For new ENIs. What is unset is as on the primary.
     pub idle_timeouts: IdleTimeouts,
+    pub trunking: Trunking,
     pub cluster: Option<String>,
     pub extra_tags: Tags,
 }
@@ -48,10 +49,20 @@ impl Default for Policy {
             reserved: Cards::new(),
             spread: false,
             idle_timeouts: IdleTimeouts::default(),
+            trunking: Trunking::Off,
             cluster: None,
             extra_tags: Tags::new(),
         }
     }
+}
+
+/// Who attaches a trunk to a node that has none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Trunking {
+    Off,
+    /// There is no API server by which to ask the controller.
+    Own,
+    ByControllerOrOwn,
 }
 
 /// Which ENIs may take new pods. All but the first keep to what aws-node could take back.

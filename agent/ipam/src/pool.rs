@@ -11,8 +11,8 @@ use crate::pacing::Pacing;
 use crate::placement::Placement;
 use crate::reads::Reads;
 use crate::{
-    Action, CallError, Cards, EniId, Held, Lease, Limits, Link, Mark, Network, Policy, Record, Reply,
-    Request, Scope, Shortage, Subnet, SubnetId, Time,
+    Action, CallError, Cards, EniId, Failure, Held, Lease, Limits, Link, Mark, Network, NewEni, Policy,
+    Record, Reply, Request, Scope, Shortage, Subnet, SubnetId, Time,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -141,7 +141,15 @@ impl Ipam {
     }
 
     pub fn finish(&mut self, request: Request, result: Result<Reply, CallError>, now: Time) {
-        let result = result.and_then(Reply::checked);
+        let result = result.and_then(Reply::checked).map_err(|error| match (&request, error.failure) {
+            // An account may be denied trunks alone, and that must not hold back the pods' other ENIs.
+            (Request::Create(NewEni { is_trunk: true, .. }), Failure::Denied)
+                if error.code == "UnauthorizedOperation" =>
+            {
+                CallError { failure: Failure::Refused, ..error }
+            }
+            _ => error,
+        });
         self.pacing.finished(&request, result.as_ref().err(), now);
         match &request {
             Request::Survey | Request::ListSubnets | Request::ListLeaked { .. } => {

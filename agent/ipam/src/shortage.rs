@@ -49,10 +49,8 @@ impl Ipam {
         let slots =
             cards.map(|card| self.free_slots(*card).len()).sum::<usize>() + self.arrivals(Among::ALL).count();
         let can_grow = self.policy.provisioning && !self.placement.subnets.is_empty();
-        let unused: usize = fitting
-            .iter()
-            .map(|held| held.eni.pod_addresses().count().saturating_sub(self.pods_on(&held.eni.id)))
-            .sum();
+        let addresses = fitting.iter().flat_map(|held| held.eni.pod_addresses());
+        let unused = addresses.filter(|address| !self.leases().contains_key(address)).count();
         self.leases().len() + unused + if can_grow { (room + slots * per_eni) * per_block } else { 0 }
     }
 

@@ -28,10 +28,12 @@ impl Ipam {
                 self.merge_eni(eni, attachment, now);
             }
         }
-        for address in self.record.leases.held.keys().copied().collect::<Vec<_>>() {
-            if let Some(eni) = self.eni_holding(address).map(|held| held.eni.id.clone()) {
-                self.record.leases.held.entry(address).and_modify(|lease| lease.eni = Some(eni));
-            }
+        let homes = self
+            .leases()
+            .iter()
+            .filter_map(|(address, lease)| Some((*address, self.home_of(*address, lease)?)));
+        for (address, eni) in homes.collect::<Vec<_>>() {
+            self.record.leases.held.entry(address).and_modify(|lease| lease.eni = Some(eni));
         }
     }
 

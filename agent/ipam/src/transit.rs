@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use crate::cards::Among;
 use crate::pacing::Subject;
 use crate::{
-    Attachment, CallError, CardIndex, Eni, EniId, Failure, GroupId, Held, Ipam, NewEni, Reply, Request,
-    Scope, Slot, SubnetId, Time,
+    Attachment, CallError, CardIndex, Eni, EniId, EniKind, Failure, GroupId, Held, Ipam, NewEni, Reply,
+    Request, Scope, Slot, SubnetId, Time,
 };
 
 /// Retries, of about a minute in all, before an ENI that is never found or never let go is given up.
@@ -65,6 +65,14 @@ impl Transit {
     /// Whether it is leaving a slot, which will then be free.
     pub fn is_vacating(&self) -> bool {
         matches!(self, Self::Detaching { .. } | Self::Deleting { slot: Some(_), .. })
+    }
+
+    pub fn brings_trunk(&self) -> bool {
+        match self {
+            Self::Creating { new, .. } => new.is_trunk,
+            Self::Attaching { eni, .. } => eni.kind == EniKind::Trunk,
+            Self::Detaching { .. } | Self::Deleting { .. } => false,
+        }
     }
 
     fn arrival(&self) -> Option<Arrival<'_>> {
@@ -146,7 +154,11 @@ impl Ipam {
     fn advance(&mut self, transit: Transit, reply: Reply, now: Time) -> Option<Transit> {
         match (transit, reply) {
             (Transit::Creating { new, slot }, Reply::Created(eni)) => {
-                self.offerings.clear(&Scope::NewEni(new.subnet.clone()));
+                self.offerings.clear(&if new.is_trunk {
+                    Scope::Trunk
+                } else {
+                    Scope::NewEni(new.subnet.clone())
+                });
                 self.offerings.clear(&Scope::Blocks(new.subnet, new.batch.kind));
                 Some(Transit::Attaching {
                     eni: Eni { description: new.description, tags: new.tags, ..*eni },
@@ -185,7 +197,11 @@ impl Ipam {
                 None
             }
             (Transit::Creating { new, .. }, _) => {
-                self.offerings.mark(Scope::NewEni(new.subnet), error, now);
+                self.offerings.mark(
+                    if new.is_trunk { Scope::Trunk } else { Scope::NewEni(new.subnet) },
+                    error,
+                    now,
+                );
                 None
             }
             (Transit::Attaching { eni, slot }, Failure::NotFound | Failure::InUse) => {
@@ -208,7 +224,7 @@ impl Ipam {
                 // The same ENI is offered to the next card, first to those that give the same bandwidth.
                 let nearby = self.next_slot(Among::these(&self.limits.group_of(slot.card)), now);
                 // One that was wanted for its bandwidth is of no use elsewhere.
-                let is_needed = self.supply(Among::ALL, now) < self.goal().low;
+                let is_needed = eni.kind == EniKind::Trunk || self.supply(Among::ALL, now) < self.goal().low;
                 Some(match nearby.or_else(|| self.next_slot(Among::ALL, now).filter(|_| is_needed)) {
                     Some(slot) => Transit::Attaching { eni, slot },
                     None => Transit::Deleting { eni: eni.id, slot: None },

@@ -30,7 +30,7 @@ impl Ipam {
         }
         let (eni, is_ours) = (|| held.eni.id.clone(), self.created(&held.eni));
         // Attaching cannot set this, and without it the ENI would outlive the instance.
-        if is_ours && !held.attachment.delete_on_termination {
+        if self.is_labelled_ours(&held.eni) && !held.attachment.delete_on_termination {
             requests
                 .push(Request::DeleteOnTermination { eni: eni(), attachment: held.attachment.id.clone() });
         }

@@ -35,6 +35,8 @@ impl Programs {
         Self { names: ["from_eni", "to_eni"], priority: 7, order: LinkOrder::first, folder: load::ENI_LINKS };
     pub const OF_PODS: Self =
         Self { names: ["from_pod", "to_pod"], priority: 65000, order: LinkOrder::last, folder: "pod_links" };
+    /// The same programs, where nothing may stand before them.
+    pub const OF_STRICT_PODS: Self = Self { priority: 1, order: LinkOrder::first, ..Self::OF_PODS };
 
     fn pin(&self, pins: &Pins, index: u32, name: &str) -> PathBuf {
         pins.link(self.folder, index, name)

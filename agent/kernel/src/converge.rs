@@ -8,6 +8,7 @@ use eniac_common::{EniRole, Guard, LinkKind};
 use eniac_ipam::{CardIndex, EniId, Slot};
 
 use crate::attach::{Attacher, Programs, Target};
+use crate::branches::{self, Branches};
 use crate::cache::{Candidate, FlowCache};
 use crate::error::Doing;
 use crate::guard::Guards;
@@ -16,7 +17,8 @@ use crate::maps::Maps;
 use crate::netlink::{Link, Netlink};
 use crate::tc::{self, Tc};
 use crate::{
-    CacheReport, Counters, Error, LinkChanges, NatTables, Options, PodLink, Wanted, WantedEni, pacing, sysctl,
+    BranchFault, CacheReport, Counters, Error, LinkChanges, NatTables, Options, PodLink, Veth, Wanted,
+    WantedEni, pacing, sysctl,
 };
 
 /// Far above what any network manager gives its default routes.
@@ -56,6 +58,9 @@ pub struct Kernel {
     pins: Pins,
     attacher: Attacher,
     guards: Guards,
+    branches: Branches,
+    /// Until it is known not to be.
+    may_route_strictly: bool,
     maps: Maps,
     nat: Arc<NatTables>,
     cache: FlowCache,
@@ -72,8 +77,24 @@ impl Kernel {
         let (netlink, changes) = (Netlink::connect()?, Netlink::watch_links()?);
         let (maps, nat) = (Maps::open(&pins)?, Arc::new(NatTables::open(&pins)?));
         let cache = FlowCache::start(&pins, options)?;
+        let (branches, may_route_strictly) = (Branches::open(&pins, options.attach)?, true);
         let (guards, links, limiting) = (Guards::open(&pins)?, BTreeMap::new(), BTreeMap::new());
-        Ok((Self { netlink, pins, attacher, guards, maps, nat, cache, links, limiting }, changes))
+        Ok((
+            Self {
+                netlink,
+                pins,
+                attacher,
+                guards,
+                branches,
+                may_route_strictly,
+                maps,
+                nat,
+                cache,
+                links,
+                limiting,
+            },
+            changes,
+        ))
     }
 
     /// Looks at every link. Trouble with one ENI goes into its report and holds up no other.
@@ -86,6 +107,14 @@ impl Kernel {
             self.nat.seed(wanted)?;
         }
         sysctl::enable_forwarding()?;
+        // Before the trunk has the programs, which leave these pods' packets to the main table.
+        self.branches.sync(&wanted.pods, None, false);
+        for (pod, veth) in
+            wanted.pods.iter().filter(|pod| pod.lacks_route).filter_map(|pod| Some((pod, pod.link?)))
+        {
+            // It fails if the veth has just gone.
+            let _ = self.netlink.ensure_host_route(pod.address, veth.index).await;
+        }
 
         let qdiscs = Tc::connect().and_then(|tc| tc.qdiscs()).doing("list qdiscs")?;
         let mut reports = BTreeMap::new();
@@ -97,7 +126,7 @@ impl Kernel {
             let Some(link) = self.links.get(id).cloned() else { continue };
             // On someone else's ENI too, since its routes can draw pods' packets.
             let target = Target { index: link.index, name: &link.name };
-            let has_ingress_qdisc = qdiscs.iter().any(|it| it.index == link.index && it.kind == b"ingress");
+            let has_ingress_qdisc = qdiscs.iter().any(|it| it.is_ingress_qdisc_of(link.index));
             let outcome = async {
                 self.attacher.ensure(target, has_ingress_qdisc)?;
                 // A driver that runs XDP may refuse a larger MTU.
@@ -120,7 +149,8 @@ impl Kernel {
             self.links.insert(id.clone(), link);
         }
         self.limiting.retain(|id, _| reports.contains_key(id));
-        self.sync_maps(wanted)?;
+        self.route_strict_pods(wanted).await?;
+        self.sync(wanted, true)?;
         if is_first_start {
             self.pins.make_current()?;
         }
@@ -129,8 +159,14 @@ impl Kernel {
 
     /// Enough where only addresses and pods have changed.
     pub fn sync_maps(&mut self, wanted: &Wanted<'_>) -> Result<(), Error> {
+        self.sync(wanted, false)
+    }
+
+    fn sync(&mut self, wanted: &Wanted<'_>, is_review: bool) -> Result<(), Error> {
         self.maps.sync(wanted, &self.links, &self.limiting)?;
         self.maps.sync_cards(wanted, &self.limiting)?;
+        let trunk = wanted.trunk().and_then(|trunk| self.links.get(&trunk.held.eni.id));
+        self.branches.sync(&wanted.pods, trunk.map(|link| link.index), is_review);
         let enis = wanted.enis.iter().filter(|eni| eni.role != EniRole::Foreign).filter_map(|eni| {
             let link = self.links.get(&eni.held.eni.id).filter(|link| link.has_carrier)?;
             Some(Candidate {
@@ -138,6 +174,7 @@ impl Kernel {
                 address: eni.address,
                 kind: LinkKind::Eni,
                 opts_out: false,
+                is_strict: false,
             })
         });
         let pods = wanted.pods.iter().map(|pod| Candidate {
@@ -145,8 +182,33 @@ impl Kernel {
             address: pod.address,
             kind: LinkKind::Pod,
             opts_out: pod.opts_out_of_cache,
+            is_strict: pod.branch.is_some_and(|branch| branch.strict),
         });
         self.cache.want(wanted.flow_cache, enis.chain(pods).collect())
+    }
+
+    async fn route_strict_pods(&mut self, wanted: &Wanted<'_>) -> Result<(), Error> {
+        if wanted.strict_routing {
+            let way = |trunk: &WantedEni<'_>| {
+                let link = self.links.get(&trunk.held.eni.id).filter(|link| link.is_up)?;
+                Some((link.index, trunk.gateway()?))
+            };
+            branches::routing::ensure(&self.netlink, wanted.trunk().and_then(way)).await?;
+        } else if self.may_route_strictly {
+            branches::routing::remove(&self.netlink).await?;
+        }
+        self.may_route_strictly = wanted.strict_routing;
+        Ok(())
+    }
+
+    /// As of the last change to the maps.
+    pub fn branch_faults(&self) -> &BTreeMap<Ipv4Addr, BranchFault> {
+        &self.branches.faults
+    }
+
+    /// For when another filter may have just been put on a strict pod's veth.
+    pub fn fence(&mut self, name: &str, veth: Veth) -> Result<(), Error> {
+        self.branches.fence(Target { index: veth.index, name }, true)
     }
 
     async fn find_links(&mut self, wanted: &Wanted<'_>) -> Result<(), Error> {

@@ -5,6 +5,7 @@
 
 mod attach;
 mod aws_node;
+mod branches;
 mod cache;
 mod clock;
 mod conntrack;
@@ -27,13 +28,14 @@ mod uninstall;
 mod wanted;
 
 pub use attach::AttachMode;
-pub use aws_node::{Clearance, Heritage, Veths, clear_aws_node};
+pub use aws_node::{Clearance, FormerBranch, Heritage, Veths, clear_aws_node};
+pub use branches::BranchFault;
 pub use cache::{CacheReport, CacheUsage, LinkCaching};
 pub use converge::{Kernel, Limiting, LinkReport};
 pub use error::Error;
 pub use load::Options;
 pub use maps::{BudgetDrops, Counters};
 pub use nat::{NatTables, NatUsage};
-pub use netlink::{LinkChange, LinkChanges, NetnsId, PodLink};
+pub use netlink::{LinkChange, LinkChanges, PodLink, Veth};
 pub use uninstall::{Installation, InstalledEni, InstalledPod};
 pub use wanted::{Snat, Wanted, WantedEni, WantedPod};

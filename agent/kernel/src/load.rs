@@ -10,7 +10,8 @@ use aya::{Ebpf, EbpfLoader};
 use aya_log::{EbpfLogger, Level};
 use eniac_common::{
     Address, CacheControl, Card, Config, Crossing, Direct, Eni, Flow, Fragment, FragmentKey, LAYOUT_VERSION,
-    Lanes, LinkKind, Mapping, Meter, OnceCached, Outside, OwnedAddress, Pod, Shortcut, Timeouts, YoungFlow,
+    Lanes, LinkKind, Mapping, Meter, OnceCached, Outside, OwnedAddress, Pod, Shortcut, Timeouts, VlanRouter,
+    YoungFlow,
 };
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 use tokio::io::Interest;
@@ -28,7 +29,7 @@ pub(crate) const ENI_LINKS: &str = "links";
 const PROGRAMS: [Programs; 2] = [Programs::OF_ENIS, Programs::OF_PODS];
 
 /// Each pinned map, with the sizes of its key and value.
-const MAPS: [(&str, usize, usize); 24] = [
+const MAPS: [(&str, usize, usize); 25] = [
     layout::<u32, Config>("config"),
     layout::<u32, Card>("cards"),
     layout::<u32, Meter>("egress_meters"),
@@ -36,6 +37,7 @@ const MAPS: [(&str, usize, usize); 24] = [
     layout::<u32, Eni>("enis"),
     layout::<Address, OwnedAddress>("addresses"),
     layout::<Address, Pod>("pods"),
+    layout::<u32, VlanRouter>("vlan_routers"),
     layout::<(u32, Address), Direct>("direct"),
     layout::<(u32, Address), u32>("striped"),
     layout::<u32, Lanes>("lanes"),

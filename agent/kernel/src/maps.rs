@@ -6,8 +6,8 @@ use std::net::Ipv4Addr;
 use aya::Pod as Plain;
 use aya::maps::{Array, Map, MapData, MapError, PerCpuHashMap, PerCpuValues};
 use eniac_common::{
-    Address, AddressUse, Card, Config, Direct, DropReason, Eni, EniKind, EniRole, Event, Guard, Lanes,
-    MOST_LANES, Meter, OwnedAddress, Pod, text,
+    Address, AddressUse, Branch, Card, Config, Direct, DropReason, Eni, EniKind, EniRole, Event, Guard,
+    Lanes, MOST_LANES, Meter, OwnedAddress, Pod, text,
 };
 use eniac_ipam::{CardIndex, EniId};
 
@@ -15,7 +15,7 @@ use crate::error::{Doing, Error};
 use crate::load::Pins;
 use crate::mirror::{Mirror, Ranges};
 use crate::netlink::Link;
-use crate::{Limiting, Wanted, WantedEni};
+use crate::{Limiting, Wanted, WantedEni, WantedPod};
 
 /// Totals over all CPUs since the maps were made, by label.
 #[derive(Clone, Debug, Default)]
@@ -94,7 +94,13 @@ impl Maps {
         self.direct.sync(wanted.direct.iter().copied())?;
         self.striped.sync(wanted.striped.iter().map(|range| (*range, 0)))?;
         let primary = linked().find(|(eni, _)| eni.role == EniRole::Primary);
-        self.sync_config(wanted, primary.map_or(0, |(_, link)| link.index))?;
+        let trunk = wanted.trunk().filter(|_| wanted.pods.iter().any(|pod| pod.branch.is_some()));
+        let trunk = trunk.and_then(|trunk| links.get(&trunk.held.eni.id));
+        self.sync_config(
+            wanted,
+            primary.map_or(0, |(_, link)| link.index),
+            trunk.map_or(0, |link| link.index),
+        )?;
 
         let addresses = linked().filter(|(eni, _)| eni.role != EniRole::Foreign).flat_map(|(eni, link)| {
             let pool = eni.held.eni.pod_addresses().filter(|_| eni.held.served);
@@ -119,6 +125,7 @@ impl Maps {
         let mut first_lanes = 0..;
         let pods = wanted.pods.iter().map(|pod| {
             let slot = pod.eni.and_then(|eni| slots.get(eni));
+            let striped_netns = pod.link.and_then(|link| link.peer_netns).filter(|_| pod.is_striped);
             let entry = Pod {
                 name: text(pod.name),
                 veth: text(pod.veth),
@@ -126,9 +133,10 @@ impl Maps {
                 eni_ifindex: pod.eni.and_then(|eni| links.get(eni)).map_or(0, |link| link.index),
                 card: slot.map_or(0, |slot| slot.card.0),
                 device: slot.map_or(0, |slot| slot.device.0),
-                striped_netns: pod.striped_netns.map_or(-1, |netns| netns.0),
+                striped_netns: striped_netns.map_or(-1, |netns| netns.0),
                 // Or pods of one connection each would all take the first.
-                next_lane: pod.striped_netns.and_then(|_| first_lanes.next()).unwrap_or(0),
+                next_lane: striped_netns.and_then(|_| first_lanes.next()).unwrap_or(0),
+                branch: branch_entry(pod),
             };
             (pod.address.into(), entry)
         });
@@ -165,16 +173,22 @@ impl Maps {
             .collect())
     }
 
-    fn sync_config(&mut self, wanted: &Wanted<'_>, primary_ifindex: u32) -> Result<(), Error> {
+    fn sync_config(
+        &mut self,
+        wanted: &Wanted<'_>,
+        primary_ifindex: u32,
+        trunk_ifindex: u32,
+    ) -> Result<(), Error> {
         let config = Config {
             node_address: wanted.node_address.into(),
             primary_ifindex,
+            trunk_ifindex,
             timeouts: wanted.snat.timeouts,
             ports: wanted.snat.ports,
             node_ports: wanted.snat.node_ports,
             snat: wanted.snat.enabled,
             keep_port: wanted.snat.keep_port,
-            striping: !wanted.striped.is_empty() || wanted.pods.iter().any(|pod| pod.striped_netns.is_some()),
+            striping: !wanted.striped.is_empty() || wanted.pods.iter().any(|pod| pod.is_striped),
             limiting: wanted.enis.iter().any(|eni| eni.is_guarded)
                 || wanted.cards.values().any(|card| card.egress_budget > 0 || card.ingress_budget > 0),
         };
@@ -197,6 +211,16 @@ impl Maps {
             events: totals(&self.events, Event::ALL, Event::label)?,
         })
     }
+}
+
+fn branch_entry(pod: &WantedPod<'_>) -> Branch {
+    pod.branch.map_or_else(Branch::default, |branch| Branch {
+        vlan: branch.vlan.0,
+        mac: branch.mac.0,
+        gateway: branch.gateway.octets(),
+        // Where its veth has gone, no link's.
+        strict_veth: if branch.strict { pod.link.map_or(u32::MAX, |link| link.index) } else { 0 },
+    })
 }
 
 fn eni_entry(wanted: &WantedEni<'_>, link: &Link, guard: Guard) -> Eni {

@@ -58,7 +58,7 @@ impl From<LinkMessage> for Link {
 
 /// The number by which the node's network namespace knows another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct NetnsId(pub(crate) i32);
+pub(crate) struct NetnsId(pub i32);
 
 /// A link that may be the host end of a pod's veth.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -67,12 +67,24 @@ pub struct PodLink {
     pub alias: Option<String>,
     /// Where the main table's /32 over this link leads.
     pub address: Option<Ipv4Addr>,
-    pub peer_netns: Option<NetnsId>,
+    pub veth: Veth,
+}
+
+/// The numbers by which the programs know a pod's veth.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Veth {
+    pub(crate) index: u32,
+    pub(crate) peer_netns: Option<NetnsId>,
 }
 
 impl PodLink {
     pub(crate) fn of(link: Link, address: Option<Ipv4Addr>) -> Self {
-        Self { name: link.name, alias: link.alias, address, peer_netns: link.peer_netns }
+        Self {
+            name: link.name,
+            alias: link.alias,
+            address,
+            veth: Veth { index: link.index, peer_netns: link.peer_netns },
+        }
     }
 }
 
@@ -152,6 +164,13 @@ impl Netlink {
         }
     }
 
+    pub async fn ensure_host_route(&self, address: Ipv4Addr, link: u32) -> Result<(), Error> {
+        let route =
+            RouteMessageBuilder::<Ipv4Addr>::new().destination_prefix(address, 32).scope(RouteScope::Link);
+        unless_present(self.0.route().add(route.output_interface(link).build()).execute().await)
+            .doing(format!("route {address}"))
+    }
+
     pub async fn set_alias(&self, link: &Link, alias: &str) -> Result<(), Error> {
         let change = LinkUnspec::new_with_index(link.index).alias(alias).build();
         self.0.link().set(change).execute().await.doing(format!("set the alias of {}", link.name))
@@ -202,11 +221,21 @@ impl Netlink {
     }
 }
 
-fn host_route(route: &RouteMessage) -> Option<(u32, Ipv4Addr)> {
-    let header = &route.header;
-    if (header.table, header.destination_prefix_length, header.scope)
-        != (RouteHeader::RT_TABLE_MAIN, 32, RouteScope::Link)
-    {
+pub(crate) fn table_of(route: &RouteMessage) -> u32 {
+    let named = route
+        .attributes
+        .iter()
+        .find_map(|it| if let RouteAttribute::Table(id) = it { Some(*id) } else { None });
+    named.unwrap_or(route.header.table.into())
+}
+
+pub(crate) fn host_route(route: &RouteMessage) -> Option<(u32, Ipv4Addr)> {
+    link_route(route).filter(|_| route.header.table == RouteHeader::RT_TABLE_MAIN)
+}
+
+/// The link and the address of a route to one address on a link, in any table.
+pub(crate) fn link_route(route: &RouteMessage) -> Option<(u32, Ipv4Addr)> {
+    if (route.header.destination_prefix_length, route.header.scope) != (32, RouteScope::Link) {
         return None;
     }
     let (mut link, mut destination) = (None, None);

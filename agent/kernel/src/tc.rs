@@ -27,6 +27,11 @@ pub(crate) struct Object {
 impl Object {
     const HEADER_LEN: usize = 20;
 
+    /// Such a qdisc takes the place of a clsact one.
+    pub fn is_ingress_qdisc_of(&self, index: u32) -> bool {
+        self.index == index && self.kind == b"ingress"
+    }
+
     fn parse(body: &[u8]) -> Option<Self> {
         let word = |at: usize| Some(u32::from_ne_bytes(*body.get(at..)?.first_chunk()?));
         let mut attributes = NlasIterator::new(body.get(Self::HEADER_LEN..)?).map_while(Result::ok);

@@ -3,8 +3,11 @@
 use std::collections::HashMap;
 use std::net::Ipv4Addr;
 
-use eniac_common::{Address, Config, Eni, EniKind, EniRole, Flow, Mapping, OwnedAddress, Pod, State};
-use eniac_ipam::Slot;
+use aya::maps::Array;
+use eniac_common::{
+    Address, CacheControl, CacheMode, Config, Eni, EniKind, EniRole, Flow, Mapping, OwnedAddress, Pod, State,
+};
+use eniac_ipam::{Branch, Mac, Slot, VlanId};
 use rtnetlink::packet_route::route::{RouteAttribute, RouteMessage};
 
 use crate::attach::{self, Programs, Target};
@@ -14,10 +17,10 @@ use crate::converge::fallback_metric;
 use crate::error::{Doing, Error};
 use crate::load::Pins;
 use crate::maps::typed;
-use crate::netlink::{Netlink, PodLink};
+use crate::netlink::{Netlink, PodLink, host_route};
 use crate::raw_map::RawMap;
 use crate::tc::Tc;
-use crate::{clock, pacing, tc};
+use crate::{branches, clock, pacing, tc};
 
 /// The mark by which aws-node sends a connection's answers out by the primary.
 const PRIMARY_MARK: u32 = 0x80;
@@ -39,6 +42,7 @@ pub struct InstalledPod {
     pub address: Ipv4Addr,
     pub link: PodLink,
     pub eni: Option<InstalledEni>,
+    pub branch: Option<Branch>,
 }
 
 pub struct Installation {
@@ -90,7 +94,7 @@ impl Installation {
     }
 
     fn read_maps(&mut self, links: Vec<PodLink>) -> Result<(), Error> {
-        let config: aya::maps::Array<_, Config> = typed(&self.pins, "config")?;
+        let config: Array<_, Config> = typed(&self.pins, "config")?;
         let config = config.get(&0, 0).doing("read the map config")?;
         self.node_address = config.node_address.ipv4.into();
 
@@ -117,7 +121,19 @@ impl Installation {
                 );
             });
         pool.doing("read the map addresses")?;
+        let (mut branch_of, mut strict_at) = (HashMap::new(), HashMap::new());
         let pods = RawMap::<Address, Pod>::open(&self.pins, "pods")?.for_each(|address, pod| {
+            let eniac_common::Branch { vlan, mac, gateway, strict_veth } = pod.branch;
+            if vlan != 0 {
+                let branch = Branch {
+                    vlan: VlanId(vlan),
+                    mac: Mac(mac),
+                    gateway: gateway.into(),
+                    strict: strict_veth != 0,
+                };
+                branch_of.insert(Ipv4Addr::from(address.ipv4), branch);
+                strict_at.insert(strict_veth, Ipv4Addr::from(address.ipv4));
+            }
             eni_of.insert(
                 Ipv4Addr::from(address.ipv4),
                 self.enis.iter().find(|it| it.ifindex == pod.eni_ifindex),
@@ -125,9 +141,17 @@ impl Installation {
         });
         pods.doing("read the map pods")?;
         let running = |link: PodLink| {
-            let address =
-                link.address.filter(|address| self.enis.iter().all(|eni| eni.address != *address))?;
-            Some(InstalledPod { address, eni: eni_of.get(&address)?.cloned(), link })
+            // A hand-back that was cut short may have taken a strict pod out of the main table.
+            let address = link
+                .address
+                .or(strict_at.get(&link.veth.index).copied())
+                .filter(|address| self.enis.iter().all(|eni| eni.address != *address))?;
+            Some(InstalledPod {
+                address,
+                eni: eni_of.get(&address)?.cloned(),
+                branch: branch_of.get(&address).copied(),
+                link,
+            })
         };
         self.pods = links.into_iter().filter_map(running).collect();
 
@@ -141,15 +165,37 @@ impl Installation {
         flows.doing("read the map nat")
     }
 
-    /// Adds what aws-node would have made for the pods and their connections. The programs are unaffected.
+    /// Adds what aws-node would have made for the pods and their connections.
     pub async fn prepare_for_aws_node(&self) -> Result<(), Error> {
-        let pods = self.pods.iter().map(|pod| (pod.address, pod.eni.as_ref().map(|eni| eni.ifindex)));
-        routing::restore(&self.netlink, &self.enis, pods).await?;
+        routing::restore(&self.netlink, &self.enis, &self.pods).await?;
+        if self.pods.iter().any(|pod| pod.branch.is_some()) {
+            self.leave_vlans_to_the_kernel().await?;
+        }
         // Those that came by a NodePort or a host port.
         Conntrack::mark_where(PRIMARY_MARK, |entry| {
             entry.original.destination == self.node_address && entry.reply.source != self.node_address
         })
         .doing("mark connections for aws-node")
+    }
+
+    async fn leave_vlans_to_the_kernel(&self) -> Result<(), Error> {
+        // The cache first, since its packets get their tags from the programs too.
+        let mut control: Array<_, CacheControl> = typed(&self.pins, "cache_control")?;
+        let off = CacheControl { attended_until_ns: 0, generation: 0, mode: CacheMode::Off };
+        control.set(0, off, 0).doing("write the map cache_control")?;
+        let mut config: Array<_, Config> = typed(&self.pins, "config")?;
+        let without_trunk = Config { trunk_ifindex: 0, ..config.get(&0, 0).doing("read the map config")? };
+        config.set(0, without_trunk, 0).doing("write the map config")?;
+
+        let is_strict = |address| {
+            self.pods.iter().any(|pod| pod.address == address && pod.branch.is_some_and(|it| it.strict))
+        };
+        for route in
+            self.netlink.routes_where(|route| host_route(route).is_some_and(|(_, to)| is_strict(to))).await?
+        {
+            self.netlink.remove_route(route).await?;
+        }
+        Ok(())
     }
 
     /// Takes back the addresses that eniac gave the ENIs' links.
@@ -177,12 +223,13 @@ impl Installation {
         for link in self.netlink.links().await? {
             pacing::remove(link.index, &qdiscs).doing(format!("remove the qdisc of {}", link.name))?;
             let target = Target { index: link.index, name: &link.name };
-            let removed =
-                [Programs::OF_PODS, Programs::OF_ENIS].map(|kind| attach::remove_filters(target, kind));
+            let removed = [Programs::OF_PODS, Programs::OF_STRICT_PODS, Programs::OF_ENIS]
+                .map(|kind| attach::remove_filters(target, kind));
             if removed.contains(&true) {
                 tc::remove_clsact_if_empty(link.index).doing(format!("remove the qdisc of {}", link.name))?;
             }
         }
+        branches::routing::remove(&self.netlink).await?;
         aws_node::release_hold()?;
         // A tcx or XDP link goes with its pin.
         std::fs::remove_dir_all(Pins::root()).doing(format!("remove {}", Pins::root().display()))

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
 use eniac_common::{Card, Direct, EniRole, PortRange, Timeouts};
-use eniac_ipam::{CardIndex, EniId, Held};
+use eniac_ipam::{Branch, CardIndex, EniId, EniKind, Held};
 use ipnet::Ipv4Net;
 
-use crate::NetnsId;
+use crate::Veth;
 
 #[derive(Debug)]
 pub struct Wanted<'a> {
@@ -24,6 +24,14 @@ pub struct Wanted<'a> {
     /// The ENIs that have IP.
     pub enis: Vec<WantedEni<'a>>,
     pub pods: Vec<WantedPod<'a>>,
+    /// Whether a pod is a strict branch pod, or the next may be.
+    pub strict_routing: bool,
+}
+
+impl Wanted<'_> {
+    pub(crate) fn trunk(&self) -> Option<&WantedEni<'_>> {
+        self.enis.iter().find(|eni| eni.held.eni.kind == EniKind::Trunk && eni.role != EniRole::Foreign)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,6 +69,10 @@ pub struct WantedPod<'a> {
     pub veth: &'a str,
     pub eni: Option<&'a EniId>,
     pub opts_out_of_cache: bool,
-    /// Its namespace, if it is striped.
-    pub striped_netns: Option<NetnsId>,
+    pub is_striped: bool,
+    pub branch: Option<Branch>,
+    /// Known for striped and strict pods.
+    pub link: Option<Veth>,
+    /// aws-node wired it, and in strict mode left it out of the main table.
+    pub lacks_route: bool,
 }

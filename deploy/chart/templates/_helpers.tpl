@@ -13,3 +13,8 @@ labels:
 {{- define "eniac.text" -}}
 {{ ternary . (toJson .) (kindIs "string" .) | quote }}
 {{- end }}
+
+{{/* Not empty for a value that eniac reads as true. */}}
+{{- define "eniac.isOn" -}}
+{{- if has (toString . | lower) (list "true" "t" "1") }}on{{ end -}}
+{{- end }}

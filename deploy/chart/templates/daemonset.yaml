@@ -105,7 +105,7 @@ spec:
             {{- else }}
             capabilities:
               drop: [ALL]
-              add: [BPF, NET_ADMIN, PERFMON, SYS_NICE]
+              add: [BPF, NET_ADMIN, PERFMON, SYS_NICE{{ if include "eniac.isOn" .Values.env.ENABLE_POD_ENI }}, NET_RAW{{ end }}]
             allowPrivilegeEscalation: false
             # The default profiles let no container write to bpffs or the node's folders.
             appArmorProfile:

@@ -26,10 +26,15 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
-  {{- if has (.Values.env.ANNOTATE_POD_IP | toString | lower) (list "true" "t" "1") }}
+  {{- if include "eniac.isOn" .Values.env.ANNOTATE_POD_IP }}
   - apiGroups: [""]
     resources: [pods]
     verbs: [patch]
+  {{- end }}
+  {{- if include "eniac.isOn" .Values.env.ENABLE_POD_ENI }}
+  - apiGroups: [vpcresources.k8s.aws]
+    resources: [cninodes]
+    verbs: [get, patch]
   {{- end }}
   {{- if .Values.networkPolicyAgent.enabled }}
   # What aws-node's role grants the policy agent.

@@ -5,13 +5,12 @@ use core::hint::cold_path;
 use aya_ebpf::programs::TcContext;
 use eniac_common::{Crossing, Protocol};
 
-use crate::packet::{self, Control, ETHERNET_LEN, Head, Ipv4Header, TcpTail};
+use crate::packet::{self, Control, ETHERNET_LEN, Head, Ipv4Header, PACKET_HOST, TcpTail};
 
 const IP_LEN: u32 = size_of::<Ipv4Header>() as u32;
 const UDP_LEN: u32 = size_of::<Head>() as u32;
 const TCP_LEN: u32 = UDP_LEN + size_of::<TcpTail>() as u32;
 pub const TRANSPORT: u32 = ETHERNET_LEN + IP_LEN;
-const PACKET_HOST: u32 = 0;
 
 /// An IP header without options, and the ports.
 #[repr(C)]

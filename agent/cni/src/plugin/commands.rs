@@ -4,7 +4,9 @@ use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use eniac_cni::annotations::{CardUse, Place};
+use eniac_cni::branch::{Branch, POD_ENI};
 use eniac_cni::protocol::{Client, LONGEST_WAIT, Problem, Request, Response};
+use eniac_cni::veth::UNKNOWN_CONTAINER;
 use serde_json::Value;
 
 use crate::error::{Code, Error};
@@ -18,10 +20,21 @@ const PROMPT: Duration = Duration::from_secs(5);
 
 pub async fn add(config: &Config) -> Result<Value, Error> {
     let (mut first, mtu) = (Target::from_env(config)?, config.mtu()?);
-    refuse_unsupported(config)?;
     let asked =
         CardUse::read(&config.annotations).map_err(|problem| Error { code: Code::InvalidConfig, problem })?;
     (first.claim.striped, first.claim.multi_nic) = (asked.striped, asked.multi_nic);
+    first.claim.branch = branch_of(&first, config)?;
+    if first.claim.branch.is_some() && asked != CardUse::default() {
+        let cause = "the pod has security groups of its own, and so can be only on the trunk's card";
+        return Err(Error::new(
+            Code::InvalidConfig,
+            cause,
+            "Remove its annotations for cards, striping and several NICs.",
+        ));
+    }
+    if first.claim.branch.is_some_and(|branch| branch.strict) {
+        first = first.strict();
+    }
     let places = if asked.multi_nic { places_of_nics(asked.place)? } else { vec![asked.place] };
     let targets: Vec<_> = (0..=u8::MAX).take(places.len()).map(|number| first.nic(number)).collect();
     let wirings = targets.iter().map(Wiring::open).collect::<Result<Vec<_>, _>>()?;
@@ -75,13 +88,17 @@ fn places_of_nics(place: Place) -> Result<Vec<Place>, Error> {
     }
 }
 
-/// Starting such a pod as a plain one would silently put it in the wrong security groups.
-fn refuse_unsupported(config: &Config) -> Result<(), Error> {
-    if !config.annotations.contains_key("vpc.amazonaws.com/pod-eni") {
-        return Ok(());
+fn branch_of(target: &Target, config: &Config) -> Result<Option<Branch>, Error> {
+    let annotation = config.annotations.get(POD_ENI).cloned();
+    if !config.has_pod_enis && annotation.is_none() {
+        return Ok(None);
     }
-    let cause = "the pod asks for security groups of its own, which eniac does not provide yet";
-    Err(Error::new(Code::UnsupportedField, cause, "Run it on a node with aws-node."))
+    let request = Request::Branch { pod: target.claim.pod.clone(), uid: target.pod_uid.clone(), annotation };
+    match Client::connect().and_then(|agent| agent.ask(request, LONGEST_WAIT + PROMPT)).map_err(try_later)? {
+        Response::Branch(branch) => Ok(Some(branch)),
+        Response::Done => Ok(None),
+        other => Err(try_later(refusal_in(other))),
+    }
 }
 
 pub async fn del(config: &Config) -> Result<(), Error> {
@@ -110,7 +127,11 @@ pub async fn del(config: &Config) -> Result<(), Error> {
 }
 
 pub async fn check(config: &Config) -> Result<(), Error> {
-    let target = Target::from_env(config)?;
+    let mut target = Target::from_env(config)?;
+    if Netlink::here()?.link(&target.strict().veth).await?.is_some_and(|link| link.belongs_to(&target.claim))
+    {
+        target = target.strict();
+    }
     let addresses = config.previous.as_ref().map(output::addresses_in).unwrap_or_default();
     if !addresses.contains_key(&0) {
         let fix = "The runtime must pass the result of the ADD as prevResult.";
@@ -148,7 +169,7 @@ pub async fn gc(config: &Config) -> Result<(), Error> {
     let node = Netlink::here()?;
     let mut outcome = Ok(());
     for link in node.links().await? {
-        if link.claim.is_some()
+        if link.claim.as_ref().is_some_and(|claim| claim.container_id != UNKNOWN_CONTAINER)
             && !valid.iter().any(|claim| link.belongs_to(claim) || link.is_further_nic_of(claim))
         {
             outcome = outcome.and(node.delete(&link).await);

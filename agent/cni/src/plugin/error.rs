@@ -10,7 +10,6 @@ pub const KERNEL_FIX: &str =
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Code {
     IncompatibleVersion = 1,
-    UnsupportedField = 2,
     InvalidEnvironment = 4,
     Io = 5,
     Undecodable = 6,

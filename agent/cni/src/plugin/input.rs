@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io::Read;
 
 use eniac_cni::annotations;
+use eniac_cni::branch::STRICT_PREFIX;
 use eniac_cni::veth::{self, Claim};
 use serde::Deserialize;
 use serde_json::Value;
@@ -82,6 +83,7 @@ pub struct Target {
     pub veth: String,
     /// Empty where the runtime has lost the namespace, which only DEL allows.
     pub netns: String,
+    pub pod_uid: Option<String>,
     /// What the veth's name is made from.
     name_parts: [String; 3],
 }
@@ -135,14 +137,29 @@ impl Target {
             name_parts: [veth_prefix, namespace, name].map(String::from),
             claim: Claim { container_id, interface, pod, uncached, ..Claim::default() },
             netns: variable("CNI_NETNS")?,
+            pod_uid: arguments.get("K8S_POD_UID").filter(|uid| !uid.is_empty()).map(|uid| (*uid).into()),
         })
     }
 
     /// Interface `number` of a multi-NIC pod, of which this is the first.
     pub fn nic(&self, number: u8) -> Self {
         let [prefix, namespace, name] = &self.name_parts;
-        let claim = if number == 0 { self.claim.clone() } else { self.claim.of_nic(number) };
-        Self { claim, veth: veth::nic_name(prefix, namespace, name, number), ..self.clone() }
+        let veth = veth::nic_name(prefix, namespace, name, number);
+        if number == 0 {
+            self.clone()
+        } else {
+            Self { claim: self.claim.of_nic(number), veth, ..self.clone() }
+        }
+    }
+
+    /// With the veth's name that a strict branch pod has.
+    pub fn strict(&self) -> Self {
+        Self { veth: self.named(STRICT_PREFIX), ..self.clone() }
+    }
+
+    /// The veth's name, under another prefix.
+    pub fn named(&self, prefix: &str) -> String {
+        veth::name(prefix, &self.name_parts[1], &self.name_parts[2])
     }
 
     pub fn number(&self) -> u8 {
@@ -180,6 +197,8 @@ pub struct Config {
     /// These two are checked only where they are used, so that a mistake in them does not stop a DEL.
     veth_prefix: String,
     mtu: Value,
+    /// Whether a pod may have a branch ENI, which only the agent can tell.
+    pub has_pod_enis: bool,
     pub previous: Option<serde_json::Map<String, Value>>,
     pub annotations: BTreeMap<String, String>,
     valid_attachments: Option<Value>,
@@ -211,6 +230,7 @@ impl Config {
             version,
             veth_prefix: raw.veth_prefix.unwrap_or_else(|| "eni".into()),
             mtu: raw.mtu.unwrap_or_else(|| 9001.into()),
+            has_pod_enis: raw.rest.get("podEni") == Some(&Value::Bool(true)),
             previous: raw.prev_result,
             annotations: raw.runtime_config.and_then(|config| config.annotations).unwrap_or_default(),
             // Some runtimes send the list under the second name.

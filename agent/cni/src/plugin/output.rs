@@ -25,6 +25,11 @@ pub fn added(config: &Config, nics: &[(&Target, Veth, Ipv4Addr)]) -> Value {
     for (target, veth, address) in nics {
         append_nic(&mut result, config, target, veth, *address);
     }
+    // After a hand-back, aws-node's DEL finds a branch pod's VLAN by this entry for no link.
+    for (target, branch) in nics.iter().filter_map(|(target, ..)| Some((target, target.claim.branch?))) {
+        let entry = json!({ "name": target.named("dummy"), "mac": branch.vlan.to_string(), "sandbox": "-1" });
+        append(&mut result, "interfaces", entry);
+    }
     result.insert("cniVersion".into(), config.version.into());
     result.into()
 }

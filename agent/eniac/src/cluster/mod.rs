@@ -14,8 +14,8 @@ use eniac_ipam::{GroupId, Network, Policy, SubnetId};
 pub use folder::Folder;
 pub use memory::Memory;
 pub use mirror::{Change, Item, Mirror};
-pub use objects::Kind;
-use objects::{EniConfig, Node, Pod};
+use objects::{EniConfig, Node};
+pub use objects::{Kind, Pod};
 
 use crate::settings::{self, CardRules, Live, Origin, Settings, Values};
 
@@ -49,7 +49,18 @@ pub struct Intent {
 impl Cluster {
     /// The pods that are not yet started, and will want an address.
     pub fn pending_pods(&self) -> impl Iterator<Item = &String> {
-        self.pods.values().filter(|pod| pod.is_pending).map(|pod| &pod.name)
+        self.pods.values().filter(|pod| pod.is_pending && !pod.wants_branch).map(|pod| &pod.name)
+    }
+
+    /// Not an earlier pod of the same name.
+    pub fn pod(&self, name: &str, uid: Option<&str>) -> Option<&Pod> {
+        self.pods
+            .get(name)
+            .filter(|pod| pod.uids.is_empty() || uid.is_none_or(|uid| pod.uids.iter().any(|its| its == uid)))
+    }
+
+    pub fn why_pods_are_unknown(&self) -> Option<&Problem> {
+        self.outages.get(&Kind::Pod)
     }
 
     /// `None` if the pod's object is not known.

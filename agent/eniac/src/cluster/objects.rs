@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use eniac_cni::annotations::opt_out_of_cache;
+use eniac_cni::branch::POD_ENI;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_yaml_ng::Value;
@@ -43,6 +44,11 @@ pub struct Pod {
     pub node: String,
     pub is_pending: bool,
     pub opts_out_of_cache: bool,
+    /// Its own, and for a mirror pod that by which kubelet knows the static one.
+    pub uids: Vec<String>,
+    pub wants_branch: bool,
+    /// The controller's annotation.
+    pub branch: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -138,7 +144,24 @@ pub fn read(kind: Kind, item: &Value) -> Result<Option<Object>, String> {
             let node = spec["nodeName"].as_str().filter(|_| spec["hostNetwork"].as_bool() != Some(true));
             let namespace = metadata.namespace.as_deref().unwrap_or("default");
             let (name, opts_out_of_cache) = (format!("{namespace}/{name}"), opt_out_of_cache(&annotations));
-            node.map(|node| Object::Pod(Pod { name, node: node.to_owned(), is_pending, opts_out_of_cache }))
+            let uids = scalar(&item["metadata"]["uid"])
+                .into_iter()
+                .chain(annotations.get("kubernetes.io/config.mirror").cloned());
+            let uids = uids.filter(|uid| !uid.is_empty()).collect();
+            let limit = scalar(&spec["containers"][0]["resources"]["limits"][POD_ENI]);
+            let wants_branch = limit.is_some_and(|limit| !["", "0"].contains(&limit.as_str()));
+            let branch = annotations.get(POD_ENI).cloned();
+            node.map(|node| {
+                Object::Pod(Pod {
+                    name,
+                    node: node.to_owned(),
+                    is_pending,
+                    opts_out_of_cache,
+                    uids,
+                    wants_branch,
+                    branch,
+                })
+            })
         }
     })
 }

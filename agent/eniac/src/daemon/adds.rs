@@ -4,9 +4,10 @@ use std::net::Ipv4Addr;
 
 use eniac_cni::protocol::{Problem, Request, Response};
 use eniac_cni::veth::{Claim, nic_number};
-use eniac_ipam::{Grant, Sandbox, Time};
+use eniac_ipam::{Branch, Grant, Lease, Mac, Sandbox, Time, VlanId};
 use tokio::sync::oneshot;
 
+use super::branches::Inquiry;
 use super::waiting::Waiter;
 use super::{Daemon, report};
 
@@ -14,22 +15,45 @@ pub fn sandbox(claim: &Claim) -> Sandbox {
     Sandbox { container_id: claim.container_id.clone(), interface: claim.interface.clone() }
 }
 
+pub fn lease(claim: &Claim, veth: &str) -> Lease {
+    let branch = claim.branch.map(|it| Branch {
+        vlan: VlanId(it.vlan),
+        mac: Mac(it.mac),
+        gateway: it.gateway,
+        strict: it.strict,
+    });
+    Lease {
+        sandbox: sandbox(claim),
+        pod: claim.pod.clone(),
+        veth: veth.into(),
+        eni: None,
+        striped: claim.striped,
+        branch,
+    }
+}
+
 impl Daemon {
     pub(super) async fn answer(&mut self, request: Request, reply: oneshot::Sender<Response>, now: Time) {
         let response = match request {
             Request::Add { claim, veth, place, interfaces } => {
-                // The pod's previous sandbox has just lost its veth to this one.
-                if self.ipam.leases().values().any(|lease| lease.veth == veth) {
+                // The pod's previous sandbox has just lost its veth to this one. Or a VLAN's last owner has gone.
+                let vlan = claim.branch.map(|branch| VlanId(branch.vlan));
+                let has_vlan =
+                    |lease: &Lease| vlan.is_some() && lease.branch.map(|branch| branch.vlan) == vlan;
+                if self.ipam.leases().values().any(|lease| lease.veth == veth || has_vlan(lease)) {
                     self.reconcile_pods(now).await;
                 }
                 self.added_uncached.extend(claim.uncached.then(|| sandbox(&claim)));
                 let waiter =
                     Waiter { claim, veth, place, interfaces, since: now, has_new_lease: false, reply };
-                match self.prepare_striping(&waiter).await {
+                match self.prepare(&waiter).await {
                     Ok(()) => self.waiters.push_back(waiter),
                     Err(problem) => self.end(waiter, Err(problem), now),
                 }
                 return;
+            }
+            Request::Branch { pod, uid, annotation } => {
+                return self.inquiries.push(Inquiry { pod, uid, annotation, since: now, reply });
             }
             Request::Nics { place } => {
                 self.places_of_nics(&place, now).map_or_else(Response::Refused, Response::Nics)
@@ -106,6 +130,16 @@ impl Daemon {
         mut outcome: Result<(), Problem>,
         now: Time,
     ) {
+        // The policy agent has just put its filters on the veth.
+        if let Some(veth) = self
+            .veths
+            .get(&sandbox(&waiter.claim))
+            .filter(|_| waiter.claim.branch.is_some_and(|it| it.strict))
+        {
+            outcome = outcome.and_then(|()| {
+                self.kernel.fence(&waiter.veth, *veth).map_err(|error| report::kernel_problem(&error))
+            });
+        }
         if self.ipam.address_of(&sandbox(&waiter.claim)) != Some(grant.address) {
             outcome = Err(Problem::new("the sandbox was removed while it was being added", "Add it again."));
         } else if outcome.is_err() && grant.is_new && !waiter.reply.is_closed() {

@@ -37,6 +37,7 @@ impl Daemon {
             veth: lease.veth.clone(),
             container_id: lease.sandbox.container_id.clone(),
             flow_cache: cache.links.get(&lease.veth).unwrap_or(&LinkCaching::Waiting).label().into(),
+            branch: lease.branch,
             lanes: lease.striped.then(|| lanes(lease.eni.as_ref())),
         });
         Details {
@@ -155,6 +156,7 @@ fn unavailable(scope: &Scope, mark: &Mark) -> Unavailable {
         Scope::Card(card) => Unavailable { card: Some(card), ..any },
         Scope::Blocks(subnet, kind) => Unavailable { subnet: Some(subnet), kind: Some(kind), ..any },
         Scope::NewEni(subnet) => Unavailable { subnet: Some(subnet), ..any },
+        Scope::Trunk => Unavailable { trunk: true, ..any },
         Scope::Eni(eni) => Unavailable { eni: Some(eni), ..any },
     }
 }

@@ -3,6 +3,7 @@
 mod adds;
 mod admission;
 mod background;
+mod branches;
 mod details;
 mod reconcile;
 mod report;
@@ -20,13 +21,14 @@ use std::time::Duration;
 use eniac_cloud::{Identity, ImdsError, Snapshot};
 use eniac_cni::protocol::{Problem, Request, Response};
 use eniac_ipam::{self as ipam, CallError, EniId, Failure, Grant, Ipam, Reply, Sandbox, SubnetId, Time};
-use eniac_kernel::{Kernel, LinkChange, LinkReport, NatUsage, NetnsId};
+use eniac_kernel::{Kernel, LinkChange, LinkReport, NatUsage, Veth};
 use ipnet::Ipv4Net;
 pub use start::run;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 
 use self::admission::Admission;
 use self::background::Background;
+use self::branches::Inquiry;
 use self::report::Concerns;
 pub use self::report::{Concern, kernel_problem};
 use self::succession::Succession;
@@ -38,6 +40,7 @@ use crate::clock::Clock;
 use crate::cluster::{Cluster, Intent};
 use crate::handover::PodList;
 use crate::install;
+use crate::kubernetes::Invitation;
 use crate::metrics::Metrics;
 use crate::settings::Settings;
 use crate::status::Status;
@@ -45,6 +48,8 @@ use crate::tools::{Page, View};
 
 /// How often the kernel is checked when nothing has been heard from it.
 const REVIEW_PERIOD: Duration = Duration::from_secs(10);
+/// The programs hear a branch's router, and tell nobody.
+const ROUTER_POLL: Duration = Duration::from_millis(20);
 const MOST_EVENTS_A_TURN: usize = 256;
 
 pub enum Event {
@@ -87,6 +92,8 @@ struct Daemon {
     background: Background,
     metrics: Metrics,
     waiters: VecDeque<Waiter>,
+    inquiries: Vec<Inquiry>,
+    invitation: Option<watch::Sender<Option<Invitation>>>,
     admission: Admission,
     /// `None` without an API server.
     herald: Option<Herald>,
@@ -102,8 +109,8 @@ struct Daemon {
     former_pool: Vec<Ipv4Addr>,
     /// The sandboxes that opted out of the flow cache when they were added.
     added_uncached: HashSet<Sandbox>,
-    /// The network namespace of each striped sandbox.
-    namespaces: HashMap<Sandbox, NetnsId>,
+    /// Of striped and branch pods.
+    veths: HashMap<Sandbox, Veth>,
     /// Only where the policy agent needs it.
     pod_list: Option<PodList>,
     nat_usage: NatUsage,
@@ -117,9 +124,14 @@ impl Daemon {
         loop {
             self.settle().await;
             let now = self.clock.now();
+            let awaits_router = self.waiters.iter().any(|waiter| waiter.claim.branch.is_some());
             // Taking all that has come makes a burst of pods share one write of the checkpoint.
             let _ = tokio::time::timeout(
-                self.ipam.next_wake(now).since(now),
+                self.ipam.next_wake(now).since(now).min(if awaits_router {
+                    ROUTER_POLL
+                } else {
+                    Duration::MAX
+                }),
                 events.recv_many(&mut batch, MOST_EVENTS_A_TURN),
             )
             .await;
@@ -217,6 +229,8 @@ impl Daemon {
             }
         }
         self.refuse_hopeless(now);
+        self.answer_inquiries(now);
+        self.invite_controller(now);
         // One at a time, since each reads all of conntrack.
         if !self.is_scrubbing {
             self.is_scrubbing = self.background.scrub(self.ipam.take_cooled(now));

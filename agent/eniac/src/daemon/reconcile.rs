@@ -1,13 +1,14 @@
 //! Squaring the leases with the veths and routes in the kernel, which is the one that carries the packets.
 
 use std::collections::HashSet;
+use std::net::Ipv4Addr;
 
-use eniac_cni::veth::{self, Claim};
-use eniac_ipam::{Lease, Sandbox, Time};
+use eniac_cni::veth::{self, Claim, UNKNOWN_CONTAINER};
+use eniac_ipam::{Sandbox, Time};
 use eniac_kernel::{Error, PodLink};
 
 use super::Daemon;
-use super::adds::sandbox;
+use super::adds::{lease, sandbox};
 use super::report::Concern;
 
 impl Daemon {
@@ -18,8 +19,10 @@ impl Daemon {
 
     async fn compare_pods(&mut self, now: Time) -> Result<(), Error> {
         let links = self.kernel.pod_links().await?;
+        let claims: Vec<_> =
+            links.iter().filter(|link| self.is_pods(link)).map(|link| (link, claim_on(link))).collect();
         let wired: Vec<_> =
-            links.iter().filter_map(|link| Some((link.address, self.lease_shown_by(link)?))).collect();
+            claims.iter().map(|(link, claim)| (address_of(link, claim), lease(claim, &link.name))).collect();
         for (address, lease) in wired.iter().filter_map(|(address, lease)| Some(((*address)?, lease))) {
             if self.ipam.leases().get(&address).is_none_or(|known| known.sandbox != lease.sandbox) {
                 tracing::info!(pod = ?lease.pod, %address, veth = ?lease.veth, "found in the kernel");
@@ -27,12 +30,9 @@ impl Daemon {
             }
         }
 
-        for (link, claim) in
-            links.iter().filter_map(|link| Some((link, Claim::from_alias(link.alias.as_deref()?)?)))
-        {
-            self.added_uncached.extend(claim.uncached.then(|| sandbox(&claim)));
-            self.namespaces
-                .extend(link.peer_netns.filter(|_| claim.striped).map(|netns| (sandbox(&claim), netns)));
+        for (link, claim) in &claims {
+            self.added_uncached.extend(claim.uncached.then(|| sandbox(claim)));
+            self.veths.extend((claim.striped || claim.branch.is_some()).then(|| (sandbox(claim), link.veth)));
         }
 
         for address in self.former_pool.drain(..) {
@@ -42,7 +42,7 @@ impl Daemon {
         let live: HashSet<_> = wired.iter().map(|(_, lease)| &lease.sandbox).collect();
         let is_known = |it: &Sandbox| live.contains(it) || self.ipam.address_of(it).is_some();
         self.added_uncached.retain(is_known);
-        self.namespaces.retain(|it, _| is_known(it));
+        self.veths.retain(|it, _| is_known(it));
         for lease in self
             .ipam
             .leases()
@@ -52,7 +52,7 @@ impl Daemon {
             .collect::<Vec<_>>()
         {
             let link = self.kernel.pod_link(&lease.veth).await?;
-            if link.is_none_or(|link| owner(&link) != lease.sandbox)
+            if link.is_none_or(|link| sandbox(&claim_on(&link)) != lease.sandbox)
                 && let Some(address) = self.release(&lease.sandbox, &lease.pod, now)
             {
                 tracing::info!(pod = ?lease.pod, %address, "released, since its veth is gone");
@@ -62,18 +62,18 @@ impl Daemon {
     }
 
     /// A veth that another plugin made counts too, or its address could be given twice.
-    fn lease_shown_by(&self, link: &PodLink) -> Option<Lease> {
-        let claim = link.alias.as_deref().and_then(Claim::from_alias);
-        let is_pods = claim.is_some() || veth::is_name(&self.settings.veth_prefix, &link.name);
-        let Claim { pod, striped, .. } = claim.unwrap_or_default();
-        is_pods.then(|| Lease { sandbox: owner(link), pod, veth: link.name.clone(), eni: None, striped })
+    fn is_pods(&self, link: &PodLink) -> bool {
+        link.alias.as_deref().and_then(Claim::from_alias).is_some()
+            || veth::is_name(&self.settings.veth_prefix, &link.name)
     }
 }
 
-fn owner(link: &PodLink) -> Sandbox {
-    match link.alias.as_deref().and_then(Claim::from_alias) {
-        Some(claim) => sandbox(&claim),
-        // No runtime's id has brackets.
-        None => Sandbox { container_id: "(unknown)".into(), interface: link.name.clone() },
-    }
+fn claim_on(link: &PodLink) -> Claim {
+    link.alias.as_deref().and_then(Claim::from_alias).unwrap_or_else(|| Claim::unknown(&link.name))
+}
+
+/// One of aws-node's strict pods has no route in the main table until eniac gives it one.
+fn address_of(link: &PodLink, claim: &Claim) -> Option<Ipv4Addr> {
+    link.address
+        .or(claim.branch.filter(|_| claim.container_id == UNKNOWN_CONTAINER).map(|branch| branch.address))
 }

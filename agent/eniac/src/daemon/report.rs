@@ -29,6 +29,7 @@ pub enum Concern {
     PodAnnotation,
     Memory,
     Publish,
+    Controller,
 }
 
 #[derive(Default)]
@@ -118,11 +119,21 @@ impl Daemon {
         .chain(faults.map(|(action, error)| explain::failed_call(action, error)))
         .chain(self.ipam.enis().filter_map(|held| self.link_problem(held, now)))
         .chain(self.unplaced_pods())
-        .chain(self.intent.problems.iter().cloned());
+        .chain(self.intent.problems.iter().cloned())
+        .chain(self.branch_problems())
+        .chain(explain::no_trunk(&self.ipam, now));
         all.fold(Vec::new(), |mut distinct, problem| {
             distinct.extend((!distinct.contains(&problem)).then_some(problem));
             distinct
         })
+    }
+
+    /// Those of pods that have started.
+    fn branch_problems(&self) -> impl Iterator<Item = Problem> {
+        let is_starting =
+            |address| self.waiters.iter().any(|it| it.claim.branch.is_some_and(|it| it.address == address));
+        let faults = self.kernel.branch_faults().iter().filter(move |(address, _)| !is_starting(**address));
+        faults.map(|(address, fault)| explain::branch_fault(*address, fault))
     }
 
     pub(super) fn unplaced_pods(&self) -> Option<Problem> {
@@ -175,8 +186,9 @@ impl Daemon {
             self.kernel.cache_report().inspect_err(|error| tracing::warn!("{error}")).unwrap_or_default();
         let is_eni = |link: &str| self.links.values().any(|report| report.name == link);
         let of_cache = explain::cache_notices(&cache, is_eni);
-        let mut of_limits = explain::limiting_notices(self.links.values());
-        of_limits.extend(explain::lane_notice(&self.ipam, self.clock.now()));
+        let mut of_cards = explain::limiting_notices(self.links.values());
+        of_cards.extend(explain::lane_notice(&self.ipam, self.clock.now()));
+        of_cards.extend(explain::trunk_notice(&self.ipam, self.clock.now()));
         let of_policy = Vec::from_iter(self.admission.notice());
         Status {
             version: Status::VERSION,
@@ -186,7 +198,7 @@ impl Daemon {
                 self.notices.clone(),
                 explain::prefix_notices(&self.ipam),
                 of_cache,
-                of_limits,
+                of_cards,
                 of_policy,
             ]
             .concat(),

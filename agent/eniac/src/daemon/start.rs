@@ -128,6 +128,7 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
         events: events.clone(),
     });
     admission.notice().inspect(|notice| tracing::warn!("{notice}"));
+    let invitation = session.as_ref().map(|it| it.invitation.clone());
     let herald = session.map(|it| Herald::new(it.standing, Duration::from_secs(flags.add_timeout)));
     let intent = cluster.intent(&settings);
     let background = Background {
@@ -145,6 +146,8 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
     let daemon = Daemon {
         ipam: Ipam::new(instance, limits, intent.policy.clone(), record, fastrand::u64(..), clock.now()),
         waiters: VecDeque::new(),
+        inquiries: Vec::new(),
+        invitation,
         admission,
         herald,
         links: BTreeMap::new(),
@@ -153,7 +156,7 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
         next_review: clock.now(),
         has_config: false,
         added_uncached: HashSet::new(),
-        namespaces: HashMap::new(),
+        veths: HashMap::new(),
         pod_list: handover::PodList::if_needed(&settings),
         is_scrubbing: false,
         succession: Succession::Due,

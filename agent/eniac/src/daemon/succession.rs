@@ -28,6 +28,7 @@ impl Daemon {
             |eni: Option<_>| eni.and_then(|eni| self.links.get(eni)).is_some_and(|it| it.is_set_up);
         if self.succession != Succession::Due
             || self.concerns.unsafe_to_grant().is_some()
+            || !self.kernel.branch_faults().is_empty()
             || !is_served(self.ipam.primary().map(|primary| &primary.eni.id))
             || !self.ipam.leases().values().all(|lease| is_served(lease.eni.as_ref()))
         {

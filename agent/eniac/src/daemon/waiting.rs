@@ -6,10 +6,10 @@ use std::time::Duration;
 use eniac_cni::annotations::Place;
 use eniac_cni::protocol::{Problem, Response};
 use eniac_cni::veth::Claim;
-use eniac_ipam::{Bar, Cards, Demand, Grant, Lease, Time, Wish};
+use eniac_ipam::{Bar, Cards, Demand, Grant, Time, Wish};
 use tokio::sync::oneshot;
 
-use super::adds::sandbox;
+use super::adds::{lease, sandbox};
 use super::{Daemon, kernel_problem, report};
 use crate::explain;
 
@@ -25,17 +25,22 @@ pub struct Waiter {
     /// How many a multi-NIC pod has.
     pub(super) interfaces: Option<u16>,
     pub(super) since: Time,
-    /// It got its address in an earlier turn, and waits for its lanes.
+    /// It got its address in an earlier turn, and waits for its lanes or its router.
     pub(super) has_new_lease: bool,
     pub(super) reply: oneshot::Sender<Response>,
 }
 
 impl Daemon {
-    pub(super) async fn prepare_striping(&mut self, waiter: &Waiter) -> Result<(), Problem> {
-        if !waiter.claim.striped {
+    pub(super) async fn prepare(&mut self, waiter: &Waiter) -> Result<(), Problem> {
+        let Claim { pod, striped, branch, .. } = &waiter.claim;
+        // Starting it as a plain pod would put it in the wrong groups.
+        if !self.settings.pod_eni && self.cluster.pod(pod, None).is_some_and(|pod| pod.wants_branch) {
+            return Err(explain::pod_eni_is_off());
+        }
+        if !striped && branch.is_none() {
             return Ok(());
         }
-        if self.intent.cards.stripe_cidrs.0.is_empty() {
+        if *striped && self.intent.cards.stripe_cidrs.0.is_empty() {
             return Err(Problem::new(
                 "the pod asks to be striped, but this node has no destinations to stripe to",
                 "List them in ENIAC_STRIPE_CIDRS, or in the Node's annotation eniac.io/stripe-cidrs.",
@@ -43,8 +48,7 @@ impl Daemon {
         }
         let link = self.kernel.pod_link(&waiter.veth).await.map_err(|error| kernel_problem(&error))?;
         let vanished = || Problem::new("the pod's veth has gone while it was being added", "Add it again.");
-        self.namespaces
-            .insert(sandbox(&waiter.claim), link.and_then(|link| link.peer_netns).ok_or_else(vanished)?);
+        self.veths.insert(sandbox(&waiter.claim), link.ok_or_else(vanished)?.veth);
         Ok(())
     }
 
@@ -76,7 +80,7 @@ impl Daemon {
         !self.links.is_empty() && !self.ipam.pod_network().0.is_empty()
     }
 
-    fn patience(&self) -> Duration {
+    pub(super) fn patience(&self) -> Duration {
         Duration::from_secs(self.settings.flags.add_timeout)
     }
 
@@ -86,14 +90,22 @@ impl Daemon {
         for mut waiter in
             std::mem::take(&mut self.waiters).into_iter().filter(|waiter| !waiter.reply.is_closed())
         {
+            let (lease, striped) = (lease(&waiter.claim, &waiter.veth), waiter.claim.striped);
+            if let Some(branch) = waiter.claim.branch {
+                match self.grant_branch(&mut waiter, branch, lease, now) {
+                    Ok(grant) => granted.push((waiter, grant)),
+                    Err(problem) if now.since(waiter.since) >= patience => {
+                        self.end(waiter, Err(problem), now)
+                    }
+                    Err(_) => self.waiters.push_back(waiter),
+                }
+                continue;
+            }
             let holds_out = |time: Duration| now.since(waiter.since) < time.min(patience / 2);
             let Ok(cards) = self.topology.cards_of(&waiter.place) else {
                 self.waiters.push_back(waiter);
                 continue;
             };
-            let Claim { pod, striped, .. } = waiter.claim.clone();
-            let lease =
-                Lease { sandbox: sandbox(&waiter.claim), pod, veth: waiter.veth.clone(), eni: None, striped };
             let wish = Wish { cards: cards.as_ref(), can_wait: holds_out(FOR_THE_BEST_GROUP) };
             let Some(mut grant) = self.ipam.grant(lease, wish, now) else {
                 *cards.map_or(&mut demand.waiting, |cards| demand.placed.entry(cards).or_default()) += 1;
@@ -125,7 +137,7 @@ impl Daemon {
         let mut promised = self.ipam.promised(now);
         let mut cooling = self.ipam.cooling_ends().into_iter().peekable();
         for waiter in std::mem::take(&mut self.waiters) {
-            if self.ipam.address_of(&sandbox(&waiter.claim)).is_some() {
+            if waiter.claim.branch.is_some() || self.ipam.address_of(&sandbox(&waiter.claim)).is_some() {
                 self.waiters.push_back(waiter);
                 continue;
             }

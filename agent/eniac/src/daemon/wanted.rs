@@ -1,7 +1,8 @@
 //! From `ipam`'s state to the kernel's, and the links' state back.
 
+use eniac_cni::veth::UNKNOWN_CONTAINER;
 use eniac_common::{Card, Direct, EniRole, text};
-use eniac_ipam::{CardIndex, CardLimits, EniId, Held, Ipam, Link, Time};
+use eniac_ipam::{CardIndex, CardLimits, EniId, Held, Ipam, Lease, Link, Time};
 use eniac_kernel::{Wanted, WantedEni, WantedPod};
 use ipnet::Ipv4Net;
 
@@ -64,6 +65,7 @@ impl Daemon {
 fn wanted<'a>(ipam: &'a Ipam, daemon: &Daemon) -> Wanted<'a> {
     let Daemon { settings, identity, imds, cluster, added_uncached, .. } = daemon;
     let excluded = settings.excluded_cidrs.iter().map(|cidr| (*cidr, Direct::Excluded));
+    let is_strict = |lease: &Lease| lease.branch.is_some_and(|branch| branch.strict);
     let pods = ipam.leases().iter().map(|(address, lease)| WantedPod {
         address: *address,
         name: &lease.pod,
@@ -71,7 +73,10 @@ fn wanted<'a>(ipam: &'a Ipam, daemon: &Daemon) -> Wanted<'a> {
         eni: lease.eni.as_ref(),
         opts_out_of_cache: (cluster.opts_out_of_cache(&lease.pod))
             .unwrap_or_else(|| added_uncached.contains(&lease.sandbox)),
-        striped_netns: daemon.namespaces.get(&lease.sandbox).copied().filter(|_| lease.striped),
+        is_striped: lease.striped,
+        branch: lease.branch,
+        link: daemon.veths.get(&lease.sandbox).copied(),
+        lacks_route: is_strict(lease) && lease.sandbox.container_id == UNKNOWN_CONTAINER,
     });
     Wanted {
         node_address: identity.address,
@@ -89,6 +94,7 @@ fn wanted<'a>(ipam: &'a Ipam, daemon: &Daemon) -> Wanted<'a> {
         enis: enis(ipam, |card| daemon.intent.cards.xdp_guard && daemon.topology.has_efa(ipam, card))
             .collect(),
         pods: pods.collect(),
+        strict_routing: (settings.pod_eni && settings.is_strict) || ipam.leases().values().any(is_strict),
     }
 }
 

@@ -3,6 +3,7 @@
 mod cache;
 mod cards;
 mod no_slot;
+mod trunk;
 
 use std::fmt::Display;
 
@@ -11,6 +12,7 @@ pub use cards::{barred_cards, ena_express, lane_notice, limiting_notices, no_car
 use eniac_cloud::Identity;
 use eniac_cni::protocol::Problem;
 use eniac_ipam::{Action, CallError, Failure, Ipam, Shortage, Time};
+pub use trunk::{branch_fault, no_trunk, pod_eni_is_off, trunk_notice};
 
 use crate::cluster::Intent;
 

@@ -38,7 +38,11 @@ impl PodList {
             let card = home.map_or(CardIndex(0), |held| held.slot().card);
             (card, Allocation::new(*address, &veth, Some(claim), jiff::Timestamp::now()))
         };
-        checkpoints::write(&self.path, ipam.leases().iter().map(allocation).collect()).map_err(|error| {
+        checkpoints::write(
+            &self.path,
+            ipam.leases().iter().filter(|(_, lease)| lease.branch.is_none()).map(allocation).collect(),
+        )
+        .map_err(|error| {
             let cause = format!(
                 "{}, which the network policy agent reads, cannot be written: {error}",
                 self.path.display()

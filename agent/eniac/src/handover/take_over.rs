@@ -2,16 +2,14 @@
 
 use std::collections::HashMap;
 
+use eniac_cni::branch::Branch;
 use eniac_cni::protocol::Problem;
-use eniac_cni::veth;
-use eniac_kernel::Veths;
+use eniac_cni::veth::{self, Claim};
+use eniac_kernel::{FormerBranch, Veths};
 
 use super::checkpoints;
 use crate::daemon::kernel_problem;
 use crate::settings::Settings;
-
-/// What aws-node calls the link of a pod with security groups of its own.
-const BRANCH_LINK: &str = "vlan.eth.";
 
 /// Changes nothing if it refuses. Returns a notice for each checkpoint that it had to do without.
 pub async fn adopt_pods(settings: &Settings) -> Result<Vec<Problem>, Problem> {
@@ -21,8 +19,13 @@ pub async fn adopt_pods(settings: &Settings) -> Result<Vec<Problem>, Problem> {
         let fix = "Let aws-node run here again: eniac cannot serve such pods yet.";
         Problem::new(format!("this node cannot be taken over in place: {what}"), fix)
     };
-    if let Some(link) = links.iter().find(|link| link.name.starts_with(BRANCH_LINK)) {
-        return Err(cannot(format!("{} belongs to a pod with security groups of its own", link.name)));
+    let branches = veths.former_branches().await.map_err(|error| kernel_problem(&error))?;
+    if let Some(former) = branches.first().filter(|_| !settings.pod_eni) {
+        let cause = format!(
+            "the pod at {} has security groups of its own, and ENABLE_POD_ENI is off",
+            former.address
+        );
+        return Err(Problem::new(cause, "Give eniac the settings that aws-node had."));
     }
 
     let (mut allocations, mut notices) = (HashMap::new(), Vec::new());
@@ -40,12 +43,24 @@ pub async fn adopt_pods(settings: &Settings) -> Result<Vec<Problem>, Problem> {
     }
 
     for link in links.iter().filter(|link| link.alias.is_none()) {
-        let Some(address) = link.address else { continue };
-        let alias =
-            allocations.get(&address).and_then(|it| it.claim_on(&link.name)).map(|claim| claim.alias());
-        if alias.is_some() || veth::is_name(&settings.veth_prefix, &link.name) {
+        let listed = || allocations.get(&link.address?)?.claim_on(&link.name);
+        let alias = branches
+            .iter()
+            .find(|it| it.veth == link.name)
+            .map(claim_of)
+            .or_else(listed)
+            .map(|claim| claim.alias());
+        if alias.is_some() || (link.address.is_some() && veth::is_name(&settings.veth_prefix, &link.name)) {
             veths.adopt(&link.name, alias.as_deref()).await.map_err(|error| kernel_problem(&error))?;
         }
     }
     Ok(notices)
+}
+
+fn claim_of(FormerBranch { veth, address, branch }: &FormerBranch) -> Claim {
+    let eniac_ipam::Branch { vlan, mac, gateway, strict } = *branch;
+    Claim {
+        branch: Some(Branch { vlan: vlan.0, mac: mac.0, address: *address, gateway, strict }),
+        ..Claim::unknown(veth)
+    }
 }

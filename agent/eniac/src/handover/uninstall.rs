@@ -87,6 +87,7 @@ impl Uninstall {
         let fate = |pod: &InstalledPod| match &pod.eni {
             _ if !self.hand_back => Some("it will have no network".to_owned()),
             None => Some("its address is on no ENI".to_owned()),
+            Some(_) if pod.branch.is_some() => None,
             Some(eni) if eni.is_trunk => Some("aws-node keeps no pods on a trunk".to_owned()),
             Some(eni) if eni.slot.card.0 > 0 && !settings.multi_nic => Some(format!(
                 "it is on card {}, which aws-node manages only with ENABLE_MULTI_NIC",
@@ -157,10 +158,11 @@ fn write_checkpoints(pods: &[InstalledPod], path: &Path) -> Result<(), Problem> 
         let card = pod.eni.as_ref().map_or(CardIndex(0), |eni| eni.slot.card);
         (card, Allocation::new(pod.address, &pod.link.name, claim_of(pod), jiff::Timestamp::now()))
     };
-    checkpoints::write(path, pods.iter().map(allocation).collect()).map_err(|error| {
-        let cause = format!("aws-node's checkpoint {} cannot be written: {error}", path.display());
-        Problem::new(cause, "Make that folder writable, and run this again. The pods still work.")
-    })
+    checkpoints::write(path, pods.iter().filter(|pod| pod.branch.is_none()).map(allocation).collect())
+        .map_err(|error| {
+            let cause = format!("aws-node's checkpoint {} cannot be written: {error}", path.display());
+            Problem::new(cause, "Make that folder writable, and run this again. The pods still work.")
+        })
 }
 
 fn remove(path: &Path) -> Result<(), Problem> {

@@ -2,6 +2,7 @@
 
 mod api;
 mod backoff;
+mod controller;
 mod pod_address;
 mod publish;
 mod standing;
@@ -14,6 +15,7 @@ pub use standing::{Judge, Standing, Supply};
 use tokio::sync::watch::{Receiver, Sender};
 
 pub use self::api::Api;
+pub use self::controller::Invitation;
 use self::publish::Publisher;
 use self::watch::Watch;
 use crate::cluster::{Cluster, Kind, Memory, Mirror};
@@ -27,6 +29,7 @@ pub struct Session {
     pub api: Api,
     /// What the Node should show.
     pub standing: Sender<Standing>,
+    pub invitation: Sender<Option<Invitation>>,
 }
 
 /// Returns the cluster as it is known now. Changes come as events.
@@ -45,6 +48,8 @@ pub async fn start(
         let (api, node_name, mirror, shown) = (api.clone(), node_name.clone(), mirror.clone(), shown.clone());
         tokio::spawn(Watch { api, kind, node_name, mirror, shown }.run());
     }
+    let invitation = Sender::new(None);
+    tokio::spawn(controller::run(api.clone(), node_name.clone(), invitation.subscribe(), events.clone()));
     let publisher = Publisher::new(api.clone(), node_name, settings.flags.taint);
     tokio::spawn(publisher.run(standing.subscribe(), shown.subscribe(), events.clone()));
 
@@ -52,7 +57,7 @@ pub async fn start(
     let _ = tokio::time::timeout(FIRST_WORD, changes.wait_for(Mirror::has_heard)).await;
     let cluster = changes.borrow().cluster();
     tokio::spawn(forward(changes, memory, events.clone()));
-    Ok((Session { api, standing }, cluster))
+    Ok((Session { api, standing, invitation }, cluster))
 }
 
 /// kubelet's own default for the Node's name.

@@ -18,7 +18,7 @@ use eniac_cni::annotations::yes_or_no;
 use eniac_cni::protocol::Problem;
 use eniac_cni::veth;
 use eniac_common::Timeouts;
-use eniac_ipam::{Policy, Reach};
+use eniac_ipam::{Policy, Reach, Trunking};
 use eniac_kernel::Snat;
 pub use flags::Flags;
 use ipnet::Ipv4Net;
@@ -53,6 +53,9 @@ pub struct Settings {
     pub aws_checkpoint: PathBuf,
     /// Whether a pod may have an interface on each card. aws-node would then manage them all.
     pub multi_nic: bool,
+    /// Whether pods may have security groups of their own, and whether new ones are then strict.
+    pub pod_eni: bool,
+    pub is_strict: bool,
     pub imds_only: bool,
     pub ec2_endpoint: Option<String>,
     pub ec2_timeout: Duration,
@@ -144,6 +147,9 @@ impl Settings {
                 .unwrap_or_else(|| AWS_CHECKPOINT.into())
                 .into(),
             multi_nic,
+            pod_eni: source.flag("ENABLE_POD_ENI").unwrap_or(false),
+            is_strict: source.choice("POD_SECURITY_GROUP_ENFORCING_MODE", &["strict", "standard"])
+                != Some("standard"),
             imds_only: source.flag("ENABLE_IMDS_ONLY_MODE").unwrap_or(false),
             ec2_endpoint: source.parse("AWS_EC2_ENDPOINT", url),
             ec2_timeout: Duration::from_secs(source.number("HTTP_TIMEOUT", 0..=3600).unwrap_or(0).max(10)),
@@ -177,7 +183,13 @@ impl Settings {
             (true, true) => Reach::NoTrunk,
             (true, false) => Reach::FirstCardNoTrunk,
         };
+        let trunking = match self.kubernetes.origin {
+            _ if !self.pod_eni => Trunking::Off,
+            Origin::Api(_) => Trunking::ByControllerOrOwn,
+            _ => Trunking::Own,
+        };
         let policy = Policy {
+            trunking,
             provisioning,
             reach,
             cluster: self.cluster.clone(),

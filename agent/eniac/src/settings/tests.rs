@@ -123,11 +123,11 @@ fn values_are_read_as_people_write_them() {
 
 #[test]
 fn a_setting_for_a_missing_feature_is_accepted_with_a_notice() {
-    let notices = read(&[("ENABLE_POD_ENI", "true"), ("ENABLE_MULTI_NIC", "false"), ("KUBECONFIG", "k")])
+    let notices = read(&[("ENABLE_V6_EGRESS", "true"), ("ENABLE_MULTI_NIC", "false"), ("KUBECONFIG", "k")])
         .unwrap()
         .notices;
     assert_eq!(notices.len(), 1);
-    assert!(notices[0].cause.starts_with("ENABLE_POD_ENI asks for security groups for pods"));
+    assert!(notices[0].cause.starts_with("ENABLE_V6_EGRESS asks for IPv6 egress"));
 }
 
 #[test]

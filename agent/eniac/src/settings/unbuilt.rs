@@ -11,11 +11,7 @@ pub fn read(source: &mut Source<'_>) -> Vec<Problem> {
         let fix = "eniac runs without it. Keep aws-node on the nodes that need it, or remove the setting.";
         notices.push(Problem::new(format!("{name} asks for {feature}, which eniac does not have yet"), fix));
     };
-    for (name, feature) in [
-        ("ENABLE_IPv6", "IPv6 pod addresses"),
-        ("ENABLE_V6_EGRESS", "IPv6 egress"),
-        ("ENABLE_POD_ENI", "security groups for pods"),
-    ] {
+    for (name, feature) in [("ENABLE_IPv6", "IPv6 pod addresses"), ("ENABLE_V6_EGRESS", "IPv6 egress")] {
         if source.flag(name) == Some(true) {
             lacks(name, feature);
         }
@@ -25,7 +21,6 @@ pub fn read(source: &mut Source<'_>) -> Vec<Problem> {
     for name in ["ENABLE_V4_EGRESS", "DISABLE_TCP_EARLY_DEMUX", "AWS_VPC_CNI_NODE_PORT_SUPPORT"] {
         source.flag(name);
     }
-    source.choice("POD_SECURITY_GROUP_ENFORCING_MODE", &["strict", "standard"]);
     source.cidrs("AWS_EXTERNAL_SERVICE_CIDRS");
     notices
 }

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
 use eniac_cni::protocol::Problem;
-use eniac_ipam::{BlockKind, CardIndex, DeviceIndex, EniId, EniKind, GroupId, Mac, SubnetId};
+use eniac_ipam::{BlockKind, Branch, CardIndex, DeviceIndex, EniId, EniKind, GroupId, Mac, SubnetId};
 use ipnet::Ipv4Net;
 pub use render::render;
 use serde::{Deserialize, Serialize};
@@ -131,6 +131,8 @@ pub struct Pod {
     pub flow_cache: String,
     /// If it is striped, the addresses that its new flows take turns to come from.
     pub lanes: Option<Vec<Ipv4Addr>>,
+    /// If it has security groups of its own. `eni` is then the trunk.
+    pub branch: Option<Branch>,
 }
 
 /// An offering that has lately failed. A part that is null stands for any.
@@ -140,6 +142,8 @@ pub struct Unavailable {
     pub subnet: Option<SubnetId>,
     pub kind: Option<BlockKind>,
     pub eni: Option<EniId>,
+    /// Only a trunk is unavailable.
+    pub trunk: bool,
     pub code: String,
     pub message: String,
     pub until: jiff::Timestamp,

@@ -167,7 +167,8 @@ fn pods(details: &Details) -> Rows {
             vec![
                 name(pod),
                 pod.address.to_string(),
-                listed(eni.map(slot)),
+                listed(eni.map(slot))
+                    + &pod.branch.map(|branch| format!(" VLAN {}", branch.vlan)).unwrap_or_default(),
                 pod.veth.clone(),
                 pod.flow_cache.clone(),
             ]
@@ -187,6 +188,7 @@ fn unavailable(details: &Details) -> Rows {
         .map(|run| row(format!("card {}", ranges(run.iter().filter_map(|mark| Some(mark.card?.0)))), run[0]));
     let others = others.into_iter().map(|mark| {
         let what = match (mark.kind, &mark.eni) {
+            _ if mark.trunk => "a trunk".into(),
             (_, Some(eni)) => format!("more addresses on {eni}"),
             (Some(BlockKind::Prefix), _) => format!("prefixes in {}", listed(&mark.subnet)),
             (Some(BlockKind::Single), _) => format!("addresses in {}", listed(&mark.subnet)),

@@ -29,7 +29,7 @@ impl World {
         let card = |address: &std::net::Ipv4Addr| {
             let mut enis = self.cloud.on(0);
             enis.find(|(nic, _)| nic.eni.pod_addresses().any(|it| it == *address))
-                .unwrap()
+                .expect("an ENI")
                 .1
                 .attachment
                 .slot
@@ -48,7 +48,7 @@ impl World {
     }
 
     fn lanes(&self) -> Vec<u16> {
-        let home = self.ipam().striped_homes().next().unwrap();
+        let home = self.ipam().striped_homes().next().expect("a striped pod");
         self.ipam().lanes(home).iter().map(|lane| lane.slot().card.0).collect()
     }
 

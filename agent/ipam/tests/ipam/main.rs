@@ -7,4 +7,5 @@ mod placement;
 mod property;
 mod single;
 mod sizing;
+mod trunk;
 mod waiting;

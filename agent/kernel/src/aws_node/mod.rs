@@ -2,10 +2,13 @@
 
 mod nftables;
 pub(crate) mod routing;
+mod vlans;
 mod xtables;
 
 use std::collections::HashSet;
 use std::net::Ipv4Addr;
+
+pub use vlans::FormerBranch;
 
 use crate::conntrack::Conntrack;
 use crate::error::{Doing, Error};
@@ -37,6 +40,10 @@ impl Veths {
 
     pub async fn list(&self) -> Result<Vec<PodLink>, Error> {
         self.0.pod_links().await
+    }
+
+    pub async fn former_branches(&self) -> Result<Vec<FormerBranch>, Error> {
+        vlans::find(&self.0).await
     }
 
     /// Makes one that another plugin wired like one of eniac's own.
@@ -77,7 +84,7 @@ pub async fn clear_aws_node(heritage: Heritage) -> Result<Clearance, Error> {
         Ok((ruleset.has_aws_node() || xtables::has_aws_node()?, ruleset))
     };
     let (has_rules, ruleset) = blocking(look).await?;
-    let routing = routing::clear(&netlink, &heritage, has_rules).await?;
+    let routing = routing::clear(&netlink, &heritage, has_rules).await? + vlans::clear(&netlink).await?;
     if !has_rules && !ruleset.has_hold() {
         return Ok(Clearance { removed: routing, is_holding: false });
     }

@@ -4,29 +4,33 @@ use std::collections::HashSet;
 use std::net::{IpAddr, Ipv4Addr};
 
 use futures::TryStreamExt;
-use rtnetlink::packet_route::route::{RouteAttribute, RouteHeader, RouteMessage, RouteProtocol, RouteScope};
+use rtnetlink::packet_route::route::{RouteHeader, RouteProtocol, RouteScope};
 use rtnetlink::packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
 use rtnetlink::{IpVersion, RouteMessageBuilder};
 
-use super::Heritage;
+use super::{Heritage, vlans};
 use crate::error::{Doing, Error};
-use crate::netlink::{Netlink, unless_present};
-use crate::uninstall::InstalledEni;
+use crate::netlink::{Netlink, table_of, unless_present};
+use crate::uninstall::{InstalledEni, InstalledPod};
 
+pub(super) const OF_STRICT_POD: u32 = 10;
+/// Where it moves the rule for local addresses, so that the one above comes first.
+const MOVED_LOCAL: u32 = 20;
 const TO_POD: u32 = 512;
 const MARKED: u32 = 1024;
 const TO_EXTERNAL_SERVICE: u32 = 1535;
-const FROM_POD: u32 = 1536;
+pub(super) const FROM_POD: u32 = 1536;
 const FROM_ENI: u32 = 32765;
 const MAIN: u32 = RouteHeader::RT_TABLE_MAIN as u32;
 /// The kernel's own tables begin here.
 const DEFAULT: u32 = 253;
 const LOCAL: u32 = 255;
 
-struct Rule {
-    priority: u32,
-    table: u32,
-    source: Option<Ipv4Addr>,
+pub(super) struct Rule {
+    pub priority: u32,
+    pub table: u32,
+    pub source: Option<Ipv4Addr>,
+    input: Option<String>,
     destination: Option<Ipv4Addr>,
     has_mark: bool,
     /// A network manager says that a rule is its own. aws-node does not.
@@ -41,6 +45,7 @@ impl From<RuleMessage> for Rule {
             priority: 0,
             table,
             source: None,
+            input: None,
             destination: None,
             has_mark: false,
             is_managed: false,
@@ -52,6 +57,7 @@ impl From<RuleMessage> for Rule {
                 RuleAttribute::Table(table) => rule.table = *table,
                 RuleAttribute::Source(IpAddr::V4(address)) => rule.source = Some(*address),
                 RuleAttribute::Destination(IpAddr::V4(address)) => rule.destination = Some(*address),
+                RuleAttribute::Iifname(link) => rule.input = Some(link.clone()),
                 RuleAttribute::FwMark(_) => rule.has_mark = true,
                 RuleAttribute::Protocol(protocol) => {
                     rule.is_managed = !matches!(protocol, RouteProtocol::Unspec | RouteProtocol::Boot);
@@ -68,6 +74,8 @@ impl Rule {
         let is_for_main = self.table == MAIN && self.source.is_none();
         !self.is_managed
             && match self.priority {
+                OF_STRICT_POD => self.input.as_ref().is_some_and(|link| link.starts_with("vlan")),
+                MOVED_LOCAL => self.table == LOCAL,
                 TO_POD | TO_EXTERNAL_SERVICE => is_for_main && self.destination.is_some(),
                 MARKED => is_for_main && self.has_mark,
                 FROM_POD => self.source.is_some(),
@@ -77,7 +85,7 @@ impl Rule {
     }
 }
 
-async fn rules(netlink: &Netlink) -> Result<Vec<Rule>, Error> {
+pub(super) async fn rules(netlink: &Netlink) -> Result<Vec<Rule>, Error> {
     netlink
         .0
         .rule()
@@ -89,14 +97,6 @@ async fn rules(netlink: &Netlink) -> Result<Vec<Rule>, Error> {
         .doing("list ip rules")
 }
 
-fn table_of(route: &RouteMessage) -> u32 {
-    let named = route
-        .attributes
-        .iter()
-        .find_map(|it| if let RouteAttribute::Table(id) = it { Some(*id) } else { None });
-    named.unwrap_or(route.header.table.into())
-}
-
 /// Returns how many rules went. Unless there is a sign that aws-node ran here, such priorities are someone else's.
 pub(super) async fn clear(
     netlink: &Netlink,
@@ -105,7 +105,9 @@ pub(super) async fn clear(
 ) -> Result<usize, Error> {
     let (its, others): (Vec<_>, Vec<_>) =
         rules(netlink).await?.into_iter().partition(|rule| rule.is_of_aws_node(heritage));
-    let names_a_pod = |rule: &Rule| rule.destination.is_some_and(|pod| heritage.pods.contains(&pod));
+    let names_a_pod = |rule: &Rule| {
+        rule.priority == OF_STRICT_POD || rule.destination.is_some_and(|pod| heritage.pods.contains(&pod))
+    };
     if !has_netfilter_rules && !its.iter().any(names_a_pod) {
         return Ok(0);
     }
@@ -117,6 +119,11 @@ pub(super) async fn clear(
     routes.sort_by_key(|route| route.header.destination_prefix_length);
     for route in routes {
         netlink.remove_route(route).await?;
+    }
+    if its.iter().any(|rule| rule.priority == MOVED_LOCAL) && others.iter().all(|rule| rule.table != LOCAL) {
+        let mut first = netlink.0.rule().add().v4().action(RuleAction::ToTable).priority(0).table_id(LOCAL);
+        first.message_mut().attributes.push(RuleAttribute::Protocol(RouteProtocol::Kernel));
+        first.execute().await.doing("put the rule for local addresses back")?;
     }
     // The rules towards pods last: while any other stands, they keep traffic between pods on the node.
     for rule in its.iter().rev() {
@@ -131,52 +138,85 @@ pub(super) async fn clear(
     Ok(its.len())
 }
 
+/// Which packets a rule is for.
+#[derive(Clone, Copy)]
+pub(super) enum Selector<'a> {
+    From(Ipv4Addr),
+    To(Ipv4Addr),
+    Input(&'a str),
+}
+
+/// Adds rules and routes as aws-node has them, where they are missing.
+pub(super) struct Restorer<'a> {
+    pub netlink: &'a Netlink,
+    present: Vec<Rule>,
+}
+
+impl Restorer<'_> {
+    pub async fn rule(&self, priority: u32, selector: Selector<'_>, table: u32) -> Result<(), Error> {
+        let is_it = |rule: &Rule| match selector {
+            Selector::From(address) => rule.source == Some(address),
+            Selector::To(address) => rule.destination == Some(address),
+            Selector::Input(link) => rule.input.as_deref() == Some(link),
+        };
+        if self.present.iter().any(|rule| rule.priority == priority && is_it(rule)) {
+            return Ok(());
+        }
+        let rule =
+            self.netlink.0.rule().add().v4().action(RuleAction::ToTable).priority(priority).table_id(table);
+        let rule = match selector {
+            Selector::From(address) => rule.source_prefix(address, 32),
+            Selector::To(address) => rule.destination_prefix(address, 32),
+            Selector::Input(link) => rule.input_interface(link),
+        };
+        unless_present(rule.execute().await).doing("add an ip rule for aws-node")
+    }
+
+    pub async fn link_route(&self, table: u32, to: Ipv4Addr, link: u32) -> Result<(), Error> {
+        self.route(
+            table,
+            link,
+            RouteMessageBuilder::<Ipv4Addr>::new().destination_prefix(to, 32).scope(RouteScope::Link),
+        )
+        .await
+    }
+
+    pub async fn default_route(&self, table: u32, gateway: Ipv4Addr, link: u32) -> Result<(), Error> {
+        self.link_route(table, gateway, link).await?;
+        self.route(table, link, RouteMessageBuilder::<Ipv4Addr>::new().gateway(gateway)).await
+    }
+
+    async fn route(&self, table: u32, link: u32, route: RouteMessageBuilder<Ipv4Addr>) -> Result<(), Error> {
+        let route = route.protocol(RouteProtocol::Boot).table_id(table).output_interface(link).build();
+        let added = self.netlink.0.route().add(route).replace().execute().await;
+        added.doing(format!("add a route to table {table} for aws-node"))
+    }
+}
+
 /// What aws-node makes for a pod at ADD, and never makes again. With it, pods reach the VPC without any program.
 pub(crate) async fn restore(
     netlink: &Netlink,
     enis: &[InstalledEni],
-    pods: impl Iterator<Item = (Ipv4Addr, Option<u32>)> + Clone,
+    pods: &[InstalledPod],
 ) -> Result<(), Error> {
-    let present = rules(netlink).await?;
-    let ensure = async |priority, table, source: Option<Ipv4Addr>, destination: Option<Ipv4Addr>| {
-        if present
-            .iter()
-            .any(|it| (it.priority, it.source, it.destination) == (priority, source, destination))
-        {
-            return Ok(());
-        }
-        let mut rule =
-            netlink.0.rule().add().v4().action(RuleAction::ToTable).priority(priority).table_id(table);
-        if let Some(source) = source {
-            rule = rule.source_prefix(source, 32);
-        }
-        if let Some(destination) = destination {
-            rule = rule.destination_prefix(destination, 32);
-        }
-        unless_present(rule.execute().await).doing("add an ip rule for aws-node")
-    };
-    for (pod, _) in pods.clone() {
-        ensure(TO_POD, MAIN, None, Some(pod)).await?;
+    let restorer = Restorer { netlink, present: rules(netlink).await? };
+    for pod in pods.iter().filter(|pod| pod.branch.is_none_or(|branch| !branch.strict)) {
+        restorer.rule(TO_POD, Selector::To(pod.address), MAIN).await?;
+    }
+    for pod in pods {
+        vlans::restore(&restorer, pod).await?;
     }
     for eni in enis.iter().filter(|eni| eni.is_secondary && eni.is_up) {
-        let existing = present.iter().find(|it| it.priority == FROM_ENI && it.source == Some(eni.address));
+        let existing =
+            restorer.present.iter().find(|it| it.priority == FROM_ENI && it.source == Some(eni.address));
         let table = existing.map_or_else(|| table_for(eni), |rule| rule.table);
-        let route = || {
-            RouteMessageBuilder::<Ipv4Addr>::new()
-                .protocol(RouteProtocol::Boot)
-                .table_id(table)
-                .output_interface(eni.ifindex)
+        restorer.default_route(table, eni.gateway, eni.ifindex).await?;
+        restorer.rule(FROM_ENI, Selector::From(eni.address), table).await?;
+        let is_on_it = |pod: &&InstalledPod| {
+            pod.branch.is_none() && pod.eni.as_ref().is_some_and(|its| its.ifindex == eni.ifindex)
         };
-        for route in [
-            route().destination_prefix(eni.gateway, 32).scope(RouteScope::Link),
-            route().gateway(eni.gateway),
-        ] {
-            let added = netlink.0.route().add(route.build()).replace().execute().await;
-            added.doing(format!("add a route to table {table} for aws-node"))?;
-        }
-        ensure(FROM_ENI, table, Some(eni.address), None).await?;
-        for (pod, _) in pods.clone().filter(|(_, ifindex)| *ifindex == Some(eni.ifindex)) {
-            ensure(FROM_POD, table, Some(pod), None).await?;
+        for pod in pods.iter().filter(is_on_it) {
+            restorer.rule(FROM_POD, Selector::From(pod.address), table).await?;
         }
     }
     Ok(())

@@ -177,16 +177,16 @@ impl Keeper {
         }
         link.index = index;
         let Some(index) = index else { return Ok(LinkCaching::Waiting) };
-        let (is_pod, target) = (*kind == LinkKind::Pod, Target { index, name });
+        let (attaches, target) = (*kind == LinkKind::Pod && !candidate.is_strict, Target { index, name });
         // Programs that an earlier agent left are replaced even where nothing is to be cached.
-        if is_pod && !link.is_swapped {
+        if attaches && !link.is_swapped {
             (link.is_attached, link.is_swapped) = (self.attacher.swap(target)?, true);
         }
         link.inspected = Some(Instant::now());
         if !pass.is_on || candidate.opts_out {
             return Ok(if pass.is_on { LinkCaching::OptedOut } else { LinkCaching::Off });
         }
-        if is_pod && !link.is_attached && !self.is_time_to_attach(link, pass) {
+        if attaches && !link.is_attached && !self.is_time_to_attach(link, pass) {
             return Ok(LinkCaching::Waiting);
         }
 
@@ -194,9 +194,13 @@ impl Keeper {
             Some(survey) => survey,
             none => none.insert(Survey::take().doing("list qdiscs")?),
         };
-        let priority = if is_pod { Programs::OF_PODS.priority } else { Programs::OF_ENIS.priority };
+        let priority = match kind {
+            LinkKind::Pod if candidate.is_strict => Programs::OF_STRICT_PODS.priority,
+            LinkKind::Pod => Programs::OF_PODS.priority,
+            LinkKind::Eni => Programs::OF_ENIS.priority,
+        };
         let findings = survey.inspect(index, *kind, priority).doing(format!("list the filters of {name}"))?;
-        if is_pod
+        if attaches
             && link.is_attached
             && !findings.has_our_filters
             && !self.attacher.has_tcx_link(index, *kind)
@@ -209,10 +213,10 @@ impl Keeper {
             return Ok(objection);
         }
         // A filter follows its qdisc, so yielding to the qdisc gains time.
-        if is_pod && findings.has_empty_clsact && link.changed.elapsed() < CHAIN_TIME {
+        if attaches && findings.has_empty_clsact && link.changed.elapsed() < CHAIN_TIME {
             return Ok(LinkCaching::Waiting);
         }
-        if is_pod && !link.is_attached {
+        if attaches && !link.is_attached {
             self.attacher.ensure(target, false)?;
             link.is_attached = true;
         }

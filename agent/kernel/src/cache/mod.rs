@@ -32,6 +32,8 @@ pub(crate) struct Candidate {
     pub address: Ipv4Addr,
     pub kind: LinkKind,
     pub opts_out: bool,
+    /// Such a pod has the programs from its start, whether or not it is cached.
+    pub is_strict: bool,
 }
 
 /// Whether a link's flows are cached, or why not.

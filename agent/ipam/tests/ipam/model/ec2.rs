@@ -135,7 +135,10 @@ impl Cloud {
     }
 
     fn create(&mut self, new: &NewEni, now: Time) -> Outcome {
-        self.check_batch(new.batch);
+        // A trunk is created with no count of addresses at all.
+        if !(new.is_trunk && new.batch.count == 0) {
+            self.check_batch(new.batch);
+        }
         assert!(new.token.is_ascii() && new.token.len() <= 64, "a bad token: {}", new.token);
         // A replay repeats the first answer, even for an ENI that has since been deleted.
         if let Some((first, eni)) = self.tokens.get(&new.token) {
@@ -150,6 +153,9 @@ impl Cloud {
         (nic.created_at, nic.visible_at, nic.is_agents) = (new.created_at, visible_at, true);
         let NewEni { groups, description, tags, idle_timeouts, .. } = new.clone();
         nic.eni = Eni { groups, description, tags, idle_timeouts, ..nic.eni.clone() };
+        if new.is_trunk {
+            nic.eni.kind = EniKind::Trunk;
+        }
         let eni = nic.eni.clone();
         self.tokens.insert(new.token.clone(), (new.clone(), eni.clone()));
         Ok(Reply::Created(Box::new(eni)))

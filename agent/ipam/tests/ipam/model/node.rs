@@ -99,6 +99,7 @@ impl Node {
                 veth: "veth".into(),
                 eni: None,
                 striped,
+                branch: None,
             };
             let wish = Wish { cards, can_wait: now.since(since) < Duration::from_secs(5) };
             // Where one pod finds nothing, so does the next with the same wish.

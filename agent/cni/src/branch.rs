@@ -1,0 +1,112 @@
+//! A pod's branch ENI, as AWS's resource controller describes it in an annotation.
+
+use std::fmt;
+use std::net::Ipv4Addr;
+
+use serde::{Deserialize, Serialize};
+
+/// Both the annotation, and the resource of which such a pod has a limit.
+pub const POD_ENI: &str = "vpc.amazonaws.com/pod-eni";
+/// What aws-node begins the veths of strict pods with.
+pub const STRICT_PREFIX: &str = "vlan";
+pub const HIGHEST_VLAN: u16 = 1023;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Branch {
+    pub vlan: u16,
+    pub mac: [u8; 6],
+    pub address: Ipv4Addr,
+    pub gateway: Ipv4Addr,
+    pub strict: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Entry {
+    vlan_id: u16,
+    if_address: String,
+    private_ip: Ipv4Addr,
+    subnet_cidr: String,
+}
+
+impl Branch {
+    /// Fails with what is wrong with it.
+    pub fn from_annotation(text: &str, strict: bool) -> Result<Self, String> {
+        let entries: Vec<Entry> = serde_json::from_str(text).map_err(|error| error.to_string())?;
+        let Entry { vlan_id, if_address, private_ip, subnet_cidr } =
+            entries.first().ok_or("it lists no ENI")?;
+        let gateway =
+            router_of(subnet_cidr, *private_ip).ok_or("privateIp is no host's address in subnetCidr")?;
+        let mac = mac(if_address).ok_or("ifAddress is not an interface's MAC")?;
+        let branch = Self { vlan: *vlan_id, mac, address: *private_ip, gateway, strict };
+        branch.checked().ok_or_else(|| format!("vlanId is not from 1 to {HIGHEST_VLAN}"))
+    }
+
+    /// Reads what `Display` wrote.
+    pub(crate) fn from_alias(text: &str) -> Option<Self> {
+        let [vlan, own_mac, address, gateway, mode] = text.split(',').collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        let (vlan, address, gateway) = (vlan.parse().ok()?, address.parse().ok()?, gateway.parse().ok()?);
+        Self { vlan, mac: mac(own_mac)?, address, gateway, strict: mode == "strict" }.checked()
+    }
+
+    fn checked(self) -> Option<Self> {
+        (1..=HIGHEST_VLAN).contains(&self.vlan).then_some(self)
+    }
+}
+
+impl fmt::Display for Branch {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { vlan, mac, address, gateway, strict } = self;
+        let (mac, mode) =
+            (mac.map(|byte| format!("{byte:02x}")).join(":"), if *strict { "strict" } else { "standard" });
+        write!(out, "{vlan},{mac},{address},{gateway},{mode}")
+    }
+}
+
+fn mac(text: &str) -> Option<[u8; 6]> {
+    let bytes: Vec<u8> =
+        text.split(':').map(|part| u8::from_str_radix(part, 16).ok()).collect::<Option<_>>()?;
+    bytes.try_into().ok().filter(|mac: &[u8; 6]| mac[0] & 1 == 0 && *mac != [0; 6])
+}
+
+/// The subnet's second address, if `member` is a later one.
+fn router_of(cidr: &str, member: Ipv4Addr) -> Option<Ipv4Addr> {
+    let (base, length) = cidr.split_once('/')?;
+    let mask = u32::MAX << (32 - length.parse().ok().filter(|length: &u32| (8..=30).contains(length))?);
+    let network = base.parse::<Ipv4Addr>().ok()?.to_bits() & mask;
+    (member.to_bits() & mask == network && member.to_bits() > network + 1).then(|| (network + 1).into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ANNOTATION: &str = r#"[{"eniId":"eni-01","ifAddress":"02:E1:00:00:00:07","privateIp":"10.0.17.5","ipv6Addr":"",
+        "vlanId":120,"subnetCidr":"10.0.16.0/20","subnetV6Cidr":"","associationID":"trunk-assoc-01"}]"#;
+
+    #[test]
+    fn a_branch_survives_its_alias() {
+        let branch = Branch::from_annotation(ANNOTATION, true).unwrap();
+        assert_eq!(branch.to_string(), "120,02:e1:00:00:00:07,10.0.17.5,10.0.16.1,strict");
+        assert_eq!(Branch::from_alias(&branch.to_string()), Some(branch));
+    }
+
+    #[test]
+    fn what_is_wrong_with_an_annotation_is_named() {
+        for (right, wrong, named) in [
+            (ANNOTATION, "[]", "no ENI"),
+            ("120", "0", "vlanId"),
+            ("120", "4095", "vlanId"),
+            ("02:E1", "03:E1", "ifAddress"),
+            ("17.5", "32.5", "privateIp"),
+            ("17.5", "16.1", "privateIp"),
+            ("/20", "/0", "subnetCidr"),
+            ("vlanId", "vlan", "missing field `vlanId`"),
+        ] {
+            let fault = Branch::from_annotation(&ANNOTATION.replace(right, wrong), false).unwrap_err();
+            assert!(fault.contains(named), "{wrong}: {fault}");
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! The trunk, on which AWS's resource controller hangs the ENIs of pods with security groups of their own.
+
+use std::net::Ipv4Addr;
+
+use crate::cards::Among;
+use crate::transit::Transit;
+use crate::{
+    Batch, BlockKind, CallError, CardIndex, DeviceIndex, EniKind, Grant, Held, Ipam, Lease, NewEni, Scope,
+    Slot, Time, Trunking,
+};
+
+/// How far the node is from having a trunk.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum TrunkState<'a> {
+    Attached(&'a Held),
+    /// This slot is kept free for the controller to attach one.
+    LeftToController(Slot),
+    Coming,
+    Refused(&'a CallError),
+    NoSlot,
+    /// The pool is not allowed to change.
+    Barred,
+}
+
+/// Why a branch cannot be given to a pod now.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum BranchInUse {
+    /// The flows of its address's last owner are being removed.
+    Scrubbing,
+    /// By the pod of this name.
+    Held(String),
+}
+
+impl Ipam {
+    pub fn trunk(&self) -> Option<&Held> {
+        self.enis().find(|held| held.eni.kind == EniKind::Trunk)
+    }
+
+    pub fn trunk_state(&self, now: Time) -> TrunkState<'_> {
+        if let Some(trunk) = self.trunk() {
+            TrunkState::Attached(trunk)
+        } else if let Some(slot) = self.controllers_slot().filter(|_| self.reads.is_informed()) {
+            TrunkState::LeftToController(slot)
+        } else if self.is_trunk_in_transit() || !self.reads.is_informed() {
+            TrunkState::Coming
+        } else if let Some(error) = self.offerings.last_error(&Scope::Trunk) {
+            TrunkState::Refused(error)
+        } else if !self.policy.provisioning || self.is_frozen() {
+            TrunkState::Barred
+        } else if self.next_slot(Among::ALL, now).is_none() {
+            TrunkState::NoSlot
+        } else {
+            TrunkState::Coming
+        }
+    }
+
+    fn is_trunk_in_transit(&self) -> bool {
+        self.record.transits.iter().any(Transit::brings_trunk)
+    }
+
+    /// Where the controller would attach a trunk, if it can and plain pods can spare the slot.
+    ///
+    /// It takes the highest device index below card 0's limit that no card uses, and fails on a higher one.
+    pub(crate) fn controllers_slot(&self) -> Option<Slot> {
+        if self.policy.trunking != Trunking::ByControllerOrOwn
+            || self.primary().is_none()
+            || self.trunk().is_some()
+            || self.is_trunk_in_transit()
+        {
+            return None;
+        }
+        let limit = self.limits.cards.get(&CardIndex(0))?.slots;
+        let used: Vec<_> = self.taken_slots().map(|slot| slot.device.0).collect();
+        let device = DeviceIndex((0..limit).rev().find(|device| !used.contains(device))?);
+        let is_open =
+            used.iter().all(|device| *device < limit) && !self.open_slots(CardIndex(0), None).is_empty();
+        let has_other_room = !self.fitting().is_empty()
+            || self.arrivals(Among::ALL).next().is_some()
+            || self.limits.cards.keys().any(|card| {
+                let slots = self.open_slots(*card, Some(device));
+                !slots.is_empty() && !self.has_efa_only(*card)
+            });
+        (is_open && has_other_room).then_some(Slot { card: CardIndex(0), device })
+    }
+
+    /// Before any other growth, so that the trunk has the last slot. Pods' addresses come onto it later.
+    pub(crate) fn plan_trunk(&mut self, now: Time) {
+        let is_due = self.policy.trunking != Trunking::Off
+            && self.trunk().is_none()
+            && !self.is_trunk_in_transit()
+            && self.controllers_slot().is_none()
+            && self.offerings.get(&Scope::Trunk, now).is_none();
+        if let (true, Some((subnet, _)), Some(slot)) =
+            (is_due, self.subnet_for_new_eni(now), self.next_slot(Among::ALL, now))
+        {
+            let new = self.new_eni(subnet, Batch { kind: BlockKind::Single, count: 0 }, now);
+            self.record.transits.push(Transit::Creating { new: NewEni { is_trunk: true, ..new }, slot });
+        }
+    }
+
+    /// Records the address of a branch, which is the controller's and not the pool's.
+    pub fn grant_branch(&mut self, address: Ipv4Addr, mut lease: Lease) -> Result<Grant, BranchInUse> {
+        let vlan = lease.branch.as_ref().map(|branch| branch.vlan);
+        let clashes = |(held, other): &(&Ipv4Addr, &Lease)| {
+            let is_same = **held == address || other.branch.as_ref().map(|branch| branch.vlan) == vlan;
+            is_same != (other.sandbox == lease.sandbox)
+                || (is_same && (**held != address || other.branch != lease.branch))
+        };
+        if let Some((_, other)) = self.leases().iter().find(clashes) {
+            return Err(BranchInUse::Held(if other.pod.is_empty() {
+                other.veth.clone()
+            } else {
+                other.pod.clone()
+            }));
+        }
+        if self.record.leases.cooling.contains_key(&address) {
+            return Err(BranchInUse::Scrubbing);
+        }
+        lease.eni = self.home_of(address, &lease);
+        Ok(Grant { address, is_new: self.record.leases.held.insert(address, lease).is_none() })
+    }
+}

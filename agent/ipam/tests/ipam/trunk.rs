@@ -1,0 +1,67 @@
+//! Who attaches the trunk, and where.
+
+use eniac_ipam::*;
+
+use crate::model::*;
+use crate::single::*;
+
+fn trunking() -> Policy {
+    Policy { trunking: Trunking::ByControllerOrOwn, ..custom(&[PODS]) }
+}
+
+impl World {
+    fn trunk_slots(&self) -> Vec<Slot> {
+        let trunks = self.cloud.on(0).filter(|(nic, _)| nic.eni.kind == EniKind::Trunk);
+        trunks.map(|(_, plug)| plug.attachment.slot).collect()
+    }
+}
+
+#[test]
+fn the_controllers_device_index_is_kept_free_on_every_card_until_its_trunk_comes() {
+    let mut world = booted(limits(3, 3, 3), trunking());
+    world.add(20);
+    world.run(60);
+    assert_eq!(world.ipam().trunk_state(world.now), TrunkState::LeftToController(Slot::new(0, 2)));
+    assert_eq!(world.layout(), "0/0 node 0, 0/1 pods 2, 1/0 pods 2, 1/1 pods 2, 2/0 pods 2, 2/1 pods 2");
+
+    world.cloud.fit(0, Slot::new(0, 2), PODS, 0, |nic| {
+        (nic.eni.kind, nic.eni.groups) = (EniKind::Trunk, groups(&["pods"]))
+    });
+    world.run(130);
+    assert_eq!((world.trunk_slots(), world.ipam().capacity()), (vec![Slot::new(0, 2)], 16));
+}
+
+#[test]
+fn eniac_attaches_it_where_the_controller_could_not_or_pods_need_the_slot() {
+    let efa = |nic: &mut cloud::Nic| (nic.eni.kind, nic.eni.address) = (EniKind::EfaOnly, None);
+    for (limits, taken, slot) in [
+        (limits(1, 2, 10), None, Slot::new(0, 1)),
+        (p5(), Some(Slot::new(0, 1)), Slot::new(1, 0)),
+        // Card 0 has room, but the controller takes another card's index for its own.
+        (p5(), Some(Slot::new(7, 1)), Slot::new(0, 1)),
+    ] {
+        let mut world = World::new(limits, trunking(), 1);
+        taken.map(|slot| world.cloud.fit(0, slot, NODE, 0, efa));
+        world.add(3);
+        world.run(600);
+        assert_eq!((world.trunk_slots(), world.served()), (vec![slot], (3, 0)));
+    }
+}
+
+#[test]
+fn a_crash_or_a_lost_reply_never_makes_a_second_trunk() {
+    for action in [Action::CreateNetworkInterface, Action::AttachNetworkInterface] {
+        for is_crash in [false, true] {
+            let mut world = World::new(p5(), Policy { trunking: Trunking::Own, ..trunking() }, 1);
+            world.cloud.faults.lag_ms = 20_000;
+            world.cloud.faults.lose_next.insert(action);
+            world.run_to(action);
+            if is_crash {
+                world.restart();
+            }
+            world.run(600);
+            let trunks = world.cloud.nics.values().filter(|nic| nic.eni.kind == EniKind::Trunk);
+            assert_eq!((trunks.count(), world.trunk_slots().len()), (1, 1), "{action}");
+        }
+    }
+}
