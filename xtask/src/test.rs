@@ -15,15 +15,21 @@ const KUBERNETES_PACKAGE: &str = "tests/kubernetes";
 const PRIVILEGED_PACKAGES: [&str; 3] = [E2E_PACKAGE, KUBERNETES_PACKAGE, "tests/sim"];
 
 /// The tests whose outcome depends on the kernel. Of the cache's, CI has time for only a few.
-const KERNEL_FILTERS: [&str; 7] = [
+const KERNEL_FILTERS: [&str; 11] = [
     "cache::batches::a_reset",
     "cache::closing::ports_that_are_reused",
     "cache::differential::",
     "cache::neighbours::a_filter_that_comes_after",
     "cache::paths::every_path_is_cached_beside_iptables",
+    "cards::budgets::egress_is_paced",
+    "cards::guard::it_runs_in_native_xdp",
+    "cards::striping::a_lane_and",
     "datapath::",
     "loading::",
+    KERNEL_ONLY,
 ];
+/// These need 8021q, which the guest is sure to have and this machine is not.
+const KERNEL_ONLY: &str = "vlan_devices::";
 const KERNEL_SETTINGS: [&str; 2] = ["ENIAC_SIM_TIMEOUT=300", "ENIAC_E2E_SLOW=1"];
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -67,7 +73,8 @@ pub fn run(only: Option<Suite>, filters: &[String]) -> Result<()> {
         executable_of(E2E_PACKAGE, &tests)?;
         let privileged =
             tests.iter().filter(|test| needs_root(test) && !test.package.ends_with(KUBERNETES_PACKAGE));
-        results.extend(privileged.map(|test| (title(test), as_root(test, 4, filters))));
+        let filters = [filters, &["--skip".into(), KERNEL_ONLY.into()]].concat();
+        results.extend(privileged.map(|test| (title(test), as_root(test, 4, &filters))));
     }
     if wanted(Suite::Kubernetes) {
         let test = executable_of(KUBERNETES_PACKAGE, &tests)?;

@@ -85,6 +85,42 @@ impl AwsNode {
         }
     }
 
+    /// The same for a pod with security groups of its own. A strict one's veth starts with `vlan`.
+    pub fn add_branch_pod(&self, pod: &Sandbox, branch: &Eni, gateway: Ipv4Addr) {
+        let Sandbox { netns, veth, address } = pod;
+        let trunk = &self.enis.iter().find(|eni| eni.kind == "trunk").unwrap().link;
+        let (id, mac) = (branch.json["vlan"].as_u64().unwrap(), branch.json["mac"].as_str().unwrap());
+        let (device, table, host_mac, netns) =
+            (format!("vlan.eth.{id}"), 100 + id, host_mac(*address), netns.display());
+        let by_mode = match veth.starts_with("vlan") {
+            true => format!(
+                "route add {address} dev {veth} scope link table {table}
+                 rule add iif {device} lookup {table} priority 10
+                 rule add iif {veth} lookup {table} priority 10"
+            ),
+            false => format!(
+                "route add {address} dev {veth} scope link
+                 rule add to {address} lookup main priority 512
+                 rule add from {address} lookup {table} priority 1536"
+            ),
+        };
+        let lines = format!(
+            "link add {veth} address {host_mac} mtu {MTU} type veth peer name eth0 mtu {MTU} netns {netns}
+             link set {veth} up
+             link add link {trunk} name {device} address {mac} up type vlan id {id}
+             route add {gateway} dev {device} scope link table {table}
+             route add default via {gateway} dev {device} table {table}
+             {by_mode}\n"
+        );
+        feed(Path::new(&self.node.netns()), "ip -batch -", &lines);
+        feed(&pod.netns, "ip -batch -", &pod_end(pod));
+    }
+
+    /// What its start adds in strict mode, so that a pod's own rule comes before that for local addresses.
+    pub fn move_local_rule(lab: &Lab) {
+        lab.node().run("ip rule add lookup local priority 20; ip rule del lookup local priority 0");
+    }
+
     fn host_end(&self, Sandbox { netns, veth, address }: &Sandbox) -> String {
         let eni = self.enis.iter().find(|eni| eni.holds(*address));
         let eni = eni.unwrap_or_else(|| panic!("no ENI has {address}"));

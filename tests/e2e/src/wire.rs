@@ -204,6 +204,14 @@ impl Wire {
             .unwrap();
     }
 
+    /// The same, on a VLAN.
+    pub fn send_back_tagged(&self, vlan: u16, packet: &Packet) {
+        let (link, header) = self.way_back.as_ref().unwrap();
+        let frame = [&header[6..12], &header[..6], &[0x81, 0], &vlan.to_be_bytes(), &header[12..], &packet.0]
+            .concat();
+        self.frames.send_to(&frame, link).unwrap();
+    }
+
     /// The frames that have come and not been read, Ethernet header and all.
     pub fn frames(&mut self) -> Vec<Vec<u8>> {
         let mut frame = vec![0; 65600];

@@ -37,10 +37,15 @@ impl Cluster {
 
     /// With no CNI. kube-proxy's mode is `iptables` or `nftables`.
     pub fn bare(proxy_mode: &str) -> Self {
+        Self::with_options(&["--proxy-mode", proxy_mode])
+    }
+
+    /// With no CNI. `options` are those of `eniac-sim cluster up`.
+    pub fn with_options(options: &[&str]) -> Self {
         let lab = Plan::new("cluster").up_without_agent();
         let cluster = Self { _undertaker: Undertaker::of(&lab), lab };
         let mut up = cluster.command("cluster up");
-        up.args(["--proxy-mode", proxy_mode, "--tools"]).arg(checkout("target/tools/kubernetes"));
+        up.args(options).arg("--tools").arg(checkout("target/tools/kubernetes"));
         stdout_of(up.arg(format!("--image=localhost/eniac={}", package("oci.tar").display())));
         cluster
     }

@@ -216,7 +216,7 @@ fn gc_removes_what_the_runtime_has_forgotten() {
 fn a_pod_that_asks_for_what_eniac_lacks_is_not_started_without_it() {
     let lab = Lab::up("m5-routed-client");
     for (annotation, cause) in [
-        ("vpc.amazonaws.com/pod-eni=[]", "does not provide yet"),
+        ("vpc.amazonaws.com/pod-eni=[]", "ENABLE_POD_ENI is off"),
         ("k8s.amazonaws.com/nicConfig=multi-nic-attachment", "ENABLE_MULTI_NIC is off"),
         ("eniac.io/stripe=true", "no destinations to stripe to"),
         ("eniac.io/numa-node=0", "no card is known to be on NUMA node 0"),

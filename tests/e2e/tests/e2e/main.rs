@@ -1,6 +1,8 @@
-//! The shipped binaries in the simulator. `cache`, `cards`, `datapath` and `loading` are made to run on Linux 6.1.
+//! The shipped binaries in the simulator. `cache`, `cards`, `datapath` and `loading` are made to run on
+//! Linux 6.1 too. `vlan_devices` needs a kernel with 8021q, and so runs only there.
 #![expect(clippy::unwrap_used, reason = "tests and their helpers report failure by panicking")]
 
+mod branches;
 mod cache;
 mod cards;
 mod cni;
@@ -15,3 +17,4 @@ mod pool;
 mod restart;
 mod scale;
 mod tools;
+mod vlan_devices;

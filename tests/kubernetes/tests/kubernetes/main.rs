@@ -2,6 +2,7 @@
 #![expect(clippy::unwrap_used, reason = "tests and their helpers report failure by panicking")]
 
 mod api_server;
+mod branches;
 mod capacity;
 mod chart;
 mod iam;

@@ -50,8 +50,12 @@ fn it_hands_nothing_back_to_an_aws_node_that_has_returned_too_early() {
 fn it_takes_over_no_pod_that_it_could_not_serve() {
     let old = OldNode::new(Iptables::Nft);
     let node = old.lab.node();
-    node.run("ip link add vlan.eth.7 type bridge");
-    old.assert_refused(&["vlan.eth.7", "security groups of its own", "Let aws-node run"]);
+    let pod = old.pods[0].address;
+    node.run(&format!(
+        "ip link add vlan.eth.7 up type veth peer name far; ip link set far up; ip rule add from {pod} lookup 107 priority 1536
+         ip route add default via 10.0.16.1 dev vlan.eth.7 onlink table 107"
+    ));
+    old.assert_refused(&[&pod.to_string(), "security groups of its own", "ENABLE_POD_ENI is off"]);
     node.run(&format!(r#"ip link del vlan.eth.7; sed -i 's/"ipv4":"[^"]*"/"ipv6":"2600::1"/' {CHECKPOINT}"#));
     old.assert_refused(&["IPv6 addresses"]);
 }

@@ -1,0 +1,110 @@
+//! A branch pod's start, its end, and the agent's in between.
+
+use eniac_e2e::{Connection, Datagrams, assert_mentions, eventually, moment, receive};
+use serde_json::json;
+
+use super::{MODES, assert_well_formed, branch_pod, plan, reaches};
+use crate::cache::Cached;
+use crate::datapath::Rig;
+use crate::handover::under_traffic;
+
+#[test]
+fn an_add_waits_for_the_annotation_and_never_starts_such_a_pod_as_a_plain_one() {
+    let rig = Rig::from(plan("strict").env("ENIAC_ADD_TIMEOUT=3"));
+    let lab = &rig.lab;
+    let late =
+        lab.try_add_pod("late", &["--security-groups", "sg-open", "--branch-delay-ms", "1000"]).unwrap();
+    let branch = lab.eni_of(late.address);
+    assert_eq!((branch.kind.as_str(), late.seen_by(&rig.peer)), ("branch", late.address));
+    assert_eq!(lab.sim("arp", &[&late.address.to_string()]).trim(), branch.json["mac"]);
+    let config = json!({ "cniVersion": "1.0.0", "name": "aws-cni", "prevResult": late.result });
+    let status = lab.status();
+    let shown = status["pods"].as_array().unwrap().iter().find(|pod| pod["name"] == "default/late").unwrap();
+    assert_eq!(shown["branch"]["vlan"], branch.json["vlan"]);
+    let (id, netns) = (
+        format!("CNI_CONTAINERID={}", shown["container_id"].as_str().unwrap()),
+        format!("CNI_NETNS={}", late.netns()),
+    );
+    let arguments = "CNI_ARGS=K8S_POD_NAMESPACE=default;K8S_POD_NAME=late";
+    lab.plugin(&["CNI_COMMAND=CHECK", &id, "CNI_IFNAME=eth0", &netns, arguments], config.to_string())
+        .unwrap();
+
+    // Without the limit that the controller acts on, the annotation is only its author's word.
+    let forged = json!([{ "vlanId": branch.json["vlan"], "ifAddress": branch.json["mac"], "privateIp": late.address, "subnetCidr": "10.0.16.0/20" }]);
+    let plain =
+        lab.try_add_pod("forger", &["--annotation", &format!("vpc.amazonaws.com/pod-eni={forged}")]).unwrap();
+    assert_ne!(lab.eni_of(plain.address).kind, "branch");
+
+    let refusal = |name, options: &[&str]| {
+        lab.try_add_pod(name, &[&["--security-groups", "sg-open"], options].concat()).unwrap_err().cause
+    };
+    assert_mentions(&refusal("placed", &["--annotation", "eniac.io/card=0"]), &["only on the trunk's card"]);
+    lab.fault("controller=false");
+    assert_mentions(&refusal("orphan", &[]), &["has not given the pod a branch ENI"]);
+    lab.restart_agent(&["ENABLE_POD_ENI=false"]);
+    assert_mentions(&refusal("orphan", &[]), &["ENABLE_POD_ENI is off"]);
+    assert_eq!(late.seen_by(&rig.pod), late.address);
+}
+
+#[test]
+fn restarts_a_changed_mode_and_a_lost_checkpoint_break_no_connection() {
+    for (mode, other_mode) in [("strict", "standard"), ("standard", "strict")] {
+        let rig = Rig::from(plan(mode));
+        let (lab, pod) = (&rig.lab, branch_pod(&rig.lab, "branch", "sg-closed"));
+        let others = [&*rig.pod, &rig.node, &rig.peer];
+        let (mut tcp, udp) =
+            (others.map(|to| Connection::open(&pod, to)), others.map(|to| Datagrams::open(&pod, to)));
+        under_traffic(&mut tcp, &udp, || {
+            lab.restart_agent(&[&format!("POD_SECURITY_GROUP_ENFORCING_MODE={other_mode}")]);
+            lab.kill_agent();
+            std::fs::remove_file(lab.path("state_dirs").join("checkpoint.json")).unwrap();
+            // EC2's listings then omit what comes next.
+            lab.fault("describe-frozen=true");
+            lab.start_agent(&[]);
+        });
+        assert_eq!(reaches(&rig.pod, &pod), mode == "standard");
+        let next = branch_pod(lab, "next", "sg-open");
+        assert_ne!(lab.eni_of(next.address).json["vlan"], lab.eni_of(pod.address).json["vlan"]);
+        assert_eq!([&pod, &next].map(|it| it.seen_by(&rig.peer)), [pod.address, next.address]);
+        assert_well_formed(lab);
+
+        lab.kill_agent();
+        rig.node.run("eniac uninstall");
+        assert_eq!(rig.node.run("ip rule; ip route show table all | grep 57772 || true").lines().count(), 3);
+    }
+}
+
+#[test]
+fn a_reused_vlan_id_and_address_carry_nothing_of_their_earlier_owner() {
+    for mode in MODES {
+        let rig = Cached::from(plan(mode));
+        let (lab, old) = (&rig.lab, branch_pod(&rig.lab, "old", "sg-open"));
+        let former = lab.eni_of(old.address);
+        rig.await_caching("old", "on");
+        let flow = Datagrams::through(old.udp(5000), rig.peer.at(53), &rig.peer.udp(53));
+        rig.warm(|| flow.exchange(4));
+        // A Service's flow to the old pod, which conntrack would go on sending to its address.
+        rig.node.run(&format!("iptables -t nat -I PREROUTING -d 172.20.9.9 -j DNAT --to {}", old.address));
+        let by_service =
+            Datagrams::through(rig.pod.udp(0), "172.20.9.9:6000".parse().unwrap(), &old.udp(6000));
+        rig.node.run("iptables -t nat -D PREROUTING 1");
+        lab.del_pod("old");
+
+        let new = branch_pod(lab, "new", "sg-closed");
+        let branch = lab.eni_of(new.address);
+        assert_eq!((&branch.json["vlan"], new.address), (&former.json["vlan"], old.address));
+        assert_ne!(branch.json["mac"], former.json["mac"]);
+        let sockets = [5000, 6000].map(|port| new.udp(port));
+        flow.server.send_to(b"late", flow.seen).unwrap();
+        by_service.client.send(b"late").unwrap();
+        assert_eq!(sockets.each_ref().map(|socket| receive(socket, moment())), [None, None], "{mode}");
+        assert_eq!(new.seen_by(&rig.peer), new.address);
+        assert_eq!(
+            ["source_check", "unknown_vlan"].map(|reason| lab.state()["dropped"][reason].as_u64()),
+            [Some(0); 2]
+        );
+
+        lab.del_pod("new");
+        eventually("nothing is left", || lab.map("pods").len() == 2);
+    }
+}
