@@ -6,6 +6,7 @@ use std::net::Ipv4Addr;
 use aya::maps::Array;
 use eniac_common::{
     Address, CacheControl, CacheMode, Config, Eni, EniKind, EniRole, Flow, Mapping, OwnedAddress, Pod, State,
+    VlanRouter,
 };
 use eniac_ipam::{Branch, Mac, Slot, VlanId};
 use rtnetlink::packet_route::route::{RouteAttribute, RouteMessage};
@@ -43,6 +44,7 @@ pub struct InstalledPod {
     pub link: PodLink,
     pub eni: Option<InstalledEni>,
     pub branch: Option<Branch>,
+    pub(crate) vlan_router: Option<Mac>,
 }
 
 pub struct Installation {
@@ -79,7 +81,7 @@ impl Installation {
             striped_flows: 0,
         };
         // A start that failed early, or a removal that was cut short, leaves only some of the maps.
-        if ["addresses", "config", "enis", "pods", "nat"]
+        if ["addresses", "config", "enis", "pods", "nat", "vlan_routers"]
             .iter()
             .all(|map| installation.pins.path(map).exists())
         {
@@ -140,6 +142,11 @@ impl Installation {
             );
         });
         pods.doing("read the map pods")?;
+        let routers: Array<_, VlanRouter> = typed(&self.pins, "vlan_routers")?;
+        let router_of = |branch: &Branch| {
+            let router = routers.get(&branch.vlan.0.into(), 0).ok()?;
+            (router.branch_mac == branch.mac.0).then_some(Mac(router.mac))
+        };
         let running = |link: PodLink| {
             // A hand-back that was cut short may have taken a strict pod out of the main table.
             let address = link
@@ -150,6 +157,7 @@ impl Installation {
                 address,
                 eni: eni_of.get(&address)?.cloned(),
                 branch: branch_of.get(&address).copied(),
+                vlan_router: branch_of.get(&address).and_then(router_of),
                 link,
             })
         };

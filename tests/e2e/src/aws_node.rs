@@ -92,6 +92,11 @@ impl AwsNode {
         let (id, mac) = (branch.json["vlan"].as_u64().unwrap(), branch.json["mac"].as_str().unwrap());
         let (device, table, host_mac, netns) =
             (format!("vlan.eth.{id}"), 100 + id, host_mac(*address), netns.display());
+        // The simulator's source check would drop the ARP of a device without an address. The trunk has the same router.
+        let known = self.node.run(&format!(
+            "ping -c 1 -I {trunk} {gateway} > /dev/null; ip neighbour show {gateway} dev {trunk}"
+        ));
+        let router = known.split(' ').nth(2).unwrap();
         let by_mode = match veth.starts_with("vlan") {
             true => format!(
                 "route add {address} dev {veth} scope link table {table}
@@ -108,6 +113,7 @@ impl AwsNode {
             "link add {veth} address {host_mac} mtu {MTU} type veth peer name eth0 mtu {MTU} netns {netns}
              link set {veth} up
              link add link {trunk} name {device} address {mac} up type vlan id {id}
+             neighbour add {gateway} lladdr {router} dev {device} nud permanent
              route add {gateway} dev {device} scope link table {table}
              route add default via {gateway} dev {device} table {table}
              {by_mode}\n"

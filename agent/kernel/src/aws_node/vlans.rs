@@ -76,7 +76,14 @@ pub(super) async fn restore(restorer: &Restorer<'_>, pod: &InstalledPod) -> Resu
     let created = unless_present(netlink.0.link().add(device).execute().await);
     created.doing(format!("create {name}, for which the kernel needs 8021q"))?;
     let device = netlink.link_named(&name).await?.ok_or(std::io::Error::from(std::io::ErrorKind::NotFound));
-    restorer.default_route(table, branch.gateway, device.doing(format!("find {name}"))?.index).await?;
+    let device = device.doing(format!("find {name}"))?.index;
+    // The device has no address, so its own ARP would come from one that is not the branch's.
+    if let Some(router) = pod.vlan_router {
+        let neighbour =
+            netlink.0.neighbours().add(device, branch.gateway.into()).link_layer_address(&router.0);
+        neighbour.replace().execute().await.doing(format!("give {name} its router"))?;
+    }
+    restorer.default_route(table, branch.gateway, device).await?;
     if !branch.strict {
         return restorer.rule(FROM_POD, Selector::From(pod.address), table).await;
     }
