@@ -45,8 +45,8 @@ counted! {
         Unheld = 9, "unheld";
         /// The router of the pod's branch has not answered ARP yet.
         NoVlanRouter = 10, "no_vlan_router";
-        /// A strict pod sent from another address than its own.
-        ForgedSource = 11, "forged_source";
+        /// A strict pod sent what cannot go by way of the VPC: anything but unicast IPv4 from its own address.
+        Fenced = 11, "fenced";
     }
 }
 

@@ -43,6 +43,6 @@ mod pod {
     plain_data! {
         Address = 16, CacheControl = 16, Card = 64, Config = 44, Crossing = 20, Direct = 4, DropReason = 4,
         Eni = 88, Event = 4, Flow = 40, Lanes = 132, LinkKind = 4, Mapping = 28, Meter = 64, OnceCached = 32, Outside = 20,
-        OwnedAddress = 8, Pod = 200, Shortcut = 80, VlanRouter = 12,
+        OwnedAddress = 8, Pod = 184, Shortcut = 80, VlanRouter = 12,
     }
 }

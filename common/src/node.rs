@@ -8,7 +8,7 @@ use crate::{Address, Branch, Guard, Text, Timeouts};
 pub struct Config {
     pub node_address: Address,
     pub primary_ifindex: u32,
-    /// 0 unless a pod has a branch.
+    /// 0 unless a pod has a branch. While the trunk has no link, it is one that no link has.
     pub trunk_ifindex: u32,
     pub timeouts: Timeouts,
     /// The ports that translated flows are given.
@@ -92,14 +92,16 @@ pub enum AddressUse {
     Node = 0,
     /// In the pool, whether or not a pod holds it now.
     Pods = 1,
+    /// That of the ENI's subnet. Nothing is sent from it, but the node takes what is sent to it.
+    Broadcast = 2,
 }
 
 /// A value of `pods`, which is keyed by address.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pod {
-    /// `namespace/name`.
-    pub name: Text<128>,
+    /// `namespace/name`. With more room, the kernel would give each entry 512 bytes in place of 256.
+    pub name: Text<112>,
     pub veth: Text<16>,
     pub eni: Text<24>,
     /// 0 while the ENI has no link.

@@ -159,7 +159,8 @@ fn from_vlan(skb: *mut __sk_buff) -> i32 {
 
 #[inline(never)]
 fn from_strict(skb: *mut __sk_buff) -> i32 {
-    on_stack_path(skb, branch::strict::from_pod)
+    let ctx = TcContext::new(skb);
+    conclude(&ctx, branch::strict::from_pod(&ctx))
 }
 
 #[inline(never)]

@@ -39,6 +39,9 @@ static ADDRESSES: HashMap<Address, OwnedAddress, 32768, ON_DEMAND> = HashMap::ne
 #[btf_map(name = "pods")]
 static PODS: HashMap<Address, Pod, 8192, ON_DEMAND> = HashMap::new();
 
+#[btf_map(name = "strict_links")]
+static STRICT_LINKS: HashMap<u32, Address, MOST_VLANS, ON_DEMAND> = HashMap::new();
+
 #[btf_map(name = "vlan_routers")]
 static VLAN_ROUTERS: Array<VlanRouter, MOST_VLANS> = Array::new();
 
@@ -133,6 +136,13 @@ pub fn pod(address: [u8; 4]) -> Option<&'static Pod> {
 pub fn pod_mut(address: &Address) -> Option<&'static mut Pod> {
     // SAFETY: as in `eni`. CPUs that race on the count only take a lane twice.
     PODS.get_ptr_mut(address).map(|pod| unsafe { &mut *pod })
+}
+
+/// The address of the strict pod whose veth this is.
+#[inline(always)]
+pub fn strict_pod_on(ifindex: u32) -> Option<&'static Address> {
+    // SAFETY: as in `eni`.
+    unsafe { STRICT_LINKS.get(ifindex) }
 }
 
 #[inline(always)]

@@ -49,7 +49,6 @@ pub fn config(settings: &Settings) -> Result<(), Problem> {
             "type": PLUGIN,
             "vethPrefix": settings.veth_prefix,
             "mtu": settings.pod_mtu,
-            "podEni": settings.pod_eni,
             "capabilities": { "io.kubernetes.cri.pod-annotations": true },
         }),
         json!({ "type": "portmap", "capabilities": { "portMappings": true }, "snat": true }),

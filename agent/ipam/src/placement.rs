@@ -193,10 +193,14 @@ impl Ipam {
     }
 
     /// Card 0 first. Cards with an `efa-only` ENI come last, since EC2 may refuse a second one there.
+    pub(crate) fn turn_of(&self, card: CardIndex) -> (bool, CardIndex) {
+        (card != CardIndex(0) && self.has_efa_only(card), card)
+    }
+
     pub(crate) fn next_slot(&self, cards: Among<'_>, now: Time) -> Option<Slot> {
         (self.limits.cards.keys())
             .filter(|card| cards.has(**card) && self.offerings.get(&Scope::Card(**card), now).is_none())
             .filter_map(|card| self.free_slots(*card).first().copied())
-            .min_by_key(|slot| (slot.card != CardIndex(0) && self.has_efa_only(slot.card), slot.card))
+            .min_by_key(|slot| self.turn_of(slot.card))
     }
 }

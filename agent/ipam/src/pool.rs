@@ -10,6 +10,7 @@ use crate::offerings::Offerings;
 use crate::pacing::Pacing;
 use crate::placement::Placement;
 use crate::reads::Reads;
+use crate::trunk::ControllersTurn;
 use crate::{
     Action, CallError, Cards, EniId, Failure, Held, Lease, Limits, Link, Mark, Network, NewEni, Policy,
     Record, Reply, Request, Scope, Shortage, Subnet, SubnetId, Time,
@@ -48,6 +49,7 @@ pub struct Ipam {
     pub(crate) recent_grants: VecDeque<Time>,
     pub(crate) surplus_since: Option<Time>,
     pub(crate) shortage: Option<Shortage>,
+    pub(crate) controllers_turn: ControllersTurn,
 }
 
 impl Ipam {
@@ -77,6 +79,7 @@ impl Ipam {
             recent_grants: VecDeque::new(),
             surplus_since: None,
             shortage: None,
+            controllers_turn: ControllersTurn::Ahead,
         };
         ipam.replace_placement();
         ipam

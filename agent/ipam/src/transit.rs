@@ -122,7 +122,8 @@ impl Ipam {
         for index in 0..self.record.transits.len() {
             let transit = &self.record.transits[index];
             if let Transit::Attaching { eni, .. } = transit
-                && transit.arrival().is_some_and(|arrival| !self.suits(&arrival))
+                && (transit.arrival().is_some_and(|arrival| !self.suits(&arrival))
+                    || (transit.brings_trunk() && self.trunk().is_some()))
                 && !self.pacing.is_busy(&Subject::Eni(eni.id.clone()))
             {
                 self.record.transits[index] = Transit::Deleting { eni: eni.id.clone(), slot: None };
@@ -154,11 +155,7 @@ impl Ipam {
     fn advance(&mut self, transit: Transit, reply: Reply, now: Time) -> Option<Transit> {
         match (transit, reply) {
             (Transit::Creating { new, slot }, Reply::Created(eni)) => {
-                self.offerings.clear(&if new.is_trunk {
-                    Scope::Trunk
-                } else {
-                    Scope::NewEni(new.subnet.clone())
-                });
+                self.offerings.clear(&Scope::NewEni(new.subnet.clone()));
                 self.offerings.clear(&Scope::Blocks(new.subnet, new.batch.kind));
                 Some(Transit::Attaching {
                     eni: Eni { description: new.description, tags: new.tags, ..*eni },
@@ -220,11 +217,14 @@ impl Ipam {
                 if failure == Failure::SlotTaken {
                     self.reads.want_survey();
                 }
+                if eni.kind == EniKind::Trunk {
+                    return Some(self.place_trunk_again(eni, slot, error, now));
+                }
                 self.offerings.mark(Scope::Card(slot.card), error, now);
                 // The same ENI is offered to the next card, first to those that give the same bandwidth.
                 let nearby = self.next_slot(Among::these(&self.limits.group_of(slot.card)), now);
                 // One that was wanted for its bandwidth is of no use elsewhere.
-                let is_needed = eni.kind == EniKind::Trunk || self.supply(Among::ALL, now) < self.goal().low;
+                let is_needed = self.supply(Among::ALL, now) < self.goal().low;
                 Some(match nearby.or_else(|| self.next_slot(Among::ALL, now).filter(|_| is_needed)) {
                     Some(slot) => Transit::Attaching { eni, slot },
                     None => Transit::Deleting { eni: eni.id, slot: None },

@@ -1,13 +1,25 @@
 //! The trunk, on which AWS's resource controller hangs the ENIs of pods with security groups of their own.
 
 use std::net::Ipv4Addr;
+use std::time::Duration;
 
 use crate::cards::Among;
 use crate::transit::Transit;
 use crate::{
-    Batch, BlockKind, CallError, CardIndex, DeviceIndex, EniKind, Grant, Held, Ipam, Lease, NewEni, Scope,
-    Slot, Time, Trunking,
+    Batch, BlockKind, CallError, CardIndex, DeviceIndex, Eni, EniKind, Failure, Grant, Held, Ipam, Lease,
+    NewEni, Scope, Slot, Time, Trunking,
 };
+
+/// The controller takes seconds. One that is absent, or lacks its role, must not cost plain pods slots for good.
+const CONTROLLERS_TIME: Duration = Duration::from_secs(120);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ControllersTurn {
+    Ahead,
+    /// It may have been told, and so the trunk stays its to attach, even if pods come to need the slot.
+    Since(Time),
+    Over,
+}
 
 /// How far the node is from having a trunk.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -63,6 +75,7 @@ impl Ipam {
     /// It takes the highest device index below card 0's limit that no card uses, and fails on a higher one.
     pub(crate) fn controllers_slot(&self) -> Option<Slot> {
         if self.policy.trunking != Trunking::ByControllerOrOwn
+            || self.controllers_turn == ControllersTurn::Over
             || self.primary().is_none()
             || self.trunk().is_some()
             || self.is_trunk_in_transit()
@@ -74,7 +87,8 @@ impl Ipam {
         let device = DeviceIndex((0..limit).rev().find(|device| !used.contains(device))?);
         let is_open =
             used.iter().all(|device| *device < limit) && !self.open_slots(CardIndex(0), None).is_empty();
-        let has_other_room = !self.fitting().is_empty()
+        let has_other_room = self.controllers_turn != ControllersTurn::Ahead
+            || !self.fitting().is_empty()
             || self.arrivals(Among::ALL).next().is_some()
             || self.limits.cards.keys().any(|card| {
                 let slots = self.open_slots(*card, Some(device));
@@ -85,6 +99,11 @@ impl Ipam {
 
     /// Before any other growth, so that the trunk has the last slot. Pods' addresses come onto it later.
     pub(crate) fn plan_trunk(&mut self, now: Time) {
+        self.controllers_turn = match self.controllers_turn {
+            ControllersTurn::Ahead if self.controllers_slot().is_some() => ControllersTurn::Since(now),
+            ControllersTurn::Since(then) if now.since(then) > CONTROLLERS_TIME => ControllersTurn::Over,
+            turn => turn,
+        };
         let is_due = self.policy.trunking != Trunking::Off
             && self.trunk().is_none()
             && !self.is_trunk_in_transit()
@@ -95,6 +114,29 @@ impl Ipam {
         {
             let new = self.new_eni(subnet, Batch { kind: BlockKind::Single, count: 0 }, now);
             self.record.transits.push(Transit::Creating { new: NewEni { is_trunk: true, ..new }, slot });
+        }
+    }
+
+    /// After EC2 has refused to attach a trunk. No card is marked, since another kind of ENI may be welcome there.
+    pub(crate) fn place_trunk_again(
+        &mut self,
+        eni: Eni,
+        refused: Slot,
+        error: &CallError,
+        now: Time,
+    ) -> Transit {
+        let later =
+            self.limits.cards.keys().copied().filter(|card| self.turn_of(*card) > self.turn_of(refused.card));
+        // What took the slot may be the controller's trunk.
+        match self
+            .next_slot(Among::these(&later.collect()), now)
+            .filter(|_| error.failure != Failure::SlotTaken)
+        {
+            Some(slot) => Transit::Attaching { eni, slot },
+            None => {
+                self.offerings.mark(Scope::Trunk, error, now);
+                Transit::Deleting { eni: eni.id, slot: None }
+            }
         }
     }
 

@@ -29,7 +29,7 @@ pub(crate) const ENI_LINKS: &str = "links";
 const PROGRAMS: [Programs; 2] = [Programs::OF_ENIS, Programs::OF_PODS];
 
 /// Each pinned map, with the sizes of its key and value.
-const MAPS: [(&str, usize, usize); 25] = [
+const MAPS: [(&str, usize, usize); 26] = [
     layout::<u32, Config>("config"),
     layout::<u32, Card>("cards"),
     layout::<u32, Meter>("egress_meters"),
@@ -37,6 +37,7 @@ const MAPS: [(&str, usize, usize); 25] = [
     layout::<u32, Eni>("enis"),
     layout::<Address, OwnedAddress>("addresses"),
     layout::<Address, Pod>("pods"),
+    layout::<u32, Address>("strict_links"),
     layout::<u32, VlanRouter>("vlan_routers"),
     layout::<(u32, Address), Direct>("direct"),
     layout::<(u32, Address), u32>("striped"),

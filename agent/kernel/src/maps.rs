@@ -43,6 +43,7 @@ pub(crate) struct Maps {
     enis: Mirror<u32, Eni>,
     addresses: Mirror<Address, OwnedAddress>,
     pods: Mirror<Address, Pod>,
+    strict_links: Mirror<u32, Address>,
     drops: PerCpuHashMap<MapData, DropReason, u64>,
     events: PerCpuHashMap<MapData, Event, u64>,
 }
@@ -60,6 +61,7 @@ impl Maps {
             enis: Mirror::open(pins, "enis")?,
             addresses: Mirror::open(pins, "addresses")?,
             pods: Mirror::open(pins, "pods")?,
+            strict_links: Mirror::open(pins, "strict_links")?,
             drops: with_counters(typed(pins, "drops")?, DropReason::ALL)?,
             events: with_counters(typed(pins, "events")?, Event::ALL)?,
         })
@@ -94,13 +96,16 @@ impl Maps {
         self.direct.sync(wanted.direct.iter().copied())?;
         self.striped.sync(wanted.striped.iter().map(|range| (*range, 0)))?;
         let primary = linked().find(|(eni, _)| eni.role == EniRole::Primary);
-        let trunk = wanted.trunk().filter(|_| wanted.pods.iter().any(|pod| pod.branch.is_some()));
-        let trunk = trunk.and_then(|trunk| links.get(&trunk.held.eni.id));
-        self.sync_config(
-            wanted,
-            primary.map_or(0, |(_, link)| link.index),
-            trunk.map_or(0, |link| link.index),
-        )?;
+        // Without a trunk the fences must hold all the same.
+        let trunk = wanted
+            .trunk()
+            .and_then(|trunk| links.get(&trunk.held.eni.id))
+            .map_or(u32::MAX, |link| link.index);
+        let trunk = if wanted.pods.iter().any(|pod| pod.branch.is_some()) { trunk } else { 0 };
+        self.sync_config(wanted, primary.map_or(0, |(_, link)| link.index), trunk)?;
+        let strict = wanted.pods.iter().filter(|pod| pod.branch.is_some_and(|branch| branch.strict));
+        let strict = strict.filter_map(|pod| Some((pod.link?.index, pod.address.into())));
+        self.strict_links.sync(&strict.collect(), |_| false)?;
 
         let addresses = linked().filter(|(eni, _)| eni.role != EniRole::Foreign).flat_map(|(eni, link)| {
             let pool = eni.held.eni.pod_addresses().filter(|_| eni.held.served);
@@ -109,7 +114,13 @@ impl Maps {
             owned
                 .map(|(address, used_by)| (address.into(), OwnedAddress { eni_ifindex: link.index, used_by }))
         });
-        self.addresses.sync(&addresses.collect(), |_| false)?;
+        let broadcasts = linked().filter_map(|(eni, link)| {
+            Some((
+                eni.subnet?.broadcast().into(),
+                OwnedAddress { eni_ifindex: link.index, used_by: AddressUse::Broadcast },
+            ))
+        });
+        self.addresses.sync(&addresses.chain(broadcasts).collect(), |_| false)?;
         let lanes = linked().filter(|(eni, _)| !eni.lanes.is_empty()).map(|(eni, link)| {
             let mut entry = Lanes { count: 0, ifindexes: [0; MOST_LANES] };
             let lanes = eni.lanes.iter().filter_map(|lane| links.get(*lane).filter(|link| link.has_carrier));

@@ -5,37 +5,44 @@
 
 use aya_ebpf::helpers::bpf_redirect_neigh;
 use aya_ebpf::programs::TcContext;
-use eniac_common::{AddressUse, Branch, Config, DropReason, STRICT_MARK};
+use eniac_common::{Address, AddressUse, Branch, DropReason, STRICT_MARK};
 
+use super::ETHERTYPE_ARP;
 use crate::packet::{self, Ip, Side};
 use crate::tag::{Stage, Tag};
 use crate::{CONTINUE, Verdict, egress, maps};
 
-/// On any pod's veth, for a packet that is about to take the stack.
+/// On any pod's veth, for a frame that is about to take the stack.
 #[inline(always)]
-pub fn from_pod(ctx: &TcContext, ip: &Ip, config: &Config) -> Verdict {
-    let skb = packet::skb(ctx);
-    let Some(veth) =
-        maps::pod(ip.address(Side::Source)).map(|pod| pod.branch.strict_veth).filter(|veth| *veth != 0)
-    else {
-        // Should it be a strict pod that forges, reverse-path filtering drops this.
+pub fn from_pod(ctx: &TcContext) -> Verdict {
+    let (skb, mut ip) = (packet::skb(ctx), Ip::default());
+    let (Some(own), Some(config)) = (maps::strict_pod_on(skb.ifindex), maps::config()) else {
         return Ok(CONTINUE);
     };
-    if veth != skb.ifindex {
-        return Err(DropReason::ForgedSource);
+    if skb.protocol as u16 == ETHERTYPE_ARP.to_be() {
+        return Ok(CONTINUE);
     }
-    if is_nodes(ip.address(Side::Destination)) {
-        return egress::send_by(ctx, config.trunk_ifindex, Tag::NONE.at(Stage::Steered));
+    // The node would take IPv6, multicast, broadcasts and frames of VLAN 0, none of which the mark can lead away.
+    let (is_plain, destination) = (ip.read_frame(ctx), ip.address(Side::Destination));
+    if !is_plain || !own.is(&Address::v4(ip.address(Side::Source))) || !(1..224).contains(&destination[0]) {
+        return Err(DropReason::Fenced);
     }
-    skb.mark |= STRICT_MARK;
-    Ok(CONTINUE)
+    match maps::owned_address(destination).map(|owned| owned.used_by) {
+        Some(AddressUse::Node) => egress::send_by(ctx, config.trunk_ifindex, Tag::NONE.at(Stage::Steered)),
+        Some(AddressUse::Broadcast) => Err(DropReason::Fenced),
+        Some(AddressUse::Pods) | None => {
+            skb.mark |= STRICT_MARK;
+            Ok(CONTINUE)
+        }
+    }
 }
 
 /// On any pod's veth, for a packet that the stack has routed there.
 #[inline(always)]
 pub fn to_pod(ctx: &TcContext, ip: &Ip) -> Verdict {
     let (skb, source) = (packet::skb(ctx), ip.address(Side::Source));
-    if maps::pod(ip.address(Side::Destination)).is_none_or(|pod| pod.branch.strict_veth != skb.ifindex) {
+    // A marked packet comes here only if the rule has been removed, or IPVS has routed it.
+    if skb.mark & STRICT_MARK == 0 && maps::strict_pod_on(skb.ifindex).is_none() {
         return Ok(CONTINUE);
     }
     let exit = match maps::pod(source) {

@@ -23,6 +23,9 @@ pub async fn add(config: &Config) -> Result<Value, Error> {
     let asked =
         CardUse::read(&config.annotations).map_err(|problem| Error { code: Code::InvalidConfig, problem })?;
     (first.claim.striped, first.claim.multi_nic) = (asked.striped, asked.multi_nic);
+    // A bad namespace is the runtime's mistake, whatever the agent would say.
+    Netlink::inside(&first.netns)?;
+    // This also keeps anything from being touched while the agent is down.
     first.claim.branch = branch_of(&first, config)?;
     if first.claim.branch.is_some() && asked != CardUse::default() {
         let cause = "the pod has security groups of its own, and so can be only on the trunk's card";
@@ -38,8 +41,6 @@ pub async fn add(config: &Config) -> Result<Value, Error> {
     let places = if asked.multi_nic { places_of_nics(asked.place)? } else { vec![asked.place] };
     let targets: Vec<_> = (0..=u8::MAX).take(places.len()).map(|number| first.nic(number)).collect();
     let wirings = targets.iter().map(Wiring::open).collect::<Result<Vec<_>, _>>()?;
-    // Before anything is touched, so that nothing is while the agent is down.
-    let mut agent = Some(Client::connect().map_err(try_later)?);
     for wiring in &wirings {
         wiring.make_way().await?;
     }
@@ -55,8 +56,7 @@ pub async fn add(config: &Config) -> Result<Value, Error> {
         let interfaces = asked.multi_nic.then_some(targets.len() as u16);
         let asking = targets.iter().zip(places).map(|(target, place)| {
             let (claim, veth) = (target.claim.clone(), target.veth.clone());
-            let agent = agent.take().map_or_else(Client::connect, Ok)?;
-            agent.send(Request::Add { claim, veth, place, interfaces }, LONGEST_WAIT + PROMPT)
+            Client::connect()?.send(Request::Add { claim, veth, place, interfaces }, LONGEST_WAIT + PROMPT)
         });
         let asked = asking.collect::<Result<Vec<_>, _>>().map_err(try_later)?;
         // None is configured until all have come, for the policy is on every veth only then.
@@ -90,9 +90,6 @@ fn places_of_nics(place: Place) -> Result<Vec<Place>, Error> {
 
 fn branch_of(target: &Target, config: &Config) -> Result<Option<Branch>, Error> {
     let annotation = config.annotations.get(POD_ENI).cloned();
-    if !config.has_pod_enis && annotation.is_none() {
-        return Ok(None);
-    }
     let request = Request::Branch { pod: target.claim.pod.clone(), uid: target.pod_uid.clone(), annotation };
     match Client::connect().and_then(|agent| agent.ask(request, LONGEST_WAIT + PROMPT)).map_err(try_later)? {
         Response::Branch(branch) => Ok(Some(branch)),

@@ -197,8 +197,6 @@ pub struct Config {
     /// These two are checked only where they are used, so that a mistake in them does not stop a DEL.
     veth_prefix: String,
     mtu: Value,
-    /// Whether a pod may have a branch ENI, which only the agent can tell.
-    pub has_pod_enis: bool,
     pub previous: Option<serde_json::Map<String, Value>>,
     pub annotations: BTreeMap<String, String>,
     valid_attachments: Option<Value>,
@@ -230,7 +228,6 @@ impl Config {
             version,
             veth_prefix: raw.veth_prefix.unwrap_or_else(|| "eni".into()),
             mtu: raw.mtu.unwrap_or_else(|| 9001.into()),
-            has_pod_enis: raw.rest.get("podEni") == Some(&Value::Bool(true)),
             previous: raw.prev_result,
             annotations: raw.runtime_config.and_then(|config| config.annotations).unwrap_or_default(),
             // Some runtimes send the list under the second name.

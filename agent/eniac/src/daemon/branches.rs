@@ -53,15 +53,15 @@ impl Daemon {
     }
 
     fn branch_for(&self, inquiry: &Inquiry, now: Time) -> Result<Option<Branch>, Doubt> {
+        let pod = self.cluster.pod(&inquiry.pod, inquiry.uid.as_deref());
         if !self.settings.pod_eni {
-            return inquiry
-                .annotation
-                .as_ref()
-                .map_or(Ok(None), |_| Err(Doubt::Hopeless(explain::pod_eni_is_off())));
+            // Starting it as a plain pod would put it in the wrong groups.
+            let wants_branch = inquiry.annotation.is_some() || pod.is_some_and(|pod| pod.wants_branch);
+            return if wants_branch { Err(Doubt::Hopeless(explain::pod_eni_is_off())) } else { Ok(None) };
         }
         // Only the pod's object shows that it wants a branch before it has one. An annotation alone counts for
         // nothing there, as with aws-node.
-        let annotation = match (self.cluster.pod(&inquiry.pod, inquiry.uid.as_deref()), &inquiry.annotation) {
+        let annotation = match (pod, &inquiry.annotation) {
             (Some(pod), _) if !pod.wants_branch => return Ok(None),
             (Some(pod), of_runtime) => pod.branch.as_ref().or(of_runtime.as_ref()),
             (None, _) if self.expects_object(inquiry, now) => {

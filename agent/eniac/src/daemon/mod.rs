@@ -192,6 +192,7 @@ impl Daemon {
     /// Acts on all that has changed. Nothing reaches a pod or EC2 before the checkpoint has it.
     async fn settle(&mut self) {
         let now = self.clock.now();
+        self.answer_inquiries(now);
         if now >= self.next_review {
             self.next_review = now + REVIEW_PERIOD;
             (self.converged, self.has_config) = (None, false);
@@ -229,7 +230,6 @@ impl Daemon {
             }
         }
         self.refuse_hopeless(now);
-        self.answer_inquiries(now);
         self.invite_controller(now);
         // One at a time, since each reads all of conntrack.
         if !self.is_scrubbing {

@@ -32,11 +32,7 @@ pub struct Waiter {
 
 impl Daemon {
     pub(super) async fn prepare(&mut self, waiter: &Waiter) -> Result<(), Problem> {
-        let Claim { pod, striped, branch, .. } = &waiter.claim;
-        // Starting it as a plain pod would put it in the wrong groups.
-        if !self.settings.pod_eni && self.cluster.pod(pod, None).is_some_and(|pod| pod.wants_branch) {
-            return Err(explain::pod_eni_is_off());
-        }
+        let Claim { striped, branch, .. } = &waiter.claim;
         if !striped && branch.is_none() {
             return Ok(());
         }

@@ -17,7 +17,7 @@ pub fn no_trunk(ipam: &Ipam, now: Time) -> Option<Problem> {
     let reason = match ipam.trunk_state(now) {
         _ if ipam.policy().trunking == Trunking::Off => return None,
         TrunkState::Attached(_) | TrunkState::LeftToController(_) | TrunkState::Coming => return None,
-        TrunkState::Refused(error) => format!("EC2 refuses to create one ({error})"),
+        TrunkState::Refused(error) => format!("EC2 refuses one ({error})"),
         TrunkState::NoSlot => "no card can take one".into(),
         TrunkState::Barred => "the node is cordoned, or eniac may not change its ENIs".into(),
     };
@@ -37,7 +37,7 @@ pub fn no_trunk(ipam: &Ipam, now: Time) -> Option<Problem> {
 
 pub fn trunk_notice(ipam: &Ipam, now: Time) -> Option<Problem> {
     let TrunkState::LeftToController(slot) = ipam.trunk_state(now) else { return None };
-    let fix = "If this lasts, give the cluster's role the policy AmazonEKSVPCResourceController.";
+    let fix = "After two minutes eniac attaches one itself. The controller needs the policy AmazonEKSVPCResourceController.";
     Some(Problem::new(
         format!("slot {slot} is kept for the trunk that the resource controller is to attach"),
         fix,

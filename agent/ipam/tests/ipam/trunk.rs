@@ -27,6 +27,7 @@ fn the_controllers_device_index_is_kept_free_on_every_card_until_its_trunk_comes
     world.cloud.fit(0, Slot::new(0, 2), PODS, 0, |nic| {
         (nic.eni.kind, nic.eni.groups) = (EniKind::Trunk, groups(&["pods"]))
     });
+    world.nodes[0].ipam.suspect_change();
     world.run(130);
     assert_eq!((world.trunk_slots(), world.ipam().capacity()), (vec![Slot::new(0, 2)], 16));
 }
@@ -64,4 +65,33 @@ fn a_crash_or_a_lost_reply_never_makes_a_second_trunk() {
             assert_eq!((trunks.count(), world.trunk_slots().len()), (1, 1), "{action}");
         }
     }
+}
+
+#[test]
+fn without_a_controller_the_kept_slots_come_back() {
+    let mut world = booted(limits(3, 2, 3), trunking());
+    assert!(matches!(world.ipam().trunk_state(world.now), TrunkState::LeftToController(_)));
+    world.run(130);
+    assert_eq!((world.trunk_slots().len(), world.ipam().capacity()), (1, 10));
+}
+
+#[test]
+fn a_trunk_that_no_card_takes_costs_plain_pods_nothing() {
+    for limits in [limits(1, 2, 10), p5()] {
+        let mut world = World::new(limits, Policy { trunking: Trunking::Own, ..trunking() }, 1);
+        world.cloud.faults.refuses_trunks = true;
+        world.add(5);
+        world.run(1000);
+        assert_eq!((world.served(), world.cloud.nics.len()), ((5, 0), 2));
+        assert!(matches!(world.ipam().trunk_state(world.now), TrunkState::Refused(_)));
+    }
+}
+
+#[test]
+fn eniac_gives_up_its_trunk_if_the_controllers_takes_the_slot() {
+    let mut world = World::new(p5(), Policy { trunking: Trunking::Own, ..trunking() }, 1);
+    world.run_to(Action::CreateNetworkInterface);
+    world.cloud.fit(0, Slot::new(0, 1), PODS, 0, |nic| nic.eni.kind = EniKind::Trunk);
+    world.run(600);
+    assert_eq!(world.cloud.nics.values().filter(|nic| nic.eni.kind == EniKind::Trunk).count(), 1);
 }

@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 
 use eniac_common::STRICT_MARK;
 use futures::TryStreamExt;
-use rtnetlink::packet_route::route::RouteType;
+use rtnetlink::packet_route::route::{RouteProtocol, RouteType};
 use rtnetlink::packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
 use rtnetlink::{IpVersion, RouteMessageBuilder};
 
@@ -33,6 +33,8 @@ pub async fn ensure(netlink: &Netlink, trunk: Option<(u32, Ipv4Addr)>) -> Result
     rule.message_mut()
         .attributes
         .extend([RuleAttribute::FwMark(STRICT_MARK), RuleAttribute::FwMask(STRICT_MARK)]);
+    // systemd-networkd removes every rule that is not its own, or the kernel's.
+    rule.message_mut().attributes.push(RuleAttribute::Protocol(RouteProtocol::Kernel));
     rule.execute().await.doing("add the rule of strict pods")
 }
 

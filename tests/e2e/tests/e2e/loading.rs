@@ -127,6 +127,7 @@ fn bpftool_shows_the_maps_by_name() {
     assert_eq!(address_in(&pod["key"]), rig.pod.address);
     let expected = serde_json::json!({
         "name": "default/web", "veth": rig.pod.veth, "eni": eni.id, "eni_ifindex": pod["value"]["eni_ifindex"], "card": 0, "device": 1,
+        "striped_netns": -1, "next_lane": 0, "branch": { "vlan": 0, "mac": [0, 0, 0, 0, 0, 0], "gateway": [0, 0, 0, 0], "strict_veth": 0 },
     });
     assert_eq!(pod["value"], expected);
 

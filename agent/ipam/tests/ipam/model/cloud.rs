@@ -28,6 +28,7 @@ pub struct Faults {
     /// The next call of each takes effect unanswered.
     pub lose_next: BTreeSet<Action>,
     pub refusing_cards: BTreeSet<u16>,
+    pub refuses_trunks: bool,
 }
 
 #[derive(Clone, Debug)]

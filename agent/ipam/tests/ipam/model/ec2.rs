@@ -162,6 +162,8 @@ impl Cloud {
     }
 
     fn attach(&mut self, node: usize, id: &EniId, slot: Slot, now: Time) -> Outcome {
+        let is_trunk = self.nics.get(id).is_some_and(|nic| nic.eni.kind == EniKind::Trunk);
+        require(!(is_trunk && self.faults.refuses_trunks), Failure::Refused, "UnsupportedOperation")?;
         let card = self.limits.cards[&slot.card];
         assert!(card.carries_ip && slot.device.0 < card.slots, "slot {slot} cannot take an ENI with IP");
         require(self.find(id, now)?.plug.is_none(), Failure::InUse, "InvalidNetworkInterface.InUse")?;

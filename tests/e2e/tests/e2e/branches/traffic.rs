@@ -2,8 +2,8 @@
 
 use std::net::SocketAddrV4;
 
-use eniac_e2e::wire::{Packet, Wire};
-use eniac_e2e::{Connection, Datagrams, Host, moment, receive};
+use eniac_e2e::wire::{Packet, UDP, Wire};
+use eniac_e2e::{Connection, Datagrams, Host, Pod, moment, receive};
 
 use super::{MODES, assert_well_formed, branch_pod, plan, reaches};
 use crate::cache::Cached;
@@ -62,6 +62,7 @@ fn what_a_strict_pod_sends_within_the_node_meets_its_groups_too() {
             assert!(!reaches(&mute, to), "{}", to.name);
             Connection::open(to, &mute).download(1);
         }
+        assert_node_takes_nothing_else(&rig, &mute);
         // With no translation, the internet gateway has no public address for it.
         assert!(!reaches(&open, &rig.internet));
         assert_eq!(open.seen_by(&rig.client), open.address);
@@ -69,7 +70,36 @@ fn what_a_strict_pod_sends_within_the_node_meets_its_groups_too() {
         rig.lab.sim("link", &[&super::trunks(&rig.lab)[0].id, "down"]);
         rig.lab.await_problem("no carrier");
         assert!(!reaches(&open, &rig.node) && !reaches(&open, &rig.pod));
+        rig.node.run(&format!("ip link del {}", super::trunks(&rig.lab)[0].link));
+        rig.lab.await_problem("has no link");
+        assert!(!reaches(&open, &rig.node) && !reaches(&open, &rig.pod) && !reaches(&rig.pod, &open));
     }
+}
+
+/// Whatever the pod sends that is not plain unicast IPv4.
+fn assert_node_takes_nothing_else(rig: &Rig, pod: &Pod) {
+    let (listener, mut wire) = (rig.node.udp(53), Wire::open(pod));
+    rig.peer.udp(0).send_to(b"hello", pod.at(9)).unwrap();
+    wire.expect(UDP);
+    for address in ["255.255.255.255", "224.0.0.1", "10.0.143.255", "0.0.0.0"] {
+        wire.send_back(&Packet::udp(pod.at(9), SocketAddrV4::new(address.parse().unwrap(), 53), b"all"));
+    }
+    wire.send_back_tagged(0, &Packet::udp(pod.at(9), rig.node.at(53), b"tagged"));
+    assert_eq!(receive(&listener, moment()), None);
+    assert!(!pod.run("ping -6 -c 2 -i 0.2 -W 0.3 -L ff02::1%eth0 2>&1 || true").contains("bytes from"));
+    assert!(rig.lab.drops("fenced") >= 5);
+}
+
+#[test]
+fn a_strict_pod_is_kept_from_a_cached_neighbour_while_its_rule_is_missing() {
+    let rig = Cached::from(plan("strict").add("security_group", "id = \"sg-mute\"\negress = []"));
+    let [open, mute] =
+        [("open", "sg-open"), ("mute", "sg-mute")].map(|(name, group)| branch_pod(&rig.lab, name, group));
+    rig.lab.kill_agent();
+    rig.node.run("ip rule del priority 100");
+    assert_eq!([&open, &mute].map(|pod| reaches(pod, &rig.pod)), [true, false]);
+    rig.lab.start_agent(&[]);
+    assert!(rig.node.run("ip rule").contains("100:"));
 }
 
 fn call(from: &Host, address: SocketAddrV4, to: &Host) {
@@ -142,7 +172,7 @@ fn no_pod_can_send_on_anothers_vlan() {
                 wire.send(&Packet::udp(flow.seen, to, b"forged"));
             }
             rig.peer.udp(0).send_to(b"hello", pod.at(9)).unwrap();
-            wire.expect(eniac_e2e::wire::UDP);
+            wire.expect(UDP);
             for source in [flow.seen, pod.at(9)] {
                 wire.send_back_tagged(vlan, &Packet::udp(source, to_peer, b"tagged"));
             }
