@@ -10,6 +10,7 @@ mod lint;
 mod process;
 mod release_check;
 mod root;
+mod sdk;
 mod setup;
 mod static_link;
 mod test;

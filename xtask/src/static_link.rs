@@ -32,12 +32,17 @@ pub fn wrap_rustc() -> Option<io::Error> {
         let resolver = bpf_toolchain::workspace().join("xtask/src/static_nss.c");
         rustc.arg("-Ctarget-feature=+crt-static").arg(format!("-Clink-arg={}", resolver.display()));
     }
+    crate::sdk::defer_code(&mut rustc, |name| has(&words, "--crate-name", name));
     Some(rustc.exec())
 }
 
 fn links_shipped_program(words: &[OsString]) -> bool {
-    let has = |option: &str, value: &str| words.windows(2).any(|pair| pair[0] == option && pair[1] == value);
-    has("--crate-type", "bin") && PROGRAMS.iter().any(|name| has("--crate-name", &name.replace('-', "_")))
+    has(words, "--crate-type", "bin")
+        && PROGRAMS.iter().any(|name| has(words, "--crate-name", &name.replace('-', "_")))
+}
+
+fn has(words: &[OsString], option: &str, value: &str) -> bool {
+    words.windows(2).any(|pair| pair[0] == option && pair[1] == value)
 }
 
 /// Whether a 64-bit, little-endian ELF file names no interpreter.

@@ -1,6 +1,7 @@
 //! The four test suites. All are built as the caller; only executables that need root get it.
 
 use std::path::Path;
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
@@ -11,8 +12,9 @@ use crate::{dist, interrupt, root, setup, vm};
 
 const E2E_PACKAGE: &str = "tests/e2e";
 const KUBERNETES_PACKAGE: &str = "tests/kubernetes";
+const SIMULATOR_PACKAGE: &str = "tests/sim";
 /// The integration tests of these packages make namespaces and load programs.
-const PRIVILEGED_PACKAGES: [&str; 3] = [E2E_PACKAGE, KUBERNETES_PACKAGE, "tests/sim"];
+const PRIVILEGED_PACKAGES: [&str; 3] = [E2E_PACKAGE, KUBERNETES_PACKAGE, SIMULATOR_PACKAGE];
 
 /// The tests whose outcome depends on the kernel. Of the cache's, CI has time for only a few.
 const KERNEL_FILTERS: [&str; 11] = [
@@ -30,6 +32,8 @@ const KERNEL_FILTERS: [&str; 11] = [
 ];
 /// These need 8021q, which the guest is sure to have and this machine is not.
 const KERNEL_ONLY: &str = "vlan_devices::";
+/// These mostly wait on the agent's timers, some for minutes.
+const WAITING: &str = "pool::";
 const KERNEL_SETTINGS: [&str; 2] = ["ENIAC_SIM_TIMEOUT=300", "ENIAC_E2E_SLOW=1"];
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -70,11 +74,10 @@ pub fn run(only: Option<Suite>, filters: &[String]) -> Result<()> {
         results.push(("doc tests".into(), doc(filters)));
     }
     if wanted(Suite::E2e) {
-        executable_of(E2E_PACKAGE, &tests)?;
-        let privileged =
-            tests.iter().filter(|test| needs_root(test) && !test.package.ends_with(KUBERNETES_PACKAGE));
-        let filters = [filters, &["--skip".into(), KERNEL_ONLY.into()]].concat();
-        results.extend(privileged.map(|test| (title(test), as_root(test, 4, &filters))));
+        let (simulator, e2e) =
+            (executable_of(SIMULATOR_PACKAGE, &tests)?, executable_of(E2E_PACKAGE, &tests)?);
+        results.push((title(simulator), as_root(simulator, 4, filters)));
+        results.push((title(e2e), end_to_end(e2e, filters)));
     }
     if wanted(Suite::Kubernetes) {
         let test = executable_of(KUBERNETES_PACKAGE, &tests)?;
@@ -118,7 +121,30 @@ fn doc(filters: &[String]) -> Result<()> {
 
 fn as_root(test: &Executable, at_once: u32, filters: &[String]) -> Result<()> {
     step(format!("Testing {} as root", title(test)));
-    root::command(&test.path).current_dir(&test.package).args(threads(at_once, filters)).args(filters).run()
+    root_command(test, at_once, filters).run()
+}
+
+fn root_command(test: &Executable, at_once: u32, filters: &[String]) -> Command {
+    let mut command = root::command(&test.path);
+    command.current_dir(&test.package).args(threads(at_once, filters)).args(filters);
+    command
+}
+
+/// The tests that wait run beside the others, and report after them.
+fn end_to_end(test: &Executable, filters: &[String]) -> Result<()> {
+    let without = |names: &[&str]| {
+        let skips = names.iter().flat_map(|name| ["--skip", name]).map(String::from);
+        filters.iter().cloned().chain(skips).collect::<Vec<_>>()
+    };
+    if names_tests(filters) {
+        return as_root(test, 4, &without(&[KERNEL_ONLY]));
+    }
+    std::thread::scope(|scope| {
+        let waiting = scope.spawn(|| root_command(test, 3, filters).arg(WAITING).read());
+        let others = as_root(test, 4, &without(&[KERNEL_ONLY, WAITING]));
+        let report = waiting.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        report.map(|report| print!("{report}")).and(others)
+    })
 }
 
 fn kernel(test: &Executable, programs: &Path, filters: &[String]) -> Result<()> {
