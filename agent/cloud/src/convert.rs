@@ -86,7 +86,7 @@ pub(crate) fn limits(instance_type: &str, info: &sdk::InstanceTypeInfo) -> Optio
     let network = info.network_info()?;
     let cards = network.network_cards().iter().map(|card| {
         let types = card.interface_types();
-        Some(crate::bandwidth::card(
+        Some(eniac_ipam::card_of_type(
             instance_type,
             CardIndex(u8::try_from(card.network_card_index()?).ok()?.into()),
             card.maximum_network_interfaces()?.try_into().ok()?,

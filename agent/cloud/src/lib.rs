@@ -3,13 +3,10 @@
 //! Calls return boxed futures, so that crates which use this one do not compile the SDK's again.
 #![forbid(unsafe_code)]
 
-mod bandwidth;
 mod convert;
 mod ec2;
 mod errors;
 mod imds;
-mod table;
 
 pub use ec2::{Ec2, EnaExpress};
 pub use imds::{Identity, Imds, ImdsError, Snapshot};
-pub use table::known_limits;

@@ -12,13 +12,15 @@ mod handover;
 mod install;
 mod kubernetes;
 mod metrics;
+mod plan;
 mod server;
 mod settings;
 mod status;
+mod text;
 mod tools;
 
 use std::ffi::OsString;
-use std::io::{IsTerminal, Write};
+use std::io::IsTerminal;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -41,10 +43,15 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Work out a node's pods, or whether a fleet fits its subnets. It needs no AWS and no privileges.
+    Plan(Box<plan::Flags>),
     /// Exit 0 if the agent passes the check, else 1.
     Probe { check: Check },
     /// Remove eniac from this node, once the agent has stopped. It lists first what will not survive.
     Uninstall(Uninstall),
+    /// Print a shell's completions.
+    #[command(after_help = "Example:\n  eniac completions bash > /etc/bash_completion.d/eniac")]
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -61,14 +68,21 @@ fn main() -> ExitCode {
     let outcome = match parse_command_line(std::env::args_os()) {
         Command::Run(flags) => run(*flags),
         Command::Status { json } => print_status(json).map_err(|problem| vec![problem]),
+        Command::Plan(flags) => return flags.run(),
+        Command::Completions { shell } => return print_completions(shell),
         Command::Uninstall(options) => uninstall(&options),
         Command::Probe { check } => probe(check).map_err(|problem| vec![problem]),
     };
     let Err(problems) = outcome else { return ExitCode::SUCCESS };
-    for problem in problems {
-        eprintln!("error: {}\n  fix: {}", problem.cause, problem.fix);
-    }
+    problems.iter().for_each(text::print_error);
     ExitCode::FAILURE
+}
+
+fn print_completions(shell: clap_complete::Shell) -> ExitCode {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "eniac", &mut script);
+    text::print(&String::from_utf8_lossy(&script));
+    ExitCode::SUCCESS
 }
 
 /// An empty variable counts as unset, since that is what a template makes of a missing value.
@@ -142,7 +156,6 @@ fn print_status(as_json: bool) -> Result<(), Problem> {
             status::render(&serde_json::from_value(json).map_err(|error| unreadable(error.to_string()))?)
         }
     };
-    // A reader that has seen enough, such as `head`, is no failure.
-    let _ = std::io::stdout().write_all(text.as_bytes());
+    text::print(&text);
     Ok(())
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::time::Duration;
 
-use eniac_cloud::{Ec2, Imds, ImdsError, known_limits};
+use eniac_cloud::{Ec2, Imds, ImdsError};
 use eniac_cni::protocol::{Problem, Request, Response};
 use eniac_ipam::{Instance, Ipam, Limits, Record};
 use eniac_kernel::hardware::Sysfs;
@@ -184,7 +184,7 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
 
 /// EC2's figures, else the built-in table's with a notice.
 async fn limits(ec2: Option<&Ec2>, instance_type: &str) -> Result<(Limits, Option<Problem>), Problem> {
-    let known = known_limits(instance_type);
+    let known = eniac_ipam::InstanceType::known(instance_type).map(|known| known.limits);
     // A silent EC2 must not keep pods from the warm addresses of the checkpoint.
     let patience = if known.is_some() { Duration::from_secs(2) } else { Duration::MAX };
     let refusal = match ec2 {

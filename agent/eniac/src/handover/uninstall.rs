@@ -97,7 +97,7 @@ impl Uninstall {
         };
         let name = |pod: &InstalledPod| {
             let name = claim_of(pod).map(|claim| claim.pod).filter(|name| !name.is_empty());
-            name.unwrap_or_else(|| pod.link.name.clone()).replace(char::is_control, "?")
+            crate::text::printable(&name.unwrap_or_else(|| pod.link.name.clone()))
         };
         let pods = installation.pods.iter();
         let mut losses: Vec<_> = pods

@@ -1,16 +1,12 @@
 //! The status, for a terminal.
 
 use std::collections::BTreeSet;
-use std::io::Write;
 
-use eniac_cni::protocol::Problem;
 use eniac_ipam::{BlockKind, EniKind, Slot};
-use tabwriter::TabWriter;
 
 use super::{Budget, Card, Details, Eni, Pod, Status, Unavailable};
 use crate::explain::ranges;
-
-type Rows = Vec<Vec<String>>;
+use crate::text::{Rows, align, fold, remarks, sections, table};
 
 pub fn render(status: &Status) -> String {
     let mut summary = vec![vec!["State".into(), if status.ready { "ready" } else { "NOT READY" }.to_owned()]];
@@ -26,13 +22,8 @@ pub fn render(status: &Status) -> String {
             table("UNAVAILABLE UNTIL WHY", unavailable(details)),
         ];
     }
-    let remarks = |label, list: &[Problem]| -> String {
-        list.iter()
-            .map(|it| format!("{label}: {}\n  Fix: {}\n", printable(&it.cause), printable(&it.fix)))
-            .collect()
-    };
-    let sections = [align(summary), remarks("Problem", &status.problems), remarks("Notice", &status.notices)];
-    sections.into_iter().chain(tables).filter(|section| !section.is_empty()).collect::<Vec<_>>().join("\n")
+    let head = [align(summary), remarks("Problem", &status.problems), remarks("Notice", &status.notices)];
+    sections(head.into_iter().chain(tables))
 }
 
 fn overview(details: &Details) -> Rows {
@@ -134,15 +125,6 @@ fn name(pod: &Pod) -> String {
     if pod.name.is_empty() { pod.container_id.clone() } else { pod.name.clone() }
 }
 
-/// Joins neighbouring rows with equal cells, and heads each with its rows' keys.
-fn fold<K: Clone, const N: usize>(rows: Vec<(K, [String; N])>, head: impl Fn(Vec<K>) -> String) -> Rows {
-    let runs = rows.chunk_by(|a, b| a.1 == b.1);
-    runs.map(|run| {
-        [head(run.iter().map(|row| row.0.clone()).collect())].into_iter().chain(run[0].1.clone()).collect()
-    })
-    .collect()
-}
-
 fn enis(details: &Details) -> Rows {
     let row = |eni: &Eni| {
         let (link, subnet) = (listed(&eni.link), eni.subnet.to_string());
@@ -216,29 +198,4 @@ fn kind(eni: &Eni) -> &'static str {
 fn listed(items: impl IntoIterator<Item = impl ToString>) -> String {
     let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
     if items.is_empty() { "none".into() } else { items.join(", ") }
-}
-
-fn table(headings: &str, rows: Rows) -> String {
-    if rows.is_empty() {
-        return String::new();
-    }
-    align([headings.split(' ').map(String::from).collect()].into_iter().chain(rows).collect())
-}
-
-fn align(rows: Rows) -> String {
-    let text: String = rows
-        .iter()
-        .map(|row| row.iter().map(|cell| printable(cell)).collect::<Vec<_>>().join("\t") + "\n")
-        .collect();
-    let mut writer = TabWriter::new(Vec::new());
-    let aligned = writer
-        .write_all(text.as_bytes())
-        .ok()
-        .and_then(|()| String::from_utf8(writer.into_inner().ok()?).ok());
-    aligned.unwrap_or(text)
-}
-
-/// Names and messages come from outside, and must not drive the terminal.
-fn printable(text: &str) -> String {
-    text.replace(char::is_control, "?")
 }

@@ -15,6 +15,20 @@ enum Layout {
     Karpenter,
 }
 
+impl Layout {
+    fn flag(self) -> &'static str {
+        match self {
+            Self::Old => "old",
+            Self::Current => "current",
+            Self::CurrentWithEnas => "current-with-enas",
+            Self::Karpenter => "karpenter",
+        }
+    }
+}
+
+/// On every one of these types.
+const POD_ADDRESSES_PER_ENI: u64 = 49;
+
 const ALL: &[Layout] = &[Layout::Old, Layout::Current, Layout::CurrentWithEnas, Layout::Karpenter];
 
 #[derive(Clone, Copy)]
@@ -23,11 +37,13 @@ struct Shape {
     cards: u64,
     slots: u64,
     efa_on_card_0: bool,
+    /// Fewer than the real number make a node full sooner.
+    pod_addresses_per_eni: u64,
 }
 
 impl Shape {
     const fn new(name: &'static str, cards: u64, slots: u64) -> Self {
-        Self { name, cards, slots, efa_on_card_0: true }
+        Self { name, cards, slots, efa_on_card_0: true, pod_addresses_per_eni: 1 }
     }
 
     fn interfaces(self, layout: Layout) -> String {
@@ -59,12 +75,12 @@ impl Shape {
         room.filter(|(_, enis)| *enis > 0).collect()
     }
 
-    /// An ENI has one address for pods, so that a node is full soon.
     fn plan(self, layout: Layout) -> Plan {
         let (name, interfaces) = (self.name, self.interfaces(layout));
+        let addresses = self.pod_addresses_per_eni + 1;
         Plan::new("p5-card0-full")
-            .add("instance_type", &format!("name = \"{name}\"\naddresses_per_interface = 2"))
-            .set("node", 0, &format!("type = \"{name}\"\ninterfaces = [{interfaces}]"))
+            .add("instance_type", &format!("name = \"{name}\"\naddresses_per_interface = {addresses}"))
+            .set("node", 0, &format!("type = \"{name}\"\nmax_pods = 2000\ninterfaces = [{interfaces}]"))
             .fault("device-index-bound=true")
             .fault("link-delay-ms=0")
     }
@@ -82,8 +98,8 @@ impl Shape {
         assert_eq!(efas.len() as u64, self.cards - u64::from(!self.efa_on_card_0));
 
         let room = self.room(layout);
-        let capacity: u64 = room.values().sum();
-        lab.start_agent(&["MINIMUM_IP_TARGET=250"]);
+        let capacity = room.values().sum::<u64>() * self.pod_addresses_per_eni;
+        lab.start_agent(&["MINIMUM_IP_TARGET=2000"]);
         within(4 * patience(), &format!("{capacity} addresses are free"), || {
             lab.status()["addresses"]["free"] == capacity
         });
@@ -91,7 +107,14 @@ impl Shape {
         for eni in lab.enis_in("subnet-pod") {
             *held.entry(eni.slot.unwrap().0).or_default() += eni.blocks().len() as u64;
         }
-        assert_eq!(held, room);
+        assert_eq!(
+            held,
+            room.iter().map(|(card, enis)| (*card, enis * self.pod_addresses_per_eni)).collect()
+        );
+        let flags = format!("--instance-type {} --efa {} --custom-networking", self.name, layout.flag());
+        let planned: Value =
+            serde_json::from_str(&lab.node().run(&format!("eniac plan --json {flags}"))).unwrap();
+        assert_eq!(planned["pod_addresses"], capacity / self.pod_addresses_per_eni * POD_ADDRESSES_PER_ENI);
 
         // To save time, only one layout gets a pod on every card.
         let mut cards: Vec<_> = room.into_keys().collect();
@@ -146,7 +169,7 @@ fn a_p4d_fills_around_its_efas() {
 
 #[test]
 fn a_p5_fills_around_its_efas() {
-    Shape::new("p5.48xlarge", 32, 2).fill_in(ALL);
+    Shape { pod_addresses_per_eni: POD_ADDRESSES_PER_ENI, ..Shape::new("p5.48xlarge", 32, 2) }.fill_in(ALL);
 }
 
 #[test]

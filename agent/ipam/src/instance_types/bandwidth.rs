@@ -1,9 +1,9 @@
 //! A card's IP bandwidth, and which cards share it. EC2 gives only what a card carries with EFA included.
 
-use eniac_ipam::{CardIndex, CardLimits};
+use crate::{CardIndex, CardLimits};
 
 /// Where AWS's guides say no more than EC2 does, a card is taken to have its baseline to itself.
-pub(crate) fn card(
+pub fn card_of_type(
     instance_type: &str,
     index: CardIndex,
     slots: u16,
@@ -22,7 +22,7 @@ pub(crate) fn card(
 
 #[cfg(test)]
 mod tests {
-    use crate::known_limits;
+    use crate::InstanceType;
 
     #[test]
     fn each_type_has_its_groups_and_their_bandwidth() {
@@ -35,7 +35,7 @@ mod tests {
             ("trn1.32xlarge", 8, 800),
             ("trn2.48xlarge", 16, 3200),
         ] {
-            let limits = known_limits(name).unwrap();
+            let limits = InstanceType::known(name).unwrap().limits;
             let leaders = limits.cards.iter().filter(|(index, card)| card.group == **index);
             let total: u32 = leaders.map(|(_, card)| card.ip_mbps / 1000).sum();
             assert_eq!((limits.groups().len(), total), (groups, gigabits), "{name}");

@@ -1,0 +1,225 @@
+//! `eniac plan`: from flags or a file to a plan, and to an exit code.
+
+mod render;
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use clap::{Args, ValueEnum};
+use eniac_cni::protocol::Problem;
+use eniac_ipam::{InstanceType, Targets};
+use eniac_plan::{Fleet, Group, Layout, Node, NodePlan, Subnet, Word, read_fleet};
+use ipnet::Ipv4Net;
+use serde_json::json;
+
+use crate::text;
+
+const EXAMPLES: &str = "\
+Examples:
+  eniac plan --instance-type p5.48xlarge --efa current --custom-networking
+  eniac plan --instance-type p5.48xlarge --efa current --interfaces launch-template
+  eniac plan --instance-type m5.xlarge --nodes 40 --pods-per-node 20 --subnet 10.0.0.0/22
+  eniac plan --fleet fleet.yaml --json
+
+It exits with 0 if the plan works, 1 if it does not, and 2 on bad input.";
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Flags {
+    /// A YAML or JSON file of subnets and groups of nodes, or - for standard input.
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["NodeFlags", "FleetFlags", "interfaces"])]
+    fleet: Option<PathBuf>,
+    /// Print JSON.
+    #[arg(long)]
+    json: bool,
+    /// Print only the node's list of interfaces.
+    #[arg(long, value_name = "FOR", ignore_case = true, conflicts_with_all = ["FleetFlags", "json"])]
+    interfaces: Option<Launcher>,
+    #[command(flatten)]
+    node: NodeFlags,
+    #[command(flatten)]
+    group: FleetFlags,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Launcher {
+    LaunchTemplate,
+    Karpenter,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "A node")]
+struct NodeFlags {
+    /// Such as p5.48xlarge.
+    #[arg(long, value_name = "TYPE", value_parser = InstanceType::read, required_unless_present = "fleet")]
+    instance_type: Option<InstanceType>,
+    /// Where its EFAs are: none (the default), current, current-with-enas, old or karpenter.
+    #[arg(long, value_name = "LAYOUT", value_parser = Layout::read)]
+    efa: Option<Layout>,
+    /// Pods are in an ENIConfig's subnet.
+    #[arg(long)]
+    custom_networking: bool,
+    /// ENIs hold prefixes of 16 addresses.
+    #[arg(long)]
+    prefixes: bool,
+    /// It has a trunk, for pods with security groups.
+    #[arg(long)]
+    trunk: bool,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "A fleet of one group")]
+#[group(requires_all = ["nodes", "pods_per_node", "subnet"])]
+struct FleetFlags {
+    /// How many nodes.
+    #[arg(long, value_name = "N", value_parser = u32::read)]
+    nodes: Option<u32>,
+    /// Not counting those on the node's own network.
+    #[arg(long, value_name = "N", value_parser = u32::read)]
+    pods_per_node: Option<u32>,
+    /// The nodes' subnet.
+    #[arg(long, value_name = "CIDR", value_parser = Ipv4Net::read)]
+    subnet: Option<Ipv4Net>,
+    /// The ENIConfig's subnet. It implies --custom-networking.
+    #[arg(long, value_name = "CIDR", value_parser = Ipv4Net::read)]
+    pod_subnet: Option<Ipv4Net>,
+    /// What no subnet may overlap, such as the Services' range and peered VPCs.
+    #[arg(long, value_name = "CIDRS", value_parser = Ipv4Net::read, value_delimiter = ',')]
+    other_ranges: Vec<Ipv4Net>,
+    /// kubelet's maxPods, if it is not the one advised.
+    #[arg(long, value_name = "N", value_parser = u32::read)]
+    max_pods: Option<u32>,
+    /// WARM_IP_TARGET. With no target, the pool sizes itself.
+    #[arg(long, value_name = "N", value_parser = u32::read)]
+    warm_ip_target: Option<u32>,
+    /// MINIMUM_IP_TARGET.
+    #[arg(long, value_name = "N", value_parser = u32::read)]
+    minimum_ip_target: Option<u32>,
+    /// WARM_PREFIX_TARGET.
+    #[arg(long, value_name = "N", value_parser = u32::read)]
+    warm_prefix_target: Option<u32>,
+    /// WARM_ENI_TARGET.
+    #[arg(long, value_name = "N", value_parser = u32::read)]
+    warm_eni_target: Option<u32>,
+    /// How many more ENIs the account may have in the Region [default: 5000].
+    #[arg(long, value_name = "N", value_parser = u32::read)]
+    eni_quota: Option<u32>,
+    /// Compare with a fixed range of this prefix length for each node [default: 24].
+    #[arg(long, value_name = "LENGTH", value_parser = u32::read)]
+    block: Option<u32>,
+}
+
+impl Flags {
+    pub fn run(self) -> ExitCode {
+        match self.report() {
+            Ok((report, works)) => {
+                text::print(&report);
+                if works { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+            }
+            Err(problem) => {
+                text::print_error(&problem);
+                ExitCode::from(2)
+            }
+        }
+    }
+
+    fn report(self) -> Result<(String, bool), Problem> {
+        let fleet = match (self.fleet, self.node.node()) {
+            (Some(path), _) => load(&path)?,
+            (None, Some(node)) => match self.group.fleet(&node)? {
+                Some(fleet) => fleet,
+                None => {
+                    let plan = node.plan()?;
+                    let report = match self.interfaces {
+                        Some(launcher) => interfaces(&plan, launcher)?,
+                        None if self.json => format!("{:#}\n", json!(plan)),
+                        None => render::node(&plan),
+                    };
+                    return Ok((report, plan.pod_addresses > 0));
+                }
+            },
+            (None, None) => {
+                return Err(Problem::new("there is nothing to plan", "Give --instance-type or --fleet."));
+            }
+        };
+        let plan = fleet.plan()?;
+        Ok((if self.json { format!("{:#}\n", json!(plan)) } else { render::fleet(&plan) }, plan.fits))
+    }
+}
+
+impl NodeFlags {
+    fn node(self) -> Option<Node> {
+        let Self { instance_type, efa, custom_networking, prefixes, trunk } = self;
+        let (efa, targets) = (efa.unwrap_or_default(), Targets::default());
+        Some(Node { instance_type: instance_type?, efa, custom_networking, prefixes, trunk, targets })
+    }
+}
+
+impl FleetFlags {
+    fn fleet(self, node: &Node) -> Result<Option<Fleet>, Problem> {
+        let (Some(nodes), Some(pods_per_node), Some(cidr)) = (self.nodes, self.pods_per_node, self.subnet)
+        else {
+            return Ok(None);
+        };
+        if node.custom_networking && self.pod_subnet.is_none() {
+            return Err(Problem::new(
+                "with custom networking, pods have a subnet of their own",
+                "Give it with --pod-subnet.",
+            ));
+        }
+        let count = |target: Option<u32>| target.map(|count| count as usize);
+        let targets = Targets {
+            warm_ips: count(self.warm_ip_target).unwrap_or(0),
+            minimum_ips: count(self.minimum_ip_target).unwrap_or(0),
+            warm_prefixes: count(self.warm_prefix_target).unwrap_or(0),
+            warm_enis: count(self.warm_eni_target),
+        };
+        let named = |name: &str, cidr| Subnet { name: name.into(), cidr, used: 0 };
+        let mut subnets = vec![named("nodes", cidr)];
+        subnets.extend(self.pod_subnet.filter(|other| *other != cidr).map(|other| named("pods", other)));
+        let group = Group {
+            name: node.instance_type.name.into(),
+            node: Node { targets, custom_networking: self.pod_subnet.is_some(), ..node.clone() },
+            nodes,
+            pods_per_node,
+            max_pods: self.max_pods,
+            subnet: subnets[0].name.clone(),
+            pod_subnet: self.pod_subnet.and(subnets.last()).map(|subnet| subnet.name.clone()),
+        };
+        let Self { other_ranges, eni_quota, block, .. } = self;
+        Ok(Some(Fleet { subnets, other_ranges, groups: vec![group], eni_quota, block }))
+    }
+}
+
+fn load(path: &Path) -> Result<Fleet, Problem> {
+    let fleet = match path.to_str() {
+        Some("-") => read_fleet(std::io::stdin()),
+        _ => File::open(path).map_err(|error| error.to_string()).and_then(read_fleet),
+    };
+    fleet.map_err(|fault| {
+        let cause = text::printable(&format!("{} cannot be used: {fault}", path.display()));
+        Problem::new(cause, "Correct it. docs/planning.md has the format.")
+    })
+}
+
+fn interfaces(plan: &NodePlan, launcher: Launcher) -> Result<String, Problem> {
+    match (launcher, &plan.karpenter) {
+        (Launcher::LaunchTemplate, _) => Ok(format!(
+            "{:#}\n",
+            json!({"InstanceType": plan.instance_type, "NetworkInterfaces": plan.launch_template})
+        )),
+        (Launcher::Karpenter, Some(entries)) => {
+            let spec = json!({"kubelet": {"maxPods": plan.max_pods_to_set}, "networkInterfaces": entries});
+            serde_yaml_ng::to_string(&json!({ "spec": spec }))
+                .map_err(|error| Problem::new(error.to_string(), "Use --json."))
+        }
+        (Launcher::Karpenter, None) => Err(Problem::new(
+            format!(
+                "an EC2NodeClass cannot list the layout {}: it has neither the type efa nor a second subnet",
+                plan.efa
+            ),
+            "Choose --efa current. The layout karpenter is what comes of listing nothing.",
+        )),
+    }
+}

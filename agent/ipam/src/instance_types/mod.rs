@@ -1,0 +1,106 @@
+//! The instance types known at build time, for when EC2 cannot be asked.
+
+mod bandwidth;
+
+pub use self::bandwidth::card_of_type;
+use crate::{CardIndex, Cards, Limits};
+
+const TABLE: &str = concat!(include_str!("table.tsv"), include_str!("unlisted.tsv"));
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct InstanceType {
+    pub name: &'static str,
+    /// 0 if it is not known.
+    pub vcpus: u32,
+    pub limits: Limits,
+    /// Each can have one EFA, and all at once.
+    pub efa_cards: Cards,
+}
+
+impl InstanceType {
+    pub fn known(name: &str) -> Option<Self> {
+        rows().find(|row| row.0 == name).and_then(|(name, columns)| Self::parse(name, columns))
+    }
+
+    pub fn names() -> impl Iterator<Item = &'static str> {
+        rows().map(|(name, _)| name)
+    }
+
+    fn parse(name: &'static str, columns: &str) -> Option<Self> {
+        let mut columns = columns.split('\t');
+        let mut next = || columns.next();
+        let (vcpus, addresses, hypervisor, runs, efas) = (next()?, next()?, next()?, next()?, next()?);
+        let mut cards = Vec::new();
+        for run in runs.split(',') {
+            let (count, card) = run.split_once('x').unwrap_or(("1", run));
+            let (slots, mbps) = card.split_once('@').unwrap_or((card, "0"));
+            let card = (slots.trim_end_matches('e').parse().ok()?, !slots.ends_with('e'), mbps.parse().ok()?);
+            cards.extend(std::iter::repeat_n(card, count.parse().ok()?));
+        }
+        let card = |(index, (slots, carries_ip, mbps))| {
+            card_of_type(name, CardIndex(index), slots, carries_ip, mbps)
+        };
+        let limits = Limits {
+            addresses_per_eni: addresses.parse().ok()?,
+            is_nitro: hypervisor == "nitro",
+            has_ena_express: next() == Some("express"),
+            cards: (0..).zip(cards).map(card).collect(),
+        };
+        let efa_cards = match efas.split_once("..") {
+            Some((first, last)) => (first.parse().ok()?..=last.parse().ok()?).map(CardIndex).collect(),
+            None => Cards::new(),
+        };
+        Some(Self { name, vcpus: vcpus.parse().ok()?, limits, efa_cards })
+    }
+}
+
+fn rows() -> impl Iterator<Item = (&'static str, &'static str)> {
+    TABLE.lines().filter(|line| !line.starts_with('#')).filter_map(|line| line.split_once('\t'))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn known_limits(name: &str) -> Option<Limits> {
+        InstanceType::known(name).map(|known| known.limits)
+    }
+
+    #[test]
+    fn every_row_parses() {
+        let names: Vec<_> = InstanceType::names().collect();
+        assert!(names.len() > 1000);
+        for name in names {
+            assert!(known_limits(name).is_some_and(|limits| !limits.cards.is_empty()), "{name}");
+        }
+    }
+
+    #[test]
+    fn a_p5_has_32_cards_of_2_slots() {
+        let limits = known_limits("p5.48xlarge").unwrap();
+        assert_eq!((limits.addresses_per_eni, limits.cards.len()), (50, 32));
+        assert!(limits.cards.values().all(|card| card.slots == 2 && card.carries_ip));
+        assert!(limits.has_ena_express && !known_limits("p4d.24xlarge").unwrap().has_ena_express);
+    }
+
+    #[test]
+    fn cards_without_ip_are_told_apart() {
+        let cards = known_limits("p7-rubin.48xlarge").unwrap().cards;
+        let with_ip: Vec<_> =
+            cards.iter().filter(|(_, card)| card.carries_ip).map(|(index, _)| index.0).collect();
+        assert_eq!(with_ip, [0, 9]);
+    }
+
+    #[test]
+    fn the_cards_that_take_an_efa_are_known() {
+        let efa_cards = |name| InstanceType::known(name).unwrap().efa_cards;
+        assert_eq!(efa_cards("p6-b300.48xlarge"), (1..=16).map(CardIndex).collect());
+        assert_eq!(efa_cards("i7ie.48xlarge"), Cards::from([CardIndex(0)]));
+        assert_eq!(efa_cards("m5.large"), Cards::new());
+    }
+
+    #[test]
+    fn a_name_must_match_whole() {
+        assert_eq!(known_limits("p5"), None);
+    }
+}

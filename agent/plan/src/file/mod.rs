@@ -1,0 +1,123 @@
+//! A fleet, from YAML or JSON. Its keys are named as the flags are.
+
+mod values;
+
+use std::io::Read;
+
+use eniac_ipam::{InstanceType, Targets};
+use ipnet::Ipv4Net;
+use serde::Deserialize;
+
+use self::values::{Few, MOST_ENTRIES, Typed, entries, or_default, too_many};
+use crate::{Fleet, Group, Layout, Node, Subnet};
+
+const LONGEST_FILE: u64 = 1 << 20;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "kebab-case", deny_unknown_fields, expecting = "`subnets` and `groups`")]
+struct Document {
+    subnets: Option<Few<SubnetEntry>>,
+    other_ranges: Option<Few<Typed<Ipv4Net>>>,
+    groups: Option<Few<GroupEntry>>,
+    eni_quota: Option<Typed<u32>>,
+    block: Option<Typed<u32>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a subnet with a `name` and a `cidr`")]
+struct SubnetEntry {
+    name: Typed<String>,
+    cidr: Typed<Ipv4Net>,
+    used: Option<Typed<u32>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "kebab-case", deny_unknown_fields, expecting = "a group with an `instance-type`")]
+struct GroupEntry {
+    name: Option<Typed<String>>,
+    instance_type: Typed<InstanceType>,
+    nodes: Typed<u32>,
+    pods_per_node: Typed<u32>,
+    subnet: Typed<String>,
+    pod_subnet: Option<Typed<String>>,
+    efa: Option<Typed<Layout>>,
+    prefixes: Option<Typed<bool>>,
+    trunk: Option<Typed<bool>>,
+    max_pods: Option<Typed<u32>>,
+    warm_ip_target: Option<Typed<u32>>,
+    minimum_ip_target: Option<Typed<u32>>,
+    warm_prefix_target: Option<Typed<u32>>,
+    warm_eni_target: Option<Typed<u32>>,
+}
+
+/// The lists of several documents add up.
+pub fn read_fleet(file: impl Read) -> Result<Fleet, String> {
+    let mut bytes = Vec::new();
+    file.take(LONGEST_FILE + 1).read_to_end(&mut bytes).map_err(|error| error.to_string())?;
+    if bytes.len() as u64 > LONGEST_FILE {
+        return Err("it is longer than 1 MiB".into());
+    }
+    let text =
+        str::from_utf8(&bytes).ok().filter(|text| !text.contains('\0')).ok_or("it is not UTF-8 text")?;
+
+    let mut fleet = Fleet {
+        subnets: Vec::new(),
+        other_ranges: Vec::new(),
+        groups: Vec::new(),
+        eni_quota: None,
+        block: None,
+    };
+    for document in serde_yaml_ng::Deserializer::from_str(text.trim_start_matches('\u{feff}')) {
+        let Some(document) = Option::<Document>::deserialize(document).map_err(|error| error.to_string())?
+        else {
+            continue;
+        };
+        fleet.subnets.extend(entries(document.subnets).map(Subnet::from));
+        fleet.other_ranges.extend(entries(document.other_ranges).map(|range| range.0));
+        fleet.groups.extend(entries(document.groups).map(Group::from));
+        if fleet.groups.len().max(fleet.subnets.len()).max(fleet.other_ranges.len()) > MOST_ENTRIES {
+            return Err(too_many());
+        }
+        for (key, setting, given) in [
+            ("eni-quota", &mut fleet.eni_quota, document.eni_quota),
+            ("block", &mut fleet.block, document.block),
+        ] {
+            if given.is_some_and(|given| *setting.get_or_insert(given.0) != given.0) {
+                return Err(format!("two documents differ on `{key}`"));
+            }
+        }
+    }
+    Ok(fleet)
+}
+
+impl From<SubnetEntry> for Subnet {
+    fn from(entry: SubnetEntry) -> Self {
+        Self { name: entry.name.0, cidr: entry.cidr.0, used: or_default(entry.used) }
+    }
+}
+
+impl From<GroupEntry> for Group {
+    fn from(entry: GroupEntry) -> Self {
+        Self {
+            name: entry.name.map_or_else(|| entry.instance_type.0.name.into(), |name| name.0),
+            node: Node {
+                instance_type: entry.instance_type.0,
+                efa: or_default(entry.efa),
+                custom_networking: entry.pod_subnet.is_some(),
+                prefixes: or_default(entry.prefixes),
+                trunk: or_default(entry.trunk),
+                targets: Targets {
+                    warm_ips: or_default(entry.warm_ip_target) as usize,
+                    minimum_ips: or_default(entry.minimum_ip_target) as usize,
+                    warm_prefixes: or_default(entry.warm_prefix_target) as usize,
+                    warm_enis: entry.warm_eni_target.map(|count| count.0 as usize),
+                },
+            },
+            nodes: entry.nodes.0,
+            pods_per_node: entry.pods_per_node.0,
+            max_pods: entry.max_pods.map(|count| count.0),
+            subnet: entry.subnet.0,
+            pod_subnet: entry.pod_subnet.map(|name| name.0),
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! One node: its slots, how many pods they serve, and how to launch it.
+
+use std::collections::BTreeSet;
+
+use eniac_cni::protocol::Problem;
+use eniac_ipam::{
+    CardIndex, DeviceIndex, EniKind, InstanceType, Ipam, Network, Policy, Reach, Slot, Targets, Trunking,
+};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::Layout;
+use crate::layout::Interface;
+use crate::rehearsal::{Rehearsal, pod_subnet};
+
+/// AWS adds the CNI's pod and kube-proxy's, which use the node's address.
+pub(crate) const HOST_NETWORK_PODS: usize = 2;
+
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub instance_type: InstanceType,
+    pub efa: Layout,
+    pub custom_networking: bool,
+    pub prefixes: bool,
+    pub trunk: bool,
+    pub targets: Targets,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct NodePlan {
+    pub version: u32,
+    pub instance_type: &'static str,
+    pub efa: &'static str,
+    pub pod_addresses: usize,
+    pub max_pods: usize,
+    pub aws_node_max_pods: usize,
+    pub max_pods_to_set: usize,
+    pub slots: Vec<SlotPlan>,
+    /// The launch template's `NetworkInterfaces`.
+    pub launch_template: Vec<Value>,
+    /// The EC2NodeClass's `networkInterfaces`, where it can say the same.
+    pub karpenter: Option<Vec<Value>>,
+    pub notices: Vec<Problem>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct SlotPlan {
+    pub card: CardIndex,
+    pub device: DeviceIndex,
+    /// `None` if it stays empty.
+    #[serde(rename = "type")]
+    pub kind: Option<EniKind>,
+    pub at_launch: bool,
+    pub holds_pods: bool,
+}
+
+impl Node {
+    pub fn plan(&self) -> Result<NodePlan, Problem> {
+        let interfaces = self.efa.interfaces(&self.instance_type)?;
+        let ipam = self.boot(Reach::Anywhere, None)?.ipam;
+        let pod_addresses = ipam.capacity();
+        let max_pods = pod_addresses + HOST_NETWORK_PODS;
+        let slots = self
+            .instance_type
+            .limits
+            .cards
+            .iter()
+            .flat_map(|(card, limits)| (0..limits.slots).map(|device| Slot::new(card.0, device)));
+        let slots: Vec<_> = slots.map(|slot| slot_plan(slot, &ipam, &interfaces)).collect();
+        Ok(NodePlan {
+            version: crate::VERSION,
+            instance_type: self.instance_type.name,
+            efa: self.efa.name(),
+            pod_addresses,
+            max_pods,
+            aws_node_max_pods: self.boot(Reach::FirstCardNoTrunk, None)?.ipam.capacity() + HOST_NETWORK_PODS,
+            // EKS's own ceilings, above which kubelet is not advised to go.
+            max_pods_to_set: max_pods.min(if self.instance_type.vcpus < 30 { 110 } else { 250 }),
+            launch_template: interfaces.iter().map(|interface| self.launch_entry(interface)).collect(),
+            karpenter: interfaces.iter().map(|interface| self.karpenter_entry(interface)).collect(),
+            notices: self.notices(&slots),
+            slots,
+        })
+    }
+
+    pub(crate) fn boot(&self, reach: Reach, max_pods: Option<usize>) -> Result<Rehearsal, Problem> {
+        let policy = Policy {
+            network: match self.custom_networking {
+                true => Network::Custom { subnets: vec![pod_subnet()], groups: BTreeSet::new() },
+                false => Network::Node { discovery: false },
+            },
+            trunking: if self.trunk { Trunking::ByControllerOrOwn } else { Trunking::Off },
+            targets: self.targets,
+            prefixes: self.prefixes,
+            max_pods,
+            reach,
+            ..Policy::default()
+        };
+        Ok(Rehearsal::boot(
+            self.instance_type.limits.clone(),
+            policy,
+            &self.efa.interfaces(&self.instance_type)?,
+        ))
+    }
+
+    fn launch_entry(&self, interface: &Interface) -> Value {
+        let owner = if interface.is_pods && self.custom_networking { "POD" } else { "NODE" };
+        json!({
+            "NetworkCardIndex": interface.slot.card,
+            "DeviceIndex": interface.slot.device,
+            "InterfaceType": interface.kind,
+            "SubnetId": format!("${owner}_SUBNET"),
+            "Groups": [format!("${owner}_GROUP")],
+            "DeleteOnTermination": true,
+        })
+    }
+
+    /// An EC2NodeClass has no type `efa`, and puts every interface in the node's subnet.
+    fn karpenter_entry(&self, &Interface { slot, kind, is_pods }: &Interface) -> Option<Value> {
+        (kind != EniKind::Efa && !(is_pods && self.custom_networking)).then(
+            || json!({"networkCardIndex": slot.card, "deviceIndex": slot.device, "interfaceType": kind}),
+        )
+    }
+
+    fn notices(&self, slots: &[SlotPlan]) -> Vec<Problem> {
+        let name = self.instance_type.name;
+        let has_efa_only =
+            |card| slots.iter().any(|slot| slot.card == card && slot.kind == Some(EniKind::EfaOnly));
+        let is_doubtful = |slot: &&SlotPlan| {
+            slot.holds_pods && !slot.at_launch && slot.card != CardIndex(0) && has_efa_only(slot.card)
+        };
+        let doubtful = slots.iter().filter(is_doubtful).count();
+        let notices = [
+            (
+                self.prefixes && !self.instance_type.limits.is_nitro,
+                format!(
+                    "{name} is not a Nitro type and takes no prefixes, so these figures are for single addresses"
+                ),
+                "Choose a Nitro type.",
+            ),
+            (
+                slots.iter().all(|slot| !slot.holds_pods),
+                format!("{name} has no slot left for a pod's ENI"),
+                "Choose a larger type, or do without custom networking.",
+            ),
+            (
+                self.trunk && slots.iter().all(|slot| slot.kind != Some(EniKind::Trunk)),
+                format!("{name} has no slot left for a trunk"),
+                "Choose a larger type, or another EFA layout.",
+            ),
+            (
+                doubtful > 0,
+                format!(
+                    "{doubtful} of the pods' ENIs would be attached beside an efa-only interface, which AWS documents only at launch"
+                ),
+                "If EC2 refuses, put them in the launch template. The layout current-with-enas has one on each card.",
+            ),
+        ];
+        notices
+            .into_iter()
+            .filter(|notice| notice.0)
+            .map(|(_, cause, fix)| Problem::new(cause, fix))
+            .collect()
+    }
+}
+
+fn slot_plan(slot: Slot, ipam: &Ipam, interfaces: &[Interface]) -> SlotPlan {
+    let (kind, holds_pods) = match ipam.enis().find(|held| held.slot() == slot) {
+        Some(held) => (Some(held.eni.kind), ipam.unfit(held).is_none()),
+        None if ipam.free_slots(slot.card).contains(&slot) => (Some(EniKind::Interface), true),
+        None => (None, false),
+    };
+    let at_launch = interfaces.iter().any(|interface| interface.slot == slot);
+    SlotPlan { card: slot.card, device: slot.device, kind, at_launch, holds_pods }
+}

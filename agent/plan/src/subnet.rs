@@ -1,0 +1,96 @@
+//! What a subnet has, against what the nodes in it take.
+
+use std::ops::RangeInclusive;
+
+use ipnet::Ipv4Net;
+use serde::Serialize;
+
+use crate::Limit;
+use crate::rehearsal::Holding;
+
+/// Those that a VPC allows.
+pub(crate) const LENGTHS: RangeInclusive<u8> = 16..=28;
+/// The first four and the last.
+const RESERVED: u64 = 5;
+
+#[derive(Clone, Debug)]
+pub struct Subnet {
+    pub name: String,
+    pub cidr: Ipv4Net,
+    /// By whatever is not in the plan.
+    pub used: u32,
+}
+
+/// Summed over the nodes that have an ENI in a subnet.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Load {
+    pub nodes: u64,
+    pub pods: u64,
+    pub held: Holding,
+    pub peak: u64,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct SubnetPlan {
+    pub name: String,
+    pub cidr: Ipv4Net,
+    pub available: u64,
+    pub needed: u64,
+    pub needed_while_starting: u64,
+    /// Held for pods, and given to none.
+    pub idle: u64,
+    /// `None` if no one subnet is large enough.
+    pub smallest_prefix_length: Option<u8>,
+    /// Of the same mix. `None` if no node uses the subnet.
+    pub most_nodes: Option<u64>,
+    /// `None` if no pod uses the subnet.
+    pub most_nodes_with_fixed_blocks: Option<u64>,
+}
+
+impl Subnet {
+    /// `block` is the length of the range that a fixed scheme would give each node.
+    pub(crate) fn plan(&self, load: Load, block: u8) -> SubnetPlan {
+        let limits = self.limits(load);
+        let served = |limit: &Limit| {
+            (u128::from(load.nodes) * u128::from(limit.available)).checked_div(limit.needed.into())
+        };
+        SubnetPlan {
+            name: self.name.clone(),
+            cidr: self.cidr,
+            available: limits[0].available,
+            needed: limits[0].needed,
+            needed_while_starting: load.peak,
+            idle: load.held.for_pods().saturating_sub(load.pods),
+            smallest_prefix_length: LENGTHS
+                .rev()
+                .find(|length| self.limits_at(*length, load).iter().all(Limit::holds)),
+            most_nodes: limits.iter().filter_map(served).min().map(|nodes| nodes as u64),
+            most_nodes_with_fixed_blocks: (load.pods > 0).then(|| size(self.cidr.prefix_len()) / size(block)),
+        }
+    }
+
+    pub(crate) fn limits(&self, load: Load) -> [Limit; 2] {
+        self.limits_at(self.cidr.prefix_len(), load)
+    }
+
+    fn limits_at(&self, length: u8, load: Load) -> [Limit; 2] {
+        let limit = |what, needed, available| Limit {
+            what: format!("{what} of the subnet {}", self.name),
+            needed,
+            available,
+        };
+        [
+            limit(
+                "addresses",
+                load.held.addresses(),
+                size(length).saturating_sub(RESERVED + u64::from(self.used)),
+            ),
+            // The reserved addresses spoil the first and the last.
+            limit("prefixes", load.held.prefixes, (size(length) / 16).saturating_sub(2)),
+        ]
+    }
+}
+
+fn size(length: u8) -> u64 {
+    1 << 32u8.saturating_sub(length)
+}

@@ -1,0 +1,41 @@
+//! How long EC2's throttles make a fleet wait. All of an account's nodes in a Region share them.
+
+use std::collections::BTreeMap;
+
+use eniac_ipam::Action;
+use serde::Serialize;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Start {
+    /// A floor: the calls themselves take a few seconds more.
+    pub seconds: u64,
+    /// `None` if every action stays within its burst.
+    pub throttled_by: Option<String>,
+    pub calls: BTreeMap<String, u64>,
+}
+
+/// The default burst and refill a second, of the actions that a pod waits for.
+fn bucket(action: Action) -> Option<(u64, u64)> {
+    match action {
+        Action::DescribeNetworkInterfaces | Action::DescribeSubnets => Some((100, 20)),
+        Action::CreateNetworkInterface | Action::AssignPrivateIpAddresses => Some((100, 5)),
+        Action::AttachNetworkInterface => Some((50, 5)),
+        _ => None,
+    }
+}
+
+impl Start {
+    pub(crate) fn of(calls: &BTreeMap<Action, u64>) -> Self {
+        let waits = calls.iter().filter_map(|(action, count)| {
+            let (burst, refill) = bucket(*action)?;
+            Some((count.saturating_sub(burst).div_ceil(refill), action))
+        });
+        let longest = waits.filter(|(seconds, _)| *seconds > 0).max();
+        let awaited = calls.iter().filter(|(action, _)| bucket(**action).is_some());
+        Self {
+            seconds: longest.map_or(0, |(seconds, _)| seconds),
+            throttled_by: longest.map(|(_, action)| action.to_string()),
+            calls: awaited.map(|(action, count)| (action.to_string(), *count)).collect(),
+        }
+    }
+}
