@@ -16,8 +16,8 @@ const SIMULATOR_PACKAGE: &str = "tests/sim";
 /// The integration tests of these packages make namespaces and load programs.
 const PRIVILEGED_PACKAGES: [&str; 3] = [E2E_PACKAGE, KUBERNETES_PACKAGE, SIMULATOR_PACKAGE];
 
-/// The tests whose outcome depends on the kernel. Of the cache's, CI has time for only a few.
-const KERNEL_FILTERS: [&str; 11] = [
+/// The tests whose outcome depends on the kernel. Of the cache's and the cards', only a few.
+const KERNEL_FILTERS: &[&str] = &[
     "cache::batches::a_reset",
     "cache::closing::ports_that_are_reused",
     "cache::differential::",
@@ -28,6 +28,24 @@ const KERNEL_FILTERS: [&str; 11] = [
     "cards::striping::a_lane_and",
     "datapath::",
     "loading::",
+    KERNEL_ONLY,
+];
+/// Under emulation each takes half a minute, so a run of all suites has time for about one of each kind.
+const KERNEL_SAMPLE: &[&str] = &[
+    "cache::batches::a_reset",
+    "cache::differential::",
+    "cache::neighbours::a_filter_that_comes_after",
+    "cache::paths::every_path_is_cached_beside_iptables",
+    "cards::budgets::egress_is_paced",
+    "cards::guard::it_runs_in_native_xdp",
+    "cards::striping::a_lane_and",
+    "datapath::checksums::checksums_are_right",
+    "datapath::fragments::big_datagrams",
+    "datapath::icmp::an_upload",
+    "datapath::ports::the_node_and_a_pod",
+    "datapath::translation::the_vpc_sees",
+    "loading::a_foreign_filter",
+    "loading::killing_and_restarting",
     KERNEL_ONLY,
 ];
 /// These need 8021q, which the guest is sure to have and this machine is not.
@@ -84,7 +102,9 @@ pub fn run(only: Option<Suite>, filters: &[String]) -> Result<()> {
         results.push((title(test), dist::package(&programs).and_then(|_| as_root(test, 2, filters))));
     }
     if wanted(Suite::Kernel) {
-        results.push(("Linux 6.1".into(), kernel(executable_of(E2E_PACKAGE, &tests)?, &programs, filters)));
+        let usual = if only.is_some() { KERNEL_FILTERS } else { KERNEL_SAMPLE };
+        let test = executable_of(E2E_PACKAGE, &tests)?;
+        results.push(("Linux 6.1".into(), kernel(test, &programs, filters, usual)));
     }
     interrupt::check()?;
 
@@ -147,7 +167,7 @@ fn end_to_end(test: &Executable, filters: &[String]) -> Result<()> {
     })
 }
 
-fn kernel(test: &Executable, programs: &Path, filters: &[String]) -> Result<()> {
+fn kernel(test: &Executable, programs: &Path, filters: &[String], usual: &[&str]) -> Result<()> {
     step(format!("Testing {} on Linux 6.1", title(test)));
     let mut command = vec!["env".to_owned()];
     command.extend(KERNEL_SETTINGS.map(String::from));
@@ -157,7 +177,7 @@ fn kernel(test: &Executable, programs: &Path, filters: &[String]) -> Result<()> 
     command.extend(threads(2, filters));
     command.extend_from_slice(filters);
     if !names_tests(filters) {
-        command.extend(KERNEL_FILTERS.map(String::from));
+        command.extend(usual.iter().copied().map(String::from));
     }
     vm::Job { folder: test.package.clone(), keep: vec![programs.into()], expect_tests: true, command }.run()
 }
