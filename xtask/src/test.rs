@@ -16,20 +16,6 @@ const SIMULATOR_PACKAGE: &str = "tests/sim";
 /// The integration tests of these packages make namespaces and load programs.
 const PRIVILEGED_PACKAGES: [&str; 3] = [E2E_PACKAGE, KUBERNETES_PACKAGE, SIMULATOR_PACKAGE];
 
-/// The tests whose outcome depends on the kernel. Of the cache's and the cards', only a few.
-const KERNEL_FILTERS: &[&str] = &[
-    "cache::batches::a_reset",
-    "cache::closing::ports_that_are_reused",
-    "cache::differential::",
-    "cache::neighbours::a_filter_that_comes_after",
-    "cache::paths::every_path_is_cached_beside_iptables",
-    "cards::budgets::egress_is_paced",
-    "cards::guard::it_runs_in_native_xdp",
-    "cards::striping::a_lane_and",
-    "datapath::",
-    "loading::",
-    KERNEL_ONLY,
-];
 /// Under emulation each takes half a minute, so a run of all suites has time for about one of each kind.
 const KERNEL_SAMPLE: &[&str] = &[
     "cache::batches::a_reset",
@@ -48,6 +34,8 @@ const KERNEL_SAMPLE: &[&str] = &[
     "loading::killing_and_restarting",
     KERNEL_ONLY,
 ];
+/// The other tests whose outcome depends on the kernel. `test kernel` adds them to the sample.
+const KERNEL_REST: &[&str] = &["cache::closing::ports_that_are_reused", "datapath::", "loading::"];
 /// These need 8021q, which the guest is sure to have and this machine is not.
 const KERNEL_ONLY: &str = "vlan_devices::";
 /// These mostly wait on the agent's timers, some for minutes.
@@ -102,9 +90,9 @@ pub fn run(only: Option<Suite>, filters: &[String]) -> Result<()> {
         results.push((title(test), dist::package(&programs).and_then(|_| as_root(test, 2, filters))));
     }
     if wanted(Suite::Kernel) {
-        let usual = if only.is_some() { KERNEL_FILTERS } else { KERNEL_SAMPLE };
+        let usual = [KERNEL_SAMPLE, if only.is_some() { KERNEL_REST } else { &[] }].concat();
         let test = executable_of(E2E_PACKAGE, &tests)?;
-        results.push(("Linux 6.1".into(), kernel(test, &programs, filters, usual)));
+        results.push(("Linux 6.1".into(), kernel(test, &programs, filters, &usual)));
     }
     interrupt::check()?;
 
