@@ -58,7 +58,6 @@ impl Daemon {
             Request::Nics { place } => {
                 self.places_of_nics(&place, now).map_or_else(Response::Refused, Response::Nics)
             }
-            // Answered before the checkpoint has it: the veth is gone, and a restart would find that.
             Request::Del { claim } => {
                 self.waiters.retain(|waiter| !waiter.claim.is_same_sandbox(&claim));
                 // A multi-NIC pod's first interface goes last, since its address is the one that others know.
@@ -73,14 +72,14 @@ impl Daemon {
                         tracing::info!(pod = ?claim.pod, %address, "released");
                     }
                 }
-                Response::Done
+                return self.removals.push(reply);
             }
             Request::Check { claim } => {
                 self.ipam.address_of(&sandbox(&claim)).map_or(Response::Done, Response::Address)
             }
             Request::Collect => {
                 self.reconcile_pods(now).await;
-                Response::Done
+                return self.removals.push(reply);
             }
             Request::Ready if self.can_serve() => Response::Done,
             Request::Ready => Response::Refused(self.obstacle(now).unwrap_or_else(report::starting)),

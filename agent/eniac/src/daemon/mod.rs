@@ -93,6 +93,8 @@ struct Daemon {
     metrics: Metrics,
     waiters: VecDeque<Waiter>,
     inquiries: Vec<Inquiry>,
+    /// DELs and GCs, which are answered once the maps have lost their pods too.
+    removals: Vec<oneshot::Sender<Response>>,
     invitation: Option<watch::Sender<Option<Invitation>>>,
     admission: Admission,
     /// `None` without an API server.
@@ -216,6 +218,7 @@ impl Daemon {
             }
         }
         self.answer_granted(granted, now);
+        self.removals.drain(..).for_each(|reply| drop(reply.send(Response::Done)));
         for call in calls {
             match &saved {
                 Err(problem) if call.action().mutates() => {

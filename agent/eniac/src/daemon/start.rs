@@ -147,6 +147,7 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
         ipam: Ipam::new(instance, limits, intent.policy.clone(), record, fastrand::u64(..), clock.now()),
         waiters: VecDeque::new(),
         inquiries: Vec::new(),
+        removals: Vec::new(),
         invitation,
         admission,
         herald,

@@ -2,8 +2,10 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::time::{Duration, Instant};
 
-use eniac_e2e::{Connection, Lab, Plan, Pod, address_in, assert_mentions, eventually};
+use eniac_e2e::{Connection, Lab, Plan, Pod, address_in, assert_mentions, eventually, moment};
+use nix::sys::stat::Mode;
 
 #[track_caller]
 fn assert_each_has_its_own_address(lab: &Lab, pods: &[Pod]) {
@@ -139,6 +141,25 @@ fn no_address_is_granted_that_the_checkpoint_cannot_record() {
     lab.node().run("mount -o remount,bind,rw /var/lib/eniac");
     pods.push(lab.add_pod("granted"));
     assert_each_has_its_own_address(&lab, &pods);
+}
+
+#[test]
+fn a_del_does_not_end_before_the_maps_have_lost_the_pod() {
+    let lab = Lab::up("m5-routed-client");
+    lab.add_pods(0..1);
+    lab.await_quiet(moment());
+    // The next write of the checkpoint, and so of the maps, stalls as on a busy disk.
+    let draft = lab.path("state_dirs").join(".checkpoint.json.draft");
+    eventually("no write is under way", || nix::unistd::mkfifo(&draft, Mode::S_IRWXU).is_ok());
+    std::thread::scope(|scope| {
+        let (began, del) = (Instant::now(), scope.spawn(|| lab.del_pod("pod0")));
+        std::thread::sleep(3 * moment());
+        // The plugin gives the agent 5 s.
+        let is_early = del.is_finished() && began.elapsed() < Duration::from_secs(5);
+        fs::read(&draft).unwrap();
+        assert!(!is_early);
+    });
+    eventually("the pod has left the map", || lab.map("pods").is_empty());
 }
 
 #[test]
