@@ -1,12 +1,12 @@
 //! The agent and its command line.
 #![deny(unsafe_code)]
 
+mod advice;
 mod allocator;
 mod checkpoint;
 mod clock;
 mod cluster;
 mod daemon;
-mod explain;
 mod files;
 mod handover;
 mod install;

@@ -9,7 +9,7 @@ use tokio::sync::oneshot;
 
 use super::Daemon;
 use super::waiting::Waiter;
-use crate::explain;
+use crate::advice;
 use crate::kubernetes::Invitation;
 use crate::settings::Origin;
 
@@ -57,7 +57,7 @@ impl Daemon {
         if !self.settings.pod_eni {
             // Starting it as a plain pod would put it in the wrong groups.
             let wants_branch = inquiry.annotation.is_some() || pod.is_some_and(|pod| pod.wants_branch);
-            return if wants_branch { Err(Doubt::Hopeless(explain::pod_eni_is_off())) } else { Ok(None) };
+            return if wants_branch { Err(Doubt::Hopeless(advice::pod_eni_is_off())) } else { Ok(None) };
         }
         // Only the pod's object shows that it wants a branch before it has one. An annotation alone counts for
         // nothing there, as with aws-node.
@@ -102,7 +102,7 @@ impl Daemon {
 
     fn why_no_branch(&self, now: Time) -> Doubt {
         let held = self.ipam.leases().values().filter(|lease| lease.branch.is_some()).count();
-        match explain::no_trunk(&self.ipam, now) {
+        match advice::no_trunk(&self.ipam, now) {
             Some(problem) => Doubt::Hopeless(problem),
             None if held >= MOST_BRANCHES => Doubt::Hopeless(Problem::new(
                 format!(
@@ -132,7 +132,7 @@ impl Daemon {
             self.ipam.suspect_change();
             let unready =
                 || Problem::new("this node has no trunk whose link is up", "Run `eniac status` on the node.");
-            return Err(explain::no_trunk(&self.ipam, now).unwrap_or_else(unready));
+            return Err(advice::no_trunk(&self.ipam, now).unwrap_or_else(unready));
         }
         let grant = self.ipam.grant_branch(branch.address, lease).map_err(|obstacle| match obstacle {
             BranchInUse::Scrubbing => {
@@ -145,7 +145,7 @@ impl Daemon {
         })?;
         waiter.has_new_lease |= grant.is_new;
         let fault = self.kernel.branch_faults().get(&branch.address);
-        match fault.map(|fault| explain::branch_fault(branch.address, fault)) {
+        match fault.map(|fault| advice::branch_fault(branch.address, fault)) {
             // The maps have yet to follow.
             _ if grant.is_new => Err(super::report::starting()),
             None => Ok(Grant { is_new: waiter.has_new_lease, ..grant }),

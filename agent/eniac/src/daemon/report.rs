@@ -6,7 +6,7 @@ use eniac_cni::protocol::{Problem, Response};
 use eniac_ipam::{Held, Scope, Shortage, Time};
 
 use super::Daemon;
-use crate::explain;
+use crate::advice;
 use crate::status::Status;
 
 /// The code of a call that was held back because its intent could not be stored.
@@ -111,17 +111,17 @@ impl Daemon {
         let faults = self
             .ipam
             .faults()
-            .filter(|(action, error)| error.code != NOT_SENT && explain::matters(*action, error));
+            .filter(|(action, error)| error.code != NOT_SENT && advice::matters(*action, error));
         let all = (shortage
-            .map(|shortage| explain::shortage(shortage, &self.ipam, &self.intent, &self.identity, now))
+            .map(|shortage| advice::shortage(shortage, &self.ipam, &self.intent, &self.identity, now))
             .into_iter())
         .chain(self.concerns.failing.values().cloned())
-        .chain(faults.map(|(action, error)| explain::failed_call(action, error)))
+        .chain(faults.map(|(action, error)| advice::failed_call(action, error)))
         .chain(self.ipam.enis().filter_map(|held| self.link_problem(held, now)))
         .chain(self.unplaced_pods())
         .chain(self.intent.problems.iter().cloned())
         .chain(self.branch_problems())
-        .chain(explain::no_trunk(&self.ipam, now));
+        .chain(advice::no_trunk(&self.ipam, now));
         all.fold(Vec::new(), |mut distinct, problem| {
             distinct.extend((!distinct.contains(&problem)).then_some(problem));
             distinct
@@ -133,7 +133,7 @@ impl Daemon {
         let is_starting =
             |address| self.waiters.iter().any(|it| it.claim.branch.is_some_and(|it| it.address == address));
         let faults = self.kernel.branch_faults().iter().filter(move |(address, _)| !is_starting(**address));
-        faults.map(|(address, fault)| explain::branch_fault(*address, fault))
+        faults.map(|(address, fault)| advice::branch_fault(*address, fault))
     }
 
     pub(super) fn unplaced_pods(&self) -> Option<Problem> {
@@ -185,10 +185,10 @@ impl Daemon {
         let cache =
             self.kernel.cache_report().inspect_err(|error| tracing::warn!("{error}")).unwrap_or_default();
         let is_eni = |link: &str| self.links.values().any(|report| report.name == link);
-        let of_cache = explain::cache_notices(&cache, is_eni);
-        let mut of_cards = explain::limiting_notices(self.links.values());
-        of_cards.extend(explain::lane_notice(&self.ipam, self.clock.now()));
-        of_cards.extend(explain::trunk_notice(&self.ipam, self.clock.now()));
+        let of_cache = advice::cache_notices(&cache, is_eni);
+        let mut of_cards = advice::limiting_notices(self.links.values());
+        of_cards.extend(advice::lane_notice(&self.ipam, self.clock.now()));
+        of_cards.extend(advice::trunk_notice(&self.ipam, self.clock.now()));
         let of_policy = Vec::from_iter(self.admission.notice());
         Status {
             version: Status::VERSION,
@@ -196,7 +196,7 @@ impl Daemon {
             problems,
             notices: [
                 self.notices.clone(),
-                explain::prefix_notices(&self.ipam),
+                advice::prefix_notices(&self.ipam),
                 of_cache,
                 of_cards,
                 of_policy,

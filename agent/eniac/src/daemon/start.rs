@@ -25,7 +25,7 @@ use crate::metrics::Metrics;
 use crate::settings::{Origin, Settings};
 use crate::status::Status;
 use crate::tools::PolicyAgent;
-use crate::{explain, handover, install, kubernetes, server, tools};
+use crate::{advice, handover, install, kubernetes, server, tools};
 
 /// Runs until SIGTERM or SIGINT. There is nothing to undo then: traffic goes on without the agent.
 pub async fn run(settings: Settings) -> Result<(), Problem> {
@@ -81,7 +81,7 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
     let flags = &settings.flags;
     if let Some(ec2) = &mut ec2 {
         let notice;
-        (ec2.ena_express, notice) = explain::ena_express(flags.cards.ena_express, &limits, settings.pod_mtu);
+        (ec2.ena_express, notice) = advice::ena_express(flags.cards.ena_express, &limits, settings.pod_mtu);
         notice.into_iter().for_each(|notice| lobby.notice(notice));
     }
     let options = Options {
@@ -191,7 +191,7 @@ async fn limits(ec2: Option<&Ec2>, instance_type: &str) -> Result<(Limits, Optio
     let refusal = match ec2 {
         Some(ec2) => match tokio::time::timeout(patience, ec2.limits(instance_type)).await {
             Ok(Ok(limits)) => return Ok((limits, None)),
-            Ok(Err(error)) => Some(explain::failed_call("DescribeInstanceTypes", &error)),
+            Ok(Err(error)) => Some(advice::failed_call("DescribeInstanceTypes", &error)),
             Err(_) => Some(Problem::new("DescribeInstanceTypes was slow to answer", "")),
         },
         None => None,

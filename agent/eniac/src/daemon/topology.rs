@@ -8,7 +8,7 @@ use eniac_ipam::{CardIndex, Cards, EniId, Held, Ipam};
 use eniac_kernel::LinkReport;
 use eniac_kernel::hardware::{NumaNode, Sysfs};
 
-use crate::explain;
+use crate::advice;
 
 /// A card shows in sysfs only through its ENIs, so one that never had any has neither.
 pub struct Topology {
@@ -53,7 +53,7 @@ impl Topology {
         let cards: Cards =
             near.filter(|card| named.as_ref().is_none_or(|named| named.contains(card))).collect();
         if cards.is_empty() {
-            Err(explain::no_card_near(node, named.as_ref(), &self.numa_nodes))
+            Err(advice::no_card_near(node, named.as_ref(), &self.numa_nodes))
         } else {
             Ok(Some(cards))
         }

@@ -11,7 +11,7 @@ use tokio::sync::oneshot;
 
 use super::adds::{lease, sandbox};
 use super::{Daemon, kernel_problem, report};
-use crate::explain;
+use crate::advice;
 
 /// How long a spread pod holds out for the least loaded group. A new ENI takes about half of this.
 const FOR_THE_BEST_GROUP: Duration = Duration::from_secs(5);
@@ -174,8 +174,8 @@ impl Daemon {
             .iter()
             .find_map(|(_, bar)| if let Bar::Pool(shortage) = bar { Some(shortage) } else { None });
         Some(match of_pool {
-            Some(shortage) => explain::shortage(shortage, &self.ipam, &self.intent, &self.identity, now),
-            None => explain::barred_cards(bars, self.ipam.limits()),
+            Some(shortage) => advice::shortage(shortage, &self.ipam, &self.intent, &self.identity, now),
+            None => advice::barred_cards(bars, self.ipam.limits()),
         })
     }
 }

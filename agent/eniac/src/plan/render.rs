@@ -4,7 +4,7 @@ use anstyle::AnsiColor;
 use eniac_ipam::{EniKind, Slot};
 use eniac_plan::{FleetPlan, GroupPlan, Limit, NodePlan, SlotPlan, Start, SubnetPlan};
 
-use crate::explain::ranges;
+use crate::advice::ranges;
 use crate::text::{align, fold, remarks, sections, table};
 
 pub fn node(plan: &NodePlan) -> String {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use eniac_ipam::{BlockKind, EniKind, Slot};
 
 use super::{Budget, Card, Details, Eni, Pod, Status, Unavailable};
-use crate::explain::ranges;
+use crate::advice::ranges;
 use crate::text::{Rows, align, fold, remarks, sections, table};
 
 pub fn render(status: &Status) -> String {
