@@ -13,6 +13,8 @@ pub struct Address {
 }
 
 impl Address {
+    pub const NONE: Self = Self { ipv6_head: [0; 12], ipv4: [0; 4] };
+
     #[inline(always)]
     pub const fn v4(ipv4: [u8; 4]) -> Self {
         Self { ipv6_head: [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff], ipv4 }
@@ -59,6 +61,11 @@ pub fn text<const N: usize>(name: &str) -> Text<N> {
     text
 }
 
+/// Reads back what [`text`] has made.
+pub fn characters(text: &[i8]) -> impl Iterator<Item = char> {
+    text.iter().take_while(|byte| **byte != 0).map(|byte| char::from(*byte as u8))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -74,5 +81,6 @@ mod tests {
     #[test]
     fn text_is_printable_and_always_terminated() {
         assert_eq!(text::<4>("a\x1bcdef"), [97, 63, 99, 0]);
+        assert!(characters(&text::<8>("eth0")).eq("eth0".chars()));
     }
 }

@@ -9,10 +9,11 @@ mod branch;
 mod cache;
 mod card;
 mod counters;
+mod monitor;
 mod nat;
 mod node;
 
-pub use address::{Address, Text, text};
+pub use address::{Address, Text, characters, text};
 pub use branch::{Branch, MOST_VLANS, STRICT_MARK, VlanRouter};
 pub use cache::{
     CacheControl, CacheMode, Crossing, LEASE_SECONDS, LinkKind, OnceCached, Party, Reset, SECOND_NS,
@@ -20,6 +21,7 @@ pub use cache::{
 };
 pub use card::{Card, Guard, Lanes, MOST_CARDS, MOST_LANES, Meter};
 pub use counters::{CacheCount, DropReason, Event};
+pub use monitor::{DroppedFlow, MOST_DROPPED_FLOWS, Tally};
 pub use nat::{Flow, Fragment, FragmentKey, Mapping, Outside, Protocol, State, Timeouts};
 pub use node::{AddressUse, Config, Direct, Eni, EniKind, EniRole, OwnedAddress, Pod, PortRange};
 
@@ -42,7 +44,7 @@ mod pod {
 
     plain_data! {
         Address = 16, CacheControl = 16, Card = 64, Config = 44, Crossing = 20, Direct = 4, DropReason = 4,
-        Eni = 88, Event = 4, Flow = 40, Lanes = 132, LinkKind = 4, Mapping = 28, Meter = 64, OnceCached = 32, Outside = 20,
-        OwnedAddress = 8, Pod = 184, Shortcut = 80, VlanRouter = 12,
+        DroppedFlow = 48, Eni = 88, Event = 4, Flow = 40, Lanes = 132, LinkKind = 4, Mapping = 28, Meter = 64, OnceCached = 32, Outside = 20,
+        OwnedAddress = 8, Pod = 184, Shortcut = 80, Tally = 24, VlanRouter = 12,
     }
 }

@@ -1,13 +1,11 @@
 //! Holding a card's IP traffic to a rate. Each packet moves the card's meter on by the time that it takes at that rate.
 
-use core::intrinsics::{AtomicOrdering, atomic_xadd};
-
 use aya_ebpf::helpers::{bpf_ktime_get_ns, bpf_skb_set_tstamp};
 use aya_ebpf::programs::TcContext;
 use eniac_common::{DropReason, Eni, EniRole, SECOND_NS};
 
 use crate::maps::{self, EGRESS_METERS, INGRESS_METERS, Meters};
-use crate::packet;
+use crate::{atomic, packet};
 
 const MILLISECOND_NS: u64 = SECOND_NS / 1000;
 const BPF_SKB_TSTAMP_DELIVERY_MONO: u32 = 1;
@@ -62,22 +60,14 @@ fn charge(meters: &Meters, eni: &Eni, budget: u64, bytes: u32, slack: Slack) -> 
         let (now, busy_until) = (bpf_ktime_get_ns(), &raw mut (*meter).busy_until_ns);
         let due = busy_until.read_volatile();
         if due > now + slack.ahead_ns {
-            add(&raw mut (*meter).dropped, 1);
+            atomic::add(&raw mut (*meter).dropped, 1);
             return Err(DropReason::OverBudget);
         }
         if due + slack.behind_ns < now {
             busy_until.write_volatile(now - slack.behind_ns + cost_ns);
         } else {
-            add(busy_until, cost_ns);
+            atomic::add(busy_until, cost_ns);
         }
         Ok(if due > now { due } else { 0 })
     }
-}
-
-/// # Safety
-/// `counter` must point into a map.
-#[inline(always)]
-unsafe fn add(counter: *mut u64, amount: u64) {
-    // SAFETY: passed on to the caller. This target's `AtomicU64` can only load and store.
-    unsafe { atomic_xadd::<_, _, { AtomicOrdering::Relaxed }>(counter, amount) };
 }

@@ -1,22 +1,22 @@
 //! Dropping what a card should not take in, before the stack spends anything on it.
 
-use aya_ebpf::helpers::{bpf_xdp_get_buff_len, bpf_xdp_load_bytes};
+use aya_ebpf::helpers::bpf_xdp_get_buff_len;
 use aya_ebpf::programs::{TcContext, XdpContext};
 use eniac_common::{AddressUse, DropReason, Guard};
 
-use crate::packet::{self, ETHERNET_LEN, ETHERTYPE_IPV4, Ip, Side};
+use crate::packet::{self, ETHERNET_LEN, ETHERTYPE_IPV4, Frame, Ip, Side};
 use crate::{budget, maps};
 
 #[inline(always)]
 pub fn in_xdp(ctx: &XdpContext) -> Result<(), DropReason> {
-    let Some(eni) = maps::eni(ctx.ingress_ifindex() as u32).filter(|eni| eni.guard == Guard::Xdp) else {
+    let Some(eni) = maps::eni(ctx.ifindex()).filter(|eni| eni.guard == Guard::Xdp) else {
         return Ok(());
     };
     let (mut ethertype, mut destination) = (0u16, [0; 4]);
-    if !load(ctx, ETHERNET_LEN - 2, &mut ethertype) || !packet::is_ip(ethertype) {
+    if !ctx.load(ETHERNET_LEN - 2, &mut ethertype) || !packet::is_ip(ethertype) {
         return Ok(());
     }
-    if ethertype == ETHERTYPE_IPV4.to_be() && load(ctx, ETHERNET_LEN + 16, &mut destination) {
+    if ethertype == ETHERTYPE_IPV4.to_be() && ctx.load(ETHERNET_LEN + 16, &mut destination) {
         check_held(destination)?;
     }
     // SAFETY: the helper takes the context alone.
@@ -41,11 +41,4 @@ fn check_held(address: [u8; 4]) -> Result<(), DropReason> {
     let is_unheld = maps::pod(address).is_none()
         && maps::owned_address(address).is_some_and(|owned| owned.used_by == AddressUse::Pods);
     if is_unheld { Err(DropReason::Unheld) } else { Ok(()) }
-}
-
-/// `T` must be plain integers.
-#[inline(always)]
-fn load<T>(ctx: &XdpContext, offset: u32, into: &mut T) -> bool {
-    // SAFETY: the helper writes exactly `into`.
-    unsafe { bpf_xdp_load_bytes(ctx.ctx, offset, (&raw mut *into).cast(), size_of::<T>() as u32) == 0 }
 }

@@ -5,6 +5,7 @@
 #![expect(internal_features, reason = "an atomic addition is to be had in no other way")]
 #![expect(clippy::needless_borrows_for_generic_args, reason = "a key that is passed by value is copied")]
 
+mod atomic;
 mod branch;
 mod budget;
 mod cache;
@@ -13,6 +14,7 @@ mod egress;
 mod guard;
 mod ingress;
 mod maps;
+mod monitor;
 mod nat;
 mod packet;
 mod rewrite;
@@ -71,6 +73,7 @@ pub fn guard_eni(ctx: XdpContext) -> u32 {
     guard::in_xdp(&ctx).map_or_else(
         |reason| {
             maps::count_drop(reason);
+            monitor::record(&ctx, reason);
             xdp_action::XDP_DROP
         },
         |()| xdp_action::XDP_PASS,
@@ -206,6 +209,7 @@ fn conclude(ctx: &TcContext, verdict: Verdict) -> i32 {
 fn report_drop(skb: *mut __sk_buff, reason: DropReason) {
     let ctx = &TcContext::new(skb);
     maps::count_drop(reason);
+    monitor::record(ctx, reason);
     let mut ip = Ip::default();
     ip.read_frame(ctx);
     let (source, destination) = (ip.address(Side::Source), ip.address(Side::Destination));

@@ -5,9 +5,9 @@ use aya_ebpf::btf_maps::lpm_trie::Key;
 use aya_ebpf::btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, PerCpuHashMap, RingBuf};
 use aya_ebpf::macros::btf_map;
 use eniac_common::{
-    Address, CacheControl, CacheCount, Card, Config, Crossing, Direct, DropReason, Eni, Event, Flow,
-    Fragment, FragmentKey, Lanes, LinkKind, MOST_CARDS, MOST_VLANS, Mapping, Meter, OnceCached, Outside,
-    OwnedAddress, Pod, Shortcut, VlanRouter, YoungFlow,
+    Address, CacheControl, CacheCount, Card, Config, Crossing, Direct, DropReason, DroppedFlow, Eni, Event,
+    Flow, Fragment, FragmentKey, Lanes, LinkKind, MOST_CARDS, MOST_DROPPED_FLOWS, MOST_VLANS, Mapping, Meter,
+    OnceCached, Outside, OwnedAddress, Pod, Shortcut, Tally, VlanRouter, YoungFlow,
 };
 
 /// Large tables take memory as they fill, not up front.
@@ -100,6 +100,14 @@ static CACHE_COUNTS: PerCpuArray<u64, { CacheCount::SLOTS }> = PerCpuArray::new(
 
 #[btf_map(name = "drops")]
 static DROPS: PerCpuHashMap<DropReason, u64, 64> = PerCpuHashMap::new();
+
+/// Nanoseconds on the monotonic clock. A monitor keeps moving it on, so one that is killed leaves nothing running.
+#[btf_map(name = "monitored_until")]
+pub static MONITORED_UNTIL: Array<u64, 1> = Array::new();
+
+/// Monitors sweep it. Unlike a ring, it can have several readers.
+#[btf_map(name = "dropped_flows")]
+pub static DROPPED_FLOWS: HashMap<DroppedFlow, Tally, MOST_DROPPED_FLOWS, ON_DEMAND> = HashMap::new();
 
 #[btf_map(name = "events")]
 static EVENTS: PerCpuHashMap<Event, u64, 64> = PerCpuHashMap::new();

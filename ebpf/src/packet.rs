@@ -4,8 +4,8 @@
 //! undefined payload of a `None` like any other value, and the verifier refuses that.
 
 use aya_ebpf::bindings::__sk_buff;
-use aya_ebpf::helpers::bpf_skb_load_bytes;
-use aya_ebpf::programs::TcContext;
+use aya_ebpf::helpers::{bpf_skb_load_bytes, bpf_xdp_load_bytes};
+use aya_ebpf::programs::{TcContext, XdpContext};
 use eniac_common::{Address, Flow, Protocol};
 
 pub const AF_INET: u8 = 2;
@@ -204,6 +204,39 @@ pub fn load<T: Copy>(ctx: &TcContext, offset: u32, into: &mut T) -> bool {
     // SAFETY: the helper writes exactly `into`, and every caller's type is valid for any bytes.
     unsafe {
         bpf_skb_load_bytes(ctx.skb.skb.cast(), offset, (&raw mut *into).cast(), size_of::<T>() as u32) == 0
+    }
+}
+
+/// A packet in either kind of program.
+pub trait Frame {
+    fn ifindex(&self) -> u32;
+
+    /// Fills `into`, which must be plain integers.
+    fn load<T: Copy>(&self, offset: u32, into: &mut T) -> bool;
+}
+
+impl Frame for TcContext {
+    #[inline(always)]
+    fn ifindex(&self) -> u32 {
+        skb(self).ifindex
+    }
+
+    #[inline(always)]
+    fn load<T: Copy>(&self, offset: u32, into: &mut T) -> bool {
+        load(self, offset, into)
+    }
+}
+
+impl Frame for XdpContext {
+    #[inline(always)]
+    fn ifindex(&self) -> u32 {
+        self.ingress_ifindex() as u32
+    }
+
+    #[inline(always)]
+    fn load<T: Copy>(&self, offset: u32, into: &mut T) -> bool {
+        // SAFETY: the helper writes exactly `into`, and every caller's type is valid for any bytes.
+        unsafe { bpf_xdp_load_bytes(self.ctx, offset, (&raw mut *into).cast(), size_of::<T>() as u32) == 0 }
     }
 }
 

@@ -9,3 +9,7 @@ use crate::error::{Doing, Error};
 pub(crate) fn monotonic() -> Result<Duration, Error> {
     Ok(clock_gettime(ClockId::CLOCK_MONOTONIC).doing("read the clock")?.into())
 }
+
+pub(crate) fn nanoseconds() -> Result<u64, Error> {
+    Ok(monotonic()?.as_nanos() as u64)
+}

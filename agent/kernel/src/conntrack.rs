@@ -31,7 +31,7 @@ pub(crate) struct Tuple {
     pub source: Ipv4Addr,
     pub destination: Ipv4Addr,
     source_port: u16,
-    destination_port: u16,
+    pub destination_port: u16,
 }
 
 impl Tuple {

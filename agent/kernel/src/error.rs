@@ -11,6 +11,8 @@ pub enum Error {
     ForeignPin(PathBuf),
     #[error("the maps at {} are those of another release", .0.display())]
     OtherRelease(PathBuf),
+    #[error("eniac has no maps at {}", .0.display())]
+    NotInstalled(PathBuf),
     #[error("the programs cannot be put on {link}: {obstacle}")]
     HookTaken { link: String, obstacle: String },
     #[error("could not {action}: {reason}")]
@@ -27,6 +29,10 @@ impl Error {
             ),
             Self::ForeignPin(_) => "Remove that pin. If it is a NAT table, translated connections will break.".into(),
             Self::OtherRelease(_) => "Use the `eniac` of the release that ran last.".into(),
+            Self::NotInstalled(_) => {
+                "Run this as root, on a node where the agent has run since it booted. `eniac doctor` says why it has not."
+                    .into()
+            }
             Self::HookTaken { link, .. } => format!(
                 "Give {link} a clsact qdisc in place of any ingress one, and move other filters off priority {}.",
                 crate::attach::Programs::OF_ENIS.priority

@@ -9,9 +9,9 @@ use aya::programs::{Program, ProgramError};
 use aya::{Ebpf, EbpfLoader};
 use aya_log::{EbpfLogger, Level};
 use eniac_common::{
-    Address, CacheControl, Card, Config, Crossing, Direct, Eni, Flow, Fragment, FragmentKey, LAYOUT_VERSION,
-    Lanes, LinkKind, Mapping, Meter, OnceCached, Outside, OwnedAddress, Pod, Shortcut, Timeouts, VlanRouter,
-    YoungFlow,
+    Address, CacheControl, Card, Config, Crossing, Direct, DroppedFlow, Eni, Flow, Fragment, FragmentKey,
+    LAYOUT_VERSION, Lanes, LinkKind, Mapping, Meter, OnceCached, Outside, OwnedAddress, Pod, Shortcut, Tally,
+    Timeouts, VlanRouter, YoungFlow,
 };
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 use tokio::io::Interest;
@@ -29,7 +29,7 @@ pub(crate) const ENI_LINKS: &str = "links";
 const PROGRAMS: [Programs; 2] = [Programs::OF_ENIS, Programs::OF_PODS];
 
 /// Each pinned map, with the sizes of its key and value.
-const MAPS: [(&str, usize, usize); 26] = [
+const MAPS: [(&str, usize, usize); 28] = [
     layout::<u32, Config>("config"),
     layout::<u32, Card>("cards"),
     layout::<u32, Meter>("egress_meters"),
@@ -56,6 +56,8 @@ const MAPS: [(&str, usize, usize); 26] = [
     layout::<u32, u64>("cache_counts"),
     layout::<u32, u64>("drops"),
     layout::<u32, u64>("events"),
+    layout::<u32, u64>("monitored_until"),
+    layout::<DroppedFlow, Tally>("dropped_flows"),
 ];
 
 const fn layout<K, V>(name: &str) -> (&str, usize, usize) {
@@ -91,9 +93,7 @@ impl Pins {
     }
 
     pub fn create() -> Result<Self, Error> {
-        if !statfs(BPFFS).is_ok_and(|mount| mount.filesystem_type() == BPF_FS_MAGIC) {
-            return Err(Error::NoBpffs(BPFFS.into()));
-        }
+        require_bpffs()?;
         let pins = Self(Self::root().join(format!("v{LAYOUT_VERSION}")));
         for folder in PROGRAMS.iter().map(|kind| pins.path(kind.folder)).chain([pins.programs()]) {
             fs::create_dir_all(&folder).doing(format!("create {}", folder.display()))?;
@@ -131,6 +131,42 @@ impl Pins {
     }
 }
 
+fn require_bpffs() -> Result<(), Error> {
+    match statfs(BPFFS).is_ok_and(|mount| mount.filesystem_type() == BPF_FS_MAGIC) {
+        true => Ok(()),
+        false => Err(Error::NoBpffs(BPFFS.into())),
+    }
+}
+
+/// Whether an agent of this release could pin its maps. It changes nothing.
+pub fn check_pins() -> Result<(), Error> {
+    require_bpffs()?;
+    let pins = Pins::of_this_release()?;
+    MAPS.iter().try_for_each(|map| check_pin(&pins, *map).map(drop))
+}
+
+/// aya would reuse whatever is pinned there.
+fn check_pin(pins: &Pins, (name, key, value): (&str, usize, usize)) -> Result<PathBuf, Error> {
+    let path = pins.path(name);
+    if !path.exists() {
+        return Ok(path);
+    }
+    match MapInfo::from_pin(&path) {
+        Ok(map) if (map.key_size() as usize, map.value_size() as usize) == (key, value) => Ok(path),
+        _ => Err(Error::ForeignPin(path)),
+    }
+}
+
+/// Whether the kernel takes the programs. They get small maps of their own, and are gone when this returns.
+pub fn try_programs() -> Result<(), Error> {
+    let mut loader = EbpfLoader::new();
+    loader.btf(None);
+    for name in ["addresses", "inbound", "fragments", "flows", "young_flows", "once_cached"] {
+        loader.map_max_entries(name, 1);
+    }
+    verify(&mut loader.load(OBJECT).doing("create the maps")?)
+}
+
 /// Makes an entry under another name and renames it, so that `path` is never missing.
 fn replace(path: &Path, make: impl FnOnce(&Path) -> Result<(), Error>) -> Result<(), Error> {
     // bpffs allows no dot in a name.
@@ -158,19 +194,28 @@ pub(crate) fn load(pins: &Pins, options: Options) -> Result<(), Error> {
         .map_max_entries("nat", options.nat_entries)
         .map_max_entries("host_nat", options.host_nat_entries)
         .map_max_entries("nat_index", options.nat_entries.saturating_add(options.host_nat_entries));
-    for (name, key, value) in MAPS {
-        let path = pins.0.join(name);
-        // aya would reuse whatever is pinned there.
-        let fits = |map: MapInfo| (map.key_size() as usize, map.value_size() as usize) == (key, value);
-        if path.exists() && !MapInfo::from_pin(&path).is_ok_and(fits) {
-            return Err(Error::ForeignPin(path));
-        }
-        loader.map_pin_path(name, path);
+    for map in MAPS {
+        loader.map_pin_path(map.0, check_pin(pins, map)?);
     }
     let mut ebpf = loader.load(OBJECT).doing("create the maps")?;
-    let names = || PROGRAMS.iter().flat_map(|kind| kind.names).chain([guard::PROGRAM]);
-    for name in names() {
-        let loaded = match program(&mut ebpf, name)? {
+    verify(&mut ebpf)?;
+    for name in program_names() {
+        let program = program(&mut ebpf, name)?;
+        replace(&pins.programs().join(name), |draft| program.pin(draft).doing(format!("pin {name}")))?;
+    }
+    if options.log_drops {
+        forward_log(&mut ebpf)?;
+    }
+    Ok(())
+}
+
+fn program_names() -> impl Iterator<Item = &'static str> {
+    PROGRAMS.into_iter().flat_map(|kind| kind.names).chain([guard::PROGRAM])
+}
+
+fn verify(ebpf: &mut Ebpf) -> Result<(), Error> {
+    for name in program_names() {
+        let loaded = match program(ebpf, name)? {
             Program::SchedClassifier(program) => program.load(),
             Program::Xdp(program) => program.load(),
             _ => Err(ProgramError::UnexpectedProgramType),
@@ -187,13 +232,6 @@ pub(crate) fn load(pins: &Pins, options: Options) -> Result<(), Error> {
             }
             loaded => loaded.doing(format!("load {name}"))?,
         }
-    }
-    for name in names() {
-        let program = program(&mut ebpf, name)?;
-        replace(&pins.programs().join(name), |draft| program.pin(draft).doing(format!("pin {name}")))?;
-    }
-    if options.log_drops {
-        forward_log(&mut ebpf)?;
     }
     Ok(())
 }

@@ -277,7 +277,7 @@ fn with_counters<K: Plain>(
     Ok(map)
 }
 
-fn totals<K: Plain>(
+pub(crate) fn totals<K: Plain>(
     map: &PerCpuHashMap<MapData, K, u64>,
     keys: &[K],
     label: fn(K) -> &'static str,

@@ -14,7 +14,7 @@ use crate::load::Pins;
 use crate::maps::typed;
 
 /// IPv4 ranges lie under `::ffff:0:0/96`.
-const MAPPED_PREFIX: u32 = 96;
+pub(crate) const MAPPED_PREFIX: u32 = 96;
 
 pub(crate) struct Mirror<K: Plain, V: Plain> {
     name: &'static str,

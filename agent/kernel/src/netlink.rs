@@ -73,7 +73,7 @@ pub struct PodLink {
 /// The numbers by which the programs know a pod's veth.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Veth {
-    pub(crate) index: u32,
+    pub index: u32,
     pub(crate) peer_netns: Option<NetnsId>,
 }
 

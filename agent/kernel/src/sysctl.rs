@@ -3,39 +3,62 @@
 use std::path::Path;
 use std::{fs, io};
 
+use eniac_common::{EniRole, characters};
+use nix::fcntl::AT_FDCWD;
+use nix::fcntl::AtFlags;
+use nix::unistd::{AccessFlags, faccessat};
+
 use crate::error::{Doing, Error};
+use crate::live::Tables;
+
+/// A name below `net`, and its value.
+type Setting = (&'static str, &'static str);
+
+const FORWARDING: Setting = ("ipv4/ip_forward", "1");
+const OF_AN_ENI: [Setting; 4] = [
+    // Replies come in by a pod's ENI, while the route back is the primary's. The kernel takes the
+    // larger of this and `all`, so loose holds whatever that is.
+    ("rp_filter", "2"),
+    // The VPC drops an ARP request whose sender is another ENI's address.
+    ("arp_announce", "2"),
+    // So that the next ENI's default route takes over when this one loses carrier.
+    ("ignore_routes_with_linkdown", "1"),
+    ("forwarding", "1"),
+];
+/// On a link without an address, no pod can then send as another.
+const OF_A_VETH: Setting = ("rp_filter", "1");
+const LENIENT: [Setting; 2] = [
+    // Otherwise a packet beyond the window that conntrack last saw is INVALID, and kube-proxy drops it.
+    ("netfilter/nf_conntrack_tcp_be_liberal", "1"),
+    // Otherwise so is a reset whose sequence number has moved on by 2 GiB.
+    ("netfilter/nf_conntrack_tcp_ignore_invalid_rst", "1"),
+];
+
+/// A sysctl that eniac has set, as it is now.
+#[derive(Clone, Debug)]
+pub struct Reading {
+    /// As the command `sysctl` takes it.
+    pub name: String,
+    pub value: String,
+    pub wanted: &'static str,
+}
 
 pub(crate) fn enable_forwarding() -> Result<(), Error> {
-    ensure("ipv4/ip_forward", "1")
+    ensure(FORWARDING.0, FORWARDING.1)
 }
 
 pub(crate) fn prepare_eni(link: &str) -> Result<(), Error> {
-    for (name, value) in [
-        // Replies come in by a pod's ENI, while the route back is the primary's. The kernel takes the
-        // larger of this and `all`, so loose holds whatever that is.
-        ("rp_filter", "2"),
-        // The VPC drops an ARP request whose sender is another ENI's address.
-        ("arp_announce", "2"),
-        // So that the next ENI's default route takes over when this one loses carrier.
-        ("ignore_routes_with_linkdown", "1"),
-        ("forwarding", "1"),
-    ] {
-        ensure(&format!("ipv4/conf/{link}/{name}"), value)?;
-    }
-    Ok(())
+    OF_AN_ENI.iter().try_for_each(|(name, value)| ensure(&of_link(link, name), value))
 }
 
-/// As the plugin does for its own: on a link without an address, no pod can then send as another.
+/// As the plugin does for its own.
 pub(crate) fn prepare_veth(link: &str) -> Result<(), Error> {
-    ensure(&format!("ipv4/conf/{link}/rp_filter"), "1")
+    ensure(&of_link(link, OF_A_VETH.0), OF_A_VETH.1)
 }
 
 /// What conntrack needs in order to bear missing most of a connection's packets. None of it is ever undone.
 pub(crate) fn make_conntrack_lenient() -> Result<(), Error> {
-    // Otherwise a packet beyond the window that conntrack last saw is INVALID, and kube-proxy drops it.
-    ensure("netfilter/nf_conntrack_tcp_be_liberal", "1")?;
-    // Otherwise so is a reset whose sequence number has moved on by 2 GiB.
-    ensure("netfilter/nf_conntrack_tcp_ignore_invalid_rst", "1")?;
+    LENIENT.iter().try_for_each(|(name, value)| ensure(name, value))?;
     // Otherwise an idle connection expires early if the last that conntrack understood of it was data without an
     // acknowledgement, or a closed window.
     let established = conntrack_established_timeout().doing("read conntrack's timeouts")?;
@@ -46,6 +69,36 @@ pub(crate) fn make_conntrack_lenient() -> Result<(), Error> {
         }
     }
     Ok(())
+}
+
+/// Those of a link that has gone are left out.
+pub fn readings(tables: &Tables) -> Vec<Reading> {
+    let is_set_up = |eni: &&eniac_common::Eni| eni.role != EniRole::Foreign && eni.up;
+    let enis = tables.enis.values().filter(is_set_up).flat_map(|eni| OF_AN_ENI.map(|it| (&eni.link, it)));
+    let of_links = (enis.chain(tables.pods.values().map(|pod| (&pod.veth, OF_A_VETH))))
+        .map(|(link, (name, value))| (of_link(&characters(link).collect::<String>(), name), value));
+    let lenient = LENIENT.into_iter().filter(|_| tables.cached_links.is_some());
+    let of_node = [FORWARDING].into_iter().chain(lenient).map(|(name, value)| (name.to_owned(), value));
+    let read = |(name, wanted): (String, _)| {
+        let value = fs::read_to_string(path_of(&name)).ok()?.trim().to_owned();
+        Some(Reading { name: format!("net/{name}"), value, wanted })
+    };
+    of_node.chain(of_links).filter_map(read).collect()
+}
+
+pub fn check_writable() -> Result<(), Error> {
+    let path = path_of(FORWARDING.0);
+    faccessat(AT_FDCWD, path.as_str(), AccessFlags::W_OK, AtFlags::AT_EACCESS)
+        .doing(format!("write to {path}"))
+}
+
+/// How many connections conntrack has, and how many it may.
+pub fn conntrack_use() -> io::Result<(u32, u32)> {
+    Ok((number("netfilter/nf_conntrack_count")?, number("netfilter/nf_conntrack_max")?))
+}
+
+fn of_link(link: &str, name: &str) -> String {
+    format!("ipv4/conf/{link}/{name}")
 }
 
 pub(crate) fn conntrack_established_timeout() -> io::Result<u32> {

@@ -1,0 +1,62 @@
+//! The entries of the NAT tables and of the flow cache that are in force.
+
+use eniac_common::{CacheControl, Config, Crossing, Flow, Mapping, Shortcut, State};
+
+use super::Live;
+use crate::clock;
+use crate::error::{Doing, Error};
+use crate::raw_map::RawMap;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Translation {
+    pub inside: Flow,
+    pub outside: Flow,
+    pub is_nodes: bool,
+    pub state: State,
+    pub idle_seconds: u32,
+}
+
+/// One direction of a flow.
+#[derive(Clone, Copy, Debug)]
+pub struct CachedFlow {
+    pub comes: Crossing,
+    pub goes: Crossing,
+}
+
+impl Live {
+    pub fn translations(&self) -> Result<Vec<Translation>, Error> {
+        let Config { timeouts, .. } = self.element("config", 0)?;
+        let (now, mut found) = (clock::monotonic()?.as_secs() as u32, Vec::new());
+        for (map, is_nodes) in [("nat", false), ("host_nat", true)] {
+            let note = |outside: &Flow, mapping: &Mapping| {
+                found.extend(mapping.is_alive(outside.protocol, timeouts, now).then(|| Translation {
+                    inside: mapping.inside_flow(outside),
+                    outside: *outside,
+                    is_nodes,
+                    state: mapping.state,
+                    idle_seconds: now.saturating_sub(mapping.last_seen),
+                }));
+            };
+            RawMap::open(&self.pins, map)?.for_each(note).doing(format!("read the map {map}"))?;
+        }
+        Ok(found)
+    }
+
+    /// The pod's side of a flow that the outside sees in this form.
+    pub fn inside_of(&self, outside: &Flow) -> Result<Option<Flow>, Error> {
+        let mapping =
+            RawMap::<Flow, Mapping>::open(&self.pins, "nat")?.get(outside).doing("read the map nat")?;
+        Ok(mapping.map(|mapping| mapping.inside_flow(outside)))
+    }
+
+    pub fn cached_flows(&self) -> Result<Vec<CachedFlow>, Error> {
+        let CacheControl { generation, .. } = self.element("cache_control", 0)?;
+        let (now, mut found) = (clock::nanoseconds()?, Vec::new());
+        let note = |comes: &Crossing, shortcut: &Shortcut| {
+            let is_leased = shortcut.generation == generation && now < shortcut.expires_ns;
+            found.extend(is_leased.then_some(CachedFlow { comes: *comes, goes: shortcut.out }));
+        };
+        RawMap::open(&self.pins, "flows")?.for_each(note).doing("read the map flows")?;
+        Ok(found)
+    }
+}
