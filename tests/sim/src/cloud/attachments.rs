@@ -105,6 +105,11 @@ impl Cloud {
             let message = format!("Network card {card} already has an EFA, and can have only one");
             return Err(Refusal::new("AttachmentLimitExceeded", message));
         }
+        let enas = self.slot_holders(&instance.id).filter(|(other, _)| other.kind.has_ip()).count();
+        if kind.has_ip() && self.faults.most_enas.is_some_and(|most| enas >= most) {
+            let message = format!("Interface count {} exceeds the limit for {name}", enas + 1);
+            return Err(Refusal::new("AttachmentLimitExceeded", message));
+        }
         let beside_efa_only = card > 0 && neighbours.iter().any(|(other, _)| !other.kind.has_ip());
         if beside_efa_only && when == When::Running && !self.faults.attach_beside_efa_only {
             let message = format!(

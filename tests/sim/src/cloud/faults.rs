@@ -17,8 +17,8 @@ const NAMES: &str = "\
     deny, describe-frozen, describe-lag-ms, detach-delay-ms, detaching-holds-slot, \
     device-index-bound, drain-buckets, ec2-down, efa-driver, efa-only-address-keys, empty-pages, \
     eni-quota, exhaustion-error, fail-once, group-mbps, hold-reply, icmp-too-big, imds-frozen, \
-    imds-half-published-ms, imds-lag-ms, internet-mtu, latency, link-delay-ms, lose-reply, \
-    new-eni-not-found-ms, reads-go-backwards, released-lingers-ms, throttle, throttle-buckets, \
+    imds-half-published-ms, imds-hop-limit, imds-lag-ms, internet-mtu, latency, link-delay-ms, lose-reply, \
+    most-enas, new-eni-not-found-ms, reads-go-backwards, released-lingers-ms, throttle, throttle-buckets, \
     token-lifetime-ms, token-replay-after-delete, unassign-stale-removes-rest, vlan-devices, xdp";
 
 /// Which of a subnet's free addresses are handed out.
@@ -66,11 +66,13 @@ pub struct Faults {
     pub icmp_too_big: bool,
     pub imds_frozen: bool,
     pub imds_half_published: Duration,
+    pub imds_hop_limit: u8,
     pub imds_lag: Duration,
     pub internet_mtu: u32,
     pub latency: bool,
     link_delay: Option<Duration>,
     pub lose_reply: BTreeSet<String>,
+    pub most_enas: Option<usize>,
     pub new_eni_not_found: Duration,
     pub placement: Placement,
     pub reads_go_backwards: bool,
@@ -113,11 +115,13 @@ impl Default for Faults {
             icmp_too_big: true,
             imds_frozen: false,
             imds_half_published: Duration::ZERO,
+            imds_hop_limit: 2,
             imds_lag: Duration::ZERO,
             internet_mtu: 1500,
             latency: false,
             link_delay: None,
             lose_reply: BTreeSet::new(),
+            most_enas: None,
             new_eni_not_found: Duration::ZERO,
             placement: Placement::Lowest,
             reads_go_backwards: false,
@@ -206,6 +210,10 @@ impl Faults {
             "icmp-too-big" => self.icmp_too_big = flag(value)?,
             "imds-frozen" => self.imds_frozen = flag(value)?,
             "imds-half-published-ms" => self.imds_half_published = milliseconds(value)?,
+            "imds-hop-limit" => {
+                let limit = value.parse().ok().filter(|limit| (1..=64).contains(limit));
+                self.imds_hop_limit = limit.context("give a number from 1 to 64")?;
+            }
             "imds-lag-ms" => self.imds_lag = milliseconds(value)?,
             "internet-mtu" => {
                 let mtu = value.parse().ok().filter(|mtu| (576..=1500).contains(mtu));
@@ -214,6 +222,11 @@ impl Faults {
             "latency" => self.latency = flag(value)?,
             "link-delay-ms" => self.link_delay = optional_milliseconds(value)?,
             "lose-reply" => self.lose_reply = actions(value)?,
+            "most-enas" => {
+                let count = (!value.is_empty())
+                    .then(|| value.parse().ok().context("give a whole number, or nothing"));
+                self.most_enas = count.transpose()?;
+            }
             "new-eni-not-found-ms" => self.new_eni_not_found = milliseconds(value)?,
             "reads-go-backwards" => self.reads_go_backwards = flag(value)?,
             "released-lingers-ms" => self.released_lingers = milliseconds(value)?,

@@ -5,7 +5,7 @@ use ipnet::Ipv4Net;
 use super::xml::Xml;
 use crate::cloud::instance_types::{Hypervisor, InstanceType};
 use crate::cloud::{ACCOUNT, Attachment, Cloud, EnaExpress, Eni, Instance, Tracking, resource_id};
-use crate::scenario::{InterfaceKind, Pairs, SecurityGroup, Subnet};
+use crate::scenario::{InterfaceKind, Pairs, Protocol, Rule, SecurityGroup, Subnet};
 
 pub fn interface(cloud: &Cloud, eni: &Eni) -> Xml {
     let attachment = eni.attachment.as_ref();
@@ -76,11 +76,13 @@ pub fn reservation(cloud: &Cloud, instance: &Instance) -> Xml {
     enis.sort_by_key(|(eni, _)| &eni.id);
     let enis =
         enis.into_iter().map(|(eni, a)| interface_core(cloud, eni).child("attachment", attachment_core(a)));
+    let metadata = Xml::new().text("httpEndpoint", "enabled").text("httpTokens", "required");
     let described = Xml::new()
         .text("instanceId", &instance.id)
         .text("instanceType", &instance.limits.name)
         .child("instanceState", Xml::new().text("code", 16).text("name", "running"))
         .child("placement", Xml::new().text("availabilityZone", &instance.zone))
+        .child("metadataOptions", metadata.text("httpPutResponseHopLimit", cloud.faults.imds_hop_limit))
         .text("vpcId", &cloud.vpc_id)
         .text_if("subnetId", primary.map(|eni| &eni.subnet.id))
         .text_if("privateIpAddress", primary.and_then(|eni| eni.addresses.first()))
@@ -166,7 +168,35 @@ pub fn security_group(cloud: &Cloud, described: &SecurityGroup) -> Xml {
     group(&described.id)
         .text("vpcId", &cloud.vpc_id)
         .text("ownerId", ACCOUNT)
+        .list("ipPermissions", permissions(&described.id, described.ingress.as_deref()))
+        .list("ipPermissionsEgress", permissions(&described.id, described.egress.as_deref()))
         .list("tagSet", tags(&described.tags))
+}
+
+/// To allow everything, EFA's traffic too, a group must name itself as well as every address.
+fn permissions(own: &str, rules: Option<&[Rule]>) -> Vec<Xml> {
+    let everything =
+        Rule { cidr: Some(Ipv4Net::default()), group: Some(own.into()), protocol: None, ports: None };
+    let permission = |rule: &Rule| {
+        let (protocol, ports) = match rule.protocol {
+            None => ("-1", None),
+            Some(Protocol::Icmp) => ("icmp", Some((-1, -1))),
+            Some(protocol) => (
+                if protocol == Protocol::Tcp { "tcp" } else { "udp" },
+                Some(rule.ports.map_or((0, 65535), |ports| (ports.first.into(), ports.last.into()))),
+            ),
+        };
+        Xml::new()
+            .text("ipProtocol", protocol)
+            .text_if("fromPort", ports.map(|(first, _): (i32, i32)| first))
+            .text_if("toPort", ports.map(|(_, last)| last))
+            .list(
+                "groups",
+                rule.group.iter().map(|id| Xml::new().text("userId", ACCOUNT).text("groupId", id)),
+            )
+            .list("ipRanges", rule.cidr.iter().map(|cidr| Xml::new().text("cidrIp", cidr)))
+    };
+    rules.unwrap_or(&[everything]).iter().map(permission).collect()
 }
 
 pub fn group_name(id: &str) -> &str {

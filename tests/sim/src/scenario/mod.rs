@@ -14,7 +14,7 @@ use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
 pub use check::{check_name, check_variable, check_vpc_cidr};
-pub use groups::{Ports, Rule, SecurityGroup};
+pub use groups::{Ports, Protocol, Rule, SecurityGroup};
 
 pub type Pairs = BTreeMap<String, String>;
 
