@@ -22,7 +22,7 @@ use jiff::Timestamp;
 use crate::errors::{incomplete, of_sdk};
 use crate::{Identity, convert};
 
-const PAGE: i32 = 1000;
+pub(crate) const PAGE: i32 = 1000;
 
 /// What ENA Express carries on the ENIs that are attached from now on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,9 +35,9 @@ pub enum EnaExpress {
 #[derive(Clone)]
 pub struct Ec2 {
     pub ena_express: EnaExpress,
-    client: Client,
-    instance: String,
-    vpc: String,
+    pub(crate) client: Client,
+    pub(crate) instance: String,
+    pub(crate) vpc: String,
 }
 
 type Outcome = Result<Reply, CallError>;
@@ -106,7 +106,10 @@ impl Ec2 {
         }
     }
 
-    async fn interfaces(&self, filters: Vec<sdk::Filter>) -> Result<Vec<sdk::NetworkInterface>, CallError> {
+    pub(crate) async fn interfaces(
+        &self,
+        filters: Vec<sdk::Filter>,
+    ) -> Result<Vec<sdk::NetworkInterface>, CallError> {
         let call = self.client.describe_network_interfaces().set_filters(Some(filters)).max_results(PAGE);
         call.into_paginator().items().send().try_collect().await.map_err(of_sdk)
     }
@@ -263,7 +266,7 @@ fn done<T>(_: T) -> Reply {
     Reply::Done
 }
 
-fn filter(name: &str, value: &str) -> sdk::Filter {
+pub(crate) fn filter(name: &str, value: &str) -> sdk::Filter {
     sdk::Filter::builder().name(name).values(value).build()
 }
 

@@ -7,6 +7,8 @@ mod convert;
 mod ec2;
 mod errors;
 mod imds;
+mod inquiry;
 
 pub use ec2::{Ec2, EnaExpress};
 pub use imds::{Identity, Imds, ImdsError, Snapshot};
+pub use inquiry::{Group, Interfaces};

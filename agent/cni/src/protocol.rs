@@ -6,6 +6,7 @@ use std::net::Ipv4Addr;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::annotations::Place;
@@ -65,6 +66,8 @@ pub enum Request {
     Live,
     /// Whether the agent has started and its datapath is in order, with or without addresses to give.
     Serving,
+    /// The checks of `eniac doctor` that need the agent's settings and role.
+    Examine,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -77,6 +80,23 @@ pub enum Response {
     Done,
     Status(serde_json::Value),
     Refused(Problem),
+}
+
+impl Response {
+    /// The answer to [`Request::Status`] or [`Request::Examine`].
+    pub fn document<T: DeserializeOwned>(self) -> Result<T, Problem> {
+        let unreadable = |reason| {
+            Problem::new(
+                format!("the agent's answer cannot be read: {reason}"),
+                "Use the agent's own `eniac`.",
+            )
+        };
+        match self {
+            Self::Status(json) => serde_json::from_value(json).map_err(|error| unreadable(error.to_string())),
+            Self::Refused(problem) => Err(problem),
+            other => Err(unreadable(format!("{other:?}"))),
+        }
+    }
 }
 
 /// Something wrong, in words for the operator.

@@ -7,10 +7,13 @@ mod checkpoint;
 mod clock;
 mod cluster;
 mod daemon;
+mod doctor;
 mod files;
 mod handover;
+mod inspect;
 mod install;
 mod kubernetes;
+mod limits;
 mod metrics;
 mod plan;
 mod server;
@@ -18,6 +21,7 @@ mod settings;
 mod status;
 mod text;
 mod tools;
+mod verify;
 
 use std::ffi::OsString;
 use std::io::IsTerminal;
@@ -38,6 +42,9 @@ enum Command {
     /// Run the agent. It also reads aws-node's variables: see docs/settings.md.
     Run(Box<Flags>),
     /// Show this node's cards, slots, ENIs and pods, and anything that is wrong.
+    #[command(
+        after_help = "Examples:\n  eniac status\n  eniac status --json | jq .problems\n\nIt exits with 0 if the agent answers, and 1 if not."
+    )]
     Status {
         /// Print JSON.
         #[arg(long)]
@@ -45,6 +52,16 @@ enum Command {
     },
     /// Work out a node's pods, or whether a fleet fits its subnets. It needs no AWS and no privileges.
     Plan(Box<plan::Flags>),
+    /// Check this node, with or without the agent, and say how to fix what is wrong. It changes nothing.
+    Doctor(doctor::Flags),
+    /// Say by which ENI and card, and from which address, a pod's packet would leave, and why.
+    Explain(inspect::explain::Flags),
+    /// List the NAT mappings and the flow cache's entries, with their pods.
+    Flows(inspect::flows::Flags),
+    /// Print the packets that the programs drop, as they drop them.
+    Monitor(inspect::monitor::Flags),
+    /// Try on this node, with ENIs of its own, what AWS does not document. It asks first, and cleans up.
+    Verify(verify::Flags),
     /// Exit 0 if the agent passes the check, else 1.
     Probe { check: Check },
     /// Remove eniac from this node, once the agent has stopped. It lists first what will not survive.
@@ -69,13 +86,32 @@ fn main() -> ExitCode {
         Command::Run(flags) => run(*flags),
         Command::Status { json } => print_status(json).map_err(|problem| vec![problem]),
         Command::Plan(flags) => return flags.run(),
+        Command::Doctor(flags) => {
+            let origins = [("--manifests", &flags.manifests), ("--kubeconfig", &flags.kubeconfig)];
+            let origins =
+                origins.into_iter().filter_map(|(flag, path)| Some([flag.into(), path.clone()?.into()]));
+            let settings = agents_settings(origins.flatten());
+            return answer(block_on(flags.run(settings)));
+        }
+        Command::Explain(flags) => return answer(block_on(flags.run())),
+        Command::Flows(flags) => return answer(block_on(flags.run())),
+        Command::Monitor(flags) => return answer(block_on(flags.run())),
+        Command::Verify(flags) => return answer(agents_settings([]).and_then(|it| block_on(flags.run(&it)))),
         Command::Completions { shell } => return print_completions(shell),
-        Command::Uninstall(options) => uninstall(&options),
+        Command::Uninstall(options) => agents_settings([]).and_then(|it| block_on(options.run(&it))),
         Command::Probe { check } => probe(check).map_err(|problem| vec![problem]),
     };
     let Err(problems) = outcome else { return ExitCode::SUCCESS };
     problems.iter().for_each(text::print_error);
     ExitCode::FAILURE
+}
+
+/// For the commands whose 1 is an answer, so that failing to find one is 2.
+fn answer(outcome: Result<ExitCode, Vec<Problem>>) -> ExitCode {
+    outcome.unwrap_or_else(|problems| {
+        problems.iter().for_each(text::print_error);
+        ExitCode::from(2)
+    })
 }
 
 fn print_completions(shell: clap_complete::Shell) -> ExitCode {
@@ -112,13 +148,15 @@ fn run(flags: Flags) -> Result<(), Vec<Problem>> {
     block_on(daemon::run(settings))
 }
 
-/// Takes the variables that the agent would, so that it looks in the same places.
-fn uninstall(options: &Uninstall) -> Result<(), Vec<Problem>> {
-    let Command::Run(flags) = parse_command_line(["eniac", "run"].map(OsString::from)) else { return Ok(()) };
-    block_on(options.run(&read_settings(*flags)?))
+/// Takes the variables that the agent would, so that another command looks in the same places.
+fn agents_settings(flags: impl IntoIterator<Item = OsString>) -> Result<Settings, Vec<Problem>> {
+    match parse_command_line(["eniac", "run"].map(OsString::from).into_iter().chain(flags)) {
+        Command::Run(flags) => read_settings(*flags),
+        _ => Err(Vec::new()),
+    }
 }
 
-fn block_on(work: impl Future<Output = Result<(), Problem>>) -> Result<(), Vec<Problem>> {
+fn block_on<T>(work: impl Future<Output = Result<T, Problem>>) -> Result<T, Vec<Problem>> {
     // A GPU node has hundreds of cores, and the agent needs no more than this.
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
     let runtime = runtime.map_err(|error| {
@@ -142,20 +180,10 @@ fn probe(check: Check) -> Result<(), Problem> {
 }
 
 fn print_status(as_json: bool) -> Result<(), Problem> {
-    let unreadable = |reason| {
-        Problem::new(format!("the agent's status cannot be read: {reason}"), "Use the agent's own `eniac`.")
-    };
-    let json = match Client::connect()?.ask(Request::Status, Duration::from_secs(10))? {
-        Response::Status(json) => json,
-        Response::Refused(problem) => return Err(problem),
-        other => return Err(unreadable(format!("{other:?}"))),
-    };
-    let text = match as_json {
-        true => format!("{json:#}\n"),
-        false => {
-            status::render(&serde_json::from_value(json).map_err(|error| unreadable(error.to_string()))?)
-        }
-    };
-    text::print(&text);
+    let answer = Client::connect()?.ask(Request::Status, Duration::from_secs(10))?;
+    text::print(&match as_json {
+        true => text::json(&answer.document::<serde_json::Value>()?)?,
+        false => status::render(&answer.document()?),
+    });
     Ok(())
 }

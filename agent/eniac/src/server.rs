@@ -20,17 +20,22 @@ fn failed(error: io::Error) -> Problem {
     Problem::new(format!("could not use {SOCKET}: {error}"), "Run eniac as root, with /run writable.")
 }
 
-/// The lock that makes this the node's only eniac. The kernel releases it however the process ends.
+/// The lock that makes this the node's only eniac.
 pub fn lock() -> Result<File, Problem> {
+    lock_named("eniac", "another eniac is running on this node")
+}
+
+/// The kernel releases it however the process ends.
+pub fn lock_named(name: &str, if_taken: &str) -> Result<File, Problem> {
     let socket = Path::new(SOCKET);
     DirBuilder::new()
         .recursive(true)
         .mode(0o700)
         .create(socket.parent().unwrap_or(socket))
         .map_err(failed)?;
-    let lock = File::create(socket.with_extension("lock")).map_err(failed)?;
+    let lock = File::create(socket.with_file_name(format!("{name}.lock"))).map_err(failed)?;
     lock.try_lock().map_err(|error| match error {
-        TryLockError::WouldBlock => Problem::new("another eniac is running on this node", "Stop it first."),
+        TryLockError::WouldBlock => Problem::new(if_taken, "Stop it first."),
         TryLockError::Error(error) => failed(error),
     })?;
     Ok(lock)

@@ -1,8 +1,10 @@
-//! Tables and remarks, for a terminal.
+//! What the commands print: tables, remarks and JSON.
 
 use std::io::Write;
 
+use anstyle::AnsiColor;
 use eniac_cni::protocol::Problem;
+use serde::Serialize;
 use tabwriter::TabWriter;
 
 pub type Rows = Vec<Vec<String>>;
@@ -51,9 +53,33 @@ pub fn printable(text: &str) -> String {
     text.replace(char::is_control, "?")
 }
 
-/// Styles reach only a terminal. A reader that has seen enough, such as `head`, is no failure.
-pub fn print(text: &str) {
-    let _ = anstream::stdout().write_all(text.as_bytes());
+/// In bits a second.
+pub fn rate(bits: u64) -> String {
+    if bits < 1_000_000_000 { format!("{}M", bits as f64 / 1e6) } else { format!("{}G", bits as f64 / 1e9) }
+}
+
+pub fn paint(colour: AnsiColor, text: &str) -> String {
+    let style = colour.on_default().bold();
+    format!("{style}{text}{style:#}")
+}
+
+pub fn json(value: &impl Serialize) -> Result<String, Problem> {
+    let unwritable =
+        |error| Problem::new(format!("the JSON cannot be written: {error}"), "Report this as a bug.");
+    serde_json::to_string_pretty(value).map(|json| json + "\n").map_err(unwritable)
+}
+
+/// Styles reach only a terminal. Returns false once the reader has seen enough, as `head` does, which is no failure.
+pub fn print(text: &str) -> bool {
+    let mut out = anstream::stdout();
+    out.write_all(text.as_bytes()).and_then(|()| out.flush()).is_ok()
+}
+
+/// Asks on the terminal. Only a yes is one.
+pub fn confirms(question: &str) -> bool {
+    eprintln!("{question} [y/N]");
+    let answer = std::io::stdin().lines().next().and_then(Result::ok).unwrap_or_default();
+    ["y", "yes"].iter().any(|yes| yes.eq_ignore_ascii_case(answer.trim()))
 }
 
 pub fn print_error(problem: &Problem) {

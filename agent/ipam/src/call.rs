@@ -152,6 +152,18 @@ impl fmt::Display for Action {
 }
 
 impl Action {
+    pub const ALL: [Self; 10] = [
+        Self::DescribeNetworkInterfaces,
+        Self::DescribeSubnets,
+        Self::CreateNetworkInterface,
+        Self::AttachNetworkInterface,
+        Self::ModifyNetworkInterfaceAttribute,
+        Self::CreateTags,
+        Self::AssignPrivateIpAddresses,
+        Self::UnassignPrivateIpAddresses,
+        Self::DetachNetworkInterface,
+        Self::DeleteNetworkInterface,
+    ];
     pub(crate) const NEW_ENI: [Self; 2] = [Self::CreateNetworkInterface, Self::AttachNetworkInterface];
 
     pub fn mutates(self) -> bool {

@@ -156,7 +156,7 @@ impl Ipam {
         format!("{}{}", tag::DESCRIPTION_PREFIX, self.instance.id)
     }
 
-    pub(crate) fn wanted_tags(&self) -> Tags {
+    pub fn wanted_tags(&self) -> Tags {
         let mut tags = self.policy.extra_tags.clone();
         tags.insert(tag::INSTANCE_ID.into(), self.instance.id.clone());
         if let Some(cluster) = &self.policy.cluster {

@@ -205,6 +205,11 @@ impl Ipam {
         self.primary().is_some() && (self.reads.has_tried_subnets() || !self.record.subnet_cidrs.is_empty())
     }
 
+    /// As it was last listed.
+    pub fn subnet(&self, id: &SubnetId) -> Option<&Subnet> {
+        self.subnets.as_ref()?.get(id)
+    }
+
     pub fn subnet_cidr(&self, subnet: &SubnetId) -> Option<Ipv4Net> {
         self.record.subnet_cidrs.get(subnet).copied()
     }

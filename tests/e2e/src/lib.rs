@@ -10,6 +10,7 @@ mod observe;
 mod plan;
 mod pod;
 mod pool;
+mod tap;
 pub mod tcx;
 mod traffic;
 pub mod wire;
@@ -22,6 +23,7 @@ pub use observe::{Eni, address_in};
 pub use plan::Plan;
 pub use pod::{CniError, Pod};
 pub use pool::Requests;
+pub use tap::Tap;
 pub use traffic::{Connection, Datagrams, receive, v4};
 
 /// How long to wait for something that must happen. It only bounds a failing test.

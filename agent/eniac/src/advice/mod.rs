@@ -9,12 +9,16 @@ use std::fmt::Display;
 
 pub use cache::cache_notices;
 pub use cards::{barred_cards, ena_express, lane_notice, limiting_notices, no_card_near};
-use eniac_cloud::Identity;
+use eniac_cloud::{Identity, ImdsError};
 use eniac_cni::protocol::Problem;
 use eniac_ipam::{Action, CallError, Failure, Ipam, Shortage, Time};
 pub use trunk::{branch_fault, no_trunk, pod_eni_is_off, trunk_notice};
 
 use crate::cluster::Intent;
+
+/// kubelet's default.
+pub const USUAL_MAX_PODS: usize = 110;
+pub const NO_PREFIX_FIX: &str = "eniac uses single addresses, so the node holds fewer pods. Reserve a range for prefixes, or use a new subnet.";
 
 pub fn shortage(
     shortage: &Shortage,
@@ -62,14 +66,25 @@ pub fn shortage(
                 Failure::Exhausted => format!("{subnet} has run out of addresses ({error})"),
                 _ => format!("EC2 refuses a new ENI in {subnet} ({error})"),
             });
-            let fix = match (errors.iter().all(|(_, error)| error.failure == Failure::Exhausted), &intent.eniconfig) {
-                (true, Some(_)) => format!("Free addresses there, or list more subnets in {eniconfig}'s annotation eniac.io/extra-subnets."),
-                (true, None) => format!("Free addresses there, or tag another subnet in {zone} with kubernetes.io/role/cni=1."),
-                (false, _) => "Check that the subnet and the security groups exist in this VPC, and the account's quota of ENIs.".into(),
+            let fix = match errors.iter().all(|(_, error)| error.failure == Failure::Exhausted) {
+                true => more_addresses(intent, zone),
+                false => "Check that the subnet and the security groups exist in this VPC, and the account's quota of ENIs.".into(),
             };
             Problem::new(causes.collect::<Vec<_>>().join("; "), format!("{fix} eniac keeps trying."))
         }
         Shortage::NoSlot => no_slot::explain(ipam, now),
+    }
+}
+
+/// The fix for subnets that have too few.
+pub fn more_addresses(intent: &Intent, zone: &str) -> String {
+    match &intent.eniconfig {
+        Some(name) => format!(
+            "Free addresses there, or list more subnets in ENIConfig {name:?}'s annotation eniac.io/extra-subnets."
+        ),
+        None => {
+            format!("Free addresses there, or tag another subnet in {zone} with kubernetes.io/role/cni=1.")
+        }
     }
 }
 
@@ -79,9 +94,9 @@ pub fn prefix_notices(ipam: &Ipam) -> Vec<Problem> {
         let cause = "ENABLE_PREFIX_DELEGATION is on, but this instance type takes no prefixes";
         return vec![Problem::new(cause, "eniac uses single addresses. For prefixes, use a Nitro type.")];
     }
-    let fix = "eniac uses single addresses, so the node holds fewer pods. Reserve a range for prefixes, or use a new subnet.";
-    let notice =
-        |(subnet, error)| Problem::new(format!("{subnet} had no free /28 when last asked ({error})"), fix);
+    let notice = |(subnet, error)| {
+        Problem::new(format!("{subnet} had no free /28 when last asked ({error})"), NO_PREFIX_FIX)
+    };
     ipam.subnets_without_prefixes().map(notice).collect()
 }
 
@@ -104,6 +119,11 @@ pub fn failed_call(action: impl Display, error: &CallError) -> Problem {
             "Check that this node can reach the EC2 endpoint. eniac keeps trying, and serves pods from the addresses it has.",
         ),
     }
+}
+
+pub fn imds_problem(error: &ImdsError) -> Problem {
+    let fix = "Enable the instance's metadata endpoint, and run eniac in the node's network namespace. eniac keeps trying.";
+    Problem::new(error.to_string(), fix)
 }
 
 /// Whether the operator need hear of it. A denied listing of subnets is worked around.

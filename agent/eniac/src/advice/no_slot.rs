@@ -6,10 +6,8 @@ use eniac_cni::protocol::Problem;
 use eniac_ipam::{CallError, CardIndex, EniKind, Held, Ipam, Scope, Slot, Time, Unfit};
 use serde_json::json;
 
+use super::USUAL_MAX_PODS;
 use super::cards::card_names;
-
-/// kubelet's default.
-const USUAL_MAX_PODS: usize = 110;
 
 pub fn explain(ipam: &Ipam, now: Time) -> Problem {
     let mut refusals: BTreeMap<&str, (Vec<CardIndex>, &CallError)> = BTreeMap::new();

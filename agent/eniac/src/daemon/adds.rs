@@ -86,6 +86,7 @@ impl Daemon {
             Request::Live => Response::Done,
             Request::Serving => self.why_not_serving(now).map_or(Response::Done, Response::Refused),
             Request::Status => report::as_response(&self.status()),
+            Request::Examine => return self.examine(reply),
         };
         // A client that has gone needs no answer.
         let _ = reply.send(response);

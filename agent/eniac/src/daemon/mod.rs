@@ -39,12 +39,12 @@ use crate::checkpoint::Checkpoint;
 use crate::clock::Clock;
 use crate::cluster::{Cluster, Intent};
 use crate::handover::PodList;
-use crate::install;
 use crate::kubernetes::Invitation;
 use crate::metrics::Metrics;
 use crate::settings::Settings;
 use crate::status::Status;
 use crate::tools::{Page, View};
+use crate::{advice, install};
 
 /// How often the kernel is checked when nothing has been heard from it.
 const REVIEW_PERIOD: Duration = Duration::from_secs(10);
@@ -163,7 +163,7 @@ impl Daemon {
             }
             Event::Imds(snapshot) => {
                 if let Some(snapshot) =
-                    self.concerns.note(Concern::Imds, snapshot.map_err(|error| start::imds_problem(&error)))
+                    self.concerns.note(Concern::Imds, snapshot.map_err(|error| advice::imds_problem(&error)))
                 {
                     let is_news = |mac| {
                         !self.imds.macs.contains(mac) && self.ipam.enis().all(|held| held.eni.mac != *mac)

@@ -4,9 +4,12 @@ use std::collections::BTreeMap;
 
 use eniac_cni::protocol::{Problem, Response};
 use eniac_ipam::{Held, Scope, Shortage, Time};
+use serde::Serialize;
+use tokio::sync::oneshot;
 
 use super::Daemon;
 use crate::advice;
+use crate::doctor::Patient;
 use crate::status::Status;
 
 /// The code of a call that was held back because its intent could not be stored.
@@ -66,14 +69,14 @@ pub fn starting() -> Problem {
     Problem::new("eniac is still getting addresses for pods", "Wait a few seconds.")
 }
 
-pub fn as_response(status: &Status) -> Response {
+pub fn as_response(document: &impl Serialize) -> Response {
     let unwritable = |error| {
         Response::Refused(Problem::new(
-            format!("the status cannot be written: {error}"),
+            format!("the answer cannot be written: {error}"),
             "Report this as a bug.",
         ))
     };
-    serde_json::to_value(status).map_or_else(unwritable, Response::Status)
+    serde_json::to_value(document).map_or_else(unwritable, Response::Status)
 }
 
 impl Daemon {
@@ -175,6 +178,17 @@ impl Daemon {
             tracing::info!("no problem remains");
         }
         self.concerns.logged = problems;
+    }
+
+    pub(super) fn examine(&self, reply: oneshot::Sender<Response>) {
+        let in_pool = self.ipam.leases().iter().filter(|(_, lease)| lease.branch.is_none());
+        let patient = Patient {
+            settings: self.settings.clone(),
+            intent: self.intent.clone(),
+            in_use: in_pool.map(|(address, _)| *address).collect(),
+            prefix_notices: advice::prefix_notices(&self.ipam),
+        };
+        tokio::spawn(async move { reply.send(as_response(&patient.examine().await)) });
     }
 
     pub(super) fn status(&self) -> Status {

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::time::Duration;
 
-use eniac_cloud::{Ec2, Imds, ImdsError};
+use eniac_cloud::{Ec2, Imds};
 use eniac_cni::protocol::{Problem, Request, Response};
-use eniac_ipam::{Instance, Ipam, Limits, Record};
+use eniac_ipam::{Instance, Ipam, Record};
 use eniac_kernel::hardware::Sysfs;
 use eniac_kernel::{Installation, Kernel, Options};
 use tokio::signal::unix::{SignalKind, signal};
@@ -25,7 +25,7 @@ use crate::metrics::Metrics;
 use crate::settings::{Origin, Settings};
 use crate::status::Status;
 use crate::tools::PolicyAgent;
-use crate::{advice, handover, install, kubernetes, server, tools};
+use crate::{advice, handover, install, kubernetes, limits, server, tools};
 
 /// Runs until SIGTERM or SIGINT. There is nothing to undo then: traffic goes on without the agent.
 pub async fn run(settings: Settings) -> Result<(), Problem> {
@@ -61,9 +61,11 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
     }
 
     let imds = Imds::default();
-    let identity = lobby.retry(async || imds.identity().await.map_err(|error| imds_problem(&error))).await;
-    let snapshot =
-        lobby.retry(async || imds.snapshot(identity.mac).await.map_err(|error| imds_problem(&error))).await;
+    let identity =
+        lobby.retry(async || imds.identity().await.map_err(|error| advice::imds_problem(&error))).await;
+    let snapshot = lobby
+        .retry(async || imds.snapshot(identity.mac).await.map_err(|error| advice::imds_problem(&error)))
+        .await;
     let clock = Clock::start();
     let (checkpoint, record, notice) =
         Checkpoint::open(&settings.flags.state_dir, &identity.instance_id, clock.now())?;
@@ -75,7 +77,8 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
             Some(Ec2::connect(identity.clone(), settings.ec2_endpoint.clone(), settings.ec2_timeout).await)
         }
     };
-    let (limits, notice) = lobby.retry(async || limits(ec2.as_ref(), &identity.instance_type).await).await;
+    let (limits, notice) =
+        lobby.retry(async || limits::of(ec2.as_ref(), &identity.instance_type).await).await;
     notice.into_iter().for_each(|notice| lobby.notice(notice));
 
     let flags = &settings.flags;
@@ -181,45 +184,6 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
     }
     daemon.serve(lobby.receiver).await;
     Ok(())
-}
-
-/// EC2's figures, else the built-in table's with a notice.
-async fn limits(ec2: Option<&Ec2>, instance_type: &str) -> Result<(Limits, Option<Problem>), Problem> {
-    let known = eniac_ipam::InstanceType::known(instance_type).map(|known| known.limits);
-    // A silent EC2 must not keep pods from the warm addresses of the checkpoint.
-    let patience = if known.is_some() { Duration::from_secs(2) } else { Duration::MAX };
-    let refusal = match ec2 {
-        Some(ec2) => match tokio::time::timeout(patience, ec2.limits(instance_type)).await {
-            Ok(Ok(limits)) => return Ok((limits, None)),
-            Ok(Err(error)) => Some(advice::failed_call("DescribeInstanceTypes", &error)),
-            Err(_) => Some(Problem::new("DescribeInstanceTypes was slow to answer", "")),
-        },
-        None => None,
-    };
-    match (known, refusal) {
-        (Some(limits), refusal) => {
-            let fix = format!("Nothing needs doing unless AWS has changed the limits of {instance_type}.");
-            Ok((
-                limits,
-                refusal.map(|it| {
-                    Problem::new(format!("{}, so limits come from the built-in table", it.cause), fix)
-                }),
-            ))
-        }
-        (None, Some(it)) => Err(Problem::new(
-            format!("{instance_type} is not in the built-in table, and {}", it.cause),
-            it.fix,
-        )),
-        (None, None) => Err(Problem::new(
-            format!("{instance_type} is not in the built-in table"),
-            "Unset ENABLE_IMDS_ONLY_MODE.",
-        )),
-    }
-}
-
-pub fn imds_problem(error: &ImdsError) -> Problem {
-    let fix = "Enable the instance's metadata endpoint, and run eniac in the node's network namespace. eniac keeps trying.";
-    Problem::new(error.to_string(), fix)
 }
 
 /// Answers the socket until the event loop can.

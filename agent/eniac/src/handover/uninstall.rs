@@ -120,12 +120,7 @@ impl Uninstall {
     }
 
     fn confirm(&self) -> Result<(), Problem> {
-        if self.yes || !io::stdin().is_terminal() {
-            return Ok(());
-        }
-        say("Go on? [y/N]");
-        let answer = io::stdin().lines().next().and_then(Result::ok).unwrap_or_default();
-        match ["y", "yes"].iter().any(|yes| yes.eq_ignore_ascii_case(answer.trim())) {
+        match self.yes || !io::stdin().is_terminal() || crate::text::confirms("Go on?") {
             true => Ok(()),
             false => Err(Problem::new("nothing was changed", "Drain the node first, or answer y.")),
         }

@@ -16,7 +16,7 @@ use tokio::sync::watch::{Receiver, Sender};
 
 pub use self::api::Api;
 pub use self::controller::Invitation;
-use self::publish::Publisher;
+use self::publish::{Publisher, Shown};
 use self::watch::Watch;
 use crate::cluster::{Cluster, Kind, Memory, Mirror};
 use crate::daemon::{Concern, Event, Events};
@@ -44,10 +44,7 @@ pub async fn start(
     let (memory, remembered) = Memory::open(&settings.flags.state_dir, instance_id, &node_name);
     let (mirror, shown) = (Sender::new(Mirror::new(node_name.clone(), remembered)), Sender::new(None));
     let standing = Sender::new(Standing::default());
-    for kind in Kind::ALL {
-        let (api, node_name, mirror, shown) = (api.clone(), node_name.clone(), mirror.clone(), shown.clone());
-        tokio::spawn(Watch { api, kind, node_name, mirror, shown }.run());
-    }
+    watch_all(&api, &node_name, &mirror, &shown);
     let invitation = Sender::new(None);
     tokio::spawn(controller::run(api.clone(), node_name.clone(), invitation.subscribe(), events.clone()));
     let publisher = Publisher::new(api.clone(), node_name, settings.flags.taint);
@@ -58,6 +55,24 @@ pub async fn start(
     let cluster = changes.borrow().cluster();
     tokio::spawn(forward(changes, memory, events.clone()));
     Ok((Session { api, standing, invitation }, cluster))
+}
+
+/// The cluster as the API server has it now. It writes nothing, there or here.
+pub async fn look(access: &Access, settings: &Settings) -> Cluster {
+    let node_name = settings.node_name.clone().or_else(|| host_name().ok()).unwrap_or_default();
+    let mirror = Sender::new(Mirror::new(node_name.clone(), Cluster::default()));
+    watch_all(&Api::new(access.clone()), &node_name, &mirror, &Sender::new(None));
+    // Each watch either starts or fails within its own patience.
+    let _ = mirror.subscribe().wait_for(Mirror::has_heard).await;
+    mirror.borrow().cluster()
+}
+
+fn watch_all(api: &Api, node_name: &str, mirror: &Sender<Mirror>, shown: &Sender<Option<Shown>>) {
+    for kind in Kind::ALL {
+        let (api, node_name, mirror, shown) =
+            (api.clone(), node_name.to_owned(), mirror.clone(), shown.clone());
+        tokio::spawn(Watch { api, kind, node_name, mirror, shown }.run());
+    }
 }
 
 /// kubelet's own default for the Node's name.

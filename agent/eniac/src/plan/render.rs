@@ -5,7 +5,7 @@ use eniac_ipam::{EniKind, Slot};
 use eniac_plan::{FleetPlan, GroupPlan, Limit, NodePlan, SlotPlan, Start, SubnetPlan};
 
 use crate::advice::ranges;
-use crate::text::{align, fold, remarks, sections, table};
+use crate::text::{align, fold, paint, remarks, sections, table};
 
 pub fn node(plan: &NodePlan) -> String {
     let summary = [
@@ -43,8 +43,7 @@ fn occupant(slot: &SlotPlan) -> String {
 pub fn fleet(plan: &FleetPlan) -> String {
     let (colour, verdict) =
         if plan.fits { (AnsiColor::Green, "It fits.") } else { (AnsiColor::Red, "It does not fit.") };
-    let style = colour.on_default().bold();
-    let mut summary = format!("{style}{verdict}{style:#} The first to run out: {}.\n", plan.runs_out_first);
+    let mut summary = format!("{} The first to run out: {}.\n", paint(colour, verdict), plan.runs_out_first);
     summary.extend(plan.overlaps.iter().map(|[one, other]| format!("These overlap: {one} and {other}.\n")));
     summary += &start(&plan.start);
     sections([

@@ -4,6 +4,7 @@ mod cards;
 mod flags;
 mod kubernetes;
 mod pool;
+mod shareable;
 mod source;
 #[cfg(test)]
 pub mod tests;

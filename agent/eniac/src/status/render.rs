@@ -6,7 +6,7 @@ use eniac_ipam::{BlockKind, EniKind, Slot};
 
 use super::{Budget, Card, Details, Eni, Pod, Status, Unavailable};
 use crate::advice::ranges;
-use crate::text::{Rows, align, fold, remarks, sections, table};
+use crate::text::{Rows, align, fold, rate, remarks, sections, table};
 
 pub fn render(status: &Status) -> String {
     let mut summary = vec![vec!["State".into(), if status.ready { "ready" } else { "NOT READY" }.to_owned()]];
@@ -111,10 +111,6 @@ fn limits(card: &Card, details: &Details) -> String {
     let limits =
         [card.reserved.then(|| "reserved".into()), budget("out", &card.egress), budget("in", &card.ingress)];
     limits.into_iter().flatten().chain(guards).collect::<Vec<_>>().join(", ")
-}
-
-fn rate(bits: u64) -> String {
-    if bits < 1_000_000_000 { format!("{}M", bits as f64 / 1e6) } else { format!("{}G", bits as f64 / 1e9) }
 }
 
 fn striped(details: &Details) -> Rows {

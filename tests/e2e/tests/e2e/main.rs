@@ -13,6 +13,7 @@ mod layouts;
 mod loading;
 mod metrics;
 mod mistakes;
+mod operator;
 mod pool;
 mod restart;
 mod scale;

@@ -1,0 +1,84 @@
+//! The support archive. It takes only what is named here, and no file that could hold a secret.
+
+use std::fs::OpenOptions;
+use std::io::{self, IsTerminal, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use eniac_cni::protocol::Problem;
+use eniac_kernel::live::{self, Tables};
+use eniac_kernel::sysctl;
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use jiff::Timestamp;
+
+use super::kernel::release_name;
+use super::report::Report;
+use crate::inspect::flows;
+use crate::settings::Values;
+use crate::status::Status;
+use crate::text;
+
+pub type Contents = Vec<(&'static str, String)>;
+
+pub async fn gather(
+    report: &Report,
+    status: Option<&Status>,
+    settings: &Values,
+    tables: Option<&Tables>,
+) -> Result<Contents, Problem> {
+    let (version, linux) = (env!("CARGO_PKG_VERSION"), release_name().unwrap_or_default());
+    let mut contents = vec![
+        (
+            "about.txt",
+            format!("eniac {version}\nLinux {linux} {}\n{:.0}\n", std::env::consts::ARCH, Timestamp::now()),
+        ),
+        ("doctor.json", text::json(report)?),
+        ("settings.json", text::json(settings)?),
+    ];
+    if let Some(status) = status {
+        contents.push(("status.json", text::json(status)?));
+    }
+    if let Some(tables) = tables {
+        let sysctls = sysctl::readings(tables).into_iter().map(|it| format!("{} = {}\n", it.name, it.value));
+        contents.push(("sysctls.txt", sysctls.collect()));
+    }
+    // What cannot be read is worth as much to whoever helps.
+    let flows = flows::Flags::default().read().await.and_then(|flows| text::json(&flows));
+    contents.push(
+        flows.map_or_else(|problem| ("flows.error", format!("{problem}\n")), |json| ("flows.json", json)),
+    );
+    let network = live::describe_network().await;
+    contents.push(("network.txt", network.unwrap_or_else(|error| format!("{error}\n"))));
+    Ok(contents)
+}
+
+/// Without a path, to standard output.
+pub fn write(path: Option<&Path>, contents: &Contents) -> Result<(), Problem> {
+    let written = match path {
+        None if io::stdout().is_terminal() => Err(io::Error::other("standard output is a terminal")),
+        None => pack(contents).and_then(|archive| io::stdout().write_all(&archive)),
+        Some(path) => pack(contents).and_then(|archive| {
+            OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)?.write_all(&archive)
+        }),
+    };
+    let name = path.unwrap_or(Path::new("-")).display();
+    written
+        .map(|()| eprintln!("Wrote the bundle to {name}. It names this node's pods, addresses and peers."))
+        .map_err(|error| {
+            let fix = "Name a file that does not exist yet. From a container, use `--bundle - > FILE`.";
+            Problem::new(format!("the bundle cannot be written to {name}: {error}"), fix)
+        })
+}
+
+fn pack(contents: &Contents) -> io::Result<Vec<u8>> {
+    let mut archive = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::default()));
+    for (name, text) in contents {
+        let mut header = tar::Header::new_gnu();
+        header.set_size(text.len() as u64);
+        header.set_mode(0o600);
+        header.set_mtime(Timestamp::now().as_second().try_into().unwrap_or(0));
+        archive.append_data(&mut header, format!("eniac-support/{name}"), text.as_bytes())?;
+    }
+    archive.into_inner()?.finish()
+}

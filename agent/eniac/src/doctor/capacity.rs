@@ -1,0 +1,118 @@
+//! Whether more pods can be addressed, by the daemon's own `ipam`. None of the changes that it plans is made.
+
+use std::collections::BTreeSet;
+use std::net::Ipv4Addr;
+
+use eniac_cloud::{Ec2, Identity, Interfaces};
+use eniac_cni::protocol::Problem;
+use eniac_ipam::{Action, Eni, Instance, Ipam, Lease, Record, Request, Sandbox, Shortage, Subnet};
+use ipnet::Ipv4Net;
+
+use super::cloud::{Patient, unanswered};
+use super::report::Verdict;
+use crate::advice;
+use crate::clock::Clock;
+use crate::limits;
+
+pub async fn survey(patient: &Patient, ec2: &Ec2, identity: &Identity) -> Result<Ipam, Problem> {
+    let (limits, _) = limits::of(Some(ec2), &identity.instance_type).await?;
+    let instance = Instance { id: identity.instance_id.clone(), zone: identity.zone.clone() };
+    let now = Clock::start().now();
+    let mut ipam = Ipam::new(instance, limits, patient.intent.policy.clone(), Record::default(), 0, now);
+    for read in ipam.plan(now).into_iter().filter(|it| matches!(it, Request::Survey | Request::ListSubnets)) {
+        let result = ec2.execute(read.clone()).await;
+        ipam.finish(read, result, now);
+    }
+    if let Some((action, error)) = ipam.faults().find(|(action, error)| advice::matters(*action, error)) {
+        return Err(advice::failed_call(action, error));
+    }
+    if ipam.primary().is_none() {
+        let cause = format!("{} shows no ENI of {}", Action::DescribeNetworkInterfaces, identity.instance_id);
+        return Err(Problem::new(
+            cause,
+            "Check that the credentials and AWS_REGION are those of the node's account and Region.",
+        ));
+    }
+    for address in &patient.in_use {
+        let sandbox = Sandbox { container_id: address.to_string(), interface: String::new() };
+        let lease = Lease {
+            sandbox,
+            pod: String::new(),
+            veth: String::new(),
+            eni: None,
+            striped: false,
+            branch: None,
+        };
+        ipam.adopt(*address, lease, now);
+    }
+    ipam.plan(now);
+    Ok(ipam)
+}
+
+pub fn slots(patient: &Patient, ipam: &Ipam, identity: &Identity) -> Verdict {
+    let (capacity, in_use) = (ipam.capacity(), patient.in_use.len());
+    if capacity > in_use {
+        return Verdict::Ok(format!("they can address {capacity} pods, and {in_use} run"));
+    }
+    let shortage = if ipam.policy().provisioning { Shortage::NoSlot } else { Shortage::ProvisioningOff };
+    Verdict::Errors(vec![patient.word(&shortage, ipam, identity)])
+}
+
+fn subnets(ipam: &Ipam) -> Option<Vec<&Subnet>> {
+    ipam.pod_network().0.iter().map(|id| ipam.subnet(id)).collect()
+}
+
+/// The pods' addresses that the node has, in use or not.
+fn held(ipam: &Ipam) -> usize {
+    let serving = ipam.enis().filter(|held| ipam.unfit(held).is_none());
+    serving.map(|held| held.eni.pod_addresses().count()).sum()
+}
+
+pub fn addresses(patient: &Patient, ipam: &Ipam, identity: &Identity) -> Verdict {
+    let Some(subnets) = subnets(ipam) else { return Verdict::Skipped("it needs ec2:DescribeSubnets".into()) };
+    let free: usize = subnets.iter().map(|subnet| subnet.free_addresses as usize).sum();
+    let each: Vec<_> = subnets.iter().map(|it| format!("{} has {} free", it.id, it.free_addresses)).collect();
+    let each = each.join(", ");
+    let most = ipam.capacity().min(ipam.policy().max_pods.unwrap_or(advice::USUAL_MAX_PODS));
+    let to_come = if ipam.policy().provisioning { most.saturating_sub(held(ipam)) } else { 0 };
+    if free >= to_come {
+        return Verdict::Ok(each);
+    }
+    let problem = Problem::new(
+        format!("{each}, and this node may need {to_come} more addresses for its {most} pods"),
+        advice::more_addresses(&patient.intent, &identity.zone),
+    );
+    // A new ENI takes one for itself.
+    if free < 2 { Verdict::Errors(vec![problem]) } else { Verdict::Warning(problem) }
+}
+
+pub async fn prefixes(patient: &Patient, ipam: &Ipam, ec2: &Ec2) -> Verdict {
+    if !ipam.policy().prefixes {
+        return Verdict::Ok("prefix delegation is off".into());
+    }
+    if let Some(notice) = patient.prefix_notices.iter().cloned().chain(advice::prefix_notices(ipam)).next() {
+        return Verdict::Warning(notice);
+    }
+    let Some(subnets) = subnets(ipam) else { return Verdict::Skipped("it needs ec2:DescribeSubnets".into()) };
+    let mut free = 0;
+    for subnet in &subnets {
+        match ec2.list(Interfaces::InSubnet(&subnet.id)).await {
+            Ok(enis) => free += free_prefixes(subnet, enis.iter().map(|(eni, _)| eni)),
+            Err(error) => return unanswered("DescribeNetworkInterfaces", &error),
+        }
+    }
+    let names = subnets.iter().map(|subnet| subnet.id.to_string()).collect::<Vec<_>>().join(", ");
+    match free {
+        0 => Verdict::Warning(Problem::new(format!("no /28 is free in {names}"), advice::NO_PREFIX_FIX)),
+        _ => Verdict::Ok(format!("at most {free} are free in {names}")),
+    }
+}
+
+/// At most, since the ENIs of other accounts are not listed.
+fn free_prefixes<'a>(subnet: &Subnet, enis: impl Iterator<Item = &'a Eni>) -> usize {
+    let taken = enis.flat_map(|eni| eni.blocks.iter().map(Ipv4Net::addr).chain(eni.address));
+    let reserved = [subnet.cidr.network(), subnet.cidr.broadcast()];
+    let spoilt: BTreeSet<_> = taken.chain(reserved).map(|address: Ipv4Addr| address.to_bits() >> 4).collect();
+    let all = 1usize << 28u8.saturating_sub(subnet.cidr.prefix_len());
+    all.saturating_sub(spoilt.len()).min(subnet.free_addresses as usize / 16)
+}

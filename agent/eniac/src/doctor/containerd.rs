@@ -1,0 +1,205 @@
+//! Whether containerd can start any container. If not, not even eniac's pod runs, and the node seems to lack a CNI.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use eniac_cni::protocol::Problem;
+use toml::{Table, Value};
+
+use super::host::Host;
+use super::report::Verdict;
+
+const CONFIG: &str = "/etc/containerd/config.toml";
+/// The CRI plugin's name in versions 1, 2 and 3 of the config.
+const CRI_PLUGINS: [&str; 3] = ["cri", "io.containerd.grpc.v1.cri", "io.containerd.cri.v1.runtime"];
+/// What systemd gives a service.
+const PATH: [&str; 6] = ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
+const MOST_FILES: usize = 64;
+
+pub fn check(host: &Host) -> Verdict {
+    if !host.has(Path::new(CONFIG)) {
+        return Verdict::Skipped(format!("there is no {CONFIG}"));
+    }
+    match read(host).and_then(|files| default_runtime(host, &Config(files))) {
+        Ok(detail) => Verdict::Ok(detail),
+        Err(problem) => Verdict::Errors(vec![problem]),
+    }
+}
+
+/// The config and what it imports. A later file wins.
+struct Config(Vec<(PathBuf, Table)>);
+
+impl Config {
+    /// Below the CRI plugin's `containerd`. Also gives the file that sets it.
+    fn get(&self, keys: &[&str]) -> Option<(&Value, &Path)> {
+        self.0.iter().rev().find_map(|(path, table)| {
+            let of_plugin = |plugin: &&str| {
+                let section = table.get("plugins")?.get(plugin)?.get("containerd")?;
+                keys.iter().try_fold(section, |value, key| value.get(key))
+            };
+            Some((CRI_PLUGINS.iter().rev().find_map(of_plugin)?, path.as_path()))
+        })
+    }
+
+    fn text(&self, keys: &[&str]) -> Option<(&str, &Path)> {
+        let (value, path) = self.get(keys)?;
+        Some((value.as_str().filter(|text| !text.is_empty())?, path))
+    }
+}
+
+fn read(host: &Host) -> Result<Vec<(PathBuf, Table)>, Problem> {
+    let (mut queue, mut files) = (vec![PathBuf::from(CONFIG)], Vec::new());
+    while let Some(path) = queue.get(files.len()).filter(|_| files.len() < MOST_FILES).cloned() {
+        let unusable = |reason: &str| {
+            let cause = format!("containerd's {} cannot be read: {reason}", path.display());
+            Problem::new(cause, "Correct it, and restart containerd.")
+        };
+        let text = host.read(&path).map_err(|error| match error.kind() {
+            ErrorKind::NotFound => unusable("there is no such file"),
+            _ => unusable(&error.to_string()),
+        })?;
+        // The rest of the parser's message quotes the file, which may hold a registry's password.
+        let table: Table = text.parse().map_err(|error: toml::de::Error| {
+            let line =
+                error.span().and_then(|span| text.get(..span.start)).map_or(0, |it| it.split('\n').count());
+            unusable(&format!("it is not TOML at line {line}"))
+        })?;
+        let imports =
+            table.get("imports").and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_str);
+        for import in imports.flat_map(|import| expand(host, &path.with_file_name("").join(import))) {
+            queue.extend((!queue.contains(&import)).then_some(import));
+        }
+        files.push((path, table));
+    }
+    Ok(files)
+}
+
+/// Takes one `*` in the file's name, as in `conf.d/*.toml`.
+fn expand(host: &Host, pattern: &Path) -> Vec<PathBuf> {
+    let name = pattern.file_name().unwrap_or_default().to_string_lossy();
+    let (Some((head, tail)), Some(folder)) = (name.split_once('*'), pattern.parent()) else {
+        return vec![pattern.into()];
+    };
+    let matches = |path: &PathBuf| {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        name.strip_prefix(head).is_some_and(|rest| rest.ends_with(tail))
+    };
+    host.list(folder).into_iter().filter(matches).collect()
+}
+
+fn default_runtime(host: &Host, config: &Config) -> Result<String, Problem> {
+    let (name, named_in) = config.text(&["default_runtime_name"]).unwrap_or(("runc", Path::new(CONFIG)));
+    let instead =
+        format!("set default_runtime_name to \"runc\" in {}. Then restart containerd.", named_in.display());
+    if name != "runc" && config.get(&["runtimes", name]).is_none() {
+        let cause = format!("containerd's default runtime is {name:?}, which its config does not define");
+        return Err(Problem::new(cause, format!("Define it, or {instead}")));
+    }
+    let of_runtime = |keys: &[&str]| config.text(&[&["runtimes", name], keys].concat()).map(|(text, _)| text);
+    let kind = of_runtime(&["runtime_type"]).unwrap_or("io.containerd.runc.v2");
+    let binary =
+        match (of_runtime(&["options", "BinaryName"]), kind.rsplitn(3, '.').collect::<Vec<_>>().as_slice()) {
+            (Some(binary), _) => binary.to_owned(),
+            (None, ["v1" | "v2", "runc" | "linux", _]) => "runc".into(),
+            (None, [version, shim, _]) if !kind.contains('/') => of_runtime(&["runtime_path"])
+                .map_or_else(|| format!("containerd-shim-{shim}-{version}"), String::from),
+            (None, _) => kind.into(),
+        };
+    // Joining an absolute path gives that path.
+    if let Some(found) =
+        PATH.iter().map(|folder| Path::new(folder).join(&binary)).find(|path| host.can_run(path))
+    {
+        return Ok(format!("the default runtime {name} has {}", found.display()));
+    }
+    let cause = format!(
+        "containerd's default runtime {name:?} needs {binary}, which this node lacks, so no pod can start"
+    );
+    Err(Problem::new(
+        cause,
+        match name {
+            _ if binary.contains("nvidia") => {
+                format!("Install the NVIDIA Container Toolkit or use a GPU image, or {instead}")
+            }
+            "runc" => "Install it, or correct the runtime's BinaryName.".into(),
+            _ => format!("Install it, or {instead}"),
+        },
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::os::unix::fs::{PermissionsExt, symlink};
+
+    use super::*;
+
+    const V2: &str = "[plugins.\"io.containerd.grpc.v1.cri\".containerd";
+    const V3: &str = "[plugins.'io.containerd.cri.v1.runtime'.containerd";
+
+    /// On a node that has runc, by an absolute link. Gives the detail, or the cause.
+    fn judge(files: &[(&str, &str)]) -> Result<String, String> {
+        let root = tempfile::tempdir().unwrap();
+        for folder in ["etc/containerd/conf.d", "usr/sbin", "opt"] {
+            fs::create_dir_all(root.path().join(folder)).unwrap();
+        }
+        fs::write(root.path().join("opt/runc"), "").unwrap();
+        fs::set_permissions(root.path().join("opt/runc"), fs::Permissions::from_mode(0o755)).unwrap();
+        symlink("/opt/runc", root.path().join("usr/sbin/runc")).unwrap();
+        for (name, text) in files {
+            fs::write(root.path().join("etc/containerd").join(name), text).unwrap();
+        }
+        match check(&Host::find(Some(root.path())).unwrap().unwrap()) {
+            Verdict::Ok(detail) => Ok(detail),
+            Verdict::Errors(problems) => Err(problems[0].cause.clone()),
+            _ => panic!("it was not judged"),
+        }
+    }
+
+    fn nvidia(section: &str) -> String {
+        format!(
+            "{section}]\ndefault_runtime_name = 'nvidia'\n{section}.runtimes.nvidia.options]\n\
+             BinaryName = '/usr/bin/nvidia-container-runtime'\n"
+        )
+    }
+
+    #[test]
+    fn the_default_runtime_is_found_in_each_version_and_in_imports() {
+        assert_eq!(
+            judge(&[("config.toml", "version = 2")]).unwrap(),
+            "the default runtime runc has /usr/sbin/runc"
+        );
+        let with_imports =
+            format!("imports = ['conf.d/*.toml', 'config.toml']\n{V3}]\ndefault_runtime_name = 'runc'");
+        let (v2, v3) = (nvidia(V2), nvidia(V3));
+        for files in [
+            &[("config.toml", v2.as_str())][..],
+            &[("config.toml", &v3)],
+            &[("config.toml", &with_imports), ("conf.d/99-nvidia.toml", &v3), ("conf.d/notes.txt", "[")],
+        ] {
+            assert!(
+                judge(files).unwrap_err().contains("needs /usr/bin/nvidia-container-runtime"),
+                "{files:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_runtime_that_is_not_the_default_may_be_missing() {
+        assert!(judge(&[("config.toml", &nvidia(V2).replace("= 'nvidia'", "= 'runc'"))]).is_ok());
+    }
+
+    #[test]
+    fn other_mistakes_are_named_without_quoting_the_file() {
+        let kata = format!("{V2}]\ndefault_runtime_name = 'kata'\n");
+        let shim = format!("{kata}{V2}.runtimes.kata]\nruntime_type = 'io.containerd.kata.v2'");
+        for (config, cause) in [
+            (kata.as_str(), "which its config does not define"),
+            (&shim, "needs containerd-shim-kata-v2"),
+            ("imports = ['/etc/gone.toml']", "/etc/gone.toml cannot be read"),
+            ("version = 2\npassword = hunter2", "it is not TOML at line 2"),
+        ] {
+            let found = judge(&[("config.toml", config)]).unwrap_err();
+            assert!(found.contains(cause) && !found.contains("hunter2"), "{found}");
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! The node's own files, which a container sees below some folder or not at all.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use eniac_cni::protocol::Problem;
+use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
+
+const LONGEST_FILE: u64 = 1 << 20;
+
+pub struct Host(File);
+
+impl Host {
+    /// `None` in eniac's own image, which has no operating system.
+    pub fn find(root: Option<&Path>) -> Result<Option<Self>, Problem> {
+        let Some(root) = root else {
+            let mut roots = ["/host", "/"].into_iter().filter_map(|root| File::open(root).ok().map(Self));
+            return Ok(roots.find(|host| host.open(Path::new("/etc/os-release"), OFlag::O_PATH).is_ok()));
+        };
+        fs::read_dir(root).and_then(|_| File::open(root)).map(|root| Some(Self(root))).map_err(|error| {
+            let cause = format!("--host-root {} cannot be read: {error}", root.display());
+            Problem::new(cause, "Give the folder at which the node's / is mounted.")
+        })
+    }
+
+    /// A link that begins with / must lead to the node's root, not to this container's.
+    fn open(&self, path: &Path, flags: OFlag) -> io::Result<File> {
+        let how = OpenHow::new().flags(flags | OFlag::O_CLOEXEC).resolve(ResolveFlag::RESOLVE_IN_ROOT);
+        Ok(openat2(&self.0, path, how)?.into())
+    }
+
+    pub fn read(&self, path: &Path) -> io::Result<String> {
+        let mut bytes = Vec::new();
+        self.open(path, OFlag::O_RDONLY | OFlag::O_NONBLOCK)?.take(LONGEST_FILE).read_to_end(&mut bytes)?;
+        Ok(String::from_utf8_lossy(&bytes).into())
+    }
+
+    /// A link counts, wherever it leads.
+    pub fn has(&self, path: &Path) -> bool {
+        self.open(path, OFlag::O_PATH | OFlag::O_NOFOLLOW).is_ok()
+    }
+
+    pub fn can_run(&self, path: &Path) -> bool {
+        let found = self.open(path, OFlag::O_PATH).and_then(|file| file.metadata());
+        found.is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+    }
+
+    /// In order of name.
+    pub fn list(&self, folder: &Path) -> Vec<PathBuf> {
+        let Ok(opened) = self.open(folder, OFlag::O_PATH) else { return Vec::new() };
+        let entries = fs::read_dir(format!("/proc/self/fd/{}", opened.as_raw_fd())).into_iter().flatten();
+        let mut paths: Vec<_> = entries.flatten().map(|entry| folder.join(entry.file_name())).collect();
+        paths.sort();
+        paths
+    }
+}

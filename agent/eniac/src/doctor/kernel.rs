@@ -1,0 +1,83 @@
+//! The checks of the running kernel.
+
+use std::fs;
+use std::path::Path;
+
+use eniac_cni::protocol::Problem;
+use eniac_kernel::live::Tables;
+use eniac_kernel::sysctl;
+
+use super::report::Verdict;
+use crate::daemon::kernel_problem;
+
+const OLDEST: [u32; 2] = [6, 1];
+const BTF: &str = "/sys/kernel/btf/vmlinux";
+
+pub fn release_name() -> std::io::Result<String> {
+    Ok(fs::read_to_string("/proc/sys/kernel/osrelease")?.trim().into())
+}
+
+pub fn release() -> Verdict {
+    let name = release_name().unwrap_or_else(|error| format!("of unknown version ({error})"));
+    let numbers: Vec<u32> = name.split(['.', '-', '+']).map_while(|part| part.parse().ok()).take(2).collect();
+    if numbers.len() == 2 && numbers[..] < OLDEST[..] {
+        let fix = "Use an image with a newer kernel, as those of EKS on AL2023 and Bottlerocket have.";
+        return Verdict::error(format!("this is Linux {name}, and eniac needs 6.1 or later"), fix);
+    }
+    match eniac_kernel::try_programs() {
+        Ok(()) => Verdict::Ok(format!("Linux {name} takes the programs")),
+        Err(error) => Verdict::Errors(vec![kernel_problem(&error)]),
+    }
+}
+
+pub fn btf() -> Verdict {
+    match Path::new(BTF).exists() {
+        true => Verdict::Ok(format!("{BTF} is there")),
+        false => Verdict::Warning(Problem::new(
+            format!(
+                "there is no {BTF}. eniac's programs use no kernel types, but are tested only on kernels that have it"
+            ),
+            "Use a kernel built with CONFIG_DEBUG_INFO_BTF. In a container, mount /sys.",
+        )),
+    }
+}
+
+pub fn bpffs() -> Verdict {
+    match eniac_kernel::check_pins() {
+        Ok(()) => Verdict::Ok("it is mounted, and holds nothing in eniac's way".into()),
+        Err(error) => Verdict::Errors(vec![kernel_problem(&error)]),
+    }
+}
+
+pub fn sysctls(tables: Option<&Tables>) -> Verdict {
+    if let Err(error) = sysctl::check_writable() {
+        let fix =
+            "In a container, mount the node's /proc/sys/net at /host/proc/sys/net, as eniac's chart does.";
+        return Verdict::error(error.to_string(), fix);
+    }
+    let readings = tables.map(sysctl::readings).unwrap_or_default();
+    let changed = readings.iter().filter(|it| it.value != it.wanted);
+    let changed: Vec<_> =
+        changed.map(|it| format!("{} is {}, not {}", it.name, it.value, it.wanted)).collect();
+    let mut problems = Vec::from_iter((!changed.is_empty()).then(|| {
+        Problem::new(
+            format!("something has changed sysctls that eniac set: {}", changed.join("; ")),
+            "Set them back, and take them out of /etc/sysctl.d or whatever tunes this node.",
+        )
+    }));
+    if let Ok((count, most @ 1..)) = sysctl::conntrack_use()
+        && u64::from(count) * 10 >= u64::from(most) * 9
+    {
+        problems.push(Problem::new(
+            format!(
+                "conntrack holds {count} connections of at most {most}, beyond which new ones are dropped"
+            ),
+            "Raise kube-proxy's conntrack.maxPerCore or conntrack.min.",
+        ));
+    }
+    let detail = match readings.len() {
+        0 => "they can be set".into(),
+        count => format!("all {count} are as eniac set them"),
+    };
+    Verdict::ok_unless(problems, detail)
+}

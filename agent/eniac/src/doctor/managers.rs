@@ -1,0 +1,58 @@
+//! Network managers that set up every ENI which is attached, and so would fight eniac over its ENIs.
+
+use std::path::Path;
+
+use eniac_cni::protocol::Problem;
+
+use super::host::Host;
+use super::report::Verdict;
+
+/// udev takes the first file of a name, so an empty one in /etc masks a package's.
+const UDEV_RULES: [&str; 4] =
+    ["/etc/udev/rules.d", "/run/udev/rules.d", "/usr/lib/udev/rules.d", "/lib/udev/rules.d"];
+const EC2_NET_UTILS: &str = "99-vpc-policy-routes.rules";
+const CLOUD_INIT: &str = "-cloud-init-hook-hotplug.rules";
+const CLOUD_SETUP: [&str; 2] = [
+    "/etc/systemd/system/NetworkManager.service.wants/nm-cloud-setup.service",
+    "/etc/systemd/system/timers.target.wants/nm-cloud-setup.timer",
+];
+
+pub fn check(host: &Host) -> Verdict {
+    let has_rules = |path: &&Path| {
+        let is_rule = |line: &str| !line.trim().is_empty() && !line.trim().starts_with('#');
+        host.read(path).is_ok_and(|text| text.lines().any(is_rule))
+    };
+    let mut problems = Vec::new();
+
+    let net_utils =
+        UDEV_RULES.iter().map(|folder| Path::new(folder).join(EC2_NET_UTILS)).find(|it| host.has(it));
+    problems.extend(net_utils.as_deref().filter(has_rules).map(|path| {
+        Problem::new(
+            format!(
+                "amazon-ec2-net-utils claims each new ENI ({}), and makes pods' addresses the node's own",
+                path.display()
+            ),
+            format!(
+                "Empty or create {}/{EC2_NET_UTILS} in the image, as EKS's does, and reboot.",
+                UDEV_RULES[0]
+            ),
+        )
+    }));
+    // cloud-init writes it there only when hotplug is on.
+    let rules = host.list(Path::new(UDEV_RULES[0]));
+    let hotplug =
+        rules.iter().map(AsRef::as_ref).filter(|path: &&Path| path.to_string_lossy().ends_with(CLOUD_INIT));
+    problems.extend(hotplug.filter(has_rules).map(|path| {
+        Problem::new(
+            format!("cloud-init rewrites the network's config for each new ENI ({})", path.display()),
+            "Put `updates: {network: {when: [boot-new-instance]}}` in the cloud-config, and remove that file.",
+        )
+    }));
+    problems.extend(CLOUD_SETUP.iter().find(|path| host.has(Path::new(path))).map(|path| {
+        Problem::new(
+            format!("NetworkManager's nm-cloud-setup claims each new ENI ({path}), and makes pods' addresses the node's own"),
+            "Run `systemctl disable nm-cloud-setup.service nm-cloud-setup.timer`, and reboot.",
+        )
+    }));
+    Verdict::ok_unless(problems, "ec2-net-utils, cloud-init's hotplug and nm-cloud-setup are off")
+}

@@ -1,0 +1,140 @@
+//! `eniac doctor`: why a node has no network. It changes nothing.
+
+mod bundle;
+mod capacity;
+mod cloud;
+mod cni;
+mod containerd;
+mod host;
+mod kernel;
+mod managers;
+mod report;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::Args;
+pub use cloud::Patient;
+use eniac_cni::protocol::{Client, Problem, Request};
+use eniac_kernel::live::{Live, Tables};
+use serde::{Deserialize, Serialize};
+
+use self::host::Host;
+use self::report::{Outcome, Report, Subject, Verdict};
+use crate::settings::{Settings, Values};
+use crate::status::Status;
+use crate::text;
+
+const EXAMPLES: &str = "\
+Examples:
+  eniac doctor
+  eniac doctor --json | jq .findings
+  eniac doctor --kubeconfig /etc/eniac/kubeconfig
+  eniac doctor --bundle eniac-support.tar.gz
+
+A running agent checks AWS with its own settings and role. Without one, the variables of `eniac run` are read.
+It exits with 0 if it finds nothing, 1 on an error, 3 on warnings alone, and 2 if it cannot run.";
+
+/// EC2 has this long for each of a dozen calls, some of which follow others.
+const EXAMINATION: Duration = Duration::from_secs(90);
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Flags {
+    /// Print JSON.
+    #[arg(long)]
+    json: bool,
+    /// Also write a support archive without secrets, as a .tar.gz. With -, it alone goes to standard output.
+    #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "eniac-support.tar.gz")]
+    bundle: Option<PathBuf>,
+    /// Where the node's own files are. The default is /host if they are there, or else /.
+    #[arg(long, value_name = "FOLDER")]
+    host_root: Option<PathBuf>,
+    /// Without an agent: the folder of ENIConfig and Node objects.
+    #[arg(long, value_name = "FOLDER")]
+    pub manifests: Option<PathBuf>,
+    /// Without an agent: how to reach the API server.
+    #[arg(long, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+}
+
+/// The part that needs the agent's settings and role.
+#[derive(Serialize, Deserialize)]
+pub struct Examination {
+    pub report: Report,
+    pub settings: Values,
+}
+
+impl Flags {
+    pub async fn run(self, settings: Result<Settings, Vec<Problem>>) -> Result<ExitCode, Problem> {
+        if !nix::unistd::geteuid().is_root() {
+            return Err(Problem::new("most checks need root", "Run `sudo eniac doctor`."));
+        }
+        let host = Host::find(self.host_root.as_deref())?;
+        let tables = Live::open().and_then(|live| live.tables()).ok();
+        let mut report = examine_node(host.as_ref(), settings.as_ref().ok(), tables.as_ref());
+        let examination = match (ask::<Examination>(Request::Examine, EXAMINATION), &settings) {
+            (Ok(examination), _) => examination,
+            (Err(_), Ok(settings)) => cloud::examine_without_agent(settings, tables.as_ref()).await,
+            (Err(_), Err(_)) => cloud::not_examined("the settings are wrong"),
+        };
+        report.add(
+            Subject::Settings,
+            settings.map_or_else(Verdict::Errors, |_| Verdict::Ok("all can be read".into())),
+        );
+        report.merge(examination.report);
+        let status = Client::connect().ok().map(|_| ask::<Status>(Request::Status, Duration::from_secs(10)));
+        report.add(Subject::Agent, judge_agent(status.as_ref(), report.worst()));
+
+        let goes_to_output = self.bundle.as_ref().is_some_and(|path| path.as_os_str() == "-");
+        if !goes_to_output {
+            text::print(&if self.json { text::json(&report)? } else { report.render() });
+        }
+        if let Some(path) = &self.bundle {
+            let status = status.and_then(Result::ok);
+            let contents =
+                bundle::gather(&report, status.as_ref(), &examination.settings, tables.as_ref()).await?;
+            bundle::write(Some(path.as_path()).filter(|_| !goes_to_output), &contents)?;
+        }
+        Ok(match report.worst() {
+            Some(Outcome::Error) => ExitCode::FAILURE,
+            Some(_) => ExitCode::from(3),
+            None => ExitCode::SUCCESS,
+        })
+    }
+}
+
+fn examine_node(host: Option<&Host>, settings: Option<&Settings>, tables: Option<&Tables>) -> Report {
+    let mut report = Report::default();
+    report.add(Subject::Kernel, kernel::release());
+    report.add(Subject::Btf, kernel::btf());
+    report.add(Subject::Bpffs, kernel::bpffs());
+    report.add(Subject::Sysctls, kernel::sysctls(tables));
+    if let Some(settings) = settings {
+        report.add(Subject::CniConfig, cni::check(settings));
+    }
+    report.skip(&[Subject::CniConfig], "the settings are wrong");
+    if let Some(host) = host {
+        report.add(Subject::NetworkManager, managers::check(host));
+        report.add(Subject::Containerd, containerd::check(host));
+    }
+    let reason = "the node's files are not in this container: run this on the node, or pass --host-root";
+    report.skip(&[Subject::NetworkManager, Subject::Containerd], reason);
+    report
+}
+
+fn ask<T: serde::de::DeserializeOwned>(request: Request, patience: Duration) -> Result<T, Problem> {
+    tokio::task::block_in_place(|| Client::connect()?.ask(request, patience)?.document())
+}
+
+fn judge_agent(status: Option<&Result<Status, Problem>>, worst: Option<Outcome>) -> Verdict {
+    match status {
+        None => Verdict::Skipped("it is not running".into()),
+        Some(Err(problem)) => Verdict::Errors(vec![problem.clone()]),
+        Some(Ok(status)) if !status.problems.is_empty() && worst == Some(Outcome::Error) => {
+            Verdict::Skipped("the problems in `eniac status` may follow from the errors here".into())
+        }
+        Some(Ok(status)) => Verdict::ok_unless(status.problems.clone(), "it has no problem"),
+    }
+}

@@ -1,0 +1,174 @@
+//! `eniac explain`: the way that a pod's packet would take.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::process::ExitCode;
+
+use anstyle::AnsiColor;
+use clap::Args;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use eniac_cni::protocol::Problem;
+use eniac_common::Protocol;
+use eniac_kernel::live::Live;
+use serde::Serialize;
+
+use super::trace::{self, Packet, Path, Trace};
+use super::{End, Node, PROTOCOLS, VERSION, protocol_name};
+use crate::daemon::kernel_problem;
+use crate::text::{self, printable, sections, table};
+
+const EXAMPLES: &str = "\
+Examples:
+  eniac explain default/web 10.0.64.10
+  eniac explain loader 52.92.128.1:443 --json
+  eniac explain web db --protocol udp
+
+It exits with 0 if the packet would go on, 1 if it would be dropped, and 2 if it cannot tell.";
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Flags {
+    /// A pod of this node: NAMESPACE/NAME, NAME or its address.
+    pod: String,
+    /// ADDRESS, ADDRESS:PORT, or another pod of this node.
+    destination: String,
+    #[arg(long, default_value = "tcp", ignore_case = true)]
+    #[arg(value_parser = PossibleValuesParser::new(PROTOCOLS.map(|(_, name)| name)).map(protocol))]
+    protocol: Protocol,
+    /// Print JSON.
+    #[arg(long)]
+    json: bool,
+}
+
+fn protocol(name: String) -> Protocol {
+    PROTOCOLS
+        .iter()
+        .find(|(_, known)| known.eq_ignore_ascii_case(&name))
+        .map_or(Protocol::Tcp, |known| known.0)
+}
+
+#[derive(Serialize)]
+struct Explanation {
+    version: u32,
+    pod: String,
+    address: Ipv4Addr,
+    destination: End,
+    protocol: String,
+    #[serde(flatten)]
+    trace: Trace,
+    /// Where the path is `service`.
+    endpoints: Vec<Ipv4Addr>,
+}
+
+impl Flags {
+    pub async fn run(self) -> Result<ExitCode, Problem> {
+        let live = super::open()?;
+        let explanation = self.explain(&live, &Node::read(&live).await?).await?;
+        text::print(&if self.json { text::json(&explanation)? } else { render(&explanation) });
+        Ok(if explanation.trace.path == Path::Dropped { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+    }
+
+    async fn explain(&self, live: &Live, node: &Node) -> Result<Explanation, Problem> {
+        let (pod, (destination, port)) = (node.find(&self.pod)?, self.destination(node)?);
+        let (Some(entry), Some(veth)) = (node.tables.pods.get(&pod.address.into()), pod.veth) else {
+            return Err(Problem::new(format!("the veth of {} has gone", pod.name), "Restart the pod."));
+        };
+        if destination == pod.address {
+            return Err(Problem::new(
+                format!("{destination} is the pod's own address"),
+                "Give another destination.",
+            ));
+        }
+        let packet = Packet { pod, entry, destination, protocol: self.protocol };
+        let endpoints = live.rewritten_to(destination, port).map_err(|error| kernel_problem(&error))?;
+        let route = live.route(veth, (pod.address, destination), packet.is_strict()).await;
+        let mut trace = trace::follow(node, &packet, &route.map_err(|error| kernel_problem(&error))?);
+
+        // Without a port, conntrack's word on the node's own address is only of some NodePort.
+        let is_service = !endpoints.is_empty()
+            && (port.is_some() || destination.octets() != node.tables.config.node_address.ipv4);
+        if is_service {
+            let reasons = vec![
+                format!(
+                    "Netfilter rewrites connections to {destination} before eniac sees them, as for a Service."
+                ),
+                "Ask again for an endpoint. Such a flow is never striped, and kube-proxy may masquerade it."
+                    .into(),
+            ];
+            trace = Trace { path: Path::Service, exits: Vec::new(), drop_reason: None, reasons };
+        } else if matches!(trace.path, Path::Translated | Path::Untranslated) && destination.is_private() {
+            trace
+                .reasons
+                .push("If it is a Service's address, this does not hold: ask for an endpoint.".into());
+        }
+        if node.pods.values().any(|other| other.name == pod.name && other.address != pod.address) {
+            trace.reasons.push(
+                "The pod has further interfaces. To ask about one, give its address as the pod.".into(),
+            );
+        }
+        Ok(Explanation {
+            version: VERSION,
+            pod: pod.name.clone(),
+            address: pod.address,
+            destination: End::new(destination.into(), port.unwrap_or(0)),
+            protocol: protocol_name(self.protocol as u32),
+            trace,
+            endpoints: endpoints.into_iter().filter(|_| is_service).collect(),
+        })
+    }
+
+    fn destination(&self, node: &Node) -> Result<(Ipv4Addr, Option<u16>), Problem> {
+        let asked = self.destination.trim();
+        let with_port = asked.parse::<SocketAddr>().map(|it| (it.ip(), Some(it.port())));
+        match with_port.or_else(|_| asked.parse().map(|address| (address, None))) {
+            Ok((IpAddr::V4(address), port)) => Ok((address, port)),
+            Ok(_) => Err(Problem::new(
+                format!("{asked} is IPv6, which eniac does not carry"),
+                "Give an IPv4 address.",
+            )),
+            Err(_) if node.pods.values().any(|pod| pod.is_called(&asked.to_lowercase())) => {
+                Ok((node.find(asked)?.address, None))
+            }
+            Err(_) => Err(Problem::new(
+                format!("the destination {asked:?} is neither an address nor a pod of this node"),
+                "Give ADDRESS or ADDRESS:PORT. Look a name up inside the pod, whose DNS may differ from the node's.",
+            )),
+        }
+    }
+}
+
+fn render(explanation: &Explanation) -> String {
+    let Explanation { pod, address, destination, protocol, trace, endpoints, .. } = explanation;
+    let endpoints: Vec<_> = endpoints.iter().map(Ipv4Addr::to_string).collect();
+    let verdict = match trace.path {
+        Path::Vpc => "through the VPC, under its own address".into(),
+        Path::Excluded | Path::Untranslated => "out of the VPC, under its own address".into(),
+        Path::Translated => "translated to the node's address".into(),
+        Path::Striped => format!("striped over {} lanes", trace.exits.len()),
+        Path::LocalPod => "from veth to veth, by no ENI".into(),
+        Path::Node => "to the node, by no ENI".into(),
+        Path::OtherLink => "by a link that is not eniac's".into(),
+        Path::Service => format!("to an endpoint, lately {}", endpoints.join(", ")),
+        Path::Dropped => format!("dropped ({})", trace.drop_reason.unwrap_or("by the kernel")),
+    };
+    let colour = if trace.path == Path::Dropped { AnsiColor::Red } else { AnsiColor::Green };
+    let exits = trace.exits.iter().map(|exit| {
+        let vlan = exit.vlan.map_or("-".into(), |vlan| vlan.to_string());
+        vec![
+            exit.eni.clone(),
+            exit.card.to_string(),
+            exit.device.to_string(),
+            exit.link.clone(),
+            vlan,
+            exit.source.to_string(),
+        ]
+    });
+    sections([
+        format!(
+            "{} ({address}) to {destination}, {protocol}: {}\n",
+            printable(pod),
+            text::paint(colour, &verdict)
+        ),
+        table("ENI CARD DEVICE LINK VLAN SOURCE", exits.collect()),
+        trace.reasons.iter().map(|reason| format!("- {}\n", printable(reason))).collect(),
+    ])
+}

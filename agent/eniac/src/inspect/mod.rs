@@ -1,0 +1,148 @@
+//! The commands that read the pinned maps. They work without the agent.
+
+pub mod explain;
+pub mod flows;
+pub mod monitor;
+mod trace;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
+use eniac_cni::protocol::Problem;
+use eniac_cni::veth::{Claim, nic_number};
+use eniac_common::{Address, Protocol, characters};
+use eniac_kernel::live::{Live, Tables};
+use serde::Serialize;
+
+use crate::daemon::kernel_problem;
+
+/// The version of these commands' JSON.
+const VERSION: u32 = 1;
+
+/// The maps and the links at one moment.
+struct Node {
+    tables: Tables,
+    /// By ifindex.
+    links: BTreeMap<u32, String>,
+    /// One for each interface of a pod.
+    pods: BTreeMap<Ipv4Addr, Pod>,
+}
+
+#[derive(Clone, Debug)]
+struct Pod {
+    /// `namespace/name`, or else the veth's.
+    name: String,
+    address: Ipv4Addr,
+    /// The ifindex, unless the veth has gone.
+    veth: Option<u32>,
+    is_first_interface: bool,
+}
+
+fn open() -> Result<Live, Problem> {
+    Live::open().map_err(|error| kernel_problem(&error))
+}
+
+impl Node {
+    async fn read(live: &Live) -> Result<Self, Problem> {
+        let tables = live.tables().map_err(|error| kernel_problem(&error))?;
+        let links = live.links().await.map_err(|error| kernel_problem(&error))?;
+        let by_name: BTreeMap<_, _> = links.iter().map(|link| (link.name.as_str(), link)).collect();
+        let pods = tables.pods.iter().map(|(address, entry)| {
+            let veth = string(&entry.veth);
+            let link = by_name.get(veth.as_str());
+            let claim = link.and_then(|link| Claim::from_alias(link.alias.as_deref()?)).unwrap_or_default();
+            // Either may have been cut short.
+            let name = std::cmp::max_by_key(claim.pod, string(&entry.name), String::len);
+            let pod = Pod {
+                name: if name.is_empty() { veth } else { name },
+                address: address.ipv4.into(),
+                veth: link.map(|link| link.veth.index),
+                is_first_interface: nic_number(&claim.interface) == 0,
+            };
+            (pod.address, pod)
+        });
+        let pods = pods.collect();
+        Ok(Self { pods, links: links.into_iter().map(|link| (link.veth.index, link.name)).collect(), tables })
+    }
+
+    fn link(&self, ifindex: u32) -> String {
+        self.links.get(&ifindex).cloned().unwrap_or_else(|| format!("ifindex {ifindex}"))
+    }
+
+    fn pod_at(&self, address: Address) -> Option<&Pod> {
+        match address.into() {
+            IpAddr::V4(address) => self.pods.get(&address),
+            IpAddr::V6(_) => None,
+        }
+    }
+
+    fn pod_behind(&self, ifindex: u32) -> Option<&Pod> {
+        self.pods.values().find(|pod| pod.veth == Some(ifindex))
+    }
+
+    /// By its address, by `namespace/name`, or by a name that only one namespace has.
+    fn find(&self, asked: &str) -> Result<&Pod, Problem> {
+        let wanted = asked.trim().to_lowercase();
+        let is_it = |pod: &&Pod| match wanted.parse::<Ipv4Addr>() {
+            Ok(address) => pod.address == address,
+            Err(_) => pod.is_first_interface && pod.is_called(&wanted),
+        };
+        match self.pods.values().filter(is_it).collect::<Vec<_>>().as_slice() {
+            [pod] => Ok(pod),
+            [] => Err(Problem::new(
+                format!("no pod of this node is {asked:?}"),
+                "Give its NAMESPACE/NAME or its address, as `eniac status` lists them. A pod with hostNetwork is not eniac's.",
+            )),
+            several => {
+                let choices: Vec<_> =
+                    several.iter().map(|pod| format!("{} ({})", pod.name, pod.address)).collect();
+                Err(Problem::new(
+                    format!("{asked:?} is more than one pod"),
+                    format!("Give one of {}.", choices.join(", ")),
+                ))
+            }
+        }
+    }
+}
+
+impl Pod {
+    fn is_called(&self, name: &str) -> bool {
+        self.name == name || self.name.split_once('/').is_some_and(|(_, own)| own == name)
+    }
+}
+
+fn string(text: &[i8]) -> String {
+    characters(text).collect()
+}
+
+/// One end of a flow. An echo's identifier stands as its port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+struct End {
+    address: IpAddr,
+    port: Option<u16>,
+}
+
+impl End {
+    fn new(address: Address, port: u16) -> Self {
+        Self { address: address.into(), port: Some(port).filter(|port| *port != 0) }
+    }
+}
+
+impl fmt::Display for End {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.port {
+            Some(port) => SocketAddr::new(self.address, port).fmt(f),
+            None => self.address.fmt(f),
+        }
+    }
+}
+
+const PROTOCOLS: [(Protocol, &str); 3] =
+    [(Protocol::Icmp, "icmp"), (Protocol::Tcp, "tcp"), (Protocol::Udp, "udp")];
+
+/// IP's number stands for a protocol that eniac does not translate.
+fn protocol_name(number: u32) -> String {
+    let known = PROTOCOLS.iter().find(|(protocol, _)| *protocol as u32 == number);
+    known.map_or_else(|| number.to_string(), |(_, name)| (*name).into())
+}

@@ -1,0 +1,197 @@
+//! `eniac monitor`: drops as they happen.
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anstyle::AnsiColor;
+use clap::builder::PossibleValuesParser;
+use clap::{Args, value_parser};
+use eniac_cni::protocol::Problem;
+use eniac_common::{Address, DropReason, DroppedFlow, Flow};
+use eniac_kernel::live::{Dropped, Live};
+use jiff::Timestamp;
+use serde::Serialize;
+use tokio::time::{Instant, sleep};
+
+use super::{End, Node, PROTOCOLS, Pod, VERSION, protocol_name};
+use crate::daemon::kernel_problem;
+use crate::text::{self, printable};
+
+const POLL: Duration = Duration::from_millis(250);
+const SECOND: Duration = Duration::from_secs(1);
+
+const EXAMPLES: &str = "\
+Examples:
+  eniac monitor
+  eniac monitor default/web --reason nat_ports_exhausted
+  eniac monitor --seconds 10 --json
+
+A line stands for all that one flow has lost since its last line.
+With --seconds it exits with 0 if it saw no drop, and 1 if it saw any. It exits with 2 if it cannot watch.";
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Flags {
+    /// Only what is from or for this pod: NAMESPACE/NAME, NAME or its address.
+    pod: Option<String>,
+    /// Only drops for these reasons.
+    #[arg(long, ignore_case = true, value_delimiter = ',')]
+    #[arg(value_parser = PossibleValuesParser::new(DropReason::ALL.iter().map(|reason| reason.label())))]
+    reason: Vec<String>,
+    /// The most flows to print in a second. The rest are summed up in one line.
+    #[arg(long, default_value = "20", value_parser = value_parser!(u32).range(1..))]
+    rate: u32,
+    /// Stop after this long.
+    #[arg(long, value_parser = value_parser!(u32).range(1..))]
+    seconds: Option<u32>,
+    /// Print a JSON object on each line.
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Line {
+    version: u32,
+    time: Timestamp,
+    #[serde(flatten)]
+    event: Event,
+}
+
+#[derive(Serialize)]
+#[serde(tag = "event", rename_all = "kebab-case")]
+enum Event {
+    Drop(Loss),
+    /// `unrecorded` are of any pod and reason, since the programs had no room to say which.
+    Omitted {
+        beyond_rate: u64,
+        unrecorded: u64,
+    },
+}
+
+/// What a frame other than IPv4 does not tell is null.
+#[derive(Serialize)]
+struct Loss {
+    reason: &'static str,
+    packets: u64,
+    from_pod: Option<String>,
+    to_pod: Option<String>,
+    link: String,
+    protocol: Option<String>,
+    source: Option<End>,
+    destination: Option<End>,
+}
+
+impl Flags {
+    pub async fn run(self) -> Result<ExitCode, Problem> {
+        let live = super::open()?;
+        let mut node = Node::read(&live).await?;
+        let only = self.pod.as_deref().map(|pod| node.find(pod)).transpose()?.map(|pod| pod.name.clone());
+        let mut monitor = live.monitor().map_err(|error| kernel_problem(&error))?;
+        eprintln!("Watching for drops.");
+
+        let (began, mut has_seen_any) = (Instant::now(), false);
+        let (mut second, mut lines_left, mut beyond_rate, mut unrecorded) = (began, self.rate, 0, 0);
+        loop {
+            sleep(POLL).await;
+            let is_over = self.seconds.is_some_and(|seconds| began.elapsed() >= SECOND * seconds);
+            let drops = monitor.poll().map_err(|error| kernel_problem(&error))?;
+            if !drops.flows.is_empty() {
+                node = Node::read(&live).await?;
+            }
+            let mut events = Vec::new();
+            let described = drops.flows.iter().map(|dropped| describe(dropped, &node, &live));
+            for drop in described.filter(|drop| self.asks_for(drop, &only)) {
+                has_seen_any = true;
+                if lines_left == 0 {
+                    beyond_rate += drop.packets;
+                    continue;
+                }
+                lines_left -= 1;
+                events.push(Event::Drop(drop));
+            }
+            unrecorded += drops.unrecorded;
+            if is_over || second.elapsed() >= SECOND {
+                events.extend(
+                    (beyond_rate + unrecorded > 0).then_some(Event::Omitted { beyond_rate, unrecorded }),
+                );
+                (second, lines_left, beyond_rate, unrecorded) = (Instant::now(), self.rate, 0, 0);
+            }
+            let lines: String = events.into_iter().map(|event| self.line(event)).collect();
+            if !text::print(&lines) || is_over {
+                return Ok(if is_over && has_seen_any { ExitCode::FAILURE } else { ExitCode::SUCCESS });
+            }
+        }
+    }
+
+    fn asks_for(&self, drop: &Loss, pod: &Option<String>) -> bool {
+        (self.reason.is_empty() || self.reason.iter().any(|reason| reason.eq_ignore_ascii_case(drop.reason)))
+            && (pod.is_none() || [&drop.from_pod, &drop.to_pod].contains(&pod))
+    }
+
+    fn line(&self, event: Event) -> String {
+        let line = Line { version: VERSION, time: Timestamp::now(), event };
+        if self.json {
+            return serde_json::to_string(&line).unwrap_or_default() + "\n";
+        }
+        let words = match line.event {
+            Event::Drop(drop) => render(&drop),
+            Event::Omitted { beyond_rate, unrecorded } => format!(
+                "not shown: {beyond_rate} packets beyond --rate, and {unrecorded} for whose flows the programs had no room"
+            ),
+        };
+        format!("{:.3}  {words}\n", line.time)
+    }
+}
+
+fn describe(Dropped { flow, packets }: &Dropped, node: &Node, live: &Live) -> Loss {
+    let is_ip = flow.source != Address::NONE;
+    let (source, destination) = ((flow.source, flow.source_port), (flow.destination, flow.destination_port));
+    let name = |pod: Option<&Pod>| pod.map(|pod| pod.name.clone());
+    let receiver = pod_of(flow, destination, source, node, live);
+    // On its veth, a pod is known even by what it forges.
+    let on_link =
+        node.pod_behind(flow.ifindex).filter(|pod| receiver.is_none_or(|it| it.address != pod.address));
+    Loss {
+        reason: flow.reason.label(),
+        packets: *packets,
+        from_pod: name(on_link.or_else(|| pod_of(flow, source, destination, node, live))),
+        to_pod: name(receiver),
+        link: node.link(flow.ifindex),
+        protocol: is_ip.then(|| protocol_name(flow.protocol)),
+        source: is_ip.then(|| End::new(source.0, source.1)),
+        destination: is_ip.then(|| End::new(destination.0, destination.1)),
+    }
+}
+
+/// The pod at one end, where the packet may have the node's address in place of the pod's.
+fn pod_of<'a>(
+    flow: &DroppedFlow,
+    (local, local_port): (Address, u16),
+    (remote, remote_port): (Address, u16),
+    node: &'a Node,
+    live: &Live,
+) -> Option<&'a Pod> {
+    node.pod_at(local).or_else(|| {
+        node.tables.addresses.get(&local)?;
+        let (protocol, _) = *PROTOCOLS.iter().find(|(protocol, _)| *protocol as u32 == flow.protocol)?;
+        let inside = live.inside_of(&Flow { protocol, local, remote, local_port, remote_port }).ok()??;
+        node.pod_at(inside.local)
+    })
+}
+
+fn render(drop: &Loss) -> String {
+    let end = |end: Option<End>, pod: &Option<String>| {
+        let pod = pod.as_deref().map(|pod| format!(" ({})", printable(pod))).unwrap_or_default();
+        format!("{}{pod}", end.map_or("?".into(), |end| end.to_string()))
+    };
+    format!(
+        "{}  {} {} > {} on {}, {} packet{}",
+        text::paint(AnsiColor::Red, drop.reason),
+        drop.protocol.as_deref().unwrap_or("not IPv4:"),
+        end(drop.source, &drop.from_pod),
+        end(drop.destination, &drop.to_pod),
+        printable(&drop.link),
+        drop.packets,
+        if drop.packets == 1 { "" } else { "s" },
+    )
+}

@@ -1,0 +1,295 @@
+//! The ENIs on which the points are tried. Each is noted as it is made, so that none is left behind.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use eniac_cloud::{Ec2, Identity, Imds, Interfaces};
+use eniac_cni::protocol::Problem;
+use eniac_ipam::{
+    Action, Attachment, AttachmentId, Batch, BlockKind, CallError, Eni, EniId, Failure, IdleTimeouts, Limits,
+    NewEni, Reply, Request, Slot, Tags, tag,
+};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::sleep;
+
+use crate::clock::Clock;
+use crate::settings::{Settings, Values};
+use crate::{advice, limits, server};
+
+/// The longest that EC2 is given to show or finish anything.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+const POLL: Duration = Duration::from_millis(250);
+
+pub struct Bench {
+    pub identity: Identity,
+    pub limits: Limits,
+    pub primary: Eni,
+    /// The instance's other ENIs.
+    pub others: Vec<(Eni, Attachment)>,
+    pub ec2: Ec2,
+    pub imds: Imds,
+    /// Ours, each with its last attachment.
+    made: BTreeMap<EniId, Option<(AttachmentId, Slot)>>,
+    /// Reads, and replays of a creation, may go on showing these.
+    deleted: BTreeSet<EniId>,
+    tags: Tags,
+    is_interrupted: Arc<AtomicBool>,
+    _only_one: File,
+}
+
+impl Bench {
+    /// Changes nothing.
+    pub async fn open(settings: &Settings) -> Result<Self, Problem> {
+        let policy = settings.live(&Values::new()).0.policy;
+        if !policy.provisioning {
+            let cause = "this node's settings forbid changing anything in EC2";
+            return Err(Problem::new(
+                cause,
+                "Unset DISABLE_NETWORK_RESOURCE_PROVISIONING and ENABLE_IMDS_ONLY_MODE.",
+            ));
+        }
+        let only_one = server::lock_named("verify", "another `eniac verify` is running on this node")?;
+        let imds = Imds::default();
+        let identity = imds.identity().await.map_err(|error| advice::imds_problem(&error))?;
+        let ec2 = Ec2::connect(identity.clone(), settings.ec2_endpoint.clone(), settings.ec2_timeout).await;
+        let (limits, _) = limits::of(Some(&ec2), &identity.instance_type).await?;
+        let others = attached(&ec2).await?;
+        let primary = others.iter().find(|(_, at)| at.slot == Slot::PRIMARY).map(|(eni, _)| eni.clone());
+        let primary = primary.ok_or_else(|| {
+            Problem::new("EC2 does not show this instance's primary ENI", "Run `eniac doctor`.")
+        })?;
+        // No agent serves from these. Should this be killed, the agents' sweep for leaks knows them.
+        let mut tags = policy.extra_tags;
+        tags.extend([
+            (tag::NO_MANAGE.into(), "true".into()),
+            (tag::INSTANCE_ID.into(), identity.instance_id.clone()),
+        ]);
+        tags.extend(policy.cluster.map(|name| (tag::CLUSTER.into(), name)));
+        let (made, deleted, is_interrupted) = Default::default();
+        Ok(Self {
+            identity,
+            limits,
+            primary,
+            others,
+            ec2,
+            imds,
+            made,
+            deleted,
+            tags,
+            is_interrupted,
+            _only_one: only_one,
+        })
+    }
+
+    /// A call that was cut off could have made an ENI unnoted, so a signal takes effect between calls.
+    pub fn catch_signals(&self) -> Result<(), Problem> {
+        for kind in [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()] {
+            let mut signals = signal(kind).map_err(|error| {
+                Problem::new(format!("could not handle signals: {error}"), "Raise the limit on open files.")
+            })?;
+            let flag = Arc::clone(&self.is_interrupted);
+            tokio::spawn(async move {
+                signals.recv().await;
+                flag.store(true, Ordering::Relaxed);
+            });
+        }
+        Ok(())
+    }
+
+    fn go_on(&self) -> Result<(), Problem> {
+        match self.is_interrupted.load(Ordering::Relaxed) {
+            true => Err(Problem::new("it was interrupted", "Run it again for the remaining points.")),
+            false => Ok(()),
+        }
+    }
+
+    pub async fn survey(&mut self) -> Result<(), Problem> {
+        self.others = attached(&self.ec2).await?;
+        let description = self.description();
+        self.others.retain(|(eni, _)| eni.description != description);
+        Ok(())
+    }
+
+    fn description(&self) -> String {
+        format!("{}verify-{}", tag::DESCRIPTION_PREFIX, self.identity.instance_id)
+    }
+
+    /// Ours.
+    pub fn attachments(&self) -> impl Iterator<Item = (&EniId, &AttachmentId, Slot)> {
+        self.made.iter().filter_map(|(eni, at)| at.as_ref().map(|(id, slot)| (eni, id, *slot)))
+    }
+
+    pub fn new_eni(&self) -> NewEni {
+        NewEni {
+            token: format!("eniac-verify-{:032x}", fastrand::u128(..)),
+            subnet: self.primary.subnet.clone(),
+            groups: self.primary.groups.clone(),
+            description: self.description(),
+            tags: self.tags.clone(),
+            created_at: Clock::start().now(),
+            idle_timeouts: IdleTimeouts::default(),
+            batch: Batch { kind: BlockKind::Single, count: 0 },
+            is_trunk: false,
+        }
+    }
+
+    /// The inner error is EC2's refusal of this very call. The outer one ends the run.
+    pub async fn call(&mut self, request: Request) -> Result<Result<Reply, CallError>, Problem> {
+        self.go_on()?;
+        let began = Instant::now();
+        let result = loop {
+            match self.ec2.execute(request.clone()).await {
+                Err(error) if error.failure == Failure::Throttled && began.elapsed() < PATIENCE => {
+                    sleep(4 * POLL).await;
+                    self.go_on()?;
+                }
+                result => break result,
+            }
+        };
+        match (&request, &result) {
+            (_, Ok(Reply::Created(eni))) if !self.deleted.contains(&eni.id) => {
+                self.made.entry(eni.id.clone()).or_default();
+            }
+            (Request::Attach { eni, slot }, Ok(Reply::Attached(id))) => {
+                self.made.insert(eni.clone(), Some((id.clone(), *slot)));
+            }
+            (Request::Create(new), Err(error)) if new.is_trunk && error.code == "UnauthorizedOperation" => {}
+            (_, Err(error))
+                if matches!(error.failure, Failure::Throttled | Failure::Denied | Failure::Uncertain) =>
+            {
+                return Err(failed(&request, error));
+            }
+            _ => {}
+        }
+        Ok(result)
+    }
+
+    /// As [`Self::call`], but waits until EC2 knows the ENI. Also says how long that took, if it did not at once.
+    pub async fn call_when_known(
+        &mut self,
+        request: Request,
+    ) -> Result<(Result<Reply, CallError>, Option<Duration>), Problem> {
+        let (began, mut waited) = (Instant::now(), None);
+        loop {
+            match self.call(request.clone()).await? {
+                Err(error) if error.failure == Failure::NotFound && began.elapsed() < PATIENCE => {
+                    sleep(POLL).await
+                }
+                result => return Ok((result, waited)),
+            }
+            waited = Some(began.elapsed());
+        }
+    }
+
+    /// For a call that no point is about.
+    pub async fn must(&mut self, request: Request) -> Result<Reply, Problem> {
+        self.call_when_known(request.clone()).await?.0.map_err(|error| failed(&request, &error))
+    }
+
+    pub async fn create(&mut self, new: NewEni) -> Result<Eni, Problem> {
+        match self.must(Request::Create(new)).await? {
+            Reply::Created(eni) => Ok(*eni),
+            other => {
+                Err(Problem::new(format!("EC2 answered a creation with {other:?}"), "Report this as a bug."))
+            }
+        }
+    }
+
+    /// `Some(0)` if it holds at the first look, and `None` if it never does.
+    pub async fn time_until(
+        &self,
+        mut holds: impl AsyncFnMut() -> Result<bool, Problem>,
+    ) -> Result<Option<Duration>, Problem> {
+        let (began, mut waited) = (Instant::now(), Duration::ZERO);
+        while !holds().await? {
+            self.go_on()?;
+            if began.elapsed() > PATIENCE {
+                return Ok(None);
+            }
+            sleep(POLL).await;
+            waited = began.elapsed();
+        }
+        Ok(Some(waited))
+    }
+
+    /// Also takes those of an earlier run, and one whose creation's reply was lost. No signal stops it.
+    pub async fn clean_up(&mut self) -> Result<(), Problem> {
+        let (began, description) = (Instant::now(), self.description());
+        loop {
+            let listed = self.ec2.list(Interfaces::WithDescription(&description)).await;
+            let mut last_error =
+                listed.as_ref().err().map(|error| (Action::DescribeNetworkInterfaces, error.clone()));
+            for (eni, at) in listed.into_iter().flatten().filter(|(eni, _)| !self.deleted.contains(&eni.id)) {
+                let known = self.made.entry(eni.id).or_default();
+                *known = known.take().or(at.map(|at| (at.id, at.slot)));
+            }
+            for (eni, attachment) in self.made.clone() {
+                match self.remove(&eni, attachment.map(|(id, _)| id), began).await {
+                    Ok(()) => self.forget(&eni),
+                    Err(error) => last_error = Some(error),
+                }
+            }
+            let Some((action, error)) = last_error else { return Ok(()) };
+            if began.elapsed() > 2 * PATIENCE || error.failure == Failure::Denied {
+                let left: Vec<_> = self.made.keys().map(ToString::to_string).collect();
+                return Err(Problem::new(
+                    format!("could not clean up [{}], since {action} fails ({error})", left.join(", ")),
+                    format!("Run this again, or detach and delete the ENIs described as {description}."),
+                ));
+            }
+            sleep(POLL).await;
+        }
+    }
+
+    async fn remove(
+        &self,
+        eni: &EniId,
+        attachment: Option<AttachmentId>,
+        since: Instant,
+    ) -> Result<(), (Action, CallError)> {
+        if let Some(attachment) = attachment {
+            // The deletion shows whether this has worked.
+            let detached = self.ec2.execute(Request::Detach { eni: eni.clone(), attachment }).await;
+            if let Err(error @ CallError { failure: Failure::Denied, .. }) = detached {
+                return Err((Action::DetachNetworkInterface, error));
+            }
+        }
+        match self.ec2.execute(Request::Delete { eni: eni.clone() }).await {
+            // A new ENI can be unknown for a while, so only later does that mean it has gone.
+            Err(error) if error.failure != Failure::NotFound || since.elapsed() < PATIENCE / 4 => {
+                Err((Action::DeleteNetworkInterface, error))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// For one that is known to have been deleted.
+    pub fn forget(&mut self, eni: &EniId) {
+        self.made.remove(eni);
+        self.deleted.insert(eni.clone());
+    }
+}
+
+pub async fn attached(ec2: &Ec2) -> Result<Vec<(Eni, Attachment)>, Problem> {
+    match ec2.execute(Request::Survey).await {
+        Ok(Reply::Enis(enis)) => Ok(enis),
+        Ok(_) => Ok(Vec::new()),
+        Err(error) => Err(failed(&Request::Survey, &error)),
+    }
+}
+
+fn failed(request: &Request, error: &CallError) -> Problem {
+    Problem::new(format!("could not {request}: {error}"), "Run `eniac doctor`, and then this again.")
+}
+
+/// As the detail of an answer.
+pub fn delay(waited: Option<Duration>) -> String {
+    match waited {
+        Some(Duration::ZERO) => String::new(),
+        Some(waited) => format!("It took {:.1} s.", waited.as_secs_f32()),
+        None => format!("It had not happened after {} s.", PATIENCE.as_secs()),
+    }
+}

@@ -1,0 +1,163 @@
+//! The points that are tried, and the report to share. It holds EC2's codes, but not its messages, which name the account.
+
+use anstyle::AnsiColor;
+use jiff::Timestamp;
+use serde::Serialize;
+
+use super::bench::Bench;
+use crate::text::{align, paint, printable, sections};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Point {
+    AttachBesideEfaOnly,
+    NinthEna,
+    AddressWorksAtOnce,
+    ReleasedAddressStops,
+    CreateTrunk,
+    TokenIsRemembered,
+    TokenOutlivesEni,
+    NewEniIsKnown,
+    DescribeIsFresh,
+    ImdsIsFresh,
+    DetachingHoldsSlot,
+    StaleUnassignRemovesNothing,
+}
+
+impl Point {
+    pub const OF_AN_ATTACHED_ENI: [Self; 5] = [
+        Self::AddressWorksAtOnce,
+        Self::ReleasedAddressStops,
+        Self::DescribeIsFresh,
+        Self::ImdsIsFresh,
+        Self::StaleUnassignRemovesNothing,
+    ];
+
+    fn question(self) -> &'static str {
+        match self {
+            Self::AttachBesideEfaOnly => {
+                "Does a card above 0 take an ENI beside its efa-only one while running?"
+            }
+            Self::NinthEna => "Does the instance take a ninth ENI with IP?",
+            Self::AddressWorksAtOnce => "Does an address get packets as soon as it is assigned?",
+            Self::ReleasedAddressStops => "Does an address get none as soon as it is unassigned?",
+            Self::CreateTrunk => "May this role create a trunk?",
+            Self::TokenIsRemembered => "Does a repeated creation give the same ENI?",
+            Self::TokenOutlivesEni => "Does it still create nothing once that ENI is deleted?",
+            Self::NewEniIsKnown => "Is a new ENI known to the next call?",
+            Self::DescribeIsFresh => "Does the next Describe show an assignment?",
+            Self::ImdsIsFresh => "Does IMDS show an assignment at once?",
+            Self::DetachingHoldsSlot => "Does an ENI that is detaching still hold its slot?",
+            Self::StaleUnassignRemovesNothing => "Does an Unassign with one stale address leave the others?",
+        }
+    }
+
+    /// What a no costs. eniac takes either answer to the other points in its stride.
+    fn cost_of_no(self) -> Option<&'static str> {
+        Some(match self {
+            Self::AttachBesideEfaOnly => {
+                "Those cards take pods only on ENIs attached at launch, which `eniac plan --interfaces` lists."
+            }
+            Self::NinthEna => {
+                "The node holds fewer pods than `eniac plan` says. Prefix delegation makes up for it."
+            }
+            Self::AddressWorksAtOnce => {
+                "A pod that gets a new address loses its first packets. Raise WARM_IP_TARGET."
+            }
+            Self::CreateTrunk => {
+                "For security groups for pods where card 0 is full, attach a trunk at launch."
+            }
+            Self::TokenIsRemembered => {
+                "A creation whose reply is lost leaks an ENI until the next sweep for leaks."
+            }
+            _ => return None,
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+enum Answer {
+    Yes,
+    No,
+    Untried,
+}
+
+#[derive(Serialize)]
+struct Outcome {
+    point: Point,
+    question: &'static str,
+    answer: Answer,
+    detail: String,
+    /// Null unless the answer is a no that eniac cannot make up for.
+    consequence: Option<&'static str>,
+}
+
+#[derive(Serialize)]
+pub struct Report {
+    version: u32,
+    eniac: &'static str,
+    time: Timestamp,
+    instance_type: String,
+    region: String,
+    points: Vec<Outcome>,
+    #[serde(rename = "complete")]
+    pub is_complete: bool,
+    #[serde(rename = "cleaned_up")]
+    pub left_nothing: bool,
+}
+
+impl Report {
+    pub fn new(bench: &Bench) -> Self {
+        Self {
+            version: 1,
+            eniac: env!("CARGO_PKG_VERSION"),
+            time: Timestamp::now(),
+            instance_type: bench.identity.instance_type.clone(),
+            region: bench.identity.region.clone(),
+            points: Vec::new(),
+            is_complete: false,
+            left_nothing: false,
+        }
+    }
+
+    pub fn answer(&mut self, point: Point, is_yes: bool, detail: impl Into<String>) {
+        self.add(point, if is_yes { Answer::Yes } else { Answer::No }, detail.into());
+    }
+
+    pub fn untried(&mut self, points: &[Point], reason: &str) {
+        points.iter().for_each(|point| self.add(*point, Answer::Untried, reason.into()));
+    }
+
+    fn add(&mut self, point: Point, answer: Answer, detail: String) {
+        let consequence = point.cost_of_no().filter(|_| answer == Answer::No);
+        self.points.push(Outcome { point, question: point.question(), answer, detail, consequence });
+        self.points.sort_by_key(|outcome| outcome.point);
+    }
+
+    pub fn has_failure(&self) -> bool {
+        self.points.iter().any(|outcome| outcome.consequence.is_some())
+    }
+
+    pub fn render(&self) -> String {
+        let points = self.points.iter().map(|Outcome { question, answer, detail, consequence, .. }| {
+            let word = match (answer, consequence) {
+                (Answer::Yes, _) => paint(AnsiColor::Green, "yes    "),
+                (Answer::No, Some(_)) => paint(AnsiColor::Red, "no     "),
+                (Answer::No, None) => paint(AnsiColor::Green, "no     "),
+                (Answer::Untried, _) => paint(AnsiColor::BrightBlack, "untried"),
+            };
+            let notes = [detail.as_str()].into_iter().filter(|it| !it.is_empty()).chain(*consequence);
+            let notes: String = notes.map(|note| format!("           {}\n", printable(note))).collect();
+            format!("{word}  {question}\n{notes}")
+        });
+        let yes_or_no = |is_yes| if is_yes { "yes" } else { "NO" }.to_owned();
+        let head = [
+            ("Node", format!("{} in {}", self.instance_type, self.region)),
+            ("Tried", format!("{:.0}, by eniac {}", self.time, self.eniac)),
+            ("Complete", yes_or_no(self.is_complete)),
+            ("Cleaned up", yes_or_no(self.left_nothing)),
+        ];
+        sections([align(head.map(|(label, text)| vec![label.into(), text]).into()), points.collect()])
+    }
+}

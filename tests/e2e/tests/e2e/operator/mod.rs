@@ -1,0 +1,38 @@
+//! The commands with which an operator looks into a node.
+
+mod doctor;
+mod explain;
+mod flows;
+mod monitor;
+mod verify;
+
+use eniac_e2e::Lab;
+use serde_json::Value;
+
+struct Ran {
+    code: i32,
+    out: String,
+    errors: String,
+}
+
+impl Ran {
+    #[track_caller]
+    fn json(&self) -> Value {
+        serde_json::from_str(&self.out).unwrap_or_else(|error| panic!("{error}: {}{}", self.out, self.errors))
+    }
+}
+
+/// Runs a script on the node, whatever comes of it.
+fn run(lab: &Lab, script: &str) -> Ran {
+    let output = lab.node().command().args(["sh", "-c", script]).output().unwrap();
+    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+    Ran { code: output.status.code().unwrap(), out: text(&output.stdout), errors: text(&output.stderr) }
+}
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().unwrap().iter()
+}
+
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap()
+}

@@ -1,0 +1,154 @@
+//! `eniac verify`, with each of the simulator's switches in both positions.
+
+use std::collections::BTreeMap;
+use std::process::Stdio;
+
+use eniac_e2e::{Lab, Plan, assert_mentions, eventually};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use super::{items, run, text};
+use crate::datapath::Rig;
+
+/// Each point, with the fault that turns its answer from yes to no.
+const POINTS: [(&str, &str); 12] = [
+    ("attach-beside-efa-only", "attach-beside-efa-only=false"),
+    ("ninth-ena", "most-enas=8"),
+    ("address-works-at-once", "assign-delay-ms=3000"),
+    ("released-address-stops", "released-lingers-ms=3000"),
+    ("create-trunk", "create-trunk=false"),
+    ("token-is-remembered", "token-lifetime-ms=0"),
+    ("token-outlives-eni", "token-replay-after-delete=new"),
+    ("new-eni-is-known", "new-eni-not-found-ms=2000"),
+    ("describe-is-fresh", "describe-lag-ms=3000"),
+    ("imds-is-fresh", "imds-lag-ms=3000"),
+    ("detaching-holds-slot", "detaching-holds-slot=false"),
+    ("stale-unassign-removes-nothing", "unassign-stale-removes-rest=true"),
+];
+
+/// The detach lasts long enough to be seen on a busy machine.
+fn p5() -> Plan {
+    Plan::new("p5-card0-full").fault("detach-delay-ms=2000")
+}
+
+/// Returns the exit code, and the answers other than yes. The ENIs must be as before.
+#[track_caller]
+fn verify(lab: &Lab) -> (i32, BTreeMap<String, String>) {
+    let before = lab.state()["interfaces"].clone();
+    let ran = run(lab, "eniac verify --yes --json");
+    let report = ran.json();
+    assert_eq!(lab.state()["interfaces"], before, "{}", ran.errors);
+    assert!(report["complete"] == true && report["cleaned_up"] == true, "{}", ran.errors);
+    assert_eq!(
+        items(&report["points"]).map(|it| text(&it["point"])).collect::<Vec<_>>(),
+        POINTS.map(|it| it.0)
+    );
+    for private in ["eni-0", "i-0", "subnet-", "10.0.", "111122223333"] {
+        assert!(!ran.out.contains(private), "{private} is in {report:#}");
+    }
+    let others = items(&report["points"]).filter(|it| it["answer"] != "yes");
+    (ran.code, others.map(|it| (text(&it["point"]).into(), text(&it["answer"]).into())).collect())
+}
+
+/// Turns these points' switches, of which none bears on another's.
+#[track_caller]
+fn assert_turns(plan: Plan, points: &[&str], code: i32, untried: &[&str]) {
+    let faults = POINTS.iter().filter(|(point, _)| points.contains(point));
+    let lab = faults.fold(plan, |plan, (_, fault)| plan.fault(fault)).up_without_agent();
+    let answers =
+        points.iter().map(|point| (point, "no")).chain(untried.iter().map(|point| (point, "untried")));
+    assert_eq!(
+        verify(&lab),
+        (code, answers.map(|(point, answer)| ((*point).into(), answer.into())).collect())
+    );
+}
+
+#[test]
+fn with_every_switch_at_its_default_all_holds_beside_a_running_agent() {
+    let lab = p5().up();
+    let pods = lab.add_pods(0..2);
+    lab.await_quiet(std::time::Duration::from_secs(2));
+    assert_eq!(verify(&lab), (0, BTreeMap::new()));
+    lab.assert_pods_work(&pods);
+}
+
+#[test]
+fn what_eniac_counts_on_is_found_to_fail() {
+    assert_turns(p5(), &["ninth-ena", "address-works-at-once", "create-trunk"], 1, &[]);
+}
+
+#[test]
+fn a_refusal_beside_efa_only_is_found_with_its_code() {
+    let with_room = |plan: Plan| {
+        plan.set("node", 0, r#"interfaces = [{ cards = "0", device = 0 }, { cards = "1-31", device = 0, type = "efa-only" }]"#)
+    };
+    let points = ["attach-beside-efa-only", "token-is-remembered", "token-outlives-eni"];
+    assert_turns(with_room(p5()), &points, 1, &["ninth-ena"]);
+
+    let lab = p5().fault(POINTS[0].1).fault("attach-refusal-code=Unsupported").up_without_agent();
+    let ran = run(&lab, "eniac verify --yes");
+    assert_eq!(ran.code, 1);
+    assert_mentions(
+        &ran.out,
+        &[
+            "p5.48xlarge",
+            "no       Does a card above 0",
+            "EC2 answers Unsupported",
+            "eniac plan --interfaces",
+        ],
+    );
+}
+
+#[test]
+fn what_eniac_takes_in_its_stride_is_reported_and_is_no_failure() {
+    let (small, untried) =
+        (|| Rig::plan().fault("detach-delay-ms=2000"), ["attach-beside-efa-only", "ninth-ena"]);
+    let of_changes = [
+        "released-address-stops",
+        "token-outlives-eni",
+        "detaching-holds-slot",
+        "stale-unassign-removes-nothing",
+    ];
+    assert_turns(small(), &[&of_changes[..], &["imds-is-fresh"]].concat(), 0, &untried);
+    assert_turns(small(), &["new-eni-is-known", "describe-is-fresh"], 0, &untried);
+}
+
+#[test]
+fn nothing_is_done_unconfirmed_and_nothing_is_left_however_it_ends() {
+    let lab = Rig::plan().up_without_agent();
+    let refused = run(&lab, "eniac verify </dev/null");
+    assert_eq!((refused.code, refused.errors.contains("--yes")), (2, true));
+    let declined = run(&lab, "echo n | script -qec 'eniac verify' /dev/null");
+    assert_eq!((declined.code, declined.out.contains("Go on? [y/N]")), (2, true));
+    assert_eq!(lab.calls("CreateNetworkInterface"), 0);
+
+    for fault in [
+        "lose-reply=CreateNetworkInterface",
+        "lose-reply=AttachNetworkInterface",
+        "deny=AssignPrivateIpAddresses",
+    ] {
+        lab.fault(fault);
+        let ran = run(&lab, "eniac verify --yes --json");
+        assert_eq!((ran.code, lab.enis().len()), (2, 1), "{fault}: {}", ran.errors);
+        assert!(ran.json()["complete"] == false && ran.json()["cleaned_up"] == true);
+    }
+
+    lab.sim("fault", &["deny=", "imds-frozen=true"]);
+    for (signal, left) in [(Signal::SIGINT, 1), (Signal::SIGKILL, 2)] {
+        let assigned = lab.calls("AssignPrivateIpAddresses");
+        let mut command = lab.node().command();
+        let mut process = command
+            .args(["eniac", "verify", "--yes"])
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
+        eventually("it waits for IMDS", || lab.calls("AssignPrivateIpAddresses") > assigned);
+        kill(Pid::from_raw(process.id() as i32), signal).unwrap();
+        process.wait().unwrap();
+        assert_eq!(lab.enis().len(), left);
+    }
+    assert_eq!(lab.enis()[1].json["delete_on_termination"], true);
+    lab.fault("imds-frozen=false");
+    assert_eq!((run(&lab, "eniac verify --yes").code, lab.enis().len()), (0, 1));
+}
