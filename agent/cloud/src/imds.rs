@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 use std::str::FromStr;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use aws_config::imds::Client;
 use aws_config::imds::client::error::ImdsError as SdkError;
@@ -48,24 +49,28 @@ pub struct Snapshot {
 }
 
 #[derive(Clone)]
-pub struct Imds(Client);
+pub struct Imds {
+    client: Client,
+    observer: Arc<dyn Fn(Duration, bool) + Send + Sync>,
+}
 
 impl Default for Imds {
     /// The endpoint comes from the SDK's usual variables.
     fn default() -> Self {
         let http = aws_smithy_http_client::Builder::new().build_http();
         let config = ProviderConfig::without_region().with_http_client(http);
-        Self(
-            Client::builder()
-                .configure(&config)
-                .max_attempts(2)
-                .operation_timeout(Duration::from_secs(5))
-                .build(),
-        )
+        let client =
+            Client::builder().configure(&config).max_attempts(2).operation_timeout(Duration::from_secs(5));
+        Self { client: client.build(), observer: Arc::new(|_, _| ()) }
     }
 }
 
 impl Imds {
+    /// `observer` is told how long each request took, and whether it was answered.
+    pub fn observed(self, observer: impl Fn(Duration, bool) + Send + Sync + 'static) -> Self {
+        Self { observer: Arc::new(observer), ..self }
+    }
+
     pub fn identity(&self) -> Answer<'_, Identity> {
         async {
             // A new ENI's device number can read 0, so only this key says which is the primary.
@@ -157,11 +162,16 @@ impl Imds {
     /// IMDS answers 404 for an empty list.
     async fn list<T: FromStr>(&self, path: &str) -> Result<Vec<T>, ImdsError> {
         let error = |reason| ImdsError { path: path.into(), reason };
-        let text = match self.0.get(format!("/latest/meta-data/{path}")).await {
-            Ok(text) => String::from(text),
-            Err(SdkError::ErrorResponse(reply)) if reply.response().status().as_u16() == 404 => String::new(),
-            Err(other) => return Err(error(errors::chain(&other))),
+        let began = Instant::now();
+        let text = match self.client.get(format!("/latest/meta-data/{path}")).await {
+            Ok(text) => Ok(String::from(text)),
+            Err(SdkError::ErrorResponse(reply)) if reply.response().status().as_u16() == 404 => {
+                Ok(String::new())
+            }
+            Err(other) => Err(error(errors::chain(&other))),
         };
+        (self.observer)(began.elapsed(), text.is_ok());
+        let text = text?;
         let items = text.split_whitespace().map(|item| item.trim_end_matches('/'));
         items
             .map(|item| item.parse().map_err(|_| error(format!("{item:?} is not of the expected form"))))

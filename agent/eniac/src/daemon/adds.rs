@@ -48,7 +48,7 @@ impl Daemon {
                     Waiter { claim, veth, place, interfaces, since: now, has_new_lease: false, reply };
                 match self.prepare(&waiter).await {
                     Ok(()) => self.waiters.push_back(waiter),
-                    Err(problem) => self.end(waiter, Err(problem), now),
+                    Err(problem) => self.end(waiter, Err(problem)),
                 }
                 return;
             }
@@ -59,6 +59,7 @@ impl Daemon {
                 self.places_of_nics(&place, now).map_or_else(Response::Refused, Response::Nics)
             }
             Request::Del { claim } => {
+                self.metrics.del_came();
                 self.waiters.retain(|waiter| !waiter.claim.is_same_sandbox(&claim));
                 // A multi-NIC pod's first interface goes last, since its address is the one that others know.
                 let is_first =
@@ -108,7 +109,7 @@ impl Daemon {
         }
     }
 
-    pub(super) fn answer_granted(&mut self, granted: Vec<(Waiter, Grant)>, now: Time) {
+    pub(super) fn answer_granted(&mut self, granted: Vec<(Waiter, Grant)>) {
         for (waiter, grant) in granted {
             let obstacle = self.concerns.unsafe_to_grant().cloned();
             if obstacle.is_some() && grant.is_new {
@@ -118,18 +119,12 @@ impl Daemon {
                 None if self.admission.is_needed() && nic_number(&waiter.claim.interface) == 0 => {
                     self.admission.admit(waiter, grant)
                 }
-                _ => self.end(waiter, obstacle.map_or(Ok(grant.address), Err), now),
+                _ => self.end(waiter, obstacle.map_or(Ok(grant.address), Err)),
             }
         }
     }
 
-    pub(super) fn admitted(
-        &mut self,
-        waiter: Waiter,
-        grant: Grant,
-        mut outcome: Result<(), Problem>,
-        now: Time,
-    ) {
+    pub(super) fn admitted(&mut self, waiter: Waiter, grant: Grant, mut outcome: Result<(), Problem>) {
         // The policy agent has just put its filters on the veth.
         if let Some(veth) = self
             .veths
@@ -148,11 +143,12 @@ impl Daemon {
             self.ipam.revoke(grant.address);
             self.dismiss(&waiter.claim.pod, grant.address);
         }
-        self.end(waiter, outcome.map(|()| grant.address), now);
+        self.end(waiter, outcome.map(|()| grant.address));
     }
 
-    pub(super) fn end(&self, waiter: Waiter, outcome: Result<Ipv4Addr, Problem>, now: Time) {
-        self.metrics.add_ended(outcome.is_ok(), now.since(waiter.since));
+    pub(super) fn end(&self, waiter: Waiter, outcome: Result<Ipv4Addr, Problem>) {
+        // The turn's own time would leave out the write of the checkpoint, which is most of a warm ADD.
+        self.metrics.add_ended(outcome.is_ok(), self.clock.now().since(waiter.since));
         match &outcome {
             Ok(address) => tracing::info!(pod = ?waiter.claim.pod, %address, "granted"),
             Err(problem) => tracing::warn!(pod = ?waiter.claim.pod, "refused an address: {}", problem.cause),

@@ -69,11 +69,7 @@ impl Background {
         let this = self.clone();
         tokio::spawn(async move {
             let result = match &this.ec2 {
-                Some(ec2) => {
-                    let result = ec2.execute(request.clone()).await;
-                    this.metrics.call_ended(request.action(), result.as_ref().err());
-                    result
-                }
+                Some(ec2) => this.metrics.ec2_call(request.action(), ec2.execute(request.clone())).await,
                 None => this.read_imds(&request).await,
             };
             match &result {

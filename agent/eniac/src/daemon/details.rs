@@ -58,6 +58,7 @@ impl Daemon {
                 cooling: counts.cooling,
                 waiting: self.waiters.len(),
                 capacity: ipam.capacity(),
+                remaining: ipam.present_capacity().saturating_sub(counts.assigned),
             },
             cards: cards.collect(),
             enis,
@@ -89,13 +90,20 @@ impl Daemon {
     fn card_details(&self, card: CardIndex, limits: &CardLimits, drops: BudgetDrops) -> Card {
         let (ipam, rules) = (&self.ipam, &self.intent.cards);
         let (egress, ingress) = (rules.egress_budget(card), rules.ingress_budget(card));
+        let policy = ipam.policy();
+        let is_open = limits.carries_ip && policy.reach.includes(card) && !policy.reserved.contains(&card);
         Card {
             card,
             slots: limits.slots,
             slots_used: ipam.enis_on(card).count(),
+            slots_allowed: if is_open {
+                limits.slots.min(policy.max_enis_per_card.unwrap_or(u16::MAX))
+            } else {
+                0
+            },
             carries_ip: limits.carries_ip,
             pods: ipam.pods_on_card(card),
-            reserved: ipam.policy().reserved.contains(&card),
+            reserved: policy.reserved.contains(&card),
             efa_device: self.topology.efa_devices.get(&card).cloned(),
             numa_node: self.topology.numa_nodes.get(&card).map(|node| node.0),
             group: limits.group,

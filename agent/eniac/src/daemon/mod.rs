@@ -152,8 +152,15 @@ impl Daemon {
                 let view = View { ipam: &self.ipam, settings: &self.settings, cluster: &self.cluster };
                 drop(reply.send(view.page(page)));
             }
-            Event::Admitted(waiter, grant, outcome) => self.admitted(waiter, grant, outcome, now),
-            Event::Noted(concern, outcome) => drop(self.concerns.note(concern, outcome)),
+            Event::Admitted(waiter, grant, outcome) => self.admitted(waiter, grant, outcome),
+            Event::Noted(concern, outcome) => {
+                if self.concerns.note(concern, outcome).is_none() && concern == Concern::Controller {
+                    self.metrics.controller_was_not_told();
+                }
+            }
+            Event::CallEnded(request @ ipam::Request::Survey, result @ Ok(_)) => {
+                self.metrics.survey(&mut self.ipam, |ipam| ipam.finish(request, result, now))
+            }
             Event::CallEnded(request, result) => self.ipam.finish(request, result, now),
             Event::Cluster(cluster) => {
                 self.cluster = *cluster;
@@ -217,7 +224,7 @@ impl Daemon {
                 self.concerns.note(Concern::PodList, list.follow(&self.ipam));
             }
         }
-        self.answer_granted(granted, now);
+        self.answer_granted(granted);
         self.removals.drain(..).for_each(|reply| drop(reply.send(Response::Done)));
         for call in calls {
             match &saved {
@@ -244,6 +251,9 @@ impl Daemon {
         if !self.has_config && (could_serve() || install::config_path(&self.settings).exists()) {
             self.concerns.note(Concern::CniConfig, install::config(&self.settings));
             self.has_config = true;
+        }
+        if !self.links.is_empty() && self.concerns.blocking().is_none() {
+            self.metrics.began_serving();
         }
         self.publish(has_granted, now);
         self.log_new_problems(now);

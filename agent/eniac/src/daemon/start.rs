@@ -52,7 +52,7 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
     handover::await_no_aws_node(&settings.aws_checkpoint, !Installation::exists()).await?;
     let mut lobby = Lobby { receiver, held: Vec::new(), problem: None, notices: Vec::new() };
     settings.notices.iter().for_each(|notice| lobby.notice(notice.clone()));
-    let metrics = Metrics::default();
+    let metrics = Metrics::new(matches!(settings.kubernetes.origin, Origin::Api(_)));
     if settings.serves_metrics {
         metrics
             .clone()
@@ -60,7 +60,7 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
             .await?;
     }
 
-    let imds = Imds::default();
+    let imds = Imds::default().observed(metrics.imds_observer());
     let identity =
         lobby.retry(async || imds.identity().await.map_err(|error| advice::imds_problem(&error))).await;
     let snapshot = lobby
@@ -94,6 +94,7 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
         nat_timeouts: settings.snat.timeouts,
         log_drops: flags.log_drops,
     };
+    metrics.node_setup_began();
     handover::adopt_pods(&settings).await?.into_iter().for_each(|notice| lobby.notice(notice));
     let (kernel, link_changes) = Kernel::open(options).map_err(|error| report::kernel_problem(&error))?;
     let former_pool = match record == Record::default() {

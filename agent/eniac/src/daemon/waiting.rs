@@ -90,9 +90,7 @@ impl Daemon {
             if let Some(branch) = waiter.claim.branch {
                 match self.grant_branch(&mut waiter, branch, lease, now) {
                     Ok(grant) => granted.push((waiter, grant)),
-                    Err(problem) if now.since(waiter.since) >= patience => {
-                        self.end(waiter, Err(problem), now)
-                    }
+                    Err(problem) if now.since(waiter.since) >= patience => self.end(waiter, Err(problem)),
                     Err(_) => self.waiters.push_back(waiter),
                 }
                 continue;
@@ -158,7 +156,8 @@ impl Daemon {
             if let Some(herald) = &mut self.herald {
                 herald.is_starved |= !is_choosy;
             }
-            self.end(waiter, Err(problem), now);
+            self.metrics.add_found_no_address();
+            self.end(waiter, Err(problem));
         }
     }
 

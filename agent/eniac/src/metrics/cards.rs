@@ -31,7 +31,7 @@ impl Readings {
         {
             readings
                 .efa
-                .push(([by("card", &card), by("device", device)].concat(), sysfs.efa_counters(device)));
+                .push(([by("card", &card), by("efa_device", device)].concat(), sysfs.efa_counters(device)));
         }
         readings
     }
@@ -43,9 +43,9 @@ impl Page {
             details.cards.iter().map(move |card| (by("card", &card.card), value(card)))
         };
         self.gauges("card_slots", "A card's slots", each(|card| card.slots.into()));
-        self.gauges("card_slots_used", "Those that hold an ENI", each(|card| card.slots_used));
+        self.gauges("card_slots_used", "Slots that hold an ENI", each(|card| card.slots_used));
         self.gauges("card_pods", "Pod addresses in use on a card", each(|card| card.pods));
-        self.gauges("card_reserved", "Whether pods are kept off it", each(|card| card.reserved.into()));
+        self.gauges("card_reserved", "Whether pods are kept off a card", each(|card| card.reserved.into()));
         let info = details.cards.iter().map(|card| {
             let (efa, node) = (card.efa_device.clone(), card.numa_node.map(|node| node.to_string()));
             let known =
@@ -66,7 +66,7 @@ impl Page {
             budgets().filter_map(|(labels, budget)| Some((labels, (budget.bits_per_second? / 8) as usize)));
         self.gauges("card_budget_bytes", "IP bytes a second that a card may carry", rates);
         let drops = budgets().map(|(labels, budget)| (labels, budget.dropped));
-        self.counters("card_budget_dropped_packets", "Packets that were beyond it", drops);
+        self.counters("card_budget_dropped_packets_total", "Packets that were beyond a card's budget", drops);
         self.devices(readings);
     }
 
@@ -80,22 +80,26 @@ impl Page {
             })
         };
         self.counters(
-            "card_ip_bytes",
+            "card_ip_bytes_total",
             "Bytes on an ENI's link. RDMA is not among them",
             traffic(|it| it.bytes),
         );
-        self.counters("card_ip_packets", "Packets on an ENI's link", traffic(|it| it.packets));
+        self.counters("card_ip_packets_total", "Packets on an ENI's link", traffic(|it| it.packets));
 
         let exceeded = named(&readings.ena, "allowance", |name| name.strip_suffix("_allowance_exceeded"));
-        self.counters("card_ena_allowance_exceeded", "Packets that EC2 queued or dropped", exceeded);
+        self.counters("card_ena_allowance_exceeded_total", "Packets that EC2 queued or dropped", exceeded);
         let available = named(&readings.ena, "allowance", |name| name.strip_suffix("_allowance_available"));
         let available = available.map(|(labels, count)| (labels, count as usize));
         self.gauges("card_ena_allowance_available", "What is left of an allowance", available);
         let express =
             named(&readings.ena, "counter", |name| name.strip_prefix("ena_srd_")?.strip_suffix("_pkts"));
-        self.counters("card_ena_express_packets", "Packets that ENA Express carried, or could have", express);
         self.counters(
-            "card_efa",
+            "card_ena_express_packets_total",
+            "Packets that ENA Express carried, or could have",
+            express,
+        );
+        self.counters(
+            "card_efa_total",
             "An EFA's hardware counters",
             named(&readings.efa, "counter", |name| Some(name)),
         );
@@ -122,8 +126,6 @@ fn named(
 
 #[cfg(test)]
 mod tests {
-    use prometheus_client::registry::Registry;
-
     use super::*;
 
     /// No device here has these counters, so their names are from the ENA driver's manual.
@@ -137,11 +139,10 @@ mod tests {
             "queue_0_tx_cnt",
         ];
         let ena = vec![(by("card", &4), names.map(String::from).into_iter().zip(7..).collect())];
-        let (mut page, mut text) = (Page(Registry::default()), String::new());
+        let mut page = Page::default();
         page.devices(&Readings { ena, ..Readings::default() });
-        prometheus_client::encoding::text::encode(&mut text, &page.0).unwrap();
         assert_eq!(
-            text.lines().filter(|line| !line.starts_with('#')).collect::<Vec<_>>(),
+            page.samples(),
             [
                 r#"card_ena_allowance_exceeded_total{card="4",allowance="bw_in"} 7"#,
                 r#"card_ena_allowance_available{card="4",allowance="conntrack"} 8"#,

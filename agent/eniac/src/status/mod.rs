@@ -66,6 +66,8 @@ pub struct Addresses {
     pub cooling: usize,
     pub waiting: usize,
     pub capacity: usize,
+    /// Further pods that can be addressed: during a shortage, only from what the node holds.
+    pub remaining: usize,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -73,6 +75,8 @@ pub struct Card {
     pub card: CardIndex,
     pub slots: u16,
     pub slots_used: usize,
+    /// Those that the type and the settings leave to ENIs with pods, taken or not.
+    pub slots_allowed: u16,
     pub carries_ip: bool,
     pub pods: usize,
     pub reserved: bool,

@@ -42,7 +42,7 @@ fn the_topology_is_in_the_status_the_map_and_the_metrics() {
             ),
             "eniac_card_group_ip_bandwidth_bytes{group=\"20\"} 12500000000\n",
             &format!(
-                "eniac_card_efa_total{{card=\"22\",device=\"{device}\",counter=\"rdma_write_bytes\"}} 5000000000\n"
+                "eniac_card_efa_total{{card=\"22\",efa_device=\"{device}\",counter=\"rdma_write_bytes\"}} 5000000000\n"
             ),
         ],
     );
