@@ -33,6 +33,19 @@ podMonitor:
   interval: 30s
   labels: {}
 
+# The alerts of monitoring/alerts.yaml, for the same.
+prometheusRule:
+  enabled: false
+  labels: {}
+
+# monitoring/dashboard.json, in a ConfigMap that Grafana's sidecar finds by its labels.
+dashboard:
+  enabled: false
+  # The release's by default.
+  namespace: ""
+  labels:
+    grafana_dashboard: "1"
+
 # AWS's network policy agent, as a second container.
 networkPolicyAgent:
   enabled: false

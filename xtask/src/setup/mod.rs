@@ -5,6 +5,7 @@ pub mod conda;
 pub mod fetched;
 pub mod kubernetes;
 mod linker;
+mod promtool;
 mod rust_src;
 mod toolchain;
 
@@ -30,6 +31,7 @@ const LAB_PACKAGES: &[Package] = &[
 
 pub fn all() -> Result<()> {
     apt::install(LAB_PACKAGES)?;
+    promtool::install()?;
     toolchain()
 }
 

@@ -74,6 +74,20 @@ fn the_optional_parts_bring_what_they_need_and_are_otherwise_absent() {
 }
 
 #[test]
+fn the_alerts_and_the_dashboard_are_rendered_as_their_files_have_them() {
+    let file = |name| fs::read_to_string(checkout("deploy/chart/monitoring").join(name)).unwrap();
+    let options =
+        "--set=prometheusRule.enabled=true,prometheusRule.labels.release=main,dashboard.enabled=true";
+    let (rule, map) = (render(options, "PrometheusRule"), render(options, "ConfigMap"));
+    assert_eq!(rule["spec"], parse(&file("alerts.yaml"))[0]);
+    assert_eq!(map["data"]["eniac.json"], file("dashboard.json"));
+    assert_eq!(
+        [&rule["metadata"]["labels"]["release"], &map["metadata"]["labels"]["grafana_dashboard"]],
+        ["main", "1"]
+    );
+}
+
+#[test]
 fn uninstall_takes_the_agents_place() {
     for (mode, arguments) in [
         ("clean", json!(["uninstall", "--yes", "--then-wait"])),

@@ -1,5 +1,10 @@
 //! What a scrape shows.
 
+mod aws_node;
+mod promtool;
+mod scrape;
+mod shipped;
+
 use eniac_e2e::{Connection, assert_mentions};
 
 use crate::datapath::Rig;

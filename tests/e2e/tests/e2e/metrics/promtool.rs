@@ -1,0 +1,48 @@
+//! Running promtool. It reads files, and opens no connection.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use super::scrape::Scrape;
+
+pub fn checkout(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
+}
+
+/// The exit code, and all that was printed.
+pub fn run(arguments: &[&str], input: &str) -> (i32, String) {
+    let program = checkout("target/tools/promtool/promtool");
+    assert!(program.exists(), "{} is missing; run `cargo xtask setup`", program.display());
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, input).unwrap();
+    let mut command = Command::new(program);
+    let output =
+        command.current_dir(checkout("")).args(arguments).stdin(file.reopen().unwrap()).output().unwrap();
+    (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+}
+
+/// Has each query find something, in two scrapes alike of the instance `node1`.
+#[track_caller]
+pub fn assert_answered(queries: &[String], scrape: &Scrape) {
+    let stored = |(series, value): (&str, f64)| {
+        let (name, labels) = series.split_once('{').unwrap_or((series, "}"));
+        json!({ "series": format!("{name}{{instance=\"node1\",{labels}"), "values": format!("{value} {value}") })
+    };
+    let answered = |query| {
+        json!({
+            "expr": format!("count({query}) > bool 0"),
+            "eval_time": "1m",
+            "exp_samples": [{ "labels": "{}", "value": 1 }],
+        })
+    };
+    let test = json!({
+        "interval": "1m",
+        "input_series": Value::from_iter(scrape.samples().map(stored)),
+        "promql_expr_test": Value::from_iter(queries.iter().map(answered)),
+    });
+    let (code, report) = run(&["test", "rules", "/dev/stdin"], &json!({ "tests": [test] }).to_string());
+    assert!(code == 0, "{report}");
+}

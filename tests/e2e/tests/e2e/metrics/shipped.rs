@@ -1,0 +1,135 @@
+//! The reference, the alerts and the dashboard, against what the agent really serves.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+
+use eniac_e2e::Plan;
+use serde_json::Value;
+
+use super::promtool::{self, checkout};
+use super::scrape::Scrape;
+
+const ALERTS: &str = "deploy/chart/monitoring/alerts.yaml";
+const ALERT_TESTS: &str = "tests/e2e/tests/e2e/metrics/alerts.yaml";
+const DASHBOARD: &str = "deploy/chart/monitoring/dashboard.json";
+const REFERENCE: &str = "docs/metrics.md";
+
+fn read(path: &str) -> String {
+    fs::read_to_string(checkout(path)).unwrap()
+}
+
+fn rules() -> Vec<Value> {
+    let file: Value = serde_yaml_ng::from_str(&read(ALERTS)).unwrap();
+    file["groups"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .flat_map(|group| group["rules"].as_array().unwrap().clone())
+        .collect()
+}
+
+/// The cells of the reference's rows that begin with such a name.
+fn rows(beginnings: &[&str]) -> Vec<Vec<String>> {
+    let text = read(REFERENCE).replace('`', "");
+    let rows = text.lines().filter_map(|line| line.strip_prefix("| "));
+    let rows = rows.filter(|row| beginnings.iter().any(|beginning| row.starts_with(beginning)));
+    rows.map(|row| row.split('|').map(|cell| cell.trim().to_owned()).collect()).collect()
+}
+
+/// A query's selectors of the agent's series. One that matches any of several values is given once for each.
+fn selectors(query: &str) -> Vec<String> {
+    let starts = query.match_indices("eniac_").chain(query.match_indices("awscni_"));
+    let each = starts.flat_map(|(start, _)| {
+        let rest = &query[start..];
+        let name = rest.split(|c: char| !c.is_ascii_alphanumeric() && c != '_').next().unwrap();
+        let matchers =
+            rest[name.len()..].strip_prefix('{').map_or("", |rest| rest.split_once('}').unwrap().0);
+        let choices = matchers.split(',').filter_map(|matcher| matcher.split_once("=~"));
+        let choices = choices.flat_map(move |(label, values)| {
+            values.trim_matches('"').split('|').map(move |value| format!("{name}{{{label}=\"{value}\"}}"))
+        });
+        choices.chain([format!("{name}{{{matchers}}}")])
+    });
+    each.collect()
+}
+
+/// One lab serves all four, since a p5 takes a while to build.
+#[test]
+fn a_live_scrape_is_well_formed_is_documented_and_answers_every_query() {
+    let lab = Plan::new("p5-card0-full").env("ENIAC_CARD_BUDGETS=1=20G").up();
+    lab.add_pod("web");
+    let scrape = Scrape::of(&lab);
+    assert_promtool_objects_only_to_aws_nodes_names(&scrape);
+    assert_the_reference_has_each_metric_and_no_other(&scrape);
+    assert_the_dashboard_finds_its_series(&scrape);
+    let of_alerts: Vec<_> =
+        rules().iter().flat_map(|rule| selectors(rule["expr"].as_str().unwrap())).collect();
+    assert!(of_alerts.len() > rules().len());
+    promtool::assert_answered(&of_alerts, &scrape);
+}
+
+fn assert_promtool_objects_only_to_aws_nodes_names(scrape: &Scrape) {
+    let (code, report) = promtool::run(&["check", "metrics"], &scrape.0);
+    let of_names =
+        ["should have \"_total\" suffix", "should not have \"_count\" suffix", "abbreviated units"];
+    let is_inherited =
+        |line: &str| line.starts_with("awscni_") && of_names.iter().any(|it| line.ends_with(it));
+    assert!(code == 3 && report.lines().all(is_inherited), "{report}");
+
+    let own: String = scrape.0.split_inclusive('\n').filter(|line| !line.contains("awscni_")).collect();
+    assert_eq!(promtool::run(&["check", "metrics"], &own), (0, String::new()));
+}
+
+fn assert_the_reference_has_each_metric_and_no_other(scrape: &Scrape) {
+    let rows = rows(&["eniac_", "awscni_"]);
+    let types: BTreeMap<_, _> = rows.iter().map(|row| (row[0].as_str(), row[1].as_str())).collect();
+    assert_eq!(types, scrape.types());
+    for row in &rows {
+        let documented: BTreeSet<_> = row[2].split(", ").filter(|label| !label.is_empty()).collect();
+        match scrape.labels_of(&row[0]) {
+            Some(labels) => assert_eq!(documented, labels, "{}", row[0]),
+            None => assert!(row[0].starts_with("eniac_card_ena_"), "{} has no series", row[0]),
+        }
+    }
+}
+
+fn assert_the_dashboard_finds_its_series(scrape: &Scrape) {
+    let filled_in = read(DASHBOARD).replace("$instance", "node1").replace("$__rate_interval", "5m");
+    let dashboard: Value = serde_json::from_str(&filled_in).unwrap();
+    let mut queries = selectors(&dashboard["templating"].to_string());
+    for panel in dashboard["panels"].as_array().unwrap().iter().filter(|panel| panel["type"] != "row") {
+        for target in panel["targets"].as_array().unwrap() {
+            let query = target["expr"].as_str().unwrap();
+            queries.extend(selectors(query).into_iter().chain([query.to_owned()]));
+            let legend = target["legendFormat"].as_str().unwrap_or_default();
+            for (label, _) in legend.split("{{").filter_map(|rest| rest.split_once("}}")) {
+                queries.push(format!("({query}) unless on ({label}) vector(0)"));
+            }
+        }
+    }
+    assert!(queries.len() > 50);
+    promtool::assert_answered(&queries, scrape);
+}
+
+#[test]
+fn each_alert_fires_on_its_trouble_and_on_nothing_else() {
+    for arguments in [&["check", "rules", "--lint-fatal", ALERTS][..], &["test", "rules", ALERT_TESTS]] {
+        let (code, report) = promtool::run(arguments, "");
+        assert!(code == 0, "{report}");
+    }
+}
+
+#[test]
+fn each_alert_is_tested_is_documented_and_names_a_command() {
+    let (rules, tests) = (rules(), read(ALERT_TESTS));
+    let facts = |rule: &Value| {
+        [&rule["alert"], &rule["labels"]["severity"], &rule["for"]]
+            .map(|it| it.as_str().unwrap_or("").to_owned())
+    };
+    let documented: Vec<_> = rows(&["Eniac"]).iter().map(|row| row[..3].to_vec()).collect();
+    assert_eq!(documented, rules.iter().map(facts).collect::<Vec<_>>());
+    for rule in &rules {
+        assert!(tests.contains(&format!("alertname={}", rule["alert"])), "{rule}");
+        assert!(rule["annotations"]["description"].as_str().unwrap().contains("`eniac "), "{rule}");
+    }
+}
