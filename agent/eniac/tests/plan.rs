@@ -143,11 +143,15 @@ fn a_fleet_file_is_read_as_people_write_it() {
     assert_eq!((clean.0, json!(needs)), (0, json!([[8 + 3 * 33, 487], [8 * 45, 507]])));
 
     let as_json: Value = serde_yaml_ng::from_str(FLEET).unwrap();
+    let of_powershell: Vec<_> =
+        format!("\u{feff}{FLEET}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_eq!(of_file(of_powershell), clean);
     for variant in [
         format!("\u{feff}{}", FLEET.replace('\n', "\r\n")),
         format!("---\n{}---\n", FLEET.replace("groups:", "---\n# The nodes.\ngroups:")),
         format!("{as_json:#}").replace("  ", "\t"),
         FLEET.replace("p5.48xlarge", "P5.48XLARGE").replace("current", "Current").replace("true", "Yes"),
+        FLEET.replace(['[', ']'], ""),
         FLEET.replace("nodes: 8", "nodes: '8'").replace("10.0.0.0/23", "\" 10.0.0.0/23 \""),
     ] {
         assert_eq!(of_file(&variant), clean, "{variant}");
@@ -158,7 +162,7 @@ fn a_fleet_file_is_read_as_people_write_it() {
 fn a_mistake_is_named_with_its_fix() {
     let node = |flags| run(&format!("plan --instance-type {flags}"));
     let edit = |from, to| of_file(FLEET.replacen(from, to, 1));
-    let aliases = format!("other-ranges: [&a 10.0.0.0/8{}]", ", *a".repeat(200_000));
+    let aliases = format!("other-ranges: [&a 10.0.0.0/8{}]", ", *a".repeat(20_000));
     for ((code, text), expected) in [
         (node("g5.xl"), "did you mean g5.xlarge?"),
         (node("ml.p5.48xlarge"), "did you mean p5.48xlarge?"),
@@ -181,7 +185,7 @@ fn a_mistake_is_named_with_its_fix() {
         (edit("name: system", r#"name: "\e[2J""#), "on one line"),
         (of_file("block: 24\n---\nblock: 25"), "differ on `block`"),
         (of_file(""), "has no nodes"),
-        (of_file(b"\xff\xfeg\0"), "not UTF-8"),
+        (of_file(b"# caf\xe9"), "not UTF-8"),
         (of_file(aliases), "more than 256 entries"),
         (run("plan --fleet /dev/zero"), "longer than 1 MiB"),
     ] {

@@ -7,10 +7,8 @@ use std::path::{Path, PathBuf};
 
 use eniac_cni::protocol::Problem;
 
-use super::Cluster;
-use super::objects::{self, Node, Object};
-
-const LONGEST_FILE: u64 = 16 << 20;
+use super::objects::{Node, Object};
+use super::{Cluster, manifest};
 
 /// Changes whenever the contents may have.
 type Stamp = (u64, u64, i64, i64);
@@ -106,7 +104,8 @@ impl Folder {
             let mut file = self.files.remove(&path).unwrap_or_default();
             let stamp = (metadata.ino(), metadata.len(), metadata.ctime(), metadata.ctime_nsec());
             if std::mem::replace(&mut file.stamp, stamp) != stamp {
-                file.fault = load(&path, &metadata).map(|objects| file.objects = objects).err();
+                let read = fs::File::open(&path).map_err(|error| error.to_string()).and_then(manifest::read);
+                file.fault = read.map(|objects| file.objects = objects).err();
             }
             files.insert(path, file);
         }
@@ -121,11 +120,4 @@ fn is_manifest(path: &Path) -> bool {
         && path
             .extension()
             .is_some_and(|ending| ["yaml", "yml", "json"].iter().any(|it| ending.eq_ignore_ascii_case(it)))
-}
-
-fn load(path: &Path, metadata: &Metadata) -> Result<Vec<Object>, String> {
-    if metadata.len() > LONGEST_FILE {
-        return Err("it is longer than 16 MiB".into());
-    }
-    objects::parse(&fs::read(path).map_err(|error| error.to_string())?)
 }

@@ -1,6 +1,7 @@
 //! What the cluster says about this node, and the policy that follows from it.
 
 mod folder;
+mod manifest;
 mod memory;
 mod mirror;
 mod objects;
@@ -14,13 +15,12 @@ use eniac_ipam::{GroupId, Network, Policy, SubnetId};
 pub use folder::Folder;
 pub use memory::Memory;
 pub use mirror::{Change, Item, Mirror};
-use objects::{EniConfig, Node};
+use objects::{EXTRA_SUBNETS_ANNOTATION, EniConfig, Node};
 pub use objects::{Kind, Pod};
 
 use crate::settings::{self, CardRules, Live, Origin, Settings, Values};
 
 const EXTERNAL_ENICONFIG_LABEL: &str = "vpc.amazonaws.com/externalEniConfig";
-const EXTRA_SUBNETS_ANNOTATION: &str = "eniac.io/extra-subnets";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Cluster {
@@ -123,7 +123,7 @@ impl Cluster {
             ]
         });
         let mut named = named.filter_map(|(kind, values, key)| {
-            Some((values.get(key)?.clone(), format!("the Node's {kind} {key} names it")))
+            Some((values.get(key)?.trim().to_lowercase(), format!("the Node's {kind} {key} names it")))
         });
         named.next().unwrap_or_else(|| {
             ("default".into(), format!("the Node has no label {}", settings.eniconfig_label))
@@ -155,9 +155,9 @@ fn network_of(config: &EniConfig) -> Network {
     let extra =
         config.annotations.get(EXTRA_SUBNETS_ANNOTATION).into_iter().flat_map(|text| settings::list(text));
     let mut seen = BTreeSet::new();
-    let subnets = [config.subnet.as_str()].into_iter().chain(extra).filter(|id| seen.insert(*id));
+    let subnets = [config.subnet.as_str()].into_iter().chain(extra).map(str::to_lowercase);
     Network::Custom {
-        subnets: subnets.map(|id| SubnetId(id.into())).collect(),
+        subnets: subnets.filter(|id| seen.insert(id.clone())).map(SubnetId).collect(),
         groups: config.security_groups.iter().cloned().map(GroupId).collect(),
     }
 }

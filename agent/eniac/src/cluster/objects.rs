@@ -8,7 +8,35 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_yaml_ng::Value;
 
-use crate::settings::Values;
+use crate::settings::{Values, list};
+
+pub const EXTRA_SUBNETS_ANNOTATION: &str = "eniac.io/extra-subnets";
+
+/// Every field that is read.
+pub const FIELDS: &[&str] = &[
+    "kind",
+    "items",
+    "metadata",
+    "name",
+    "namespace",
+    "uid",
+    "labels",
+    "annotations",
+    "spec",
+    "subnet",
+    "securityGroups",
+    "unschedulable",
+    "nodeName",
+    "hostNetwork",
+    "containers",
+    "resources",
+    "limits",
+    "status",
+    "capacity",
+    "pods",
+    "phase",
+    "podIP",
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
@@ -81,67 +109,41 @@ struct Metadata {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, expecting = "a spec with a subnet")]
 struct EniConfigSpec {
-    subnet: String,
-    security_groups: Option<Vec<String>>,
-}
-
-/// Takes several documents, and lists as `kubectl get -o yaml` prints them. Other kinds are passed over.
-pub fn parse(bytes: &[u8]) -> Result<Vec<Object>, String> {
-    let text =
-        str::from_utf8(bytes).ok().filter(|text| !text.contains('\0')).ok_or("it is not UTF-8 text")?;
-    let mut objects = Vec::new();
-    for document in serde_yaml_ng::Deserializer::from_str(text.trim_start_matches('\u{feff}')) {
-        let mut document = Value::deserialize(document).map_err(|error| error.to_string())?;
-        document.apply_merge().map_err(|error| error.to_string())?;
-        let is_list = document["kind"].as_str().is_some_and(|kind| kind.ends_with("List"));
-        let items = document["items"]
-            .as_sequence()
-            .filter(|_| is_list)
-            .map_or(std::slice::from_ref(&document), Vec::as_slice);
-        for item in items.iter().filter(|item| !item.is_null()) {
-            objects.extend(object(item)?);
-        }
-    }
-    Ok(objects)
-}
-
-fn object(item: &Value) -> Result<Option<Object>, String> {
-    let written = item["kind"].as_str().ok_or("an object in it has no kind")?;
-    let kind = Kind::ALL.into_iter().find(|kind| kind.name().eq_ignore_ascii_case(written.trim()));
-    kind.map_or(Ok(None), |kind| read(kind, item))
+    subnet: Value,
+    #[serde(default)]
+    security_groups: Value,
 }
 
 /// `None` for a pod that needs no address here.
 pub fn read(kind: Kind, item: &Value) -> Result<Option<Object>, String> {
     let metadata: Metadata = field(item, "metadata")?;
-    let name = scalar(&metadata.name).ok_or("metadata.name is not text")?;
+    let name = scalar(&metadata.name)
+        .filter(|name| !name.is_empty())
+        .ok_or("metadata.name is empty, or not text")?;
     let annotations = scalars(metadata.annotations)?;
     Ok(match kind {
         Kind::EniConfig => {
             let spec: EniConfigSpec = field(item, "spec")?;
             let security_groups =
-                spec.security_groups.unwrap_or_default().iter().map(|id| id.trim().to_owned()).collect();
-            Some(Object::EniConfig(EniConfig {
-                name,
-                annotations,
-                subnet: spec.subnet.trim().to_owned(),
-                security_groups,
-            }))
+                ids(&spec.security_groups).ok_or("spec.securityGroups is not a list of ids")?;
+            let (name, subnet) = (name.to_lowercase(), subnet(&spec.subnet)?);
+            Some(Object::EniConfig(EniConfig { name, annotations, subnet, security_groups }))
         }
         Kind::Node => {
             let pods = Some(&item["status"]["capacity"]["pods"]).filter(|pods| !pods.is_null());
             let pod_capacity = pods
                 .map(|pods| count(pods).ok_or("status.capacity.pods is not a whole number"))
                 .transpose()?;
-            let is_cordoned = item["spec"]["unschedulable"].as_bool() == Some(true);
-            let labels = scalars(metadata.labels)?;
+            let is_cordoned = is_set(&item["spec"], "unschedulable")?;
+            let (name, labels) = (name.to_lowercase(), scalars(metadata.labels)?);
             Some(Object::Node(Node { name, labels, annotations, pod_capacity, is_cordoned }))
         }
         Kind::Pod => {
             let (spec, status) = (&item["spec"], &item["status"]);
             let is_pending =
-                status["phase"].as_str().is_none_or(|phase| phase == "Pending") && status["podIP"].is_null();
-            let node = spec["nodeName"].as_str().filter(|_| spec["hostNetwork"].as_bool() != Some(true));
+                status["phase"].as_str().is_none_or(|phase| phase.eq_ignore_ascii_case("Pending"))
+                    && status["podIP"].is_null();
+            let node = if is_set(spec, "hostNetwork")? { None } else { spec["nodeName"].as_str() };
             let namespace = metadata.namespace.as_deref().unwrap_or("default");
             let (name, opts_out_of_cache) = (format!("{namespace}/{name}"), opt_out_of_cache(&annotations));
             let uids = scalar(&item["metadata"]["uid"])
@@ -154,7 +156,7 @@ pub fn read(kind: Kind, item: &Value) -> Result<Option<Object>, String> {
             node.map(|node| {
                 Object::Pod(Pod {
                     name,
-                    node: node.to_owned(),
+                    node: node.to_lowercase(),
                     is_pending,
                     opts_out_of_cache,
                     uids,
@@ -168,6 +170,32 @@ pub fn read(kind: Kind, item: &Value) -> Result<Option<Object>, String> {
 
 fn field<T: DeserializeOwned>(item: &Value, key: &str) -> Result<T, String> {
     T::deserialize(&item[key]).map_err(|error| format!("{key}: {error}"))
+}
+
+fn subnet(value: &Value) -> Result<String, String> {
+    match ids(value).unwrap_or_default().as_slice() {
+        [id] if !id.contains('/') => Ok(id.clone()),
+        [_, _, ..] => Err(format!(
+            "spec.subnet names several subnets: keep the first, and put the others in the annotation {EXTRA_SUBNETS_ANNOTATION}"
+        )),
+        _ => Err("spec.subnet is no id: give the subnet's id, such as subnet-0a".into()),
+    }
+}
+
+/// From a list, or from text with commas. EC2's ids are in lower case.
+fn ids(value: &Value) -> Option<Vec<String>> {
+    let entries = value.as_sequence().map_or(std::slice::from_ref(value), Vec::as_slice);
+    let entries: Vec<_> = entries.iter().map(scalar).collect::<Option<_>>()?;
+    Some(entries.iter().flat_map(|entry| list(entry)).map(str::to_lowercase).collect())
+}
+
+/// kubectl reads YAML 1.1, in which `yes` is true.
+fn is_set(spec: &Value, key: &str) -> Result<bool, String> {
+    match scalar(&spec[key]).map(|text| text.to_lowercase()).as_deref() {
+        Some("true" | "yes" | "y" | "on") => Ok(true),
+        Some("false" | "no" | "n" | "off" | "") => Ok(false),
+        _ => Err(format!("spec.{key} is neither true nor false")),
+    }
 }
 
 /// Kubernetes writes 1000 as `1k`.
@@ -190,7 +218,9 @@ fn scalar(value: &Value) -> Option<String> {
 
 fn scalars(values: Option<BTreeMap<String, Value>>) -> Result<Values, String> {
     let entry = |(key, value): (String, Value)| {
-        scalar(&value).ok_or_else(|| format!("the value of {key} is not text")).map(|text| (key, text))
+        scalar(&value)
+            .ok_or_else(|| format!("the value of {key} is not text: put it in quotes"))
+            .map(|text| (key, text))
     };
     values.into_iter().flatten().map(entry).collect()
 }

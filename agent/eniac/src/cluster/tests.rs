@@ -78,19 +78,14 @@ fn a_missing_eniconfig_is_named_with_what_chose_it() {
 }
 
 #[test]
-fn files_are_read_as_people_and_kubectl_write_them() {
-    let plain = eniconfig("default");
-    for contents in [
-        format!("\u{feff}{}", plain.replace('\n', "\r\n")),
-        format!("---\n# Pods.\n{plain}  securityGroups:\n---\n---\nkind: ConfigMap\n"),
-        r#"{"kind":"List","items":[{"kind":"ENIConfig","metadata":{"name":"default"},"spec":{"subnet":"subnet-default"}}]}"#.into(),
-    ] {
-        let mut rig = Rig::new();
-        rig.write("node.yaml", "kind: Node\nmetadata: {name: node1}");
-        rig.write("config.yml", &contents);
-        let intent = rig.intent();
-        assert_eq!((intent.policy.network, intent.problems), (custom(&["subnet-default"], &[]), vec![]), "{contents}");
-    }
+fn names_and_ids_match_in_any_case() {
+    let mut rig = Rig::new();
+    rig.write("NODE.YAML", "kind: Node\nmetadata: {name: Node1, labels: {pool: ZONE-A}}");
+    let config = r#"{"kind": "ENIConfig", "spec": {"subnet": "S-1"},
+        "metadata": {"name": "Zone-a", "annotations": {"eniac.io/extra-subnets": "S-2 , s-1"}}}"#;
+    rig.write("config.json", config);
+    let intent = rig.intent();
+    assert_eq!((intent.policy.network, intent.problems), (custom(&["s-1", "s-2"], &[]), vec![]));
 }
 
 #[test]
@@ -104,6 +99,8 @@ fn a_slip_in_an_edit_is_reported_and_changes_nothing() {
         ("kind: ENIConfig\nmetadata: {name: default}\nspec: {}".into(), "missing field `subnet`"),
         ("kind: ENIConfig\n\tmetadata: [".into(), "line 2"),
         ("k\0i\0n\0d\0".into(), "not UTF-8"),
+        (eniconfig("other") + &"#".repeat(16 << 20), "longer than 16 MiB"),
+        (format!("a: &a {}\nb: [{}]", "x".repeat(100_000), "*a,".repeat(100_000)), "its aliases"),
     ] {
         rig.write("config.yaml", contents);
         let intent = rig.intent();

@@ -8,16 +8,16 @@ use eniac_ipam::{InstanceType, Targets};
 use ipnet::Ipv4Net;
 use serde::Deserialize;
 
-use self::values::{Few, MOST_ENTRIES, Typed, entries, or_default, too_many};
+use self::values::{Few, MOST_ENTRIES, Typed, Words, entries, or_default, too_many};
 use crate::{Fleet, Group, Layout, Node, Subnet};
 
-const LONGEST_FILE: u64 = 1 << 20;
+const MOST_MIB: u64 = 1;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "kebab-case", deny_unknown_fields, expecting = "`subnets` and `groups`")]
 struct Document {
     subnets: Option<Few<SubnetEntry>>,
-    other_ranges: Option<Few<Typed<Ipv4Net>>>,
+    other_ranges: Option<Words<Ipv4Net>>,
     groups: Option<Few<GroupEntry>>,
     eni_quota: Option<Typed<u32>>,
     block: Option<Typed<u32>>,
@@ -52,14 +52,6 @@ struct GroupEntry {
 
 /// The lists of several documents add up.
 pub fn read_fleet(file: impl Read) -> Result<Fleet, String> {
-    let mut bytes = Vec::new();
-    file.take(LONGEST_FILE + 1).read_to_end(&mut bytes).map_err(|error| error.to_string())?;
-    if bytes.len() as u64 > LONGEST_FILE {
-        return Err("it is longer than 1 MiB".into());
-    }
-    let text =
-        str::from_utf8(&bytes).ok().filter(|text| !text.contains('\0')).ok_or("it is not UTF-8 text")?;
-
     let mut fleet = Fleet {
         subnets: Vec::new(),
         other_ranges: Vec::new(),
@@ -67,13 +59,9 @@ pub fn read_fleet(file: impl Read) -> Result<Fleet, String> {
         eni_quota: None,
         block: None,
     };
-    for document in serde_yaml_ng::Deserializer::from_str(text.trim_start_matches('\u{feff}')) {
-        let Some(document) = Option::<Document>::deserialize(document).map_err(|error| error.to_string())?
-        else {
-            continue;
-        };
+    for document in eniac_documents::read::<Document>(file, MOST_MIB)? {
         fleet.subnets.extend(entries(document.subnets).map(Subnet::from));
-        fleet.other_ranges.extend(entries(document.other_ranges).map(|range| range.0));
+        fleet.other_ranges.extend(document.other_ranges.into_iter().flat_map(|ranges| ranges.0));
         fleet.groups.extend(entries(document.groups).map(Group::from));
         if fleet.groups.len().max(fleet.subnets.len()).max(fleet.other_ranges.len()) > MOST_ENTRIES {
             return Err(too_many());

@@ -69,3 +69,30 @@ impl<'de, T: Deserialize<'de>> Visitor<'de> for Few<T> {
         Ok(self)
     }
 }
+
+/// A list of scalars, or one scalar with commas as its flag takes it.
+pub struct Words<T>(pub Vec<T>);
+
+impl<'de, T: Word> Deserialize<'de> for Words<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Self(Vec::new()))
+    }
+}
+
+impl<'de, T: Word> Visitor<'de> for Words<T> {
+    type Value = Self;
+
+    fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("a list")
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Self, E> {
+        let words = text.split(',').filter(|word| !word.trim().is_empty());
+        words.map(T::read).collect::<Result<_, _>>().map(Self).map_err(E::custom)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<Self, A::Error> {
+        let Few(words) = Few::<Typed<T>>(Vec::new()).visit_seq(list)?;
+        Ok(Self(words.into_iter().map(|word| word.0).collect()))
+    }
+}
