@@ -3,14 +3,15 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use clap::builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser};
+use clap::builder::{BoolishValueParser, PathBufValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{Args, value_parser};
 use eniac_cloud::EnaExpress;
 use eniac_cni::annotations::{self, yes_or_no};
 use eniac_ipam::{CardIndex, Cards, IdleTimeouts};
 use ipnet::Ipv4Net;
 
-use super::source::{Source, ipv4_ranges};
+use super::source::Source;
+use super::typed::{Tidy, ipv4_ranges, readings_of};
 
 const NONE: &str = "none";
 /// Half of what the map holds, so that one list can replace another.
@@ -32,32 +33,32 @@ pub struct CardRules {
         value_name = "ENIAC_PLACEMENT",
         default_value = "packed"
     )]
-    #[arg(value_parser = is_spread, action = clap::ArgAction::Set)]
+    #[arg(value_parser = Tidy(is_spread), action = clap::ArgAction::Set)]
     pub spread: bool,
 
     /// The cards that get no pods and no ENI for them, such as 1-3,8.
     #[arg(long, env = "ENIAC_RESERVED_CARDS", value_name = "ENIAC_RESERVED_CARDS", default_value = NONE)]
-    #[arg(value_parser = cards)]
+    #[arg(value_parser = Tidy(cards))]
     pub reserved_cards: Cards,
 
     /// The IP traffic that cards may carry each way, in bits a second, such as 1-31=20G.
     #[arg(long, env = "ENIAC_CARD_BUDGETS", value_name = "ENIAC_CARD_BUDGETS", default_value = NONE)]
-    #[arg(value_parser = budgets)]
+    #[arg(value_parser = Tidy(budgets))]
     card_budgets: Budgets,
 
     /// The same for ingress alone, where it is to differ.
     #[arg(long, env = "ENIAC_CARD_INGRESS_BUDGETS", value_name = "ENIAC_CARD_INGRESS_BUDGETS", default_value = NONE)]
-    #[arg(value_parser = budgets)]
+    #[arg(value_parser = Tidy(budgets))]
     card_ingress_budgets: Budgets,
 
     /// The destinations to which a striped pod's flows are spread over the cards.
     #[arg(long, env = "ENIAC_STRIPE_CIDRS", value_name = "ENIAC_STRIPE_CIDRS", default_value = NONE)]
-    #[arg(value_parser = striped_ranges)]
+    #[arg(value_parser = Tidy(striped_ranges))]
     pub stripe_cidrs: StripedRanges,
 
     /// On cards with an EFA, drop unwanted packets in the driver.
     #[arg(long, env = "ENIAC_XDP_GUARD", value_name = "ENIAC_XDP_GUARD", default_value = "false")]
-    #[arg(value_parser = BoolishValueParser::new(), action = clap::ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    #[arg(value_parser = Tidy(BoolishValueParser::new()), action = clap::ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
     pub xdp_guard: bool,
 }
 
@@ -110,26 +111,27 @@ pub struct CardFlags {
         default_value = "off",
         ignore_case = true
     )]
-    #[arg(value_parser = PossibleValuesParser::new(["off", "tcp", "tcp+udp"]).map(ena_express))]
+    #[arg(value_parser = Tidy(PossibleValuesParser::new(["off", "tcp", "tcp+udp"]).map(ena_express)))]
     pub ena_express: EnaExpress,
 
     /// Idle seconds for which security groups track a TCP connection on the ENIs that eniac creates.
     #[arg(long, env = "ENIAC_ENI_TCP_TIMEOUT", value_name = "ENIAC_ENI_TCP_TIMEOUT")]
-    #[arg(value_parser = value_parser!(i32).range(60..=432_000))]
+    #[arg(value_parser = Tidy(value_parser!(i32).range(60..=432_000)))]
     eni_tcp_timeout: Option<i32>,
 
     /// The same for a UDP flow of more than one exchange.
     #[arg(long, env = "ENIAC_ENI_UDP_STREAM_TIMEOUT", value_name = "ENIAC_ENI_UDP_STREAM_TIMEOUT")]
-    #[arg(value_parser = value_parser!(i32).range(60..=180))]
+    #[arg(value_parser = Tidy(value_parser!(i32).range(60..=180)))]
     eni_udp_stream_timeout: Option<i32>,
 
     /// The same for any other UDP flow.
     #[arg(long, env = "ENIAC_ENI_UDP_TIMEOUT", value_name = "ENIAC_ENI_UDP_TIMEOUT")]
-    #[arg(value_parser = value_parser!(i32).range(30..=60))]
+    #[arg(value_parser = Tidy(value_parser!(i32).range(30..=60)))]
     eni_udp_timeout: Option<i32>,
 
     /// Where the node's sysfs is mounted.
     #[arg(long, env = "ENIAC_SYSFS", value_name = "ENIAC_SYSFS", default_value = "/sys")]
+    #[arg(value_parser = Tidy(PathBufValueParser::new()))]
     pub sysfs: PathBuf,
 }
 
@@ -171,9 +173,17 @@ fn cards(text: &str) -> Result<Cards, &'static str> {
     }
 }
 
-fn striped_ranges(text: &str) -> Result<StripedRanges, &'static str> {
-    let ranges = if is_none(text) { Vec::new() } else { Ipv4Net::aggregate(&ipv4_ranges(text)?) };
-    if ranges.len() > MOST_STRIPED_RANGES { Err("at most 1024 ranges") } else { Ok(StripedRanges(ranges)) }
+fn striped_ranges(text: &str) -> Result<StripedRanges, String> {
+    let ranges = if is_none(text) { Vec::new() } else { ipv4_ranges(text)? };
+    if let Some(readings) = ranges.iter().copied().find_map(readings_of) {
+        return Err(format!("CIDRs without host bits: {readings}"));
+    }
+    let ranges = Ipv4Net::aggregate(&ranges);
+    if ranges.len() > MOST_STRIPED_RANGES {
+        Err("at most 1024 ranges".into())
+    } else {
+        Ok(StripedRanges(ranges))
+    }
 }
 
 /// `CARDS=RATE` and more of the like, of which a later one wins. The commas of `CARDS` are those that part them.

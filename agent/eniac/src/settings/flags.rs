@@ -3,34 +3,39 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use clap::builder::{BoolishValueParser, TypedValueParser};
+use clap::builder::{BoolishValueParser, PathBufValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{Args, value_parser};
 use eniac_common::PortRange;
 use eniac_kernel::AttachMode;
 
 use super::cards::CardFlags;
+use super::typed::{Tidy, socket_address};
 
 #[derive(Args, Clone, Debug)]
 pub struct Flags {
     /// Watch this folder's YAML files for ENIConfig, Node and Pod objects.
     #[arg(long, env = "ENIAC_MANIFESTS", value_name = "ENIAC_MANIFESTS")]
+    #[arg(value_parser = Tidy(PathBufValueParser::new()))]
     pub manifests: Option<PathBuf>,
 
     /// Reach the API server as this file says, in place of KUBECONFIG or the pod's service account.
     #[arg(long, env = "ENIAC_KUBECONFIG", value_name = "ENIAC_KUBECONFIG")]
+    #[arg(value_parser = Tidy(PathBufValueParser::new()))]
     pub kubeconfig: Option<PathBuf>,
 
     /// Taint the Node while it cannot address another pod.
     #[arg(long, env = "ENIAC_TAINT", value_name = "ENIAC_TAINT", default_value = "true")]
-    #[arg(value_parser = BoolishValueParser::new(), action = clap::ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    #[arg(value_parser = Tidy(BoolishValueParser::new()), action = clap::ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
     pub taint: bool,
 
     /// The port of 127.0.0.1 at which older network policy agents and probes look for aws-node. 0 is none.
     #[arg(long, env = "ENIAC_GRPC_PORT", value_name = "ENIAC_GRPC_PORT", default_value = "50051")]
+    #[arg(value_parser = Tidy(value_parser!(u16)))]
     pub grpc_port: u16,
 
     /// The folder of the checkpoint.
     #[arg(long, env = "ENIAC_STATE_DIR", value_name = "ENIAC_STATE_DIR", default_value = "/var/lib/eniac")]
+    #[arg(value_parser = Tidy(PathBufValueParser::new()))]
     pub state_dir: PathBuf,
 
     /// Where /metrics is served.
@@ -40,26 +45,27 @@ pub struct Flags {
         value_name = "ENIAC_METRICS_ADDRESS",
         default_value = "0.0.0.0:61678"
     )]
+    #[arg(value_parser = Tidy(socket_address))]
     pub metrics_address: SocketAddr,
 
     /// The version in the CNI config. Runtimes call STATUS and GC only at 1.1.0, which containerd 1.6 refuses.
     #[arg(long, env = "ENIAC_CNI_VERSION", value_name = "ENIAC_CNI_VERSION", default_value = "1.0.0")]
-    #[arg(value_parser = ["0.4.0", "1.0.0", "1.1.0"])]
+    #[arg(value_parser = Tidy(PossibleValuesParser::new(["0.4.0", "1.0.0", "1.1.0"])))]
     pub cni_version: String,
 
     /// Seconds that an ADD waits for an address.
     #[arg(long, env = "ENIAC_ADD_TIMEOUT", value_name = "ENIAC_ADD_TIMEOUT", default_value = "40")]
-    #[arg(value_parser = value_parser!(u64).range(1..=eniac_cni::protocol::LONGEST_WAIT.as_secs()))]
+    #[arg(value_parser = Tidy(value_parser!(u64).range(1..=eniac_cni::protocol::LONGEST_WAIT.as_secs())))]
     pub add_timeout: u64,
 
     /// How programs are put on a link that has none of eniac's yet.
     #[arg(long, env = "ENIAC_ATTACH", value_name = "ENIAC_ATTACH", default_value = "auto")]
-    #[arg(value_parser = clap::builder::PossibleValuesParser::new(["auto", "tcx", "clsact"]).map(attach_mode))]
+    #[arg(value_parser = Tidy(PossibleValuesParser::new(["auto", "tcx", "clsact"]).map(attach_mode)), ignore_case = true)]
     pub attach: AttachMode,
 
     /// How many translated flows the pods can have.
     #[arg(long, env = "ENIAC_NAT_ENTRIES", value_name = "ENIAC_NAT_ENTRIES", default_value = "98304")]
-    #[arg(value_parser = value_parser!(u32).range(16..=1 << 24))]
+    #[arg(value_parser = Tidy(value_parser!(u32).range(16..=1 << 24)))]
     pub nat_entries: u32,
 
     /// How many flows of the node itself to outside are recorded.
@@ -69,17 +75,17 @@ pub struct Flags {
         value_name = "ENIAC_HOST_NAT_ENTRIES",
         default_value = "32768"
     )]
-    #[arg(value_parser = value_parser!(u32).range(16..=1 << 24))]
+    #[arg(value_parser = Tidy(value_parser!(u32).range(16..=1 << 24)))]
     pub host_nat_entries: u32,
 
     /// The ports of the node's address that translated flows are given.
     #[arg(long, env = "ENIAC_SNAT_PORTS", value_name = "ENIAC_SNAT_PORTS", default_value = "1024-65535")]
-    #[arg(value_parser = port_range)]
+    #[arg(value_parser = Tidy(port_range))]
     pub snat_ports: PortRange,
 
     /// The cluster's NodePort range, which translated flows never get.
     #[arg(long, env = "ENIAC_NODE_PORTS", value_name = "ENIAC_NODE_PORTS", default_value = "30000-32767")]
-    #[arg(value_parser = port_range)]
+    #[arg(value_parser = Tidy(port_range))]
     pub node_ports: PortRange,
 
     /// Idle seconds after which a translated TCP connection is forgotten.
@@ -89,17 +95,17 @@ pub struct Flags {
         value_name = "ENIAC_NAT_TCP_TIMEOUT",
         default_value = "86400"
     )]
-    #[arg(value_parser = value_parser!(u32).range(1..))]
+    #[arg(value_parser = Tidy(value_parser!(u32).range(1..)))]
     pub nat_tcp_timeout: u32,
 
     /// Idle seconds after which an answered UDP flow is forgotten.
     #[arg(long, env = "ENIAC_NAT_UDP_TIMEOUT", value_name = "ENIAC_NAT_UDP_TIMEOUT", default_value = "180")]
-    #[arg(value_parser = value_parser!(u32).range(1..))]
+    #[arg(value_parser = Tidy(value_parser!(u32).range(1..)))]
     pub nat_udp_timeout: u32,
 
     /// Repeat what the stack did to a lasting flow, in place of running it for every packet.
     #[arg(long, env = "ENIAC_FLOW_CACHE", value_name = "ENIAC_FLOW_CACHE", default_value = "true")]
-    #[arg(value_parser = BoolishValueParser::new(), action = clap::ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    #[arg(value_parser = Tidy(BoolishValueParser::new()), action = clap::ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
     pub flow_cache: bool,
 
     #[command(flatten)]
@@ -107,26 +113,26 @@ pub struct Flags {
 
     /// Put pods only where aws-node could take them back.
     #[arg(long, env = "ENIAC_REVERSIBLE", value_name = "ENIAC_REVERSIBLE", default_value = "false")]
-    #[arg(value_parser = BoolishValueParser::new(), action = clap::ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    #[arg(value_parser = Tidy(BoolishValueParser::new()), action = clap::ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
     pub reversible: bool,
 
     /// Log every packet that the programs drop.
     #[arg(long, env = "ENIAC_LOG_DROPS", value_name = "ENIAC_LOG_DROPS", default_value = "false")]
-    #[arg(value_parser = BoolishValueParser::new(), action = clap::ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    #[arg(value_parser = Tidy(BoolishValueParser::new()), action = clap::ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
     pub log_drops: bool,
 }
 
 fn attach_mode(name: String) -> AttachMode {
     [AttachMode::Tcx, AttachMode::Clsact]
         .into_iter()
-        .find(|mode| mode.name() == name)
+        .find(|mode| mode.name().eq_ignore_ascii_case(&name))
         .unwrap_or_else(AttachMode::best)
 }
 
 fn port_range(text: &str) -> Result<PortRange, &'static str> {
-    let range = text
-        .split_once('-')
-        .and_then(|(first, last)| Some(PortRange { first: first.parse().ok()?, last: last.parse().ok()? }));
+    let range = text.split_once('-').and_then(|(first, last)| {
+        Some(PortRange { first: first.trim().parse().ok()?, last: last.trim().parse().ok()? })
+    });
     range
         .filter(|range| 0 < range.first && range.first <= range.last)
         .ok_or("give the first and last port, such as 1024-65535")

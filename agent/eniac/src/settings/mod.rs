@@ -9,6 +9,7 @@ mod source;
 #[cfg(test)]
 pub mod tests;
 mod tools;
+mod typed;
 mod unbuilt;
 
 use std::path::{Path, PathBuf};
@@ -25,8 +26,9 @@ pub use flags::Flags;
 use ipnet::Ipv4Net;
 pub use kubernetes::{Access, Kubernetes, Origin};
 use source::Source;
-pub use source::{Values, list};
+pub use source::Values;
 pub use tools::{Bind, PolicyMode};
+pub use typed::list;
 
 /// The one Node annotation that eniac writes. It is no setting.
 pub const CAPACITY_ANNOTATION: &str = "eniac.io/pod-addresses";
@@ -82,7 +84,8 @@ impl Settings {
     pub fn read(flags: Flags, environment: Values) -> Result<Self, Vec<Problem>> {
         let no_annotations = Values::new();
         let mut source = Source::new(&environment, &no_annotations);
-        let settings = Self::from_source(flags, &mut source);
+        let mut settings = Self::from_source(flags, &mut source);
+        settings.notices.extend(source.near_misses());
         if source.problems.is_empty() { Ok(Self { environment, ..settings }) } else { Err(source.problems) }
     }
 
@@ -114,11 +117,12 @@ impl Settings {
                 format!("AWS's network policy agent cannot find veths with the prefix {veth_prefix:?}");
             notices.push(Problem::new(cause, "Unset AWS_VPC_K8S_CNI_VETHPREFIX."));
         }
+        let excluded_cidrs = excluded_cidrs(source, &mut notices);
         Self {
             kubernetes,
             policy_mode,
             introspection: tools::introspection(source),
-            node_name: source.text("MY_NODE_NAME"),
+            node_name: source.text("MY_NODE_NAME").map(|name| name.to_lowercase()),
             eniconfig_annotation: source
                 .text("ENI_CONFIG_ANNOTATION_DEF")
                 .unwrap_or_else(|| ENICONFIG_KEY.into()),
@@ -131,7 +135,7 @@ impl Settings {
                 node_ports: flags.node_ports,
                 timeouts: Timeouts { tcp: flags.nat_tcp_timeout, udp: flags.nat_udp_timeout },
             },
-            excluded_cidrs: source.cidrs("AWS_VPC_K8S_CNI_EXCLUDE_SNAT_CIDRS"),
+            excluded_cidrs,
             eni_mtu,
             pod_mtu: source.number("POD_MTU", 576..=9001).unwrap_or(eni_mtu),
             veth_prefix,
@@ -203,6 +207,17 @@ impl Settings {
     }
 }
 
+/// aws-node drops host bits, so a range with them must not stop an agent that takes over from it.
+fn excluded_cidrs(source: &mut Source<'_>, notices: &mut Vec<Problem>) -> Vec<Ipv4Net> {
+    const NAME: &str = "AWS_VPC_K8S_CNI_EXCLUDE_SNAT_CIDRS";
+    let ranges = source.cidrs(NAME);
+    notices.extend(ranges.iter().filter_map(|range| {
+        let cause = format!("{range} in {NAME} has host bits set, and is read as {}", range.trunc());
+        Some(Problem::new(cause, format!("Write {}.", typed::readings_of(*range)?)))
+    }));
+    ranges.iter().map(Ipv4Net::trunc).collect()
+}
+
 /// aws-node's manifest mounts the node's folders under /host.
 fn on_host(path: &str) -> PathBuf {
     Some(Path::new("/host").join(path))
@@ -211,8 +226,11 @@ fn on_host(path: &str) -> PathBuf {
 }
 
 fn url(text: &str) -> Result<String, String> {
-    let is_url = ["https://", "http://"]
-        .iter()
-        .any(|scheme| text.strip_prefix(scheme).is_some_and(|rest| !rest.is_empty()));
-    is_url.then(|| text.to_owned()).ok_or_else(|| "a URL that begins with https://".into())
+    let parts = text.split_once("://").map(|(scheme, rest)| (scheme.to_lowercase(), rest));
+    match parts {
+        Some((scheme, rest)) if ["https", "http"].contains(&scheme.as_str()) && !rest.is_empty() => {
+            Ok(format!("{scheme}://{rest}"))
+        }
+        _ => Err("a URL that begins with https://".into()),
+    }
 }

@@ -7,7 +7,9 @@ use std::str::FromStr;
 
 use eniac_cni::annotations::yes_or_no;
 use eniac_cni::protocol::Problem;
-use ipnet::{IpNet, Ipv4Net};
+use ipnet::Ipv4Net;
+
+use super::typed::{ipv4_ranges, tidy};
 
 pub type Values = BTreeMap<String, String>;
 
@@ -52,7 +54,7 @@ impl<'a> Source<'a> {
             (name.to_owned(), self.environment.get(name)),
         ];
         origins.into_iter().find_map(|(origin, value)| {
-            let value = value.map(|value| value.trim()).filter(|value| !value.is_empty())?;
+            let value = value.map(|value| tidy(value)).filter(|value| !value.is_empty())?;
             let mistake = |expected| {
                 Problem::new(format!("{origin} is {value:?}"), format!("Set it to {expected}, or remove it."))
             };
@@ -71,10 +73,10 @@ impl<'a> Source<'a> {
     }
 
     /// The annotation alone, for a setting that is also a flag of the command line.
-    pub fn annotation<T>(
+    pub fn annotation<T, E: Display>(
         &mut self,
         name: &'static str,
-        parse: fn(&str) -> Result<T, &'static str>,
+        parse: fn(&str) -> Result<T, E>,
     ) -> Option<T> {
         static NOTHING: Values = Values::new();
         let environment = std::mem::replace(&mut self.environment, &NOTHING);
@@ -104,16 +106,14 @@ impl<'a> Source<'a> {
     pub fn cidrs(&mut self, name: &'static str) -> Vec<Ipv4Net> {
         self.parse(name, ipv4_ranges).unwrap_or_default()
     }
-}
 
-/// IPv6 ranges are passed over, as aws-node does.
-pub fn ipv4_ranges(text: &str) -> Result<Vec<Ipv4Net>, &'static str> {
-    let ranges: Result<Vec<IpNet>, _> = list(text).map(str::parse).collect();
-    let ranges = ranges.map_err(|_| "CIDRs separated by commas, such as 10.0.0.0/8,172.16.0.0/12")?;
-    let ipv4 = |range| if let IpNet::V4(range) = range { Some(range.trunc()) } else { None };
-    Ok(ranges.into_iter().filter_map(ipv4).collect())
-}
-
-pub fn list(text: &str) -> impl Iterator<Item = &str> {
-    text.split(|c: char| c == ',' || c.is_whitespace()).filter(|item| !item.is_empty())
+    /// A notice for each variable that was not read, but is nearly one that was.
+    pub fn near_misses(&self) -> Vec<Problem> {
+        let unread = self.environment.keys().filter(|name| !self.asked.contains(name.as_str()));
+        let near_miss = |name: &String| {
+            let meant = self.asked.iter().find(|asked| asked.eq_ignore_ascii_case(tidy(name)))?;
+            Some(Problem::new(format!("the variable {name:?} is not read"), format!("Spell it {meant}.")))
+        };
+        unread.filter_map(near_miss).collect()
+    }
 }

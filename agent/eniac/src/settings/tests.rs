@@ -11,7 +11,25 @@ fn command() -> Command {
 
 /// The defaults, whatever the environment of the test.
 pub fn default_flags() -> Flags {
-    Flags::from_arg_matches(&command().mut_args(|flag| flag.env(None)).get_matches_from(["run"])).unwrap()
+    flags(&[]).unwrap()
+}
+
+/// A flag's variable goes through the same parser.
+fn flags(arguments: &[&str]) -> Result<Flags, String> {
+    let command = command().no_binary_name(true).mut_args(|flag| flag.env(None));
+    let matches = command.try_get_matches_from(arguments).map_err(|error| error.to_string())?;
+    Ok(Flags::from_arg_matches(&matches).unwrap())
+}
+
+/// All that the settings decide.
+fn effect(settings: Settings) -> String {
+    let live = settings.live(&Values::new());
+    format!("{:?} {live:?}", Settings { environment: Values::new(), ..settings })
+}
+
+/// As it comes from a file that was saved on Windows.
+fn untidy(value: &str) -> String {
+    format!("\u{feff} {value} \r\n")
 }
 
 pub fn values(pairs: &[(&str, &str)]) -> Values {
@@ -46,10 +64,6 @@ fn the_manual_lists_exactly_the_settings_that_are_read() {
 
 #[test]
 fn the_manuals_defaults_are_the_real_ones() {
-    let effect = |settings: Settings| {
-        let policy = settings.live(&Values::new());
-        format!("{:?} {policy:?}", Settings { environment: Values::new(), ..settings })
-    };
     let flags = command();
     let mut checked = 0;
     for (name, default) in documented() {
@@ -119,6 +133,71 @@ fn values_are_read_as_people_write_them() {
         settings.live(&Values::new()).0.policy,
         Policy { extra_tags: values(&[("team", "ml")]), ..Policy::default() }
     );
+}
+
+#[test]
+fn a_variable_means_the_same_however_it_is_written() {
+    let effect = |name, value: &str| effect(read(&[(name, value)]).unwrap());
+    let ranges = "10.0.0.0/8,172.16.0.0/12";
+    for (name, clean, written) in [
+        ("ENABLE_PREFIX_DELEGATION", "true", "TRUE"),
+        ("WARM_IP_TARGET", "5", "05"),
+        ("POD_SECURITY_GROUP_ENFORCING_MODE", "standard", "Standard"),
+        ("AWS_VPC_K8S_CNI_LOGLEVEL", "debug", "DEBUG"),
+        ("MY_NODE_NAME", "node1", "NODE1"),
+        ("AWS_EC2_ENDPOINT", "https://ec2.example", "HTTPS://ec2.example"),
+        ("INTROSPECTION_BIND_ADDRESS", "localhost:80", "LOCALHOST:80"),
+        ("ADDITIONAL_ENI_TAGS", r#"{"a":"b"}"#, "{\r\n\t\"a\": \"b\"\r\n}"),
+        ("AWS_VPC_K8S_CNI_EXCLUDE_SNAT_CIDRS", ranges, "10.0.0.0/8 , 172.16.0.0/12, "),
+        ("AWS_VPC_K8S_CNI_EXCLUDE_SNAT_CIDRS", ranges, "10.0.0.0/8\r\n172.16.0.0/12"),
+        ("AWS_VPC_K8S_CNI_EXCLUDE_SNAT_CIDRS", ranges, r#"["10.0.0.0/8", "172.16.0.0/12"]"#),
+    ] {
+        assert_ne!(effect(name, clean), effect(name, &untidy("")), "{name}");
+        assert_eq!(effect(name, &untidy(written)), effect(name, clean), "{name}");
+    }
+}
+
+#[test]
+fn a_flag_means_the_same_however_it_is_written() {
+    let effect = |flag: &str, value: &str| format!("{:?}", flags(&[&format!("--{flag}={value}")]).unwrap());
+    for flag in command().get_arguments() {
+        let name = flag.get_long().unwrap();
+        let value = flag.get_default_values().first().map_or("60", |value| value.to_str().unwrap());
+        assert_eq!(effect(name, &untidy(value)), effect(name, value));
+    }
+    for (flag, clean, written) in [
+        ("attach", "clsact", "CLSACT"),
+        ("attach", "tcx", "Tcx"),
+        ("taint", "false", "FALSE"),
+        ("placement", "spread", "Spread"),
+        ("ena-express", "tcp+udp", "TCP+UDP"),
+        ("snat-ports", "2000-3000", "2000 - 3000"),
+        ("metrics-address", "0.0.0.0:9100", ":9100"),
+        ("reserved-cards", "1-3,8", "1 - 3, 8,"),
+        ("stripe-cidrs", "10.0.0.0/8,52.92.0.0/17", "10.0.0.0/8, 52.92.0.0/17"),
+    ] {
+        assert_eq!(effect(flag, written), effect(flag, clean));
+    }
+}
+
+#[test]
+fn what_is_ambiguous_is_named_with_its_fix() {
+    let excluding = |ranges| read(&[("AWS_VPC_K8S_CNI_EXCLUDE_SNAT_CIDRS", ranges), ("KUBECONFIG", "k")]);
+    let only = |problems: Vec<Problem>| <[Problem; 1]>::try_from(problems).unwrap()[0].to_string();
+    let annotated = |ranges| read(&[]).unwrap().live(&values(&[("eniac.io/stripe-cidrs", ranges)])).1;
+    let misspelt = |name| only(read(&[(name, "true"), ("KUBECONFIG", "k")]).unwrap().notices);
+    let readings = "10.0.0.0/8 for the whole range, or 10.1.2.3/32 for the one address";
+    for (message, expected) in [
+        (only(excluding("172.16.0.0/12, 10.1.2.3/8").unwrap().notices), readings),
+        (only(annotated("10.1.2.3/8")), readings),
+        (flags(&["--stripe-cidrs=10.1.2.3/8"]).unwrap_err(), readings),
+        (only(excluding("10.1.2.3").unwrap_err()), "such as 10.1.2.3/32"),
+        (only(excluding("10.0.0.0/8,10.1/16").unwrap_err()), r#""10.1/16" is none"#),
+        (misspelt("ENABLE_IPV6"), "Spell it ENABLE_IPv6."),
+        (misspelt("\u{feff}ENABLE_POD_ENI"), "Spell it ENABLE_POD_ENI."),
+    ] {
+        assert!(message.contains(expected), "{message}");
+    }
 }
 
 #[test]

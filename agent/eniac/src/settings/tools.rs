@@ -5,6 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 
 use super::source::Source;
+use super::typed::socket_address;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PolicyMode {
@@ -48,13 +49,13 @@ pub fn introspection(source: &mut Source<'_>) -> Option<Bind> {
     (!is_off).then(|| bind.unwrap_or(Bind::Tcp((Ipv4Addr::LOCALHOST, 61679).into())))
 }
 
-/// Takes Go's ways of writing an address.
-fn bind(text: &str) -> Result<Bind, String> {
-    let address = match text.split_once(':') {
-        Some(("unix", path)) if !path.is_empty() => return Ok(Bind::Unix(path.into())),
-        Some(("", port)) => format!("0.0.0.0:{port}"),
-        Some(("localhost", port)) => format!("127.0.0.1:{port}"),
-        _ => text.to_owned(),
-    };
-    address.parse().map(Bind::Tcp).map_err(|_| "an address such as 127.0.0.1:61679, or unix:PATH".into())
+fn bind(text: &str) -> Result<Bind, &'static str> {
+    match text.split_once(':') {
+        Some((scheme, path)) if scheme.eq_ignore_ascii_case("unix") && !path.is_empty() => {
+            Ok(Bind::Unix(path.into()))
+        }
+        _ => socket_address(text)
+            .map(Bind::Tcp)
+            .map_err(|_| "an address such as 127.0.0.1:61679, or unix:PATH"),
+    }
 }
