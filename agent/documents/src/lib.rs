@@ -1,4 +1,4 @@
-//! Files of YAML or JSON, as editors, shells and kubectl save them. None can take long or fill the memory.
+//! Files of YAML or JSON, as editors, shells and kubectl save them. Their size is bounded, aliases included.
 #![forbid(unsafe_code)]
 
 mod aliases;
