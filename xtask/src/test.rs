@@ -35,7 +35,8 @@ const KERNEL_SAMPLE: &[&str] = &[
     KERNEL_ONLY,
 ];
 /// The other tests whose outcome depends on the kernel. `test kernel` adds them to the sample.
-const KERNEL_REST: &[&str] = &["cache::closing::ports_that_are_reused", "datapath::", "loading::"];
+const KERNEL_REST: &[&str] =
+    &["cache::closing::ports_that_are_reused", "datapath::", "loading::", "operator::monitor::"];
 /// These need 8021q, which the guest is sure to have and this machine is not.
 const KERNEL_ONLY: &str = "vlan_devices::";
 /// These mostly wait on the agent's timers, some for minutes.

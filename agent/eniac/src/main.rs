@@ -123,8 +123,8 @@ fn print_completions(shell: clap_complete::Shell) -> ExitCode {
 
 /// An empty variable counts as unset, since that is what a template makes of a missing value.
 fn parse_command_line(arguments: impl IntoIterator<Item = OsString>) -> Command {
-    let is_empty =
-        |flag: &Arg| flag.get_env().and_then(std::env::var_os).is_some_and(|value| value.is_empty());
+    let is_blank = |value: OsString| value.as_encoded_bytes().trim_ascii().is_empty();
+    let is_empty = |flag: &Arg| flag.get_env().and_then(std::env::var_os).is_some_and(is_blank);
     let command = Command::command()
         .mut_subcommands(|verb| verb.mut_args(|flag| if is_empty(&flag) { flag.env(None) } else { flag }));
     Command::from_arg_matches(&command.get_matches_from(arguments)).unwrap_or_else(|error| error.exit())

@@ -1,5 +1,5 @@
-//! The shipped binaries in the simulator. `cache`, `cards`, `datapath` and `loading` are made to run on
-//! Linux 6.1 too. `vlan_devices` needs a kernel with 8021q, and so runs only there.
+//! The shipped binaries in the simulator. `cache`, `cards`, `datapath`, `loading` and `monitor` are made to
+//! run on Linux 6.1 too. `vlan_devices` needs a kernel with 8021q, and so runs only there.
 #![expect(clippy::unwrap_used, reason = "tests and their helpers report failure by panicking")]
 
 mod branches;

@@ -17,6 +17,7 @@ fn a_full_subnet_taints_the_node_with_a_readable_event_until_addresses_are_freed
     let warning = await_event(&cluster, "NoPodAddresses", "node1", "subnet-pod has run out of addresses");
     assert_mentions(&warning, &["Free addresses there", "eniac.io/extra-subnets"]);
     assert_eq!(condition(&cluster), "True");
+    assert_eq!(doctors_findings(&cluster), ["addresses"]);
 
     // The scheduler keeps the next pod off it, and the running one is not disturbed.
     cluster.apply(&Pod::manifest("next", "node1").to_string());
@@ -41,6 +42,16 @@ fn await_event(cluster: &Cluster, reason: &str, object: &str, words: &str) -> St
         found.is_some()
     });
     found.unwrap()
+}
+
+/// From inside eniac's pod on node1, with its few capabilities and none of the node's files.
+fn doctors_findings(cluster: &Cluster) -> Vec<Value> {
+    let agent = cluster.agents().into_iter().find(|pod| pod["spec"]["nodeName"] == "node1").unwrap();
+    let name = agent["metadata"]["name"].as_str().unwrap();
+    let command = ["--namespace=kube-system", "exec", name, "--", "eniac", "doctor", "--json"];
+    let output = cluster.kubectl_command(&command).output().unwrap();
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
+    report["findings"].as_array().unwrap().iter().map(|finding| finding["check"].clone()).collect()
 }
 
 fn condition(cluster: &Cluster) -> String {

@@ -5,7 +5,7 @@ use std::io::Read;
 use std::path::Path;
 use std::process::Command;
 
-use eniac_e2e::Connection;
+use eniac_e2e::{Connection, assert_mentions};
 use eniac_kubernetes::{Cluster, Pod, checkout, eventually, package, stdout_of, under_traffic};
 use serde_json::json;
 
@@ -21,6 +21,12 @@ fn the_tarball_serves_a_node_with_the_units_capabilities_and_the_charts_role() {
     let plugins = Path::new(cluster.state()["cni_configs"]["node1"].as_str().unwrap()).with_file_name("bin");
     fs::write(plugins.join("portmap"), "an older one").unwrap();
     let mut older = fs::File::open(plugins.join("portmap")).unwrap();
+    let report = cluster.host("node1").run(&format!(
+        "AWS_VPC_K8S_CNI_CUSTOM_NETWORK_CFG=true ENI_CONFIG_LABEL_DEF=topology.kubernetes.io/zone \
+         {0}/bin/eniac doctor --host-root {0}",
+        prefix.path().display()
+    ));
+    assert_mentions(&report, &["us-west-2a gives subnet-pod", "it is not running"]);
     let _agent = start_as_the_unit_does(&cluster, prefix.path());
     cluster.await_nodes();
 
