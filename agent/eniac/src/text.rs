@@ -75,13 +75,19 @@ pub fn print(text: &str) -> bool {
     out.write_all(text.as_bytes()).and_then(|()| out.flush()).is_ok()
 }
 
+/// A line for standard error. Unlike `eprintln!`, it does not panic once the terminal or the reader has gone.
+pub fn note(text: &str) {
+    let lines: String = text.lines().map(|line| printable(line) + "\n").collect();
+    let _ = std::io::stderr().write_all(lines.as_bytes());
+}
+
 /// Asks on the terminal. Only a yes is one.
 pub fn confirms(question: &str) -> bool {
-    eprintln!("{question} [y/N]");
+    note(&format!("{question} [y/N]"));
     let answer = std::io::stdin().lines().next().and_then(Result::ok).unwrap_or_default();
     ["y", "yes"].iter().any(|yes| yes.eq_ignore_ascii_case(answer.trim()))
 }
 
 pub fn print_error(problem: &Problem) {
-    eprintln!("error: {}\n  fix: {}", problem.cause, problem.fix);
+    note(&format!("error: {}\n  fix: {}", problem.cause, problem.fix));
 }

@@ -64,7 +64,11 @@ pub fn write(path: Option<&Path>, contents: &Contents) -> Result<(), Problem> {
     };
     let name = path.unwrap_or(Path::new("-")).display();
     written
-        .map(|()| eprintln!("Wrote the bundle to {name}. It names this node's pods, addresses and peers."))
+        .map(|()| {
+            text::note(&format!(
+                "Wrote the bundle to {name}. It names this node's pods, addresses and peers."
+            ))
+        })
         .map_err(|error| {
             let fix = "Name a file that does not exist yet. From a container, use `--bundle - > FILE`.";
             Problem::new(format!("the bundle cannot be written to {name}: {error}"), fix)

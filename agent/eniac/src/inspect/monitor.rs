@@ -87,7 +87,7 @@ impl Flags {
         let mut node = Node::read(&live).await?;
         let only = self.pod.as_deref().map(|pod| node.find(pod)).transpose()?.map(|pod| pod.name.clone());
         let mut monitor = live.monitor().map_err(|error| kernel_problem(&error))?;
-        eprintln!("Watching for drops.");
+        text::note("Watching for drops.");
 
         let (began, mut has_seen_any) = (Instant::now(), false);
         let (mut second, mut lines_left, mut beyond_rate, mut unrecorded) = (began, self.rate, 0, 0);

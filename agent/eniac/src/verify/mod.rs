@@ -55,7 +55,7 @@ impl Flags {
         bench.catch_signals()?;
         let mut report = Report::new(&bench);
         let tried = try_all(&mut bench, &mut report).await;
-        eprintln!("Cleaning up.");
+        text::note("Cleaning up.");
         let cleaned = bench.clean_up().await;
         report.is_complete = tried.is_ok();
         report.left_nothing = cleaned.is_ok();
@@ -72,18 +72,18 @@ async fn try_all(bench: &mut Bench, report: &mut Report) -> Result<(), Problem> 
     // An earlier run may have been killed.
     bench.clean_up().await?;
     bench.survey().await?;
-    eprintln!("Attaching.");
+    text::note("Attaching.");
     let probe = attaching::first(bench, report).await?;
     match &probe {
         Some(probe) => {
-            eprintln!("Assigning addresses.");
+            text::note("Assigning addresses.");
             addresses::try_all(bench, probe, report).await?;
         }
         None => report.untried(&Point::OF_AN_ATTACHED_ENI, "No slot would take an ENI."),
     }
-    eprintln!("Trying the limits of slots.");
+    text::note("Trying the limits of slots.");
     attaching::ninth_ena(bench, report).await?;
     attaching::while_detaching(bench, report).await?;
-    eprintln!("Repeating creations.");
+    text::note("Repeating creations.");
     creating::try_all(bench, report).await
 }

@@ -166,6 +166,10 @@ fn each_fault_of_the_nodes_files_is_one_finding() {
     );
     ward.put("usr/bin/nvidia-container-runtime", "");
     ward.assert_healthy();
+
+    let refused = run(&ward.lab, "eniac doctor --host-root '/\x1b[2J'");
+    assert_eq!(refused.code, 2);
+    assert_mentions(&refused.errors, &["--host-root /?[2J cannot be read"]);
 }
 
 #[test]

@@ -152,3 +152,11 @@ fn nothing_is_done_unconfirmed_and_nothing_is_left_however_it_ends() {
     lab.fault("imds-frozen=false");
     assert_eq!((run(&lab, "eniac verify --yes").code, lab.enis().len()), (0, 1));
 }
+
+#[test]
+fn it_cleans_up_when_nobody_reads_any_longer() {
+    let lab = Rig::plan().up_without_agent();
+    let ran = run(&lab, "eniac verify --yes 2>&1 | head -1");
+    assert_eq!((ran.out.as_str(), lab.enis().len()), ("Attaching.\n", 1));
+    assert!(lab.calls("DeleteNetworkInterface") > 0);
+}
