@@ -21,6 +21,8 @@ use crate::{advice, limits, server};
 
 /// The longest that EC2 is given to show or finish anything.
 pub const PATIENCE: Duration = Duration::from_secs(60);
+/// How long a new ENI may be unknown to other calls.
+const LAG: Duration = Duration::from_secs(15);
 const POLL: Duration = Duration::from_millis(250);
 
 pub struct Bench {
@@ -35,6 +37,8 @@ pub struct Bench {
     made: BTreeMap<EniId, Option<(AttachmentId, Slot)>>,
     /// Reads, and replays of a creation, may go on showing these.
     deleted: BTreeSet<EniId>,
+    /// A creation got no answer, and no listing has shown its ENI.
+    may_have_another: bool,
     tags: Tags,
     is_interrupted: Arc<AtomicBool>,
     _only_one: File,
@@ -78,6 +82,7 @@ impl Bench {
             imds,
             made,
             deleted,
+            may_have_another: false,
             tags,
             is_interrupted,
             _only_one: only_one,
@@ -160,6 +165,8 @@ impl Bench {
             (_, Err(error))
                 if matches!(error.failure, Failure::Throttled | Failure::Denied | Failure::Uncertain) =>
             {
+                self.may_have_another =
+                    matches!(request, Request::Create(_)) && error.failure == Failure::Uncertain;
                 return Err(failed(&request, error));
             }
             _ => {}
@@ -223,6 +230,7 @@ impl Bench {
             let mut last_error =
                 listed.as_ref().err().map(|error| (Action::DescribeNetworkInterfaces, error.clone()));
             for (eni, at) in listed.into_iter().flatten().filter(|(eni, _)| !self.deleted.contains(&eni.id)) {
+                self.may_have_another &= self.made.contains_key(&eni.id);
                 let known = self.made.entry(eni.id).or_default();
                 *known = known.take().or(at.map(|at| (at.id, at.slot)));
             }
@@ -232,8 +240,12 @@ impl Bench {
                     Err(error) => last_error = Some(error),
                 }
             }
-            let Some((action, error)) = last_error else { return Ok(()) };
-            if began.elapsed() > 2 * PATIENCE || error.failure == Failure::Denied {
+            if last_error.is_none() && (!self.may_have_another || began.elapsed() > LAG) {
+                return Ok(());
+            }
+            if let Some((action, error)) = last_error
+                && (began.elapsed() > 2 * PATIENCE || error.failure == Failure::Denied)
+            {
                 let left: Vec<_> = self.made.keys().map(ToString::to_string).collect();
                 return Err(Problem::new(
                     format!("could not clean up [{}], since {action} fails ({error})", left.join(", ")),
@@ -259,7 +271,7 @@ impl Bench {
         }
         match self.ec2.execute(Request::Delete { eni: eni.clone() }).await {
             // A new ENI can be unknown for a while, so only later does that mean it has gone.
-            Err(error) if error.failure != Failure::NotFound || since.elapsed() < PATIENCE / 4 => {
+            Err(error) if error.failure != Failure::NotFound || since.elapsed() < LAG => {
                 Err((Action::DeleteNetworkInterface, error))
             }
             _ => Ok(()),

@@ -160,3 +160,16 @@ fn it_cleans_up_when_nobody_reads_any_longer() {
     assert_eq!((ran.out.as_str(), lab.enis().len()), ("Attaching.\n", 1));
     assert!(lab.calls("DeleteNetworkInterface") > 0);
 }
+
+#[test]
+fn an_eni_whose_creation_got_no_answer_is_removed_though_reads_lag() {
+    let plan = Rig::plan().fault("describe-lag-ms=2000").fault("lose-reply=CreateNetworkInterface");
+    let lab = plan.up_without_agent();
+    let ran = run(&lab, "eniac verify --yes --json");
+    assert_eq!(
+        (ran.code, lab.calls("CreateNetworkInterface"), lab.enis().len()),
+        (2, 1, 1),
+        "{}",
+        ran.errors
+    );
+}
