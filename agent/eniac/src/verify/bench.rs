@@ -169,6 +169,12 @@ impl Bench {
                     matches!(request, Request::Create(_)) && error.failure == Failure::Uncertain;
                 return Err(failed(&request, error));
             }
+            // A want of room says nothing about the point that is being tried.
+            (_, Err(error))
+                if error.failure == Failure::Exhausted || error.code == "NetworkInterfaceLimitExceeded" =>
+            {
+                return Err(failed(&request, error));
+            }
             _ => {}
         }
         Ok(result)

@@ -173,3 +173,15 @@ fn an_eni_whose_creation_got_no_answer_is_removed_though_reads_lag() {
         ran.errors
     );
 }
+
+#[test]
+fn a_spent_quota_is_not_taken_for_a_refusal_of_trunks() {
+    // The primary, the two that are attached in turn, and the token's. The trunk is one too many.
+    let faults = ["eni-quota=4", "token-replay-after-delete=new", "detach-delay-ms=5000"];
+    let lab = faults.into_iter().fold(Rig::plan(), Plan::fault).up_without_agent();
+    let ran = run(&lab, "eniac verify --yes --json");
+    let report = ran.json();
+    let has = |point: &str| items(&report["points"]).any(|it| it["point"] == point);
+    assert_eq!((ran.code, has("token-outlives-eni"), has("create-trunk")), (2, true, false), "{report:#}");
+    assert_mentions(&ran.errors, &["NetworkInterfaceLimitExceeded"]);
+}
