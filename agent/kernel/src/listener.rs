@@ -5,6 +5,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::Duration;
 
 use eniac_ipam::Mac;
+use nix::errno::Errno;
 use nix::libc;
 use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockType, recv, socket};
 use tokio::time::{Instant, sleep};
@@ -15,6 +16,11 @@ use crate::netlink::Netlink;
 pub struct Listener(OwnedFd);
 
 impl Listener {
+    /// eniac's pod has CAP_NET_RAW only for security groups for pods.
+    pub fn is_allowed() -> bool {
+        packet_socket().err() != Some(Errno::EPERM)
+    }
+
     /// Brings the link up. `None` while there is none with this MAC, or it has no carrier.
     pub async fn open(mac: Mac) -> Result<Option<Self>, Error> {
         let netlink = Netlink::connect()?;
@@ -39,8 +45,12 @@ impl Listener {
     }
 }
 
+fn packet_socket() -> nix::Result<OwnedFd> {
+    socket(AddressFamily::Packet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)
+}
+
 fn bound_to(ifindex: u32) -> io::Result<OwnedFd> {
-    let socket = socket(AddressFamily::Packet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
+    let socket = packet_socket()?;
     // SAFETY: zero is valid for every field, and the kernel only reads the address.
     let outcome = unsafe {
         let mut link: libc::sockaddr_ll = std::mem::zeroed();

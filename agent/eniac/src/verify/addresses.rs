@@ -27,6 +27,9 @@ struct Path {
 impl Path {
     /// The inner error says why nothing can be learnt this way.
     async fn to(eni: &Eni, bench: &Bench) -> Result<Result<Self, &'static str>, Problem> {
+        if !Listener::is_allowed() {
+            return Ok(Err("It needs CAP_NET_RAW."));
+        }
         let mut listener = None;
         let has_link = async || {
             listener = Listener::open(eni.mac).await.map_err(|error| kernel_problem(&error))?;

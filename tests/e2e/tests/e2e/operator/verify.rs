@@ -185,3 +185,13 @@ fn a_spent_quota_is_not_taken_for_a_refusal_of_trunks() {
     assert_eq!((ran.code, has("token-outlives-eni"), has("create-trunk")), (2, true, false), "{report:#}");
     assert_mentions(&ran.errors, &["NetworkInterfaceLimitExceeded"]);
 }
+
+#[test]
+fn without_raw_sockets_only_the_points_about_packets_are_untried() {
+    let lab = Rig::plan().up_without_agent();
+    let ran = run(&lab, "setpriv --bounding-set -net_raw eniac verify --yes --json");
+    let report = ran.json();
+    let untried = items(&report["points"]).filter(|it| text(&it["detail"]).contains("CAP_NET_RAW"));
+    let untried: Vec<_> = untried.map(|it| text(&it["point"])).collect();
+    assert_eq!((ran.code, untried), (0, vec!["address-works-at-once", "released-address-stops"]));
+}
