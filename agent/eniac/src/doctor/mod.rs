@@ -22,7 +22,7 @@ use serde::{Deserialize, Serialize};
 
 use self::host::Host;
 use self::report::{Outcome, Report, Subject, Verdict};
-use crate::settings::{Settings, Values};
+use crate::settings::{Settings, Values, withhold_value};
 use crate::status::Status;
 use crate::text;
 
@@ -67,10 +67,11 @@ pub struct Examination {
 }
 
 impl Flags {
-    pub async fn run(self, settings: Result<Settings, Vec<Problem>>) -> Result<ExitCode, Problem> {
+    pub async fn run(self, mut settings: Result<Settings, Vec<Problem>>) -> Result<ExitCode, Problem> {
         if !nix::unistd::geteuid().is_root() {
             return Err(Problem::new("most checks need root", "Run `sudo eniac doctor`."));
         }
+        settings.as_mut().err().into_iter().flatten().for_each(withhold_value);
         let host = Host::find(self.host_root.as_deref())?;
         let tables = Live::open().and_then(|live| live.tables()).ok();
         let mut report = examine_node(host.as_ref(), settings.as_ref().ok(), tables.as_ref());
@@ -84,7 +85,7 @@ impl Flags {
             settings.map_or_else(Verdict::Errors, |_| Verdict::Ok("all can be read".into())),
         );
         report.merge(examination.report);
-        let status = Client::connect().ok().map(|_| ask::<Status>(Request::Status, Duration::from_secs(10)));
+        let status = Client::connect().ok().map(|_| ask_for_status());
         report.add(Subject::Agent, judge_agent(status.as_ref(), report.worst()));
 
         let goes_to_output = self.bundle.as_ref().is_some_and(|path| path.as_os_str() == "-");
@@ -126,6 +127,12 @@ fn examine_node(host: Option<&Host>, settings: Option<&Settings>, tables: Option
 
 fn ask<T: serde::de::DeserializeOwned>(request: Request, patience: Duration) -> Result<T, Problem> {
     tokio::task::block_in_place(|| Client::connect()?.ask(request, patience)?.document())
+}
+
+fn ask_for_status() -> Result<Status, Problem> {
+    let mut status: Status = ask(Request::Status, Duration::from_secs(10))?;
+    status.problems.iter_mut().chain(&mut status.notices).for_each(withhold_value);
+    Ok(status)
 }
 
 fn judge_agent(status: Option<&Result<Status, Problem>>, worst: Option<Outcome>) -> Verdict {

@@ -25,6 +25,7 @@ use eniac_kernel::Snat;
 pub use flags::Flags;
 use ipnet::Ipv4Net;
 pub use kubernetes::{Access, Kubernetes, Origin};
+pub use shareable::withhold_value;
 use source::Source;
 pub use source::Values;
 pub use tools::{Bind, PolicyMode};

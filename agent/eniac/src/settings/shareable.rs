@@ -1,7 +1,20 @@
 //! The settings, as they may be shown to someone else.
 
-use super::source::Source;
+use eniac_cni::protocol::Problem;
+
+use super::source::{Source, annotation_for};
 use super::{Settings, Values};
+
+/// A URL can carry a password, and a tag anything.
+const PRIVATE: [&str; 3] = ["ADDITIONAL_ENI_TAGS", "AWS_EC2_ENDPOINT", "CLUSTER_ENDPOINT"];
+
+/// A mistake in a setting quotes its value. This takes out a private one.
+pub fn withhold_value(problem: &mut Problem) {
+    let Some((origin, _)) = problem.cause.split_once(" is \"") else { return };
+    if PRIVATE.iter().any(|name| origin == *name || origin.ends_with(&annotation_for(name))) {
+        problem.cause = format!("{origin} cannot be read");
+    }
+}
 
 impl Settings {
     /// The variables that eniac reads, and its flags. No other part of the environment, where credentials are.
@@ -10,10 +23,9 @@ impl Settings {
         let mut source = Source::new(&self.environment, &no_annotations);
         Self::from_source(self.flags.clone(), &mut source);
         let read = self.environment.iter().filter(|(name, _)| source.asked.contains(name.as_str()));
-        let shown = read.map(|(name, value)| match name.as_str() {
-            // A URL can carry a password, and a tag anything.
-            "ADDITIONAL_ENI_TAGS" | "AWS_EC2_ENDPOINT" | "CLUSTER_ENDPOINT" => (name.clone(), "(set)".into()),
-            _ => (name.clone(), value.clone()),
+        let shown = read.map(|(name, value)| match PRIVATE.contains(&name.as_str()) {
+            true => (name.clone(), "(set)".into()),
+            false => (name.clone(), value.clone()),
         });
         shown.chain([("flags".into(), format!("{:?}", self.flags))]).collect()
     }

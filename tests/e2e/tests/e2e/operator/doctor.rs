@@ -288,6 +288,9 @@ fn the_bundle_has_the_nodes_state_and_no_secret() {
     fs::write(lab.path("cni_configs").join("00-other.conflist"), r#"{"token": "hunter2"}"#).unwrap();
     ward.put("etc/containerd/config.toml", "password = hunter2");
 
+    lab.annotate("additional-eni-tags", "key=hunter2");
+    eventually("the agent objects", || lab.status().to_string().contains("key=hunter2"));
+
     let command = ward.command();
     assert_eq!(run(lab, &format!("cd /run && {command} --bundle")).code, 1);
     let names = lab.node().run("stat -c %a /run/eniac-support.tar.gz; tar tzf /run/eniac-support.tar.gz");
@@ -308,4 +311,8 @@ fn the_bundle_has_the_nodes_state_and_no_secret() {
             lab.kill_agent();
         }
     }
+    let mistakes = "ADDITIONAL_ENI_TAGS=key=hunter2 CLUSTER_ENDPOINT=ftp://me:hunter2@api";
+    let contents = lab.node().run(&format!("{mistakes} {command} --bundle - | tar xzO"));
+    assert_mentions(&contents, &["ADDITIONAL_ENI_TAGS cannot be read", "CLUSTER_ENDPOINT cannot be read"]);
+    assert!(!contents.contains("hunter2"), "{contents}");
 }
