@@ -75,17 +75,20 @@ impl Flags {
         let host = Host::find(self.host_root.as_deref())?;
         let tables = Live::open().and_then(|live| live.tables()).ok();
         let mut report = examine_node(host.as_ref(), settings.as_ref().ok(), tables.as_ref());
-        let examination = match (ask::<Examination>(Request::Examine, EXAMINATION), &settings) {
-            (Ok(examination), _) => examination,
-            (Err(_), Ok(settings)) => cloud::examine_without_agent(settings, tables.as_ref()).await,
-            (Err(_), Err(_)) => cloud::not_examined("the settings are wrong"),
+        // First, so that an agent that hangs is not given all the time of an examination.
+        let status = Client::connect().ok().map(|_| ask_for_status());
+        let answers = matches!(status, Some(Ok(_)));
+        let by_agent = answers.then(|| ask::<Examination>(Request::Examine, EXAMINATION).ok()).flatten();
+        let examination = match (by_agent, &settings) {
+            (Some(examination), _) => examination,
+            (None, Ok(settings)) => cloud::examine_without_agent(settings, tables.as_ref()).await,
+            (None, Err(_)) => cloud::not_examined("the settings are wrong"),
         };
         report.add(
             Subject::Settings,
             settings.map_or_else(Verdict::Errors, |_| Verdict::Ok("all can be read".into())),
         );
         report.merge(examination.report);
-        let status = Client::connect().ok().map(|_| ask_for_status());
         report.add(Subject::Agent, judge_agent(status.as_ref(), report.worst()));
 
         let goes_to_output = self.bundle.as_ref().is_some_and(|path| path.as_os_str() == "-");

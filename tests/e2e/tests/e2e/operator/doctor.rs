@@ -4,6 +4,8 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
 use eniac_e2e::{Lab, Plan, assert_mentions, eventually};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -201,6 +203,14 @@ fn each_fault_of_imds_and_iam_is_one_finding() {
     lab.add_pod("web");
     lab.await_problem("AssignPrivateIpAddresses");
     ward.assert_finds("", "agent error", &["IAM denies ec2:AssignPrivateIpAddresses"]);
+}
+
+#[test]
+fn an_agent_that_hangs_is_one_finding_and_is_not_waited_for_long() {
+    let ward = Ward::new(Lab::up("m5-routed-client"));
+    let agent = ward.lab.state()["agents"]["node1"].as_i64().unwrap();
+    kill(Pid::from_raw(agent as i32), Signal::SIGSTOP).unwrap();
+    ward.assert_finds("timeout 80", "agent error", &["gave no answer"]);
 }
 
 #[test]
