@@ -43,6 +43,13 @@ pub struct Reading {
     pub wanted: &'static str,
 }
 
+impl Reading {
+    /// systemd makes each new link's `rp_filter` loose. On a veth, which has no address, that is as good as strict.
+    pub fn will_do(&self) -> bool {
+        self.value == self.wanted || (self.name.ends_with(OF_A_VETH.0) && self.value == "2")
+    }
+}
+
 pub(crate) fn enable_forwarding() -> Result<(), Error> {
     ensure(FORWARDING.0, FORWARDING.1)
 }

@@ -56,7 +56,7 @@ pub fn sysctls(tables: Option<&Tables>) -> Verdict {
         return Verdict::error(error.to_string(), fix);
     }
     let readings = tables.map(sysctl::readings).unwrap_or_default();
-    let changed = readings.iter().filter(|it| it.value != it.wanted);
+    let changed = readings.iter().filter(|it| !it.will_do());
     let changed: Vec<_> =
         changed.map(|it| format!("{} is {}, not {}", it.name, it.value, it.wanted)).collect();
     let mut problems = Vec::from_iter((!changed.is_empty()).then(|| {
@@ -77,7 +77,7 @@ pub fn sysctls(tables: Option<&Tables>) -> Verdict {
     }
     let detail = match readings.len() {
         0 => "they can be set".into(),
-        count => format!("all {count} are as eniac set them"),
+        count => format!("all {count} are as eniac needs them"),
     };
     Verdict::ok_unless(problems, detail)
 }
