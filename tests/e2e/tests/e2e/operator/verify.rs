@@ -14,21 +14,21 @@ use crate::datapath::Rig;
 const POINTS: [(&str, &str); 12] = [
     ("attach-beside-efa-only", "attach-beside-efa-only=false"),
     ("ninth-ena", "most-enas=8"),
-    ("address-works-at-once", "assign-delay-ms=3000"),
-    ("released-address-stops", "released-lingers-ms=3000"),
+    ("address-works-at-once", "assign-delay-ms=5000"),
+    ("released-address-stops", "released-lingers-ms=5000"),
     ("create-trunk", "create-trunk=false"),
     ("token-is-remembered", "token-lifetime-ms=0"),
     ("token-outlives-eni", "token-replay-after-delete=new"),
-    ("new-eni-is-known", "new-eni-not-found-ms=2000"),
-    ("describe-is-fresh", "describe-lag-ms=3000"),
-    ("imds-is-fresh", "imds-lag-ms=3000"),
+    ("new-eni-is-known", "new-eni-not-found-ms=4000"),
+    ("describe-is-fresh", "describe-lag-ms=5000"),
+    ("imds-is-fresh", "imds-lag-ms=5000"),
     ("detaching-holds-slot", "detaching-holds-slot=false"),
     ("stale-unassign-removes-nothing", "unassign-stale-removes-rest=true"),
 ];
 
 /// The detach lasts long enough to be seen on a busy machine.
 fn p5() -> Plan {
-    Plan::new("p5-card0-full").fault("detach-delay-ms=2000")
+    Plan::new("p5-card0-full").fault("detach-delay-ms=5000")
 }
 
 /// Returns the exit code, and the answers other than yes. The ENIs must be as before.
@@ -102,7 +102,7 @@ fn a_refusal_beside_efa_only_is_found_with_its_code() {
 #[test]
 fn what_eniac_takes_in_its_stride_is_reported_and_is_no_failure() {
     let (small, untried) =
-        (|| Rig::plan().fault("detach-delay-ms=2000"), ["attach-beside-efa-only", "ninth-ena"]);
+        (|| Rig::plan().fault("detach-delay-ms=5000"), ["attach-beside-efa-only", "ninth-ena"]);
     let of_changes = [
         "released-address-stops",
         "token-outlives-eni",
