@@ -119,7 +119,7 @@ impl Tracer<'_> {
             }
             Route::Link(link) if self.node.tables.enis.contains_key(link) => self.steer(),
             Route::Link(link) => match self.node.pod_behind(*link) {
-                Some(receiver) => self.to_neighbour(receiver),
+                Some(receiver) => self.reach_neighbour(receiver),
                 None => {
                     self.say(format!(
                         "The node routes it to {}, which is no ENI and no pod's.",
@@ -131,7 +131,7 @@ impl Tracer<'_> {
         }
     }
 
-    fn to_neighbour(&mut self, receiver: &Pod) -> Outcome {
+    fn reach_neighbour(&mut self, receiver: &Pod) -> Outcome {
         self.say(format!("{} is the pod {}, on this node.", receiver.address, receiver.name));
         let receiver = self.node.tables.pods.get(&receiver.address.into());
         if self.packet.is_strict() || receiver.is_some_and(|pod| pod.branch.strict_veth != 0) {
@@ -164,11 +164,11 @@ impl Tracer<'_> {
                 ));
                 self.as_itself(Path::Excluded)
             }
-            None => self.to_outside(),
+            None => self.reach_outside(),
         }
     }
 
-    fn to_outside(&mut self) -> Outcome {
+    fn reach_outside(&mut self) -> Outcome {
         let config = &self.node.tables.config;
         self.say(format!("{} is outside the VPC and the excluded ranges.", self.packet.destination));
         if self.packet.is_strict() || !config.snat {
