@@ -12,18 +12,6 @@ const MOST_ERRORS: usize = 32;
 const LONGEST_CODE: usize = 64;
 const OTHER_CODE: &str = "Other";
 
-const ACTIONS: [Action; 10] = [
-    Action::DescribeNetworkInterfaces,
-    Action::DescribeSubnets,
-    Action::CreateNetworkInterface,
-    Action::AttachNetworkInterface,
-    Action::ModifyNetworkInterfaceAttribute,
-    Action::CreateTags,
-    Action::AssignPrivateIpAddresses,
-    Action::UnassignPrivateIpAddresses,
-    Action::DetachNetworkInterface,
-    Action::DeleteNetworkInterface,
-];
 const FAILURES: [&str; 5] = ["throttled", "denied", "unanswered", "exhausted", "refused"];
 
 #[derive(Clone)]
@@ -38,7 +26,7 @@ impl Default for Calls {
     /// What is known beforehand starts at 0, since `increase` does not see a series' first value.
     fn default() -> Self {
         Self {
-            ended: ACTIONS.map(|action| ((action, None), Total::default())).into(),
+            ended: Action::ALL.map(|action| ((action, None), Total::default())).into(),
             failures: FAILURES.map(|kind| (kind.into(), 0)).into(),
             under_way: Vec::new(),
         }
@@ -96,11 +84,11 @@ mod tests {
     fn a_flood_of_codes_is_counted_in_a_bounded_number_of_series() {
         let mut calls = Calls::default();
         fail(&mut calls, Action::CreateTags, "InvalidID.NotFound");
-        for (number, action) in (0..5000).zip(ACTIONS.into_iter().cycle()) {
+        for (number, action) in (0..5000).zip(Action::ALL.into_iter().cycle()) {
             fail(&mut calls, action, &format!("Code{number}"));
         }
         fail(&mut calls, Action::CreateTags, "InvalidID.NotFound");
-        assert_eq!(calls.ended.len(), MOST_ERRORS + 2 * ACTIONS.len());
+        assert_eq!(calls.ended.len(), MOST_ERRORS + 2 * Action::ALL.len());
         assert_eq!(calls.ended.values().map(|total| total.count).sum::<u64>(), 5002);
         assert_eq!((count(&calls, "InvalidID.NotFound"), calls.failures["refused"]), (2, 5002));
     }
