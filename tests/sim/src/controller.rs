@@ -104,6 +104,7 @@ fn add_branch(cloud: &mut Cloud, node: &str, placement: Placement) -> Result<Str
     let mut request = request(cloud, instance, InterfaceKind::Branch, placement)?;
     request.tags.insert("vpcresources.k8s.aws/vlan-id".into(), vlan.to_string());
     request.tags.insert("vpcresources.k8s.aws/trunk-eni-id".into(), trunk.clone());
+    request.ipv6 = cloud.one_ipv6_address(&request.subnet);
     let branch = cloud.create(&request)?;
     let association = cloud
         .associate(&branch.id, &trunk, vlan)
@@ -112,10 +113,10 @@ fn add_branch(cloud: &mut Cloud, node: &str, placement: Placement) -> Result<Str
         "eniId": branch.id,
         "ifAddress": branch.mac,
         "privateIp": branch.addresses.first(),
-        "ipv6Addr": "",
+        "ipv6Addr": branch.ipv6.addresses.first().map(ToString::to_string).unwrap_or_default(),
         "vlanId": vlan,
         "subnetCidr": branch.subnet.cidr,
-        "subnetV6Cidr": "",
+        "subnetV6Cidr": branch.subnet.ipv6_cidr.map(|cidr| cidr.to_string()).unwrap_or_default(),
         "associationID": association.id,
     }]);
     Ok(details.to_string())

@@ -1,9 +1,9 @@
 //! Handing out and taking back a subnet's addresses and /28 prefixes.
 
 use std::collections::BTreeSet;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 
-use ipnet::{Ipv4AddrRange, Ipv4Net};
+use ipnet::{IpNet, Ipv4AddrRange, Ipv4Net};
 
 use super::crowding::Crowd;
 use super::faults::Placement;
@@ -22,7 +22,7 @@ pub enum Amount<T> {
 }
 
 impl<T> Amount<T> {
-    fn len(&self) -> usize {
+    pub(super) fn len(&self) -> usize {
         match self {
             Self::Count(count) => *count,
             Self::Exactly(items) => items.len(),
@@ -31,22 +31,88 @@ impl<T> Amount<T> {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Wanted {
-    Addresses(Amount<Ipv4Addr>),
-    Prefixes(Amount<Ipv4Net>),
+pub enum Wanted<A = Ipv4Addr, P = Ipv4Net> {
+    Addresses(Amount<A>),
+    Prefixes(Amount<P>),
 }
 
-#[derive(Debug, Default)]
-pub struct Granted {
-    pub addresses: Vec<Ipv4Addr>,
-    pub prefixes: Vec<Ipv4Net>,
-}
-
-impl Granted {
-    /// Every address, those of the prefixes too.
-    fn each(&self) -> impl Iterator<Item = Ipv4Addr> {
-        self.addresses.iter().copied().chain(self.prefixes.iter().flat_map(|prefix| all(*prefix)))
+impl<A, P> Wanted<A, P> {
+    /// How many addresses, and how many prefixes.
+    pub(super) fn totals(parts: &[Self]) -> (usize, usize) {
+        parts.iter().fold((0, 0), |(addresses, prefixes), part| match part {
+            Self::Addresses(amount) => (addresses + amount.len(), prefixes),
+            Self::Prefixes(amount) => (addresses, prefixes + amount.len()),
+        })
     }
+
+    /// In this order, no part takes what another needs.
+    pub(super) fn choosiest_first(parts: &[Self]) -> Vec<&Self> {
+        let mut parts: Vec<_> = parts.iter().collect();
+        parts.sort_by_key(|part| match part {
+            Self::Addresses(Amount::Exactly(_)) | Self::Prefixes(Amount::Exactly(_)) => 0,
+            Self::Prefixes(Amount::Count(_)) => 1,
+            Self::Addresses(Amount::Count(_)) => 2,
+        });
+        parts
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Granted<A = Ipv4Addr, P = Ipv4Net> {
+    pub addresses: Vec<A>,
+    pub prefixes: Vec<P>,
+}
+
+impl<A, P> Default for Granted<A, P> {
+    fn default() -> Self {
+        Self { addresses: Vec::new(), prefixes: Vec::new() }
+    }
+}
+
+impl<A: Copy + PartialEq + Into<IpAddr>, P: Copy + PartialEq + Into<IpNet>> Granted<A, P> {
+    /// What the VPC forwards by: single addresses, those of a /28 too, and whole /80s.
+    pub(super) fn units(&self) -> Vec<IpNet> {
+        let mut units: Vec<_> = self.addresses.iter().map(|address| unit(*address)).collect();
+        for prefix in &self.prefixes {
+            match (*prefix).into() {
+                IpNet::V4(prefix) => units.extend(all(prefix).map(unit)),
+                whole @ IpNet::V6(_) => units.push(whole),
+            }
+        }
+        units
+    }
+
+    /// Gives what it removed, and whether any of these was not there. If so, it removes only with `regardless`.
+    pub(super) fn remove_from(
+        &self,
+        addresses: &mut Vec<A>,
+        prefixes: &mut Vec<P>,
+        regardless: bool,
+    ) -> (Self, bool) {
+        let stale = !self.addresses.iter().all(|address| addresses.contains(address))
+            || !self.prefixes.iter().all(|prefix| prefixes.contains(prefix));
+        if stale && !regardless {
+            return (Self::default(), stale);
+        }
+        let removed = Self {
+            addresses: addresses.extract_if(.., |address| self.addresses.contains(address)).collect(),
+            prefixes: prefixes.extract_if(.., |prefix| self.prefixes.contains(prefix)).collect(),
+        };
+        (removed, stale)
+    }
+}
+
+/// A range of this one address.
+pub fn unit(address: impl Into<IpAddr>) -> IpNet {
+    address.into().into()
+}
+
+pub(super) fn check_stale(eni: &str, stale: bool) -> Outcome {
+    if stale {
+        let message = format!("Some of the specified addresses are not assigned to interface {eni}");
+        return Err(Refusal::invalid_value(message));
+    }
+    Ok(())
 }
 
 /// The places where a prefix could be.
@@ -156,11 +222,10 @@ impl Pool<'_> {
 
     fn claim(&mut self, address: Ipv4Addr) -> Outcome {
         if !self.subnet.can_assign(address) {
-            let message = format!("Address {address} is reserved or outside the subnet's address range");
-            return Err(Refusal::invalid_value(message));
+            return Err(Refusal::unassignable(address));
         }
         if self.is_foreign(address) || !self.taken.insert(address) {
-            return Err(Refusal::new("InvalidIPAddress.InUse", format!("Address {address} is in use")));
+            return Err(Refusal::in_use(address));
         }
         Ok(())
     }
@@ -208,19 +273,11 @@ impl Cloud {
 
     /// All or nothing, unless `assign-partial` is set. With `reassign`, a named address moves here from another ENI's secondaries.
     pub fn assign(&mut self, id: &str, wanted: &[Wanted], reassign: bool) -> Outcome<Granted> {
-        let eni = self.eni(id)?;
-        if !eni.kind.has_ip() {
-            return Err(Refusal::invalid_value(format!("The efa-only interface {id} cannot have addresses")));
-        }
+        let eni = self.eni_with_ip(id)?;
         if let Some(attachment) = &eni.attachment {
-            let (mut addresses, mut prefixes) = (eni.addresses.len(), eni.prefixes.len());
-            for part in wanted {
-                match part {
-                    Wanted::Addresses(amount) => addresses += amount.len(),
-                    Wanted::Prefixes(amount) => prefixes += amount.len(),
-                }
-            }
-            check_capacity(&self.instance(&attachment.instance_id)?.limits, addresses, prefixes)?;
+            let (addresses, prefixes) = Wanted::totals(wanted);
+            let limits = &self.instance(&attachment.instance_id)?.limits;
+            check_capacity(limits, eni.addresses.len() + addresses, eni.prefixes.len() + prefixes)?;
         }
         let mut pool = Pool { partial: self.faults.assign_partial, ..self.pool(&eni.subnet) };
         for part in wanted.iter().filter(|_| reassign) {
@@ -231,24 +288,17 @@ impl Cloud {
                 }
             }
         }
-        // The choosiest part goes first, so that no other takes what it needs.
-        let mut parts: Vec<_> = wanted.iter().collect();
-        parts.sort_by_key(|part| match part {
-            Wanted::Addresses(Amount::Exactly(_)) | Wanted::Prefixes(Amount::Exactly(_)) => 0,
-            Wanted::Prefixes(Amount::Count(_)) => 1,
-            Wanted::Addresses(Amount::Count(_)) => 2,
-        });
         let mut granted = Granted::default();
-        for part in parts {
+        for part in Wanted::choosiest_first(wanted) {
             let taken = pool.take(part)?;
             granted.addresses.extend(taken.addresses);
             granted.prefixes.extend(taken.prefixes);
         }
         for other in &mut self.enis {
             let moved = other.addresses.extract_if(.., |address| granted.addresses.contains(address));
-            self.propagation.release(&other.id, moved, self.now, self.faults.released_lingers);
+            self.propagation.release(&other.id, moved.map(unit), self.now, self.faults.released_lingers);
         }
-        self.propagation.grant(granted.each(), self.now, self.faults.assign_delay);
+        self.propagation.grant(granted.units(), self.now, self.faults.assign_delay);
         let eni = self.eni_mut(id)?;
         eni.addresses.extend(&granted.addresses);
         eni.prefixes.extend(&granted.prefixes);
@@ -256,25 +306,22 @@ impl Cloud {
     }
 
     /// One stale entry fails the call, which then removes nothing unless `unassign-stale-removes-rest` is set.
-    pub fn unassign(&mut self, id: &str, addresses: &[Ipv4Addr], prefixes: &[Ipv4Net]) -> Outcome {
+    pub fn unassign(&mut self, id: &str, named: &Granted) -> Outcome {
         let removes_rest = self.faults.unassign_stale_removes_rest;
         let eni = self.eni_mut(id)?;
-        if eni.addresses.first().is_some_and(|primary| addresses.contains(primary)) {
+        if eni.addresses.first().is_some_and(|primary| named.addresses.contains(primary)) {
             return Err(Refusal::invalid_value(format!("The primary address of {id} cannot be unassigned")));
         }
-        let stale = !addresses.iter().all(|a| eni.addresses.contains(a))
-            || !prefixes.iter().all(|p| eni.prefixes.contains(p));
-        if !stale || removes_rest {
-            let removed = Granted {
-                addresses: eni.addresses.extract_if(.., |address| addresses.contains(address)).collect(),
-                prefixes: eni.prefixes.extract_if(.., |prefix| prefixes.contains(prefix)).collect(),
-            };
-            self.propagation.release(id, removed.each(), self.now, self.faults.released_lingers);
+        let (removed, stale) = named.remove_from(&mut eni.addresses, &mut eni.prefixes, removes_rest);
+        self.propagation.release(id, removed.units(), self.now, self.faults.released_lingers);
+        check_stale(id, stale)
+    }
+
+    pub(super) fn eni_with_ip(&self, id: &str) -> Outcome<&Eni> {
+        let eni = self.eni(id)?;
+        if !eni.kind.has_ip() {
+            return Err(Refusal::invalid_value(format!("The efa-only interface {id} cannot have addresses")));
         }
-        if stale {
-            let message = format!("Some of the specified addresses are not assigned to interface {id}");
-            return Err(Refusal::invalid_value(message));
-        }
-        Ok(())
+        Ok(eni)
     }
 }

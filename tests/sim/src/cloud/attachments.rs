@@ -157,7 +157,8 @@ fn check_fit(eni: &Eni, instance: &Instance, when: When) -> Outcome {
             eni.subnet.zone, instance.zone
         )));
     }
-    check_capacity(&instance.limits, eni.addresses.len(), eni.prefixes.len())
+    check_capacity(&instance.limits, eni.addresses.len(), eni.prefixes.len())?;
+    check_capacity(&instance.limits, eni.ipv6.addresses.len(), eni.ipv6.prefixes.len())
 }
 
 fn index_taken(instance: &str, device: u32) -> Refusal {

@@ -4,9 +4,11 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::addresses::Granted;
+use super::addresses::{Granted, unit};
 use super::faults::Replay;
-use super::{Cloud, DEFAULT_GROUP, Eni, Outcome, Refusal, Resource, Tracking, Wanted, mac, resource_id};
+use super::{
+    Cloud, DEFAULT_GROUP, Eni, Outcome, Refusal, Resource, Tracking, Wanted, Wanted6, mac, resource_id,
+};
 use crate::scenario::{InterfaceKind, Pairs};
 
 const MAX_TAGS: usize = 50;
@@ -18,6 +20,7 @@ pub struct NewInterface {
     pub kind: InterfaceKind,
     pub primary: Option<Ipv4Addr>,
     pub extra: Option<Wanted>,
+    pub ipv6: Option<Wanted6>,
     pub groups: Vec<String>,
     pub description: String,
     pub tags: Pairs,
@@ -71,11 +74,12 @@ impl Cloud {
 
         let granted = if request.kind.has_ip() {
             self.pool(subnet).take_for_new(request.primary, request.extra.as_ref())?
-        } else if request.primary.is_none() && request.extra.is_none() {
+        } else if request.primary.is_none() && request.extra.is_none() && request.ipv6.is_none() {
             Granted::default()
         } else {
             return Err(Refusal::invalid_combination("An efa-only interface cannot have addresses"));
         };
+        let ipv6 = self.take_ipv6(subnet, request.ipv6.as_slice())?;
 
         let serial = self.enis_created + 1;
         let eni = Eni {
@@ -86,6 +90,7 @@ impl Cloud {
             subnet: subnet.clone(),
             addresses: granted.addresses,
             prefixes: granted.prefixes,
+            ipv6,
             groups: if request.groups.is_empty() {
                 vec![DEFAULT_GROUP.into()]
             } else {
@@ -98,8 +103,8 @@ impl Cloud {
             association: None,
             visible_at: self.now + self.faults.new_eni_not_found,
         };
-        self.propagation.grant(eni.owned().take(1), self.now, Duration::ZERO);
-        self.propagation.grant(eni.owned().skip(1), self.now, self.faults.assign_delay);
+        self.propagation.grant(eni.owned().take(1).map(unit), self.now, Duration::ZERO);
+        self.propagation.grant(eni.units().skip(1), self.now, self.faults.assign_delay);
         self.enis_created = serial;
         self.enis.push(eni.clone());
         Ok(eni)

@@ -17,6 +17,7 @@ impl Cloud {
             vpc_id: scenario.vpc.id.clone(),
             vpc_tags: Pairs::new(),
             cidrs: scenario.vpc.cidrs.clone(),
+            ipv6_cidr: scenario.vpc.ipv6_cidr,
             subnets: scenario.subnets.clone(),
             groups: scenario.security_groups.clone(),
             instance_types: catalogue(&scenario.instance_types)?,
@@ -108,8 +109,11 @@ impl Cloud {
         card: u32,
         entry: &Interface,
     ) -> Outcome {
+        let subnet = entry.subnet.as_ref().unwrap_or(&node.subnet);
+        let configured = entry.configured || (card, entry.device) == (0, 0);
         let eni = self.create(&NewInterface {
-            subnet: entry.subnet.as_ref().unwrap_or(&node.subnet).clone(),
+            subnet: subnet.clone(),
+            ipv6: self.one_ipv6_address(subnet).filter(|_| configured),
             kind: entry.kind,
             extra: (entry.addresses > 0).then_some(Wanted::Addresses(Amount::Count(entry.addresses))),
             groups: if entry.security_groups.is_empty() { node_groups } else { &entry.security_groups }
@@ -119,7 +123,7 @@ impl Cloud {
             ..NewInterface::default()
         })?;
         let attachment = self.place(&eni.id, instance, card, entry.device, When::AtLaunch)?;
-        attachment.configured = entry.configured || attachment.is_primary();
+        attachment.configured = configured;
         Ok(())
     }
 

@@ -7,26 +7,28 @@ mod crowding;
 mod faults;
 pub mod instance_types;
 mod interfaces;
+mod ipv6;
 mod lagged;
 mod launch;
 mod propagation;
 mod refusal;
 
 use std::collections::BTreeMap;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 use std::time::Instant;
 
-use ipnet::Ipv4Net;
+use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use serde::Serialize;
 
-pub use addresses::{Amount, Wanted};
+pub use addresses::{Amount, Granted, Wanted, unit};
 pub use branches::{Association, VLANS};
 use crowding::Crowd;
 pub use faults::Faults;
 use instance_types::InstanceType;
 use interfaces::Creation;
 pub use interfaces::{NewInterface, merge_tags};
+pub use ipv6::{Granted6, Wanted6, block_of};
 pub use lagged::{Lagged, Staleness};
 use propagation::Propagation;
 pub use refusal::{Outcome, Refusal, Resource};
@@ -43,6 +45,7 @@ pub struct Cloud {
     pub vpc_id: String,
     pub vpc_tags: Pairs,
     pub cidrs: Vec<Ipv4Net>,
+    pub ipv6_cidr: Option<Ipv6Net>,
     pub subnets: Vec<Subnet>,
     pub groups: Vec<SecurityGroup>,
     pub instance_types: Vec<InstanceType>,
@@ -83,6 +86,7 @@ pub struct Eni {
     /// The primary first. Empty on an efa-only ENI.
     pub addresses: Vec<Ipv4Addr>,
     pub prefixes: Vec<Ipv4Net>,
+    pub ipv6: Granted6,
     pub groups: Vec<String>,
     pub description: String,
     pub tags: Pairs,
@@ -148,9 +152,20 @@ impl Eni {
         if self.attachment.is_some() || self.association.is_some() { "in-use" } else { "available" }
     }
 
-    /// Every address that it may send from, those of its prefixes too.
+    /// Every IPv4 address that it may send from, those of its prefixes too.
     pub fn owned(&self) -> impl Iterator<Item = Ipv4Addr> {
         self.addresses.iter().copied().chain(self.prefixes.iter().flat_map(|prefix| addresses::all(*prefix)))
+    }
+
+    /// What the VPC forwards to it by, in both families. The primary address comes first.
+    fn units(&self) -> impl Iterator<Item = IpNet> {
+        self.owned().map(unit).chain(self.ipv6.units())
+    }
+
+    /// One of each family that it has, IPv4 first.
+    pub fn first_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        let ipv4 = self.addresses.first().copied().map(IpAddr::V4);
+        ipv4.into_iter().chain(self.ipv6.addresses.first().copied().map(IpAddr::V6))
     }
 
     /// The name of its device in the node, once it has one.
@@ -261,4 +276,15 @@ pub fn resource_id(prefix: &str, serial: u32) -> String {
 pub fn mac(class: u8, serial: u32) -> String {
     let [.., a, b, c, d] = scramble(serial).to_be_bytes();
     format!("02:{class:02x}:{d:02x}:{c:02x}:{b:02x}:{a:02x}")
+}
+
+/// The bytes of what `mac` gave.
+pub fn mac_bytes(mac: &str) -> [u8; 6] {
+    let mut bytes = mac.split(':').filter_map(|byte| u8::from_str_radix(byte, 16).ok());
+    std::array::from_fn(|_| bytes.next().unwrap_or_default())
+}
+
+/// The address that EUI-64 makes of a MAC.
+pub fn link_local([a, b, c, d, e, f]: [u8; 6]) -> Ipv6Addr {
+    Ipv6Addr::from([0xfe, 0x80, 0, 0, 0, 0, 0, 0, a ^ 2, b, c, 0xff, 0xfe, d, e, f])
 }

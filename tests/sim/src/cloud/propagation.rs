@@ -1,29 +1,35 @@
-//! Where the VPC's forwarding trails what the API says about an address.
+//! Where the VPC's forwarding trails what the API says about an address. A /80 counts as one address here.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
+
+use ipnet::IpNet;
 
 use super::Eni;
 
 #[derive(Clone, Default)]
 pub struct Propagation {
     /// Assigned, and carrying no traffic until then.
-    arriving: BTreeMap<Ipv4Addr, Instant>,
+    arriving: BTreeMap<IpNet, Instant>,
     /// Released, and still with the ENI of this ID until then.
-    lingering: BTreeMap<Ipv4Addr, (String, Instant)>,
+    lingering: BTreeMap<IpNet, (String, Instant)>,
 }
 
 impl Propagation {
-    pub(super) fn grant(&mut self, addresses: impl Iterator<Item = Ipv4Addr>, now: Instant, delay: Duration) {
-        self.arriving.extend(addresses.map(|address| (address, now + delay)));
+    pub(super) fn grant(
+        &mut self,
+        addresses: impl IntoIterator<Item = IpNet>,
+        now: Instant,
+        delay: Duration,
+    ) {
+        self.arriving.extend(addresses.into_iter().map(|address| (address, now + delay)));
         self.advance(now);
     }
 
     pub(super) fn release(
         &mut self,
         eni: &str,
-        addresses: impl Iterator<Item = Ipv4Addr>,
+        addresses: impl IntoIterator<Item = IpNet>,
         now: Instant,
         linger: Duration,
     ) {
@@ -39,7 +45,7 @@ impl Propagation {
     pub(super) fn advance(&mut self, now: Instant) -> bool {
         let before = self.arriving.len() + self.lingering.len();
         for (arrived, _) in self.arriving.extract_if(.., |_, at| *at <= now) {
-            self.lingering.remove(&arrived);
+            self.lingering.retain(|old, _| !old.contains(&arrived) && !arrived.contains(old));
         }
         self.lingering.retain(|_, (_, until)| *until > now);
         self.arriving.len() + self.lingering.len() < before
@@ -50,9 +56,9 @@ impl Propagation {
     }
 
     /// The addresses that the VPC delivers to this ENI, and accepts from it. No two ENIs share one.
-    pub fn carried_by(&self, eni: &Eni) -> BTreeSet<Ipv4Addr> {
+    pub fn carried_by(&self, eni: &Eni) -> BTreeSet<IpNet> {
         let lingering = self.lingering.iter().filter(|(_, (id, _))| *id == eni.id);
-        let arrived = eni.owned().filter(|address| !self.arriving.contains_key(address));
+        let arrived = eni.units().filter(|address| !self.arriving.contains_key(address));
         arrived.chain(lingering.map(|(address, _)| *address)).collect()
     }
 }

@@ -1,5 +1,7 @@
 //! An error as EC2 gives it.
 
+use std::fmt::Display;
+
 #[derive(Debug, thiserror::Error)]
 #[error("{code}: {message}")]
 pub struct Refusal {
@@ -20,6 +22,14 @@ impl Refusal {
 
     pub fn invalid_combination(message: impl Into<String>) -> Self {
         Self::new("InvalidParameterCombination", message)
+    }
+
+    pub fn unassignable(address: impl Display) -> Self {
+        Self::invalid_value(format!("Address {address} is reserved or outside the subnet's address range"))
+    }
+
+    pub fn in_use(address: impl Display) -> Self {
+        Self::new("InvalidIPAddress.InUse", format!("Address {address} is in use"))
     }
 
     pub fn missing(parameter: &str) -> Self {

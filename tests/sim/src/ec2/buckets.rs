@@ -16,7 +16,7 @@ impl Limit {
         let whole_listing =
             |ids| ["Filter", "MaxResults", "NextToken", ids].iter().all(|name| !params.has(name));
         let (size, per_second) = match action {
-            "AttachNetworkInterface" | "DetachNetworkInterface" => (50, 5),
+            "AttachNetworkInterface" | "DetachNetworkInterface" | "UnassignIpv6Addresses" => (50, 5),
             "CreateTags" => (100, 10),
             "DescribeInstances" if whole_listing("InstanceId") => (50, 10),
             "DescribeNetworkInterfaces" if whole_listing("NetworkInterfaceId") => (50, 10),

@@ -38,6 +38,7 @@ pub fn interfaces(cloud: &Cloud, params: Params) -> Outcome<Xml> {
             ("description", &|eni| one(&eni.description)),
             ("group-id", &|eni| eni.groups.clone()),
             ("interface-type", &|eni| one(eni.kind)),
+            ("ipv6-addresses.ipv6-address", &|eni| each(&eni.ipv6.addresses)),
             ("mac-address", &|eni| one(&eni.mac)),
             ("network-interface-id", &|eni| one(&eni.id)),
             ("owner-id", &|_| one(ACCOUNT)),

@@ -32,6 +32,7 @@ enum Handler {
 }
 
 const ACTIONS: &[(&str, Handler)] = &[
+    ("AssignIpv6Addresses", Write(mutate::assign_ipv6)),
     ("AssignPrivateIpAddresses", Write(mutate::assign)),
     ("AttachNetworkInterface", Write(mutate::attach)),
     ("CreateNetworkInterface", Write(mutate::create)),
@@ -45,6 +46,7 @@ const ACTIONS: &[(&str, Handler)] = &[
     ("DescribeVpcs", Read(describe::vpcs)),
     ("DetachNetworkInterface", Write(mutate::detach)),
     ("ModifyNetworkInterfaceAttribute", Write(mutate::modify)),
+    ("UnassignIpv6Addresses", Write(mutate::unassign_ipv6)),
     ("UnassignPrivateIpAddresses", Write(mutate::unassign)),
 ];
 

@@ -1,19 +1,24 @@
 //! The actions that change something: each reads its parameters, and leaves the rules to `cloud`.
 
-use std::net::Ipv4Addr;
 use std::ops::RangeInclusive;
-
-use ipnet::Ipv4Net;
+use std::str::FromStr;
 
 use super::params::Params;
 use super::shapes;
 use super::xml::Xml;
 use crate::cloud::{
-    Amount, Cloud, EnaExpress, NewInterface, Outcome, Refusal, Resource, Tracking, Wanted, merge_tags,
+    Amount, Cloud, EnaExpress, Granted, NewInterface, Outcome, Refusal, Resource, Tracking, Wanted,
+    merge_tags,
 };
 use crate::scenario::{InterfaceKind, Pairs};
 
 const TRACKING: &str = "ConnectionTrackingSpecification";
+/// The parameters that ask for a number of addresses, and of prefixes.
+const IPV4_COUNTS: [&str; 2] = ["SecondaryPrivateIpAddressCount", "Ipv4PrefixCount"];
+const IPV6_COUNTS: [&str; 2] = ["Ipv6AddressCount", "Ipv6PrefixCount"];
+/// Those that name them in an Assign or Unassign.
+const IPV4_LISTS: [&str; 2] = ["PrivateIpAddress", "Ipv4Prefix"];
+const IPV6_LISTS: [&str; 2] = ["Ipv6Addresses", "Ipv6Prefix"];
 
 pub fn create(cloud: &mut Cloud, mut params: Params) -> Outcome<Xml> {
     let mut primary = params.optional("PrivateIpAddress")?;
@@ -29,11 +34,19 @@ pub fn create(cloud: &mut Cloud, mut params: Params) -> Outcome<Xml> {
     })?;
     let prefixes =
         params.each("Ipv4Prefix", |params, item| params.required(&format!("{item}.Ipv4Prefix")))?;
+    let ipv6 = Granted {
+        addresses: params
+            .each("Ipv6Addresses", |params, item| params.required(&format!("{item}.Ipv6Address")))?,
+        prefixes: params.each("Ipv6Prefix", |params, item| params.required(&format!("{item}.Ipv6Prefix")))?,
+    };
+    // Here 0 is allowed, to override a subnet that gives every new ENI an address.
+    params.discard("Ipv6AddressCount", "0");
     let request = NewInterface {
         subnet: params.required("SubnetId")?,
         kind: kind(&mut params)?,
         primary,
-        extra: wanted(&mut params, secondaries, prefixes, false)?.pop(),
+        extra: wanted(&mut params, IPV4_COUNTS, Granted { addresses: secondaries, prefixes }, false)?.pop(),
+        ipv6: wanted(&mut params, IPV6_COUNTS, ipv6, false)?.pop(),
         groups: params.list("SecurityGroupId")?,
         description: params.optional("Description")?.unwrap_or_default(),
         tags: tag_specifications(&mut params)?,
@@ -120,8 +133,8 @@ pub fn delete(cloud: &mut Cloud, mut params: Params) -> Outcome<Xml> {
 
 pub fn assign(cloud: &mut Cloud, mut params: Params) -> Outcome<Xml> {
     let id: String = params.required("NetworkInterfaceId")?;
-    let (addresses, prefixes) = (params.list("PrivateIpAddress")?, params.list("Ipv4Prefix")?);
-    let wanted = wanted(&mut params, addresses, prefixes, cloud.faults.assign_mixes)?;
+    let named = named(&mut params, IPV4_LISTS)?;
+    let wanted = wanted(&mut params, IPV4_COUNTS, named, cloud.faults.assign_mixes)?;
     let reassign = params.optional("AllowReassignment")?.unwrap_or(false);
     params.finish_without_dry_run()?;
     if wanted.is_empty() {
@@ -135,15 +148,27 @@ pub fn assign(cloud: &mut Cloud, mut params: Params) -> Outcome<Xml> {
         .list("assignedIpv4PrefixSet", shapes::prefixes(&granted.prefixes)))
 }
 
-pub fn unassign(cloud: &mut Cloud, mut params: Params) -> Outcome<Xml> {
-    let id: String = params.required("NetworkInterfaceId")?;
-    let (addresses, prefixes) = (params.list("PrivateIpAddress")?, params.list("Ipv4Prefix")?);
-    params.finish_without_dry_run()?;
-    if addresses.is_empty() && prefixes.is_empty() {
-        return Err(Refusal::missing("PrivateIpAddress or Ipv4Prefix"));
-    }
-    cloud.unassign(&id, &addresses, &prefixes)?;
+pub fn unassign(cloud: &mut Cloud, params: Params) -> Outcome<Xml> {
+    let (id, named) = unwanted(params, IPV4_LISTS)?;
+    cloud.unassign(&id, &named)?;
     Ok(done())
+}
+
+pub fn assign_ipv6(cloud: &mut Cloud, mut params: Params) -> Outcome<Xml> {
+    let id: String = params.required("NetworkInterfaceId")?;
+    let named = named(&mut params, IPV6_LISTS)?;
+    let wanted = wanted(&mut params, IPV6_COUNTS, named, cloud.faults.assign_mixes)?;
+    params.finish_without_dry_run()?;
+    if wanted.is_empty() {
+        return Err(Refusal::missing("Ipv6AddressCount or Ipv6Addresses"));
+    }
+    Ok(shapes::ipv6_change(&id, "assigned", &cloud.assign_ipv6(&id, &wanted)?))
+}
+
+pub fn unassign_ipv6(cloud: &mut Cloud, params: Params) -> Outcome<Xml> {
+    let (id, named) = unwanted(params, IPV6_LISTS)?;
+    cloud.unassign_ipv6(&id, &named)?;
+    Ok(shapes::ipv6_change(&id, "unassigned", &named))
 }
 
 pub fn create_tags(cloud: &mut Cloud, mut params: Params) -> Outcome<Xml> {
@@ -174,19 +199,37 @@ fn kind(params: &mut Params) -> Outcome<InterfaceKind> {
     })
 }
 
-fn wanted(
+fn named<A: FromStr, P: FromStr>(params: &mut Params, lists: [&str; 2]) -> Outcome<Granted<A, P>> {
+    Ok(Granted { addresses: params.list(lists[0])?, prefixes: params.list(lists[1])? })
+}
+
+/// All of an Unassign: the ENI's ID, and what it is to lose.
+fn unwanted<A: FromStr, P: FromStr>(
+    mut params: Params,
+    lists: [&str; 2],
+) -> Outcome<(String, Granted<A, P>)> {
+    let (id, named) = (params.required("NetworkInterfaceId")?, named(&mut params, lists)?);
+    params.finish_without_dry_run()?;
+    if named.addresses.is_empty() && named.prefixes.is_empty() {
+        return Err(Refusal::missing(&lists.join(" or ")));
+    }
+    Ok((id, named))
+}
+
+/// The ways of asking exclude each other within a family, and not across the two.
+fn wanted<A, P>(
     params: &mut Params,
-    addresses: Vec<Ipv4Addr>,
-    prefixes: Vec<Ipv4Net>,
+    counts: [&str; 2],
+    Granted { addresses, prefixes }: Granted<A, P>,
     may_mix: bool,
-) -> Outcome<Vec<Wanted>> {
+) -> Outcome<Vec<Wanted<A, P>>> {
     let mut count = |name| match params.number(name)? {
         Some(0) => Err(Refusal::invalid_value(format!("{name} must be at least 1"))),
         count => Ok(count.map(|count| count as usize)),
     };
     let ways = [
-        count("SecondaryPrivateIpAddressCount")?.map(|count| Wanted::Addresses(Amount::Count(count))),
-        count("Ipv4PrefixCount")?.map(|count| Wanted::Prefixes(Amount::Count(count))),
+        count(counts[0])?.map(|count| Wanted::Addresses(Amount::Count(count))),
+        count(counts[1])?.map(|count| Wanted::Prefixes(Amount::Count(count))),
         (!addresses.is_empty()).then_some(Wanted::Addresses(Amount::Exactly(addresses))),
         (!prefixes.is_empty()).then_some(Wanted::Prefixes(Amount::Exactly(prefixes))),
     ];

@@ -23,6 +23,11 @@ impl Params {
         Ok(Some(value))
     }
 
+    /// Consumes the parameter only if it has this value.
+    pub fn discard(&mut self, name: &str, value: &str) {
+        self.0.retain(|key, given| key != name || given != value);
+    }
+
     pub fn required<T: FromStr>(&mut self, name: &str) -> Outcome<T> {
         self.optional(name)?.ok_or_else(|| Refusal::missing(name))
     }

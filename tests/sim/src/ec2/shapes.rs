@@ -1,10 +1,10 @@
 //! Resources as EC2 writes them.
 
-use ipnet::Ipv4Net;
+use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 
 use super::xml::Xml;
 use crate::cloud::instance_types::{Hypervisor, InstanceType};
-use crate::cloud::{ACCOUNT, Attachment, Cloud, EnaExpress, Eni, Instance, Tracking, resource_id};
+use crate::cloud::{ACCOUNT, Attachment, Cloud, EnaExpress, Eni, Granted6, Instance, Tracking, resource_id};
 use crate::scenario::{InterfaceKind, Pairs, Protocol, Rule, SecurityGroup, Subnet};
 
 pub fn interface(cloud: &Cloud, eni: &Eni) -> Xml {
@@ -32,7 +32,7 @@ fn interface_core(cloud: &Cloud, eni: &Eni) -> Xml {
             .text_if("udpStreamTimeout", eni.tracking.udp_stream)
             .text_if("udpTimeout", eni.tracking.udp)
     });
-    let xml = Xml::new()
+    Xml::new()
         .text("networkInterfaceId", &eni.id)
         .text("subnetId", &eni.subnet.id)
         .text("vpcId", &cloud.vpc_id)
@@ -45,9 +45,19 @@ fn interface_core(cloud: &Cloud, eni: &Eni) -> Xml {
         .text("interfaceType", eni.kind)
         .list("groupSet", eni.groups.iter().map(|id| group(id)))
         .list("privateIpAddressesSet", addresses)
-        .list("ipv6AddressesSet", [])
-        .child_if("connectionTrackingConfiguration", tracking);
-    if eni.prefixes.is_empty() { xml } else { xml.list("ipv4PrefixSet", prefixes(&eni.prefixes)) }
+        .list(
+            "ipv6AddressesSet",
+            eni.ipv6
+                .addresses
+                .iter()
+                .map(|address| Xml::new().text("ipv6Address", address).text("isPrimaryIpv6", false)),
+        )
+        .child_if("connectionTrackingConfiguration", tracking)
+        .list_if_any("ipv4PrefixSet", prefixes(&eni.prefixes))
+        .list_if_any(
+            "ipv6PrefixSet",
+            eni.ipv6.prefixes.iter().map(|prefix| Xml::new().text("ipv6Prefix", prefix)),
+        )
 }
 
 fn attachment_core(attachment: &Attachment) -> Xml {
@@ -69,6 +79,21 @@ pub fn prefixes(prefixes: &[Ipv4Net]) -> impl Iterator<Item = Xml> {
     prefixes.iter().map(|prefix| Xml::new().text("ipv4Prefix", prefix))
 }
 
+/// The reply to an Assign or Unassign, whose lists hold bare values.
+pub fn ipv6_change(eni: &str, verb: &str, changed: &Granted6) -> Xml {
+    Xml::new()
+        .text("networkInterfaceId", eni)
+        .list(&format!("{verb}Ipv6Addresses"), changed.addresses.iter().map(Xml::value))
+        .list(&format!("{verb}Ipv6PrefixSet"), changed.prefixes.iter().map(Xml::value))
+}
+
+fn ipv6_association(kind: &str, cidr: Ipv6Net) -> Xml {
+    Xml::new()
+        .text("associationId", resource_id(&format!("{kind}-cidr-assoc"), cidr.addr().segments()[3].into()))
+        .text("ipv6CidrBlock", cidr)
+        .child("ipv6CidrBlockState", Xml::new().text("state", "associated"))
+}
+
 pub fn reservation(cloud: &Cloud, instance: &Instance) -> Xml {
     let primary = cloud.primary_of(&instance.id);
     let mut enis: Vec<_> = cloud.attached_to(&instance.id).collect();
@@ -86,6 +111,7 @@ pub fn reservation(cloud: &Cloud, instance: &Instance) -> Xml {
         .text("vpcId", &cloud.vpc_id)
         .text_if("subnetId", primary.map(|eni| &eni.subnet.id))
         .text_if("privateIpAddress", primary.and_then(|eni| eni.addresses.first()))
+        .text_if("ipv6Address", primary.and_then(|eni| eni.ipv6.addresses.first()))
         .list("groupSet", primary.into_iter().flat_map(|eni| &eni.groups).map(|id| group(id)))
         .list("tagSet", tags(&instance.tags))
         .list("networkInterfaceSet", enis);
@@ -144,7 +170,7 @@ pub fn subnet(cloud: &Cloud, subnet: &Subnet) -> Xml {
         .text("cidrBlock", subnet.cidr)
         .text("availableIpAddressCount", cloud.pool(subnet).available())
         .text("availabilityZone", &subnet.zone)
-        .list("ipv6CidrBlockAssociationSet", [])
+        .list("ipv6CidrBlockAssociationSet", subnet.ipv6_cidr.map(|cidr| ipv6_association("subnet", cidr)))
         .list("tagSet", tags(&subnet.tags))
 }
 
@@ -161,6 +187,7 @@ pub fn vpc(cloud: &Cloud) -> Xml {
         .text("ownerId", ACCOUNT)
         .text_if("cidrBlock", cloud.cidrs.first())
         .list("cidrBlockAssociationSet", associations)
+        .list_if_any("ipv6CidrBlockAssociationSet", cloud.ipv6_cidr.map(|cidr| ipv6_association("vpc", cidr)))
         .list("tagSet", tags(&cloud.vpc_tags))
 }
 
@@ -168,19 +195,23 @@ pub fn security_group(cloud: &Cloud, described: &SecurityGroup) -> Xml {
     group(&described.id)
         .text("vpcId", &cloud.vpc_id)
         .text("ownerId", ACCOUNT)
-        .list("ipPermissions", permissions(&described.id, described.ingress.as_deref()))
-        .list("ipPermissionsEgress", permissions(&described.id, described.egress.as_deref()))
+        .list("ipPermissions", permissions(cloud, &described.id, described.ingress.as_deref()))
+        .list("ipPermissionsEgress", permissions(cloud, &described.id, described.egress.as_deref()))
         .list("tagSet", tags(&described.tags))
 }
 
 /// To allow everything, EFA's traffic too, a group must name itself as well as every address.
-fn permissions(own: &str, rules: Option<&[Rule]>) -> Vec<Xml> {
+fn permissions(cloud: &Cloud, own: &str, rules: Option<&[Rule]>) -> Vec<Xml> {
     let everything =
-        Rule { cidr: Some(Ipv4Net::default()), group: Some(own.into()), protocol: None, ports: None };
+        Rule { cidr: Some(Ipv4Net::default().into()), group: Some(own.into()), protocol: None, ports: None };
+    let everywhere = cloud.ipv6_cidr.filter(|_| rules.is_none()).map(|_| IpNet::V6(Ipv6Net::default()));
     let permission = |rule: &Rule| {
+        let (ipv4, ipv6): (Vec<_>, _) =
+            rule.cidr.into_iter().chain(everywhere).partition(|cidr| cidr.addr().is_ipv4());
         let (protocol, ports) = match rule.protocol {
             None => ("-1", None),
             Some(Protocol::Icmp) => ("icmp", Some((-1, -1))),
+            Some(Protocol::Icmpv6) => ("icmpv6", Some((-1, -1))),
             Some(protocol) => (
                 if protocol == Protocol::Tcp { "tcp" } else { "udp" },
                 Some(rule.ports.map_or((0, 65535), |ports| (ports.first.into(), ports.last.into()))),
@@ -194,7 +225,8 @@ fn permissions(own: &str, rules: Option<&[Rule]>) -> Vec<Xml> {
                 "groups",
                 rule.group.iter().map(|id| Xml::new().text("userId", ACCOUNT).text("groupId", id)),
             )
-            .list("ipRanges", rule.cidr.iter().map(|cidr| Xml::new().text("cidrIp", cidr)))
+            .list("ipRanges", ipv4.iter().map(|cidr| Xml::new().text("cidrIp", cidr)))
+            .list_if_any("ipv6Ranges", ipv6.iter().map(|cidr| Xml::new().text("cidrIpv6", cidr)))
     };
     rules.unwrap_or(&[everything]).iter().map(permission).collect()
 }

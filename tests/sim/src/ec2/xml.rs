@@ -34,6 +34,11 @@ impl Xml {
         self.child(name, items.into_iter().fold(Self::new(), |list, item| list.child("item", item)))
     }
 
+    pub fn list_if_any(self, name: &str, items: impl IntoIterator<Item = Self>) -> Self {
+        let mut items = items.into_iter().peekable();
+        if items.peek().is_some() { self.list(name, items) } else { self }
+    }
+
     pub fn value(value: impl Display) -> Self {
         Self(escape(value.to_string()).into_owned())
     }

@@ -19,7 +19,11 @@ struct Machine {
 
 impl Machine {
     fn new(instance_type: &str) -> Self {
-        let scenario = Scenario::parse(&SCENARIO.replace("TYPE", instance_type)).unwrap();
+        Self::of(&SCENARIO.replace("TYPE", instance_type))
+    }
+
+    fn of(scenario: &str) -> Self {
+        let scenario = Scenario::parse(scenario).unwrap();
         let cloud = Cloud::launch(&scenario, Instant::now()).unwrap();
         Self { imds: Imds::new(&cloud, &cloud.instances[0]), cloud }
     }
@@ -147,4 +151,23 @@ fn a_new_interface_can_be_half_published() {
     assert_eq!(keys(&mut node), [&eni.id, "0", "404", "404"]);
     node.wait(1);
     assert_eq!(keys(&mut node), [&eni.id, "1", "3", "10.0.0.5"]);
+}
+
+#[test]
+fn ipv6_keys_are_there_once_they_have_a_value() {
+    let names = ["ipv6s", "ipv6-prefix", "subnet-ipv6-cidr-blocks", "vpc-ipv6-cidr-blocks"];
+    let mut node = Machine::new("p5.48xlarge");
+    assert_eq!(node.get("ipv6"), Err(404));
+    assert_eq!(names.map(|name| node.key(0, name).unwrap_err()), [404; 4]);
+
+    let mut node =
+        Machine::of(&SCENARIO.replace("TYPE", "p5.48xlarge").replace("vpc = {", "vpc = { ipv6 = true,"));
+    assert_eq!(node.get("ipv6").unwrap(), "2001:db8:0:a00::4");
+    assert_eq!((node.key(0, "ipv6-prefix"), node.key(1, "ipv6s")), (Err(404), Err(404)));
+    node.cloud.assign_ipv6(&node.cloud.enis[0].id.clone(), &[Wanted::Prefixes(Amount::Count(1))]).unwrap();
+    node.imds.follow(&node.cloud, &node.cloud.instances[0]);
+    assert_eq!(
+        names.map(|name| node.key(0, name).unwrap()),
+        [":4", "1::/80", ":/64", ":/56"].map(|end| format!("2001:db8:0:a00:{end}"))
+    );
 }

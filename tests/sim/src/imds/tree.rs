@@ -17,6 +17,7 @@ impl Tree {
         let primary = cloud.primary_of(&instance.id);
         tree.put("meta-data/mac", primary.map(|eni| &eni.mac));
         tree.put("meta-data/local-ipv4", primary.and_then(|eni| eni.addresses.first()));
+        tree.put("meta-data/ipv6", primary.and_then(|eni| eni.ipv6.addresses.first()));
         for (eni, attachment) in cloud.attached_to(&instance.id) {
             tree.put_interface(cloud, instance, eni, attachment);
         }
@@ -30,6 +31,8 @@ impl Tree {
         } else {
             self.put(&key("device-number"), [attachment.device]);
             self.put(&key("ipv4-prefix"), &eni.prefixes);
+            self.put(&key("ipv6-prefix"), &eni.ipv6.prefixes);
+            self.put(&key("ipv6s"), &eni.ipv6.addresses);
             self.put(&key("local-ipv4s"), &eni.addresses);
             self.put(&key("network-card"), (instance.limits.cards.len() > 1).then_some(attachment.card));
         }
@@ -39,9 +42,11 @@ impl Tree {
         self.put(&key("security-group-ids"), &eni.groups);
         self.put(&key("subnet-id"), [&eni.subnet.id]);
         self.put(&key("subnet-ipv4-cidr-block"), [eni.subnet.cidr]);
+        self.put(&key("subnet-ipv6-cidr-blocks"), eni.subnet.ipv6_cidr);
         self.put(&key("vpc-id"), [&cloud.vpc_id]);
         self.put(&key("vpc-ipv4-cidr-block"), cloud.cidrs.first());
         self.put(&key("vpc-ipv4-cidr-blocks"), &cloud.cidrs);
+        self.put(&key("vpc-ipv6-cidr-blocks"), cloud.ipv6_cidr);
         if !eni.kind.has_ip() && cloud.faults.efa_only_keys_empty {
             self.0.extend(
                 ["local-ipv4s", "ipv4-prefix", "ipv6s", "ipv6-prefix"].map(|name| (key(name), String::new())),

@@ -10,6 +10,7 @@ use serde_json::Value;
 use super::{Node, manifests};
 use crate::controller::{self, ENICONFIG_LABEL, Order, Placement};
 use crate::os::{allow_missing, write_atomically};
+use crate::scenario::is_true;
 use crate::server::control::{self, Request};
 
 /// A pod's wish for a branch. It is the pod's and not a sandbox's, so it lasts as long as the manifest.
@@ -86,8 +87,7 @@ fn eniconfig<'a>(node: &Node<'a>, metadata: &'a Value) -> Option<&'a str> {
     };
     let key = |name| variable(name).unwrap_or("k8s.amazonaws.com/eniConfig");
     let (labels, annotations) = (&metadata["labels"], &metadata["annotations"]);
-    let custom = variable("AWS_VPC_K8S_CNI_CUSTOM_NETWORK_CFG")
-        .is_some_and(|value| ["1", "t", "true"].contains(&value.to_lowercase().as_str()));
+    let custom = variable("AWS_VPC_K8S_CNI_CUSTOM_NETWORK_CFG").is_some_and(is_true);
     let names = [
         &labels["vpc.amazonaws.com/externalEniConfig"],
         &annotations[key("ENI_CONFIG_ANNOTATION_DEF")],

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::Node;
 use super::branches::{self, Claim};
 use super::pod::Sandbox;
-use crate::cloud::{Cloud, Instance, REGION};
+use crate::cloud::{Cloud, Eni, Instance, REGION};
 use crate::controller::POD_ENI;
 use crate::os::{allow_missing, names_in, write_atomically};
 use crate::scenario::Pairs;
@@ -34,7 +34,8 @@ pub fn labels(node: &Node) -> Pairs {
 /// The Node and every ENIConfig.
 pub fn write_cluster(node: &Node, cloud: &Cloud, instance: &Instance) -> Result<()> {
     let pods = json!({ "pods": node.spec.max_pods.to_string() });
-    let address = cloud.primary_of(&instance.id).and_then(|eni| eni.addresses.first());
+    let addresses = cloud.primary_of(&instance.id).into_iter().flat_map(Eni::first_addresses);
+    let addresses = addresses.map(|address| json!({ "type": "InternalIP", "address": address }));
     let object = json!({
         "apiVersion": "v1",
         "kind": "Node",
@@ -43,7 +44,7 @@ pub fn write_cluster(node: &Node, cloud: &Cloud, instance: &Instance) -> Result<
         "status": {
             "capacity": pods,
             "allocatable": pods,
-            "addresses": [{ "type": "InternalIP", "address": address }],
+            "addresses": addresses.collect::<Value>(),
         },
     });
     write(node, "node", &object)?;
@@ -69,10 +70,13 @@ pub fn write_pod(node: &Node, sandbox: &Sandbox) -> Result<()> {
     let ports = ports.map(
         |p| json!({ "hostPort": p.host, "containerPort": p.pod, "protocol": p.protocol.to_uppercase() }),
     );
-    let address =
-        sandbox.result.as_ref().and_then(|result| result["ips"][0]["address"].as_str()?.split('/').next());
-    let status = match address {
-        Some(address) => json!({ "phase": "Running", "podIP": address, "podIPs": [{ "ip": address }] }),
+    let ips = sandbox.result.iter().filter_map(|result| result["ips"].as_array()).flatten();
+    let ips: Vec<_> = ips
+        .filter_map(|ip| ip["address"].as_str()?.split('/').next())
+        .map(|ip| json!({ "ip": ip }))
+        .collect();
+    let status = match ips.first() {
+        Some(first) => json!({ "phase": "Running", "podIP": first["ip"], "podIPs": ips }),
         None => json!({ "phase": "Pending" }),
     };
     let mut object = json!({

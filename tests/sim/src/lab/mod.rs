@@ -49,7 +49,7 @@ pub struct Config {
 
 impl Config {
     fn new(recipe: Recipe) -> Result<Self> {
-        Ok(Self { scenario: Scenario::parse(&recipe.scenario)?, recipe })
+        Ok(Self { scenario: Scenario::parse_with(&recipe.scenario, &recipe.env)?, recipe })
     }
 
     /// The cloud as the lab starts. Faults hold only from after the launch.

@@ -152,6 +152,9 @@ pub fn add(
         anyhow::bail!("pod {} is on {other}; delete it first, or choose another name", sandbox.pod);
     }
     let namespace = lab.create_namespace(&sandbox.name())?;
+    if config.scenario.vpc.ipv6_cidr.is_some() {
+        namespace.enable_ipv6()?;
+    }
     sandbox = Sandbox { node: Some(node.name().into()), result: earlier.result, live: true, ..sandbox };
     branches::claim(&node, &sandbox.pod, groups)?;
     if branch_delay.is_none() {

@@ -3,6 +3,7 @@
 pub mod bpf;
 pub mod mounts;
 pub mod netns;
+pub mod packet;
 pub mod process;
 pub mod tools;
 

@@ -65,6 +65,15 @@ impl Netns {
         self.within(|| tools::ip(lines))
     }
 
+    pub fn ip6(&self, lines: &[String]) -> Result<()> {
+        self.within(|| tools::ip6(lines))
+    }
+
+    /// On all its devices, present and future, whatever it inherited from the host.
+    pub fn enable_ipv6(&self) -> Result<()> {
+        self.sysctls(&[("ipv6/conf/all/disable_ipv6", 0)]).context("the lab needs a kernel with IPv6")
+    }
+
     pub fn sysctls(&self, settings: &[(&str, u32)]) -> Result<()> {
         self.within(|| settings.iter().try_for_each(|(name, value)| tools::sysctl(name, *value)))
     }

@@ -38,17 +38,22 @@ pub fn run(program: &str, arguments: &[&str], input: &str) -> Result<String> {
 }
 
 pub fn ip(lines: &[String]) -> Result<()> {
-    batch("ip", lines)
+    batch("ip", &[], lines)
+}
+
+pub fn ip6(lines: &[String]) -> Result<()> {
+    batch("ip", &["-6"], lines)
 }
 
 pub fn tc(lines: &[String]) -> Result<()> {
-    batch("tc", lines)
+    batch("tc", &[], lines)
 }
 
-fn batch(program: &str, lines: &[String]) -> Result<()> {
+fn batch(program: &str, options: &[&str], lines: &[String]) -> Result<()> {
     if !lines.is_empty() {
         let batch = lines.join("\n") + "\n";
-        run(program, &["-batch", "-"], &batch).with_context(|| format!("cannot apply:\n{batch}"))?;
+        run(program, &[options, &["-batch", "-"]].concat(), &batch)
+            .with_context(|| format!("cannot apply:\n{batch}"))?;
     }
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! Security groups and their rules.
 
 use anyhow::{Result, ensure};
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use serde::Deserialize;
 
 use super::Pairs;
@@ -27,7 +27,7 @@ impl SecurityGroup {
 #[derive(Clone, Debug, Deserialize, PartialEq)]
 #[serde(deny_unknown_fields)]
 pub struct Rule {
-    pub cidr: Option<Ipv4Net>,
+    pub cidr: Option<IpNet>,
     pub group: Option<String>,
     pub protocol: Option<Protocol>,
     /// The destination's.
@@ -54,6 +54,7 @@ pub enum Protocol {
     Icmp = 1,
     Tcp = 6,
     Udp = 17,
+    Icmpv6 = 58,
 }
 
 /// Written like "80" or "8000-8080".

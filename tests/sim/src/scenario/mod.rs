@@ -2,19 +2,21 @@
 
 mod check;
 mod groups;
+mod ipv6;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, Ipv6Addr};
 
 use anyhow::{Result, anyhow};
-use ipnet::Ipv4Net;
+use ipnet::{Ipv4Net, Ipv6Net};
 use serde::{Deserialize, Serialize};
 
 pub use check::{check_name, check_variable, check_vpc_cidr};
 pub use groups::{Ports, Protocol, Rule, SecurityGroup};
+pub use ipv6::VPC_RANGE;
 
 pub type Pairs = BTreeMap<String, String>;
 
@@ -37,10 +39,17 @@ pub struct Scenario {
 }
 
 impl Scenario {
+    #[cfg(test)]
     pub fn parse(text: &str) -> Result<Self> {
-        let scenario: Self = toml::from_str(text.trim_start_matches('\u{feff}'))
+        Self::parse_with(text, &[])
+    }
+
+    /// `env` is what every node gets beside its own.
+    pub fn parse_with(text: &str, env: &[(String, String)]) -> Result<Self> {
+        let mut scenario: Self = toml::from_str(text.trim_start_matches('\u{feff}'))
             .map_err(|error| anyhow!("{error}Correct it; docs/simulator.md lists the keys."))?;
         check::check(&scenario)?;
+        ipv6::number(&mut scenario, env)?;
         Ok(scenario)
     }
 
@@ -55,6 +64,10 @@ pub struct Vpc {
     #[serde(default = "default_vpc")]
     pub id: String,
     pub cidrs: Vec<Ipv4Net>,
+    /// If absent, the nodes' environment decides.
+    ipv6: Option<bool>,
+    #[serde(skip)]
+    pub ipv6_cidr: Option<Ipv6Net>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -71,6 +84,10 @@ pub struct Subnet {
     /// Others hold an address in every /28.
     #[serde(default)]
     pub fragmented: bool,
+    /// False keeps it without a range in a VPC that has one.
+    ipv6: Option<bool>,
+    #[serde(skip)]
+    pub ipv6_cidr: Option<Ipv6Net>,
 }
 
 impl Subnet {
@@ -227,12 +244,19 @@ pub struct Host {
     pub subnet: Option<String>,
     #[serde(default)]
     pub routed: bool,
+    #[serde(skip)]
+    pub ipv6_address: Option<Ipv6Addr>,
 }
 
 impl Host {
     pub fn is_on_internet(&self) -> bool {
         self.subnet.is_none() && !self.routed
     }
+}
+
+/// As aws-node reads a variable.
+pub fn is_true(value: &str) -> bool {
+    ["1", "t", "true"].contains(&value.to_lowercase().as_str())
 }
 
 fn default_vpc() -> String {

@@ -252,6 +252,8 @@ fn describe(eni: &Eni) -> Value {
         "link": eni.link(),
         "addresses": eni.addresses,
         "prefixes": eni.prefixes,
+        "ipv6_addresses": eni.ipv6.addresses,
+        "ipv6_prefixes": eni.ipv6.prefixes,
         "security_groups": eni.groups,
         "tags": eni.tags,
         "description": eni.description,

@@ -7,13 +7,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use nix::errno::Errno;
 use nix::libc;
-use nix::net::if_::if_nametoindex;
 use nix::sys::socket::sockopt::ReceiveTimeout;
-use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockType, recv, send, setsockopt, socket};
+use nix::sys::socket::{MsgFlags, recv, send, setsockopt};
 use nix::sys::time::TimeVal;
 
 use super::plan::Plan;
+use crate::cloud::{mac_bytes, unit};
 use crate::os::netns::Netns;
+use crate::os::packet;
 
 const PATIENCE: Duration = Duration::from_secs(2);
 /// The EtherType, then an ARP header for IPv4 over Ethernet up to the last byte of its operation.
@@ -30,14 +31,15 @@ pub struct Question {
 impl Question {
     pub(super) fn new(switch: &Netns, plan: &Plan, address: Ipv4Addr) -> Result<Self> {
         let found =
-            plan.ports.iter().find(|(_, port)| port.vlan().is_some() && port.owned.contains(&address));
+            plan.ports.iter().find(|(_, port)| port.vlan().is_some() && port.owned.contains(&unit(address)));
         let (name, port) = found.with_context(|| {
             format!("no branch of an attached trunk has {address}; `eniac-sim state` lists them")
         })?;
-        let mac = port.segment.router_mac.split(':').map(|byte| u8::from_str_radix(byte, 16));
-        let (mac, router) = (mac.collect::<Result<Vec<_>, _>>()?, port.segment.router.octets());
+        let (mac, router) = (mac_bytes(&port.segment.router_mac), port.segment.router.octets());
         let frame = [&[0xff; 6][..], &mac, &ARP, &[REQUEST], &mac, &router, &[0; 6], &address.octets()];
-        Ok(Self { socket: switch.within(|| open(name))?, frame: frame.concat(), address })
+        let socket = switch.within(|| packet::open(Some(name), libc::ETH_P_ARP))?;
+        setsockopt(&socket, ReceiveTimeout, &TimeVal::new(0, 100_000))?;
+        Ok(Self { socket, frame: frame.concat(), address })
     }
 
     /// The MAC in the answer, which has passed the source check like any other frame.
@@ -61,24 +63,4 @@ impl Question {
         }
         bail!("nothing answered for {} in {PATIENCE:?}; `eniac-sim state` counts wrong answers", self.address)
     }
-}
-
-/// Bound to ARP, and not to every protocol, it gets only what the port's rules accept.
-fn open(device: &str) -> Result<OwnedFd> {
-    let socket = socket(AddressFamily::Packet, SockType::Raw, SockFlag::SOCK_CLOEXEC, None)?;
-    setsockopt(&socket, ReceiveTimeout, &TimeVal::new(0, 100_000))?;
-    let place = libc::sockaddr_ll {
-        sll_family: libc::AF_PACKET as u16,
-        sll_protocol: (libc::ETH_P_ARP as u16).to_be(),
-        sll_ifindex: if_nametoindex(device)?.try_into()?,
-        sll_hatype: 0,
-        sll_pkttype: 0,
-        sll_halen: 0,
-        sll_addr: [0; 8],
-    };
-    // SAFETY: the kernel only reads the address, and is given its size.
-    let bound =
-        unsafe { libc::bind(socket.as_raw_fd(), (&raw const place).cast(), size_of_val(&place) as u32) };
-    Errno::result(bound)?;
-    Ok(socket)
 }

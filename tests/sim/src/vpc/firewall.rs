@@ -1,33 +1,89 @@
-//! An ENI's security groups, as two chains that its port's rules jump to. They return what they allow.
+//! An ENI's security groups, as two chains for each family that its port's rules jump to.
+//! They return what they allow.
 //!
 //! The kernel's conntrack does not run at a device's ingress, so each port remembers in sets of its own
 //! what it has let through. A packet whose reverse is there is an answer.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::Ipv4Addr;
 
+use ipnet::IpNet;
+
+use super::keys::Family;
 use super::rules::{TABLE, chain, count_and_drop, delete_chain};
 use crate::cloud::{Cloud, Eni, Instance};
 use crate::scenario::{Ports, Rule, SecurityGroup};
 
-const FLOW: &str = "ip saddr . ip daddr . ip protocol . th sport . th dport";
-const FLOW_REVERSED: &str = "ip daddr . ip saddr . ip protocol . th dport . th sport";
-/// Addresses and the echo's identifier.
-const PING: &str = "@nh,96,32 . @nh,128,32 . @th,32,16";
-const PING_REVERSED: &str = "@nh,128,32 . @nh,96,32 . @th,32,16";
-/// Addresses and protocol. They are raw, as nft has no names for those that an ICMP error quotes.
-const PAIR: &str = "@nh,96,32 . @nh,128,32 . @nh,72,8";
-const PAIR_REVERSED: &str = "@nh,128,32 . @nh,96,32 . @nh,72,8";
-const PAIR_QUOTED: &str = "@th,160,32 . @th,192,32 . @th,136,8";
+/// Where a family's packets have what the rules look at.
+struct Layout {
+    protocol: &'static str,
+    icmp: &'static str,
+    errors: &'static str,
+    later_fragment: &'static str,
+    /// The offsets in bits of the source, the destination and the protocol. They are raw, as nft has no names
+    /// for those that an ICMP error quotes.
+    fields: [u32; 3],
+    address_bits: u32,
+}
+
+const IPV4: Layout = Layout {
+    protocol: "ip protocol",
+    icmp: "icmp",
+    errors: "destination-unreachable, time-exceeded",
+    later_fragment: "ip frag-off & 0x1fff != 0",
+    fields: [96, 128, 72],
+    address_bits: 32,
+};
+
+const IPV6: Layout = Layout {
+    protocol: "meta l4proto",
+    icmp: "icmpv6",
+    errors: "destination-unreachable, packet-too-big, time-exceeded, parameter-problem",
+    later_fragment: "frag frag-off != 0",
+    fields: [64, 192, 48],
+    address_bits: 128,
+};
+
+const ICMP_HEADER_BITS: u32 = 64;
+const CHAINS: [&str; 4] = ["ingress", "egress", "new", "known"];
+const SETS: [&str; 3] = ["flows", "pings", "pairs"];
 
 const PING_SECONDS: u32 = 30;
 const PAIR_SECONDS: u32 = 600;
 
+impl Layout {
+    fn of(family: Family) -> &'static Self {
+        if family == Family::Ipv4 { &IPV4 } else { &IPV6 }
+    }
+
+    /// The key of a packet, and of the one that it would answer: their addresses, and then `rest`.
+    fn keys(&self, rest: &str) -> [String; 2] {
+        let ([source, destination, _], bits) = (self.fields, self.address_bits);
+        [(source, destination), (destination, source)]
+            .map(|(a, b)| format!("@nh,{a},{bits} . @nh,{b},{bits} . {rest}"))
+    }
+
+    /// Addresses and the echo's identifier.
+    fn pings(&self) -> [String; 2] {
+        self.keys("@th,32,16")
+    }
+
+    /// Addresses and protocol.
+    fn pairs(&self) -> [String; 2] {
+        self.keys(&format!("@nh,{},8", self.fields[2]))
+    }
+
+    fn quoted_pair(&self) -> String {
+        let [source, destination, protocol] = self.fields.map(|offset| ICMP_HEADER_BITS + offset);
+        let bits = self.address_bits;
+        format!("@th,{source},{bits} . @th,{destination},{bits} . @th,{protocol},8")
+    }
+}
+
 #[derive(PartialEq)]
 pub struct Firewall {
-    /// The matches of all its groups' rules. An empty one matches everything.
-    ingress: Vec<String>,
-    egress: Vec<String>,
+    /// The rules of all its groups. None allows everything.
+    ingress: Option<Vec<Rule>>,
+    egress: Option<Vec<Rule>>,
     tcp_seconds: u32,
     udp_seconds: u32,
     udp_stream_seconds: u32,
@@ -37,92 +93,110 @@ impl Firewall {
     /// None if it is open both ways, which AWS does not track either.
     pub fn of(cloud: &Cloud, eni: &Eni, instance: &Instance) -> Option<Self> {
         let groups = || cloud.groups.iter().filter(|group| eni.groups.contains(&group.id));
-        let matches = |rules: fn(&SecurityGroup) -> Option<&Vec<Rule>>, far_end| {
-            let lists: Option<Vec<_>> = groups().map(rules).collect();
-            lists.map(|lists| lists.into_iter().flatten().map(|rule| matching(rule, far_end)).collect())
+        let gather = |rules: fn(&SecurityGroup) -> Option<Vec<Rule>>| {
+            groups().map(rules).collect::<Option<Vec<_>>>().map(|lists| lists.concat())
         };
-        let ingress = matches(|group| group.ingress.as_ref(), "saddr");
-        let egress = matches(|group| group.egress.as_ref(), "daddr");
-        let everything = || vec![String::new()];
+        let (ingress, egress) = (gather(|group| group.ingress.clone()), gather(|group| group.egress.clone()));
         (ingress.is_some() || egress.is_some()).then(|| Self {
-            ingress: ingress.unwrap_or_else(everything),
-            egress: egress.unwrap_or_else(everything),
+            ingress,
+            egress,
             tcp_seconds: eni.tracking.tcp_established.unwrap_or(instance.limits.tcp_tracking),
             udp_seconds: eni.tracking.udp.unwrap_or(30),
             udp_stream_seconds: eni.tracking.udp_stream.unwrap_or(180),
         })
     }
 
-    fn chains(&self, port: &str) -> [String; 4] {
-        let flow = |key, seconds| format!("update @flows_{port} {{ {key} timeout {seconds}s }}");
-        let pair = format!("update @pairs_{port} {{ {PAIR} timeout {PAIR_SECONDS}s }}");
-        let refused = count_and_drop("security_group");
+    fn chains(&self, port: &str, family: Family) -> [String; 4] {
+        let layout @ Layout { protocol, icmp, errors, later_fragment, .. } = Layout::of(family);
+        let [ingress, egress, new, known] = CHAINS.map(|name| name_of(name, port, family));
+        let [flows, pings, pairs] = SETS.map(|name| name_of(name, port, family));
+        let ip = family.header();
+        let [flow, flow_reversed] = [("s", "d"), ("d", "s")]
+            .map(|(a, b)| format!("{ip} {a}addr . {ip} {b}addr . {protocol} . th {a}port . th {b}port"));
+        let ([ping, ping_reversed], [pair, pair_reversed]) = (layout.pings(), layout.pairs());
+
+        let note = |key: &str, seconds| format!("update @{flows} {{ {key} timeout {seconds}s }}");
+        let note_pair = format!("update @{pairs} {{ {pair} timeout {PAIR_SECONDS}s }}");
         let opens = [
-            pair.clone(),
-            format!("ip protocol tcp {}", flow(FLOW, self.tcp_seconds)),
-            format!("ip protocol udp {}", flow(FLOW, self.udp_seconds)),
+            note_pair.clone(),
+            format!("{protocol} tcp {}", note(&flow, self.tcp_seconds)),
+            format!("{protocol} udp {}", note(&flow, self.udp_seconds)),
             format!(
-                "ip protocol icmp icmp type echo-request update @pings_{port} {{ {PING} timeout {PING_SECONDS}s }}"
+                "{protocol} {icmp} {icmp} type echo-request update @{pings} {{ {ping} timeout {PING_SECONDS}s }}"
             ),
         ];
-        let both = |seconds| format!("{} {}", flow(FLOW, seconds), flow(FLOW_REVERSED, seconds));
+        let both = |seconds| format!("{} {}", note(&flow, seconds), note(&flow_reversed, seconds));
         let continues = [
-            pair,
-            format!("ip protocol tcp {}", both(self.tcp_seconds)),
-            format!("ip protocol udp {}", both(self.udp_stream_seconds)),
+            note_pair,
+            format!("{protocol} tcp {}", both(self.tcp_seconds)),
+            format!("{protocol} udp {}", both(self.udp_stream_seconds)),
         ];
         let answers = [
             // It shows no ports, and is of no use without the first.
-            "ip frag-off & 0x1fff != 0 return".into(),
-            format!(
-                "ip protocol tcp tcp flags & (syn | ack) != syn {FLOW_REVERSED} @flows_{port} goto known_{port}"
-            ),
-            format!("ip protocol udp {FLOW_REVERSED} @flows_{port} goto known_{port}"),
-            format!("ip protocol icmp icmp type echo-reply {PING_REVERSED} @pings_{port} return"),
-            format!(
-                "ip protocol icmp icmp type {{ destination-unreachable, time-exceeded }} {PAIR_QUOTED} @pairs_{port} return"
-            ),
-            format!("ip protocol != {{ tcp, udp, icmp }} {PAIR_REVERSED} @pairs_{port} goto known_{port}"),
+            format!("{later_fragment} return"),
+            format!("{protocol} tcp tcp flags & (syn | ack) != syn {flow_reversed} @{flows} goto {known}"),
+            format!("{protocol} udp {flow_reversed} @{flows} goto {known}"),
+            format!("{protocol} {icmp} {icmp} type echo-reply {ping_reversed} @{pings} return"),
+            format!("{protocol} {icmp} {icmp} type {{ {errors} }} {} @{pairs} return", layout.quoted_pair()),
+            format!("{protocol} != {{ tcp, udp, {icmp} }} {pair_reversed} @{pairs} goto {known}"),
         ];
-        let guard = |matches: &[String]| {
-            let allowed = matches.iter().map(|matched| format!("{matched} goto new_{port}"));
-            answers.iter().cloned().chain(allowed).chain([refused.clone()]).collect::<Vec<_>>()
+        let guard = |rules: &Option<Vec<Rule>>, far_end| {
+            let matches = match rules {
+                Some(rules) => rules.iter().flat_map(|rule| matching(rule, far_end, family)).collect(),
+                None => vec![String::new()],
+            };
+            let allowed = matches.iter().map(|matched| format!("{matched} goto {new}"));
+            answers
+                .iter()
+                .cloned()
+                .chain(allowed)
+                .chain([count_and_drop("security_group")])
+                .collect::<Vec<_>>()
         };
         [
-            chain(&format!("new_{port}"), &opens),
-            chain(&format!("known_{port}"), &continues),
-            chain(&format!("ingress_{port}"), &guard(&self.ingress)),
-            chain(&format!("egress_{port}"), &guard(&self.egress)),
+            chain(&new, &opens),
+            chain(&known, &continues),
+            chain(&ingress, &guard(&self.ingress, "saddr")),
+            chain(&egress, &guard(&self.egress, "daddr")),
         ]
     }
 }
 
 /// No rule of the port may jump to `old` any more. Flows that it remembers outlast a change of groups.
-pub fn change(port: &str, old: Option<&Firewall>, new: Option<&Firewall>) -> Vec<String> {
-    let chains = ["ingress", "egress", "new", "known"].map(|name| format!("{name}_{port}"));
-    let sets = [
-        ("flows", "type ipv4_addr . ipv4_addr . inet_proto . inet_service . inet_service".into()),
-        ("pings", format!("typeof {PING}")),
-        ("pairs", format!("typeof {PAIR}")),
-    ];
+pub fn change(port: &str, old: Option<&Firewall>, new: Option<&Firewall>, ipv6: bool) -> Vec<String> {
     let mut lines = Vec::new();
-    match (old, new) {
-        (None, None) => {}
-        (None, Some(_)) => lines.extend(sets.map(|(name, key)| {
-            format!("add set {TABLE} {name}_{port} {{ {key}; flags dynamic, timeout; }}")
-        })),
-        (Some(_), Some(_)) => lines.extend(chains.map(|name| format!("flush chain {TABLE} {name}"))),
-        (Some(_), None) => {
-            lines.extend(chains.iter().flat_map(|name| delete_chain(name)));
-            lines.extend(sets.map(|(name, _)| format!("delete set {TABLE} {name}_{port}")));
+    for family in Family::all(ipv6) {
+        let chains = CHAINS.map(|name| name_of(name, port, family));
+        let sets = SETS.map(|name| name_of(name, port, family));
+        match (old, new) {
+            (None, None) => {}
+            (None, Some(_)) => {
+                let (layout, address) = (Layout::of(family), family.keys()[0].data_type());
+                let keys = [
+                    format!("type {address} . {address} . inet_proto . inet_service . inet_service"),
+                    format!("typeof {}", layout.pings()[0]),
+                    format!("typeof {}", layout.pairs()[0]),
+                ];
+                let add = |(set, key)| format!("add set {TABLE} {set} {{ {key}; flags dynamic, timeout; }}");
+                lines.extend(sets.iter().zip(keys).map(add));
+            }
+            (Some(_), Some(_)) => lines.extend(chains.map(|name| format!("flush chain {TABLE} {name}"))),
+            (Some(_), None) => {
+                lines.extend(chains.iter().flat_map(|name| delete_chain(name)));
+                lines.extend(sets.map(|name| format!("delete set {TABLE} {name}")));
+            }
         }
+        lines.extend(new.into_iter().flat_map(|firewall| firewall.chains(port, family)));
     }
-    lines.extend(new.into_iter().flat_map(|firewall| firewall.chains(port)));
     lines
 }
 
+fn name_of(part: &str, port: &str, family: Family) -> String {
+    family.name(&format!("{part}_{port}"))
+}
+
 /// The addresses in each group that a rule names, by the name of its set.
-pub fn members(cloud: &Cloud) -> BTreeMap<String, BTreeSet<Ipv4Addr>> {
+pub fn members(cloud: &Cloud) -> BTreeMap<String, BTreeSet<IpNet>> {
     let rules = cloud.groups.iter().flat_map(SecurityGroup::rules);
     let named: BTreeSet<_> = rules.filter_map(|rule| rule.group.as_ref()).collect();
     let addresses = |group| {
@@ -136,12 +210,16 @@ fn set_of(group: &str) -> String {
     format!("in_{group}")
 }
 
-fn matching(rule: &Rule, far_end: &str) -> String {
-    let parts = [
-        rule.cidr.map(|cidr| format!("ip {far_end} {cidr}")),
-        rule.group.as_ref().map(|group| format!("ip {far_end} @{}", set_of(group))),
-        rule.protocol.map(|protocol| format!("ip protocol {}", protocol as u8)),
-        rule.ports.map(|Ports { first, last }| format!("th dport >= {first} th dport <= {last}")),
-    ];
-    parts.into_iter().flatten().collect::<Vec<_>>().join(" ")
+/// The alternatives by which a packet of this family fits the rule.
+fn matching(rule: &Rule, far_end: &str, family: Family) -> Vec<String> {
+    let cidr = rule.cidr.filter(|cidr| Family::of(*cidr) == family);
+    let mut ends = Vec::from_iter(cidr.map(|cidr| format!("{} {far_end} {cidr}", family.header())));
+    if let Some(group) = &rule.group {
+        ends.extend(family.keys().iter().map(|key| key.look_up(far_end, "==", &set_of(group))));
+    }
+    let protocol =
+        rule.protocol.map(|protocol| format!("{} {}", Layout::of(family).protocol, protocol as u8));
+    let ports = rule.ports.map(|Ports { first, last }| format!("th dport >= {first} th dport <= {last}"));
+    let (protocol, ports) = (protocol.unwrap_or_default(), ports.unwrap_or_default());
+    ends.iter().map(|end| format!("{end} {protocol} {ports}")).collect()
 }

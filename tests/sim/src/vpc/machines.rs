@@ -1,15 +1,20 @@
 //! The network settings that a node's or host's own OS would make.
 
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, Ipv6Addr};
 
 use anyhow::Result;
 
 use super::plan::{Port, Setup};
-use super::{GATEWAY, JUMBO_MTU};
+use super::{GATEWAY, JUMBO_MTU, ROUTER6};
+use crate::cloud::{link_local, mac_bytes};
 use crate::os::netns::Netns;
 
 /// The least helpful settings that a distribution ships, whatever the namespace inherited from the host.
-pub fn boot_node(node: &Netns) -> Result<()> {
+pub fn boot_node(node: &Netns, ipv6: bool) -> Result<()> {
+    if ipv6 {
+        node.enable_ipv6()?;
+        node.sysctls(&[("ipv6/conf/all/forwarding", 0), ("ipv6/conf/default/addr_gen_mode", 0)])?;
+    }
     node.sysctls(&[("ipv4/ip_forward", 0)])?;
     for scope in ["all", "default"] {
         let settings = [
@@ -39,12 +44,11 @@ pub fn setup(port: &Port) -> Vec<String> {
             format!("route append default via {router} dev {link} proto dhcp src {address} metric {metric}"),
         ]
     };
-    match port.setup {
-        Setup::Untouched => Vec::new(),
+    let mut lines = match port.setup {
+        Setup::Untouched => return Vec::new(),
         Setup::Primary(address) => by_dhcp(address, 512),
         Setup::Secondary { address, card, device } => {
-            // The numbering of systemd-networkd on EKS's AL2023.
-            let (metric, table) = (512 + 100 * card + device, 10_000 + 100 * card + device);
+            let (metric, table) = numbering(card, device);
             let mut lines = by_dhcp(address, metric);
             lines.extend([
                 format!("route add {cidr} dev {link} table {table}"),
@@ -59,7 +63,46 @@ pub fn setup(port: &Port) -> Vec<String> {
             format!("address add {address}/{length} dev eth0"),
             format!("route add default via {router} dev eth0 onlink"),
         ],
+    };
+    if port.ipv6_address.is_some() {
+        // The one that the kernel would make, but without the wait for duplicates that a booted machine has behind it.
+        lines.insert(0, format!("address add {}/64 dev {link} nodad", link_local(mac_bytes(&port.mac))));
     }
+    lines
+}
+
+/// The `ip -6` commands to follow `setup`. They leave what DHCPv6 and router advertisements would.
+pub fn setup_ipv6(port: &Port) -> Vec<String> {
+    let Some(address) = port.ipv6_address else { return Vec::new() };
+    let (link, metric, table) = match port.setup {
+        Setup::Untouched => return Vec::new(),
+        Setup::Primary(_) => (port.link.as_str(), 512, None),
+        Setup::Secondary { card, device, .. } => {
+            let (metric, table) = numbering(card, device);
+            (port.link.as_str(), metric, Some(table))
+        }
+        Setup::Host(_) => ("eth0", 1024, None),
+    };
+    let routes = |place: String| {
+        let on_link = port.segment.ipv6_cidr.map(|cidr| format!("route add {cidr} dev {link} {place}"));
+        on_link.into_iter().chain([format!("route add default via {ROUTER6} dev {link} {place}")])
+    };
+    let mut lines = vec![format!("address add {address}/128 dev {link} nodad noprefixroute")];
+    lines.extend(routes(format!("proto ra metric {metric}")));
+    if let Some(table) = table {
+        lines.extend(routes(format!("table {table}")));
+        lines.push(format!("rule add from {address} lookup {table} priority 32765"));
+    }
+    lines
+}
+
+/// The metric and table of systemd-networkd on EKS's AL2023.
+fn numbering(card: u32, device: u32) -> (u32, u32) {
+    (512 + 100 * card + device, 10_000 + 100 * card + device)
+}
+
+pub fn setup_internet_host_ipv6(address: Ipv6Addr) -> [String; 2] {
+    [format!("address add {address}/128 dev eth0 nodad"), format!("route add default via {ROUTER6} dev eth0")]
 }
 
 pub fn setup_internet_host(address: Ipv4Addr) -> [String; 3] {

@@ -3,19 +3,22 @@
 mod arp;
 mod firewall;
 mod gateway;
+mod keys;
 mod machines;
+mod neighbours;
 mod plan;
 mod rules;
 mod shaper;
 mod vlans;
 
 use std::collections::BTreeMap;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, Ipv6Addr};
 use std::path::Path;
 
 use anyhow::Result;
 pub use arp::Question;
 use gateway::Gateway;
+use neighbours::Neighbours;
 use plan::{Plan, Port};
 
 use crate::cloud::{Cloud, Faults};
@@ -26,6 +29,8 @@ use crate::scenario::Subnet;
 
 /// The internet gateway's own address: the source of its ICMP errors, and the router of outside hosts.
 pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
+/// The router on every link.
+const ROUTER6: Ipv6Addr = Ipv6Addr::new(0xfe80, 0xec2, 0, 0, 0, 0, 0, 1);
 const GATEWAY_MAC: &str = "02:00:00:00:00:01";
 const GATEWAY_PORT: &str = "gateway";
 const JUMBO_MTU: u32 = 9001;
@@ -34,17 +39,22 @@ pub struct Vpc {
     lab: Lab,
     switch: Netns,
     gateway: Gateway,
+    neighbours: Neighbours,
     applied: Plan,
 }
 
 impl Vpc {
     /// Makes the namespaces of the VPC, its nodes and its hosts, and wires them.
     pub fn build(lab: &Lab, cloud: &Cloud) -> Result<Self> {
+        let ipv6 = cloud.ipv6_cidr.is_some();
         for instance in &cloud.instances {
-            machines::boot_node(&lab.create_namespace(&instance.node)?)?;
+            machines::boot_node(&lab.create_namespace(&instance.node)?, ipv6)?;
         }
         for host in &cloud.hosts {
-            lab.create_namespace(&host.name)?;
+            let namespace = lab.create_namespace(&host.name)?;
+            if ipv6 {
+                namespace.enable_ipv6()?;
+            }
         }
         let switch = lab.create_namespace("_vpc")?;
         make_router(&switch)?;
@@ -53,14 +63,18 @@ impl Vpc {
         let routers: Vec<_> = cloud.subnets.iter().map(Subnet::router).chain([GATEWAY]).collect();
         let gateway = Gateway::build(lab, &switch, cloud, &routers)?;
         switch.within(|| {
-            tools::nft(&rules::base(&routers))?;
+            tools::nft(&rules::base(&routers, ipv6))?;
             // Proxy ARP answers only for what it has a route to, by another device.
             tools::ip(&[
                 format!("link set {GATEWAY_PORT} up"),
                 format!("route add default dev {GATEWAY_PORT}"),
             ])
         })?;
-        let mut vpc = Self { lab: lab.clone(), switch, gateway, applied: Plan::default() };
+        let neighbours = Neighbours::default();
+        if ipv6 {
+            neighbours.serve(&switch)?;
+        }
+        let mut vpc = Self { lab: lab.clone(), switch, gateway, neighbours, applied: Plan::default() };
         vpc.check(&cloud.faults)?;
         vpc.follow(cloud)?;
         Ok(vpc)
@@ -71,7 +85,11 @@ impl Vpc {
     }
 
     pub fn dropped(&self) -> Result<BTreeMap<String, u64>> {
-        self.switch.within(rules::dropped)
+        let mut dropped = self.switch.within(rules::dropped)?;
+        for (reason, count) in self.neighbours.dropped() {
+            *dropped.entry(reason.into()).or_default() += count;
+        }
+        Ok(dropped)
     }
 
     /// Whether this kernel can do what the faults ask.
@@ -95,7 +113,7 @@ impl Vpc {
         unplugged.ports.retain(|_, port| port.machine != node);
         self.apply(unplugged)?;
         self.lab.namespace(node).remove()?;
-        machines::boot_node(&self.lab.create_namespace(node)?)?;
+        machines::boot_node(&self.lab.create_namespace(node)?, cloud.ipv6_cidr.is_some())?;
         self.follow(cloud)
     }
 
@@ -120,6 +138,8 @@ impl Vpc {
             tools::nft(&rules::change(old, &plan))
         })?;
 
+        self.neighbours.follow(&plan);
+
         // A device enters its machine last, so that it works as soon as it is seen there.
         let mut links = Vec::new();
         // Branches first, since a trunk takes its VLAN devices with it.
@@ -132,15 +152,19 @@ impl Vpc {
                 links.push(format!("link set {name} {}", if port.carrier { "up" } else { "down" }));
             }
         }
-        let mut setups = BTreeMap::<_, Vec<_>>::new();
+        let mut setups = BTreeMap::<_, (Vec<_>, Vec<_>)>::new();
         for (_, port) in added.into_iter().filter(|(_, port)| port.vlan().is_none()) {
             let machine = self.lab.namespace(&port.machine);
             links.push(format!("link set {} netns {}", port.link, machine.0));
-            setups.entry(machine).or_default().extend(machines::setup(port));
+            let (lines, ipv6_lines) = setups.entry(machine).or_default();
+            lines.extend(machines::setup(port));
+            ipv6_lines.extend(machines::setup_ipv6(port));
         }
         self.applied = plan;
         self.switch.ip(&links)?;
-        setups.iter().try_for_each(|(machine, lines)| machine.ip(lines))
+        setups.iter().try_for_each(|(machine, (lines, ipv6_lines))| {
+            machine.ip(lines).and_then(|()| machine.ip6(ipv6_lines))
+        })
     }
 }
 

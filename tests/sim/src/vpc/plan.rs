@@ -1,15 +1,15 @@
 //! The VPC's forwarding state, as it follows from the cloud's.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, Ipv6Addr};
 
-use ipnet::Ipv4Net;
+use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 
 use super::GATEWAY;
 use super::firewall::{self, Firewall};
 use super::shaper::Shaper;
 use super::vlans::Vlan;
-use crate::cloud::{Cloud, Eni, mac};
+use crate::cloud::{Cloud, Eni, mac, unit};
 use crate::scenario::{Host, InterfaceKind, Subnet};
 
 #[derive(Default, PartialEq)]
@@ -17,10 +17,11 @@ pub struct Plan {
     /// By the name of the VPC's end of the veth.
     pub ports: BTreeMap<String, Port>,
     pub cidrs: BTreeSet<Ipv4Net>,
+    pub ipv6: bool,
     /// The addresses that the internet gateway translates.
     pub public: BTreeSet<Ipv4Addr>,
     /// The addresses in the security groups that rules name.
-    pub members: BTreeMap<String, BTreeSet<Ipv4Addr>>,
+    pub members: BTreeMap<String, BTreeSet<IpNet>>,
     /// The rate of every shaper.
     pub group_mbps: u32,
 }
@@ -34,9 +35,12 @@ pub struct Port {
     pub link: String,
     pub mac: String,
     pub segment: Segment,
-    pub owned: BTreeSet<Ipv4Addr>,
+    /// Single addresses of both families, and /80s.
+    pub owned: BTreeSet<IpNet>,
     pub carrier: bool,
     pub setup: Setup,
+    /// What the machine's OS gives the device, if it sets it up.
+    pub ipv6_address: Option<Ipv6Addr>,
     pub shaper: Option<Shaper>,
     /// Whether the device takes a native XDP program. Only its value when the device is made counts.
     pub xdp: bool,
@@ -61,10 +65,11 @@ impl Port {
     }
 }
 
-/// What a machine can find by ARP.
+/// What a machine can find by ARP and neighbour discovery.
 #[derive(PartialEq)]
 pub struct Segment {
     pub cidr: Ipv4Net,
+    pub ipv6_cidr: Option<Ipv6Net>,
     pub router: Ipv4Addr,
     pub router_mac: String,
 }
@@ -88,6 +93,7 @@ impl Plan {
         Self {
             ports: enis.chain(hosts).collect(),
             cidrs: cloud.cidrs.iter().copied().collect(),
+            ipv6: cloud.ipv6_cidr.is_some(),
             public: primaries.filter_map(|eni| eni.addresses.first().copied()).collect(),
             members: firewall::members(cloud),
             group_mbps: cloud.faults.group_mbps,
@@ -118,6 +124,7 @@ fn eni_port(cloud: &Cloud, eni: &Eni) -> Option<(String, Port)> {
         owned: cloud.propagation.carried_by(eni),
         carrier: attachment.carrier,
         setup,
+        ipv6_address: eni.ipv6.addresses.first().copied(),
         shaper: (cloud.faults.group_mbps > 0).then_some(Shaper { instance, group }),
         xdp: cloud.faults.xdp,
         role: if eni.kind == InterfaceKind::Trunk { Role::Trunk } else { Role::Plain },
@@ -139,6 +146,7 @@ fn branch_port(cloud: &Cloud, eni: &Eni) -> Option<(String, Port)> {
         segment: Segment::of(&eni.subnet),
         owned: cloud.propagation.carried_by(eni),
         setup: Setup::Untouched,
+        ipv6_address: None,
         role: Role::Branch(Vlan { trunk, id: association.vlan, by_kernel }),
         firewall: Firewall::of(cloud, eni, instance),
         ..carrier
@@ -153,9 +161,10 @@ fn host_port(cloud: &Cloud, serial: u32, host: &Host) -> Port {
         link: format!("guest{serial}"),
         mac: mac(0xb0, serial),
         segment: subnet.map_or_else(|| Segment::new(GATEWAY.into(), GATEWAY), Segment::of),
-        owned: BTreeSet::from([host.address]),
+        owned: [unit(host.address)].into_iter().chain(host.ipv6_address.map(unit)).collect(),
         carrier: true,
         setup: Setup::Host(host.address),
+        ipv6_address: host.ipv6_address,
         shaper: None,
         xdp: true,
         role: Role::Plain,
@@ -165,11 +174,11 @@ fn host_port(cloud: &Cloud, serial: u32, host: &Host) -> Port {
 
 impl Segment {
     fn of(subnet: &Subnet) -> Self {
-        Self::new(subnet.cidr, subnet.router())
+        Self { ipv6_cidr: subnet.ipv6_cidr, ..Self::new(subnet.cidr, subnet.router()) }
     }
 
     /// Each subnet's router has its own MAC, so a frame built for one ENI is not valid on all.
     fn new(cidr: Ipv4Net, router: Ipv4Addr) -> Self {
-        Self { cidr, router, router_mac: mac(0xa0, router.to_bits()) }
+        Self { cidr, ipv6_cidr: None, router, router_mac: mac(0xa0, router.to_bits()) }
     }
 }

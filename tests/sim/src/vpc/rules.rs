@@ -1,18 +1,22 @@
 //! The VPC's switch, as nftables rules at each port's ingress.
 //!
 //! Frames go from port to port and never meet an IP stack, so the VPC leaves TTL alone
-//! and passes fragments as they are. Only ARP requests go up, to be answered by the kernel's proxy ARP.
+//! and passes fragments as they are. Only ARP requests go up, to be answered by the kernel's proxy ARP,
+//! and neighbour solicitations, for `neighbours`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result};
+use ipnet::IpNet;
 use serde_json::Value;
 
+use super::keys::{Family, Key};
 use super::plan::{Plan, Port, Role};
 use super::shaper::Shaper;
 use super::{GATEWAY_MAC, GATEWAY_PORT, firewall, vlans};
 use crate::os::tools;
+use crate::scenario::VPC_RANGE;
 
 pub const TABLE: &str = "netdev vpc";
 
@@ -41,12 +45,14 @@ fn ingress(device: &str) -> String {
 }
 
 /// What does not depend on the ports. `routers` are the addresses that the gateway namespace answers for.
-pub fn base(routers: &[Ipv4Addr]) -> Vec<String> {
+pub fn base(routers: &[Ipv4Addr], ipv6: bool) -> Vec<String> {
     let mut lines = vec![
         format!("add table {TABLE}"),
-        format!("add map {TABLE} deliver {{ type ipv4_addr : verdict; }}"),
         format!("add set {TABLE} cidrs {{ type ipv4_addr; flags interval; }}"),
     ];
+    lines.extend(Key::all(ipv6).map(|key| {
+        format!("add map {TABLE} {} {{ type {} : verdict; }}", key.set("deliver"), key.data_type())
+    }));
     lines.extend(
         ["assigned", "public", "routers"].map(|set| format!("add set {TABLE} {set} {{ type ipv4_addr; }}")),
     );
@@ -60,6 +66,10 @@ pub fn base(routers: &[Ipv4Addr]) -> Vec<String> {
             count_and_drop("not_ipv4"),
         ],
     ));
+    lines.push(chain("from_gateway", &[ingress(GATEWAY_PORT)]));
+    if ipv6 {
+        lines.extend(base_ipv6());
+    }
     lines.push(chain(
         "switch",
         &[
@@ -73,7 +83,6 @@ pub fn base(routers: &[Ipv4Addr]) -> Vec<String> {
     lines.push(chain(
         "from_gateway",
         &[
-            ingress(GATEWAY_PORT),
             "ip daddr @public ip daddr vmap @deliver".into(),
             "ip saddr @routers ip daddr vmap @deliver".into(),
             format!("ip daddr @cidrs {}", count_and_drop("no_public_address")),
@@ -83,6 +92,25 @@ pub fn base(routers: &[Ipv4Addr]) -> Vec<String> {
     lines
 }
 
+/// Nothing is translated, so every address of the VPC is as good as a public one.
+fn base_ipv6() -> [String; 2] {
+    let deliver = || Family::Ipv6.keys().iter().map(|key| key.look_up("daddr", "vmap", "deliver"));
+    let unowned = format!("ip6 daddr {VPC_RANGE} {}", count_and_drop("no_owner"));
+    let outward = [unowned.clone(), format!("ip6 saddr {VPC_RANGE} goto to_gateway")];
+    let inward = deliver().map(|rule| format!("ip6 daddr {VPC_RANGE} {rule}"));
+    // The gateway's own multicast is no packet of the lab's.
+    let rest = [unowned, "ip6 daddr ff00::/8 drop".into()];
+    [
+        chain("switch", &deliver().chain(outward).collect::<Vec<_>>()),
+        chain("from_gateway", &inward.chain(rest).collect::<Vec<_>>()),
+    ]
+}
+
+fn add_sets(name: &str, ipv6: bool) -> impl Iterator<Item = String> {
+    Key::all(ipv6)
+        .map(move |key| format!("add set {TABLE} {} {{ type {}; }}", key.set(name), key.data_type()))
+}
+
 /// One transaction that leads from `old` to `new`. It touches only what differs, so traffic never meets a gap.
 pub fn change(old: &Plan, new: &Plan) -> Vec<String> {
     let (before, after) = (elements(old), elements(new));
@@ -90,18 +118,18 @@ pub fn change(old: &Plan, new: &Plan) -> Vec<String> {
     let (old_shapers, shapers) = (old.shapers(), new.shapers());
     lines.extend(shapers.difference(&old_shapers).flat_map(|shaper| add_shaper(*shaper)));
     let groups = new.members.keys().filter(|set| !old.members.contains_key(*set));
-    lines.extend(groups.map(|set| format!("add set {TABLE} {set} {{ type ipv4_addr; }}")));
+    lines.extend(groups.flat_map(|set| add_sets(set, new.ipv6)));
     for (name, port) in &new.ports {
         match old.ports.get(name) {
-            None => lines.extend(add_port(name, port)),
+            None => lines.extend(add_port(name, port, new.ipv6)),
             Some(before) if before.shaper != port.shaper || before.firewall != port.firewall => {
                 lines.extend(["from", "to"].map(|side| format!("flush chain {TABLE} {side}_{name}")));
             }
             Some(_) => continue,
         }
         let earlier = old.ports.get(name).and_then(|before| before.firewall.as_ref());
-        lines.extend(firewall::change(name, earlier, port.firewall.as_ref()));
-        lines.extend(port_rules(name, port));
+        lines.extend(firewall::change(name, earlier, port.firewall.as_ref(), new.ipv6));
+        lines.extend(port_rules(name, port, new.ipv6));
     }
     lines.extend(
         before.difference(&after).map(|e| format!("delete element {TABLE} {} {{ {} }}", e.set, e.key)),
@@ -112,7 +140,7 @@ pub fn change(old: &Plan, new: &Plan) -> Vec<String> {
             .map(|e| format!("add element {TABLE} {} {{ {}{} }}", e.set, e.key, e.value)),
     );
     for (name, port) in old.ports.iter().filter(|(name, _)| !new.ports.contains_key(*name)) {
-        lines.extend(delete_port(name, port));
+        lines.extend(delete_port(name, port, new.ipv6));
     }
     lines
         .extend(old_shapers.difference(&shapers).flat_map(|shaper| delete_chains(&format!("group{shaper}"))));
@@ -123,11 +151,9 @@ pub fn change(old: &Plan, new: &Plan) -> Vec<String> {
     lines
 }
 
-fn add_port(name: &str, port: &Port) -> Vec<String> {
-    let mut lines = vec![
-        format!("add set {TABLE} own_{name} {{ type ipv4_addr; }}"),
-        chain(&format!("from_{name}"), &[ingress(name)]),
-    ];
+fn add_port(name: &str, port: &Port, ipv6: bool) -> Vec<String> {
+    let mut lines: Vec<_> = add_sets(&format!("own_{name}"), ipv6).collect();
+    lines.push(chain(&format!("from_{name}"), &[ingress(name)]));
     match &port.role {
         Role::Plain => {}
         Role::Trunk => lines.push(format!("add map {TABLE} vlans_{name} {{ typeof vlan id : verdict; }}")),
@@ -142,10 +168,10 @@ fn add_port(name: &str, port: &Port) -> Vec<String> {
     lines
 }
 
-fn delete_port(name: &str, port: &Port) -> Vec<String> {
+fn delete_port(name: &str, port: &Port, ipv6: bool) -> Vec<String> {
     let mut lines = delete_chains(name);
-    lines.push(format!("delete set {TABLE} own_{name}"));
-    lines.extend(firewall::change(name, port.firewall.as_ref(), None));
+    lines.extend(Key::all(ipv6).map(|key| format!("delete set {TABLE} {}", key.set(&format!("own_{name}")))));
+    lines.extend(firewall::change(name, port.firewall.as_ref(), None, ipv6));
     match port.role {
         Role::Plain => {}
         Role::Trunk => lines.push(format!("delete map {TABLE} vlans_{name}")),
@@ -175,7 +201,7 @@ fn exits(plan: &Plan, shaper: Shaper) -> Vec<String> {
     ports.map(|(name, port)| format!(r#"ether daddr {} fwd to "{name}""#, port.mac)).collect()
 }
 
-fn port_rules(name: &str, port: &Port) -> [String; 2] {
+fn port_rules(name: &str, port: &Port, ipv6: bool) -> [String; 2] {
     let Port { mac, segment, .. } = port;
     let (cidr, router, router_mac) = (segment.cidr, segment.router, &segment.router_mac);
     let spoofed = count_and_drop("source_check");
@@ -185,16 +211,32 @@ fn port_rules(name: &str, port: &Port) -> [String; 2] {
     };
     let mut from = Vec::new();
     from.extend((port.role == Role::Trunk).then(|| format!("vlan id vmap @vlans_{name}")));
+    let noise = count_and_drop("not_ipv4");
+    let solicitation = "meta protocol ip6 icmpv6 type nd-neighbor-solicit";
+    from.push(format!("ether type != {{ ip, arp{} }} goto foreign", if ipv6 { ", ip6" } else { "" }));
+    if ipv6 {
+        from.extend([
+            // A probe for a duplicate address claims no source.
+            format!("ip6 saddr :: ip6 daddr ff02::/16 {noise}"),
+            format!("{solicitation} ether saddr {mac} accept"),
+            format!("{solicitation} {spoofed}"),
+            format!("ip6 daddr {{ ff00::/8, fe80::/10 }} {noise}"),
+        ]);
+    }
+    from.push(format!("ether saddr != {mac} {spoofed}"));
+    let guard = |family: Family, side| {
+        let chain = family.name(&format!("{side}_{name}"));
+        port.firewall.as_ref().map(|_| format!("meta protocol {} jump {chain}", family.header()))
+    };
+    for family in Family::all(ipv6) {
+        let foreign = family.keys().iter().map(|key| key.look_up("saddr", "!=", &format!("own_{name}")));
+        let packet = format!("meta protocol {}", family.header());
+        from.push(format!("{} {spoofed}", foreign.collect::<Vec<_>>().join(" ")));
+        from.push(format!("{packet} ether daddr != {router_mac} {}", count_and_drop("wrong_router_mac")));
+        from.extend(guard(family, "egress"));
+        from.push(format!("{packet} {onward}"));
+    }
     from.extend([
-        "ether type != { ip, arp } goto foreign".into(),
-        format!("ether saddr != {mac} {spoofed}"),
-        format!("ip saddr != @own_{name} {spoofed}"),
-        format!("meta protocol ip ether daddr != {router_mac} {}", count_and_drop("wrong_router_mac")),
-    ]);
-    let guard = |side| port.firewall.as_ref().map(|_| format!("meta protocol ip jump {side}_{name}"));
-    from.extend(guard("egress"));
-    from.extend([
-        format!("meta protocol ip {onward}"),
         format!("arp saddr ether != {mac} {spoofed}"),
         // A probe for a duplicate address claims no source.
         format!("arp saddr ip 0.0.0.0 {}", count_and_drop("arp_unanswered")),
@@ -210,7 +252,8 @@ fn port_rules(name: &str, port: &Port) -> [String; 2] {
     }));
     from.push(count_and_drop("arp_unanswered"));
     let deliver = format!(r#"ether saddr set {router_mac} ether daddr set {mac} fwd to "{device}""#);
-    let to: Vec<_> = guard("ingress").into_iter().chain([deliver]).collect();
+    let to: Vec<_> =
+        Family::all(ipv6).filter_map(|family| guard(family, "ingress")).chain([deliver]).collect();
     [chain(&format!("to_{name}"), &to), chain(&format!("from_{name}"), &from)]
 }
 
@@ -221,27 +264,24 @@ struct Element {
     value: String,
 }
 
-/// Prefixes are listed address by address: hash sets, unlike interval sets, stay exact while they change.
 fn elements(plan: &Plan) -> BTreeSet<Element> {
     let member = |set: &str, key: String| Element { set: set.into(), key, value: String::new() };
+    let held = |set: &str, unit: &IpNet| member(&Key::of(*unit).set(set), unit.addr().to_string());
     let mut elements = BTreeSet::new();
     elements.extend(plan.cidrs.iter().map(|cidr| member("cidrs", cidr.to_string())));
     elements.extend(plan.public.iter().map(|address| member("public", address.to_string())));
     for (set, addresses) in &plan.members {
-        elements.extend(addresses.iter().map(|address| member(set, address.to_string())));
+        elements.extend(addresses.iter().map(|unit| held(set, unit)));
     }
     for (name, port) in &plan.ports {
         elements.extend(port.vlan().map(|vlan| Element {
             value: format!(" : goto untag_{name}"),
             ..member(&format!("vlans_{}", vlan.trunk), vlan.id.to_string())
         }));
-        for address in &port.owned {
-            elements.insert(member(&format!("own_{name}"), address.to_string()));
-            elements.insert(member("assigned", address.to_string()));
-            elements.insert(Element {
-                value: format!(" : goto to_{name}"),
-                ..member("deliver", address.to_string())
-            });
+        for unit in &port.owned {
+            elements.insert(held(&format!("own_{name}"), unit));
+            elements.extend(unit.addr().is_ipv4().then(|| held("assigned", unit)));
+            elements.insert(Element { value: format!(" : goto to_{name}"), ..held("deliver", unit) });
         }
     }
     elements

@@ -7,6 +7,7 @@ mod branches;
 mod cards;
 mod disturbances;
 mod groups;
+mod ipv6;
 mod rig;
 mod wire;
 mod xdp;

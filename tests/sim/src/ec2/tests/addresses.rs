@@ -9,8 +9,13 @@ impl Account {
             .unwrap()
     }
 
-    fn carries(&self, eni: &str, address: &str) -> bool {
-        self.cloud.propagation.carried_by(self.cloud.eni(eni).unwrap()).contains(&address.parse().unwrap())
+    pub(super) fn carries(&self, eni: &str, address: &str) -> bool {
+        let address: std::net::IpAddr = address.parse().unwrap();
+        self.cloud
+            .propagation
+            .carried_by(self.cloud.eni(eni).unwrap())
+            .iter()
+            .any(|unit| unit.contains(&address))
     }
 }
 

@@ -1,5 +1,6 @@
 mod addresses;
 mod cards;
+mod ipv6;
 mod requests;
 
 use std::time::{Duration, Instant};

@@ -1,20 +1,23 @@
 //! etcd, the API server, the controllers and the scheduler, as plain processes in one host's namespace.
 
 use std::fs;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, SocketAddr};
 
 use anyhow::Result;
 use serde_json::json;
 
-use super::{CONTROL, Cluster, run};
+use super::{CONTROL, Cluster, IpFamily, run};
 
-const SERVICES: &str = "172.20.0.0/16";
-const API_SERVICE: &str = "172.20.0.1";
 const ETCD: &str = "http://127.0.0.1:2379";
 
 /// Returns once the API server answers.
-pub fn start(cluster: &Cluster, address: Ipv4Addr) -> Result<()> {
-    write_credentials(cluster, address)?;
+pub fn start(cluster: &Cluster, address: IpAddr, family: IpFamily) -> Result<()> {
+    let (services, api_service) = match family {
+        IpFamily::Ipv4 => ("172.20.0.0/16", "172.20.0.1"),
+        IpFamily::Ipv6 => ("fd00:10:96::/112", "fd00:10:96::1"),
+        IpFamily::Dual => ("172.20.0.0/16,fd00:10:96::/112", "172.20.0.1"),
+    };
+    write_credentials(cluster, address, api_service)?;
     let spawn = |program: &str, arguments: &str| {
         // A lab's folder has no space in its name.
         let arguments = arguments.replace("$DIR", &cluster.folder.to_string_lossy());
@@ -33,7 +36,7 @@ pub fn start(cluster: &Cluster, address: Ipv4Addr) -> Result<()> {
     spawn(
         "kube-apiserver",
         &format!(
-            "--etcd-servers={ETCD} --advertise-address={address} --service-cluster-ip-range={SERVICES}
+            "--etcd-servers={ETCD} --advertise-address={address} --service-cluster-ip-range={services}
              --tls-cert-file=$DIR/tls.crt --tls-private-key-file=$DIR/tls.key --token-auth-file=$DIR/tokens.csv
              --authorization-mode=RBAC --allow-privileged --kubelet-preferred-address-types=InternalIP
              --service-account-issuer=https://kubernetes.default.svc --service-account-key-file=$DIR/accounts.key
@@ -58,7 +61,7 @@ pub fn await_controllers(cluster: &Cluster) -> Result<()> {
     cluster.await_success("kube-controller-manager", &["get", "serviceaccount", "default"])
 }
 
-fn write_credentials(cluster: &Cluster, address: Ipv4Addr) -> Result<()> {
+fn write_credentials(cluster: &Cluster, address: IpAddr, api_service: &str) -> Result<()> {
     let openssl = |arguments: &str| {
         run(cluster.command("openssl").current_dir(&cluster.folder).args(arguments.split_whitespace()))
     };
@@ -67,14 +70,14 @@ fn write_credentials(cluster: &Cluster, address: Ipv4Addr) -> Result<()> {
     openssl(&format!("req -x509 -newkey ec {curve} -nodes -keyout ca.key -out ca.crt -subj /CN=lab"))?;
     openssl(&format!(
         "req -x509 -CA ca.crt -CAkey ca.key -newkey ec {curve} -nodes -keyout tls.key -out tls.crt -subj /CN=api
-         -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:{address},IP:{API_SERVICE}"
+         -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:{address},IP:{api_service}"
     ))?;
     openssl("ecparam -name prime256v1 -genkey -noout -out accounts.key")?;
 
     let token = openssl("rand -hex 16")?;
     let token = token.trim();
     fs::write(cluster.folder.join("tokens.csv"), format!("{token},admin,admin,system:masters\n"))?;
-    let server = json!({ "server": format!("https://{address}:6443"), "certificate-authority": cluster.folder.join("ca.crt") });
+    let server = json!({ "server": format!("https://{}", SocketAddr::new(address, 6443)), "certificate-authority": cluster.folder.join("ca.crt") });
     let kubeconfig = json!({
         "apiVersion": "v1",
         "kind": "Config",

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use serde_json::json;
 
-use super::{Cluster, Options, ProxyMode, cgroups};
+use super::{Cluster, IpFamily, Options, ProxyMode, cgroups};
 use crate::lab::{Node, lifecycle, manifests};
 use crate::os::process::Process;
 
@@ -24,7 +24,18 @@ pub fn process(node: &str) -> String {
     format!("node-{node}")
 }
 
-pub fn start(cluster: &Cluster, node: &Node, options: &Options) -> Result<()> {
+/// For kubelet's `--node-ip`. kube-proxy takes its primary family from the first.
+pub fn node_ips(node: &Node, family: IpFamily) -> Result<String> {
+    let state = lifecycle::state(node.lab)?;
+    let mut interfaces = state["interfaces"].as_array().into_iter().flatten();
+    let primary = interfaces.find(|eni| eni["node"] == node.name() && eni["card"] == 0 && eni["device"] == 0);
+    let first = |list: &str| primary?[list][0].as_str()?.parse().ok();
+    let ipv4 = first("addresses").context("the node has no address")?;
+    let chosen = family.choose(node.name(), ipv4, first("ipv6_addresses"))?;
+    Ok(chosen.iter().map(ToString::to_string).collect::<Vec<_>>().join(","))
+}
+
+pub fn start(cluster: &Cluster, node: &Node, node_ips: &str, options: &Options) -> Result<()> {
     let folder = cluster.folder.join(process(node.name()));
     fs::create_dir_all(folder.join("scratch"))?;
     fs::write(folder.join("node.sh"), include_str!("node.sh"))?;
@@ -37,10 +48,6 @@ pub fn start(cluster: &Cluster, node: &Node, options: &Options) -> Result<()> {
     }
     fs::write(folder.join("images"), images)?;
 
-    let state = lifecycle::state(cluster.lab)?;
-    let mut interfaces = state["interfaces"].as_array().into_iter().flatten();
-    let primary = interfaces.find(|eni| eni["node"] == node.name() && eni["card"] == 0 && eni["device"] == 0);
-    let address = primary.and_then(|eni| eni["addresses"][0].as_str()).context("the node has no address")?;
     let labels = manifests::labels(node).into_iter().map(|(key, value)| format!("{key}={value}"));
     let proxy_mode = match options.proxy_mode {
         ProxyMode::Iptables => "iptables",
@@ -62,7 +69,7 @@ pub fn start(cluster: &Cluster, node: &Node, options: &Options) -> Result<()> {
         .env("FOLDER", &folder)
         .env("MOUNTS", node.mounts_link())
         .env("NAME", node.name())
-        .env("ADDRESS", address)
+        .env("NODE_IPS", node_ips)
         .env("LABELS", labels.collect::<Vec<_>>().join(","))
         .env("PROXY_MODE", proxy_mode)
         .env("STATE", node.state_folder())

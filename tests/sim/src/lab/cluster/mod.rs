@@ -7,6 +7,7 @@ mod kubelet;
 pub mod pods;
 
 use std::fs;
+use std::net::IpAddr;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -32,6 +33,9 @@ pub struct Options {
     tools: PathBuf,
     #[arg(long, default_value = "iptables")]
     proxy_mode: ProxyMode,
+    /// The families of Services and of the nodes' addresses
+    #[arg(long, default_value = "ipv4")]
+    ip_family: IpFamily,
     /// Give every node this OCI archive, as the repository NAME
     #[arg(long, value_name = "NAME=FILE", value_parser = crate::cli::pair)]
     image: Vec<(String, String)>,
@@ -44,6 +48,28 @@ pub struct Options {
 enum ProxyMode {
     Iptables,
     Nftables,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum IpFamily {
+    Ipv4,
+    Ipv6,
+    /// Both, IPv4 first
+    Dual,
+}
+
+impl IpFamily {
+    /// The addresses of a machine that the cluster uses, the primary family's first.
+    fn choose(self, machine: &str, ipv4: IpAddr, ipv6: Option<IpAddr>) -> Result<Vec<IpAddr>> {
+        let ipv6 = ipv6.with_context(|| {
+            format!("{machine} has no IPv6 address; set ipv6 = true under [vpc], and not false on its subnet")
+        });
+        Ok(match self {
+            Self::Ipv4 => vec![ipv4],
+            Self::Ipv6 => vec![ipv6?],
+            Self::Dual => vec![ipv4, ipv6?],
+        })
+    }
 }
 
 /// The cluster's part of a lab's folder.
@@ -67,6 +93,10 @@ pub fn up(lab: &Lab, options: &Options) -> Result<()> {
             options.tools.display()
         )
     })?;
+    let family = options.ip_family;
+    let address = family.choose(CONTROL, control.address.into(), control.ipv6_address.map(IpAddr::V6))?[0];
+    let nodes: Vec<_> = lab.nodes(&config).collect();
+    let node_ips: Vec<_> = nodes.iter().map(|node| kubelet::node_ips(node, family)).collect::<Result<_>>()?;
 
     let cluster = Cluster::of(lab);
     ensure!(
@@ -77,12 +107,11 @@ pub fn up(lab: &Lab, options: &Options) -> Result<()> {
     fs::create_dir(&cluster.folder)?;
     symlink(tools, cluster.tools())?;
 
-    control_plane::start(&cluster, control.address)?;
+    control_plane::start(&cluster, address, family)?;
     if options.controller {
         controller::start(&cluster)?;
     }
-    let nodes: Vec<_> = lab.nodes(&config).collect();
-    nodes.iter().try_for_each(|node| kubelet::start(&cluster, node, options))?;
+    nodes.iter().zip(&node_ips).try_for_each(|(node, ips)| kubelet::start(&cluster, node, ips, options))?;
     nodes.iter().try_for_each(|node| kubelet::await_registration(&cluster, node))?;
     control_plane::await_controllers(&cluster)
 }

@@ -56,7 +56,7 @@ while read -r name file; do
     ctr --namespace k8s.io images import --base-name "$name" "$file"
 done <"$FOLDER/images"
 
-kubelet --config "$FOLDER/kubelet.json" --kubeconfig "$KUBECONFIG" --node-ip "$ADDRESS" --node-labels "$LABELS" \
+kubelet --config "$FOLDER/kubelet.json" --kubeconfig "$KUBECONFIG" --node-ip "$NODE_IPS" --node-labels "$LABELS" \
     &>/var/log/kubelet.log &
 # Started before its Node exists, kube-proxy would back off for seconds.
 until kubectl get node "$NAME" &>/dev/null; do

@@ -1,7 +1,7 @@
 //! Giving a pod that kubelet started a name in the lab, so that `exec` and tests can enter it.
 
 use std::fs::File;
-use std::net::{Ipv4Addr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, UdpSocket};
 
 use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, setns};
@@ -20,7 +20,7 @@ pub fn attach(lab: &Lab, pod: &str) -> Result<()> {
     let found =
         cluster.kubectl(&["get", "pod", pod, "--output=jsonpath={.spec.nodeName} {.status.podIP}"])?;
     let placed = found.split_once(' ').and_then(|(node, address)| Some((node, address.parse().ok()?)));
-    let (node, address): (_, Ipv4Addr) =
+    let (node, address): (_, IpAddr) =
         placed.with_context(|| format!("pod {pod} has no address yet; wait until it runs"))?;
     let folder = kubelet::pod_namespaces(&cluster, node).with_context(|| format!("{node} is not running"))?;
 
