@@ -21,9 +21,9 @@ pub(super) fn number(scenario: &mut Scenario, env: &[(String, String)]) -> Resul
         return Ok(());
     }
     scenario.vpc.ipv6_cidr = Some(VPC_RANGE);
-    for (subnet, range) in
-        scenario.subnets.iter_mut().zip(VPC_RANGE.subnets(64)?.map(Some).chain(std::iter::repeat(None)))
-    {
+    let mut ranges = VPC_RANGE.subnets(64)?;
+    for subnet in &mut scenario.subnets {
+        let range = ranges.next();
         if subnet.ipv6 != Some(false) {
             let full = || format!("the VPC has no /64 left for {}; give it ipv6 = false", subnet.id);
             subnet.ipv6_cidr = Some(range.with_context(full)?);

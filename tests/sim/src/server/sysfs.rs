@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
-use crate::cloud::Cloud;
+use crate::cloud::{Cloud, link_local, mac_bytes};
 use crate::lab::Lab;
 use crate::os::{allow_missing, write_atomically};
 
@@ -69,7 +69,7 @@ impl Sysfs {
                 }
                 if eni.kind.has_efa() && cloud.faults.efa_driver {
                     let folder = classes.join("infiniband").join(efa_name(attachment.card));
-                    devices.insert(Device { folder, numa_node, gid: Some(link_local(&eni.mac)) });
+                    devices.insert(Device { folder, numa_node, gid: Some(link_local(mac_bytes(&eni.mac))) });
                 }
             }
         }
@@ -104,20 +104,13 @@ fn efa_name(card: u32) -> String {
     format!("rdmap{}s0", (card * 101 + 79) % 256)
 }
 
-/// By modified EUI-64.
-fn link_local(mac: &str) -> Ipv6Addr {
-    let bits = u64::from_str_radix(&mac.replace(':', ""), 16).expect("the simulator made the MAC");
-    let [_, _, a, b, c, d, e, f] = bits.to_be_bytes();
-    Ipv6Addr::from([0xfe, 0x80, 0, 0, 0, 0, 0, 0, a ^ 2, b, c, 0xff, 0xfe, d, e, f])
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn a_gid_is_made_from_the_mac() {
-        assert_eq!(link_local("12:0b:f5:02:e2:b0").to_string(), "fe80::100b:f5ff:fe02:e2b0");
+        assert_eq!(link_local(mac_bytes("12:0b:f5:02:e2:b0")).to_string(), "fe80::100b:f5ff:fe02:e2b0");
     }
 
     #[test]

@@ -7,6 +7,8 @@ use std::thread;
 use serde_json::{Value, json};
 
 use crate::bpf::{self, Instruction};
+use crate::ipv6::ON;
+use crate::ipv6_branches::assert_carries_ipv6;
 use crate::rig::{Lab, assert_delivers, ok, sim};
 use crate::text;
 use crate::wire::{self, ARP, Branch, Frame, POD_ENI, ROUTER, Wire, annotation};
@@ -119,6 +121,11 @@ fn the_kernels_vlan_devices_do_the_same_or_are_refused() {
     if lab.sh("peer", "ip link add link eth0 name probe type vlan id 1 || echo none").is_empty() {
         assert!(fault.status.success());
         assert_carries_vlans(&lab);
+        assert_carries_ipv6(&Lab::of(
+            "sixvlandev",
+            "trunk",
+            &[&ON[..], &["--fault", "vlan-devices=true"]].concat(),
+        ));
     } else {
         assert!(String::from_utf8_lossy(&fault.stderr).contains("needs a kernel with 8021q"));
     }

@@ -11,11 +11,11 @@ use crate::{text, wire};
 pub const ON: [&str; 2] = ["--env", "ENABLE_IPv6=true"];
 pub const NODE: &str = "2001:db8:0:a00::4";
 pub const PEER: &str = "2001:db8:0:a00::10.0.0.100";
-pub const OFFICE: &str = "2001:db8:1::172.16.0.10";
+const OFFICE: &str = "2001:db8:1::172.16.0.10";
 const INTERNET: &str = "2001:db8:2::c633:640a";
 
 /// A socket on an address that the node is given, whether or not an ENI owns it.
-fn claim(lab: &Lab, address: &str) -> UdpSocket {
+pub fn claim(lab: &Lab, address: &str) -> UdpSocket {
     lab.sh("node1", &format!("ip address add {address}/128 dev lo nodad"));
     eventually("the address is local", || lab.sh("node1", "ip -6 route show table local").contains(address));
     lab.socket("node1", address)

@@ -8,6 +8,7 @@ mod cards;
 mod disturbances;
 mod groups;
 mod ipv6;
+mod ipv6_branches;
 mod rig;
 mod wire;
 mod xdp;

@@ -127,7 +127,7 @@ impl Branch {
         Self { router_mac: mac_at(&answer.payload, 8), ..branch }
     }
 
-    fn frame(&self, kind: u16, payload: Vec<u8>) -> Frame {
+    pub fn frame(&self, kind: u16, payload: Vec<u8>) -> Frame {
         Frame { to: self.router_mac, from: self.mac, vlan: Some(self.vlan), kind, payload }
     }
 
@@ -159,8 +159,13 @@ impl Branch {
     /// Checks that the next tagged frame is for this branch, and returns its packet.
     #[track_caller]
     pub fn receive(&self, wire: &Wire) -> Vec<u8> {
+        self.receive_kind(wire, IPV4)
+    }
+
+    #[track_caller]
+    pub fn receive_kind(&self, wire: &Wire, expected: u16) -> Vec<u8> {
         let Frame { to, from, vlan, kind, payload } = wire.receive();
-        assert_eq!((to, from, vlan, kind), (self.mac, self.router_mac, Some(self.vlan), IPV4));
+        assert_eq!((to, from, vlan, kind), (self.mac, self.router_mac, Some(self.vlan), expected));
         payload
     }
 }
