@@ -2,6 +2,7 @@
 
 use std::io::Write;
 use std::process::{Command, Output, Stdio};
+use std::time::{Duration, Instant};
 use std::{env, fs, io, thread};
 
 use anyhow::{Context, Result, ensure};
@@ -43,6 +44,20 @@ pub fn ip(lines: &[String]) -> Result<()> {
 
 pub fn ip6(lines: &[String]) -> Result<()> {
     batch("ip", &["-6"], lines)
+}
+
+/// The end of a veth that was set up first drops what it is to send, until a kernel worker has seen its carrier.
+/// One that is still not up after a while is left at that, since its peer's owner may have set that down.
+pub fn await_up(devices: &[String]) -> Result<()> {
+    let deadline = Instant::now() + Duration::from_secs(5);
+    let lines: String = devices.iter().map(|device| format!("link show dev {device}\n")).collect();
+    while !devices.is_empty()
+        && run("ip", &["-batch", "-"], &lines)?.matches(" state UP ").count() < devices.len()
+        && Instant::now() < deadline
+    {
+        thread::sleep(Duration::from_millis(5));
+    }
+    Ok(())
 }
 
 pub fn tc(lines: &[String]) -> Result<()> {

@@ -19,7 +19,7 @@ use anyhow::Result;
 pub use arp::Question;
 use gateway::Gateway;
 use neighbours::Neighbours;
-use plan::{Plan, Port};
+use plan::{Plan, Port, Setup};
 
 use crate::cloud::{Cloud, Faults};
 use crate::lab::Lab;
@@ -152,6 +152,8 @@ impl Vpc {
                 links.push(format!("link set {name} {}", if port.carrier { "up" } else { "down" }));
             }
         }
+        let live = added.iter().filter(|(_, port)| port.carrier);
+        let first_ends: Vec<_> = live.filter_map(|(name, port)| first_end(name, port)).collect();
         let mut setups = BTreeMap::<_, (Vec<_>, Vec<_>)>::new();
         for (_, port) in added.into_iter().filter(|(_, port)| port.vlan().is_none()) {
             let machine = self.lab.namespace(&port.machine);
@@ -164,7 +166,16 @@ impl Vpc {
         self.switch.ip(&links)?;
         setups.iter().try_for_each(|(machine, (lines, ipv6_lines))| {
             machine.ip(lines).and_then(|()| machine.ip6(ipv6_lines))
-        })
+        })?;
+        self.switch.within(|| tools::await_up(&first_ends))
+    }
+}
+
+/// The end of the port's veth that is set up first, if the lab sets up both.
+fn first_end(name: &str, port: &Port) -> Option<String> {
+    match port.vlan() {
+        Some(vlan) => (!vlan.by_kernel).then(|| vlans::tagger(name)),
+        None => (port.setup != Setup::Untouched).then(|| name.into()),
     }
 }
 
