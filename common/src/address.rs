@@ -12,12 +12,36 @@ pub struct Address {
     pub ipv4: [u8; 4],
 }
 
+/// The VPC's IPv6 router, on every ENI.
+pub const IPV6_ROUTER: Ipv6Addr = Ipv6Addr::new(0xfe80, 0xec2, 0, 0, 0, 0, 0, 1);
+
 impl Address {
     pub const NONE: Self = Self { ipv6_head: [0; 12], ipv4: [0; 4] };
 
     #[inline(always)]
     pub const fn v4(ipv4: [u8; 4]) -> Self {
         Self { ipv6_head: [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff], ipv4 }
+    }
+
+    #[inline(always)]
+    pub const fn v6(octets: [u8; 16]) -> Self {
+        // SAFETY: both types are 16 bytes without padding, and any bytes are valid in either.
+        unsafe { core::mem::transmute(octets) }
+    }
+
+    /// The first address of its /80, by which `addresses` lists an ENI's IPv6 prefix.
+    #[inline(always)]
+    pub fn prefix(mut self) -> Self {
+        (self.ipv6_head[10], self.ipv6_head[11], self.ipv4) = (0, 0, [0; 4]);
+        self
+    }
+
+    /// Whether it is IPv6 that no router forwards: link-local, multicast or unspecified.
+    #[inline(always)]
+    pub fn stays_on_link(&self) -> bool {
+        self.ipv6_head[0] == 0xff
+            || (self.ipv6_head[0] == 0xfe && self.ipv6_head[1] & 0xc0 == 0x80)
+            || self.is(&Self::NONE)
     }
 
     /// Compares a word at a time; `==` on byte arrays compiles to a loop for BPF.
@@ -28,7 +52,7 @@ impl Address {
     }
 
     #[inline(always)]
-    fn words(&self) -> [u32; 4] {
+    pub fn words(&self) -> [u32; 4] {
         // SAFETY: both types are 16 bytes without padding, and any bytes are valid in either.
         unsafe { core::mem::transmute(*self) }
     }
@@ -37,6 +61,105 @@ impl Address {
 impl From<Ipv4Addr> for Address {
     fn from(address: Ipv4Addr) -> Self {
         Self::v4(address.octets())
+    }
+}
+
+impl From<Ipv6Addr> for Address {
+    fn from(address: Ipv6Addr) -> Self {
+        Self::v6(address.octets())
+    }
+}
+
+impl From<IpAddr> for Address {
+    fn from(address: IpAddr) -> Self {
+        match address {
+            IpAddr::V4(address) => address.into(),
+            IpAddr::V6(address) => address.into(),
+        }
+    }
+}
+
+/// An address as a packet of one family has it: `[u8; 4]` for IPv4, and [`Address`] for IPv6.
+pub trait Family: Copy {
+    const IS_IPV6: bool;
+    const UNSPECIFIED: Self;
+
+    fn widened(self) -> Address;
+
+    /// `address` must be of this family.
+    fn narrowed(address: &Address) -> Self;
+
+    fn is_same(&self, other: &Self) -> bool;
+
+    /// The ones' complement sum of its words, which also serves as a cheap digest.
+    fn sum(&self) -> u32;
+
+    /// Whether a pod that has it can only send from it, translated, to reach the family that it lacks.
+    fn is_for_egress(&self) -> bool;
+}
+
+impl Family for [u8; 4] {
+    const IS_IPV6: bool = false;
+    const UNSPECIFIED: Self = [0; 4];
+
+    #[inline(always)]
+    fn widened(self) -> Address {
+        Address::v4(self)
+    }
+
+    #[inline(always)]
+    fn narrowed(address: &Address) -> Self {
+        address.ipv4
+    }
+
+    #[inline(always)]
+    fn is_same(&self, other: &Self) -> bool {
+        self.sum() == other.sum()
+    }
+
+    #[inline(always)]
+    fn sum(&self) -> u32 {
+        u32::from_ne_bytes(*self)
+    }
+
+    /// In 169.254.176.0/20.
+    #[inline(always)]
+    fn is_for_egress(&self) -> bool {
+        self.sum() & u32::from_ne_bytes([255, 255, 240, 0]) == u32::from_ne_bytes([169, 254, 176, 0])
+    }
+}
+
+impl Family for Address {
+    const IS_IPV6: bool = true;
+    const UNSPECIFIED: Self = Self::NONE;
+
+    #[inline(always)]
+    fn widened(self) -> Address {
+        self
+    }
+
+    #[inline(always)]
+    fn narrowed(address: &Address) -> Self {
+        *address
+    }
+
+    #[inline(always)]
+    fn is_same(&self, other: &Self) -> bool {
+        self.is(other)
+    }
+
+    #[inline(always)]
+    fn sum(&self) -> u32 {
+        let [a, b, c, d] = self.words();
+        let carried = |sum: u64| (sum >> 32) + (sum & 0xffff_ffff);
+        carried(carried(u64::from(a) + u64::from(b) + u64::from(c) + u64::from(d))) as u32
+    }
+
+    /// In fd00::ac:0:0/96.
+    #[inline(always)]
+    fn is_for_egress(&self) -> bool {
+        let [a, b, c, _] = self.words();
+        (a ^ u32::from_ne_bytes([0xfd, 0, 0, 0])) | b | (c ^ u32::from_ne_bytes([0, 0, 0, 0xac])) == 0
     }
 }
 
@@ -76,6 +199,17 @@ mod tests {
         assert_eq!(IpAddr::from(Address::from(address)), address);
         assert!(Address::from(address).is(&Address::v4([10, 0, 16, 5])));
         assert!(!Address::from(address).is(&Address::v4([10, 0, 16, 6])));
+    }
+
+    #[test]
+    fn only_the_two_ranges_are_for_egress() {
+        let v4 = |text: &str| text.parse::<Ipv4Addr>().unwrap().octets().is_for_egress();
+        assert_eq!(
+            ["169.254.175.255", "169.254.176.0", "169.254.191.255", "169.254.192.0"].map(v4),
+            [false, true, true, false]
+        );
+        let v6 = |text: &str| Address::from(text.parse::<Ipv6Addr>().unwrap()).is_for_egress();
+        assert_eq!(["fd00::ac:a00:1005", "fd00::ac:2", "fd00:1::ac:a00:1005"].map(v6), [true, false, false]);
     }
 
     #[test]

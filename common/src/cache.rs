@@ -1,6 +1,6 @@
 //! The flow cache's state. Times named `_ns` are nanoseconds on the monotonic clock; others are seconds.
 
-use crate::{Address, Flow, Protocol};
+use crate::{Family, Flow, Protocol};
 
 pub const SECOND_NS: u64 = 1_000_000_000;
 
@@ -37,19 +37,19 @@ pub enum LinkKind {
 
 /// One direction of a flow, as it crosses one link. The key of `flows`.
 ///
-/// Unlike other keys it has no room for IPv6, since every hit hashes it.
+/// Unlike other keys it is only as wide as its family, since every hit hashes it. IPv6 has `ipv6_flows`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Crossing {
+pub struct Crossing<A = [u8; 4]> {
     pub ifindex: u32,
     pub protocol: Protocol,
-    pub source: [u8; 4],
-    pub destination: [u8; 4],
+    pub source: A,
+    pub destination: A,
     pub source_port: u16,
     pub destination_port: u16,
 }
 
-impl Crossing {
+impl<A: Family> Crossing<A> {
     /// How the answers cross the same link.
     #[inline(always)]
     pub fn reversed(&self) -> Self {
@@ -66,16 +66,15 @@ impl Crossing {
     #[inline(always)]
     pub fn digest(&self) -> u32 {
         let ports = u32::from(self.source_port) << 16 | u32::from(self.destination_port);
-        (u32::from_ne_bytes(self.source).wrapping_mul(31) ^ u32::from_ne_bytes(self.destination))
-            .wrapping_add(ports)
+        (self.source.sum().wrapping_mul(31) ^ self.destination.sum()).wrapping_add(ports)
     }
 
     #[inline(always)]
     pub fn as_sender_sees_it(&self) -> Flow {
         Flow {
             protocol: self.protocol,
-            local: Address::v4(self.source),
-            remote: Address::v4(self.destination),
+            local: self.source.widened(),
+            remote: self.destination.widened(),
             local_port: self.source_port,
             remote_port: self.destination_port,
         }
@@ -90,7 +89,7 @@ impl Crossing {
 /// A value of `flows`: what the stack last did to a packet that came in as the key says.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Shortcut {
+pub struct Shortcut<A = [u8; 4]> {
     /// First, so that it is the first to change when the memory passes to another entry.
     pub key_digest: u32,
     pub generation: u32,
@@ -114,7 +113,7 @@ pub struct Shortcut {
     pub destination_mac: [u8; 6],
     pub source_mac: [u8; 6],
     pub _pad: [u8; 2],
-    pub out: Crossing,
+    pub out: Crossing<A>,
 }
 
 /// A value of `young_flows`: a TCP connection that was never cached, or any UDP flow.

@@ -45,8 +45,12 @@ counted! {
         Unheld = 9, "unheld";
         /// The router of the pod's branch has not answered ARP yet.
         NoVlanRouter = 10, "no_vlan_router";
-        /// A strict pod sent what cannot go by way of the VPC: anything but unicast IPv4 from its own address.
+        /// A strict pod sent what cannot go by way of the VPC: anything but unicast from its own address.
         Fenced = 11, "fenced";
+        /// A pod sent IPv6 from an address that is not its own.
+        ForgedSource = 12, "forged_source";
+        /// It is for an address from which a pod only goes out, or from one and of no flow that can be translated.
+        EgressOnly = 13, "egress_only";
     }
 }
 

@@ -13,7 +13,7 @@ mod monitor;
 mod nat;
 mod node;
 
-pub use address::{Address, Text, characters, text};
+pub use address::{Address, Family, IPV6_ROUTER, Text, characters, text};
 pub use branch::{Branch, MOST_VLANS, STRICT_MARK, VlanRouter};
 pub use cache::{
     CacheControl, CacheMode, Crossing, LEASE_SECONDS, LinkKind, OnceCached, Party, Reset, SECOND_NS,
@@ -23,7 +23,7 @@ pub use card::{Card, Guard, Lanes, MOST_CARDS, MOST_LANES, Meter};
 pub use counters::{CacheCount, DropReason, Event};
 pub use monitor::{DroppedFlow, MOST_DROPPED_FLOWS, Tally};
 pub use nat::{Flow, Fragment, FragmentKey, Mapping, Outside, Protocol, State, Timeouts};
-pub use node::{AddressUse, Config, Direct, Eni, EniKind, EniRole, OwnedAddress, Pod, PortRange};
+pub use node::{AddressUse, Config, Direct, Eni, EniKind, EniRole, Families, OwnedAddress, Pod, PortRange};
 
 /// Names the folder of pins, so that programs never open maps of another layout.
 pub const LAYOUT_VERSION: u32 = 1;
@@ -33,7 +33,7 @@ mod pod {
     use super::*;
 
     macro_rules! plain_data {
-        ($($name:ident = $size:literal),* $(,)?) => {$(
+        ($($name:ty = $size:literal),* $(,)?) => {$(
             // Fails on a change of layout, which needs a new LAYOUT_VERSION.
             const _: () = assert!(size_of::<$name>() == $size);
             // SAFETY: the type has a C layout without padding or pointers. Its enums are read back only
@@ -43,8 +43,8 @@ mod pod {
     }
 
     plain_data! {
-        Address = 16, CacheControl = 16, Card = 64, Config = 44, Crossing = 20, Direct = 4, DropReason = 4,
-        DroppedFlow = 48, Eni = 88, Event = 4, Flow = 40, Lanes = 132, LinkKind = 4, Mapping = 28, Meter = 64, OnceCached = 32, Outside = 20,
-        OwnedAddress = 8, Pod = 184, Shortcut = 80, Tally = 24, VlanRouter = 12,
+        Address = 16, CacheControl = 16, Card = 64, Config = 44, Crossing = 20, Crossing<Address> = 44, Direct = 4, DropReason = 4,
+        DroppedFlow = 48, Families = 20, Eni = 88, Event = 4, Flow = 40, Lanes = 132, LinkKind = 4, Mapping = 28, Meter = 64, OnceCached = 32, Outside = 20,
+        OwnedAddress = 8, Pod = 184, Shortcut = 80, Shortcut<Address> = 104, Tally = 24, VlanRouter = 12,
     }
 }

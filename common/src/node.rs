@@ -25,6 +25,20 @@ pub struct Config {
     pub limiting: bool,
 }
 
+/// The one entry of `families`. All zero on a node without IPv6.
+///
+/// A pod that goes out by the family that it lacks takes a port of the node's address, whatever the destination.
+/// So all of the node's own flows of that family must then claim theirs.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Families {
+    /// The node's address, or zero while no pod goes out by IPv6.
+    pub ipv6_egress: Address,
+    pub ipv4_egress: bool,
+    pub has_ipv6: bool,
+    pub _pad: [u8; 2],
+}
+
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PortRange {
@@ -78,7 +92,7 @@ pub enum EniRole {
     Foreign = 2,
 }
 
-/// A value of `addresses`: what the VPC lets one ENI send from.
+/// A value of `addresses`: what the VPC lets one ENI send from. An IPv6 pool is listed by its prefix.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct OwnedAddress {

@@ -3,15 +3,16 @@
 use aya_ebpf::bindings::bpf_redir_neigh;
 use aya_ebpf::helpers::bpf_redirect_neigh;
 use aya_ebpf::programs::TcContext;
-use eniac_common::{Address, AddressUse, Config, DropReason, Eni, EniRole, STRICT_MARK};
+use eniac_common::{AddressUse, Config, DropReason, Eni, EniRole, STRICT_MARK};
 
 use crate::nat::{self, Owner};
 use crate::packet::{self, Ip, Side};
 use crate::tag::{Stage, Tag};
+use crate::version::Version;
 use crate::{CONTINUE, maps};
 
 #[inline(always)]
-pub fn steer(ctx: &TcContext, ip: &Ip, config: &Config, tag: Tag) -> Result<i32, DropReason> {
+pub fn steer<A: Version>(ctx: &TcContext, ip: &Ip<A>, config: &Config, tag: Tag) -> Result<i32, DropReason> {
     let (source, here) = (ip.address(Side::Source), packet::skb(ctx).ifindex);
     let (pod, on_primary) = (maps::pod(source), here == config.primary_ifindex);
     let is_strict = config.trunk_ifindex != 0 && packet::skb(ctx).mark & STRICT_MARK != 0;
@@ -22,8 +23,12 @@ pub fn steer(ctx: &TcContext, ip: &Ip, config: &Config, tag: Tag) -> Result<i32,
     if pod.is_none() && !on_primary && maps::eni(here).is_none_or(|eni| eni.role == EniRole::Foreign) {
         return Ok(CONTINUE);
     }
-    // With no pod there is no route either, and the VPC would only send the packet back. A strict pod's is meant to be.
     let destination = ip.address(Side::Destination);
+    // Neighbour discovery is of the link on which it is sent.
+    if A::IS_IPV6 && !destination.is_unicast() {
+        return Ok(CONTINUE);
+    }
+    // With no pod there is no route either, and the VPC would only send the packet back. A strict pod's is meant to be.
     if maps::owned_address(destination).is_some_and(|it| it.used_by == AddressUse::Pods)
         && !(is_strict && maps::pod(destination).is_some())
     {
@@ -31,10 +36,14 @@ pub fn steer(ctx: &TcContext, ip: &Ip, config: &Config, tag: Tag) -> Result<i32,
     }
     let (own_eni, may_have_mapping) = match pod {
         // A strict pod's groups judge its traffic to outside too.
-        Some(pod) => (pod.eni_ifindex, pod.branch.strict_veth == 0),
-        None if config.node_address.is(&Address::v4(source)) => (config.primary_ifindex, true),
+        Some(pod) => {
+            (pod.eni_ifindex, pod.branch.strict_veth == 0 && (!A::IS_IPV6 || source.is_for_egress()))
+        }
+        None if nat::is_nodes(source, config) => (config.primary_ifindex, true),
         None => match maps::owned_address(source) {
-            Some(address) => (address.eni_ifindex, config.striping && address.used_by == AddressUse::Node),
+            Some(address) => {
+                (address.eni_ifindex, !A::IS_IPV6 && config.striping && address.used_by == AddressUse::Node)
+            }
             None => return Ok(CONTINUE),
         },
     };
@@ -45,38 +54,43 @@ pub fn steer(ctx: &TcContext, ip: &Ip, config: &Config, tag: Tag) -> Result<i32,
 
     let owner = if pod.is_some() { Owner::Pod } else { Owner::Host };
     let translated_on = if may_have_mapping { nat::outbound(ctx, ip, owner, config)? } else { None };
-    let (exit, is_translated) = (translated_on.unwrap_or(own_eni), translated_on.is_some());
+    if translated_on.is_none() && source.is_for_egress() {
+        return Err(DropReason::EgressOnly);
+    }
+    let (exit, is_translated) = (translated_on.map_or(own_eni, u32::from), translated_on.is_some());
     if exit == here {
         return Ok(CONTINUE);
     }
-    send_by(ctx, exit, tag.at(if is_translated { Stage::Redirected } else { Stage::Steered }))
+    send_by::<A>(ctx, exit, tag.at(if is_translated { Stage::Redirected } else { Stage::Steered }))
 }
 
 #[inline(always)]
-pub fn send_by(ctx: &TcContext, exit: u32, tag: Tag) -> Result<i32, DropReason> {
+pub fn send_by<A: Version>(ctx: &TcContext, exit: u32, tag: Tag) -> Result<i32, DropReason> {
     // A redirect fails only after the program has returned, where nothing would count it.
-    maps::eni(exit).filter(|eni| eni.up).map(|eni| redirect(ctx, exit, eni, tag)).ok_or(DropReason::EniDown)
+    maps::eni(exit)
+        .filter(|eni| eni.up)
+        .map(|eni| redirect::<A>(ctx, exit, eni, tag))
+        .ok_or(DropReason::EniDown)
 }
 
 /// On older kernels, 6.1 among them, a redirected packet that had to wait for ARP gets the MACs of the link
 /// that it was first routed to. The gateway is known by now, so a second try gets them right.
 #[inline(always)]
-pub fn check_macs(ctx: &TcContext, tag: Tag) -> i32 {
+pub fn check_macs<A: Version>(ctx: &TcContext, tag: Tag) -> i32 {
     let here = packet::skb(ctx).ifindex;
     match maps::eni(here) {
-        Some(eni) if !packet::is_sent_from(ctx, &eni.mac) => redirect(ctx, here, eni, tag),
+        Some(eni) if !packet::is_sent_from(ctx, &eni.mac) => redirect::<A>(ctx, here, eni, tag),
         _ => CONTINUE,
     }
 }
 
 #[inline(always)]
-fn redirect(ctx: &TcContext, ifindex: u32, eni: &Eni, tag: Tag) -> i32 {
+fn redirect<A: Version>(ctx: &TcContext, ifindex: u32, eni: &Eni, tag: Tag) -> i32 {
     tag.put_on(ctx);
     // SAFETY: zero is valid for every field, and the helper only reads the structure that it is given.
     let verdict = unsafe {
         let mut next_hop: bpf_redir_neigh = core::mem::zeroed();
-        next_hop.nh_family = packet::AF_INET.into();
-        next_hop.__bindgen_anon_1.ipv4_nh = u32::from_ne_bytes(eni.gateway.ipv4);
+        A::set_router(&mut next_hop, eni);
         bpf_redirect_neigh(ifindex, &raw mut next_hop, size_of::<bpf_redir_neigh>() as i32, 0)
     };
     verdict as i32

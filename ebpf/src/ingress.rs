@@ -4,13 +4,17 @@ use aya_ebpf::programs::TcContext;
 use eniac_common::{Config, DropReason};
 
 use crate::packet::{Ip, Side};
-use crate::{CONTINUE, nat};
+use crate::version::Version;
+use crate::{CONTINUE, maps, nat};
 
 #[inline(always)]
-pub fn receive(ctx: &TcContext, ip: &Ip, config: &Config) -> Result<i32, DropReason> {
-    if nat::may_stand_in(ip.address(Side::Destination), config) {
+pub fn receive<A: Version>(ctx: &TcContext, ip: &Ip<A>, config: &Config) -> Result<i32, DropReason> {
+    let destination = ip.address(Side::Destination);
+    if nat::may_stand_in(destination, config) {
         nat::reply(ctx, ip, config)?;
-    } else {
+    } else if destination.is_for_egress() && maps::pod(destination).is_some() {
+        return Err(DropReason::EgressOnly);
+    } else if !A::IS_IPV6 {
         nat::note_inbound(ctx, ip, config);
     }
     Ok(CONTINUE)

@@ -11,7 +11,9 @@ mod budget;
 mod cache;
 mod clock;
 mod egress;
+mod fence;
 mod guard;
+mod hooks;
 mod ingress;
 mod maps;
 mod monitor;
@@ -20,6 +22,8 @@ mod packet;
 mod rewrite;
 mod scratch;
 mod tag;
+mod transport;
+mod version;
 
 use core::hint::cold_path;
 
@@ -27,44 +31,53 @@ use aya_ebpf::bindings::{__sk_buff, TC_ACT_SHOT, TC_ACT_UNSPEC, xdp_action};
 use aya_ebpf::macros::{classifier, xdp};
 use aya_ebpf::programs::{TcContext, XdpContext};
 use aya_log_ebpf::debug;
-use eniac_common::{Config, DropReason, LinkKind};
+use eniac_common::DropReason;
 
-use crate::packet::{Ip, Side};
-use crate::tag::{Stage, Tag};
+use crate::packet::ETHERNET_LEN;
+use crate::version::{V4, V6, Version};
 
 /// Any other verdict would hide the packet from the filters behind ours.
 const CONTINUE: i32 = TC_ACT_UNSPEC;
 
-/// On each ENI, after netfilter: picks the ENI that may send the packet, and translates flows to outside.
-#[classifier]
-pub fn to_eni(ctx: TcContext) -> i32 {
-    let tag = Tag::take_from(&ctx);
-    if tag.is_at(Stage::Hit) {
-        return depart(&ctx);
-    }
-    cold_path();
-    let mut verdict = if tag.is_at(Stage::Routed) { CONTINUE } else { egress::check_macs(&ctx, tag) };
-    if verdict == CONTINUE && !tag.is_at(Stage::Steered) {
-        verdict = steer(ctx.skb.skb, tag);
-    }
-    if verdict == CONTINUE {
-        verdict = leave(&ctx, LinkKind::Eni, tag);
-    }
-    if verdict == CONTINUE { depart(&ctx) } else { verdict }
+/// Declares a tc program, and the one to which it hands IPv6. The index is that in `ipv6_programs`.
+macro_rules! program {
+    ($(#[$about:meta])* $name:ident, $for_ipv6:ident, $index:literal) => {
+        $(#[$about])*
+        #[classifier]
+        pub fn $name(ctx: TcContext) -> i32 {
+            if packet::has_ethertype::<V6>(&ctx) {
+                cold_path();
+                // SAFETY: nothing needs dropping. With no program at the index, this returns.
+                unsafe { maps::IPV6_PROGRAMS.tail_call(&ctx, $index) };
+            }
+            hooks::$name::<V4>(&ctx)
+        }
+
+        #[classifier]
+        pub fn $for_ipv6(ctx: TcContext) -> i32 {
+            hooks::$name::<V6>(&ctx)
+        }
+    };
 }
 
-/// On each ENI, before netfilter: undoes the translation, and notes flows opened from outside.
-#[classifier]
-pub fn from_eni(ctx: TcContext) -> i32 {
-    let verdict = arrive(&ctx);
-    if verdict != CONTINUE {
-        cold_path();
-        return verdict;
-    }
-    match cache::enter(&ctx, LinkKind::Eni) {
-        Ok(CONTINUE) => receive(ctx.skb.skb),
-        verdict => conclude(&ctx, verdict),
-    }
+program! {
+    /// On each ENI, before netfilter: undoes the translation, and notes flows opened from outside.
+    from_eni, from_eni_ipv6, 0
+}
+
+program! {
+    /// On each ENI, after netfilter: picks the ENI that may send the packet, and translates flows to outside.
+    to_eni, to_eni_ipv6, 1
+}
+
+program! {
+    /// On a pod's veth, for the flow cache, for strict branch pods, and to check IPv6 sources.
+    from_pod, from_pod_ipv6, 2
+}
+
+program! {
+    /// On a pod's veth, for the first two of those.
+    to_pod, to_pod_ipv6, 3
 }
 
 /// In the driver of a guarded ENI. Without `frags`, no driver would take it at a jumbo MTU.
@@ -80,121 +93,7 @@ pub fn guard_eni(ctx: XdpContext) -> u32 {
     )
 }
 
-/// On a pod's veth, for the flow cache and for strict branch pods.
-#[classifier]
-pub fn from_pod(ctx: TcContext) -> i32 {
-    match cache::enter(&ctx, LinkKind::Pod) {
-        Ok(CONTINUE) if has_branches() => from_strict(ctx.skb.skb),
-        verdict => conclude(&ctx, verdict),
-    }
-}
-
-/// On a pod's veth, for the same two.
-#[classifier]
-pub fn to_pod(ctx: TcContext) -> i32 {
-    let tag = Tag::take_from(&ctx);
-    let verdict = if has_branches() && !tag.is_at(Stage::Hit) { to_strict(ctx.skb.skb) } else { CONTINUE };
-    if verdict == CONTINUE { leave(&ctx, LinkKind::Pod, tag) } else { verdict }
-}
-
 type Verdict = Result<i32, DropReason>;
-
-#[inline(always)]
-fn leave(ctx: &TcContext, to: LinkKind, tag: Tag) -> i32 {
-    tag.note().map_or(CONTINUE, |serial| observe(ctx.skb.skb, to, serial))
-}
-
-/// For a packet that is sure to leave by this ENI.
-#[inline(always)]
-fn depart(ctx: &TcContext) -> i32 {
-    let Some(config) = maps::config().filter(|config| config.limiting || config.trunk_ifindex != 0) else {
-        return CONTINUE;
-    };
-    cold_path();
-    match if config.limiting { limit_egress(ctx.skb.skb) } else { CONTINUE } {
-        CONTINUE if config.trunk_ifindex == packet::skb(ctx).ifindex => to_vlan(ctx.skb.skb),
-        verdict => verdict,
-    }
-}
-
-#[inline(always)]
-fn arrive(ctx: &TcContext) -> i32 {
-    let Some(config) = maps::config().filter(|config| config.limiting || config.trunk_ifindex != 0) else {
-        return CONTINUE;
-    };
-    cold_path();
-    let skb = packet::skb(ctx);
-    match if config.limiting { limit_ingress(ctx.skb.skb) } else { CONTINUE } {
-        CONTINUE if config.trunk_ifindex == skb.ifindex && skb.vlan_present != 0 => from_vlan(ctx.skb.skb),
-        verdict => verdict,
-    }
-}
-
-#[inline(always)]
-fn has_branches() -> bool {
-    maps::config().is_some_and(|config| config.trunk_ifindex != 0)
-}
-
-// These are functions of their own, so that their stacks do not add up, and a packet pays only for those it needs.
-
-#[inline(never)]
-fn limit_egress(skb: *mut __sk_buff) -> i32 {
-    let ctx = TcContext::new(skb);
-    conclude(&ctx, budget::send(&ctx).map(|()| CONTINUE))
-}
-
-#[inline(never)]
-fn limit_ingress(skb: *mut __sk_buff) -> i32 {
-    let ctx = TcContext::new(skb);
-    conclude(&ctx, guard::in_tc(&ctx).map(|()| CONTINUE))
-}
-
-#[inline(never)]
-fn to_vlan(skb: *mut __sk_buff) -> i32 {
-    on_stack_path(skb, |ctx, ip, _| branch::send(ctx, ip))
-}
-
-#[inline(never)]
-fn from_vlan(skb: *mut __sk_buff) -> i32 {
-    let ctx = TcContext::new(skb);
-    conclude(&ctx, branch::receive(&ctx))
-}
-
-#[inline(never)]
-fn from_strict(skb: *mut __sk_buff) -> i32 {
-    let ctx = TcContext::new(skb);
-    conclude(&ctx, branch::strict::from_pod(&ctx))
-}
-
-#[inline(never)]
-fn to_strict(skb: *mut __sk_buff) -> i32 {
-    on_stack_path(skb, |ctx, ip, _| branch::strict::to_pod(ctx, ip))
-}
-
-#[inline(never)]
-fn steer(skb: *mut __sk_buff, tag: Tag) -> i32 {
-    on_stack_path(skb, |ctx, ip, config| egress::steer(ctx, ip, config, tag))
-}
-
-#[inline(never)]
-fn receive(skb: *mut __sk_buff) -> i32 {
-    on_stack_path(skb, ingress::receive)
-}
-
-#[inline(never)]
-fn observe(skb: *mut __sk_buff, to: LinkKind, serial: u8) -> i32 {
-    let ctx = TcContext::new(skb);
-    conclude(&ctx, cache::leave(&ctx, to, serial).map(|()| CONTINUE))
-}
-
-#[inline(always)]
-fn on_stack_path(skb: *mut __sk_buff, hook: impl FnOnce(&TcContext, &Ip, &Config) -> Verdict) -> i32 {
-    let (ctx, mut ip) = (TcContext::new(skb), Ip::default());
-    match maps::config() {
-        Some(config) if ip.read_frame(&ctx) => conclude(&ctx, hook(&ctx, &ip, config)),
-        _ => CONTINUE,
-    }
-}
 
 #[inline(always)]
 fn conclude(ctx: &TcContext, verdict: Verdict) -> i32 {
@@ -210,9 +109,11 @@ fn report_drop(skb: *mut __sk_buff, reason: DropReason) {
     let ctx = &TcContext::new(skb);
     maps::count_drop(reason);
     monitor::record(ctx, reason);
-    let mut ip = Ip::default();
-    ip.read_frame(ctx);
-    let (source, destination) = (ip.address(Side::Source), ip.address(Side::Destination));
+    let mut ends = [[0u8; 4]; 2];
+    if packet::has_ethertype::<V4>(ctx) {
+        packet::load(ctx, ETHERNET_LEN + V4::SOURCE_OFFSET, &mut ends);
+    }
+    let [source, destination] = ends;
     debug!(ctx, "dropped {:i} > {:i}, reason {}", source, destination, reason as u32);
 }
 

@@ -2,13 +2,18 @@
 
 use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
 use aya_ebpf::btf_maps::lpm_trie::Key;
-use aya_ebpf::btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, PerCpuHashMap, RingBuf};
+use aya_ebpf::btf_maps::{
+    Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, PerCpuHashMap, ProgramArray, RingBuf,
+};
 use aya_ebpf::macros::btf_map;
 use eniac_common::{
-    Address, CacheControl, CacheCount, Card, Config, Crossing, Direct, DropReason, DroppedFlow, Eni, Event,
-    Flow, Fragment, FragmentKey, Lanes, LinkKind, MOST_CARDS, MOST_DROPPED_FLOWS, MOST_VLANS, Mapping, Meter,
-    OnceCached, Outside, OwnedAddress, Pod, Shortcut, Tally, VlanRouter, YoungFlow,
+    Address, AddressUse, CacheControl, CacheCount, Card, Config, Crossing, Direct, DropReason, DroppedFlow,
+    Eni, Event, Families, Flow, Fragment, FragmentKey, Lanes, LinkKind, MOST_CARDS, MOST_DROPPED_FLOWS,
+    MOST_VLANS, Mapping, Meter, OnceCached, Outside, OwnedAddress, Pod, Shortcut, Tally, VlanRouter,
+    YoungFlow,
 };
+
+use crate::version::{V4, V6, Version};
 
 /// Large tables take memory as they fill, not up front.
 const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
@@ -18,6 +23,13 @@ pub type NatTable = HashMap<Flow, Mapping, 1, ON_DEMAND>;
 
 #[btf_map(name = "config")]
 static CONFIG: Array<Config, 1> = Array::new();
+
+#[btf_map(name = "families")]
+static FAMILIES: Array<Families, 1> = Array::new();
+
+/// Empty on a node without IPv6, where those programs are never loaded.
+#[btf_map(name = "ipv6_programs")]
+pub static IPV6_PROGRAMS: ProgramArray<4> = ProgramArray::new();
 
 #[btf_map(name = "cards")]
 static CARDS: HashMap<u32, Card, MOST_CARDS> = HashMap::new();
@@ -41,6 +53,9 @@ static PODS: HashMap<Address, Pod, 8192, ON_DEMAND> = HashMap::new();
 
 #[btf_map(name = "strict_links")]
 static STRICT_LINKS: HashMap<u32, Address, MOST_VLANS, ON_DEMAND> = HashMap::new();
+
+#[btf_map(name = "ipv6_links")]
+static IPV6_LINKS: HashMap<u32, Address, 8192, ON_DEMAND> = HashMap::new();
 
 #[btf_map(name = "vlan_routers")]
 static VLAN_ROUTERS: Array<VlanRouter, MOST_VLANS> = Array::new();
@@ -74,8 +89,13 @@ pub static INBOUND: LruHashMap<Flow, u32, 32768> = LruHashMap::new();
 pub static FRAGMENTS: LruHashMap<FragmentKey, Fragment, 8192> = LruHashMap::new();
 
 /// An LRU, since a lost entry costs only speed. The kernel lends each CPU 128 entries, so none is much smaller.
+pub type FlowTable<A> = LruHashMap<Crossing<A>, Shortcut<A>, 32768>;
+
 #[btf_map(name = "flows")]
-pub static FLOWS: LruHashMap<Crossing, Shortcut, 32768> = LruHashMap::new();
+pub static FLOWS: FlowTable<V4> = LruHashMap::new();
+
+#[btf_map(name = "ipv6_flows")]
+pub static IPV6_FLOWS: FlowTable<V6> = LruHashMap::new();
 
 #[btf_map(name = "young_flows")]
 pub static YOUNG_FLOWS: LruHashMap<Flow, YoungFlow, 32768> = LruHashMap::new();
@@ -118,6 +138,11 @@ pub fn config() -> Option<&'static Config> {
 }
 
 #[inline(always)]
+pub fn families() -> Option<&'static Families> {
+    FAMILIES.get(0)
+}
+
+#[inline(always)]
 pub fn cache_control() -> Option<&'static CacheControl> {
     CACHE_CONTROL.get(0)
 }
@@ -134,9 +159,9 @@ pub fn eni(ifindex: u32) -> Option<&'static Eni> {
 }
 
 #[inline(always)]
-pub fn pod(address: [u8; 4]) -> Option<&'static Pod> {
+pub fn pod<A: Version>(address: A) -> Option<&'static Pod> {
     // SAFETY: as in `eni`.
-    unsafe { PODS.get(Address::v4(address)) }
+    unsafe { PODS.get(address.widened()) }
 }
 
 /// For its `next_lane`, which alone is the programs' to write.
@@ -151,6 +176,13 @@ pub fn pod_mut(address: &Address) -> Option<&'static mut Pod> {
 pub fn strict_pod_on(ifindex: u32) -> Option<&'static Address> {
     // SAFETY: as in `eni`.
     unsafe { STRICT_LINKS.get(ifindex) }
+}
+
+/// The IPv6 address of the pod whose veth this is.
+#[inline(always)]
+pub fn ipv6_on(ifindex: u32) -> Option<&'static Address> {
+    // SAFETY: as in `eni`.
+    unsafe { IPV6_LINKS.get(ifindex) }
 }
 
 #[inline(always)]
@@ -172,20 +204,26 @@ pub fn lanes(eni_ifindex: u32) -> Option<&'static Lanes> {
 }
 
 #[inline(always)]
-pub fn owned_address(address: [u8; 4]) -> Option<&'static OwnedAddress> {
+pub fn owned_address<A: Version>(address: A) -> Option<&'static OwnedAddress> {
+    let mut key = address.widened();
     // SAFETY: as in `eni`.
-    unsafe { ADDRESSES.get(Address::v4(address)) }
+    match unsafe { ADDRESSES.get(&key) } {
+        None if A::IS_IPV6 => key = key.prefix(),
+        found => return found,
+    }
+    // SAFETY: as in `eni`.
+    unsafe { ADDRESSES.get(&key) }.filter(|owned| owned.used_by == AddressUse::Pods)
 }
 
-/// Whether `address` is in neither the VPC nor an excluded range.
+/// Whether `address` is in neither the VPC nor an excluded range. In IPv6 a pod's own address will do anywhere.
 #[inline(always)]
-pub fn is_outside(address: [u8; 4]) -> bool {
-    DIRECT.get(&Key::new(128, Address::v4(address))).is_none()
+pub fn is_outside<A: Version>(address: A) -> bool {
+    !A::IS_IPV6 && DIRECT.get(&Key::new(128, address.widened())).is_none()
 }
 
 #[inline(always)]
-pub fn is_striped(address: [u8; 4], config: &Config) -> bool {
-    config.striping && STRIPED.get(&Key::new(128, Address::v4(address))).is_some()
+pub fn is_striped<A: Version>(address: A, config: &Config) -> bool {
+    !A::IS_IPV6 && config.striping && STRIPED.get(&Key::new(128, address.widened())).is_some()
 }
 
 #[inline(always)]

@@ -6,7 +6,8 @@ use aya_ebpf::macros::btf_map;
 use eniac_common::{Address, DropReason, DroppedFlow, Protocol, Tally};
 
 use crate::maps::{DROPPED_FLOWS, MONITORED_UNTIL};
-use crate::packet::{ETHERNET_LEN, ETHERTYPE_IPV4, Frame, Ipv4Header};
+use crate::packet::{ETHERNET_LEN, Frame};
+use crate::version::{Header, V4, V6, Version};
 use crate::{atomic, clock, scratch};
 
 #[btf_map(name = "drop_record")]
@@ -15,7 +16,8 @@ static RECORD: PerCpuArray<Record, 1> = PerCpuArray::new();
 struct Record {
     flow: DroppedFlow,
     tally: Tally,
-    header: Ipv4Header,
+    ipv4: <V4 as Version>::Header,
+    ipv6: <V6 as Version>::Header,
     words: [u16; 2],
 }
 
@@ -42,22 +44,34 @@ pub fn record(frame: &impl Frame, reason: DropReason) {
 impl Record {
     #[inline(always)]
     fn describe(&mut self, frame: &impl Frame, reason: DropReason) {
-        let Self { flow, header, words, .. } = self;
+        let Self { flow, words, ipv4, ipv6, .. } = self;
         (flow.reason, flow.ifindex) = (reason, frame.ifindex());
         (flow.protocol, flow.source_port, flow.destination_port) = (0, 0, 0);
         (flow.source, flow.destination) = (Address::NONE, Address::NONE);
-        if !frame.load(ETHERNET_LEN - 2, &mut words[0])
-            || words[0] != ETHERTYPE_IPV4.to_be()
-            || !frame.load(ETHERNET_LEN, header)
-        {
-            return;
+        if frame.load(ETHERNET_LEN - 2, &mut words[0]) {
+            match u16::from_be(words[0]) {
+                V4::ETHERTYPE => describe_ip::<V4>(frame, ipv4, words, flow),
+                V6::ETHERTYPE => describe_ip::<V6>(frame, ipv6, words, flow),
+                _ => {}
+            }
         }
-        (flow.source, flow.destination) = (Address::v4(header.source), Address::v4(header.destination));
-        flow.protocol = header.protocol.into();
-        let has_ports = header.protocol == Protocol::Tcp as u8 || header.protocol == Protocol::Udp as u8;
-        let payload = ETHERNET_LEN + u32::from(header.version_and_length & 0xf) * 4;
-        if has_ports && !header.is_later_fragment() && frame.load(payload, words) {
-            (flow.source_port, flow.destination_port) = (u16::from_be(words[0]), u16::from_be(words[1]));
-        }
+    }
+}
+
+#[inline(always)]
+fn describe_ip<A: Version>(
+    frame: &impl Frame,
+    header: &mut A::Header,
+    ports: &mut [u16; 2],
+    flow: &mut DroppedFlow,
+) {
+    if !frame.load(ETHERNET_LEN, header) {
+        return;
+    }
+    (flow.source, flow.destination) = (header.source().widened(), header.destination().widened());
+    flow.protocol = header.next_protocol().into();
+    let has_ports = flow.protocol == Protocol::Tcp as u32 || flow.protocol == Protocol::Udp as u32;
+    if has_ports && !header.is_later_fragment() && frame.load(ETHERNET_LEN + header.length(), ports) {
+        (flow.source_port, flow.destination_port) = (u16::from_be(ports[0]), u16::from_be(ports[1]));
     }
 }

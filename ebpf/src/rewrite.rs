@@ -1,55 +1,92 @@
 //! Changing the local end of a packet, with every checksum that covers it.
 
 use aya_ebpf::bindings::{BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR};
+use aya_ebpf::helpers::bpf_csum_update;
 use aya_ebpf::programs::TcContext;
 use eniac_common::{DropReason, Flow, Protocol};
 
-use crate::packet::{Ip, Kind, Side, Transport};
+use crate::packet::{Ip, Side};
+use crate::transport::{Kind, Transport};
+use crate::version::Version;
 
 const IP_CHECKSUM: u32 = 10;
 const ICMP_CHECKSUM: u32 = 2;
 
 #[repr(align(4))]
 #[derive(Clone, Copy)]
-pub struct Endpoint {
-    pub address: [u8; 4],
+pub struct Endpoint<A> {
+    pub address: A,
     pub port: u16,
 }
 
-impl Endpoint {
+impl<A: Version> Endpoint<A> {
     #[inline(always)]
     pub fn local_of(flow: &Flow) -> Self {
-        Self { address: flow.local.ipv4, port: flow.local_port }
+        Self { address: A::narrowed(&flow.local), port: flow.local_port }
     }
 
     #[inline(always)]
-    pub fn is_local_of(self, flow: &Flow) -> bool {
-        self.address == flow.local.ipv4 && self.port == flow.local_port
+    pub fn is_local_of(&self, flow: &Flow) -> bool {
+        self.address.is_same(&A::narrowed(&flow.local)) && self.port == flow.local_port
     }
 }
 
 /// Changes the address in the IP header alone.
 #[inline(always)]
-pub fn address(ctx: &TcContext, ip: &Ip, side: Side, to: [u8; 4]) -> Result<(), DropReason> {
-    let (old, new) = (u32::from_ne_bytes(ip.address(side)), u32::from_ne_bytes(to));
-    check(ctx.l3_csum_replace((ip.header + IP_CHECKSUM) as usize, old.into(), new.into(), 4))?;
-    store(ctx, ip.header + side.pick(12, 16), &new)
+pub fn address<A: Version>(ctx: &TcContext, ip: &Ip<A>, side: Side, to: &A) -> Result<(), DropReason> {
+    if !A::IS_IPV6 {
+        let (old, new) = (ip.address(side).sum(), to.sum());
+        check(ctx.l3_csum_replace((ip.header + IP_CHECKSUM) as usize, old.into(), new.into(), 4))?;
+    }
+    store(ctx, ip.header + side.pick(A::SOURCE_OFFSET, A::DESTINATION_OFFSET), to)
+}
+
+/// Mends a device's sum of the whole packet. An IPv6 header has no checksum to make up for a change in it.
+#[inline(always)]
+pub fn note_header_change<A: Version>(ctx: &TcContext, change: u32) {
+    if A::IS_IPV6 {
+        // SAFETY: the helper takes the context and a number. It does nothing to a packet without such a sum.
+        unsafe { bpf_csum_update(ctx.skb.skb, change) };
+    }
+}
+
+/// What replacing one sum of data by another adds to a checksum, in ones' complement.
+#[inline(always)]
+fn difference(old: u32, new: u32) -> u32 {
+    fold(u32::from(fold(!old)) + u32::from(fold(new))).into()
 }
 
 /// Changes address and port.
 #[inline(always)]
-pub fn endpoint(
+pub fn endpoint<A: Version>(
     ctx: &TcContext,
-    ip: &Ip,
-    (kind, transport): (Kind, &Transport),
+    ip: &Ip<A>,
+    (kind, transport): (Kind, &Transport<A>),
     side: Side,
-    to: Endpoint,
+    to: &Endpoint<A>,
 ) -> Result<(), DropReason> {
+    let protocol = if kind == Kind::Error { Protocol::Icmp } else { transport.flow.protocol };
+    let change = difference(ip.address(side).sum(), to.address.sum());
+    if covers_addresses::<A>(protocol) {
+        let checksum = ip.payload + offsets(protocol, side).1;
+        adjust_in_place(ctx, checksum, 0, change, zero_means_none(protocol) | BPF_F_PSEUDO_HDR)?;
+    }
+    note_header_change::<A>(ctx, change);
     match kind {
         Kind::Error => quote(ctx, ip, transport, side.opposite(), to)?,
-        _ => header(ctx, ip, &transport.flow, side, to)?,
+        _ => port(ctx, ip, &transport.flow, side, to.port)?,
     }
-    address(ctx, ip, side, to.address)
+    address(ctx, ip, side, &to.address)
+}
+
+#[inline(always)]
+fn covers_addresses<A: Version>(protocol: Protocol) -> bool {
+    A::IS_IPV6 || protocol != Protocol::Icmp
+}
+
+#[inline(always)]
+fn zero_means_none(protocol: Protocol) -> u32 {
+    if protocol == Protocol::Udp { BPF_F_MARK_MANGLED_0 } else { 0 }
 }
 
 /// Where the port and the checksum are in the transport header.
@@ -64,38 +101,34 @@ fn offsets(protocol: Protocol, side: Side) -> (u32, u32) {
 
 /// The helper knows whether the checksum is whole, or still left to the device.
 #[inline(always)]
-fn header(ctx: &TcContext, ip: &Ip, flow: &Flow, side: Side, to: Endpoint) -> Result<(), DropReason> {
+fn port<A: Version>(ctx: &TcContext, ip: &Ip<A>, flow: &Flow, side: Side, to: u16) -> Result<(), DropReason> {
     let (port, checksum) = offsets(flow.protocol, side);
-    let zero_means_none = if flow.protocol == Protocol::Udp { BPF_F_MARK_MANGLED_0 } else { 0 };
-    if flow.protocol != Protocol::Icmp {
-        let (old, new) = (u32::from_ne_bytes(flow.local.ipv4), u32::from_ne_bytes(to.address));
-        adjust_in_place(ctx, ip.payload + checksum, old, new, zero_means_none | BPF_F_PSEUDO_HDR | 4)?;
-    }
-    let (old, new) = (flow.local_port.to_be(), to.port.to_be());
-    adjust_in_place(ctx, ip.payload + checksum, old.into(), new.into(), zero_means_none | 2)?;
+    let (old, new) = (flow.local_port.to_be(), to.to_be());
+    adjust_in_place(ctx, ip.payload + checksum, old.into(), new.into(), zero_means_none(flow.protocol) | 2)?;
     store(ctx, ip.payload + port, &new)
 }
 
 /// Changes the packet that an ICMP error quotes. The ICMP checksum absorbs every change, so a sum that
 /// the device made stays right.
 #[inline(always)]
-fn quote(
+fn quote<A: Version>(
     ctx: &TcContext,
-    ip: &Ip,
-    transport: &Transport,
+    ip: &Ip<A>,
+    transport: &Transport<A>,
     side: Side,
-    to: Endpoint,
+    to: &Endpoint<A>,
 ) -> Result<(), DropReason> {
     let Transport { flow, quote, .. } = transport;
     let (port, checksum) = offsets(flow.protocol, side);
     let (old_port, new_port) = (flow.local_port.to_be(), to.port.to_be());
+    let (old_address, new_address) = (quote.address(side).sum(), to.address.sum());
 
     // The quote may end before TCP's checksum.
     let mut old = 0u16;
     if quote.read_payload(ctx, checksum, &mut old) && (old != 0 || flow.protocol != Protocol::Udp) {
         let mut new = adjust(old, old_port.into(), new_port.into());
-        if flow.protocol != Protocol::Icmp {
-            new = adjust(new, u32::from_ne_bytes(flow.local.ipv4), u32::from_ne_bytes(to.address));
+        if covers_addresses::<A>(flow.protocol) {
+            new = adjust(new, old_address, new_address);
         }
         if new == 0 && flow.protocol == Protocol::Udp {
             new = 0xffff;
@@ -105,8 +138,11 @@ fn quote(
     }
     adjust_in_place(ctx, ip.payload + ICMP_CHECKSUM, old_port.into(), new_port.into(), 2)?;
     store(ctx, quote.payload + port, &new_port)?;
-    // The quoted address and its header's checksum change by amounts that cancel out.
-    address(ctx, quote, side, to.address)
+    // In IPv4, the quoted address and its header's checksum change by amounts that cancel out.
+    if A::IS_IPV6 {
+        adjust_in_place(ctx, ip.payload + ICMP_CHECKSUM, old_address, new_address, 4)?;
+    }
+    address(ctx, quote, side, &to.address)
 }
 
 /// RFC 1624: the checksum after `old` is replaced by `new` in the data that it covers.

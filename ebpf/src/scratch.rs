@@ -1,8 +1,28 @@
 //! Room for what does not fit the 512 bytes of stack that a program and its functions share.
 
 use aya_ebpf::btf_maps::PerCpuArray;
+use aya_ebpf::macros::btf_map;
 
-/// The value of an array of one, which is not pinned: nothing in it outlasts a packet.
+use crate::cache::{Lesson, Notes};
+use crate::packet::Ip;
+use crate::transport::Transport;
+use crate::version::{V4, V6, Version};
+
+#[btf_map(name = "ipv4_rooms")]
+pub static IPV4_ROOMS: PerCpuArray<Rooms<V4>, 1> = PerCpuArray::new();
+
+#[btf_map(name = "ipv6_rooms")]
+pub static IPV6_ROOMS: PerCpuArray<Rooms<V6>, 1> = PerCpuArray::new();
+
+#[repr(C)]
+pub struct Rooms<A: Version> {
+    pub ip: Ip<A>,
+    pub transport: Transport<A>,
+    pub lesson: Lesson<A>,
+    pub notes: Notes<A>,
+}
+
+/// The value of an array of one, which is not pinned: nothing in it need outlast the programs.
 #[inline(always)]
 #[expect(clippy::mut_from_ref, reason = "the memory is the kernel's, not the map definition's")]
 pub fn of_this_cpu<T>(room: &'static PerCpuArray<T, 1>) -> Option<&'static mut T> {

@@ -8,7 +8,7 @@ use eniac_ipam::{
     Attachment, AttachmentId, CardIndex, Eni, EniId, EniKind, GroupId, IdleTimeouts, Limits, Slot, Subnet,
     SubnetId, Tags,
 };
-use ipnet::Ipv4Net;
+use ipnet::{Ipv4Net, Ipv6Net};
 
 pub(crate) fn eni(interface: &sdk::NetworkInterface) -> Option<Eni> {
     let secondary = interface.private_ip_addresses().iter().filter(|address| address.primary() != Some(true));
@@ -42,6 +42,12 @@ pub(crate) fn eni(interface: &sdk::NetworkInterface) -> Option<Eni> {
         }),
         address,
         blocks,
+        ipv6_address: interface.ipv6_addresses().iter().find_map(|it| it.ipv6_address()?.parse().ok()),
+        ipv6_prefixes: interface
+            .ipv6_prefixes()
+            .iter()
+            .filter_map(|it| ipv6_prefix(it.ipv6_prefix()?))
+            .collect(),
     })
 }
 
@@ -56,6 +62,11 @@ pub(crate) fn blocks<'a>(
 /// EC2 delegates /28s only. Anything wider would put a whole range into the pool.
 pub(crate) fn delegated_prefix(text: &str) -> Option<Ipv4Net> {
     text.parse::<Ipv4Net>().ok().filter(|prefix| prefix.prefix_len() == 28).map(|prefix| prefix.trunc())
+}
+
+/// EC2 delegates /80s only.
+pub(crate) fn ipv6_prefix(text: &str) -> Option<Ipv6Net> {
+    text.parse::<Ipv6Net>().ok().filter(|prefix| prefix.prefix_len() == 80).map(|prefix| prefix.trunc())
 }
 
 pub(crate) fn attachment(interface: &sdk::NetworkInterface) -> Option<Attachment> {
@@ -73,6 +84,10 @@ pub(crate) fn subnet(subnet: &sdk::Subnet) -> Option<Subnet> {
     Some(Subnet {
         id: SubnetId(subnet.subnet_id()?.into()),
         cidr: subnet.cidr_block()?.parse().ok()?,
+        has_ipv6: subnet.ipv6_cidr_block_association_set().iter().any(|range| {
+            range.ipv6_cidr_block_state().and_then(|it| it.state())
+                == Some(&sdk::SubnetCidrBlockStateCode::Associated)
+        }),
         zone: subnet.availability_zone()?.into(),
         free_addresses: subnet
             .available_ip_address_count()

@@ -100,6 +100,7 @@ impl Ec2 {
             Request::SetGroups { eni, groups } => self.set_groups(eni, groups).boxed(),
             Request::Tag { eni, tags } => self.tag(eni, tags).boxed(),
             Request::Assign { eni, batch } => self.assign(eni, batch).boxed(),
+            Request::AssignIpv6 { eni } => self.assign_ipv6(eni).boxed(),
             Request::Unassign { eni, blocks } => self.unassign(eni, blocks).boxed(),
             Request::Detach { attachment, .. } => self.detach(attachment).boxed(),
             Request::Delete { eni } => self.delete(eni).boxed(),
@@ -169,6 +170,7 @@ impl Ec2 {
             .set_interface_type(new.is_trunk.then_some(sdk::NetworkInterfaceCreationType::Trunk))
             .tag_specifications(tags.set_tags(Some(convert::sdk_tags(new.tags))).build())
             .set_connection_tracking_specification(tracking)
+            .set_ipv6_prefix_count(new.with_ipv6_prefix.then_some(1))
             .set_secondary_private_ip_address_count(count_of(new.batch, BlockKind::Single))
             .set_ipv4_prefix_count(count_of(new.batch, BlockKind::Prefix));
         let reply = call.send().await.map_err(of_sdk)?;
@@ -227,6 +229,13 @@ impl Ec2 {
         let reply = call.send().await.map_err(of_sdk)?;
         let addresses = reply.assigned_private_ip_addresses().iter().filter_map(|it| it.private_ip_address());
         Ok(Reply::Assigned(convert::blocks(addresses, reply.assigned_ipv4_prefixes())))
+    }
+
+    async fn assign_ipv6(&self, eni: EniId) -> Outcome {
+        let call = self.client.assign_ipv6_addresses().network_interface_id(eni.0).ipv6_prefix_count(1);
+        let reply = call.send().await.map_err(of_sdk)?;
+        let prefix = reply.assigned_ipv6_prefixes().iter().find_map(|text| convert::ipv6_prefix(text));
+        prefix.map(Reply::Delegated).ok_or_else(|| incomplete("the prefix"))
     }
 
     async fn unassign(&self, eni: EniId, blocks: BTreeSet<Ipv4Net>) -> Outcome {

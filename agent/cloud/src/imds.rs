@@ -1,7 +1,7 @@
 //! The instance metadata service, by IMDSv2.
 
 use std::collections::BTreeSet;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, Ipv6Addr};
 use std::str::FromStr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -105,6 +105,11 @@ impl Imds {
         .boxed()
     }
 
+    /// The primary ENI's first, if it has any.
+    pub fn ipv6_address(&self, primary: Mac) -> Answer<'_, Option<Ipv6Addr>> {
+        async move { Ok(self.list(&key(primary, "ipv6s")).await?.into_iter().next()) }.boxed()
+    }
+
     pub fn subnet_cidr(&self, mac: Mac) -> Answer<'_, Ipv4Net> {
         async move { self.one(&key(mac, "subnet-ipv4-cidr-block")).await }.boxed()
     }
@@ -135,6 +140,7 @@ impl Imds {
         let card = self.list(&key(mac, "network-card")).await?.pop().unwrap_or(0);
         let addresses: Vec<Ipv4Addr> = self.list(&key(mac, "local-ipv4s")).await?;
         let prefixes: Vec<String> = self.list(&key(mac, "ipv4-prefix")).await?;
+        let ipv6_prefixes: Vec<String> = self.list(&key(mac, "ipv6-prefix")).await?;
         let singles = addresses.iter().skip(1).map(|address| Ipv4Net::from(*address));
         let eni = Eni {
             id: EniId(id),
@@ -146,6 +152,8 @@ impl Imds {
             tags: Tags::new(),
             idle_timeouts: IdleTimeouts::default(),
             address: addresses.first().copied(),
+            ipv6_address: self.list(&key(mac, "ipv6s")).await?.into_iter().next(),
+            ipv6_prefixes: ipv6_prefixes.iter().filter_map(|prefix| convert::ipv6_prefix(prefix)).collect(),
             blocks: singles
                 .chain(prefixes.iter().filter_map(|prefix| convert::delegated_prefix(prefix)))
                 .collect(),

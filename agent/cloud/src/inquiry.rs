@@ -82,7 +82,9 @@ impl Ec2 {
                 dry!(ec2.detach_network_interface().attachment_id(&attachment.id.0))
             }
             Action::DeleteNetworkInterface => dry!(ec2.delete_network_interface().network_interface_id(eni)),
-            Action::AssignPrivateIpAddresses | Action::UnassignPrivateIpAddresses => None,
+            Action::AssignPrivateIpAddresses
+            | Action::AssignIpv6Addresses
+            | Action::UnassignPrivateIpAddresses => None,
         }
     }
 

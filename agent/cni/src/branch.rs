@@ -1,7 +1,7 @@
 //! A pod's branch ENI, as AWS's resource controller describes it in an annotation.
 
 use std::fmt;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, Ipv6Addr};
 
 use serde::{Deserialize, Serialize};
 
@@ -18,7 +18,14 @@ pub struct Branch {
     pub address: Ipv4Addr,
     pub gateway: Ipv4Addr,
     pub strict: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ipv6: Option<Ipv6Addr>,
+    /// The runtime is not told of `address`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ipv6_alone: bool,
 }
+
+const IPV6_ALONE: &str = "ipv6";
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -27,28 +34,53 @@ struct Entry {
     if_address: String,
     private_ip: Ipv4Addr,
     subnet_cidr: String,
+    #[serde(default)]
+    ipv6_addr: String,
 }
 
 impl Branch {
     /// Fails with what is wrong with it.
     pub fn from_annotation(text: &str, strict: bool) -> Result<Self, String> {
         let entries: Vec<Entry> = serde_json::from_str(text).map_err(|error| error.to_string())?;
-        let Entry { vlan_id, if_address, private_ip, subnet_cidr } =
+        let Entry { vlan_id, if_address, private_ip, subnet_cidr, ipv6_addr } =
             entries.first().ok_or("it lists no ENI")?;
         let gateway =
             router_of(subnet_cidr, *private_ip).ok_or("privateIp is no host's address in subnetCidr")?;
         let mac = mac(if_address).ok_or("ifAddress is not an interface's MAC")?;
-        let branch = Self { vlan: *vlan_id, mac, address: *private_ip, gateway, strict };
+        let is_global = |address: &Ipv6Addr| {
+            address.segments()[0] >> 13 == 1 || address.segments()[0] >> 7 == 0xfd80 >> 7
+        };
+        let ipv6 = (!ipv6_addr.is_empty())
+            .then(|| ipv6_addr.parse().ok().filter(is_global).ok_or("ipv6Addr is no VPC's address"));
+        let branch = Self {
+            vlan: *vlan_id,
+            mac,
+            address: *private_ip,
+            gateway,
+            strict,
+            ipv6: ipv6.transpose()?,
+            ipv6_alone: false,
+        };
         branch.checked().ok_or_else(|| format!("vlanId is not from 1 to {HIGHEST_VLAN}"))
     }
 
-    /// Reads what `Display` wrote.
+    /// Reads what `Display` wrote. That leaves out the IPv6 address, which the veth's route gives.
     pub(crate) fn from_alias(text: &str) -> Option<Self> {
-        let [vlan, own_mac, address, gateway, mode] = text.split(',').collect::<Vec<_>>()[..] else {
+        let [vlan, own_mac, address, gateway, mode, ref rest @ ..] = text.split(',').collect::<Vec<_>>()[..]
+        else {
             return None;
         };
         let (vlan, address, gateway) = (vlan.parse().ok()?, address.parse().ok()?, gateway.parse().ok()?);
-        Self { vlan, mac: mac(own_mac)?, address, gateway, strict: mode == "strict" }.checked()
+        Self {
+            vlan,
+            mac: mac(own_mac)?,
+            address,
+            gateway,
+            strict: mode == "strict",
+            ipv6: None,
+            ipv6_alone: rest.contains(&IPV6_ALONE),
+        }
+        .checked()
     }
 
     fn checked(self) -> Option<Self> {
@@ -58,10 +90,11 @@ impl Branch {
 
 impl fmt::Display for Branch {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { vlan, mac, address, gateway, strict } = self;
+        let Self { vlan, mac, address, gateway, strict, .. } = self;
         let (mac, mode) =
             (mac.map(|byte| format!("{byte:02x}")).join(":"), if *strict { "strict" } else { "standard" });
-        write!(out, "{vlan},{mac},{address},{gateway},{mode}")
+        write!(out, "{vlan},{mac},{address},{gateway},{mode}")?;
+        if self.ipv6_alone { write!(out, ",{IPV6_ALONE}") } else { Ok(()) }
     }
 }
 
@@ -90,7 +123,9 @@ mod tests {
     fn a_branch_survives_its_alias() {
         let branch = Branch::from_annotation(ANNOTATION, true).unwrap();
         assert_eq!(branch.to_string(), "120,02:e1:00:00:00:07,10.0.17.5,10.0.16.1,strict");
-        assert_eq!(Branch::from_alias(&branch.to_string()), Some(branch));
+        for branch in [branch, Branch { ipv6_alone: true, ..branch }] {
+            assert_eq!(Branch::from_alias(&branch.to_string()), Some(branch));
+        }
     }
 
     #[test]
@@ -103,6 +138,7 @@ mod tests {
             ("17.5", "32.5", "privateIp"),
             ("17.5", "16.1", "privateIp"),
             ("/20", "/0", "subnetCidr"),
+            (r#"ipv6Addr":""#, r#"ipv6Addr":"fe80::1"#, "ipv6Addr"),
             ("vlanId", "vlan", "missing field `vlanId`"),
         ] {
             let fault = Branch::from_annotation(&ANNOTATION.replace(right, wrong), false).unwrap_err();

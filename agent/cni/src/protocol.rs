@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
@@ -73,7 +73,9 @@ pub enum Request {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Response {
+    /// For a pod that has IPv4 alone.
     Address(Ipv4Addr),
+    Addresses(Addresses),
     Branch(Branch),
     /// For each interface, the cards that will do.
     Nics(Vec<BTreeSet<u16>>),
@@ -82,7 +84,39 @@ pub enum Response {
     Refused(Problem),
 }
 
+/// What one interface of a pod is given.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Addresses {
+    /// Those that the runtime is told of, IPv4 first.
+    pub listed: Vec<IpAddr>,
+    /// One from which the pod only goes out, to reach the family that it lacks.
+    pub egress: Option<IpAddr>,
+}
+
+impl Addresses {
+    pub fn all(&self) -> impl Iterator<Item = IpAddr> {
+        self.listed.iter().copied().chain(self.egress)
+    }
+}
+
+impl From<Addresses> for Response {
+    fn from(addresses: Addresses) -> Self {
+        match (addresses.listed.as_slice(), addresses.egress) {
+            ([IpAddr::V4(address)], None) => Self::Address(*address),
+            _ => Self::Addresses(addresses),
+        }
+    }
+}
+
 impl Response {
+    pub fn addresses(self) -> Result<Addresses, Self> {
+        match self {
+            Self::Address(address) => Ok(Addresses { listed: vec![address.into()], egress: None }),
+            Self::Addresses(addresses) => Ok(addresses),
+            other => Err(other),
+        }
+    }
+
     /// The answer to [`Request::Status`] or [`Request::Examine`].
     pub fn document<T: DeserializeOwned>(self) -> Result<T, Problem> {
         let unreadable = |reason| {

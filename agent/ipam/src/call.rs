@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
-use ipnet::Ipv4Net;
+use ipnet::{Ipv4Net, Ipv6Net};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -59,6 +59,8 @@ pub struct NewEni {
     pub batch: Batch,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_trunk: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub with_ipv6_prefix: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -93,6 +95,10 @@ pub enum Request {
         eni: EniId,
         batch: Batch,
     },
+    /// One prefix.
+    AssignIpv6 {
+        eni: EniId,
+    },
     Unassign {
         eni: EniId,
         blocks: BTreeSet<Ipv4Net>,
@@ -114,6 +120,7 @@ pub enum Reply {
     Created(Box<Eni>),
     Attached(AttachmentId),
     Assigned(BTreeSet<Ipv4Net>),
+    Delegated(Ipv6Net),
     Done,
 }
 
@@ -140,6 +147,7 @@ pub enum Action {
     ModifyNetworkInterfaceAttribute,
     CreateTags,
     AssignPrivateIpAddresses,
+    AssignIpv6Addresses,
     UnassignPrivateIpAddresses,
     DetachNetworkInterface,
     DeleteNetworkInterface,
@@ -152,7 +160,7 @@ impl fmt::Display for Action {
 }
 
 impl Action {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 11] = [
         Self::DescribeNetworkInterfaces,
         Self::DescribeSubnets,
         Self::CreateNetworkInterface,
@@ -160,6 +168,7 @@ impl Action {
         Self::ModifyNetworkInterfaceAttribute,
         Self::CreateTags,
         Self::AssignPrivateIpAddresses,
+        Self::AssignIpv6Addresses,
         Self::UnassignPrivateIpAddresses,
         Self::DetachNetworkInterface,
         Self::DeleteNetworkInterface,
@@ -183,6 +192,7 @@ impl Request {
             }
             Self::Tag { .. } => Action::CreateTags,
             Self::Assign { .. } => Action::AssignPrivateIpAddresses,
+            Self::AssignIpv6 { .. } => Action::AssignIpv6Addresses,
             Self::Unassign { .. } => Action::UnassignPrivateIpAddresses,
             Self::Detach { .. } => Action::DetachNetworkInterface,
             Self::Delete { .. } => Action::DeleteNetworkInterface,
@@ -198,12 +208,14 @@ impl fmt::Display for Request {
             Self::ListSubnets => write!(f, "list the VPC's subnets"),
             Self::ListLeaked { .. } => write!(f, "look for leaked ENIs"),
             Self::Create(new) if new.is_trunk => write!(f, "create a trunk in {}", new.subnet),
+            Self::Create(new) if new.batch.count == 0 => write!(f, "create an ENI in {}", new.subnet),
             Self::Create(new) => write!(f, "create an ENI in {} with {}", new.subnet, new.batch),
             Self::Attach { eni, slot } => write!(f, "attach {eni} in slot {slot}"),
             Self::DeleteOnTermination { eni, .. } => write!(f, "have {eni} deleted with the instance"),
             Self::SetGroups { eni, .. } => write!(f, "give {eni} the primary's security groups"),
             Self::Tag { eni, .. } => write!(f, "tag {eni}"),
             Self::Assign { eni, batch } => write!(f, "assign {batch} to {eni}"),
+            Self::AssignIpv6 { eni } => write!(f, "assign an IPv6 prefix to {eni}"),
             Self::Unassign { eni, blocks } => write!(f, "unassign {blocks:?} from {eni}"),
             Self::Detach { eni, .. } => write!(f, "detach {eni}"),
             Self::Delete { eni } => write!(f, "delete {eni}"),

@@ -1,10 +1,10 @@
 //! ENIs and subnets, as the cloud describes them and as this node holds them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
 
-use ipnet::{Ipv4AddrRange, Ipv4Net};
+use ipnet::{Ipv4AddrRange, Ipv4Net, Ipv6Net};
 use serde::{Deserialize, Serialize};
 
 use crate::{AttachmentId, EniId, GroupId, Mac, Slot, SubnetId, Time};
@@ -74,6 +74,11 @@ pub struct Eni {
     pub address: Option<Ipv4Addr>,
     /// Secondary addresses as /32s, and prefixes.
     pub blocks: BTreeSet<Ipv4Net>,
+    /// Its first, which no pod gets.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ipv6_address: Option<Ipv6Addr>,
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub ipv6_prefixes: BTreeSet<Ipv6Net>,
 }
 
 impl Eni {
@@ -163,6 +168,7 @@ impl Held {
 pub struct Subnet {
     pub id: SubnetId,
     pub cidr: Ipv4Net,
+    pub has_ipv6: bool,
     pub zone: String,
     pub free_addresses: u32,
     pub tags: Tags,

@@ -34,7 +34,7 @@ impl Goal {
 
 impl Ipam {
     pub(crate) fn uses_prefixes(&self) -> bool {
-        self.policy.prefixes && self.limits.is_nitro
+        self.policy.prefixes && self.limits.is_nitro && self.policy.families.has_ipv4()
     }
 
     pub(crate) fn forget_old_grants(&mut self, now: Time) {
@@ -47,7 +47,9 @@ impl Ipam {
         let pods = self.record.leases.held.len() + waiting;
         let exactly = |want| Goal::between(want, want);
 
-        let spares = if warm_ips > 0 || minimum_ips > 0 {
+        let spares = if !self.policy.families.has_ipv4() {
+            exactly(1)
+        } else if warm_ips > 0 || minimum_ips > 0 {
             exactly(warm_ips.max(minimum_ips.saturating_sub(pods + self.record.leases.cooling.len())))
         } else if self.uses_prefixes() && warm_prefixes > 0 {
             exactly(warm_prefixes.saturating_mul(BlockKind::Prefix.addresses()))

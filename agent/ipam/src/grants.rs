@@ -1,11 +1,12 @@
 //! Giving addresses to pods, and taking them back.
 
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
 
 use crate::cards::Among;
 use crate::eni::addresses_of;
-use crate::{Cards, EniId, Held, Ipam, Lease, Link, Sandbox, Time};
+use crate::ipv6::MOST_IPV6_PODS;
+use crate::{Cards, EGRESS_RANGE, EniId, Held, Ipam, Lease, Link, Sandbox, Time};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Grant {
@@ -39,7 +40,8 @@ impl Ipam {
             return Some(Grant { address, is_new: false });
         }
         let (eni, address) = self.next_free(wish, now)?;
-        self.record.leases.held.insert(address, Lease { eni: Some(eni), ..lease });
+        let ipv6 = self.ipv6_for(address, self.record.enis.get(&eni));
+        self.record.leases.held.insert(address, Lease { eni: Some(eni), ipv6, ..lease });
         // Spares are kept wherever there is room, so they are no use to more pods like this one.
         if wish.cards.is_none() {
             self.recent_grants.push_back(now);
@@ -52,6 +54,9 @@ impl Ipam {
         let (leases, cards, mut enis) = (&self.record.leases, Among(wish.cards), self.serving());
         enis.retain(|held| cards.has(held.slot().card));
         self.rank(&mut enis, cards, wish.can_wait, now);
+        if !self.policy.families.has_ipv4() {
+            return Some((enis.first()?.eni.id.clone(), self.next_key()?));
+        }
         enis.into_iter().find_map(|held| {
             let offers = held.eni.blocks.iter().filter_map(|block| {
                 let address = addresses_of(*block).find(|address| leases.is_free(*address))?;
@@ -63,7 +68,10 @@ impl Ipam {
 
     /// The ENIs whose free addresses can be granted this moment.
     pub(crate) fn serving(&self) -> Vec<&Held> {
-        self.fitting().into_iter().filter(|held| held.served && held.link == Link::Ready).collect()
+        self.fitting()
+            .into_iter()
+            .filter(|held| held.served && held.link == Link::Ready && !self.lacks_prefix(held))
+            .collect()
     }
 
     /// Takes back a new grant that its pod was never told of.
@@ -85,6 +93,7 @@ impl Ipam {
         }
         lease.eni = self.home_of(address, &lease);
         self.record.leases.cooling.remove(&address);
+        self.record.leases.cooling_ipv6.remove(&address);
         self.record.leases.scrubbing.remove(&address);
         self.record.leases.held.insert(address, lease);
     }
@@ -92,8 +101,10 @@ impl Ipam {
     pub fn release(&mut self, sandbox: &Sandbox, now: Time) -> Option<Ipv4Addr> {
         let address = self.record.leases.address_of(sandbox)?;
         // A branch's address is the controller's to give again, at any moment. So it is scrubbed at once.
-        let is_branch = self.record.leases.held.remove(&address).is_some_and(|lease| lease.branch.is_some());
-        self.record.leases.cooling.insert(address, if is_branch { Time::default() } else { now });
+        let leases = &mut self.record.leases;
+        let lease = leases.held.remove(&address)?;
+        leases.cooling.insert(address, if lease.branch.is_some() { Time::default() } else { now });
+        leases.cooling_ipv6.extend(lease.ipv6.map(|ipv6| (address, ipv6)));
         Some(address)
     }
 
@@ -104,6 +115,11 @@ impl Ipam {
         cooled.map(|(address, _)| *address).filter(|address| leases.scrubbing.insert(*address)).collect()
     }
 
+    /// The IPv6 addresses that went with these, and are to be scrubbed with them.
+    pub fn cooling_ipv6(&self, addresses: &[Ipv4Addr]) -> Vec<Ipv6Addr> {
+        addresses.iter().filter_map(|address| self.record.leases.cooling_ipv6.get(address)).copied().collect()
+    }
+
     /// Ends a scrub. After a failed one, the addresses cool again.
     pub fn scrubbed(&mut self, addresses: &[Ipv4Addr], succeeded: bool, now: Time) {
         let leases = &mut self.record.leases;
@@ -112,13 +128,18 @@ impl Ipam {
                 leases.cooling.insert(*address, now + Duration::from_secs(1));
             }
         }
+        leases.cooling_ipv6.retain(|address, _| leases.cooling.contains_key(address));
     }
 
     /// When the addresses that new pods could get will have cooled, soonest first.
     pub fn cooling_ends(&self) -> Vec<Time> {
         let serving = self.serving();
-        let addresses = serving.iter().flat_map(|held| held.eni.pod_addresses());
-        let released = addresses.filter_map(|address| self.record.leases.cooling.get(&address));
+        let is_offered = |address: &Ipv4Addr| match self.policy.families.has_ipv4() {
+            true => serving.iter().flat_map(|held| &held.eni.blocks).any(|block| block.contains(address)),
+            false => !serving.is_empty() && EGRESS_RANGE.contains(address),
+        };
+        let released =
+            self.record.leases.cooling.iter().filter(|(address, _)| is_offered(address)).map(|it| it.1);
         let mut ends: Vec<_> = released.map(|released| *released + self.policy.cooldown).collect();
         ends.sort_unstable();
         ends
@@ -134,7 +155,10 @@ impl Ipam {
     }
 
     pub(crate) fn home_of(&self, address: Ipv4Addr, lease: &Lease) -> Option<EniId> {
-        let home = if lease.branch.is_some() { self.trunk() } else { self.eni_holding(address) };
+        let home = match lease.branch {
+            Some(_) => self.trunk(),
+            None => self.eni_holding(address).or_else(|| self.eni_with_prefix_of(lease)),
+        };
         home.map(|held| held.eni.id.clone())
     }
 
@@ -142,7 +166,19 @@ impl Ipam {
         self.enis().find(|held| held.eni.blocks.iter().any(|block| block.contains(&address)))
     }
 
+    /// How many addresses it has for pods, in use or not.
+    pub fn size_of(&self, held: &Held) -> usize {
+        match self.policy.families.has_ipv4() {
+            true => held.eni.pod_addresses().count(),
+            false if self.lacks_prefix(held) => 0,
+            false => MOST_IPV6_PODS,
+        }
+    }
+
     pub fn free_on(&self, held: &Held) -> usize {
+        if !self.policy.families.has_ipv4() {
+            return self.free_keys();
+        }
         held.eni.pod_addresses().filter(|address| self.record.leases.is_free(*address)).count()
     }
 
@@ -151,9 +187,10 @@ impl Ipam {
     }
 
     pub fn counts(&self) -> Counts {
+        let free = self.serving().into_iter().map(|held| self.free_on(held));
         Counts {
             assigned: self.record.leases.held.len(),
-            free: self.serving().into_iter().map(|held| self.free_on(held)).sum(),
+            free: if self.policy.families.has_ipv4() { free.sum() } else { free.max().unwrap_or(0) },
             cooling: self.record.leases.cooling.len(),
         }
     }

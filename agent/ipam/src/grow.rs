@@ -3,7 +3,7 @@
 use crate::cards::Among;
 use crate::goal::Goal;
 use crate::pacing::Subject;
-use crate::transit::Transit;
+use crate::transit::{Arrival, Transit};
 use crate::{
     Batch, BlockKind, CallError, EniId, Failure, Held, Ipam, NewEni, Reply, Request, Scope, SubnetId, Time,
 };
@@ -25,6 +25,9 @@ impl Ipam {
         let supply = self.supply(cards, now);
         if supply >= goal.low {
             return true;
+        }
+        if !self.policy.families.has_ipv4() {
+            return self.add_ipv6_eni(cards, now);
         }
         let mut missing = goal.want - supply;
         let mut useful = goal.most - supply;
@@ -63,9 +66,25 @@ impl Ipam {
         true
     }
 
+    /// One is enough for all of a node's pods, so a second on the same cards could add nothing.
+    fn add_ipv6_eni(&mut self, cards: Among<'_>, now: Time) -> bool {
+        let is_needed = self.free_keys() > 0 && self.supply(cards, now) == 0;
+        let (true, Some((subnet, kind)), Some(slot)) =
+            (is_needed, self.subnet_for_new_eni(now), self.next_slot(cards, now))
+        else {
+            return false;
+        };
+        let new = self.new_eni(subnet, Batch { kind, count: 0 }, now);
+        self.record.transits.push(Transit::Creating { new, slot });
+        true
+    }
+
     /// Free addresses, and those that are on their way.
     pub(crate) fn supply(&self, cards: Among<'_>, now: Time) -> usize {
-        self.supply_on_enis(cards, now) + self.arrivals(cards).map(|arrival| arrival.addresses).sum::<usize>()
+        let brought = |arrival: Arrival<'_>| {
+            if self.policy.families.has_ipv4() { arrival.addresses } else { self.free_keys() }
+        };
+        self.supply_on_enis(cards, now) + self.arrivals(cards).map(brought).sum::<usize>()
     }
 
     /// The part of the supply that needs no new ENI.
@@ -74,7 +93,7 @@ impl Ipam {
             .enis()
             .filter(|held| cards.has(held.slot().card))
             .filter(|held| self.unfit(held).is_none() || self.is_regrouping(held));
-        (enis.filter(|held| held.is_usable_soon(now)))
+        (enis.filter(|held| held.is_usable_soon(now) && self.may_get_prefix(held, now)))
             .map(|held| self.free_on(held) + self.assigning(held).map_or(0, Batch::addresses))
             .sum()
     }
@@ -92,9 +111,12 @@ impl Ipam {
         cards: Among<'_>,
         now: Time,
     ) -> Vec<(Option<EniId>, SubnetId, usize)> {
-        let room = |used: usize| self.limits.blocks_per_eni().saturating_sub(used);
+        let most = if self.policy.families.has_ipv4() { self.limits.blocks_per_eni() } else { 0 };
+        let room = |used: usize| most.saturating_sub(used);
         let attached = (self.fitting().into_iter())
-            .filter(|held| cards.has(held.slot().card) && held.is_usable_soon(now))
+            .filter(|held| {
+                cards.has(held.slot().card) && held.is_usable_soon(now) && self.may_get_prefix(held, now)
+            })
             .filter(|held| self.offerings.get(&Scope::Eni(held.eni.id.clone()), now).is_none())
             .map(|held| {
                 let used = held.eni.blocks.len()
@@ -136,6 +158,7 @@ impl Ipam {
                 .or(self.primary().map(|primary| primary.eni.idle_timeouts).unwrap_or_default()),
             batch,
             is_trunk: false,
+            with_ipv6_prefix: self.policy.families.has_ipv6(),
         }
     }
 
@@ -164,20 +187,32 @@ impl Ipam {
             Err(error) if error.failure == Failure::Exhausted => {
                 self.offerings.ran_short(&held.eni.subnet, batch, &error, now);
             }
-            Err(CallError { failure: Failure::Throttled | Failure::Denied, .. }) => {}
+            result => self.assignment_failed(request, eni, result.err(), now),
+        }
+    }
+
+    /// Without an error, the reply did not say what was assigned.
+    pub(crate) fn assignment_failed(
+        &mut self,
+        request: &Request,
+        eni: &EniId,
+        error: Option<CallError>,
+        now: Time,
+    ) {
+        match error {
+            Some(CallError { failure: Failure::Throttled | Failure::Denied, .. }) => return,
             // Asking again could allocate twice, so a read must first say what happened.
-            Ok(_) | Err(CallError { failure: Failure::Uncertain, .. }) => {
-                held.unsettled = true;
-                self.reads.want_survey();
+            None | Some(CallError { failure: Failure::Uncertain, .. }) => {
+                self.record.enis.entry(eni.clone()).and_modify(|held| held.unsettled = true);
             }
-            Err(error) => {
+            Some(error) => {
                 // It may be too new to be found, or full of blocks that no read has shown yet.
                 let tries = if error.failure == Failure::NotFound { 5 } else { 2 };
                 if self.pacing.retry_later(request, &error, now) >= tries {
                     self.offerings.mark(Scope::Eni(eni.clone()), &error, now);
                 }
-                self.reads.want_survey();
             }
         }
+        self.reads.want_survey();
     }
 }

@@ -43,7 +43,8 @@ impl Ipam {
 
     /// Whether more lanes are on their way for the pod at `address`.
     pub fn awaits_lanes(&self, address: Ipv4Addr, now: Time) -> bool {
-        let Some(home) = self.eni_holding(address) else { return false };
+        let home = self.leases().get(&address).and_then(|lease| self.record.enis.get(lease.eni.as_ref()?));
+        let Some(home) = home else { return false };
         self.groups_without_lane(home).any(|group| self.may_get_lane(home, &group, now))
     }
 
@@ -87,7 +88,8 @@ impl Ipam {
 
     pub(crate) fn plan_lanes(&mut self, now: Time) {
         while let Some((subnet, slot)) = self.missing_lane(now) {
-            let new = self.new_eni(subnet, LEAST, now);
+            let count = if self.policy.families.has_ipv4() { LEAST.count } else { 0 };
+            let new = self.new_eni(subnet, Batch { count, ..LEAST }, now);
             self.record.transits.push(Transit::Creating { new, slot });
         }
     }

@@ -1,11 +1,11 @@
 //! Who holds each address, and which addresses are between holders.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{EniId, Mac, Time, VlanId};
+use crate::{EGRESS_RANGE, EniId, Mac, Time, VlanId};
 
 /// What CNI calls an attachment: the one owner of an address.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -25,9 +25,20 @@ pub struct Lease {
     pub eni: Option<EniId>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub striped: bool,
+    /// Of the VPC, or one from which the pod only goes out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ipv6: Option<Ipv6Addr>,
     /// Then `eni` is the trunk.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub branch: Option<Branch>,
+}
+
+impl Lease {
+    /// The address by which others know the pod whose lease this is at `key`.
+    pub fn main_address(&self, key: Ipv4Addr) -> IpAddr {
+        let is_alone = EGRESS_RANGE.contains(&key) || self.branch.is_some_and(|branch| branch.ipv6_alone);
+        self.ipv6.filter(|_| is_alone).map_or(key.into(), IpAddr::V6)
+    }
 }
 
 /// The ENI of a pod that has security groups of its own.
@@ -38,6 +49,9 @@ pub struct Branch {
     pub gateway: Ipv4Addr,
     /// Whether its traffic within the node goes through the VPC too.
     pub strict: bool,
+    /// Whether its IPv4 address, which every branch has, serves only to go out.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ipv6_alone: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,6 +59,9 @@ pub(crate) struct Leases {
     pub held: BTreeMap<Ipv4Addr, Lease>,
     /// When each was released. It stays here until it has cooled and the kernel has forgotten its flows.
     pub cooling: BTreeMap<Ipv4Addr, Time>,
+    /// What went with those that are cooling.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub cooling_ipv6: BTreeMap<Ipv4Addr, Ipv6Addr>,
     #[serde(skip)]
     pub scrubbing: BTreeSet<Ipv4Addr>,
 }

@@ -13,6 +13,7 @@ mod grants;
 mod grow;
 mod ids;
 mod instance_types;
+mod ipv6;
 mod lanes;
 mod leases;
 mod limits;
@@ -38,6 +39,7 @@ pub use eni::{Attachment, Eni, EniKind, Held, IdleTimeouts, Link, Subnet, Tags, 
 pub use grants::{Counts, Grant, Wish};
 pub use ids::{AttachmentId, CardIndex, DeviceIndex, EniId, GroupId, Mac, Slot, SubnetId, VlanId};
 pub use instance_types::{InstanceType, card_of_type};
+pub use ipv6::{EGRESS_RANGE, Families, is_ipv6_egress};
 pub use leases::{Branch, Lease, Sandbox};
 pub use limits::{CardLimits, Cards, Limits};
 pub use offerings::{Mark, Scope};

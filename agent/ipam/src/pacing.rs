@@ -30,6 +30,7 @@ impl Subject {
             | Request::Tag { eni, .. } => Self::Upkeep(eni.clone()),
             Request::Attach { eni, .. }
             | Request::Assign { eni, .. }
+            | Request::AssignIpv6 { eni }
             | Request::Unassign { eni, .. }
             | Request::Detach { eni, .. }
             | Request::Delete { eni } => Self::Eni(eni.clone()),

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 
 use crate::cards::Among;
 use crate::{
-    CardIndex, DeviceIndex, Eni, EniKind, GroupId, Held, Ipam, Network, Reach, Scope, Slot, Subnet, SubnetId,
-    Tags, Time, Trunking, tag,
+    CardIndex, DeviceIndex, Eni, EniKind, GroupId, Held, Ipam, Network, Reach, Scope, Shortage, Slot, Subnet,
+    SubnetId, Tags, Time, Trunking, tag,
 };
 
 /// Why an ENI takes no new pods.
@@ -49,10 +49,15 @@ impl Ipam {
                 groups: primary.eni.groups.clone(),
             },
             (Some(primary), Network::Custom { subnets, groups }) => Placement {
-                subnets: subnets.iter().filter(|id| self.is_in_reach(id)).cloned().collect(),
+                subnets: subnets.iter().filter(|id| self.fault_of(id).is_none()).cloned().collect(),
                 groups: if groups.is_empty() { primary.eni.groups.clone() } else { groups.clone() },
             },
         };
+        let mut subnets = std::mem::take(&mut self.placement.subnets);
+        subnets.retain(|id| {
+            !matches!(self.fault_of(id), Some(Shortage::SubnetWithoutIpv6(_) | Shortage::NotNitro))
+        });
+        self.placement.subnets = subnets;
         // Until the subnets are known, an ENI may only seem to fit.
         if self.reads.has_tried_subnets() {
             let fitting: Vec<_> = self.fitting().iter().map(|held| held.eni.id.clone()).collect();
@@ -60,13 +65,6 @@ impl Ipam {
                 held.served |= fitting.contains(id);
             }
         }
-    }
-
-    /// Where the subnets cannot be listed, EC2 is left to refuse a bad one.
-    fn is_in_reach(&self, id: &SubnetId) -> bool {
-        self.subnets
-            .as_ref()
-            .is_none_or(|all| all.get(id).is_some_and(|subnet| subnet.zone == self.instance.zone))
     }
 
     fn node_subnets(&self, own: &SubnetId, discovery: bool) -> Vec<SubnetId> {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use crate::{CardIndex, Cards, GroupId, IdleTimeouts, SubnetId, Tags};
+use crate::{CardIndex, Cards, Families, GroupId, IdleTimeouts, SubnetId, Tags};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Policy {
@@ -14,6 +14,9 @@ pub struct Policy {
     pub max_enis_per_card: Option<u16>,
     pub cooldown: Duration,
     pub prefixes: bool,
+    pub families: Families,
+    /// Whether pods reach the family that they lack, as the node.
+    pub egress: bool,
     /// False forbids every mutating call.
     pub provisioning: bool,
     /// The pool neither grows nor shrinks, once it has any address.
@@ -41,6 +44,8 @@ impl Default for Policy {
             max_enis_per_card: None,
             cooldown: Duration::from_secs(30),
             prefixes: false,
+            families: Families::Ipv4,
+            egress: false,
             provisioning: true,
             cordoned: false,
             sweep_leaks: true,

@@ -130,6 +130,7 @@ impl Ipam {
         if may_change {
             self.plan_shrinking(now);
             self.plan_upkeep(now);
+            self.plan_prefixes(now);
             is_stuck = !self.is_frozen() && !self.plan_growth(now);
             self.plan_transits(now);
         }
@@ -140,7 +141,7 @@ impl Ipam {
     /// A node that registers cordoned still gets its first addresses, or it would never become Ready.
     pub(crate) fn is_frozen(&self) -> bool {
         self.policy.cordoned
-            && (!self.leases().is_empty() || self.fitting().iter().any(|held| !held.eni.blocks.is_empty()))
+            && (!self.leases().is_empty() || self.fitting().iter().any(|held| self.size_of(held) > 0))
     }
 
     pub fn finish(&mut self, request: Request, result: Result<Reply, CallError>, now: Time) {
@@ -159,6 +160,7 @@ impl Ipam {
                 self.read_ended(&request, result, now)
             }
             Request::Assign { eni, batch } => self.assign_ended(&request, eni, *batch, result, now),
+            Request::AssignIpv6 { eni } => self.prefix_ended(&request, eni, result, now),
             Request::Unassign { eni, blocks } => self.unassign_ended(&request, eni, blocks, result, now),
             Request::Create(_) | Request::Attach { .. } | Request::Detach { .. } | Request::Delete { .. } => {
                 self.transit_call_ended(&request, result, now);

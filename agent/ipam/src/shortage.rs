@@ -1,7 +1,8 @@
 //! Why the pool cannot grow.
 
 use crate::cards::Among;
-use crate::{Action, CallError, Failure, Held, Ipam, Network, Scope, SubnetId, Time};
+use crate::ipv6::MOST_IPV6_PODS;
+use crate::{Action, CallError, EGRESS_RANGE, EniId, Failure, Held, Ipam, Network, Scope, SubnetId, Time};
 
 /// A cause that waiting a few seconds will not cure.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -14,6 +15,12 @@ pub enum Shortage {
         subnet: SubnetId,
         zone: String,
     },
+    /// Pods are to have IPv6, and this subnet for them has no such range.
+    SubnetWithoutIpv6(SubnetId),
+    /// The instance type takes no prefixes, without which there is no IPv6.
+    NotNitro,
+    /// EC2 refuses this ENI an IPv6 prefix.
+    NoPrefix(EniId, CallError),
     /// Tags exclude the node's subnet, and offer no other.
     NoSubnetDiscovered,
     ProvisioningOff,
@@ -40,6 +47,9 @@ impl Ipam {
 
     /// How many pods the node could address if no subnet ran out and no card refused that has not yet.
     pub fn capacity(&self) -> usize {
+        if !self.policy.families.has_ipv4() {
+            return self.ipv6_capacity();
+        }
         let per_block = if self.uses_prefixes() { crate::BlockKind::Prefix.addresses() } else { 1 };
         let per_eni = self.limits.blocks_per_eni();
         let fitting = self.fitting();
@@ -52,6 +62,17 @@ impl Ipam {
         let addresses = fitting.iter().flat_map(|held| held.eni.pod_addresses());
         let unused = addresses.filter(|address| !self.leases().contains_key(address)).count();
         self.leases().len() + unused + if can_grow { (room + slots * per_eni) * per_block } else { 0 }
+    }
+
+    fn ipv6_capacity(&self) -> usize {
+        let has_slot = self.limits.cards.keys().any(|card| {
+            self.offerings.last_error(&Scope::Card(*card)).is_none() && !self.free_slots(*card).is_empty()
+        });
+        let can_grow = self.policy.provisioning && !self.placement.subnets.is_empty();
+        let has_eni = self.fitting().iter().any(|held| can_grow || !self.lacks_prefix(held));
+        let is_served = has_eni || (can_grow && (has_slot || self.arrivals(Among::ALL).next().is_some()));
+        let others = self.leases().keys().filter(|key| !EGRESS_RANGE.contains(*key)).count();
+        if is_served { others + MOST_IPV6_PODS } else { self.leases().len() }
     }
 
     /// [`Self::capacity`], but only what the node holds while a shortage keeps it from getting more.
@@ -77,7 +98,7 @@ impl Ipam {
         match &self.shortage {
             None => usize::MAX,
             // A shortage stops some ways of growing, and the others still serve.
-            Some(Shortage::Subnets(_) | Shortage::NoSlot | Shortage::Denied(..)) => {
+            Some(Shortage::Subnets(_) | Shortage::NoSlot | Shortage::NoPrefix(..) | Shortage::Denied(..)) => {
                 let may_add = self.denial(&Action::NEW_ENI).is_none();
                 let may_assign = self.denial(&[Action::AssignPrivateIpAddresses]).is_none();
                 let growth = (self.enis_with_room(Among::ALL, now).into_iter())
@@ -122,6 +143,9 @@ impl Ipam {
         if free >= self.goal().low {
             return None;
         }
+        if let Some(shortage) = self.prefix_shortage(now) {
+            return Some(shortage);
+        }
         if let Some(denial) =
             self.denial(&Action::NEW_ENI).or_else(|| self.denial(&[Action::AssignPrivateIpAddresses]))
         {
@@ -152,13 +176,27 @@ impl Ipam {
     }
 
     fn why_no_subnet(&self) -> Shortage {
-        let Network::Custom { subnets, .. } = &self.policy.network else {
-            return Shortage::NoSubnetDiscovered;
-        };
-        let Some(subnet) = subnets.first().cloned() else { return Shortage::NoNetwork };
-        match self.subnets.as_ref().and_then(|all| all.get(&subnet)) {
-            Some(found) => Shortage::SubnetInOtherZone { zone: found.zone.clone(), subnet },
-            None => Shortage::SubnetMissing(subnet),
+        let own = self.primary().map(|primary| &primary.eni.subnet);
+        match &self.policy.network {
+            Network::Custom { subnets, .. } => {
+                subnets.first().and_then(|it| self.fault_of(it)).unwrap_or(Shortage::NoNetwork)
+            }
+            _ => own.and_then(|subnet| self.fault_of(subnet)).unwrap_or(Shortage::NoSubnetDiscovered),
+        }
+    }
+
+    /// Why pods cannot be in this subnet. Where the subnets cannot be listed, EC2 is left to refuse a bad one.
+    pub fn fault_of(&self, id: &SubnetId) -> Option<Shortage> {
+        let needs_ipv6 = self.policy.families.has_ipv6();
+        if needs_ipv6 && !self.limits.is_nitro {
+            return Some(Shortage::NotNitro);
+        }
+        match self.subnets.as_ref()?.get(id) {
+            None => Some(Shortage::SubnetMissing(id.clone())),
+            Some(found) if found.zone != self.instance.zone => {
+                Some(Shortage::SubnetInOtherZone { subnet: id.clone(), zone: found.zone.clone() })
+            }
+            Some(found) => (needs_ipv6 && !found.has_ipv6).then(|| Shortage::SubnetWithoutIpv6(id.clone())),
         }
     }
 }

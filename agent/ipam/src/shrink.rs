@@ -54,7 +54,7 @@ impl Ipam {
 
     fn trim_surplus(&mut self, now: Time) {
         let goal = self.goal();
-        let free = self.counts().free;
+        let free: usize = self.serving().into_iter().map(|held| self.free_on(held)).sum();
         let mut surplus = if free > goal.high { free - goal.want } else { 0 };
         // Less than a prefix, or than an ENI, is no surplus: it would use up the patience in advance.
         let has_spare = |held: &Held| {
@@ -89,7 +89,8 @@ impl Ipam {
     }
 
     fn can_retire(&self, held: &Held) -> bool {
-        self.is_dispensable(held) && self.free_on(held) == held.eni.pod_addresses().count()
+        self.is_dispensable(held)
+            && held.eni.pod_addresses().all(|address| self.record.leases.is_free(address))
     }
 
     /// Takes at most `most` free addresses of an ENI out of the pool, and the ENI too if that empties it.

@@ -82,12 +82,13 @@ impl Ipam {
         if matches!(upkeep, Some(Request::SetGroups { .. })) {
             eni.groups.clear();
         }
-        if !eni.blocks.is_subset(&held.eni.blocks) {
+        if !eni.blocks.is_subset(&held.eni.blocks) || !eni.ipv6_prefixes.is_subset(&held.eni.ipv6_prefixes) {
             held.changed_at = now;
         }
         if now.since(held.changed_at) < LAG {
             // Only what a call of ours could have changed is in doubt.
             eni.blocks.extend(&held.eni.blocks);
+            eni.ipv6_prefixes.extend(&held.eni.ipv6_prefixes);
             eni.tags = std::mem::take(&mut held.eni.tags).into_iter().chain(eni.tags).collect();
             if !held.is_primary() {
                 eni.groups = std::mem::take(&mut held.eni.groups);

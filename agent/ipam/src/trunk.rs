@@ -113,7 +113,10 @@ impl Ipam {
             (is_due, self.subnet_for_new_eni(now), self.next_slot(Among::ALL, now))
         {
             let new = self.new_eni(subnet, Batch { kind: BlockKind::Single, count: 0 }, now);
-            self.record.transits.push(Transit::Creating { new: NewEni { is_trunk: true, ..new }, slot });
+            self.record.transits.push(Transit::Creating {
+                new: NewEni { is_trunk: true, with_ipv6_prefix: false, ..new },
+                slot,
+            });
         }
     }
 
@@ -144,7 +147,9 @@ impl Ipam {
     pub fn grant_branch(&mut self, address: Ipv4Addr, mut lease: Lease) -> Result<Grant, BranchInUse> {
         let vlan = lease.branch.as_ref().map(|branch| branch.vlan);
         let clashes = |(held, other): &(&Ipv4Addr, &Lease)| {
-            let is_same = **held == address || other.branch.as_ref().map(|branch| branch.vlan) == vlan;
+            let is_same = **held == address
+                || (lease.ipv6.is_some() && other.ipv6 == lease.ipv6)
+                || other.branch.as_ref().map(|branch| branch.vlan) == vlan;
             is_same != (other.sandbox == lease.sandbox)
                 || (is_same && (**held != address || other.branch != lease.branch))
         };
@@ -155,10 +160,17 @@ impl Ipam {
                 other.pod.clone()
             }));
         }
-        if self.record.leases.cooling.contains_key(&address) {
+        let leases = &self.record.leases;
+        if leases.cooling.contains_key(&address)
+            || leases.cooling_ipv6.values().any(|it| Some(*it) == lease.ipv6)
+        {
             return Err(BranchInUse::Scrubbing);
         }
         lease.eni = self.home_of(address, &lease);
+        // A strict pod is never translated.
+        if lease.ipv6.is_none() && lease.branch.is_some_and(|branch| !branch.strict) {
+            lease.ipv6 = self.ipv6_for(address, None);
+        }
         Ok(Grant { address, is_new: self.record.leases.held.insert(address, lease).is_none() })
     }
 }

@@ -1,4 +1,4 @@
-//! Reading, changing and removing netfilter's IPv4 connection entries.
+//! Reading, changing and removing netfilter's connection entries.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr};
@@ -28,15 +28,15 @@ const CTA_MARK_MASK: u16 = 21;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Tuple {
     protocol: Option<Protocol>,
-    pub source: Ipv4Addr,
-    pub destination: Ipv4Addr,
+    pub source: IpAddr,
+    pub destination: IpAddr,
     source_port: u16,
     pub destination_port: u16,
 }
 
 impl Tuple {
     fn parse(parts: &[conntrack::Tuple]) -> Self {
-        let nowhere = Ipv4Addr::UNSPECIFIED;
+        let nowhere = Ipv4Addr::UNSPECIFIED.into();
         let mut tuple = Self {
             protocol: None,
             source: nowhere,
@@ -47,8 +47,8 @@ impl Tuple {
         for part in parts {
             match part {
                 conntrack::Tuple::Ip(fields) => fields.iter().for_each(|field| match field {
-                    IPTuple::SourceAddress(IpAddr::V4(address)) => tuple.source = *address,
-                    IPTuple::DestinationAddress(IpAddr::V4(address)) => tuple.destination = *address,
+                    IPTuple::SourceAddress(address) => tuple.source = *address,
+                    IPTuple::DestinationAddress(address) => tuple.destination = *address,
                     _ => {}
                 }),
                 conntrack::Tuple::Proto(fields) => fields.iter().for_each(|field| match field {
@@ -107,7 +107,7 @@ impl Entry {
         self.seconds_left > 120 || self.original.protocol == Some(Protocol::Udp)
     }
 
-    pub fn addresses(&self) -> [Ipv4Addr; 4] {
+    pub fn addresses(&self) -> [IpAddr; 4] {
         [self.original.source, self.original.destination, self.reply.source, self.reply.destination]
     }
 }
@@ -197,7 +197,7 @@ impl Conntrack {
         flags: u16,
         mut visit: impl FnMut(&Entry),
     ) -> io::Result<()> {
-        let request = NetfilterMessage::new(NetfilterHeader::new(NetfilterProtoFamily::IPv4, 0, 0), request);
+        let request = NetfilterMessage::new(NetfilterHeader::new(family_of(&request), 0, 0), request);
         let mut body = vec![0; NetlinkSerializable::buffer_len(&request)];
         request.serialize(&mut body);
         self.0.exchange(&[Request { kind: request.message_type(), flags, body }], |kind, body| {
@@ -226,6 +226,24 @@ fn name_of(flow: &Flow) -> ConntrackAttribute {
             ProtoTuple::DestinationPort(flow.remote_port),
         ]),
     ])
+}
+
+/// That of the tuple which it names. A dump names none, and is of both.
+fn family_of(request: &ConntrackMessage) -> NetfilterProtoFamily {
+    let (ConntrackMessage::Get(attributes)
+    | ConntrackMessage::New(attributes)
+    | ConntrackMessage::Delete(attributes)) = request
+    else {
+        return NetfilterProtoFamily::Unspec;
+    };
+    let named = attributes.iter().find_map(|attribute| match attribute {
+        ConntrackAttribute::CtaTupleOrig(parts) => Some(Tuple::parse(parts).source),
+        _ => None,
+    });
+    named.map_or(NetfilterProtoFamily::Unspec, |source| match source {
+        IpAddr::V4(_) => NetfilterProtoFamily::IPv4,
+        IpAddr::V6(_) => NetfilterProtoFamily::IPv6,
+    })
 }
 
 fn unless_gone(result: io::Result<()>) -> io::Result<()> {

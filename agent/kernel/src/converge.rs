@@ -1,10 +1,10 @@
 //! Bringing the kernel to the wanted state, from whichever it is in.
 
 use std::collections::BTreeMap;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
-use eniac_common::{EniRole, Guard, LinkKind};
+use eniac_common::{EniRole, Guard, IPV6_ROUTER, LinkKind};
 use eniac_ipam::{CardIndex, EniId, Slot};
 
 use crate::attach::{Attacher, Programs, Target};
@@ -61,6 +61,7 @@ pub struct Kernel {
     branches: Branches,
     /// Until it is known not to be.
     may_route_strictly: bool,
+    has_ipv6: bool,
     maps: Maps,
     nat: Arc<NatTables>,
     cache: FlowCache,
@@ -81,6 +82,7 @@ impl Kernel {
         let (guards, links, limiting) = (Guards::open(&pins)?, BTreeMap::new(), BTreeMap::new());
         Ok((
             Self {
+                has_ipv6: pins.have_ipv6(),
                 netlink,
                 pins,
                 attacher,
@@ -109,6 +111,12 @@ impl Kernel {
         sysctl::enable_forwarding()?;
         // Before the trunk has the programs, which leave these pods' packets to the main table.
         self.branches.sync(&wanted.pods, None, false);
+        // Not before the pods' sources are checked.
+        if self.has_ipv6 {
+            let primary = wanted.enis.iter().find(|eni| eni.role == EniRole::Primary);
+            let primary = primary.and_then(|eni| self.links.get(&eni.held.eni.id));
+            sysctl::enable_ipv6_forwarding(primary.map(|link| link.name.as_str()))?;
+        }
         for (pod, veth) in
             wanted.pods.iter().filter(|pod| pod.lacks_route).filter_map(|pod| Some((pod, pod.link?)))
         {
@@ -164,6 +172,10 @@ impl Kernel {
 
     fn sync(&mut self, wanted: &Wanted<'_>, is_review: bool) -> Result<(), Error> {
         self.maps.sync(wanted, &self.links, &self.limiting)?;
+        if self.maps.has_new_egress {
+            self.nat.seed(wanted)?;
+            self.maps.has_new_egress = false;
+        }
         self.maps.sync_cards(wanted, &self.limiting)?;
         let trunk = wanted.trunk().and_then(|trunk| self.links.get(&trunk.held.eni.id));
         self.branches.sync(&wanted.pods, trunk.map(|link| link.index), is_review);
@@ -174,7 +186,7 @@ impl Kernel {
                 address: eni.address,
                 kind: LinkKind::Eni,
                 opts_out: false,
-                is_strict: false,
+                is_fenced: false,
             })
         });
         let pods = wanted.pods.iter().map(|pod| Candidate {
@@ -182,7 +194,7 @@ impl Kernel {
             address: pod.address,
             kind: LinkKind::Pod,
             opts_out: pod.opts_out_of_cache,
-            is_strict: pod.branch.is_some_and(|branch| branch.strict),
+            is_fenced: self.branches.fences(pod),
         });
         self.cache.want(wanted.flow_cache, enis.chain(pods).collect())
     }
@@ -193,7 +205,7 @@ impl Kernel {
                 let link = self.links.get(&trunk.held.eni.id).filter(|link| link.is_up)?;
                 Some((link.index, trunk.gateway()?))
             };
-            branches::routing::ensure(&self.netlink, wanted.trunk().and_then(way)).await?;
+            branches::routing::ensure(&self.netlink, wanted.trunk().and_then(way), self.has_ipv6).await?;
         } else if self.may_route_strictly {
             branches::routing::remove(&self.netlink).await?;
         }
@@ -206,7 +218,12 @@ impl Kernel {
         &self.branches.faults
     }
 
-    /// For when another filter may have just been put on a strict pod's veth.
+    /// Whether the node has had IPv6 since it booted. If so, every pod's veth has the programs from its start.
+    pub fn has_ipv6(&self) -> bool {
+        self.has_ipv6
+    }
+
+    /// For when another filter may have just been put on such a veth, or on a strict pod's.
     pub fn fence(&mut self, name: &str, veth: Veth) -> Result<(), Error> {
         self.branches.fence(Target { index: veth.index, name }, true)
     }
@@ -232,12 +249,21 @@ impl Kernel {
             return Ok(());
         };
         sysctl::prepare_eni(&link.name)?;
+        if self.has_ipv6 {
+            sysctl::prepare_eni_for_ipv6(&link.name)?;
+        }
         self.netlink.bring_up(link, mtu).await?;
+        // On the primary too, whose own subnet may have no IPv6.
+        if self.has_ipv6 {
+            self.netlink
+                .ensure_default_route(link, IPV6_ROUTER.into(), fallback_metric(eni.held.slot()))
+                .await?;
+        }
         if eni.role == EniRole::Pods {
             // Even loose reverse-path filtering drops what arrives on a link without an address.
             self.netlink.ensure_address(link, eni.address, subnet.prefix_len()).await?;
             // Pods' packets need some route to reach `to_eni`, also while the primary has no carrier.
-            self.netlink.ensure_default_route(link, gateway, fallback_metric(eni.held.slot())).await?;
+            self.netlink.ensure_default_route(link, gateway.into(), fallback_metric(eni.held.slot())).await?;
         }
         Ok(())
     }
@@ -270,11 +296,11 @@ impl Kernel {
 
     /// One link, without its address. Unlike a listing, this cannot miss it.
     pub async fn pod_link(&self, name: &str) -> Result<Option<PodLink>, Error> {
-        Ok(self.netlink.link_named(name).await?.map(|link| PodLink::of(link, None)))
+        Ok(self.netlink.link_named(name).await?.map(|link| PodLink::of(link, &[])))
     }
 
     /// The pool as the last run left it in the maps. Only of use before the first convergence.
-    pub fn former_pool(&self) -> Result<Vec<Ipv4Addr>, Error> {
+    pub fn former_pool(&self) -> Result<Vec<IpAddr>, Error> {
         self.maps.pool()
     }
 

@@ -4,14 +4,14 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use aya::maps::{MapData, MapInfo};
+use aya::maps::{MapData, MapInfo, ProgramArray};
 use aya::programs::{Program, ProgramError};
 use aya::{Ebpf, EbpfLoader};
 use aya_log::{EbpfLogger, Level};
 use eniac_common::{
-    Address, CacheControl, Card, Config, Crossing, Direct, DroppedFlow, Eni, Flow, Fragment, FragmentKey,
-    LAYOUT_VERSION, Lanes, LinkKind, Mapping, Meter, OnceCached, Outside, OwnedAddress, Pod, Shortcut, Tally,
-    Timeouts, VlanRouter, YoungFlow,
+    Address, CacheControl, Card, Config, Crossing, Direct, DroppedFlow, Eni, Families, Flow, Fragment,
+    FragmentKey, LAYOUT_VERSION, Lanes, LinkKind, Mapping, Meter, OnceCached, Outside, OwnedAddress, Pod,
+    Shortcut, Tally, Timeouts, VlanRouter, YoungFlow,
 };
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 use tokio::io::Interest;
@@ -19,6 +19,7 @@ use tokio::io::unix::AsyncFd;
 
 use crate::attach::Programs;
 use crate::error::{Doing, Error};
+use crate::maps::typed;
 use crate::{AttachMode, guard};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/eniac.o"));
@@ -27,10 +28,14 @@ const BPFFS: &str = "/sys/fs/bpf";
 /// Where the links of the programs on ENIs are pinned.
 pub(crate) const ENI_LINKS: &str = "links";
 const PROGRAMS: [Programs; 2] = [Programs::OF_ENIS, Programs::OF_PODS];
+/// In the order of `ipv6_programs`, by which the others hand them their packets.
+const IPV6_PROGRAMS: [&str; 4] = ["from_eni_ipv6", "to_eni_ipv6", "from_pod_ipv6", "to_pod_ipv6"];
 
 /// Each pinned map, with the sizes of its key and value.
-const MAPS: [(&str, usize, usize); 28] = [
+const MAPS: [(&str, usize, usize); 30] = [
     layout::<u32, Config>("config"),
+    layout::<u32, Families>("families"),
+    layout::<u32, u32>("ipv6_programs"),
     layout::<u32, Card>("cards"),
     layout::<u32, Meter>("egress_meters"),
     layout::<u32, Meter>("ingress_meters"),
@@ -60,6 +65,10 @@ const MAPS: [(&str, usize, usize); 28] = [
     layout::<DroppedFlow, Tally>("dropped_flows"),
 ];
 
+/// Pinned only on a node that has had IPv6 since it booted.
+const IPV6_MAPS: [(&str, usize, usize); 2] =
+    [layout::<Crossing<Address>, Shortcut<Address>>("ipv6_flows"), layout::<u32, Address>("ipv6_links")];
+
 const fn layout<K, V>(name: &str) -> (&str, usize, usize) {
     (name, size_of::<K>(), size_of::<V>())
 }
@@ -72,6 +81,7 @@ pub struct Options {
     pub host_nat_entries: u32,
     pub nat_timeouts: Timeouts,
     pub log_drops: bool,
+    pub ipv6: bool,
 }
 
 /// `/sys/fs/bpf/eniac/vN`, and the `current` link beside it.
@@ -123,6 +133,10 @@ impl Pins {
         fs::canonicalize(self.0.with_file_name("current")).is_ok_and(|target| target == self.0)
     }
 
+    pub fn have_ipv6(&self) -> bool {
+        self.path(IPV6_MAPS[0].0).exists()
+    }
+
     pub fn make_current(&self) -> Result<(), Error> {
         let link = |draft: &Path| {
             std::os::unix::fs::symlink(format!("v{LAYOUT_VERSION}"), draft).doing("link `current`")
@@ -142,7 +156,7 @@ fn require_bpffs() -> Result<(), Error> {
 pub fn check_pins() -> Result<(), Error> {
     require_bpffs()?;
     let pins = Pins::of_this_release()?;
-    MAPS.iter().try_for_each(|map| check_pin(&pins, *map).map(drop))
+    MAPS.iter().chain(&IPV6_MAPS).try_for_each(|map| check_pin(&pins, *map).map(drop))
 }
 
 /// aya would reuse whatever is pinned there.
@@ -158,13 +172,13 @@ fn check_pin(pins: &Pins, (name, key, value): (&str, usize, usize)) -> Result<Pa
 }
 
 /// Whether the kernel takes the programs. They get small maps of their own, and are gone when this returns.
-pub fn try_programs() -> Result<(), Error> {
+pub fn try_programs(with_ipv6: bool) -> Result<(), Error> {
     let mut loader = EbpfLoader::new();
     loader.btf(None);
-    for name in ["addresses", "inbound", "fragments", "flows", "young_flows", "once_cached"] {
+    for name in ["addresses", "inbound", "fragments", "flows", "ipv6_flows", "young_flows", "once_cached"] {
         loader.map_max_entries(name, 1);
     }
-    verify(&mut loader.load(OBJECT).doing("create the maps")?)
+    verify(&mut loader.load(OBJECT).doing("create the maps")?, with_ipv6)
 }
 
 /// Makes an entry under another name and renames it, so that `path` is never missing.
@@ -197,8 +211,23 @@ pub(crate) fn load(pins: &Pins, options: Options) -> Result<(), Error> {
     for map in MAPS {
         loader.map_pin_path(map.0, check_pin(pins, map)?);
     }
+    // Pods that have it may still run.
+    let with_ipv6 = options.ipv6 || pins.have_ipv6();
+    for map in IPV6_MAPS {
+        match with_ipv6 {
+            true => loader.map_pin_path(map.0, check_pin(pins, map)?),
+            false => loader.map_max_entries(map.0, 1),
+        };
+    }
     let mut ebpf = loader.load(OBJECT).doing("create the maps")?;
-    verify(&mut ebpf)?;
+    verify(&mut ebpf, with_ipv6)?;
+    if with_ipv6 {
+        let mut table: ProgramArray<_> = typed(pins, "ipv6_programs")?;
+        for (index, name) in (0..).zip(IPV6_PROGRAMS) {
+            let loaded = program(&mut ebpf, name)?.fd().doing(format!("find {name}"))?;
+            table.set(index, loaded, 0).doing("write the map ipv6_programs")?;
+        }
+    }
     for name in program_names() {
         let program = program(&mut ebpf, name)?;
         replace(&pins.programs().join(name), |draft| program.pin(draft).doing(format!("pin {name}")))?;
@@ -213,8 +242,8 @@ fn program_names() -> impl Iterator<Item = &'static str> {
     PROGRAMS.into_iter().flat_map(|kind| kind.names).chain([guard::PROGRAM])
 }
 
-fn verify(ebpf: &mut Ebpf) -> Result<(), Error> {
-    for name in program_names() {
+fn verify(ebpf: &mut Ebpf, with_ipv6: bool) -> Result<(), Error> {
+    for name in program_names().chain(IPV6_PROGRAMS.into_iter().filter(|_| with_ipv6)) {
         let loaded = match program(ebpf, name)? {
             Program::SchedClassifier(program) => program.load(),
             Program::Xdp(program) => program.load(),

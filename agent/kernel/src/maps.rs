@@ -1,13 +1,13 @@
 //! Keeping the maps that the agent fills equal to the wanted state, and reading the counters.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use aya::Pod as Plain;
 use aya::maps::{Array, Map, MapData, MapError, PerCpuHashMap, PerCpuValues};
 use eniac_common::{
-    Address, AddressUse, Branch, Card, Config, Direct, DropReason, Eni, EniKind, EniRole, Event, Guard,
-    Lanes, MOST_LANES, Meter, OwnedAddress, Pod, text,
+    Address, AddressUse, Branch, Card, Config, Direct, DropReason, Eni, EniKind, EniRole, Event, Families,
+    Guard, Lanes, MOST_LANES, Meter, OwnedAddress, Pod, text,
 };
 use eniac_ipam::{CardIndex, EniId};
 
@@ -34,6 +34,12 @@ pub struct BudgetDrops {
 pub(crate) struct Maps {
     config: Array<MapData, Config>,
     written_config: Option<Config>,
+    families: Array<MapData, Families>,
+    written_families: Option<Families>,
+    /// Pods have begun to go out as the node where they did not, until someone takes note.
+    pub has_new_egress: bool,
+    /// Only on a node with IPv6.
+    ipv6_links: Option<Mirror<u32, Address>>,
     direct: Ranges<Direct>,
     striped: Ranges<u32>,
     lanes: Mirror<u32, Lanes>,
@@ -53,6 +59,10 @@ impl Maps {
         Ok(Self {
             config: typed(pins, "config")?,
             written_config: None,
+            families: typed(pins, "families")?,
+            written_families: None,
+            has_new_egress: false,
+            ipv6_links: pins.have_ipv6().then(|| Mirror::open(pins, "ipv6_links")).transpose()?,
             direct: Ranges::open(pins, "direct")?,
             striped: Ranges::open(pins, "striped")?,
             lanes: Mirror::open(pins, "lanes")?,
@@ -79,7 +89,7 @@ impl Maps {
     ) -> Result<(), Error> {
         let linked = || wanted.enis.iter().filter_map(|eni| Some((eni, links.get(&eni.held.eni.id)?)));
         let unplaced: HashSet<Address> =
-            wanted.pods.iter().filter(|pod| pod.eni.is_none()).map(|pod| pod.address.into()).collect();
+            wanted.pods.iter().filter(|pod| pod.eni.is_none()).flat_map(addresses_of).collect();
         // tc guards whatever XDP is not yet known to.
         let guard = |eni: &WantedEni<'_>| match limiting.get(&eni.held.eni.id) {
             _ if !eni.is_guarded => Guard::Off,
@@ -106,13 +116,15 @@ impl Maps {
         let strict = wanted.pods.iter().filter(|pod| pod.branch.is_some_and(|branch| branch.strict));
         let strict = strict.filter_map(|pod| Some((pod.link?.index, pod.address.into())));
         self.strict_links.sync(&strict.collect(), |_| false)?;
+        self.sync_ipv6(wanted)?;
 
         let addresses = linked().filter(|(eni, _)| eni.role != EniRole::Foreign).flat_map(|(eni, link)| {
             let pool = eni.held.eni.pod_addresses().filter(|_| eni.held.served);
-            let owned =
-                pool.map(|address| (address, AddressUse::Pods)).chain([(eni.address, AddressUse::Node)]);
-            owned
-                .map(|(address, used_by)| (address.into(), OwnedAddress { eni_ifindex: link.index, used_by }))
+            let prefixes = eni.held.eni.ipv6_prefixes.iter().filter(|_| eni.held.served);
+            let pool = pool.map(Address::from).chain(prefixes.map(|prefix| prefix.network().into()));
+            let own = [eni.address.into()].into_iter().chain(eni.held.eni.ipv6_address.map(Address::from));
+            let owned = pool.map(|it| (it, AddressUse::Pods)).chain(own.map(|it| (it, AddressUse::Node)));
+            owned.map(|(address, used_by)| (address, OwnedAddress { eni_ifindex: link.index, used_by }))
         });
         let broadcasts = linked().filter_map(|(eni, link)| {
             Some((
@@ -134,7 +146,7 @@ impl Maps {
         let slots: HashMap<_, _> =
             wanted.enis.iter().map(|eni| (&eni.held.eni.id, eni.held.slot())).collect();
         let mut first_lanes = 0..;
-        let pods = wanted.pods.iter().map(|pod| {
+        let pods = wanted.pods.iter().flat_map(|pod| {
             let slot = pod.eni.and_then(|eni| slots.get(eni));
             let striped_netns = pod.link.and_then(|link| link.peer_netns).filter(|_| pod.is_striped);
             let entry = Pod {
@@ -149,9 +161,27 @@ impl Maps {
                 next_lane: striped_netns.and_then(|_| first_lanes.next()).unwrap_or(0),
                 branch: branch_entry(pod),
             };
-            (pod.address.into(), entry)
+            addresses_of(pod).map(move |address| (address, entry))
         });
         self.pods.sync(&pods.collect(), |address| unplaced.contains(address))
+    }
+
+    fn sync_ipv6(&mut self, wanted: &Wanted<'_>) -> Result<(), Error> {
+        let families = Families {
+            ipv6_egress: wanted.ipv6_egress.map_or(Address::NONE, Address::from),
+            ipv4_egress: wanted.ipv4_egress,
+            has_ipv6: self.ipv6_links.is_some(),
+            _pad: [0; 2],
+        };
+        if self.written_families != Some(families) {
+            let before = self.families.get(&0, 0).doing("read the map families")?;
+            self.has_new_egress |= (families.ipv4_egress && !before.ipv4_egress)
+                || (wanted.ipv6_egress.is_some() && families.ipv6_egress != before.ipv6_egress);
+            self.families.set(0, families, 0).doing("write the map families")?;
+            self.written_families = Some(families);
+        }
+        let links = wanted.pods.iter().filter_map(|pod| Some((pod.link?.index, pod.ipv6?.into())));
+        self.ipv6_links.as_mut().map_or(Ok(()), |map| map.sync(&links.collect(), |_| false))
     }
 
     /// A card's links share its meter, so it is paced only if all of them are.
@@ -174,13 +204,14 @@ impl Maps {
         self.cards.written(&card.0.into()).is_some_and(|card| card.paced)
     }
 
-    pub fn pool(&self) -> Result<Vec<Ipv4Addr>, Error> {
+    /// An IPv6 address stands for its prefix.
+    pub fn pool(&self) -> Result<Vec<IpAddr>, Error> {
         let owned: Vec<_> =
             self.addresses.map.iter().collect::<Result<_, _>>().doing("read the map addresses")?;
         Ok(owned
             .iter()
             .filter(|(_, it)| it.used_by == AddressUse::Pods)
-            .map(|(address, _)| address.ipv4.into())
+            .map(|(address, _)| (*address).into())
             .collect())
     }
 
@@ -222,6 +253,10 @@ impl Maps {
             events: totals(&self.events, Event::ALL, Event::label)?,
         })
     }
+}
+
+fn addresses_of(pod: &WantedPod<'_>) -> impl Iterator<Item = Address> + use<> {
+    [pod.address.into()].into_iter().chain(pod.ipv6.map(Address::from))
 }
 
 fn branch_entry(pod: &WantedPod<'_>) -> Branch {

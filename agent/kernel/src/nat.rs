@@ -3,9 +3,9 @@
 
 use std::collections::HashSet;
 use std::io;
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
-use eniac_common::{Address, Flow, Mapping, Outside, Protocol, State, Timeouts};
+use eniac_common::{Flow, Mapping, Outside, Protocol, State, Timeouts};
 
 use crate::conntrack::{Conntrack, Entry};
 use crate::error::{Doing, Error};
@@ -52,16 +52,27 @@ impl NatTables {
 
     /// Records the flows that are older than the programs. A UDP packet does not say who began, but conntrack does.
     pub(crate) fn seed(&self, wanted: &Wanted<'_>) -> Result<(), Error> {
-        let pods: HashSet<_> = wanted.pods.iter().map(|pod| pod.address).collect();
+        let pods: HashSet<_> = wanted.pods.iter().map(|pod| IpAddr::V4(pod.address)).collect();
         let now = monotonic_seconds()?;
-        let is_outside = |address| !wanted.direct.iter().any(|(range, _)| range.contains(&address));
+        // Whether pods' flows to it may be translated.
+        let is_outside = |address| match address {
+            IpAddr::V4(it) => {
+                wanted.ipv4_egress || !wanted.direct.iter().any(|(range, _)| range.contains(&it))
+            }
+            IpAddr::V6(_) => wanted.ipv6_egress.is_some(),
+        };
+        let is_nodes =
+            |address| address == wanted.node_address || Some(address) == wanted.ipv6_egress.map(IpAddr::V6);
         let seed = |entry: &Entry| {
             // What comes in from the wire is the original direction of an inbound flow, and the reply of an outbound.
             for (arriving, is_inbound) in [(entry.original, true), (entry.reply, false)] {
                 let Some(flow) = arriving.as_arriving_flow().filter(|_| is_outside(arriving.source)) else {
                     continue;
                 };
-                if arriving.destination == wanted.node_address {
+                if self.index.get(&flow).is_ok_and(|known| known.is_some()) {
+                    continue;
+                }
+                if is_nodes(arriving.destination) {
                     let state = if entry.is_lasting() { State::Established } else { State::Opening };
                     let mapping = Mapping {
                         inside: flow.local,
@@ -92,18 +103,15 @@ impl NatTables {
         Ok(NatUsage { pod_flows, host_flows, ..self.empty_usage() })
     }
 
-    /// Ends every flow of `addresses`, here and in conntrack, so that their next holders inherit none.
-    pub fn forget(&self, addresses: &[Ipv4Addr]) -> Result<(), Error> {
-        let gone: HashSet<Address> = addresses.iter().map(|address| (*address).into()).collect();
-        self.remove_where(|_, mapping| gone.contains(&mapping.inside))
+    /// Ends every flow of some addresses, here and in conntrack, so that their next holders inherit none.
+    pub fn forget(&self, is_gone: impl Fn(IpAddr) -> bool) -> Result<(), Error> {
+        self.remove_where(|_, mapping| is_gone(mapping.inside.into()))
             .doing("remove an address's mappings")?;
         self.inbound
-            .remove_where(|flow, _| gone.contains(&flow.local))
+            .remove_where(|flow, _| is_gone(flow.local.into()))
             .doing("remove an address's inbound flows")?;
-        Conntrack::remove_where(|entry| {
-            entry.addresses().iter().any(|address| gone.contains(&(*address).into()))
-        })
-        .doing("remove an address's conntrack entries")
+        Conntrack::remove_where(|entry| entry.addresses().into_iter().any(&is_gone))
+            .doing("remove an address's conntrack entries")
     }
 
     /// Returns how many mappings of pods and of the host are left.

@@ -1,20 +1,21 @@
 //! Links, addresses and routes.
 
 use std::collections::HashMap;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use eniac_ipam::Mac;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use nix::errno::Errno;
 use rtnetlink::packet_core::NetlinkPayload;
-use rtnetlink::packet_route::RouteNetlinkMessage;
 use rtnetlink::packet_route::address::{AddressAttribute, AddressFlags};
 use rtnetlink::packet_route::link::{LinkAttribute, LinkFlags, LinkMessage};
 use rtnetlink::packet_route::route::{
-    RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteScope,
+    RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteProtocol, RouteScope, RouteType,
 };
-use rtnetlink::{Handle, LinkUnspec, MulticastGroup, RouteMessageBuilder};
+use rtnetlink::packet_route::rule::RuleMessage;
+use rtnetlink::packet_route::{AddressFamily, RouteNetlinkMessage};
+use rtnetlink::{Handle, IpVersion, LinkUnspec, MulticastGroup};
 
 use crate::error::{Doing, Error};
 
@@ -67,6 +68,8 @@ pub struct PodLink {
     pub alias: Option<String>,
     /// Where the main table's /32 over this link leads.
     pub address: Option<Ipv4Addr>,
+    /// And its /128.
+    pub ipv6: Option<Ipv6Addr>,
     pub veth: Veth,
 }
 
@@ -78,11 +81,12 @@ pub struct Veth {
 }
 
 impl PodLink {
-    pub(crate) fn of(link: Link, address: Option<Ipv4Addr>) -> Self {
+    pub(crate) fn of(link: Link, routed: &[IpAddr]) -> Self {
         Self {
             name: link.name,
             alias: link.alias,
-            address,
+            address: routed.iter().find_map(|it| if let IpAddr::V4(it) = it { Some(*it) } else { None }),
+            ipv6: routed.iter().find_map(|it| if let IpAddr::V6(it) = it { Some(*it) } else { None }),
             veth: Veth { index: link.index, peer_netns: link.peer_netns },
         }
     }
@@ -138,21 +142,40 @@ impl Netlink {
 
     pub async fn pod_links(&self) -> Result<Vec<PodLink>, Error> {
         let routes = self.routes_where(|route| host_route(route).is_some()).await?;
-        let routes: HashMap<_, _> = routes.iter().filter_map(host_route).collect();
+        let mut routed = HashMap::<_, Vec<_>>::new();
+        routes.iter().filter_map(host_route).for_each(|(link, to)| routed.entry(link).or_default().push(to));
         let links = self.links().await?.into_iter();
         Ok(links
-            .map(|link| (routes.get(&link.index).copied(), link))
-            .map(|(to, link)| PodLink::of(link, to))
+            .map(|link| (routed.remove(&link.index), link))
+            .map(|(to, link)| PodLink::of(link, &to.unwrap_or_default()))
             .collect())
     }
 
-    /// Of every table.
+    /// Of every table, and both families.
     pub async fn routes_where(
         &self,
         matches: impl Fn(&RouteMessage) -> bool,
     ) -> Result<Vec<RouteMessage>, Error> {
-        let routes = self.0.route().get(RouteMessageBuilder::<Ipv4Addr>::new().build()).execute();
-        routes.try_filter(|route| std::future::ready(matches(route))).try_collect().await.doing("list routes")
+        let is_ip = |route: &RouteMessage| {
+            matches!(route.header.address_family, AddressFamily::Inet | AddressFamily::Inet6)
+        };
+        let routes = self.0.route().get(RouteMessage::default()).execute();
+        routes
+            .try_filter(|route| std::future::ready(is_ip(route) && matches(route)))
+            .try_collect()
+            .await
+            .doing("list routes")
+    }
+
+    /// Of both families.
+    pub async fn rules(&self) -> Result<Vec<RuleMessage>, Error> {
+        let mut rules: Vec<_> =
+            self.0.rule().get(IpVersion::V4).execute().try_collect().await.doing("list ip rules")?;
+        // A kernel may lack IPv6, or its rules.
+        let of_ipv6: Vec<_> =
+            self.0.rule().get(IpVersion::V6).execute().try_collect().await.unwrap_or_default();
+        rules.extend(of_ipv6.into_iter().filter(|rule| rule.header.family == AddressFamily::Inet6));
+        Ok(rules)
     }
 
     pub async fn remove_route(&self, mut route: RouteMessage) -> Result<(), Error> {
@@ -165,9 +188,7 @@ impl Netlink {
     }
 
     pub async fn ensure_host_route(&self, address: Ipv4Addr, link: u32) -> Result<(), Error> {
-        let route =
-            RouteMessageBuilder::<Ipv4Addr>::new().destination_prefix(address, 32).scope(RouteScope::Link);
-        unless_present(self.0.route().add(route.output_interface(link).build()).execute().await)
+        unless_present(self.0.route().add(route_to(address.into(), link, MAIN)).execute().await)
             .doing(format!("route {address}"))
     }
 
@@ -208,17 +229,48 @@ impl Netlink {
         unless_present(request.execute().await).doing(format!("give {} the address {address}", link.name))
     }
 
-    pub async fn ensure_default_route(
-        &self,
-        link: &Link,
-        gateway: Ipv4Addr,
-        metric: u32,
-    ) -> Result<(), Error> {
-        let route =
-            RouteMessageBuilder::<Ipv4Addr>::new().gateway(gateway).onlink().output_interface(link.index);
-        let added = self.0.route().add(route.priority(metric).build()).execute().await;
+    pub async fn ensure_default_route(&self, link: &Link, gateway: IpAddr, metric: u32) -> Result<(), Error> {
+        let mut route = route_via(gateway, link.index, MAIN);
+        route.attributes.push(RouteAttribute::Priority(metric));
+        let added = self.0.route().add(route).execute().await;
         unless_present(added).doing(format!("add a default route by {}", link.name))
     }
+}
+
+pub(crate) const MAIN: u32 = RouteHeader::RT_TABLE_MAIN as u32;
+
+pub(crate) fn family_of(address: IpAddr) -> AddressFamily {
+    if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
+}
+
+pub(crate) fn full_length(address: IpAddr) -> u8 {
+    if address.is_ipv4() { 32 } else { 128 }
+}
+
+/// A default route that has no way out yet.
+pub(crate) fn blank_route(family: AddressFamily, table: u32) -> RouteMessage {
+    let mut route = RouteMessage::default();
+    let header = &mut route.header;
+    (header.address_family, header.kind, header.protocol) =
+        (family, RouteType::Unicast, RouteProtocol::Static);
+    route.attributes.push(RouteAttribute::Table(table));
+    route
+}
+
+/// A default route, whose gateway needs no route of its own.
+pub(crate) fn route_via(gateway: IpAddr, link: u32, table: u32) -> RouteMessage {
+    let mut route = blank_route(family_of(gateway), table);
+    route.header.flags.set(RouteFlags::Onlink, gateway.is_ipv4());
+    route.attributes.extend([RouteAttribute::Gateway(gateway.into()), RouteAttribute::Oif(link)]);
+    route
+}
+
+/// A route to one address on a link.
+pub(crate) fn route_to(address: IpAddr, link: u32, table: u32) -> RouteMessage {
+    let mut route = blank_route(family_of(address), table);
+    (route.header.destination_prefix_length, route.header.scope) = (full_length(address), RouteScope::Link);
+    route.attributes.extend([RouteAttribute::Destination(address.into()), RouteAttribute::Oif(link)]);
+    route
 }
 
 pub(crate) fn table_of(route: &RouteMessage) -> u32 {
@@ -229,20 +281,33 @@ pub(crate) fn table_of(route: &RouteMessage) -> u32 {
     named.unwrap_or(route.header.table.into())
 }
 
-pub(crate) fn host_route(route: &RouteMessage) -> Option<(u32, Ipv4Addr)> {
+pub(crate) fn host_route(route: &RouteMessage) -> Option<(u32, IpAddr)> {
     link_route(route).filter(|_| route.header.table == RouteHeader::RT_TABLE_MAIN)
 }
 
 /// The link and the address of a route to one address on a link, in any table.
-pub(crate) fn link_route(route: &RouteMessage) -> Option<(u32, Ipv4Addr)> {
-    if (route.header.destination_prefix_length, route.header.scope) != (32, RouteScope::Link) {
+pub(crate) fn link_route(route: &RouteMessage) -> Option<(u32, IpAddr)> {
+    // IPv6 has no scopes, and gives a link's own address a route like this.
+    let header = &route.header;
+    let is_single = match header.address_family {
+        AddressFamily::Inet6 => {
+            (header.destination_prefix_length, header.kind) == (128, RouteType::Unicast)
+                && header.protocol != RouteProtocol::Kernel
+        }
+        _ => (header.destination_prefix_length, header.scope) == (32, RouteScope::Link),
+    };
+    if !is_single {
         return None;
     }
     let (mut link, mut destination) = (None, None);
     for attribute in &route.attributes {
         match attribute {
             RouteAttribute::Oif(index) => link = Some(*index),
-            RouteAttribute::Destination(RouteAddress::Inet(address)) => destination = Some(*address),
+            RouteAttribute::Destination(RouteAddress::Inet(address)) => destination = Some((*address).into()),
+            RouteAttribute::Destination(RouteAddress::Inet6(address)) => {
+                destination = Some((*address).into())
+            }
+            RouteAttribute::Gateway(_) => return None,
             _ => {}
         }
     }

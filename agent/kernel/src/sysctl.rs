@@ -1,5 +1,6 @@
 //! The sysctls that the datapath relies on. Distributions differ in every one of them.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::{fs, io};
 
@@ -24,6 +25,13 @@ const OF_AN_ENI: [Setting; 4] = [
     // So that the next ENI's default route takes over when this one loses carrier.
     ("ignore_routes_with_linkdown", "1"),
     ("forwarding", "1"),
+];
+const IPV6_FORWARDING: Setting = ("ipv6/conf/all/forwarding", "1");
+const IPV6_OF_AN_ENI: [Setting; 3] = [
+    // The router cannot be asked for from an address that is still tentative.
+    ("accept_dad", "0"),
+    ("disable_ipv6", "0"),
+    ("ignore_routes_with_linkdown", "1"),
 ];
 /// On a link without an address, no pod can then send as another.
 const OF_A_VETH: Setting = ("rp_filter", "1");
@@ -58,6 +66,20 @@ pub(crate) fn prepare_eni(link: &str) -> Result<(), Error> {
     OF_AN_ENI.iter().try_for_each(|(name, value)| ensure(&of_link(link, name), value))
 }
 
+pub(crate) fn enable_ipv6_forwarding(primary: Option<&str>) -> Result<(), Error> {
+    // With 1, a node that forwards drops the default route that the kernel has from advertisements.
+    if let Some(name) = primary.map(|link| format!("ipv6/conf/{link}/accept_ra"))
+        && number(&name).is_ok_and(|value| value == 1)
+    {
+        ensure(&name, "2")?;
+    }
+    ensure(IPV6_FORWARDING.0, IPV6_FORWARDING.1)
+}
+
+pub(crate) fn prepare_eni_for_ipv6(link: &str) -> Result<(), Error> {
+    IPV6_OF_AN_ENI.iter().try_for_each(|(name, value)| ensure(&format!("ipv6/conf/{link}/{name}"), value))
+}
+
 /// As the plugin does for its own.
 pub(crate) fn prepare_veth(link: &str) -> Result<(), Error> {
     ensure(&of_link(link, OF_A_VETH.0), OF_A_VETH.1)
@@ -82,10 +104,15 @@ pub(crate) fn make_conntrack_lenient() -> Result<(), Error> {
 pub fn readings(tables: &Tables) -> Vec<Reading> {
     let is_set_up = |eni: &&eniac_common::Eni| eni.role != EniRole::Foreign && eni.up;
     let enis = tables.enis.values().filter(is_set_up).flat_map(|eni| OF_AN_ENI.map(|it| (&eni.link, it)));
-    let of_links = (enis.chain(tables.pods.values().map(|pod| (&pod.veth, OF_A_VETH))))
+    let veths: BTreeSet<_> = tables.pods.values().map(|pod| &pod.veth).collect();
+    let of_links = (enis.chain(veths.into_iter().map(|veth| (veth, OF_A_VETH))))
         .map(|(link, (name, value))| (of_link(&characters(link).collect::<String>(), name), value));
     let lenient = LENIENT.into_iter().filter(|_| tables.cached_links.is_some());
-    let of_node = [FORWARDING].into_iter().chain(lenient).map(|(name, value)| (name.to_owned(), value));
+    let of_node = [FORWARDING]
+        .into_iter()
+        .chain(tables.families.has_ipv6.then_some(IPV6_FORWARDING))
+        .chain(lenient)
+        .map(|(name, value)| (name.to_owned(), value));
     let read = |(name, wanted): (String, _)| {
         let value = fs::read_to_string(path_of(&name)).ok()?.trim().to_owned();
         Some(Reading { name: format!("net/{name}"), value, wanted })

@@ -1,12 +1,12 @@
 //! What eniac has left in the kernel, and removing it. The pinned maps say what there is, so no agent is needed.
 
 use std::collections::HashMap;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use aya::maps::Array;
 use eniac_common::{
-    Address, CacheControl, CacheMode, Config, Eni, EniKind, EniRole, Flow, Mapping, OwnedAddress, Pod, State,
-    VlanRouter,
+    Address, CacheControl, CacheMode, Config, Eni, EniKind, EniRole, Family, Flow, Mapping, OwnedAddress,
+    Pod, State, VlanRouter,
 };
 use eniac_ipam::{Branch, Mac, Slot, VlanId};
 use rtnetlink::packet_route::route::{RouteAttribute, RouteMessage};
@@ -40,7 +40,10 @@ pub struct InstalledEni {
 
 #[derive(Clone, Debug)]
 pub struct InstalledPod {
-    pub address: Ipv4Addr,
+    /// The one that aws-node is to know it by.
+    pub address: IpAddr,
+    /// One of the other family, which aws-node will not serve.
+    pub other_address: Option<IpAddr>,
     pub link: PodLink,
     pub eni: Option<InstalledEni>,
     pub branch: Option<Branch>,
@@ -118,7 +121,7 @@ impl Installation {
         let pool =
             RawMap::<Address, OwnedAddress>::open(&self.pins, "addresses")?.for_each(|address, owned| {
                 eni_of.insert(
-                    Ipv4Addr::from(address.ipv4),
+                    IpAddr::from(*address),
                     self.enis.iter().find(|it| it.ifindex == owned.eni_ifindex),
                 );
             });
@@ -132,14 +135,13 @@ impl Installation {
                     mac: Mac(mac),
                     gateway: gateway.into(),
                     strict: strict_veth != 0,
+                    ipv6_alone: false,
                 };
-                branch_of.insert(Ipv4Addr::from(address.ipv4), branch);
-                strict_at.insert(strict_veth, Ipv4Addr::from(address.ipv4));
+                branch_of.insert(IpAddr::from(*address), branch);
+                strict_at
+                    .extend(IpAddr::from(*address).is_ipv4().then_some((strict_veth, address.ipv4.into())));
             }
-            eni_of.insert(
-                Ipv4Addr::from(address.ipv4),
-                self.enis.iter().find(|it| it.ifindex == pod.eni_ifindex),
-            );
+            eni_of.insert(IpAddr::from(*address), self.enis.iter().find(|it| it.ifindex == pod.eni_ifindex));
         });
         pods.doing("read the map pods")?;
         let routers: Array<_, VlanRouter> = typed(&self.pins, "vlan_routers")?;
@@ -149,13 +151,19 @@ impl Installation {
         };
         let running = |link: PodLink| {
             // A hand-back that was cut short may have taken a strict pod out of the main table.
-            let address = link
-                .address
-                .or(strict_at.get(&link.veth.index).copied())
-                .filter(|address| self.enis.iter().all(|eni| eni.address != *address))?;
+            let ipv4 = link.address.or(strict_at.get(&link.veth.index).copied());
+            let ipv4 = ipv4.filter(|address| self.enis.iter().all(|eni| eni.address != *address));
+            let mut addresses = [ipv4.map(IpAddr::V4), link.ipv6.map(IpAddr::V6)];
+            if ipv4.is_none_or(|address| address.octets().is_for_egress()) {
+                addresses.reverse();
+            }
+            let [Some(address), other_address] = addresses else { return None };
+            let by_prefix =
+                || eni_of.get(&Address::from(address).prefix().into()).filter(|_| address.is_ipv6());
             Some(InstalledPod {
                 address,
-                eni: eni_of.get(&address)?.cloned(),
+                other_address,
+                eni: eni_of.get(&address).or_else(by_prefix)?.cloned(),
                 branch: branch_of.get(&address).copied(),
                 vlan_router: branch_of.get(&address).and_then(router_of),
                 link,
@@ -166,7 +174,7 @@ impl Installation {
         let now = clock::monotonic()?.as_secs() as u32;
         let flows = RawMap::<Flow, Mapping>::open(&self.pins, "nat")?.for_each(|flow, mapping| {
             let is_open = !matches!(mapping.state, State::Closed | State::Reset);
-            let is_nodes = flow.local == config.node_address;
+            let is_nodes = flow.local == config.node_address || IpAddr::from(flow.local).is_ipv6();
             *(if is_nodes { &mut self.translated_flows } else { &mut self.striped_flows }) +=
                 usize::from(is_open && mapping.is_alive(flow.protocol, config.timeouts, now));
         });
@@ -216,7 +224,7 @@ impl Installation {
 
     /// Removes every program, fallback route and pin. The pins go last, so that this can be run again.
     pub async fn remove(self) -> Result<(), Error> {
-        let fallbacks: Vec<_> = (self.enis.iter().filter(|eni| eni.is_secondary))
+        let fallbacks: Vec<_> = (self.enis.iter())
             .map(|eni| {
                 [RouteAttribute::Oif(eni.ifindex), RouteAttribute::Priority(fallback_metric(eni.slot))]
             })

@@ -1,7 +1,7 @@
 //! The state that the kernel should be in.
 
 use std::collections::BTreeMap;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, Ipv6Addr};
 
 use eniac_common::{Card, Direct, EniRole, PortRange, Timeouts};
 use eniac_ipam::{Branch, CardIndex, EniId, EniKind, Held};
@@ -26,6 +26,10 @@ pub struct Wanted<'a> {
     pub pods: Vec<WantedPod<'a>>,
     /// Whether a pod is a strict branch pod, or the next may be.
     pub strict_routing: bool,
+    /// Whether pods may go out by IPv4 as the node, though they have no such address of the VPC.
+    pub ipv4_egress: bool,
+    /// The node's address, if pods may go out by IPv6 as that.
+    pub ipv6_egress: Option<Ipv6Addr>,
 }
 
 impl Wanted<'_> {
@@ -65,13 +69,14 @@ impl WantedEni<'_> {
 #[derive(Debug)]
 pub struct WantedPod<'a> {
     pub address: Ipv4Addr,
+    pub ipv6: Option<Ipv6Addr>,
     pub name: &'a str,
     pub veth: &'a str,
     pub eni: Option<&'a EniId>,
     pub opts_out_of_cache: bool,
     pub is_striped: bool,
     pub branch: Option<Branch>,
-    /// Known for striped and strict pods.
+    /// Known for striped and branch pods, and for all on a node with IPv6.
     pub link: Option<Veth>,
     /// aws-node wired it, and in strict mode left it out of the main table.
     pub lacks_route: bool,

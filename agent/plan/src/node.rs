@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use eniac_cni::protocol::Problem;
 use eniac_ipam::{
-    CardIndex, DeviceIndex, EniKind, InstanceType, Ipam, Network, Policy, Reach, Slot, Targets, Trunking,
+    CardIndex, DeviceIndex, EniKind, Families, InstanceType, Ipam, Network, Policy, Reach, Slot, Targets,
+    Trunking,
 };
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -23,6 +24,7 @@ pub struct Node {
     pub custom_networking: bool,
     pub prefixes: bool,
     pub trunk: bool,
+    pub families: Families,
     pub targets: Targets,
 }
 
@@ -73,7 +75,7 @@ impl Node {
             efa: self.efa.name(),
             pod_addresses,
             max_pods,
-            aws_node_max_pods: self.boot(Reach::FirstCardNoTrunk, None)?.ipam.capacity() + HOST_NETWORK_PODS,
+            aws_node_max_pods: self.aws_node_addresses()? + HOST_NETWORK_PODS,
             // EKS's own ceilings, above which kubelet is not advised to go.
             max_pods_to_set: max_pods.min(if self.instance_type.vcpus < 30 { 110 } else { 250 }),
             launch_template: interfaces.iter().map(|interface| self.launch_entry(interface)).collect(),
@@ -81,6 +83,14 @@ impl Node {
             notices: self.notices(&slots),
             slots,
         })
+    }
+
+    /// aws-node has one family only, and no custom networking with IPv6.
+    fn aws_node_addresses(&self) -> Result<usize, Problem> {
+        match (self.families, self.custom_networking) {
+            (Families::Dual, _) | (Families::Ipv6, true) => Ok(0),
+            _ => Ok(self.boot(Reach::FirstCardNoTrunk, None)?.ipam.capacity()),
+        }
     }
 
     pub(crate) fn boot(&self, reach: Reach, max_pods: Option<usize>) -> Result<Rehearsal, Problem> {
@@ -92,6 +102,7 @@ impl Node {
             trunking: if self.trunk { Trunking::ByControllerOrOwn } else { Trunking::Off },
             targets: self.targets,
             prefixes: self.prefixes,
+            families: self.families,
             max_pods,
             reach,
             ..Policy::default()
@@ -132,14 +143,20 @@ impl Node {
         let doubtful = slots.iter().filter(is_doubtful).count();
         let notices = [
             (
-                self.prefixes && !self.instance_type.limits.is_nitro,
+                self.families.has_ipv6() && !self.instance_type.limits.is_nitro,
+                format!("{name} is not a Nitro type, and so its pods cannot have IPv6"),
+                "Choose a Nitro type.",
+            ),
+            (
+                self.prefixes && !self.families.has_ipv6() && !self.instance_type.limits.is_nitro,
                 format!(
                     "{name} is not a Nitro type and takes no prefixes, so these figures are for single addresses"
                 ),
                 "Choose a Nitro type.",
             ),
             (
-                slots.iter().all(|slot| !slot.holds_pods),
+                slots.iter().all(|slot| !slot.holds_pods)
+                    && (self.instance_type.limits.is_nitro || !self.families.has_ipv6()),
                 format!("{name} has no slot left for a pod's ENI"),
                 "Choose a larger type, or do without custom networking.",
             ),
@@ -167,7 +184,10 @@ impl Node {
 fn slot_plan(slot: Slot, ipam: &Ipam, interfaces: &[Interface]) -> SlotPlan {
     let (kind, holds_pods) = match ipam.enis().find(|held| held.slot() == slot) {
         Some(held) => (Some(held.eni.kind), ipam.unfit(held).is_none()),
-        None if ipam.free_slots(slot.card).contains(&slot) => (Some(EniKind::Interface), true),
+        // With IPv6 alone, the first ENI takes every pod.
+        None if ipam.policy().families.has_ipv4() && ipam.free_slots(slot.card).contains(&slot) => {
+            (Some(EniKind::Interface), true)
+        }
         None => (None, false),
     };
     let at_launch = interfaces.iter().any(|interface| interface.slot == slot);

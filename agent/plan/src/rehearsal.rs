@@ -9,7 +9,7 @@ use eniac_ipam::{
     Ipam, Lease, Limits, Link, Mac, Network, Policy, Record, Reply, Request, Sandbox, Slot, SubnetId, Tags,
     Time, TrunkState, Wish,
 };
-use ipnet::Ipv4Net;
+use ipnet::{Ipv4Net, Ipv6Net};
 
 use crate::layout::Interface;
 
@@ -145,7 +145,8 @@ impl Rehearsal {
                 let bare =
                     self.create(if new.is_trunk { EniKind::Trunk } else { EniKind::Interface }, new.subnet);
                 let blocks = self.allocate(new.batch);
-                let eni = Eni { blocks, description: new.description, tags: new.tags, ..bare };
+                let ipv6_prefixes = new.with_ipv6_prefix.then(|| self.next_prefix()).into_iter().collect();
+                let eni = Eni { blocks, ipv6_prefixes, description: new.description, tags: new.tags, ..bare };
                 self.enis.insert(eni.id.clone(), (eni.clone(), None));
                 return Reply::Created(Box::new(eni));
             }
@@ -157,6 +158,11 @@ impl Rehearsal {
                 let blocks = self.allocate(batch);
                 self.enis.entry(eni).and_modify(|(eni, _)| eni.blocks.extend(&blocks));
                 return Reply::Assigned(blocks);
+            }
+            Request::AssignIpv6 { eni } => {
+                let prefix = self.next_prefix();
+                self.enis.entry(eni).and_modify(|(eni, _)| eni.ipv6_prefixes.extend([prefix]));
+                return Reply::Delegated(prefix);
             }
             Request::Unassign { eni, blocks } => {
                 self.enis
@@ -193,12 +199,18 @@ impl Rehearsal {
             idle_timeouts: IdleTimeouts::default(),
             address: (kind != EniKind::EfaOnly).then_some(address),
             blocks: BTreeSet::new(),
+            ipv6_address: None,
+            ipv6_prefixes: BTreeSet::new(),
         }
     }
 
     fn allocate(&mut self, batch: Batch) -> BTreeSet<Ipv4Net> {
         let length = if batch.kind == BlockKind::Prefix { 28 } else { 32 };
         (0..batch.count).map(|_| Ipv4Net::new_assert(self.next_address(), length)).collect()
+    }
+
+    fn next_prefix(&mut self) -> Ipv6Net {
+        Ipv6Net::new_assert((u128::from(self.next_address().to_bits()) << 48).into(), 80)
     }
 
     /// Each could begin a prefix.
@@ -214,5 +226,13 @@ fn attachment(slot: Slot) -> Attachment {
 
 fn lease(pod: usize) -> Lease {
     let sandbox = Sandbox { container_id: pod.to_string(), interface: String::new() };
-    Lease { sandbox, pod: String::new(), veth: String::new(), eni: None, striped: false, branch: None }
+    Lease {
+        sandbox,
+        pod: String::new(),
+        veth: String::new(),
+        eni: None,
+        striped: false,
+        ipv6: None,
+        branch: None,
+    }
 }

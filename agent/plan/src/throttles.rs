@@ -18,7 +18,9 @@ pub struct Start {
 fn bucket(action: Action) -> Option<(u64, u64)> {
     match action {
         Action::DescribeNetworkInterfaces | Action::DescribeSubnets => Some((100, 20)),
-        Action::CreateNetworkInterface | Action::AssignPrivateIpAddresses => Some((100, 5)),
+        Action::CreateNetworkInterface | Action::AssignPrivateIpAddresses | Action::AssignIpv6Addresses => {
+            Some((100, 5))
+        }
         Action::AttachNetworkInterface => Some((50, 5)),
         _ => None,
     }

@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use eniac_ipam::InstanceType;
+use eniac_ipam::{Families, InstanceType};
 use ipnet::Ipv4Net;
 
 use crate::Layout;
@@ -35,6 +35,17 @@ impl Word for bool {
             "true" | "yes" | "on" => Ok(true),
             "false" | "no" | "off" => Ok(false),
             _ => Err(format!("{word:?} is neither true nor false")),
+        }
+    }
+}
+
+impl Word for Families {
+    fn from_word(word: &str) -> Result<Self, String> {
+        match word {
+            "ipv4" => Ok(Self::Ipv4),
+            "ipv6" => Ok(Self::Ipv6),
+            "dual" | "dual-stack" | "dualstack" => Ok(Self::Dual),
+            _ => Err(format!("{word:?} is none of ipv4, ipv6 and dual")),
         }
     }
 }

@@ -130,7 +130,7 @@ spec:
           image: {{ required "set networkPolicyAgent.image to that of aws-node's container aws-eks-nodeagent" $policy.image | quote }}
           args:
             - --enable-network-policy=true
-            - --enable-ipv6=false
+            - --enable-ipv6={{ if include "eniac.isOn" .Values.env.ENABLE_IPv6 }}true{{ else }}false{{ end }}
             - --metrics-bind-addr=:8162
             - --health-probe-bind-addr=:8163
             {{- range $policy.extraArgs }}

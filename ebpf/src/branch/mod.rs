@@ -7,14 +7,15 @@ use aya_ebpf::helpers::{bpf_skb_change_type, bpf_skb_vlan_pop, bpf_skb_vlan_push
 use aya_ebpf::programs::TcContext;
 use eniac_common::{Branch, DropReason, Pod};
 
-use crate::packet::{self, ETHERTYPE_IPV4, ETHERTYPE_VLAN, Ip, PACKET_HOST, Side};
+use crate::packet::{self, ETHERTYPE_VLAN, Ip, PACKET_HOST, Side};
+use crate::version::Version;
 use crate::{CONTINUE, Verdict, maps, rewrite};
 
 const ETHERTYPE_ARP: u16 = 0x0806;
 
 /// The last thing that is done to a packet on the trunk. Its source alone chooses the tag, and no pod can forge that.
 #[inline(always)]
-pub fn send(ctx: &TcContext, ip: &Ip) -> Verdict {
+pub fn send<A: Version>(ctx: &TcContext, ip: &Ip<A>) -> Verdict {
     let Some(Pod { branch, .. }) = maps::pod(ip.address(Side::Source)).filter(|pod| pod.branch.vlan != 0)
     else {
         return Ok(CONTINUE);
@@ -32,12 +33,12 @@ pub fn send(ctx: &TcContext, ip: &Ip) -> Verdict {
 
 /// For a tagged frame. One that is not for the pod of its VLAN keeps its tag, and the kernel drops it.
 #[inline(always)]
-pub fn receive(ctx: &TcContext) -> Verdict {
-    let (protocol, mut ip) = (packet::skb(ctx).protocol as u16, Ip::default());
-    if protocol == ETHERTYPE_ARP.to_be() {
+pub fn receive<A: Version>(ctx: &TcContext) -> Verdict {
+    if !A::IS_IPV6 && packet::skb(ctx).protocol as u16 == ETHERTYPE_ARP.to_be() {
         return arp::receive(ctx);
     }
-    if protocol != ETHERTYPE_IPV4.to_be() || !ip.read_tagged_frame(ctx) {
+    let Some(ip) = A::rooms().map(|rooms| &mut rooms.ip) else { return Ok(CONTINUE) };
+    if !packet::has_ethertype::<A>(ctx) || !ip.read_tagged_frame(ctx) {
         return Ok(CONTINUE);
     }
     let Some(branch) = of_this_vlan(ctx, ip.address(Side::Destination)) else { return Ok(CONTINUE) };
@@ -45,11 +46,11 @@ pub fn receive(ctx: &TcContext) -> Verdict {
     if unsafe { bpf_skb_vlan_pop(ctx.skb.skb) != 0 || bpf_skb_change_type(ctx.skb.skb, PACKET_HOST) != 0 } {
         return Err(DropReason::RewriteFailed);
     }
-    Ok(strict::from_vlan(ctx, &ip, branch))
+    Ok(strict::from_vlan(ctx, ip, branch))
 }
 
 #[inline(always)]
-fn of_this_vlan(ctx: &TcContext, address: [u8; 4]) -> Option<&'static Branch> {
+fn of_this_vlan<A: Version>(ctx: &TcContext, address: A) -> Option<&'static Branch> {
     let vlan = packet::skb(ctx).vlan_tci as u16 & 0xfff;
     maps::pod(address).map(|pod| &pod.branch).filter(|branch| branch.vlan != 0 && branch.vlan == vlan)
 }

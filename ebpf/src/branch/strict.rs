@@ -10,25 +10,36 @@ use eniac_common::{Address, AddressUse, Branch, DropReason, STRICT_MARK};
 use super::ETHERTYPE_ARP;
 use crate::packet::{self, Ip, Side};
 use crate::tag::{Stage, Tag};
+use crate::transport::Head;
+use crate::version::Version;
 use crate::{CONTINUE, Verdict, egress, maps};
 
-/// On any pod's veth, for a frame that is about to take the stack.
+const NEIGHBOUR_SOLICITATION: u8 = 135;
+const NEIGHBOUR_ADVERTISEMENT: u8 = 136;
+
+/// For a frame of the strict pod whose IPv4 address is `own`. An IPv6 source has been checked already.
 #[inline(always)]
-pub fn from_pod(ctx: &TcContext) -> Verdict {
-    let (skb, mut ip) = (packet::skb(ctx), Ip::default());
-    let (Some(own), Some(config)) = (maps::strict_pod_on(skb.ifindex), maps::config()) else {
-        return Ok(CONTINUE);
-    };
+pub fn from_pod<A: Version>(ctx: &TcContext, ip: Option<&Ip<A>>, own: &Address) -> Verdict {
+    let skb = packet::skb(ctx);
     if skb.protocol as u16 == ETHERTYPE_ARP.to_be() {
         return Ok(CONTINUE);
     }
-    // The node would take IPv6, multicast, broadcasts and frames of VLAN 0, none of which the mark can lead away.
-    let (is_plain, destination) = (ip.read_frame(ctx), ip.address(Side::Destination));
-    if !is_plain || !own.is(&Address::v4(ip.address(Side::Source))) || !(1..224).contains(&destination[0]) {
+    // The node would take multicast, broadcasts and frames of VLAN 0, none of which the mark can lead away.
+    let (Some(ip), Some(config), 0) = (ip, maps::config(), skb.vlan_present) else {
+        return Err(DropReason::Fenced);
+    };
+    let (source, destination) = (ip.address(Side::Source), ip.address(Side::Destination));
+    if A::IS_IPV6 && is_neighbour_discovery(ctx, ip) {
+        return Ok(CONTINUE);
+    }
+    let is_own = if A::IS_IPV6 { source.is_unicast() } else { own.is(&source.widened()) };
+    if !is_own || !destination.is_unicast() {
         return Err(DropReason::Fenced);
     }
     match maps::owned_address(destination).map(|owned| owned.used_by) {
-        Some(AddressUse::Node) => egress::send_by(ctx, config.trunk_ifindex, Tag::NONE.at(Stage::Steered)),
+        Some(AddressUse::Node) => {
+            egress::send_by::<A>(ctx, config.trunk_ifindex, Tag::NONE.at(Stage::Steered))
+        }
         Some(AddressUse::Broadcast) => Err(DropReason::Fenced),
         Some(AddressUse::Pods) | None => {
             skb.mark |= STRICT_MARK;
@@ -37,9 +48,19 @@ pub fn from_pod(ctx: &TcContext) -> Verdict {
     }
 }
 
+/// With the node's end of the veth.
+#[inline(always)]
+fn is_neighbour_discovery<A: Version>(ctx: &TcContext, ip: &Ip<A>) -> bool {
+    let mut head = Head::default();
+    ip.protocol() == A::ICMP
+        && !ip.address(Side::Destination).is_unicast()
+        && ip.read_head(ctx, &mut head)
+        && matches!(head.icmp_type(), NEIGHBOUR_SOLICITATION | NEIGHBOUR_ADVERTISEMENT)
+}
+
 /// On any pod's veth, for a packet that the stack has routed there.
 #[inline(always)]
-pub fn to_pod(ctx: &TcContext, ip: &Ip) -> Verdict {
+pub fn to_pod<A: Version>(ctx: &TcContext, ip: &Ip<A>) -> Verdict {
     let (skb, source) = (packet::skb(ctx), ip.address(Side::Source));
     // A marked packet comes here only if the rule has been removed, or IPVS has routed it.
     if skb.mark & STRICT_MARK == 0 && maps::strict_pod_on(skb.ifindex).is_none() {
@@ -50,12 +71,12 @@ pub fn to_pod(ctx: &TcContext, ip: &Ip) -> Verdict {
         // No ENI could send from any other address, such as a node-local DNS cache's.
         None => maps::owned_address(source).map(|owned| owned.eni_ifindex),
     };
-    exit.map_or(Ok(CONTINUE), |exit| egress::send_by(ctx, exit, Tag::NONE.at(Stage::Steered)))
+    exit.map_or(Ok(CONTINUE), |exit| egress::send_by::<A>(ctx, exit, Tag::NONE.at(Stage::Steered)))
 }
 
 /// For a packet that has just lost the tag of `branch`.
 #[inline(always)]
-pub fn from_vlan(ctx: &TcContext, ip: &Ip, branch: &Branch) -> i32 {
+pub fn from_vlan<A: Version>(ctx: &TcContext, ip: &Ip<A>, branch: &Branch) -> i32 {
     if branch.strict_veth == 0 || !is_nodes(ip.address(Side::Source)) {
         return CONTINUE;
     }
@@ -65,6 +86,6 @@ pub fn from_vlan(ctx: &TcContext, ip: &Ip, branch: &Branch) -> i32 {
 }
 
 #[inline(always)]
-fn is_nodes(address: [u8; 4]) -> bool {
+fn is_nodes<A: Version>(address: A) -> bool {
     maps::owned_address(address).is_some_and(|owned| owned.used_by == AddressUse::Node)
 }

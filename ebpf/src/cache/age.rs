@@ -6,7 +6,8 @@ use eniac_common::{CacheCount, SECOND_NS, YoungFlow};
 
 use super::learn::Transit;
 use crate::maps::YOUNG_FLOWS;
-use crate::packet::Control;
+use crate::transport::Control;
+use crate::version::Version;
 
 /// Most connections end sooner, and then conntrack needs no help with their resets.
 const TCP_AGE_NS: u64 = SECOND_NS;
@@ -16,13 +17,13 @@ const UDP_AGE_NS: u64 = 3 * SECOND_NS;
 const UDP_IDLE_NS: u64 = 10 * SECOND_NS;
 
 #[inline(always)]
-pub fn find(transit: &Transit) -> Option<&'static mut YoungFlow> {
+pub fn find<A: Version>(transit: &Transit<A>) -> Option<&'static mut YoungFlow> {
     // SAFETY: the entry's memory outlives this run. A race between CPUs costs at most a flow's age.
     YOUNG_FLOWS.get_ptr_mut(transit.flow).map(|young| unsafe { &mut *young })
 }
 
 #[inline(always)]
-fn newborn(transit: &Transit) -> YoungFlow {
+fn newborn<A: Version>(transit: &Transit<A>) -> YoungFlow {
     let speaks = transit.came.is_routine();
     YoungFlow {
         since_ns: transit.now,
@@ -36,7 +37,7 @@ fn newborn(transit: &Transit) -> YoungFlow {
 }
 
 #[inline(always)]
-pub fn begin(transit: &Transit) -> CacheCount {
+pub fn begin<A: Version>(transit: &Transit<A>) -> CacheCount {
     if !transit.may_learn() {
         return CacheCount::Paused;
     }
@@ -46,7 +47,7 @@ pub fn begin(transit: &Transit) -> CacheCount {
 }
 
 #[inline(always)]
-pub fn follow(young: &mut YoungFlow, transit: &Transit) -> Option<CacheCount> {
+pub fn follow<A: Version>(young: &mut YoungFlow, transit: &Transit<A>) -> Option<CacheCount> {
     let (came, now) = (transit.came, transit.now);
     if came.has(Control::SYN | Control::FIN | Control::RST) {
         *young = newborn(transit);

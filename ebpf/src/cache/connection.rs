@@ -5,9 +5,10 @@ use eniac_common::{CacheCount, DropReason, LEASE_SECONDS, LinkKind, OnceCached, 
 
 use super::age;
 use super::learn::Transit;
-use crate::maps::{FLOWS, ONCE_CACHED, RESETS, YOUNG_FLOWS};
+use crate::maps::{ONCE_CACHED, RESETS, YOUNG_FLOWS};
 use crate::nat;
-use crate::packet::Control;
+use crate::transport::Control;
+use crate::version::Version;
 
 /// How much data a receiver may have taken without acknowledging it yet.
 const MOST_UNACKNOWLEDGED: u32 = 1 << 15;
@@ -16,7 +17,7 @@ const MOST_UNACKNOWLEDGED: u32 = 1 << 15;
 const LONGEST_HOLD: u32 = 5;
 
 #[inline(always)]
-pub fn find(transit: &Transit) -> Option<&'static mut OnceCached> {
+pub fn find<A: Version>(transit: &Transit<A>) -> Option<&'static mut OnceCached> {
     if !transit.came.is_tcp() {
         return None;
     }
@@ -26,7 +27,7 @@ pub fn find(transit: &Transit) -> Option<&'static mut OnceCached> {
 
 /// Makes sure of a record, without which a connection is not cached.
 #[inline(always)]
-pub fn begin(transit: &Transit) -> bool {
+pub fn begin<A: Version>(transit: &Transit<A>) -> bool {
     let party = Party { last_seen: seconds(transit), ..Party::default() };
     let connection = OnceCached { far_end: transit.far_end, reset: Reset::No, local: party, remote: party };
     // This fails too if there is one.
@@ -39,7 +40,10 @@ pub fn begin(transit: &Transit) -> bool {
 
 /// Returns the reason not to learn from this packet, if there is one.
 #[inline(always)]
-pub fn follow(connection: &mut OnceCached, transit: &Transit) -> Result<Option<CacheCount>, DropReason> {
+pub fn follow<A: Version>(
+    connection: &mut OnceCached,
+    transit: &Transit<A>,
+) -> Result<Option<CacheCount>, DropReason> {
     let came = transit.came;
     if came.has(Control::SYN) || connection.far_end != transit.far_end {
         if came.has(Control::SYN) && transit.is_attended() && confirm_reset(connection, transit) {
@@ -74,15 +78,15 @@ pub fn follow(connection: &mut OnceCached, transit: &Transit) -> Result<Option<C
 }
 
 #[inline(always)]
-fn end(connection: &mut OnceCached, transit: &Transit) {
+fn end<A: Version>(connection: &mut OnceCached, transit: &Transit<A>) {
     let (came, (sender, receiver)) = (transit.came, parties(connection, transit));
     // SAFETY: the entry's memory outlives this run.
-    if let Some(answers) = unsafe { FLOWS.get(transit.out.reversed()) } {
+    if let Some(answers) = unsafe { A::flows().get(transit.out.reversed()) } {
         receiver.acked = answers.acked;
     }
     let acked = receiver.acked;
     if transit.from == LinkKind::Eni {
-        nat::reconsider_end(&came.crossing.as_receiver_sees_it(), came.flags, came.sequence, acked);
+        nat::reconsider_end::<A>(&came.crossing.as_receiver_sees_it(), came.flags, came.sequence, acked);
     }
     if came.has(Control::RST) {
         let ahead = came.sequence.wrapping_sub(acked);
@@ -100,7 +104,7 @@ fn end(connection: &mut OnceCached, transit: &Transit) {
 
 /// For a SYN: whether the connection whose ports it reuses was reset, and conntrack does not know yet.
 #[inline(always)]
-fn confirm_reset(connection: &mut OnceCached, transit: &Transit) -> bool {
+fn confirm_reset<A: Version>(connection: &mut OnceCached, transit: &Transit<A>) -> bool {
     if connection.reset == Reset::Likely && (connection.local.unanswered || connection.remote.unanswered) {
         report_reset(connection, transit);
     }
@@ -109,7 +113,7 @@ fn confirm_reset(connection: &mut OnceCached, transit: &Transit) -> bool {
 }
 
 #[inline(always)]
-fn report_reset(connection: &mut OnceCached, transit: &Transit) {
+fn report_reset<A: Version>(connection: &mut OnceCached, transit: &Transit<A>) {
     connection.reset = Reset::Pending;
     // If the ring is full, the agent's sweep finds the record.
     let _ = RESETS.output(transit.flow, 0);
@@ -117,12 +121,15 @@ fn report_reset(connection: &mut OnceCached, transit: &Transit) {
 
 /// The packet's sender and its receiver.
 #[inline(always)]
-fn parties<'a>(connection: &'a mut OnceCached, transit: &Transit) -> (&'a mut Party, &'a mut Party) {
+fn parties<'a, A: Version>(
+    connection: &'a mut OnceCached,
+    transit: &Transit<A>,
+) -> (&'a mut Party, &'a mut Party) {
     let OnceCached { local, remote, .. } = connection;
     if transit.is_from_local { (local, remote) } else { (remote, local) }
 }
 
 #[inline(always)]
-fn seconds(transit: &Transit) -> u32 {
+fn seconds<A: Version>(transit: &Transit<A>) -> u32 {
     (transit.now / SECOND_NS) as u32
 }

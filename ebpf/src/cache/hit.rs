@@ -7,22 +7,19 @@ use aya_ebpf::helpers::{bpf_redirect, bpf_redirect_peer};
 use aya_ebpf::programs::TcContext;
 use eniac_common::{DropReason, Shortcut};
 
-use super::sample::{Headers, Macs, Sample, TRANSPORT};
+use super::sample::{Headers, Macs, Sample};
 use crate::clock;
-use crate::maps::FLOWS;
 use crate::packet::{self, ETHERNET_LEN};
 use crate::rewrite::{self, fold};
 use crate::tag::Tag;
+use crate::version::{Header, Version};
 
 /// After this long, a packet that was sent through a veth has reached the pod. It is a tick at 100 Hz.
 const DRAINED_NS: u64 = 10_000_000;
 
-/// What a TTL that is one less adds to the header's sum.
-const TTL_CHANGE: u16 = !0x0100u16.to_be();
-
 /// The TTL is that of a packet which the stack forwarded, so it does not expire here.
 #[inline(always)]
-pub fn applies(shortcut: &mut Shortcut, sample: &Sample, generation: u32) -> bool {
+pub fn applies<A: Version>(shortcut: &mut Shortcut<A>, sample: &Sample<A>, generation: u32) -> bool {
     shortcut.generation == generation
         && sample.size <= shortcut.largest.into()
         && sample.ttl == shortcut.ttl
@@ -32,7 +29,7 @@ pub fn applies(shortcut: &mut Shortcut, sample: &Sample, generation: u32) -> boo
 
 /// Reading the clock takes three calls, and reading the tick none. So the clock is read once a tick.
 #[inline(always)]
-fn is_leased(shortcut: &mut Shortcut) -> bool {
+fn is_leased<A: Version>(shortcut: &mut Shortcut<A>) -> bool {
     let tick = clock::tick();
     if tick != shortcut.leased_tick {
         cold_path();
@@ -45,7 +42,11 @@ fn is_leased(shortcut: &mut Shortcut) -> bool {
 }
 
 #[inline(always)]
-pub fn forward(ctx: &TcContext, shortcut: &mut Shortcut, sample: &Sample) -> Result<i32, DropReason> {
+pub fn forward<A: Version>(
+    ctx: &TcContext,
+    shortcut: &mut Shortcut<A>,
+    sample: &Sample<A>,
+) -> Result<i32, DropReason> {
     rewrite(ctx, shortcut, sample.is_tcp())?;
     let (ifindex, to_pod) = (shortcut.out.ifindex, shortcut.to_pod);
     let goes_straight_in = to_pod && (shortcut.queued_ns == 0 || has_drained(shortcut, sample));
@@ -67,11 +68,11 @@ pub fn forward(ctx: &TcContext, shortcut: &mut Shortcut, sample: &Sample) -> Res
 /// Whether all that went through the veth has arrived: it is long ago, or the pod has acknowledged it.
 /// If not, this packet goes the same way, or it would overtake them.
 #[inline(always)]
-fn has_drained(shortcut: &mut Shortcut, sample: &Sample) -> bool {
+fn has_drained<A: Version>(shortcut: &mut Shortcut<A>, sample: &Sample<A>) -> bool {
     cold_path();
     let now = clock::nanoseconds();
     // SAFETY: the entry's memory outlives this run.
-    let answers = || unsafe { FLOWS.get(shortcut.out.reversed()) };
+    let answers = || unsafe { A::flows().get(shortcut.out.reversed()) };
     let has_drained = now > shortcut.queued_ns + DRAINED_NS
         || (sample.is_tcp() && sample.has_data && answers().is_some_and(|it| it.acked == sample.sequence));
     shortcut.queued_ns = if has_drained { 0 } else { now };
@@ -79,9 +80,9 @@ fn has_drained(shortcut: &mut Shortcut, sample: &Sample) -> bool {
 }
 
 #[inline(always)]
-fn rewrite(ctx: &TcContext, shortcut: &Shortcut, is_tcp: bool) -> Result<(), DropReason> {
+fn rewrite<A: Version>(ctx: &TcContext, shortcut: &Shortcut<A>, is_tcp: bool) -> Result<(), DropReason> {
     let (Some(Headers { ip, head }), Some(macs)) =
-        (packet::in_place::<Headers>(ctx, ETHERNET_LEN), packet::in_place::<Macs>(ctx, 0))
+        (packet::in_place::<Headers<A>>(ctx, ETHERNET_LEN), packet::in_place::<Macs>(ctx, 0))
     else {
         cold_path();
         return Err(DropReason::RewriteFailed);
@@ -89,24 +90,28 @@ fn rewrite(ctx: &TcContext, shortcut: &Shortcut, is_tcp: bool) -> Result<(), Dro
     // SAFETY: the two MACs are neighbours in the entry, at an even offset.
     *macs = unsafe { *core::ptr::from_ref(shortcut).byte_add(MACS_OFFSET).cast() };
     let Shortcut { out, address_change, port_change, .. } = shortcut;
-    ip.ttl -= 1;
-    ip.checksum = !fold(u32::from(!ip.checksum) + u32::from(TTL_CHANGE) + u32::from(*address_change));
-    (ip.source, ip.destination) = (out.source, out.destination);
+    let header_change = ip.forward(&out.source, &out.destination, *address_change);
     (head.source_port, head.destination_port) = (out.source_port.to_be(), out.destination_port.to_be());
+    rewrite::note_header_change::<A>(ctx, header_change);
 
     if *address_change | *port_change == 0 {
         return Ok(());
     }
     match is_tcp {
-        true => mend_checksum(ctx, shortcut, TRANSPORT + 16, 0),
-        false => mend_checksum(ctx, shortcut, TRANSPORT + 6, BPF_F_MARK_MANGLED_0),
+        true => mend_checksum(ctx, shortcut, A::USUAL_PAYLOAD + 16, 0),
+        false => mend_checksum(ctx, shortcut, A::USUAL_PAYLOAD + 6, BPF_F_MARK_MANGLED_0),
     }
 }
 
 /// Only the helper knows whether a checksum is whole, or covers just the addresses until a device finishes it.
 /// But what it does for the addresses shows which, and that saves calling it again for the ports.
 #[inline(always)]
-fn mend_checksum(ctx: &TcContext, shortcut: &Shortcut, offset: u32, flags: u32) -> Result<(), DropReason> {
+fn mend_checksum<A: Version>(
+    ctx: &TcContext,
+    shortcut: &Shortcut<A>,
+    offset: u32,
+    flags: u32,
+) -> Result<(), DropReason> {
     let (addresses, ports) = (u32::from(shortcut.address_change), u32::from(shortcut.port_change));
     if addresses == 0 {
         return rewrite::adjust_in_place(ctx, offset, 0, ports, flags);
@@ -128,6 +133,7 @@ fn mend_checksum(ctx: &TcContext, shortcut: &Shortcut, offset: u32, flags: u32) 
     Ok(())
 }
 
+/// The same in both families, since the addresses come last.
 const MACS_OFFSET: usize = core::mem::offset_of!(Shortcut, destination_mac);
 const _: () =
     assert!(MACS_OFFSET.is_multiple_of(2) && MACS_OFFSET + 6 == core::mem::offset_of!(Shortcut, source_mac));

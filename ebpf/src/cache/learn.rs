@@ -1,7 +1,5 @@
 //! Comparing a packet that leaves with how it came in, and keeping the difference.
 
-use aya_ebpf::btf_maps::PerCpuArray;
-use aya_ebpf::macros::btf_map;
 use aya_ebpf::programs::TcContext;
 use eniac_common::{
     CacheControl, CacheCount, CacheMode, Crossing, DropReason, Flow, LEASE_SECONDS, LinkKind, SECOND_NS,
@@ -11,27 +9,24 @@ use eniac_common::{
 use super::note::Note;
 use super::sample::{Sample, Shape};
 use super::{age, connection, route};
-use crate::maps::{self, FLOWS};
 use crate::rewrite::fold;
-use crate::{clock, nat, packet, scratch};
+use crate::version::Version;
+use crate::{clock, maps, nat, packet};
 
 /// No link of a node has a smaller MTU.
 const SMALLEST_MTU: u16 = 576;
 
-#[btf_map(name = "lesson")]
-static LESSON: PerCpuArray<Lesson, 1> = PerCpuArray::new();
-
 #[repr(C)]
-struct Lesson {
-    out: Sample,
+pub struct Lesson<A> {
+    out: Sample<A>,
     flow: Flow,
-    shortcut: Shortcut,
+    shortcut: Shortcut<A>,
 }
 
 /// A packet's way through the stack.
-pub struct Transit<'a> {
-    pub came: &'a Sample,
-    pub out: &'a Crossing,
+pub struct Transit<'a, A> {
+    pub came: &'a Sample<A>,
+    pub out: &'a Crossing<A>,
     pub from: LinkKind,
     pub to: LinkKind,
     /// The key of `young_flows` and `once_cached`, which both directions share.
@@ -42,7 +37,7 @@ pub struct Transit<'a> {
     pub control: &'a CacheControl,
 }
 
-impl Transit<'_> {
+impl<A: Version> Transit<'_, A> {
     #[inline(always)]
     pub fn is_attended(&self) -> bool {
         self.now < self.control.attended_until_ns
@@ -60,18 +55,18 @@ impl Transit<'_> {
 
     #[inline(always)]
     pub fn drop_both_directions(&self) {
-        let _ = FLOWS.remove(&self.came.crossing);
-        let _ = FLOWS.remove(self.out.reversed());
+        let _ = A::flows().remove(&self.came.crossing);
+        let _ = A::flows().remove(self.out.reversed());
     }
 }
 
 #[inline(always)]
-pub fn observe(ctx: &TcContext, to: LinkKind, serial: u8) -> Result<CacheCount, DropReason> {
-    let Some(Lesson { out, flow, shortcut }) = scratch::of_this_cpu(&LESSON) else {
+pub fn observe<A: Version>(ctx: &TcContext, to: LinkKind, serial: u8) -> Result<CacheCount, DropReason> {
+    let Some(Lesson { out, flow, shortcut }) = A::rooms().map(|rooms| &mut rooms.lesson) else {
         return Ok(CacheCount::OtherPacket);
     };
     *out = Sample::empty();
-    if !packet::is_ipv4(ctx) || out.read(ctx) != Shape::Plain {
+    if !packet::is_of::<A>(ctx) || out.read(ctx) != Shape::Plain {
         return Ok(CacheCount::OtherPacket);
     }
     let (Some(note), Some(control)) = (Note::on(ctx, out, serial), maps::cache_control()) else {
@@ -79,7 +74,7 @@ pub fn observe(ctx: &TcContext, to: LinkKind, serial: u8) -> Result<CacheCount, 
     };
     if core::mem::replace(&mut note.is_spent, true) {
         // Netfilter has sent a copy elsewhere, and an entry can repeat only one of the two.
-        let _ = FLOWS.remove(&note.sample.crossing);
+        let _ = A::flows().remove(&note.sample.crossing);
         return Ok(CacheCount::OtherPacket);
     }
     let (came, from) = (&note.sample, note.from);
@@ -119,15 +114,15 @@ pub fn observe(ctx: &TcContext, to: LinkKind, serial: u8) -> Result<CacheCount, 
 }
 
 #[inline(always)]
-fn rank(address: [u8; 4], port: u16) -> u64 {
-    u64::from(u32::from_be_bytes(address)) << 16 | u64::from(port)
+fn rank<A: Version>(address: A, port: u16) -> u64 {
+    u64::from(u32::from_be(address.sum())) << 16 | u64::from(port)
 }
 
 /// The same for both directions. Nothing is learned from a packet whose two ends were not paired like this before.
 #[inline(always)]
-fn digest(crossing: &Crossing) -> u32 {
+fn digest<A: Version>(crossing: &Crossing<A>) -> u32 {
     const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
-    let mix = |address: [u8; 4], port| {
+    let mix = |address: A, port| {
         let product = rank(address, port).wrapping_mul(GOLDEN);
         (product >> 32) as u32 ^ product as u32
     };
@@ -136,12 +131,12 @@ fn digest(crossing: &Crossing) -> u32 {
 }
 
 #[inline(always)]
-fn learn(
+fn learn<A: Version>(
     ctx: &TcContext,
-    transit: &Transit,
-    out: &Sample,
+    transit: &Transit<A>,
+    out: &Sample<A>,
     generation: u32,
-    shortcut: &mut Shortcut,
+    shortcut: &mut Shortcut<A>,
 ) -> CacheCount {
     let (came, skb) = (transit.came, packet::skb(ctx));
     if !transit.may_learn() {
@@ -174,7 +169,7 @@ fn learn(
     let expires_ns =
         transit.control.attended_until_ns.min(transit.now + u64::from(LEASE_SECONDS) * SECOND_NS);
     // SAFETY: the entry's memory outlives this run.
-    let of_same_list = unsafe { FLOWS.get(before) }.filter(|earlier| earlier.expires_ns == expires_ns);
+    let of_same_list = unsafe { A::flows().get(before) }.filter(|earlier| earlier.expires_ns == expires_ns);
     let known_to_fit = of_same_list.map_or(SMALLEST_MTU, |earlier| earlier.largest);
     *shortcut = Shortcut {
         key_digest: before.digest(),
@@ -196,18 +191,18 @@ fn learn(
         source_mac,
         out: *after,
     };
-    if FLOWS.insert(before, &*shortcut, 0).is_err() {
+    if A::flows().insert(before, &*shortcut, 0).is_err() {
         return CacheCount::TableFull;
     }
     // A FIN or RST on another CPU may have looked for this entry a moment too early.
     if came.is_tcp() && !connection::find(transit).is_some_and(|connection| connection.is_open()) {
-        let _ = FLOWS.remove(before);
+        let _ = A::flows().remove(before);
         return CacheCount::OpeningOrClosing;
     }
     if transit.to == LinkKind::Eni {
-        nat::keep_for_a_lease(&after.as_sender_sees_it());
+        nat::keep_for_a_lease::<A>(&after.as_sender_sees_it());
     } else if transit.from == LinkKind::Eni {
-        nat::keep_for_a_lease(&before.as_receiver_sees_it());
+        nat::keep_for_a_lease::<A>(&before.as_receiver_sees_it());
     }
     CacheCount::Learned
 }
@@ -219,13 +214,13 @@ fn priority_of(tos: u8) -> u32 {
 }
 
 #[inline(always)]
-fn address_sum(crossing: &Crossing) -> u16 {
-    let sum = |address| u32::from(fold(u32::from_ne_bytes(address)));
+fn address_sum<A: Version>(crossing: &Crossing<A>) -> u16 {
+    let sum = |address: A| u32::from(fold(address.sum()));
     fold(sum(crossing.source) + sum(crossing.destination))
 }
 
 #[inline(always)]
-fn port_sum(crossing: &Crossing) -> u16 {
+fn port_sum<A: Version>(crossing: &Crossing<A>) -> u16 {
     fold(u32::from(crossing.source_port.to_be()) + u32::from(crossing.destination_port.to_be()))
 }
 

@@ -16,22 +16,24 @@ use aya_ebpf::bindings::__sk_buff;
 use aya_ebpf::programs::TcContext;
 use eniac_common::{CacheCount, CacheMode, Crossing, DropReason, LinkKind, Shortcut};
 
+pub use self::learn::Lesson;
 use self::note::Note;
+pub use self::note::Notes;
 use self::sample::{Sample, Shape};
-use crate::maps::{self, FLOWS};
-use crate::{CONTINUE, clock};
+use crate::version::Version;
+use crate::{CONTINUE, clock, maps};
 
 /// Any verdict but `CONTINUE` means that the packet has been dealt with.
 ///
 /// A hit is laid out as one straight run of code: beside a whole TCP stack, no branch stays predicted.
 #[inline(always)]
-pub fn enter(ctx: &TcContext, from: LinkKind) -> Result<i32, DropReason> {
+pub fn enter<A: Version>(ctx: &TcContext, from: LinkKind) -> Result<i32, DropReason> {
     let Some(control) = maps::cache_control().filter(|control| control.mode != CacheMode::Off) else {
         cold_path();
         return Ok(CONTINUE);
     };
-    let (mut sample, generation) = (Sample::empty(), control.generation);
-    if sample::is_for_us(ctx)
+    let (mut sample, generation) = (Sample::<A>::empty(), control.generation);
+    if sample::is_for_us::<A>(ctx)
         && sample.read(ctx) == Shape::Plain
         && let Some(shortcut) = find(sample.crossing)
     {
@@ -47,29 +49,29 @@ pub fn enter(ctx: &TcContext, from: LinkKind) -> Result<i32, DropReason> {
         end_lease(shortcut);
     }
     cold_path();
-    miss(ctx.skb.skb, from, generation);
+    miss::<A>(ctx.skb.skb, from, generation);
     Ok(CONTINUE)
 }
 
 /// Takes a copy, so that the rest of a sample can stay in registers.
 #[inline(always)]
-fn find(key: Crossing) -> Option<&'static mut Shortcut> {
+fn find<A: Version>(key: Crossing<A>) -> Option<&'static mut Shortcut<A>> {
     // SAFETY: the memory outlives this run, though it may pass to another entry: `hit::forward` checks for that.
-    FLOWS.get_ptr_mut(&key).map(|shortcut| unsafe { &mut *shortcut })
+    A::flows().get_ptr_mut(&key).map(|shortcut| unsafe { &mut *shortcut })
 }
 
 /// For a packet that takes the stack, where it may wait in a list. Those behind it must not overtake it.
 #[inline(always)]
-fn end_lease(shortcut: &mut Shortcut) {
+fn end_lease<A: Version>(shortcut: &mut Shortcut<A>) {
     (shortcut.expires_ns, shortcut.leased_tick) = (clock::nanoseconds(), 0);
 }
 
 #[inline(never)]
-fn miss(skb: *mut __sk_buff, from: LinkKind, generation: u32) {
+fn miss<A: Version>(skb: *mut __sk_buff, from: LinkKind, generation: u32) {
     let ctx = &TcContext::new(skb);
-    let Some(note) = sample::is_for_us(ctx).then(Note::next).flatten() else { return };
+    let Some(note) = sample::is_for_us::<A>(ctx).then(Note::<A>::next).flatten() else { return };
     maps::count_cache(CacheCount::Miss);
-    sample::pull_headers(ctx);
+    sample::pull_headers::<A>(ctx);
     match note.sample.read(ctx) {
         Shape::Plain => return note.pin_on(ctx, from, generation),
         Shape::FirstFragment => {
@@ -84,6 +86,6 @@ fn miss(skb: *mut __sk_buff, from: LinkKind, generation: u32) {
 
 /// For a packet that was noted, and is leaving by this link as it now is.
 #[inline(always)]
-pub fn leave(ctx: &TcContext, to: LinkKind, serial: u8) -> Result<(), DropReason> {
-    learn::observe(ctx, to, serial).map(maps::count_cache)
+pub fn leave<A: Version>(ctx: &TcContext, to: LinkKind, serial: u8) -> Result<(), DropReason> {
+    learn::observe::<A>(ctx, to, serial).map(maps::count_cache)
 }

@@ -1,29 +1,25 @@
 //! How a packet came in, kept until it goes out on the same CPU.
 
-use aya_ebpf::btf_maps::PerCpuArray;
-use aya_ebpf::macros::btf_map;
 use aya_ebpf::programs::TcContext;
 use eniac_common::LinkKind;
 
 use super::sample::Sample;
+use crate::packet;
 use crate::tag::Tag;
-use crate::{packet, scratch};
-
-#[btf_map(name = "notes")]
-static NOTES: PerCpuArray<Notes, 1> = PerCpuArray::new();
+use crate::version::Version;
 
 /// A driver hands the stack a list of packets, all of which come in before any goes out.
 const LONGEST_LIST: usize = 64;
 
 #[repr(C)]
-struct Notes {
+pub struct Notes<A> {
     last_serial: u8,
-    ring: [Note; LONGEST_LIST],
+    ring: [Note<A>; LONGEST_LIST],
 }
 
 #[repr(C)]
-pub struct Note {
-    pub sample: Sample,
+pub struct Note<A> {
+    pub sample: Sample<A>,
     pub from: LinkKind,
     /// As it was before the stack ran, so that whatever the agent voids meanwhile stays void.
     pub generation: u32,
@@ -32,11 +28,11 @@ pub struct Note {
     pub is_spent: bool,
 }
 
-impl Note {
+impl<A: Version> Note<A> {
     /// A blank one, in place of this CPU's oldest.
     #[inline(always)]
     pub fn next() -> Option<&'static mut Self> {
-        let notes = scratch::of_this_cpu(&NOTES)?;
+        let notes = &mut A::rooms()?.notes;
         let serial = notes.last_serial.wrapping_add(1);
         notes.last_serial = serial;
         let note = &mut notes.ring[usize::from(serial) % LONGEST_LIST];
@@ -54,8 +50,8 @@ impl Note {
     ///
     /// The tag alone is not enough: it survives encapsulation, and a queued packet comes back after others.
     #[inline(always)]
-    pub fn on(ctx: &TcContext, out: &Sample, serial: u8) -> Option<&'static mut Self> {
-        Some(&mut scratch::of_this_cpu(&NOTES)?.ring[usize::from(serial) % LONGEST_LIST]).filter(|note| {
+    pub fn on(ctx: &TcContext, out: &Sample<A>, serial: u8) -> Option<&'static mut Self> {
+        Some(&mut A::rooms()?.notes.ring[usize::from(serial) % LONGEST_LIST]).filter(|note| {
             let came = &note.sample;
             note.serial == serial
                 && came.crossing.ifindex == packet::skb(ctx).ingress_ifindex

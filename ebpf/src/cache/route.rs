@@ -7,22 +7,20 @@ use eniac_common::LinkKind;
 
 use super::learn::Transit;
 use crate::maps;
-use crate::packet::AF_INET;
+use crate::version::Version;
 
 /// Any ENI will do for an ENI, since `to_eni` chooses among them.
 #[inline(always)]
-pub fn leads_here(ctx: &TcContext, transit: &Transit) -> bool {
+pub fn leads_here<A: Version>(ctx: &TcContext, transit: &Transit<A>) -> bool {
     // SAFETY: zero is valid for every field.
     let mut lookup: Lookup = unsafe { core::mem::zeroed() };
-    (lookup.family, lookup.l4_protocol) = (AF_INET, transit.out.protocol as u8);
+    lookup.l4_protocol = transit.out.protocol as u8;
     (lookup.sport, lookup.dport) =
         (transit.came.crossing.source_port.to_be(), transit.out.destination_port.to_be());
     lookup.ifindex = transit.came.crossing.ifindex;
     // With a length, the helper leaves the packet's own alone.
     lookup.__bindgen_anon_1.tot_len = 1;
-    lookup.__bindgen_anon_2.tos = transit.came.tos;
-    lookup.__bindgen_anon_3.ipv4_src = u32::from_ne_bytes(transit.came.crossing.source);
-    lookup.__bindgen_anon_4.ipv4_dst = u32::from_ne_bytes(transit.out.destination);
+    A::set_route(&mut lookup, &transit.came.crossing.source, &transit.out.destination, transit.came.tos);
     // SAFETY: the helper reads and writes only the structure that it is given.
     let found = unsafe { bpf_fib_lookup(ctx.skb.skb.cast(), &raw mut lookup, size_of::<Lookup>() as i32, 0) };
     [BPF_FIB_LKUP_RET_SUCCESS, BPF_FIB_LKUP_RET_NO_NEIGH].contains(&(found as u32))

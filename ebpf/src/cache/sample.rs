@@ -5,17 +5,17 @@ use core::hint::cold_path;
 use aya_ebpf::programs::TcContext;
 use eniac_common::{Crossing, Protocol};
 
-use crate::packet::{self, Control, ETHERNET_LEN, Head, Ipv4Header, PACKET_HOST, TcpTail};
+use crate::packet::{self, ETHERNET_LEN, PACKET_HOST};
+use crate::transport::{Control, Head, TcpTail};
+use crate::version::{Header, Version};
 
-const IP_LEN: u32 = size_of::<Ipv4Header>() as u32;
 const UDP_LEN: u32 = size_of::<Head>() as u32;
 const TCP_LEN: u32 = UDP_LEN + size_of::<TcpTail>() as u32;
-pub const TRANSPORT: u32 = ETHERNET_LEN + IP_LEN;
 
 /// An IP header without options, and the ports.
 #[repr(C)]
-pub struct Headers {
-    pub ip: Ipv4Header,
+pub struct Headers<A: Version> {
+    pub ip: A::Header,
     pub head: Head,
 }
 
@@ -32,8 +32,8 @@ pub enum Shape {
 
 #[repr(C)]
 #[derive(Clone, Copy)]
-pub struct Sample {
-    pub crossing: Crossing,
+pub struct Sample<A> {
+    pub crossing: Crossing<A>,
     pub sequence: u32,
     pub acknowledgement: u32,
     /// The size on the wire, from the IP header on. A GSO packet has that of its segments.
@@ -48,26 +48,26 @@ pub struct Sample {
 
 /// Whether an arriving frame is one that the stack would route.
 #[inline(always)]
-pub fn is_for_us(ctx: &TcContext) -> bool {
-    packet::is_ipv4(ctx) && packet::skb(ctx).pkt_type == PACKET_HOST
+pub fn is_for_us<A: Version>(ctx: &TcContext) -> bool {
+    packet::is_of::<A>(ctx) && packet::skb(ctx).pkt_type == PACKET_HOST
 }
 
 /// Brings the headers into the linear area, where drivers nearly always put them. If it fails, so will reading.
 #[inline(always)]
-pub fn pull_headers(ctx: &TcContext) {
-    if packet::in_place::<TcpTail>(ctx, TRANSPORT + UDP_LEN).is_none() {
-        let _ = ctx.pull_data(ctx.len().min(TRANSPORT + TCP_LEN));
+pub fn pull_headers<A: Version>(ctx: &TcContext) {
+    if packet::in_place::<TcpTail>(ctx, A::USUAL_PAYLOAD + UDP_LEN).is_none() {
+        let _ = ctx.pull_data(ctx.len().min(A::USUAL_PAYLOAD + TCP_LEN));
     }
 }
 
-impl Sample {
+impl<A: Version> Sample<A> {
     #[inline(always)]
     pub fn empty() -> Self {
         let crossing = Crossing {
             ifindex: 0,
             protocol: Protocol::Udp,
-            source: [0; 4],
-            destination: [0; 4],
+            source: A::UNSPECIFIED,
+            destination: A::UNSPECIFIED,
             source_port: 0,
             destination_port: 0,
         };
@@ -87,22 +87,20 @@ impl Sample {
 
     #[inline(always)]
     pub fn read(&mut self, ctx: &TcContext) -> Shape {
-        let Some(Headers { ip, head }) = packet::in_place::<Headers>(ctx, ETHERNET_LEN).map(|it| &*it) else {
+        let Some(Headers { ip, head }) = packet::in_place::<Headers<A>>(ctx, ETHERNET_LEN).map(|it| &*it)
+        else {
             cold_path();
             return Shape::Unusual;
         };
-        let (skb, is_tcp) = (packet::skb(ctx), ip.protocol == Protocol::Tcp as u8);
-        if ip.version_and_length != 0x45
-            || ip.is_later_fragment()
-            || !(is_tcp || ip.protocol == Protocol::Udp as u8)
-        {
+        let (skb, is_tcp) = (packet::skb(ctx), ip.next_protocol() == Protocol::Tcp as u8);
+        if !ip.is_bare() || ip.is_later_fragment() || !(is_tcp || ip.next_protocol() == Protocol::Udp as u8) {
             cold_path();
             return Shape::Unusual;
         }
         self.crossing.ifindex = skb.ifindex;
         self.crossing.protocol = if is_tcp { Protocol::Tcp } else { Protocol::Udp };
-        self.crossing.source = ip.source;
-        self.crossing.destination = ip.destination;
+        self.crossing.source = ip.source();
+        self.crossing.destination = ip.destination();
         self.crossing.source_port = u16::from_be(head.source_port);
         self.crossing.destination_port = u16::from_be(head.destination_port);
         if ip.is_fragment() {
@@ -110,23 +108,24 @@ impl Sample {
             return Shape::FirstFragment;
         }
 
-        let mut headers = IP_LEN + UDP_LEN;
+        let ip_length = size_of::<A::Header>() as u32;
+        let mut headers = ip_length + UDP_LEN;
         if is_tcp {
-            let Some(tail) = packet::in_place::<TcpTail>(ctx, TRANSPORT + UDP_LEN) else {
+            let Some(tail) = packet::in_place::<TcpTail>(ctx, A::USUAL_PAYLOAD + UDP_LEN) else {
                 cold_path();
                 return Shape::Unusual;
             };
-            headers = IP_LEN + u32::from(tail.length >> 4) * 4;
+            headers = ip_length + u32::from(tail.length >> 4) * 4;
             self.sequence = u32::from_be(head.sequence);
             self.acknowledgement = u32::from_be(tail.acknowledgement);
             self.flags = tail.flags;
         }
-        (self.stated_length, self.id) = (u16::from_be(ip.total_length), ip.id);
-        (self.tos, self.ttl) = (ip.tos, ip.ttl);
+        let stated = ip.stated_length();
+        (self.stated_length, self.id) = (stated as u16, ip.token());
+        (self.tos, self.ttl) = (ip.tos(), ip.ttl());
         // A BIG TCP packet states no length.
         let (present, segment) = (skb.len - ETHERNET_LEN, skb.gso_size);
-        let length =
-            if self.stated_length == 0 && segment != 0 { present } else { self.stated_length.into() };
+        let length = if stated == 0 && segment != 0 { present } else { stated };
         self.size = if segment == 0 { length } else { headers + segment };
         self.has_data = length > headers;
         if headers <= length && length <= present { Shape::Plain } else { Shape::Unusual }

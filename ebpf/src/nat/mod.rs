@@ -6,11 +6,11 @@ mod state;
 mod stripe;
 mod table;
 
-use aya_ebpf::btf_maps::PerCpuArray;
-use aya_ebpf::macros::btf_map;
+use core::num::NonZeroU32;
+
 use aya_ebpf::programs::TcContext;
 use eniac_common::{
-    Address, AddressUse, Config, DropReason, Event, Flow, LEASE_SECONDS, Mapping, Protocol, State,
+    AddressUse, Config, DropReason, Event, Family, Flow, LEASE_SECONDS, Mapping, Protocol, State,
 };
 pub use state::PLAUSIBLE_IN_FLIGHT;
 pub use table::Owner;
@@ -18,18 +18,24 @@ pub use table::Owner;
 use crate::clock::seconds as now;
 use crate::maps::{self, INBOUND};
 use crate::packet::Side::{Destination, Source};
-use crate::packet::{self, Control, Ip, Kind, Transport};
+use crate::packet::{self, Ip};
 use crate::rewrite::{self, Endpoint};
-use crate::scratch;
+use crate::transport::{Control, Kind, Transport};
+use crate::version::{V4, Version};
 
-#[btf_map(name = "outbound")]
-static OUTBOUND: PerCpuArray<Transport, 1> = PerCpuArray::new();
+/// Whether it is the address of the node to which pods' flows are translated.
+#[inline(always)]
+pub fn is_nodes<A: Version>(address: A, config: &Config) -> bool {
+    A::of_node(config).is_same(&address) && !address.is_same(&A::UNSPECIFIED)
+}
 
 /// Whether the outside may see `address` in place of a pod's.
 #[inline(always)]
-pub fn may_stand_in(address: [u8; 4], config: &Config) -> bool {
-    config.node_address.is(&Address::v4(address))
-        || (config.striping && maps::owned_address(address).is_some_and(|it| it.used_by == AddressUse::Node))
+pub fn may_stand_in<A: Version>(address: A, config: &Config) -> bool {
+    is_nodes(address, config)
+        || (!A::IS_IPV6
+            && config.striping
+            && maps::owned_address(address).is_some_and(|it| it.used_by == AddressUse::Node))
 }
 
 /// If the packet is to be translated, returns the ENI by which it must then leave.
@@ -37,28 +43,32 @@ pub fn may_stand_in(address: [u8; 4], config: &Config) -> bool {
 /// A redirected packet comes here again. Rewriting only on that ENI makes this the last pass, so a
 /// translated packet is never mistaken for one of the node's own.
 #[inline(always)]
-pub fn outbound(ctx: &TcContext, ip: &Ip, owner: Owner, config: &Config) -> Result<Option<u32>, DropReason> {
+pub fn outbound<A: Version>(
+    ctx: &TcContext,
+    ip: &Ip<A>,
+    owner: Owner,
+    config: &Config,
+) -> Result<Option<NonZeroU32>, DropReason> {
     let source = ip.address(Source);
     if ip.is_later_fragment() && owner == Owner::Pod {
         let address = match fragments::recall(ip) {
-            Some(first) => first.address.ipv4,
-            None if config.snat && maps::is_outside(ip.address(Destination)) => {
+            Some(first) => A::narrowed(&first.address),
+            None if source.is_for_egress() || (config.snat && maps::is_outside(ip.address(Destination))) => {
                 return Err(DropReason::OrphanFragment);
             }
             None => source,
         };
-        if address == source {
+        if address.is_same(&source) {
             return Ok(None);
         }
         let exit = eni_of(address, config)?;
         if exit == packet::skb(ctx).ifindex {
-            rewrite::address(ctx, ip, Source, address)?;
+            rewrite::address(ctx, ip, Source, &address)?;
         }
-        return Ok(Some(exit));
+        return Ok(NonZeroU32::new(exit));
     }
 
-    let transport = scratch::of_this_cpu(&OUTBOUND).ok_or(DropReason::RewriteFailed)?;
-    *transport = Transport::empty();
+    let transport = Transport::<A>::blank().ok_or(DropReason::RewriteFailed)?;
     let kind = transport.read(ctx, ip, Source);
     let mut outside = Endpoint::local_of(&transport.flow);
     match kind {
@@ -76,43 +86,41 @@ pub fn outbound(ctx: &TcContext, ip: &Ip, owner: Owner, config: &Config) -> Resu
     }
     let exit = eni_of(outside.address, config)?;
     if exit == packet::skb(ctx).ifindex {
-        rewrite::endpoint(ctx, ip, (kind, transport), Source, outside)?;
+        rewrite::endpoint(ctx, ip, (kind, transport), Source, &outside)?;
     }
-    Ok(Some(exit))
+    Ok(NonZeroU32::new(exit))
 }
 
 #[inline(always)]
-fn eni_of(outside: [u8; 4], config: &Config) -> Result<u32, DropReason> {
-    if config.node_address.is(&Address::v4(outside)) {
+fn eni_of<A: Version>(outside: A, config: &Config) -> Result<u32, DropReason> {
+    if is_nodes(outside, config) {
         return Ok(config.primary_ifindex);
     }
     maps::owned_address(outside).map(|owned| owned.eni_ifindex).ok_or(DropReason::EniDown)
 }
 
 #[inline(always)]
-fn outbound_flow(
+fn outbound_flow<A: Version>(
     ctx: &TcContext,
-    transport: &Transport,
+    transport: &Transport<A>,
     owner: Owner,
     config: &Config,
-    outside: &mut Endpoint,
+    outside: &mut Endpoint<A>,
 ) -> Result<(), DropReason> {
     let Transport { flow, control, .. } = transport;
     // Looked up before the settings are asked, so that a flow outlives a change of them.
     if let Some(mapping) = table::by_inside(owner, flow, config, outside) {
-        if !(maps::is_striped(flow.remote.ipv4, config)
-            && stripe::must_move(flow, control, mapping, outside.address))
+        if !(maps::is_striped(A::narrowed(&flow.remote), config)
+            && stripe::must_move(flow, control, mapping, outside.address.widened().ipv4))
         {
             state::sent(mapping, control);
             return Ok(());
         }
-        table::remove(owner, flow, *outside);
+        table::remove(owner, flow, outside);
         *outside = Endpoint::local_of(flow);
     }
-    if can_begin(flow, control, owner)
-        && let Some(address) = address_for(ctx, flow, owner, config)
-    {
-        ports::open(owner, transport, address, outside)?;
+    if can_begin(flow, control, owner) && choose_address(ctx, flow, owner, config, &mut outside.address) {
+        ports::open(owner, transport, outside)?;
     }
     Ok(())
 }
@@ -127,53 +135,71 @@ fn can_begin(flow: &Flow, control: &Control, owner: Owner) -> bool {
     }
 }
 
-/// The address of which a new flow must have a port, if any. The node's own flows keep theirs.
+/// Whether a new flow must have a port of one of the node's addresses. If it is a pod's, that replaces `address`.
 #[inline(always)]
-fn address_for(ctx: &TcContext, flow: &Flow, owner: Owner, config: &Config) -> Option<u32> {
-    let (own, node) = (u32::from_ne_bytes(flow.local.ipv4), u32::from_ne_bytes(config.node_address.ipv4));
-    let is_striped = maps::is_striped(flow.remote.ipv4, config);
-    let needs_nodes =
-        config.snat && (owner == Owner::Pod || own == node) && maps::is_outside(flow.remote.ipv4);
-    if !(is_striped || needs_nodes) || answers_inbound(flow, config) {
-        return None;
+fn choose_address<A: Version>(
+    ctx: &TcContext,
+    flow: &Flow,
+    owner: Owner,
+    config: &Config,
+    address: &mut A,
+) -> bool {
+    let remote = A::narrowed(&flow.remote);
+    let is_striped = maps::is_striped(remote, config);
+    let is_for_egress = match owner {
+        Owner::Pod => address.is_for_egress(),
+        Owner::Host => A::IS_IPV6 || maps::families().is_some_and(|families| families.ipv4_egress),
+    };
+    let needs_nodes = (owner == Owner::Pod || is_nodes(*address, config))
+        && (is_for_egress || (config.snat && maps::is_outside(remote)));
+    if !(is_striped || needs_nodes) || (!A::IS_IPV6 && answers_inbound(flow, config)) {
+        return false;
     }
     if owner == Owner::Host {
-        return Some(own);
+        return true;
     }
-    match if is_striped { stripe::next_lane(ctx.skb.skb, flow) } else { 0 } {
-        0 => needs_nodes.then_some(node),
-        lane => Some(lane),
-    }
+    *address = match if is_striped { stripe::next_lane(ctx.skb.skb, flow) } else { 0 } {
+        0 if needs_nodes && !A::of_node(config).is_same(&A::UNSPECIFIED) => A::of_node(config),
+        0 => return false,
+        lane => A::narrowed(&V4::widened(lane.to_ne_bytes())),
+    };
+    true
 }
 
 /// An error about a translated reply, sent by its pod or by the node on the pod's behalf.
 #[inline(always)]
-fn outbound_error(source: [u8; 4], sender: Owner, flow: &Flow, config: &Config, outside: &mut Endpoint) {
-    if sender == Owner::Host || source == flow.local.ipv4 {
-        let owner = if may_stand_in(flow.local.ipv4, config) { Owner::Host } else { Owner::Pod };
+fn outbound_error<A: Version>(
+    source: A,
+    sender: Owner,
+    flow: &Flow,
+    config: &Config,
+    outside: &mut Endpoint<A>,
+) {
+    if sender == Owner::Host || source.is_same(&A::narrowed(&flow.local)) {
+        let owner = if may_stand_in(A::narrowed(&flow.local), config) { Owner::Host } else { Owner::Pod };
         table::by_inside(owner, flow, config, outside);
     }
 }
 
 /// Gives a packet for an address that may stand in for another back the address and port of the flow's owner.
 #[inline(always)]
-pub fn reply(ctx: &TcContext, ip: &Ip, config: &Config) -> Result<(), DropReason> {
+pub fn reply<A: Version>(ctx: &TcContext, ip: &Ip<A>, config: &Config) -> Result<(), DropReason> {
     if ip.is_later_fragment() {
         match fragments::recall(ip) {
-            Some(first) => return rewrite::address(ctx, ip, Destination, first.address.ipv4),
+            Some(first) => return rewrite::address(ctx, ip, Destination, &A::narrowed(&first.address)),
             None if config.snat && maps::is_outside(ip.address(Source)) => maps::count(Event::EarlyFragment),
             None => {}
         }
         return Ok(());
     }
 
-    let mut transport = Transport::empty();
+    let transport = Transport::<A>::blank().ok_or(DropReason::RewriteFailed)?;
     let kind = transport.read(ctx, ip, Destination);
     let mut inside = Endpoint::local_of(&transport.flow);
     if kind != Kind::Opaque
         && let Some(mapping) = table::by_outside(&transport.flow, config)
     {
-        inside = Endpoint { address: mapping.inside.ipv4, port: mapping.inside_port };
+        inside = Endpoint { address: A::narrowed(&mapping.inside), port: mapping.inside_port };
         // Anyone on the path can send an error, so one neither prolongs nor ends a flow.
         if kind == Kind::Flow {
             state::received(mapping, transport.flow.protocol, &transport.control);
@@ -184,50 +210,50 @@ pub fn reply(ctx: &TcContext, ip: &Ip, config: &Config) -> Result<(), DropReason
         fragments::remember(ip, if is_translated { inside.address } else { ip.address(Destination) });
     }
     if is_translated {
-        rewrite::endpoint(ctx, ip, (kind, &transport), Destination, inside)?;
+        rewrite::endpoint(ctx, ip, (kind, transport), Destination, &inside)?;
     }
     Ok(())
 }
 
 /// Keeps the mapping of `outside`, if it has one, while the flow cache carries its packets.
 #[inline(always)]
-pub fn keep_for_a_lease(outside: &Flow) {
-    if let Some(mapping) = mapping_of(outside) {
+pub fn keep_for_a_lease<A: Version>(outside: &Flow) {
+    if let Some(mapping) = mapping_of::<A>(outside) {
         mapping.last_seen = now() + LEASE_SECONDS;
     }
 }
 
 /// Judges a FIN or RST from outside again, by an acknowledgement that the flow cache carried.
 #[inline(always)]
-pub fn reconsider_end(outside: &Flow, flags: u8, sequence: u32, acked: u32) {
-    if let Some(mapping) = mapping_of(outside) {
+pub fn reconsider_end<A: Version>(outside: &Flow, flags: u8, sequence: u32, acked: u32) {
+    if let Some(mapping) = mapping_of::<A>(outside) {
         mapping.acked = acked;
         state::received(mapping, Protocol::Tcp, &Control::of(flags, sequence));
     }
 }
 
 #[inline(always)]
-fn mapping_of(outside: &Flow) -> Option<&'static mut Mapping> {
+fn mapping_of<A: Version>(outside: &Flow) -> Option<&'static mut Mapping> {
     table::by_outside(
         outside,
-        maps::config().filter(|config| config.striping || config.node_address.is(&outside.local))?,
+        maps::config().filter(|config| config.striping || is_nodes(A::narrowed(&outside.local), config))?,
     )
 }
 
 /// Notes a flow that comes from outside straight to a pod, so that the pod's answers are not translated.
 #[inline(always)]
-pub fn note_inbound(ctx: &TcContext, ip: &Ip, config: &Config) {
-    let mut transport = Transport::empty();
+pub fn note_inbound<A: Version>(ctx: &TcContext, ip: &Ip<A>, config: &Config) {
+    let Some(transport) = Transport::<A>::blank() else { return };
     if transport.read(ctx, ip, Destination) != Kind::Flow {
         return;
     }
     let flow = &transport.flow;
     if transport.control.is_bare_syn() {
         // TCP needs no record, as only a bare SYN opens a mapping. But a finished one would catch the answers.
-        let mut outside = Endpoint::local_of(flow);
+        let mut outside = Endpoint::<A>::local_of(flow);
         let mapping = table::by_inside(Owner::Pod, flow, config, &mut outside);
         if mapping.is_some_and(|mapping| matches!(mapping.state, State::Closed | State::Reset)) {
-            table::remove(Owner::Pod, flow, outside);
+            table::remove(Owner::Pod, flow, &outside);
         }
     } else if flow.protocol == Protocol::Udp
         && (maps::is_outside(flow.remote.ipv4) || maps::is_striped(flow.remote.ipv4, config))

@@ -11,9 +11,10 @@ use eniac_common::{Config, DropReason, Event, Flow, Mapping, Outside};
 use super::table::{self, Owner};
 use super::{now, state};
 use crate::maps::{self, NAT_INDEX};
-use crate::packet::Transport;
 use crate::rewrite::Endpoint;
 use crate::scratch;
+use crate::transport::Transport;
+use crate::version::Version;
 
 /// With 99% of the ports to one destination taken, fewer than 1 search in 10,000 fails.
 const PROBES: u32 = 1024;
@@ -36,13 +37,12 @@ struct Search {
     result: Claim,
 }
 
-/// Opens a mapping for the packet's flow, and sets `endpoint` to what the outside will see of it.
+/// Opens a mapping for the packet's flow at the address of `endpoint`, and gives that its port.
 #[inline(always)]
-pub fn open(
+pub fn open<A: Version>(
     owner: Owner,
-    transport: &Transport,
-    address: u32,
-    endpoint: &mut Endpoint,
+    transport: &Transport<A>,
+    endpoint: &mut Endpoint<A>,
 ) -> Result<(), DropReason> {
     let Transport { flow: inside, control, .. } = transport;
     let mapping = Mapping {
@@ -54,7 +54,7 @@ pub fn open(
     };
     let search = scratch::of_this_cpu(&SEARCH).ok_or(DropReason::NatTableFull)?;
     *search = Search { outside: *inside, mapping, owner, result: Claim::Taken };
-    search.outside.local.ipv4 = address.to_ne_bytes();
+    endpoint.address.store_in(&mut search.outside.local);
     // SAFETY: `probe` has the signature that the helper calls, and needs no context.
     unsafe { bpf_loop(PROBES, probe as *mut c_void, core::ptr::null_mut(), 0) };
 
@@ -77,7 +77,7 @@ pub fn open(
                 let _ = owner.table().remove(outside);
             }
             if let Some(winner) = winner {
-                *endpoint = Endpoint { address: winner.local.ipv4, port: winner.local_port };
+                *endpoint = Endpoint { address: A::narrowed(&winner.local), port: winner.local_port };
                 return Ok(());
             }
         }

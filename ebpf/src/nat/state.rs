@@ -3,7 +3,7 @@
 use eniac_common::{Flow, Mapping, Protocol, State};
 
 use super::now;
-use crate::packet::Control;
+use crate::transport::Control;
 
 /// How far past the last acknowledgement a FIN or RST from outside is believed.
 pub const PLAUSIBLE_IN_FLIGHT: u32 = 1 << 26;

@@ -5,7 +5,7 @@ use aya_ebpf::helpers::{bpf_sk_lookup_tcp, bpf_sk_lookup_udp, bpf_sk_release};
 use eniac_common::{Event, Flow, MOST_LANES, Mapping, Protocol, State};
 
 use crate::maps;
-use crate::packet::Control;
+use crate::transport::Control;
 
 /// The size of the tuple's IPv4 form, by which the helpers tell the family.
 const IPV4_TUPLE_LEN: u32 = 12;

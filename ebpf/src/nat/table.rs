@@ -1,10 +1,11 @@
 //! Finding and removing mappings.
 
-use eniac_common::{Address, Config, Flow, Mapping, Outside};
+use eniac_common::{Config, Flow, Mapping, Outside};
 
 use super::now;
 use crate::maps::{HOST_NAT, NAT, NAT_INDEX, NatTable};
 use crate::rewrite::Endpoint;
+use crate::version::Version;
 
 /// Whose flow it is. Host sockets and whatever netfilter masquerades are the host's.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -50,11 +51,11 @@ pub fn indexed(inside: &Flow) -> Option<&'static Outside> {
 
 /// The live mapping of `inside`. Sets `outside` to what the outside sees of it, and clears away a dead one.
 #[inline(always)]
-pub fn by_inside(
+pub fn by_inside<A: Version>(
     owner: Owner,
     inside: &Flow,
     config: &Config,
-    outside: &mut Endpoint,
+    outside: &mut Endpoint<A>,
 ) -> Option<&'static mut Mapping> {
     let key = &indexed(inside)?.flow(inside);
     // The port may have been swept, or have gone to another flow.
@@ -74,11 +75,8 @@ pub fn by_inside(
 
 /// An entry that is already gone is no failure: the agent sweeps too.
 #[inline(always)]
-pub fn remove(owner: Owner, inside: &Flow, outside: Endpoint) {
-    let _ = owner.table().remove(Flow {
-        local: Address::v4(outside.address),
-        local_port: outside.port,
-        ..*inside
-    });
+pub fn remove<A: Version>(owner: Owner, inside: &Flow, outside: &Endpoint<A>) {
+    let _ =
+        owner.table().remove(Flow { local: outside.address.widened(), local_port: outside.port, ..*inside });
     let _ = NAT_INDEX.remove(inside);
 }

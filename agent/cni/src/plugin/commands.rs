@@ -1,11 +1,11 @@
 //! The five operations.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use eniac_cni::annotations::{CardUse, Place};
 use eniac_cni::branch::{Branch, POD_ENI};
-use eniac_cni::protocol::{Client, LONGEST_WAIT, Problem, Request, Response};
+use eniac_cni::protocol::{Addresses, Client, LONGEST_WAIT, Problem, Request, Response};
 use eniac_cni::veth::UNKNOWN_CONTAINER;
 use serde_json::Value;
 
@@ -63,9 +63,11 @@ pub async fn add(config: &Config) -> Result<Value, Error> {
         let addresses = asked.into_iter().map(|asked| address_in(asked.answer()));
         let addresses = addresses.collect::<Result<Vec<_>, _>>().map_err(try_later)?;
         let mut nics = Vec::new();
-        for ((wiring, veth), address) in wirings.iter().zip(veths).zip(addresses) {
-            wiring.configure(&veth, address).await?;
-            nics.push((wiring.target, veth, address));
+        for ((wiring, veth), addresses) in wirings.iter().zip(veths).zip(addresses) {
+            for address in addresses.all() {
+                wiring.configure(&veth, address).await?;
+            }
+            nics.push((wiring.target, veth, addresses.listed));
         }
         Ok(output::added(config, &nics))
     };
@@ -130,17 +132,17 @@ pub async fn check(config: &Config) -> Result<(), Error> {
         target = target.strict();
     }
     let addresses = config.previous.as_ref().map(output::addresses_in).unwrap_or_default();
-    if !addresses.contains_key(&0) {
+    if addresses.keys().all(|(number, _)| *number != 0) {
         let fix = "The runtime must pass the result of the ADD as prevResult.";
         return Err(Error::new(Code::InvalidConfig, "CHECK was given no address to check", fix));
     }
-    for (number, address) in addresses {
+    for ((number, _), address) in addresses {
         check_nic(target.nic(number), address).await?;
     }
     Ok(())
 }
 
-async fn check_nic(target: Target, address: Ipv4Addr) -> Result<(), Error> {
+async fn check_nic(target: Target, address: IpAddr) -> Result<(), Error> {
     let failed = |fault| {
         Error::new(
             Code::CheckFailed,
@@ -152,9 +154,11 @@ async fn check_nic(target: Target, address: Ipv4Addr) -> Result<(), Error> {
         return Err(failed(fault));
     }
     // A pod works while the agent is down or starting, so only a contradiction counts.
-    match Client::connect().and_then(|agent| agent.ask(Request::Check { claim: target.claim }, PROMPT)) {
-        Ok(Response::Done) => Err(failed("the agent has no address for it")),
-        Ok(Response::Address(leased)) if leased != address => {
+    let answer =
+        Client::connect().and_then(|agent| agent.ask(Request::Check { claim: target.claim }, PROMPT));
+    match answer.map(Response::addresses) {
+        Ok(Err(Response::Done)) => Err(failed("the agent has no address for it")),
+        Ok(Ok(leased)) if leased.all().all(|leased| leased != address) => {
             Err(failed("the agent has another address for it"))
         }
         _ => Ok(()),
@@ -188,11 +192,8 @@ fn tell_agent(request: Request) {
     let _ = Client::connect().and_then(|agent| agent.ask(request, PROMPT));
 }
 
-fn address_in(response: Result<Response, Problem>) -> Result<Ipv4Addr, Problem> {
-    match response? {
-        Response::Address(address) => Ok(address),
-        other => Err(refusal_in(other)),
-    }
+fn address_in(response: Result<Response, Problem>) -> Result<Addresses, Problem> {
+    response?.addresses().map_err(refusal_in)
 }
 
 fn refusal_in(response: Response) -> Problem {

@@ -50,6 +50,15 @@ impl From<LinkMessage> for Link {
 
 pub struct Netlink(pub Handle);
 
+/// Does `work` with this thread in a network namespace.
+pub fn within<T>(namespace: &File, work: impl FnOnce() -> T) -> Result<T, Error> {
+    let own = File::open("/proc/thread-self/ns/net").doing("open the node's network namespace")?;
+    setns(namespace, CloneFlags::CLONE_NEWNET).doing("enter the pod's network namespace")?;
+    let result = work();
+    setns(&own, CloneFlags::CLONE_NEWNET).doing("return to the node's network namespace")?;
+    Ok(result)
+}
+
 impl Netlink {
     pub fn here() -> Result<Self, Error> {
         let (connection, handle, _) = rtnetlink::new_connection().doing("open a netlink socket")?;

@@ -1,7 +1,7 @@
 //! What the plugin prints.
 
 use std::collections::BTreeMap;
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use eniac_cni::veth::nic_number;
 use serde_json::{Map, Value, json};
@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 use crate::error::Error;
 use crate::input::{Config, NEWEST_VERSION, Target, VERSIONS};
 use crate::netlink::Link;
-use crate::wiring::{Veth, gateway};
+use crate::wiring::{Veth, full_length, gateway};
 
 pub fn versions() -> Value {
     json!({ "cniVersion": NEWEST_VERSION, "supportedVersions": VERSIONS })
@@ -20,10 +20,10 @@ pub fn error(version: &str, error: &Error) -> Value {
 }
 
 /// The result of an ADD, added to that of the plugins before this one.
-pub fn added(config: &Config, nics: &[(&Target, Veth, Ipv4Addr)]) -> Value {
+pub fn added(config: &Config, nics: &[(&Target, Veth, Vec<IpAddr>)]) -> Value {
     let mut result = config.previous.clone().unwrap_or_default();
-    for (target, veth, address) in nics {
-        append_nic(&mut result, config, target, veth, *address);
+    for (target, veth, addresses) in nics {
+        append_nic(&mut result, config, target, veth, addresses);
     }
     // After a hand-back, aws-node's DEL finds a branch pod's VLAN by this entry for no link.
     for (target, branch) in nics.iter().filter_map(|(target, ..)| Some((target, target.claim.branch?))) {
@@ -39,7 +39,7 @@ fn append_nic(
     config: &Config,
     target: &Target,
     veth: &Veth,
-    address: Ipv4Addr,
+    addresses: &[IpAddr],
 ) {
     let interface = |link: &Link| {
         let mac: Vec<_> = link.mac.iter().map(|byte| format!("{byte:02x}")).collect();
@@ -54,15 +54,19 @@ fn append_nic(
     append(result, "interfaces", interface(&veth.host));
     let index = append(result, "interfaces", pod_end);
 
-    let mut ip =
-        json!({ "address": format!("{address}/32"), "gateway": gateway(target), "interface": index });
-    if config.version == "0.4.0" {
-        ip["version"] = "4".into();
-    }
-    append(result, "ips", ip);
-    // The others' routes are not in the main table, which is all that a result can describe before CNI 1.1.0.
-    if target.number() == 0 {
-        append(result, "routes", json!({ "dst": "0.0.0.0/0", "gw": gateway(target) }));
+    for address in addresses.iter().copied() {
+        let (length, gateway) = (full_length(address), gateway(target, address));
+        let (version, anywhere) = if address.is_ipv4() { ("4", "0.0.0.0/0") } else { ("6", "::/0") };
+        let mut ip =
+            json!({ "address": format!("{address}/{length}"), "gateway": gateway, "interface": index });
+        if config.version == "0.4.0" {
+            ip["version"] = version.into();
+        }
+        append(result, "ips", ip);
+        // The others' routes are not in the main table, which is all that a result can describe before CNI 1.1.0.
+        if target.number() == 0 {
+            append(result, "routes", json!({ "dst": anywhere, "gw": gateway }));
+        }
     }
 }
 
@@ -75,13 +79,17 @@ fn append(result: &mut Map<String, Value>, key: &str, item: Value) -> usize {
     index
 }
 
-/// The /32 addresses of an earlier result: the last one for each number of an interface.
-pub fn addresses_in(result: &Map<String, Value>) -> BTreeMap<u8, Ipv4Addr> {
+/// The single addresses of an earlier result: the last one for each number of an interface, and whether it is IPv6.
+pub fn addresses_in(result: &Map<String, Value>) -> BTreeMap<(u8, bool), IpAddr> {
     let number = |ip: &Value| {
         let index = usize::try_from(ip["interface"].as_u64()?).ok()?;
         result.get("interfaces")?[index]["name"].as_str().map(nic_number)
     };
-    let address = |ip: &Value| ip["address"].as_str()?.strip_suffix("/32")?.parse().ok();
+    let entry = |ip: &Value| {
+        let (address, length) = ip["address"].as_str()?.split_once('/')?;
+        let address = address.parse().ok().filter(|address| length.parse() == Ok(full_length(*address)))?;
+        Some(((number(ip).unwrap_or(0), address.is_ipv6()), address))
+    };
     let ips = result.get("ips").and_then(Value::as_array).into_iter().flatten();
-    ips.filter_map(|ip| Some((number(ip).unwrap_or(0), address(ip)?))).collect()
+    ips.filter_map(entry).collect()
 }

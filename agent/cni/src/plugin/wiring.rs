@@ -2,29 +2,48 @@
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::fd::AsRawFd;
 
 use eniac_cni::veth::nic_number;
 use futures::{TryStream, TryStreamExt};
+use rtnetlink::packet_route::AddressFamily;
+use rtnetlink::packet_route::address::{AddressAttribute, AddressFlags};
 use rtnetlink::packet_route::link::{InfoData, InfoVeth};
 use rtnetlink::packet_route::neighbour::NeighbourAttribute;
-use rtnetlink::packet_route::route::{RouteAttribute, RouteHeader, RouteMessage, RouteScope};
+use rtnetlink::packet_route::route::{
+    RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteProtocol, RouteScope, RouteType,
+};
 use rtnetlink::packet_route::rule::{RuleAction, RuleAttribute};
-use rtnetlink::{IpVersion, LinkMessageBuilder, LinkUnspec, LinkVeth, RouteMessageBuilder};
+use rtnetlink::{IpVersion, LinkMessageBuilder, LinkUnspec, LinkVeth};
 
 use crate::error::{Code, Doing, Error};
 use crate::input::Target;
-use crate::netlink::{Link, Netlink};
+use crate::netlink::{Link, Netlink, within};
+
+const MAIN: u32 = RouteHeader::RT_TABLE_MAIN as u32;
 
 /// No link has this address. The pod has a permanent neighbour entry that gives it the host veth's MAC.
-pub fn gateway(target: &Target) -> Ipv4Addr {
-    Ipv4Addr::new(169, 254, 1, target.number().saturating_add(1))
+pub fn gateway(target: &Target, of: IpAddr) -> IpAddr {
+    let last = target.number().saturating_add(1);
+    match of {
+        IpAddr::V4(_) => Ipv4Addr::new(169, 254, 1, last).into(),
+        IpAddr::V6(_) => Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, last.into()).into(),
+    }
+}
+
+pub fn full_length(address: IpAddr) -> u8 {
+    if address.is_ipv4() { 32 } else { 128 }
 }
 
 /// A further interface has a table of its own, which a rule gives to what is sent from its address.
 fn table(target: &Target) -> u32 {
-    if target.number() == 0 { RouteHeader::RT_TABLE_MAIN.into() } else { target.number().into() }
+    if target.number() == 0 { MAIN } else { target.number().into() }
+}
+
+fn enable_ipv6(link: &str) -> Result<(), Error> {
+    fs::write(format!("/proc/sys/net/ipv6/conf/{link}/disable_ipv6"), "0")
+        .doing(&format!("turn IPv6 on for {link}"))
 }
 
 pub struct Veth {
@@ -91,10 +110,13 @@ impl<'a> Wiring<'a> {
         let veth = self.find().await?.ok_or("it vanished").doing(&format!("find {name}"))?;
         // On a link without an address this is strict whatever `all` says, so no pod can send as another.
         fs::write(format!("/proc/sys/net/ipv4/conf/{name}/rp_filter"), "1").doing("set rp_filter")?;
-        // Nor may a pod become the node's IPv6 router.
-        match fs::write(format!("/proc/sys/net/ipv6/conf/{name}/accept_ra"), "0") {
-            Err(error) if error.kind() == ErrorKind::NotFound => {}
-            written => written.doing("set accept_ra")?,
+        // Nor may a pod become the node's IPv6 router. And while the link's own address is tentative, the node cannot
+        // find the pod's.
+        for setting in ["accept_ra", "accept_dad"] {
+            match fs::write(format!("/proc/sys/net/ipv6/conf/{name}/{setting}"), "0") {
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                written => written.doing(&format!("set {setting}"))?,
+            }
         }
         let host_end = LinkUnspec::new_with_index(veth.host.index).alias(claim.alias()).up();
         self.node.0.link().set(host_end.build()).execute().await.doing(&format!("bring {name} up"))?;
@@ -103,23 +125,32 @@ impl<'a> Wiring<'a> {
         Ok(veth)
     }
 
-    pub async fn configure(&self, veth: &Veth, address: Ipv4Addr) -> Result<(), Error> {
-        let (pod, index) = (&self.pod.0, veth.pod.index);
-        pod.address().add(index, address.into(), 32).execute().await.doing("give the pod its address")?;
-        let (gateway, table) = (gateway(self.target), table(self.target));
-        let neighbour = pod.neighbours().add(index, gateway.into()).link_layer_address(&veth.host.mac);
+    pub async fn configure(&self, veth: &Veth, address: IpAddr) -> Result<(), Error> {
+        let (pod, index, name) = (&self.pod.0, veth.pod.index, &veth.host.name);
+        let mut request = pod.address().add(index, address, full_length(address));
+        if address.is_ipv6() {
+            enable_ipv6(name)?;
+            within(&self.pod_namespace, || [&veth.pod.name, "lo"].into_iter().try_for_each(enable_ipv6))??;
+            request.message_mut().attributes.push(AddressAttribute::Flags(AddressFlags::Nodad));
+        }
+        request.execute().await.doing(&format!("give the pod the address {address}"))?;
+        let (gateway, table) = (gateway(self.target, address), table(self.target));
+        let neighbour = pod.neighbours().add(index, gateway).link_layer_address(&veth.host.mac);
         neighbour.execute().await.doing("add the pod's neighbour entry")?;
-        for route in [link_route(gateway, &veth.pod).table_id(table).build(), self.default_route(&veth.pod)] {
+        for route in [link_route(gateway, &veth.pod, table), self.default_route(&veth.pod, address)] {
             pod.route().add(route).execute().await.doing("add the pod's routes")?;
         }
         // One from an earlier ADD outlasts its interface.
         if self.target.number() > 0 && !self.has_rule(address).await? {
-            let rule = pod.rule().add().v4().action(RuleAction::ToTable).priority(1).table_id(table);
-            rule.source_prefix(address, 32).execute().await.doing("add the pod's rule")?;
+            let mut rule = pod.rule().add().action(RuleAction::ToTable).priority(1).table_id(table);
+            let message = rule.message_mut();
+            (message.header.family, message.header.src_len) = (family(address), full_length(address));
+            message.attributes.push(RuleAttribute::Source(address));
+            rule.execute().await.doing("add the pod's rule")?;
         }
         // Not a replacement: should another link have this address, failing is better than stealing it.
-        let added = self.node.0.route().add(link_route(address, &veth.host).build()).execute().await;
-        added.doing(&format!("route {address} to {}", veth.host.name))
+        let added = self.node.0.route().add(link_route(address, &veth.host, MAIN)).execute().await;
+        added.doing(&format!("route {address} to {name}"))
     }
 
     pub async fn remove(&self) -> Result<(), Error> {
@@ -129,14 +160,16 @@ impl<'a> Wiring<'a> {
         }
     }
 
-    fn default_route(&self, link: &Link) -> RouteMessage {
-        let route = RouteMessageBuilder::<Ipv4Addr>::new().gateway(gateway(self.target));
-        route.output_interface(link.index).table_id(table(self.target)).build()
+    fn default_route(&self, link: &Link, of: IpAddr) -> RouteMessage {
+        let mut route = route(of, link, table(self.target));
+        route.attributes.push(RouteAttribute::Gateway(RouteAddress::from(gateway(self.target, of))));
+        route
     }
 
-    async fn has_rule(&self, address: Ipv4Addr) -> Result<bool, Error> {
-        let marks = [RuleAttribute::Source(address.into()), RuleAttribute::Table(table(self.target))];
-        let rules = self.pod.0.rule().get(IpVersion::V4).execute();
+    async fn has_rule(&self, address: IpAddr) -> Result<bool, Error> {
+        let marks = [RuleAttribute::Source(address), RuleAttribute::Table(table(self.target))];
+        let rules =
+            self.pod.0.rule().get(if address.is_ipv4() { IpVersion::V4 } else { IpVersion::V6 }).execute();
         any(rules, |rule| marks.iter().all(|mark| rule.attributes.contains(mark))).await
     }
 
@@ -147,30 +180,27 @@ impl<'a> Wiring<'a> {
     }
 
     /// Names the first part of the wiring for `address` that is missing.
-    pub async fn fault(&self, address: Ipv4Addr) -> Result<Option<&'static str>, Error> {
+    pub async fn fault(&self, address: IpAddr) -> Result<Option<&'static str>, Error> {
         let Some(veth) = self.find().await?.filter(|veth| veth.host.belongs_to(&self.target.claim)) else {
             return Ok(Some("its veth is gone"));
         };
-        let addresses = self
-            .pod
-            .0
-            .address()
-            .get()
-            .set_link_index_filter(veth.pod.index)
-            .set_address_filter(address.into());
+        let addresses =
+            self.pod.0.address().get().set_link_index_filter(veth.pod.index).set_address_filter(address);
         let gateway_mac = NeighbourAttribute::LinkLayerAddress(veth.host.mac.clone());
         let checks = [
             (veth.host.is_up && veth.pod.is_up, "its veth is down"),
             (any(addresses.execute(), |_| true).await?, "its interface lacks its address"),
-            (has_route(&self.pod, &self.default_route(&veth.pod)).await?, "it has no default route"),
+            (has_route(&self.pod, &self.default_route(&veth.pod, address)).await?, "it has no default route"),
             (self.target.number() == 0 || self.has_rule(address).await?, "it has no rule for this address"),
             (
-                any(self.pod.0.neighbours().get().execute(), |entry| entry.attributes.contains(&gateway_mac))
-                    .await?,
+                any(self.pod.0.neighbours().get().execute(), |entry| {
+                    entry.header.family == family(address) && entry.attributes.contains(&gateway_mac)
+                })
+                .await?,
                 "it has no neighbour entry for its gateway",
             ),
             (
-                has_route(&self.node, &link_route(address, &veth.host).build()).await?,
+                has_route(&self.node, &link_route(address, &veth.host, MAIN)).await?,
                 "the node has no route to it",
             ),
         ];
@@ -178,9 +208,26 @@ impl<'a> Wiring<'a> {
     }
 }
 
-fn link_route(destination: Ipv4Addr, link: &Link) -> RouteMessageBuilder<Ipv4Addr> {
-    let route = RouteMessageBuilder::<Ipv4Addr>::new().destination_prefix(destination, 32);
-    route.output_interface(link.index).scope(RouteScope::Link)
+fn family(address: IpAddr) -> AddressFamily {
+    if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
+}
+
+/// To anywhere in the family of `of`.
+fn route(of: IpAddr, link: &Link, table: u32) -> RouteMessage {
+    let mut route = RouteMessage::default();
+    let header = &mut route.header;
+    (header.address_family, header.kind, header.protocol) =
+        (family(of), RouteType::Unicast, RouteProtocol::Static);
+    route.attributes.extend([RouteAttribute::Oif(link.index), RouteAttribute::Table(table)]);
+    route
+}
+
+fn link_route(destination: IpAddr, link: &Link, table: u32) -> RouteMessage {
+    let mut route = route(destination, link, table);
+    (route.header.destination_prefix_length, route.header.scope) =
+        (full_length(destination), RouteScope::Link);
+    route.attributes.push(RouteAttribute::Destination(RouteAddress::from(destination)));
+    route
 }
 
 async fn has_route(netlink: &Netlink, wanted: &RouteMessage) -> Result<bool, Error> {
@@ -190,7 +237,9 @@ async fn has_route(netlink: &Netlink, wanted: &RouteMessage) -> Result<bool, Err
             RouteAttribute::Destination(_) | RouteAttribute::Gateway(_) | RouteAttribute::Oif(_)
         )
     };
-    let routes = netlink.0.route().get(RouteMessageBuilder::<Ipv4Addr>::new().build()).execute();
+    let mut of_family = RouteMessage::default();
+    of_family.header.address_family = wanted.header.address_family;
+    let routes = netlink.0.route().get(of_family).execute();
     any(routes, |route| {
         route.header.destination_prefix_length == wanted.header.destination_prefix_length
             && wanted

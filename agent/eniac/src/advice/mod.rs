@@ -43,6 +43,18 @@ pub fn shortage(
                  ENI_CONFIG_LABEL_DEF=topology.kubernetes.io/zone."
             ),
         ),
+        Shortage::SubnetWithoutIpv6(subnet) => Problem::new(
+            format!("pods are to have IPv6, but {subnet} has no IPv6 range"),
+            "Give it one with `aws ec2 associate-subnet-cidr-block`, or put pods in another subnet.",
+        ),
+        Shortage::NotNitro => Problem::new(
+            format!("pods are to have IPv6, but {} takes no prefixes", identity.instance_type),
+            "Use a Nitro type.",
+        ),
+        Shortage::NoPrefix(eni, error) => Problem::new(
+            format!("EC2 refuses {eni} an IPv6 prefix ({error})"),
+            "Check that its subnet has an IPv6 range with a free /80. eniac keeps trying.",
+        ),
         Shortage::NoSubnetDiscovered => Problem::new(
             format!(
                 "the tags of this node's subnet exclude it for pods, and no other subnet in {zone} is tagged for them"
@@ -50,6 +62,11 @@ pub fn shortage(
             format!(
                 "Tag a subnet in {zone} with kubernetes.io/role/cni=1, or set ENABLE_SUBNET_DISCOVERY=false."
             ),
+        ),
+        Shortage::ProvisioningOff if ipam.policy().families.has_ipv6() => Problem::new(
+            "no ENI has both a free address and an IPv6 prefix, and eniac may not ask EC2 for them",
+            "Assign a /80 to each of the pods' ENIs yourself, and addresses if pods have IPv4, or unset \
+             DISABLE_NETWORK_RESOURCE_PROVISIONING and ENABLE_IMDS_ONLY_MODE.",
         ),
         Shortage::ProvisioningOff => Problem::new(
             "no address is free, and eniac may not ask EC2 for more",
@@ -88,9 +105,19 @@ pub fn more_addresses(intent: &Intent, zone: &str) -> String {
     }
 }
 
+pub fn no_ipv6_egress(ipam: &Ipam) -> Option<Problem> {
+    let is_wanted = ipam.policy().egress && !ipam.policy().families.has_ipv6() && ipam.primary().is_some();
+    (is_wanted && ipam.ipv6_egress().is_none()).then(|| {
+        Problem::new(
+            "ENABLE_V6_EGRESS is on, but the primary ENI has no IPv6 address, so new pods get no IPv6",
+            "Launch the node with one, in a subnet that has an IPv6 range.",
+        )
+    })
+}
+
 /// Why prefixes were asked for and single addresses are used.
 pub fn prefix_notices(ipam: &Ipam) -> Vec<Problem> {
-    if ipam.policy().prefixes && !ipam.limits().is_nitro {
+    if ipam.policy().prefixes && ipam.policy().families.has_ipv4() && !ipam.limits().is_nitro {
         let cause = "ENABLE_PREFIX_DELEGATION is on, but this instance type takes no prefixes";
         return vec![Problem::new(cause, "eniac uses single addresses. For prefixes, use a Nitro type.")];
     }
@@ -104,7 +131,14 @@ pub fn failed_call(action: impl Display, error: &CallError) -> Problem {
     match error.failure {
         Failure::Denied if error.code == "UnauthorizedOperation" => Problem::new(
             format!("IAM denies ec2:{action} ({error})"),
-            format!("Allow ec2:{action} for eniac's role; AmazonEKS_CNI_Policy does. eniac keeps trying."),
+            match action.to_string().contains("Ipv6") {
+                true => format!(
+                    "Allow ec2:{action} for eniac's role, which AmazonEKS_CNI_Policy does not. eniac keeps trying."
+                ),
+                false => format!(
+                    "Allow ec2:{action} for eniac's role; AmazonEKS_CNI_Policy does. eniac keeps trying."
+                ),
+            },
         ),
         Failure::Denied => Problem::new(
             format!("EC2 does not accept eniac's credentials for {action} ({error})"),

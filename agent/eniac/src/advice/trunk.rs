@@ -1,6 +1,6 @@
 //! Why pods cannot have security groups of their own.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use eniac_cni::protocol::Problem;
 use eniac_ipam::{Ipam, Time, TrunkState, Trunking};
@@ -44,7 +44,7 @@ pub fn trunk_notice(ipam: &Ipam, now: Time) -> Option<Problem> {
     ))
 }
 
-pub fn branch_fault(address: Ipv4Addr, fault: &BranchFault) -> Problem {
+pub fn branch_fault(address: IpAddr, fault: &BranchFault) -> Problem {
     match fault {
         BranchFault::NoRouter => Problem::new(
             format!("the router of the branch ENI with {address} does not answer on its VLAN"),
@@ -55,7 +55,7 @@ pub fn branch_fault(address: Ipv4Addr, fault: &BranchFault) -> Problem {
             "The trunk's link must be up, and eniac must have CAP_NET_RAW.",
         ),
         BranchFault::Unfenced { cause, fix } => {
-            Problem::new(format!("strict mode does not hold for the pod at {address}: {cause}"), fix)
+            Problem::new(format!("what the pod at {address} sends cannot be checked: {cause}"), fix)
         }
     }
 }

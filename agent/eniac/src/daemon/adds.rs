@@ -1,15 +1,16 @@
 //! The plugin's requests, and their answers.
 
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 
-use eniac_cni::protocol::{Problem, Request, Response};
+use eniac_cni::protocol::{Addresses, Problem, Request, Response};
 use eniac_cni::veth::{Claim, nic_number};
-use eniac_ipam::{Branch, Grant, Lease, Mac, Sandbox, Time, VlanId};
+use eniac_ipam::{Branch, Grant, Lease, Mac, Sandbox, Time, VlanId, is_ipv6_egress};
 use tokio::sync::oneshot;
 
 use super::branches::Inquiry;
 use super::waiting::Waiter;
 use super::{Daemon, report};
+use crate::advice;
 
 pub fn sandbox(claim: &Claim) -> Sandbox {
     Sandbox { container_id: claim.container_id.clone(), interface: claim.interface.clone() }
@@ -21,6 +22,7 @@ pub fn lease(claim: &Claim, veth: &str) -> Lease {
         mac: Mac(it.mac),
         gateway: it.gateway,
         strict: it.strict,
+        ipv6_alone: it.ipv6_alone,
     });
     Lease {
         sandbox: sandbox(claim),
@@ -28,6 +30,7 @@ pub fn lease(claim: &Claim, veth: &str) -> Lease {
         veth: veth.into(),
         eni: None,
         striped: claim.striped,
+        ipv6: claim.branch.and_then(|branch| branch.ipv6),
         branch,
     }
 }
@@ -76,7 +79,8 @@ impl Daemon {
                 return self.removals.push(reply);
             }
             Request::Check { claim } => {
-                self.ipam.address_of(&sandbox(&claim)).map_or(Response::Done, Response::Address)
+                let key = self.ipam.address_of(&sandbox(&claim));
+                key.map_or(Response::Done, |key| self.addresses_at(key).into())
             }
             Request::Collect => {
                 self.reconcile_pods(now).await;
@@ -93,17 +97,37 @@ impl Daemon {
         let _ = reply.send(response);
     }
 
+    /// What the pod whose lease is at `key` is given.
+    pub(super) fn addresses_at(&self, key: Ipv4Addr) -> Addresses {
+        let (lease, stack) = (self.ipam.leases().get(&key), self.settings.stack);
+        let (listed, egress) = match lease.and_then(|lease| lease.ipv6) {
+            None => (vec![key.into()], None),
+            Some(ipv6) if is_ipv6_egress(ipv6) => (vec![key.into()], Some(ipv6.into())),
+            Some(ipv6) if lease.is_some_and(|lease| lease.main_address(key).is_ipv6()) => {
+                (vec![ipv6.into()], (stack.egress || stack.families.has_ipv4()).then_some(key.into()))
+            }
+            Some(ipv6) => (vec![key.into(), ipv6.into()], None),
+        };
+        Addresses { listed, egress }
+    }
+
+    /// The one by which others know that pod.
+    pub(super) fn main_address_at(&self, key: Ipv4Addr) -> IpAddr {
+        self.addresses_at(key).listed.first().copied().unwrap_or(key.into())
+    }
+
     /// `pod` may be empty, where the lease has the name.
-    pub(super) fn release(&mut self, sandbox: &Sandbox, pod: &str, now: Time) -> Option<Ipv4Addr> {
-        let lease = self.ipam.leases().get(&self.ipam.address_of(sandbox)?)?;
+    pub(super) fn release(&mut self, sandbox: &Sandbox, pod: &str, now: Time) -> Option<IpAddr> {
+        let key = self.ipam.address_of(sandbox)?;
+        let (lease, address) = (self.ipam.leases().get(&key)?, self.main_address_at(key));
         let pod = if pod.is_empty() { lease.pod.clone() } else { pod.to_owned() };
-        let address = self.ipam.release(sandbox, now)?;
+        self.ipam.release(sandbox, now)?;
         self.dismiss(&pod, address);
         Some(address)
     }
 
     /// The policy agent goes by name, so a call for a past sandbox would strip the present one of its policy.
-    fn dismiss(&mut self, pod: &str, address: Ipv4Addr) {
+    fn dismiss(&mut self, pod: &str, address: IpAddr) {
         if self.ipam.leases().values().all(|lease| lease.pod != pod) {
             self.admission.dismiss(pod, address);
         }
@@ -111,13 +135,15 @@ impl Daemon {
 
     pub(super) fn answer_granted(&mut self, granted: Vec<(Waiter, Grant)>) {
         for (waiter, grant) in granted {
-            let obstacle = self.concerns.unsafe_to_grant().cloned();
+            let fault = self.kernel.branch_faults().get(&grant.address);
+            let fault = fault.map(|fault| advice::branch_fault(self.main_address_at(grant.address), fault));
+            let obstacle = self.concerns.unsafe_to_grant().cloned().or(fault);
             if obstacle.is_some() && grant.is_new {
                 self.ipam.revoke(grant.address);
             }
             match obstacle {
                 None if self.admission.is_needed() && nic_number(&waiter.claim.interface) == 0 => {
-                    self.admission.admit(waiter, grant)
+                    self.admission.admit(waiter, grant, self.main_address_at(grant.address))
                 }
                 _ => self.end(waiter, obstacle.map_or(Ok(grant.address), Err)),
             }
@@ -129,7 +155,7 @@ impl Daemon {
         if let Some(veth) = self
             .veths
             .get(&sandbox(&waiter.claim))
-            .filter(|_| waiter.claim.branch.is_some_and(|it| it.strict))
+            .filter(|_| self.kernel.has_ipv6() || waiter.claim.branch.is_some_and(|it| it.strict))
         {
             outcome = outcome.and_then(|()| {
                 self.kernel.fence(&waiter.veth, *veth).map_err(|error| report::kernel_problem(&error))
@@ -140,8 +166,9 @@ impl Daemon {
         } else if outcome.is_err() && grant.is_new && !waiter.reply.is_closed() {
             // The pod never had the address, and cooling one for each of kubelet's tries would drain the pool.
             // A plugin that has gone may have been run again, and have this address by now.
+            let address = self.main_address_at(grant.address);
             self.ipam.revoke(grant.address);
-            self.dismiss(&waiter.claim.pod, grant.address);
+            self.dismiss(&waiter.claim.pod, address);
         }
         self.end(waiter, outcome.map(|()| grant.address));
     }
@@ -150,10 +177,13 @@ impl Daemon {
         // The turn's own time would leave out the write of the checkpoint, which is most of a warm ADD.
         self.metrics.add_ended(outcome.is_ok(), self.clock.now().since(waiter.since));
         match &outcome {
-            Ok(address) => tracing::info!(pod = ?waiter.claim.pod, %address, "granted"),
+            Ok(key) => {
+                tracing::info!(pod = ?waiter.claim.pod, address = %self.main_address_at(*key), "granted")
+            }
             Err(problem) => tracing::warn!(pod = ?waiter.claim.pod, "refused an address: {}", problem.cause),
         }
         // Should the plugin have gone, its veth goes with the sandbox, and the lease with the veth.
-        let _ = waiter.reply.send(outcome.map_or_else(Response::Refused, Response::Address));
+        let _ =
+            waiter.reply.send(outcome.map_or_else(Response::Refused, |key| self.addresses_at(key).into()));
     }
 }

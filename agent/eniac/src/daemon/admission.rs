@@ -4,7 +4,7 @@
 //! policy is on the veth before the pod can send or receive anything.
 
 use std::collections::HashMap;
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use eniac_cni::protocol::Problem;
 use eniac_ipam::Grant;
@@ -44,15 +44,15 @@ impl Admission {
     }
 
     /// Ends in [`Event::Admitted`].
-    pub fn admit(&mut self, waiter: Waiter, grant: Grant) {
+    pub fn admit(&mut self, waiter: Waiter, grant: Grant, address: IpAddr) {
         let (parties, pod) = (self.parties.clone(), waiter.claim.pod.clone());
         self.queue(pod.clone(), async move {
-            let outcome = parties.admit(&pod, waiter.interfaces.unwrap_or(1), grant).await;
+            let outcome = parties.admit(&pod, waiter.interfaces.unwrap_or(1), grant, address).await;
             parties.events.send(Event::Admitted(waiter, grant, outcome));
         });
     }
 
-    pub fn dismiss(&mut self, pod: &str, address: Ipv4Addr) {
+    pub fn dismiss(&mut self, pod: &str, address: IpAddr) {
         if self.is_needed() {
             let (parties, pod) = (self.parties.clone(), pod.to_owned());
             self.queue(pod.clone(), async move { parties.dismiss(&pod, address).await });
@@ -77,7 +77,7 @@ impl Parties {
         self.policy_agent.as_ref().filter(|agent| agent.is_expected())
     }
 
-    async fn admit(&self, pod: &str, interfaces: u16, grant: Grant) -> Result<(), Problem> {
+    async fn admit(&self, pod: &str, interfaces: u16, grant: Grant, address: IpAddr) -> Result<(), Problem> {
         let Some((namespace, name)) = pod.split_once('/') else {
             let cause = "network policy is on, and the runtime did not say which pod this is";
             let nameless = Problem::new(cause, "Pass K8S_POD_NAMESPACE and K8S_POD_NAME in CNI_ARGS.");
@@ -96,7 +96,7 @@ impl Parties {
             outcome?;
         }
         if let Some(api) = &self.api {
-            let outcome = api.annotate_pod(namespace, name, grant.address).await;
+            let outcome = api.annotate_pod(namespace, name, address).await;
             self.events.send(Event::Noted(Concern::PodAnnotation, outcome.clone()));
             outcome?;
         }
@@ -104,7 +104,7 @@ impl Parties {
     }
 
     /// The pod is gone whatever they answer.
-    async fn dismiss(&self, pod: &str, address: Ipv4Addr) {
+    async fn dismiss(&self, pod: &str, address: IpAddr) {
         let Some((namespace, name)) = pod.split_once('/') else { return };
         if let Some(agent) = self.policy_agent()
             && let Err(problem) = agent.delete(namespace, name).await

@@ -1,6 +1,7 @@
 //! The slow work that runs beside the event loop.
 
-use std::net::Ipv4Addr;
+use std::collections::HashSet;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -105,13 +106,16 @@ impl Background {
     }
 
     /// Returns whether there was anything to start on.
-    pub fn scrub(&self, addresses: Vec<Ipv4Addr>) -> bool {
+    pub fn scrub(&self, with_them: Vec<Ipv6Addr>, addresses: Vec<Ipv4Addr>) -> bool {
         if addresses.is_empty() {
             return false;
         }
         let (events, nat) = (self.events.clone(), Arc::clone(&self.nat));
         tokio::task::spawn_blocking(move || {
-            let result = nat.forget(&addresses);
+            let gone: HashSet<_> = (addresses.iter().copied().map(IpAddr::V4))
+                .chain(with_them.into_iter().map(IpAddr::V6))
+                .collect();
+            let result = nat.forget(|address| gone.contains(&address));
             events.send(Event::Scrubbed(addresses, result));
         });
         true

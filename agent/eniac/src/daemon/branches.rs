@@ -84,7 +84,14 @@ impl Daemon {
                 "Only the resource controller should write it. Delete the pod.",
             ))
         };
-        let branch = Branch::from_annotation(annotation, self.settings.is_strict).map_err(unusable)?;
+        let mut branch = Branch::from_annotation(annotation, self.settings.is_strict).map_err(unusable)?;
+        match self.settings.stack.families.has_ipv6() {
+            true if branch.ipv6.is_none() => {
+                return Err(unusable("it has no ipv6Addr, and pods are to have IPv6".into()));
+            }
+            true => branch.ipv6_alone = !self.settings.stack.families.has_ipv4(),
+            false => branch.ipv6 = None,
+        }
         if self.ipam.is_nodes(branch.address) {
             return Err(unusable(format!("{} is on one of the node's own ENIs", branch.address)));
         }
@@ -145,7 +152,7 @@ impl Daemon {
         })?;
         waiter.has_new_lease |= grant.is_new;
         let fault = self.kernel.branch_faults().get(&branch.address);
-        match fault.map(|fault| advice::branch_fault(branch.address, fault)) {
+        match fault.map(|fault| advice::branch_fault(branch.address.into(), fault)) {
             // The maps have yet to follow.
             _ if grant.is_new => Err(super::report::starting()),
             None => Ok(Grant { is_new: waiter.has_new_lease, ..grant }),

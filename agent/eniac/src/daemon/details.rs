@@ -32,7 +32,9 @@ impl Daemon {
         };
         let pods = ipam.leases().iter().map(|(address, lease)| Pod {
             name: lease.pod.clone(),
-            address: *address,
+            address: self.main_address_at(*address),
+            addresses: self.addresses_at(*address).listed,
+            egress_address: self.addresses_at(*address).egress,
             eni: lease.eni.clone(),
             veth: lease.veth.clone(),
             container_id: lease.sandbox.container_id.clone(),
@@ -129,6 +131,7 @@ impl Daemon {
             (Some(Unfit::OtherGroups), _) => "other-groups",
             (None, Link::Absent) => "no-link",
             (None, Link::Down) => "link-down",
+            (None, Link::Ready) if self.ipam.lacks_prefix(held) => "no-ipv6-prefix",
             (None, Link::Ready) => "serving",
         };
         let link = self.links.get(&eni.id).map(|report| &report.name);
@@ -145,6 +148,8 @@ impl Daemon {
             security_groups: eni.groups.iter().cloned().collect(),
             address: eni.address,
             blocks: eni.blocks.iter().copied().collect(),
+            ipv6_address: eni.ipv6_address,
+            ipv6_prefixes: eni.ipv6_prefixes.iter().copied().collect(),
             pods: self.ipam.pods_on(&eni.id),
             free: if state == "serving" { self.ipam.free_on(held) } else { 0 },
             state: state.into(),

@@ -15,7 +15,7 @@ mod waiting;
 mod wanted;
 
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
 use eniac_cloud::{Identity, ImdsError, Snapshot};
@@ -108,10 +108,10 @@ struct Daemon {
     is_scrubbing: bool,
     succession: Succession,
     /// Addresses whose cooling was lost with the checkpoint, until it is known which of them pods hold.
-    former_pool: Vec<Ipv4Addr>,
+    former_pool: Vec<IpAddr>,
     /// The sandboxes that opted out of the flow cache when they were added.
     added_uncached: HashSet<Sandbox>,
-    /// Of striped and branch pods.
+    /// Of striped and branch pods, and of all on a node with IPv6.
     veths: HashMap<Sandbox, Veth>,
     /// Only where the policy agent needs it.
     pod_list: Option<PodList>,
@@ -243,7 +243,8 @@ impl Daemon {
         self.invite_controller(now);
         // One at a time, since each reads all of conntrack.
         if !self.is_scrubbing {
-            self.is_scrubbing = self.background.scrub(self.ipam.take_cooled(now));
+            let cooled = self.ipam.take_cooled(now);
+            self.is_scrubbing = self.background.scrub(self.ipam.cooling_ipv6(&cooled), cooled);
         }
 
         // The config's arrival is what makes the Node Ready. One that is there already is only kept up to date.

@@ -1,10 +1,11 @@
 //! Squaring the leases with the veths and routes in the kernel, which is the one that carries the packets.
 
 use std::collections::HashSet;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use eniac_cni::veth::{self, Claim, UNKNOWN_CONTAINER};
-use eniac_ipam::{Sandbox, Time};
+use eniac_common::Address;
+use eniac_ipam::{EGRESS_RANGE, Lease, Sandbox, Time, is_ipv6_egress};
 use eniac_kernel::{Error, PodLink};
 
 use super::Daemon;
@@ -21,25 +22,22 @@ impl Daemon {
         let links = self.kernel.pod_links().await?;
         let claims: Vec<_> =
             links.iter().filter(|link| self.is_pods(link)).map(|link| (link, claim_on(link))).collect();
-        let wired: Vec<_> =
-            claims.iter().map(|(link, claim)| (address_of(link, claim), lease(claim, &link.name))).collect();
-        for (address, lease) in wired.iter().filter_map(|(address, lease)| Some(((*address)?, lease))) {
-            if self.ipam.leases().get(&address).is_none_or(|known| known.sandbox != lease.sandbox) {
-                tracing::info!(pod = ?lease.pod, %address, veth = ?lease.veth, "found in the kernel");
-                self.ipam.adopt(address, lease.clone(), now);
+        for (link, claim) in &claims {
+            let Some(key) = self.key_of(link, claim) else { continue };
+            if self.ipam.leases().get(&key).is_none_or(|known| known.sandbox != sandbox(claim)) {
+                self.ipam.adopt(key, Lease { ipv6: link.ipv6, ..lease(claim, &link.name) }, now);
+                tracing::info!(pod = ?claim.pod, address = %self.main_address_at(key), veth = ?link.name, "found in the kernel");
             }
         }
 
         for (link, claim) in &claims {
             self.added_uncached.extend(claim.uncached.then(|| sandbox(claim)));
-            self.veths.extend((claim.striped || claim.branch.is_some()).then(|| (sandbox(claim), link.veth)));
+            let needs_link = claim.striped || claim.branch.is_some() || self.kernel.has_ipv6();
+            self.veths.extend(needs_link.then(|| (sandbox(claim), link.veth)));
         }
+        self.scrub_former_pool()?;
 
-        for address in self.former_pool.drain(..) {
-            self.ipam.require_scrub(address);
-        }
-
-        let live: HashSet<_> = wired.iter().map(|(_, lease)| &lease.sandbox).collect();
+        let live: HashSet<_> = claims.iter().map(|(_, claim)| sandbox(claim)).collect();
         let is_known = |it: &Sandbox| live.contains(it) || self.ipam.address_of(it).is_some();
         self.added_uncached.retain(is_known);
         self.veths.retain(|it, _| is_known(it));
@@ -61,6 +59,43 @@ impl Daemon {
         Ok(())
     }
 
+    /// The address by which `ipam` knows the pod, once it is wired.
+    fn key_of(&self, link: &PodLink, claim: &Claim) -> Option<Ipv4Addr> {
+        // One of aws-node's strict pods has no route in the main table until eniac gives it one.
+        let is_wired = link.ipv6.is_some() || claim.container_id == UNKNOWN_CONTAINER;
+        let of_branch = claim.branch.filter(|_| is_wired).map(|branch| branch.address);
+        link.address.or(of_branch).or_else(|| self.ipam.key_for(link.ipv6?))
+    }
+
+    fn scrub_former_pool(&mut self) -> Result<(), Error> {
+        for address in &self.former_pool {
+            if let IpAddr::V4(address) = address {
+                self.ipam.require_scrub(*address);
+            }
+        }
+        // These are too many to cool one by one.
+        if self.kernel.has_ipv6() && !self.former_pool.is_empty() {
+            let leases = self.ipam.leases().iter();
+            let held: HashSet<_> = leases
+                .flat_map(|(key, lease)| [Some((*key).into()), lease.ipv6.map(IpAddr::V6)])
+                .flatten()
+                .collect();
+            let was_pods = |address: IpAddr| match address {
+                IpAddr::V4(address) => EGRESS_RANGE.contains(&address),
+                IpAddr::V6(address) => {
+                    is_ipv6_egress(address)
+                        || self.former_pool.contains(&Address::from(address).prefix().into())
+                }
+            };
+            let nat = self.kernel.nat();
+            tokio::task::block_in_place(|| {
+                nat.forget(|address| was_pods(address) && !held.contains(&address))
+            })?;
+        }
+        self.former_pool.clear();
+        Ok(())
+    }
+
     /// A veth that another plugin made counts too, or its address could be given twice.
     fn is_pods(&self, link: &PodLink) -> bool {
         link.alias.as_deref().and_then(Claim::from_alias).is_some()
@@ -70,10 +105,4 @@ impl Daemon {
 
 fn claim_on(link: &PodLink) -> Claim {
     link.alias.as_deref().and_then(Claim::from_alias).unwrap_or_else(|| Claim::unknown(&link.name))
-}
-
-/// One of aws-node's strict pods has no route in the main table until eniac gives it one.
-fn address_of(link: &PodLink, claim: &Claim) -> Option<Ipv4Addr> {
-    link.address
-        .or(claim.branch.filter(|_| claim.container_id == UNKNOWN_CONTAINER).map(|branch| branch.address))
 }

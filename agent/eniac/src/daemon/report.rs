@@ -124,6 +124,7 @@ impl Daemon {
         .chain(self.unplaced_pods())
         .chain(self.intent.problems.iter().cloned())
         .chain(self.branch_problems())
+        .chain(advice::no_ipv6_egress(&self.ipam))
         .chain(advice::no_trunk(&self.ipam, now));
         all.fold(Vec::new(), |mut distinct, problem| {
             distinct.extend((!distinct.contains(&problem)).then_some(problem));
@@ -136,12 +137,13 @@ impl Daemon {
         let is_starting =
             |address| self.waiters.iter().any(|it| it.claim.branch.is_some_and(|it| it.address == address));
         let faults = self.kernel.branch_faults().iter().filter(move |(address, _)| !is_starting(**address));
-        faults.map(|(address, fault)| advice::branch_fault(*address, fault))
+        faults.map(|(address, fault)| advice::branch_fault(self.main_address_at(*address), fault))
     }
 
     pub(super) fn unplaced_pods(&self) -> Option<Problem> {
         self.ipam.primary()?;
-        let (address, lease) = self.ipam.leases().iter().find(|(_, lease)| lease.eni.is_none())?;
+        let (key, lease) = self.ipam.leases().iter().find(|(_, lease)| lease.eni.is_none())?;
+        let address = self.main_address_at(*key);
         Some(Problem::new(
             format!("the pod behind {} has {address}, which EC2 shows on no ENI of this node", lease.veth),
             "EC2's reads can lag, and eniac keeps asking. If this lasts, restart the pod.",

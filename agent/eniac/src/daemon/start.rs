@@ -93,6 +93,7 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
         host_nat_entries: flags.host_nat_entries,
         nat_timeouts: settings.snat.timeouts,
         log_drops: flags.log_drops,
+        ipv6: settings.stack.uses_ipv6(),
     };
     metrics.node_setup_began();
     handover::adopt_pods(&settings).await?.into_iter().for_each(|notice| lobby.notice(notice));
@@ -113,7 +114,13 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
     }
     install::plugin(&settings)?;
 
-    tools::serve(&settings, &identity, &events).await?.into_iter().for_each(|notice| lobby.notice(notice));
+    let ask_for_ipv6 =
+        async || imds.ipv6_address(identity.mac).await.map_err(|error| advice::imds_problem(&error));
+    let node_ipv6 = if settings.stack.families.has_ipv6() { lobby.retry(ask_for_ipv6).await } else { None };
+    tools::serve(&settings, (&identity, node_ipv6), &events)
+        .await?
+        .into_iter()
+        .for_each(|notice| lobby.notice(notice));
 
     let (mut folder, mut session) = (None, None);
     let cluster = match &settings.kubernetes.origin {

@@ -1,5 +1,7 @@
 //! Removing aws-node's rules, once the programs serve every pod that relied on them.
 
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
 use eniac_kernel::{Clearance, Error, Heritage};
 
 use super::report::Concern;
@@ -22,6 +24,10 @@ impl Succession {
     }
 }
 
+fn both(ipv4: Option<Ipv4Addr>, ipv6: Option<Ipv6Addr>) -> impl Iterator<Item = IpAddr> {
+    ipv4.map(IpAddr::V4).into_iter().chain(ipv6.map(IpAddr::V6))
+}
+
 impl Daemon {
     pub(super) fn clear_aws_node(&mut self) {
         let is_served =
@@ -37,8 +43,8 @@ impl Daemon {
         let enis = self.ipam.enis().filter(|held| !held.is_primary() && self.ipam.configures(held));
         let heritage = Heritage {
             node_address: self.identity.address,
-            enis: enis.filter_map(|held| held.eni.address).collect(),
-            pods: self.ipam.leases().keys().copied().collect(),
+            enis: enis.flat_map(|held| both(held.eni.address, held.eni.ipv6_address)).collect(),
+            pods: self.ipam.leases().iter().flat_map(|(key, lease)| both(Some(*key), lease.ipv6)).collect(),
         };
         self.succession = Succession::Running;
         let events = self.background.events.clone();

@@ -33,7 +33,7 @@ pub struct Waiter {
 impl Daemon {
     pub(super) async fn prepare(&mut self, waiter: &Waiter) -> Result<(), Problem> {
         let Claim { striped, branch, .. } = &waiter.claim;
-        if !striped && branch.is_none() {
+        if !striped && branch.is_none() && !self.kernel.has_ipv6() {
             return Ok(());
         }
         if *striped && self.intent.cards.stripe_cidrs.0.is_empty() {

@@ -2,7 +2,7 @@
 
 use eniac_cni::veth::UNKNOWN_CONTAINER;
 use eniac_common::{Card, Direct, EniRole, text};
-use eniac_ipam::{CardIndex, CardLimits, EniId, Held, Ipam, Lease, Link, Time};
+use eniac_ipam::{CardIndex, CardLimits, EGRESS_RANGE, EniId, Held, Ipam, Lease, Link, Time, is_ipv6_egress};
 use eniac_kernel::{Wanted, WantedEni, WantedPod};
 use ipnet::Ipv4Net;
 
@@ -64,10 +64,12 @@ impl Daemon {
 /// The result borrows `ipam` alone, so that the daemon can go on to act on it.
 fn wanted<'a>(ipam: &'a Ipam, daemon: &Daemon) -> Wanted<'a> {
     let Daemon { settings, identity, imds, cluster, added_uncached, .. } = daemon;
+    let stack = settings.stack;
     let excluded = settings.excluded_cidrs.iter().map(|cidr| (*cidr, Direct::Excluded));
     let is_strict = |lease: &Lease| lease.branch.is_some_and(|branch| branch.strict);
     let pods = ipam.leases().iter().map(|(address, lease)| WantedPod {
         address: *address,
+        ipv6: lease.ipv6,
         name: &lease.pod,
         veth: &lease.veth,
         eni: lease.eni.as_ref(),
@@ -94,6 +96,13 @@ fn wanted<'a>(ipam: &'a Ipam, daemon: &Daemon) -> Wanted<'a> {
         enis: enis(ipam, |card| daemon.intent.cards.xdp_guard && daemon.topology.has_efa(ipam, card))
             .collect(),
         pods: pods.collect(),
+        // The pods of earlier settings keep their way out.
+        ipv4_egress: (stack.egress && !stack.families.has_ipv4())
+            || ipam.leases().range(EGRESS_RANGE.network()..=EGRESS_RANGE.broadcast()).next().is_some(),
+        ipv6_egress: ipam.ipv6_egress().filter(|_| {
+            (stack.egress && stack.families.has_ipv4())
+                || ipam.leases().values().any(|it| it.ipv6.is_some_and(is_ipv6_egress))
+        }),
         strict_routing: (settings.pod_eni && settings.is_strict) || ipam.leases().values().any(is_strict),
     }
 }

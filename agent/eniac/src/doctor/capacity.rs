@@ -41,6 +41,7 @@ pub async fn survey(patient: &Patient, ec2: &Ec2, identity: &Identity) -> Result
             veth: String::new(),
             eni: None,
             striped: false,
+            ipv6: None,
             branch: None,
         };
         ipam.adopt(*address, lease, now);
@@ -65,7 +66,7 @@ fn subnets(ipam: &Ipam) -> Option<Vec<&Subnet>> {
 /// The pods' addresses that the node has, in use or not.
 fn held(ipam: &Ipam) -> usize {
     let serving = ipam.enis().filter(|held| ipam.unfit(held).is_none());
-    serving.map(|held| held.eni.pod_addresses().count()).sum()
+    serving.map(|held| ipam.size_of(held)).sum()
 }
 
 pub fn addresses(patient: &Patient, ipam: &Ipam, identity: &Identity) -> Verdict {
@@ -74,7 +75,12 @@ pub fn addresses(patient: &Patient, ipam: &Ipam, identity: &Identity) -> Verdict
     let each: Vec<_> = subnets.iter().map(|it| format!("{} has {} free", it.id, it.free_addresses)).collect();
     let each = each.join(", ");
     let most = ipam.capacity().min(ipam.policy().max_pods.unwrap_or(advice::USUAL_MAX_PODS));
-    let to_come = if ipam.policy().provisioning { most.saturating_sub(held(ipam)) } else { 0 };
+    let to_come = match (ipam.policy().provisioning, ipam.policy().families.has_ipv4()) {
+        (true, true) => most.saturating_sub(held(ipam)),
+        // An ENI has an IPv4 address of its own, though its pods have none.
+        (true, false) => usize::from(ipam.enis().all(|held| ipam.unfit(held).is_some())),
+        (false, _) => 0,
+    };
     if free >= to_come {
         return Verdict::Ok(each);
     }
@@ -87,6 +93,9 @@ pub fn addresses(patient: &Patient, ipam: &Ipam, identity: &Identity) -> Verdict
 }
 
 pub async fn prefixes(patient: &Patient, ipam: &Ipam, ec2: &Ec2) -> Verdict {
+    if !ipam.policy().families.has_ipv4() {
+        return Verdict::Ok("each ENI needs one /80, of which a subnet has thousands".into());
+    }
     if !ipam.policy().prefixes {
         return Verdict::Ok("prefix delegation is off".into());
     }

@@ -1,11 +1,11 @@
 //! The checks of IMDS, IAM and the security groups. A running agent makes them, since its role is the one that counts.
 
 use std::collections::BTreeSet;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use eniac_cloud::{Ec2, Group, Identity, Imds};
 use eniac_cni::protocol::Problem;
-use eniac_ipam::{Action, CallError, Failure, GroupId, Ipam, Network, Shortage, SubnetId};
+use eniac_ipam::{Action, CallError, Failure, GroupId, Ipam, Network, Shortage};
 use eniac_kernel::live::Tables;
 use futures::future::join_all;
 
@@ -50,6 +50,7 @@ pub async fn examine_without_agent(settings: &Settings, tables: Option<&Tables>)
         Origin::Nowhere => Cluster::default(),
     };
     let pods = tables.into_iter().flat_map(|tables| &tables.pods).filter(|(_, pod)| pod.branch.vlan == 0);
+    let pods = pods.filter(|(address, _)| IpAddr::from(**address).is_ipv4());
     let in_use = pods.map(|(address, _)| address.ipv4.into()).collect();
     let intent = cluster.intent(settings);
     Patient { settings: settings.clone(), intent, in_use, prefix_notices: Vec::new() }.examine().await
@@ -127,6 +128,7 @@ impl Patient {
                 )
             }));
         }
+        problems.extend(advice::no_ipv6_egress(ipam));
         let is_listed = subnets.iter().all(|subnet| ipam.subnet(subnet).is_some());
         let subnets = subnets.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
         match name {
@@ -145,15 +147,10 @@ impl Patient {
 
 /// The agent passes over such a subnet in silence while it has another.
 fn unusable_subnets(ipam: &Ipam) -> Vec<Shortage> {
-    let usable = ipam.pod_network().0;
     let Network::Custom { subnets, .. } = &ipam.policy().network else {
-        return Vec::from_iter(ipam.shortage().filter(|_| usable.is_empty()).cloned());
+        return Vec::from_iter(ipam.shortage().filter(|_| ipam.pod_network().0.is_empty()).cloned());
     };
-    let why = |id: &SubnetId| match ipam.subnet(id) {
-        Some(found) => Shortage::SubnetInOtherZone { subnet: id.clone(), zone: found.zone.clone() },
-        None => Shortage::SubnetMissing(id.clone()),
-    };
-    subnets.iter().filter(|id| !usable.contains(id)).map(why).collect()
+    subnets.iter().filter_map(|id| ipam.fault_of(id)).collect()
 }
 
 /// For a call that eniac's role need not be allowed.
@@ -203,7 +200,7 @@ async fn iam(ec2: &Ec2, ipam: &Ipam) -> Verdict {
         }
         _ => Verdict::ok_unless(
             problems,
-            "every dry run passes; Assign- and UnassignPrivateIpAddresses have none",
+            "every dry run passes; assigning and unassigning addresses have none",
         ),
     }
 }

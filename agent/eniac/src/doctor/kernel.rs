@@ -17,14 +17,20 @@ pub fn release_name() -> std::io::Result<String> {
     Ok(fs::read_to_string("/proc/sys/kernel/osrelease")?.trim().into())
 }
 
-pub fn release() -> Verdict {
+pub fn release(with_ipv6: bool) -> Verdict {
     let name = release_name().unwrap_or_else(|error| format!("of unknown version ({error})"));
     let numbers: Vec<u32> = name.split(['.', '-', '+']).map_while(|part| part.parse().ok()).take(2).collect();
     if numbers.len() == 2 && numbers[..] < OLDEST[..] {
         let fix = "Use an image with a newer kernel, as those of EKS on AL2023 and Bottlerocket have.";
         return Verdict::error(format!("this is Linux {name}, and eniac needs 6.1 or later"), fix);
     }
-    match eniac_kernel::try_programs() {
+    if with_ipv6 && !Path::new("/proc/sys/net/ipv6").exists() {
+        return Verdict::error(
+            "pods are to have IPv6, and this kernel has none",
+            "Boot it without ipv6.disable=1.",
+        );
+    }
+    match eniac_kernel::try_programs(with_ipv6) {
         Ok(()) => Verdict::Ok(format!("Linux {name} takes the programs")),
         Err(error) => Verdict::Errors(vec![kernel_problem(&error)]),
     }

@@ -111,7 +111,7 @@ impl Flags {
 
 fn examine_node(host: Option<&Host>, settings: Option<&Settings>, tables: Option<&Tables>) -> Report {
     let mut report = Report::default();
-    report.add(Subject::Kernel, kernel::release());
+    report.add(Subject::Kernel, kernel::release(settings.is_some_and(|settings| settings.stack.uses_ipv6())));
     report.add(Subject::Btf, kernel::btf());
     report.add(Subject::Bpffs, kernel::bpffs());
     report.add(Subject::Sysctls, kernel::sysctls(tables));

@@ -1,7 +1,7 @@
 //! aws-node's checkpoints: `ipam.json` for card 0, and `ipam-nic-N.json` beside it for each other card.
 
 use std::collections::BTreeMap;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
@@ -29,9 +29,9 @@ pub struct Allocation {
     container_id: String,
     if_name: String,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub ipv4: Option<Ipv4Addr>,
+    ipv4: Option<Ipv4Addr>,
     #[serde(skip_serializing_if = "String::is_empty")]
-    pub ipv6: String,
+    ipv6: String,
     /// Nanoseconds since 1970.
     allocation_timestamp: i64,
     metadata: Metadata,
@@ -56,7 +56,7 @@ impl Metadata {
 
 impl Allocation {
     /// Without a claim, the entry only keeps aws-node from giving the address away.
-    pub fn new(address: Ipv4Addr, link: &str, claim: Option<Claim>, now: jiff::Timestamp) -> Self {
+    pub fn new(address: IpAddr, link: &str, claim: Option<Claim>, now: jiff::Timestamp) -> Self {
         let nameless = || Claim { container_id: link.into(), interface: UNKNOWN.into(), ..Claim::default() };
         let claim = claim.unwrap_or_else(nameless);
         let (namespace, name) = claim.pod.split_once('/').unwrap_or_default();
@@ -71,11 +71,15 @@ impl Allocation {
             network_name: crate::install::NETWORK_NAME.into(),
             container_id: claim.container_id,
             if_name: claim.interface,
-            ipv4: Some(address),
-            ipv6: String::new(),
+            ipv4: if let IpAddr::V4(address) = address { Some(address) } else { None },
+            ipv6: if address.is_ipv6() { address.to_string() } else { String::new() },
             allocation_timestamp: now.as_nanosecond().try_into().unwrap_or(i64::MAX),
             metadata,
         }
+    }
+
+    pub fn address(&self) -> Option<IpAddr> {
+        self.ipv4.map(IpAddr::V4).or_else(|| self.ipv6.parse().ok())
     }
 
     /// The claim on the link to which its address is routed. There is none if that is another pod's by now.

@@ -36,7 +36,7 @@ impl PodList {
             };
             let home = ipam.enis().find(|held| Some(&held.eni.id) == eni.as_ref());
             let card = home.map_or(CardIndex(0), |held| held.slot().card);
-            (card, Allocation::new(*address, &veth, Some(claim), jiff::Timestamp::now()))
+            (card, Allocation::new(lease.main_address(*address), &veth, Some(claim), jiff::Timestamp::now()))
         };
         checkpoints::write(
             &self.path,

@@ -1,13 +1,14 @@
 //! Making aws-node's pods eniac's. Once a veth has its alias, it is like any that the plugin wired.
 
 use std::collections::HashMap;
+use std::net::IpAddr;
 
 use eniac_cni::branch::Branch;
 use eniac_cni::protocol::Problem;
 use eniac_cni::veth::{self, Claim};
 use eniac_kernel::{FormerBranch, Veths};
 
-use super::checkpoints;
+use super::checkpoints::{self, Allocation};
 use crate::daemon::kernel_problem;
 use crate::settings::Settings;
 
@@ -15,10 +16,14 @@ use crate::settings::Settings;
 pub async fn adopt_pods(settings: &Settings) -> Result<Vec<Problem>, Problem> {
     let veths = Veths::open().map_err(|error| kernel_problem(&error))?;
     let links = veths.list().await.map_err(|error| kernel_problem(&error))?;
-    let cannot = |what: String| {
-        let fix = "Let aws-node run here again: eniac cannot serve such pods yet.";
-        Problem::new(format!("this node cannot be taken over in place: {what}"), fix)
-    };
+    // Nothing in the kernel gives such a branch's IPv4 address, by which eniac finds its router.
+    if veths.has_ipv6_branch().await.map_err(|error| kernel_problem(&error))? {
+        let cause = "this node cannot be taken over in place: a pod has IPv6 and security groups of its own";
+        return Err(Problem::new(
+            cause,
+            "Let aws-node run here again, and move such pods off the node first.",
+        ));
+    }
     let branches = veths.former_branches().await.map_err(|error| kernel_problem(&error))?;
     if let Some(former) = branches.first().filter(|_| !settings.pod_eni) {
         let cause = format!(
@@ -28,13 +33,16 @@ pub async fn adopt_pods(settings: &Settings) -> Result<Vec<Problem>, Problem> {
         return Err(Problem::new(cause, "Give eniac the settings that aws-node had."));
     }
 
+    let is_ipv6 = |allocation: &Allocation| allocation.address().is_some_and(|address| address.is_ipv6());
     let (mut allocations, mut notices) = (HashMap::new(), Vec::new());
     for path in checkpoints::paths(&settings.aws_checkpoint) {
         match checkpoints::read(&path) {
-            Ok(read) if read.iter().any(|allocation| !allocation.ipv6.is_empty()) => {
-                return Err(cannot(format!("{} lists pods with IPv6 addresses", path.display())));
+            Ok(read) if !settings.stack.families.has_ipv6() && read.iter().any(is_ipv6) => {
+                let cause =
+                    format!("{} lists pods with IPv6 addresses, and ENABLE_IPv6 is off", path.display());
+                return Err(Problem::new(cause, "Give eniac the settings that aws-node had."));
             }
-            Ok(read) => allocations.extend(read.into_iter().filter_map(|it| Some((it.ipv4?, it)))),
+            Ok(read) => allocations.extend(read.into_iter().filter_map(|it| Some((it.address()?, it)))),
             Err(fault) => notices.push(Problem::new(
                 format!("aws-node's checkpoint {} cannot be used: {fault}", path.display()),
                 "Its pods are found in the kernel and keep working, but eniac does not know their names.",
@@ -43,14 +51,15 @@ pub async fn adopt_pods(settings: &Settings) -> Result<Vec<Problem>, Problem> {
     }
 
     for link in links.iter().filter(|link| link.alias.is_none()) {
-        let listed = || allocations.get(&link.address?)?.claim_on(&link.name);
+        let address = link.address.map(IpAddr::V4).or(link.ipv6.map(IpAddr::V6));
+        let listed = || allocations.get(&address?)?.claim_on(&link.name);
         let alias = branches
             .iter()
             .find(|it| it.veth == link.name)
             .map(claim_of)
             .or_else(listed)
             .map(|claim| claim.alias());
-        if alias.is_some() || (link.address.is_some() && veth::is_name(&settings.veth_prefix, &link.name)) {
+        if alias.is_some() || (address.is_some() && veth::is_name(&settings.veth_prefix, &link.name)) {
             veths.adopt(&link.name, alias.as_deref()).await.map_err(|error| kernel_problem(&error))?;
         }
     }
@@ -58,9 +67,17 @@ pub async fn adopt_pods(settings: &Settings) -> Result<Vec<Problem>, Problem> {
 }
 
 fn claim_of(FormerBranch { veth, address, branch }: &FormerBranch) -> Claim {
-    let eniac_ipam::Branch { vlan, mac, gateway, strict } = *branch;
+    let eniac_ipam::Branch { vlan, mac, gateway, strict, ipv6_alone } = *branch;
     Claim {
-        branch: Some(Branch { vlan: vlan.0, mac: mac.0, address: *address, gateway, strict }),
+        branch: Some(Branch {
+            vlan: vlan.0,
+            mac: mac.0,
+            address: *address,
+            gateway,
+            strict,
+            ipv6: None,
+            ipv6_alone,
+        }),
         ..Claim::unknown(veth)
     }
 }

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::net::IpAddr;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
@@ -84,16 +85,24 @@ impl Uninstall {
     }
 
     fn losses(&self, installation: &Installation, settings: &Settings) -> String {
+        let other_family = |address: IpAddr| {
+            format!("it keeps that address, but loses {}", if address.is_ipv4() { "IPv4" } else { "IPv6" })
+        };
         let fate = |pod: &InstalledPod| match &pod.eni {
             _ if !self.hand_back => Some("it will have no network".to_owned()),
             None => Some("its address is on no ENI".to_owned()),
-            Some(_) if pod.branch.is_some() => None,
+            Some(_)
+                if claim_of(pod).and_then(|claim| claim.branch).is_some_and(|branch| branch.ipv6_alone) =>
+            {
+                Some("it has IPv6 alone, and a branch's IPv6 is not handed back".to_owned())
+            }
+            Some(_) if pod.branch.is_some() => pod.other_address.map(other_family),
             Some(eni) if eni.is_trunk => Some("aws-node keeps no pods on a trunk".to_owned()),
             Some(eni) if eni.slot.card.0 > 0 && !settings.multi_nic => Some(format!(
                 "it is on card {}, which aws-node manages only with ENABLE_MULTI_NIC",
                 eni.slot.card
             )),
-            Some(_) => None,
+            Some(_) => pod.other_address.map(other_family),
         };
         let name = |pod: &InstalledPod| {
             let name = claim_of(pod).map(|claim| claim.pod).filter(|name| !name.is_empty());

@@ -1,13 +1,13 @@
 //! `eniac explain`: the way that a pod's packet would take.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::process::ExitCode;
 
 use anstyle::AnsiColor;
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use eniac_cni::protocol::Problem;
-use eniac_common::Protocol;
+use eniac_common::{AddressUse, Protocol};
 use eniac_kernel::live::Live;
 use serde::Serialize;
 
@@ -50,13 +50,13 @@ fn protocol(name: String) -> Protocol {
 struct Explanation {
     version: u32,
     pod: String,
-    address: Ipv4Addr,
+    address: IpAddr,
     destination: End,
     protocol: String,
     #[serde(flatten)]
     trace: Trace,
     /// Where the path is `service`.
-    endpoints: Vec<Ipv4Addr>,
+    endpoints: Vec<IpAddr>,
 }
 
 impl Flags {
@@ -69,6 +69,13 @@ impl Flags {
 
     async fn explain(&self, live: &Live, node: &Node) -> Result<Explanation, Problem> {
         let (pod, (destination, port)) = (node.find(&self.pod)?, self.destination(node)?);
+        let pod = node.in_family(pod, destination.is_ipv6()).ok_or_else(|| {
+            let (family, setting) = if destination.is_ipv6() { ("IPv6", "V6") } else { ("IPv4", "V4") };
+            Problem::new(
+                format!("{} has no {family}", pod.name),
+                format!("With ENABLE_{setting}_EGRESS, new pods reach it as the node."),
+            )
+        })?;
         let (Some(entry), Some(veth)) = (node.tables.pods.get(&pod.address.into()), pod.veth) else {
             return Err(Problem::new(format!("the veth of {} has gone", pod.name), "Restart the pod."));
         };
@@ -85,7 +92,12 @@ impl Flags {
 
         // Without a port, conntrack's word on the node's own address is only of some NodePort.
         let is_service = !endpoints.is_empty()
-            && (port.is_some() || destination.octets() != node.tables.config.node_address.ipv4);
+            && (port.is_some()
+                || node
+                    .tables
+                    .addresses
+                    .get(&destination.into())
+                    .is_none_or(|it| it.used_by != AddressUse::Node));
         if is_service {
             let reasons = vec![
                 format!(
@@ -95,12 +107,12 @@ impl Flags {
                     .into(),
             ];
             trace = Trace { path: Path::Service, exits: Vec::new(), drop_reason: None, reasons };
-        } else if matches!(trace.path, Path::Translated | Path::Untranslated) && destination.is_private() {
+        } else if matches!(trace.path, Path::Translated | Path::Untranslated) && is_private(destination) {
             trace
                 .reasons
                 .push("If it is a Service's address, this does not hold: ask for an endpoint.".into());
         }
-        if node.pods.values().any(|other| other.name == pod.name && other.address != pod.address) {
+        if node.pods.values().any(|other| other.name == pod.name && other.veth != pod.veth) {
             trace.reasons.push(
                 "The pod has further interfaces. To ask about one, give its address as the pod.".into(),
             );
@@ -116,15 +128,15 @@ impl Flags {
         })
     }
 
-    fn destination(&self, node: &Node) -> Result<(Ipv4Addr, Option<u16>), Problem> {
+    fn destination(&self, node: &Node) -> Result<(IpAddr, Option<u16>), Problem> {
         let asked = self.destination.trim();
         let with_port = asked.parse::<SocketAddr>().map(|it| (it.ip(), Some(it.port())));
         match with_port.or_else(|_| asked.parse().map(|address| (address, None))) {
-            Ok((IpAddr::V4(address), port)) => Ok((address, port)),
-            Ok(_) => Err(Problem::new(
-                format!("{asked} is IPv6, which eniac does not carry"),
-                "Give an IPv4 address.",
+            Ok((IpAddr::V6(address), _)) if address.is_unicast_link_local() => Err(Problem::new(
+                format!("{address} is link-local, so it never leaves the pod's veth"),
+                "Give another destination.",
             )),
+            Ok((address, port)) => Ok((address.to_canonical(), port)),
             Err(_) if node.pods.values().any(|pod| pod.is_called(&asked.to_lowercase())) => {
                 Ok((node.find(asked)?.address, None))
             }
@@ -136,12 +148,19 @@ impl Flags {
     }
 }
 
+fn is_private(address: IpAddr) -> bool {
+    match address {
+        IpAddr::V4(address) => address.is_private(),
+        IpAddr::V6(address) => address.is_unique_local(),
+    }
+}
+
 fn render(explanation: &Explanation) -> String {
     let Explanation { pod, address, destination, protocol, trace, endpoints, .. } = explanation;
-    let endpoints: Vec<_> = endpoints.iter().map(Ipv4Addr::to_string).collect();
+    let endpoints: Vec<_> = endpoints.iter().map(IpAddr::to_string).collect();
     let verdict = match trace.path {
         Path::Vpc => "through the VPC, under its own address".into(),
-        Path::Excluded | Path::Untranslated => "out of the VPC, under its own address".into(),
+        Path::Excluded | Path::Untranslated => "under its own address".into(),
         Path::Translated => "translated to the node's address".into(),
         Path::Striped => format!("striped over {} lanes", trace.exits.len()),
         Path::LocalPod => "from veth to veth, by no ENI".into(),

@@ -132,15 +132,15 @@ fn mapping(translation: &Translation, node: &Node) -> Mapping {
     }
 }
 
-fn shortcut(CachedFlow { comes, goes }: &CachedFlow, node: &Node) -> Shortcut {
-    let pod = |address, crossing: &Crossing| {
-        let pod = node.pod_at(Address::v4(address)).filter(|pod| pod.veth == Some(crossing.ifindex));
+fn shortcut(CachedFlow { comes, goes, .. }: &CachedFlow, node: &Node) -> Shortcut {
+    let pod = |address, crossing: &Crossing<Address>| {
+        let pod = node.pod_at(address).filter(|pod| pod.veth == Some(crossing.ifindex));
         pod.map(|pod| pod.name.clone())
     };
-    let passage = |crossing: &Crossing| Passage {
+    let passage = |crossing: &Crossing<Address>| Passage {
         link: node.link(crossing.ifindex),
-        source: End::new(Address::v4(crossing.source), crossing.source_port),
-        destination: End::new(Address::v4(crossing.destination), crossing.destination_port),
+        source: End::new(crossing.source, crossing.source_port),
+        destination: End::new(crossing.destination, crossing.destination_port),
     };
     Shortcut {
         from_pod: pod(comes.source, comes),

@@ -7,11 +7,11 @@ mod trace;
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 
 use eniac_cni::protocol::Problem;
 use eniac_cni::veth::{Claim, nic_number};
-use eniac_common::{Address, Protocol, characters};
+use eniac_common::{Address, Family, Protocol, characters};
 use eniac_kernel::live::{Live, Tables};
 use serde::Serialize;
 
@@ -25,18 +25,20 @@ struct Node {
     tables: Tables,
     /// By ifindex.
     links: BTreeMap<u32, String>,
-    /// One for each interface of a pod.
-    pods: BTreeMap<Ipv4Addr, Pod>,
+    /// One for each address of a pod.
+    pods: BTreeMap<IpAddr, Pod>,
 }
 
 #[derive(Clone, Debug)]
 struct Pod {
     /// `namespace/name`, or else the veth's.
     name: String,
-    address: Ipv4Addr,
+    address: IpAddr,
     /// The ifindex, unless the veth has gone.
     veth: Option<u32>,
     is_first_interface: bool,
+    /// The pod only goes out from it, as the node.
+    is_for_egress: bool,
 }
 
 fn open() -> Result<Live, Problem> {
@@ -48,7 +50,7 @@ impl Node {
         let tables = live.tables().map_err(|error| kernel_problem(&error))?;
         let links = live.links().await.map_err(|error| kernel_problem(&error))?;
         let by_name: BTreeMap<_, _> = links.iter().map(|link| (link.name.as_str(), link)).collect();
-        let pods = tables.pods.iter().map(|(address, entry)| {
+        let pods = tables.pods.iter().filter_map(|(address, entry)| {
             let veth = string(&entry.veth);
             let link = by_name.get(veth.as_str());
             let claim = link.and_then(|link| Claim::from_alias(link.alias.as_deref()?)).unwrap_or_default();
@@ -56,11 +58,16 @@ impl Node {
             let name = std::cmp::max_by_key(claim.pod, string(&entry.name), String::len);
             let pod = Pod {
                 name: if name.is_empty() { veth } else { name },
-                address: address.ipv4.into(),
+                address: (*address).into(),
+                is_for_egress: address.is_for_egress()
+                    || (IpAddr::from(*address).is_ipv4() && address.ipv4.is_for_egress()),
                 veth: link.map(|link| link.veth.index),
                 is_first_interface: nic_number(&claim.interface) == 0,
             };
-            (pod.address, pod)
+            // A pod with IPv6 alone is in the map under an IPv4 address too, whether or not it was given that.
+            let lacks_it = pod.address.is_ipv4()
+                && link.is_some_and(|link| link.address.is_none() && link.ipv6.is_some());
+            (!lacks_it).then_some((pod.address, pod))
         });
         let pods = pods.collect();
         Ok(Self { pods, links: links.into_iter().map(|link| (link.veth.index, link.name)).collect(), tables })
@@ -71,22 +78,31 @@ impl Node {
     }
 
     fn pod_at(&self, address: Address) -> Option<&Pod> {
-        match address.into() {
-            IpAddr::V4(address) => self.pods.get(&address),
-            IpAddr::V6(_) => None,
-        }
+        self.pods.get(&address.into())
     }
 
     fn pod_behind(&self, ifindex: u32) -> Option<&Pod> {
         self.pods.values().find(|pod| pod.veth == Some(ifindex))
     }
 
+    /// Its address of the same interface in one family.
+    fn in_family(&self, pod: &Pod, is_ipv6: bool) -> Option<&Pod> {
+        let is_same = |other: &&Pod| other.name == pod.name && other.veth == pod.veth;
+        self.pods.values().filter(is_same).find(|other| other.address.is_ipv6() == is_ipv6)
+    }
+
+    /// Whether it is the address by which others know the pod.
+    fn is_main(&self, pod: &Pod) -> bool {
+        !pod.is_for_egress
+            && (pod.address.is_ipv4() || self.in_family(pod, false).is_none_or(|ipv4| ipv4.is_for_egress))
+    }
+
     /// By its address, by `namespace/name`, or by a name that only one namespace has.
     fn find(&self, asked: &str) -> Result<&Pod, Problem> {
         let wanted = asked.trim().to_lowercase();
-        let is_it = |pod: &&Pod| match wanted.parse::<Ipv4Addr>() {
+        let is_it = |pod: &&Pod| match wanted.parse::<IpAddr>() {
             Ok(address) => pod.address == address,
-            Err(_) => pod.is_first_interface && pod.is_called(&wanted),
+            Err(_) => pod.is_first_interface && pod.is_called(&wanted) && self.is_main(pod),
         };
         match self.pods.values().filter(is_it).collect::<Vec<_>>().as_slice() {
             [pod] => Ok(pod),
@@ -138,11 +154,16 @@ impl fmt::Display for End {
     }
 }
 
+const ICMPV6: u32 = 58;
 const PROTOCOLS: [(Protocol, &str); 3] =
     [(Protocol::Icmp, "icmp"), (Protocol::Tcp, "tcp"), (Protocol::Udp, "udp")];
 
 /// IP's number stands for a protocol that eniac does not translate.
 fn protocol_name(number: u32) -> String {
     let known = PROTOCOLS.iter().find(|(protocol, _)| *protocol as u32 == number);
-    known.map_or_else(|| number.to_string(), |(_, name)| (*name).into())
+    match known {
+        Some((_, name)) => (*name).into(),
+        None if number == ICMPV6 => "icmp".into(),
+        None => number.to_string(),
+    }
 }

@@ -68,7 +68,7 @@ enum Event {
     },
 }
 
-/// What a frame other than IPv4 does not tell is null.
+/// What a frame other than IP does not tell is null.
 #[derive(Serialize)]
 struct Loss {
     reason: &'static str,
@@ -187,7 +187,7 @@ fn render(drop: &Loss) -> String {
     format!(
         "{}  {} {} > {} on {}, {} packet{}",
         text::paint(AnsiColor::Red, drop.reason),
-        drop.protocol.as_deref().unwrap_or("not IPv4:"),
+        drop.protocol.as_deref().unwrap_or("not IP:"),
         end(drop.source, &drop.from_pod),
         end(drop.destination, &drop.to_pod),
         printable(&drop.link),

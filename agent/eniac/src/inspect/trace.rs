@@ -1,9 +1,10 @@
 //! Following a new flow's first packet, in the order in which the stack and `to_eni` decide.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use eniac_common::{Address, AddressUse, Direct, DropReason, Protocol};
 use eniac_kernel::live::Route;
+use ipnet::IpNet;
 use serde::Serialize;
 
 use super::{Node, Pod, string};
@@ -15,7 +16,7 @@ pub enum Path {
     Vpc,
     Excluded,
     Translated,
-    /// To outside the VPC, under the pod's own address.
+    /// To outside the VPC, or anywhere by IPv6, under the pod's own address.
     Untranslated,
     Striped,
     LocalPod,
@@ -32,7 +33,7 @@ pub struct Exit {
     pub card: u16,
     pub device: u16,
     pub link: String,
-    pub source: Ipv4Addr,
+    pub source: IpAddr,
     pub vlan: Option<u16>,
 }
 
@@ -49,7 +50,7 @@ pub struct Trace {
 pub struct Packet<'a> {
     pub pod: &'a Pod,
     pub entry: &'a eniac_common::Pod,
-    pub destination: Ipv4Addr,
+    pub destination: IpAddr,
     pub protocol: Protocol,
 }
 
@@ -84,24 +85,37 @@ pub fn follow(node: &Node, packet: &Packet<'_>, route: &Route) -> Trace {
     }
 }
 
+fn is_unicast(address: IpAddr) -> bool {
+    match address {
+        IpAddr::V4(address) => (1..224).contains(&address.octets()[0]),
+        IpAddr::V6(address) => !Address::from(address).stays_on_link(),
+    }
+}
+
 impl Tracer<'_> {
     fn say(&mut self, reason: impl Into<String>) {
         self.reasons.push(reason.into());
     }
 
     fn use_of_destination(&self) -> Option<AddressUse> {
-        self.node.tables.addresses.get(&self.packet.destination.into()).map(|owned| owned.used_by)
+        let (owned, destination) = (&self.node.tables.addresses, Address::from(self.packet.destination));
+        let by_prefix = || owned.get(&destination.prefix()).filter(|_| self.packet.destination.is_ipv6());
+        owned.get(&destination).or_else(by_prefix).map(|owned| owned.used_by)
     }
 
     fn route(&mut self, route: &Route) -> Outcome {
         let Packet { destination, .. } = *self.packet;
+        if self.node.pods.get(&destination).is_some_and(|receiver| receiver.is_for_egress) {
+            self.say(format!("A pod only goes out from {destination}, and nothing may be opened to it."));
+            return Err(Some(DropReason::EgressOnly));
+        }
         if self.packet.is_strict() {
             self.say(
                 "The pod has security groups of its own in strict mode, so the VPC judges all that it sends.",
             );
             match self.use_of_destination() {
                 Some(AddressUse::Node) => return self.as_itself(Path::Vpc),
-                Some(AddressUse::Pods) | None if (1..224).contains(&destination.octets()[0]) => {}
+                Some(AddressUse::Pods) | None if is_unicast(destination) => {}
                 _ => {
                     self.say("It may send only unicast.");
                     return Err(Some(DropReason::Fenced));
@@ -132,11 +146,15 @@ impl Tracer<'_> {
     }
 
     fn reach_neighbour(&mut self, receiver: &Pod) -> Outcome {
-        self.say(format!("{} is the pod {}, on this node.", receiver.address, receiver.name));
+        self.say(format!("{} is the pod {}, on this node.", self.packet.destination, receiver.name));
         let receiver = self.node.tables.pods.get(&receiver.address.into());
         if self.packet.is_strict() || receiver.is_some_and(|pod| pod.branch.strict_veth != 0) {
             self.say("What goes to or from a strict pod goes by way of the VPC.");
             return self.as_itself(Path::Vpc);
+        }
+        if self.packet.pod.is_for_egress {
+            self.say("The pod only goes out in this family, and nothing is translated within the node.");
+            return Err(Some(DropReason::EgressOnly));
         }
         Ok(Path::LocalPod)
     }
@@ -152,6 +170,13 @@ impl Tracer<'_> {
         if self.stripe()? {
             return Ok(Path::Striped);
         }
+        if self.packet.pod.is_for_egress {
+            return self.go_out_as_node();
+        }
+        let IpAddr::V4(destination) = destination else {
+            self.say("IPv6 is not translated.");
+            return self.as_itself(Path::Untranslated);
+        };
         let ranges = tables.direct.iter().filter(|(range, _)| range.contains(&destination));
         match ranges.max_by_key(|(range, _)| range.prefix_len()) {
             Some((range, Direct::Vpc)) => {
@@ -185,6 +210,17 @@ impl Tracer<'_> {
         Ok(Path::Translated)
     }
 
+    fn go_out_as_node(&mut self) -> Outcome {
+        let tables = &self.node.tables;
+        self.say("The pod has no address of the VPC in this family, so all its flows get the node's, on the primary ENI.");
+        let node = if self.packet.destination.is_ipv4() {
+            tables.config.node_address
+        } else {
+            tables.families.ipv6_egress
+        };
+        self.leave(tables.config.primary_ifindex, node).map(|()| Path::Translated)
+    }
+
     /// Returns whether the flow gets a lane.
     fn stripe(&mut self) -> Result<bool, Option<DropReason>> {
         let (tables, Packet { entry, destination, protocol, .. }) = (&self.node.tables, self.packet);
@@ -196,7 +232,7 @@ impl Tracer<'_> {
         let lanes: Vec<_> = lanes
             .filter_map(|link| Some((*link, tables.enis.get(link).filter(|eni| eni.up)?.address)))
             .collect();
-        let obstacle = match tables.striped.iter().find(|range| range.contains(destination)) {
+        let obstacle = match tables.striped.iter().find(|range| IpNet::V4(**range).contains(destination)) {
             None => format!("{destination} is in no striped range"),
             Some(_) if *protocol == Protocol::Icmp => "only TCP and UDP take lanes".into(),
             Some(_) if lanes.is_empty() => "it has no lane that is up".into(),
@@ -244,7 +280,7 @@ impl Tracer<'_> {
         if let Some(card) = tables.cards.get(&eni.card.into()).filter(|card| card.egress_budget > 0) {
             self.say(format!("Card {} sends at most {}bit/s.", eni.card, rate(card.egress_budget)));
         }
-        let source = Ipv4Addr::from(source.ipv4);
+        let source = IpAddr::from(source);
         self.exits.push(Exit {
             eni: string(&eni.id),
             card: eni.card,

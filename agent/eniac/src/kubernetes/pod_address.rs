@@ -1,6 +1,6 @@
 //! The annotation by which policy engines learn a pod's address before kubelet reports it.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use eniac_cni::protocol::Problem;
 use http::StatusCode;
@@ -15,7 +15,7 @@ fn path(namespace: &str, name: &str) -> String {
 }
 
 impl Api {
-    pub async fn annotate_pod(&self, namespace: &str, name: &str, address: Ipv4Addr) -> Result<(), Problem> {
+    pub async fn annotate_pod(&self, namespace: &str, name: &str, address: IpAddr) -> Result<(), Problem> {
         let patch = json!({ "metadata": { "annotations": { ANNOTATION: address } } });
         let patched = self.patch(&path(namespace, name), Patch::Merge, &patch).await;
         patched.map(drop).map_err(|Failure { problem, .. }| {
@@ -28,7 +28,7 @@ impl Api {
     }
 
     /// Leaves any other address alone, since that is of the pod's next sandbox.
-    pub async fn blank_pod(&self, namespace: &str, name: &str, address: Ipv4Addr) -> Result<(), Problem> {
+    pub async fn blank_pod(&self, namespace: &str, name: &str, address: IpAddr) -> Result<(), Problem> {
         let pointer = format!("/metadata/annotations/{}", ANNOTATION.replace('/', "~1"));
         let patch = json!([
             { "op": "test", "path": pointer, "value": address },

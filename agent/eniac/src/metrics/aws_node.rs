@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Instant;
 
 use eniac_ipam::Action;
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 
 use super::durations::Histogram;
 use super::page::{Labels, Page, by};
@@ -43,19 +43,29 @@ impl Page {
 
         let in_use: BTreeSet<_> =
             pods.iter().filter(|pod| pod.branch.is_none()).map(|pod| pod.address).collect();
-        let pods_in = |block: &Ipv4Net| in_use.range(block.network()..=block.broadcast()).count();
+        let pods_in = |block: &IpNet| in_use.range(block.network()..=block.broadcast()).count();
         let blocks = || ours.iter().flat_map(|eni| &eni.blocks);
+        let ranges_of = |eni: &Eni| -> Vec<IpNet> {
+            (eni.blocks.iter().map(|it| IpNet::V4(*it)))
+                .chain(eni.ipv6_prefixes.iter().map(|it| IpNet::V6(*it)))
+                .collect()
+        };
         let most_pods = addresses.capacity.saturating_sub(pods.len() - in_use.len());
         self.gauge("ip_max", "Pod addresses that the node's slots could hold", most_pods);
-        let held = blocks().map(|block| 1 << (32 - block.prefix_len())).sum();
+        let of_ipv4: usize = blocks().map(|block| 1 << (32 - block.prefix_len())).sum();
+        // With IPv6 alone, it is the pods that the prefixes can take.
+        let held = if of_ipv4 == 0 { in_use.len() + addresses.free } else { of_ipv4 };
         self.gauge("total_ip_addresses", "Pod addresses that the node holds", held);
         let prefixes = blocks().filter(|block| block.prefix_len() < 32).count();
         self.gauge("total_ipv4_prefixes", "Prefixes that the node holds", prefixes);
         self.gauge("assigned_ip_addresses", "Addresses that pods have", in_use.len());
-        let by_block =
-            blocks().map(|block| (by("cidr", block), pods_in(block))).filter(|(_, pods)| *pods > 0);
+        let by_block = ours
+            .iter()
+            .flat_map(|eni| ranges_of(eni))
+            .map(|it| (by("cidr", &it), pods_in(&it)))
+            .filter(|(_, pods)| *pods > 0);
         self.gauges("assigned_ip_per_cidr", "Addresses that pods have in a prefix or a /32", by_block);
-        let by_eni = ours.iter().map(|eni| (by("eni", &eni.id), eni.blocks.iter().map(pods_in).sum()));
+        let by_eni = ours.iter().map(|eni| (by("eni", &eni.id), ranges_of(eni).iter().map(pods_in).sum()));
         self.gauges("assigned_ip_per_eni", "Addresses that pods have on an ENI", by_eni);
     }
 
@@ -153,7 +163,8 @@ fn step_of(action: Action) -> Option<&'static str> {
         Action::DescribeNetworkInterfaces => Some("nodeIPPoolReconcile"),
         Action::CreateNetworkInterface
         | Action::AttachNetworkInterface
-        | Action::AssignPrivateIpAddresses => Some("increaseDatastorePool"),
+        | Action::AssignPrivateIpAddresses
+        | Action::AssignIpv6Addresses => Some("increaseDatastorePool"),
         Action::UnassignPrivateIpAddresses
         | Action::DetachNetworkInterface
         | Action::DeleteNetworkInterface => Some("decreaseDatastorePool"),
@@ -165,7 +176,9 @@ fn failure_of(action: Action) -> Option<&'static str> {
     match action {
         Action::DescribeNetworkInterfaces => Some("reconcileFailedGetENIs"),
         Action::CreateNetworkInterface | Action::AttachNetworkInterface => Some("increaseIPPoolAllocENI"),
-        Action::AssignPrivateIpAddresses => Some("increaseIPPoolAllocIPAddressesFailed"),
+        Action::AssignPrivateIpAddresses | Action::AssignIpv6Addresses => {
+            Some("increaseIPPoolAllocIPAddressesFailed")
+        }
         Action::UnassignPrivateIpAddresses => Some("decreaseIPPool"),
         Action::DetachNetworkInterface | Action::DeleteNetworkInterface => {
             Some("decreaseIPPoolFreeENIFailed")

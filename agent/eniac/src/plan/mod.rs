@@ -8,7 +8,7 @@ use std::process::ExitCode;
 
 use clap::{Args, ValueEnum};
 use eniac_cni::protocol::Problem;
-use eniac_ipam::{InstanceType, Targets};
+use eniac_ipam::{Families, InstanceType, Targets};
 use eniac_plan::{Fleet, Group, Layout, Node, NodePlan, Subnet, Word, read_fleet};
 use ipnet::Ipv4Net;
 use serde_json::json;
@@ -66,6 +66,9 @@ struct NodeFlags {
     /// It has a trunk, for pods with security groups.
     #[arg(long)]
     trunk: bool,
+    /// What pods have: ipv4 (the default), ipv6 or dual.
+    #[arg(long, value_name = "FAMILY", value_parser = Families::read)]
+    ip_family: Option<Families>,
 }
 
 #[derive(Args)]
@@ -150,9 +153,18 @@ impl Flags {
 
 impl NodeFlags {
     fn node(self) -> Option<Node> {
-        let Self { instance_type, efa, custom_networking, prefixes, trunk } = self;
-        let (efa, targets) = (efa.unwrap_or_default(), Targets::default());
-        Some(Node { instance_type: instance_type?, efa, custom_networking, prefixes, trunk, targets })
+        let Self { instance_type, efa, custom_networking, prefixes, trunk, ip_family } = self;
+        let (efa, families, targets) =
+            (efa.unwrap_or_default(), ip_family.unwrap_or_default(), Targets::default());
+        Some(Node {
+            instance_type: instance_type?,
+            efa,
+            custom_networking,
+            prefixes,
+            trunk,
+            families,
+            targets,
+        })
     }
 }
 

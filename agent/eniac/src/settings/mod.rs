@@ -1,6 +1,7 @@
 //! aws-node's variables and eniac's own flags. `docs/settings.md` describes each, and a test holds it to that.
 
 mod cards;
+mod families;
 mod flags;
 mod kubernetes;
 mod pool;
@@ -10,7 +11,7 @@ mod source;
 pub mod tests;
 mod tools;
 mod typed;
-mod unbuilt;
+mod unneeded;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -22,6 +23,7 @@ use eniac_cni::veth;
 use eniac_common::Timeouts;
 use eniac_ipam::{Policy, Reach, Trunking};
 use eniac_kernel::Snat;
+pub use families::Stack;
 pub use flags::Flags;
 use ipnet::Ipv4Net;
 pub use kubernetes::{Access, Kubernetes, Origin};
@@ -45,6 +47,7 @@ pub struct Settings {
     pub node_name: Option<String>,
     pub eniconfig_annotation: String,
     pub eniconfig_label: String,
+    pub stack: Stack,
     pub snat: Snat,
     pub excluded_cidrs: Vec<Ipv4Net>,
     pub eni_mtu: u32,
@@ -92,10 +95,7 @@ impl Settings {
 
     fn from_source(flags: Flags, source: &mut Source<'_>) -> Self {
         pool::read(source);
-        if source.flag("ENABLE_IPv4") == Some(false) {
-            let fix = "Set it to true, or keep aws-node on IPv6 clusters.";
-            source.problems.push(Problem::new("ENABLE_IPv4 is false, and eniac does not have IPv6 yet", fix));
-        }
+        let stack = Stack::read(source);
         if flags.node_ports.contains(flags.snat_ports.first)
             && flags.node_ports.contains(flags.snat_ports.last)
         {
@@ -105,6 +105,9 @@ impl Settings {
                 .push(Problem::new(cause, "Give translated flows ports outside the NodePort range."));
         }
         let eni_mtu = source.number("AWS_VPC_ENI_MTU", 576..=9001).unwrap_or(9001);
+        let pod_mtu = source.number("POD_MTU", 576..=9001).unwrap_or(eni_mtu);
+        let disables_pod_ipv6 = source.flag("DISABLE_POD_V6").unwrap_or(false);
+        source.problems.extend(stack.conflicts(eni_mtu.min(pod_mtu), disables_pod_ipv6));
         let veth_prefix = |prefix: &str| veth::check_prefix(prefix).map(|()| prefix.to_owned());
         let log_level =
             source.choice("AWS_VPC_K8S_CNI_LOGLEVEL", &["debug", "info", "warn", "error", "fatal"]);
@@ -112,7 +115,8 @@ impl Settings {
             source.parse("AWS_VPC_K8S_CNI_VETHPREFIX", veth_prefix).unwrap_or_else(|| "eni".into());
         let (kubernetes, policy_mode) = (Kubernetes::read(&flags, source), PolicyMode::read(source));
         let multi_nic = source.flag("ENABLE_MULTI_NIC").unwrap_or(false);
-        let mut notices = [unbuilt::read(source), kubernetes.notices()].concat();
+        unneeded::read(source);
+        let mut notices = kubernetes.notices();
         if policy_mode.is_some() && veth_prefix != "eni" {
             let cause =
                 format!("AWS's network policy agent cannot find veths with the prefix {veth_prefix:?}");
@@ -138,10 +142,11 @@ impl Settings {
             },
             excluded_cidrs,
             eni_mtu,
-            pod_mtu: source.number("POD_MTU", 576..=9001).unwrap_or(eni_mtu),
+            pod_mtu,
+            stack,
             veth_prefix,
             chains_bandwidth: source.flag("ENABLE_BANDWIDTH_PLUGIN").unwrap_or(false),
-            disables_pod_ipv6: source.flag("DISABLE_POD_V6").unwrap_or(false),
+            disables_pod_ipv6,
             cni_bin_dir: source
                 .text("HOST_CNI_BIN_PATH")
                 .map_or_else(|| on_host("opt/cni/bin"), PathBuf::from),
@@ -196,6 +201,8 @@ impl Settings {
         };
         let policy = Policy {
             trunking,
+            families: self.stack.families,
+            egress: self.stack.egress,
             provisioning,
             reach,
             cluster: self.cluster.clone(),

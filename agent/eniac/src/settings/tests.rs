@@ -201,12 +201,24 @@ fn what_is_ambiguous_is_named_with_its_fix() {
 }
 
 #[test]
-fn a_setting_for_a_missing_feature_is_accepted_with_a_notice() {
-    let notices = read(&[("ENABLE_V6_EGRESS", "true"), ("ENABLE_MULTI_NIC", "false"), ("KUBECONFIG", "k")])
-        .unwrap()
-        .notices;
-    assert_eq!(notices.len(), 1);
-    assert!(notices[0].cause.starts_with("ENABLE_V6_EGRESS asks for IPv6 egress"));
+fn ipv6_is_alone_unless_ipv4_is_asked_for_too() {
+    use eniac_ipam::Families::{Dual, Ipv4, Ipv6};
+    let (ipv4, ipv6) = (("ENABLE_IPv4", "true"), ("ENABLE_IPv6", "true"));
+    for (variables, families, egress) in [
+        (&[][..], Ipv4, false),
+        (&[("ENABLE_V6_EGRESS", "true")], Ipv4, true),
+        (&[ipv6], Ipv6, true),
+        (&[ipv6, ("ENABLE_V4_EGRESS", "false")], Ipv6, false),
+        (&[ipv4, ipv6, ("ENABLE_V6_EGRESS", "true")], Dual, false),
+    ] {
+        assert_eq!(read(variables).unwrap().stack, Stack { families, egress }, "{variables:?}");
+    }
+    for (conflict, named) in
+        [(("POD_MTU", "1200"), "too small for IPv6"), (("DISABLE_POD_V6", "true"), "DISABLE_POD_V6")]
+    {
+        assert!(read(&[ipv6, conflict]).unwrap_err()[0].cause.contains(named));
+        assert!(read(&[conflict]).is_ok());
+    }
 }
 
 #[test]

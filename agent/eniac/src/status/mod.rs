@@ -3,11 +3,11 @@
 mod render;
 
 use std::collections::BTreeMap;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use eniac_cni::protocol::Problem;
 use eniac_ipam::{BlockKind, Branch, CardIndex, DeviceIndex, EniId, EniKind, GroupId, Mac, SubnetId};
-use ipnet::Ipv4Net;
+use ipnet::{Ipv4Net, Ipv6Net};
 pub use render::render;
 use serde::{Deserialize, Serialize};
 
@@ -114,6 +114,8 @@ pub struct Eni {
     pub address: Option<Ipv4Addr>,
     /// Secondary addresses as /32s, and prefixes.
     pub blocks: Vec<Ipv4Net>,
+    pub ipv6_address: Option<Ipv6Addr>,
+    pub ipv6_prefixes: Vec<Ipv6Net>,
     /// `serving` if it takes new pods, else why not.
     pub state: String,
     pub pods: usize,
@@ -127,7 +129,11 @@ pub struct Eni {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Pod {
     pub name: String,
-    pub address: Ipv4Addr,
+    /// The first of `addresses`.
+    pub address: IpAddr,
+    pub addresses: Vec<IpAddr>,
+    /// One from which it only goes out, to reach the family that it lacks.
+    pub egress_address: Option<IpAddr>,
     pub eni: Option<EniId>,
     pub veth: String,
     pub container_id: String,

@@ -144,7 +144,7 @@ fn pods(details: &Details) -> Rows {
             let eni = details.enis.iter().find(|eni| Some(&eni.id) == pod.eni.as_ref());
             vec![
                 name(pod),
-                pod.address.to_string(),
+                listed(&pod.addresses),
                 listed(eni.map(slot))
                     + &pod.branch.map(|branch| format!(" VLAN {}", branch.vlan)).unwrap_or_default(),
                 pod.veth.clone(),

@@ -1,5 +1,7 @@
 //! The gRPC services that aws-node offers to others.
 
+use std::net::Ipv6Addr;
+
 use eniac_cloud::Identity;
 use tonic::service::Routes;
 use tonic::{Request, Response, Status};
@@ -9,14 +11,14 @@ use super::rpc::config_server_backend_server::{ConfigServerBackend, ConfigServer
 use super::rpc::{Empty, PolicyConfig};
 use crate::settings::{PolicyMode, Settings};
 
-pub async fn services(settings: &Settings, identity: &Identity) -> Routes {
+pub async fn services(settings: &Settings, (identity, ipv6): (&Identity, Option<Ipv6Addr>)) -> Routes {
     let (reporter, health) = tonic_health::server::health_reporter();
     reporter.set_service_status("grpc.health.v1.aws-node", ServingStatus::Serving).await;
     let config = PolicyConfig {
         network_policy_mode: settings.policy_mode.map_or("none", PolicyMode::name).into(),
         multi_nic_enabled: settings.multi_nic,
         node_ipv4: identity.address.to_string(),
-        node_ipv6: String::new(),
+        node_ipv6: ipv6.map(|address| address.to_string()).unwrap_or_default(),
         instance_id: identity.instance_id.clone(),
         region: identity.region.clone(),
     };

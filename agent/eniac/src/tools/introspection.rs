@@ -6,7 +6,7 @@ use axum::Router;
 use axum::http::{StatusCode, header};
 use axum::routing::get;
 use eniac_ipam::{EniKind, Held, Ipam, Lease, Network};
-use ipnet::{Ipv4AddrRange, Ipv4Net};
+use ipnet::{Ipv4AddrRange, Ipv4Net, Ipv6Net};
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
@@ -86,7 +86,7 @@ impl View<'_> {
         }
         let card = |enis: Vec<&Held>| {
             json!({
-                "TotalIPs": enis.iter().map(|held| held.eni.pod_addresses().count()).sum::<usize>(),
+                "TotalIPs": enis.iter().map(|held| self.ipam.size_of(held)).sum::<usize>(),
                 "AssignedIPs": enis.iter().map(|held| self.ipam.pods_on(&held.eni.id)).sum::<usize>(),
                 "ENIs": Value::from_iter(enis.iter().map(|held| (held.eni.id.to_string(), self.eni(held)))),
             })
@@ -106,13 +106,26 @@ impl View<'_> {
             "RouteTableID": MAIN_TABLE,
             "SubnetID": held.eni.subnet,
             "AvailableIPv4Cidrs": Value::from_iter(blocks),
-            "IPv6Cidrs": {},
+            "IPv6Cidrs": Value::from_iter(held.eni.ipv6_prefixes.iter().map(|it| (it.to_string(), self.prefix(*it)))),
+        })
+    }
+
+    fn prefix(&self, prefix: Ipv6Net) -> Value {
+        let leases = self.ipam.leases().values().filter_map(|lease| {
+            let address = lease.ipv6.filter(|address| prefix.contains(address))?;
+            Some((address.to_string(), assignment(address.into(), lease)))
+        });
+        json!({
+            "Cidr": { "IP": prefix.network(), "Mask": "/////////////wAAAAAAAA==" },
+            "IsPrefix": true,
+            "AddressFamily": "6",
+            "IPAddresses": Value::from_iter(leases),
         })
     }
 
     fn block(&self, block: Ipv4Net) -> Value {
         let leases = Ipv4AddrRange::new(block.network(), block.broadcast()).filter_map(|address| {
-            Some((address.to_string(), assignment(address, self.ipam.leases().get(&address)?)))
+            Some((address.to_string(), assignment(address.into(), self.ipam.leases().get(&address)?)))
         });
         let is_prefix = block.prefix_len() < 32;
         json!({
@@ -125,7 +138,7 @@ impl View<'_> {
     }
 }
 
-fn assignment(address: std::net::Ipv4Addr, lease: &Lease) -> Value {
+fn assignment(address: std::net::IpAddr, lease: &Lease) -> Value {
     let (namespace, name) = lease.pod.split_once('/').unwrap_or_default();
     json!({
         "Address": address,

@@ -5,6 +5,8 @@ mod introspection;
 mod listen;
 mod policy_agent;
 
+use std::net::Ipv6Addr;
+
 use eniac_cloud::Identity;
 use eniac_cni::protocol::Problem;
 pub use introspection::{Page, View};
@@ -23,14 +25,14 @@ pub const IPAMD_SOCKET: &str = "/var/run/aws-node/ipamd.sock";
 /// Returns a notice for each address that cannot be served. Only one that pods depend on is an error.
 pub async fn serve(
     settings: &Settings,
-    identity: &Identity,
+    node: (&Identity, Option<Ipv6Addr>),
     events: &Events,
 ) -> Result<Vec<Problem>, Problem> {
     let mut notices = Vec::new();
     let unserved = |what: &str, bind: &Bind, error, fix: &str| {
         Problem::new(format!("{what} cannot be served at {bind}: {error}"), fix)
     };
-    let services = grpc::services(settings, identity).await;
+    let services = grpc::services(settings, node).await;
 
     let socket = Bind::Unix(IPAMD_SOCKET.into());
     match listen::bind(&socket).await {

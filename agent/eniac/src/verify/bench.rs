@@ -138,6 +138,7 @@ impl Bench {
             idle_timeouts: IdleTimeouts::default(),
             batch: Batch { kind: BlockKind::Single, count: 0 },
             is_trunk: false,
+            with_ipv6_prefix: false,
         }
     }
 

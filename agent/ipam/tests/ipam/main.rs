@@ -2,6 +2,7 @@
 
 mod cards;
 mod faults;
+mod ipv6;
 mod model;
 mod placement;
 mod property;

@@ -12,7 +12,7 @@ use crate::model::cloud::Faults;
 use crate::model::*;
 
 const SPARE: &str = "spare";
-const ACTIONS: [Action; 10] = [
+const ACTIONS: [Action; 11] = [
     Action::DescribeNetworkInterfaces,
     Action::DescribeSubnets,
     Action::CreateNetworkInterface,
@@ -20,6 +20,7 @@ const ACTIONS: [Action; 10] = [
     Action::ModifyNetworkInterfaceAttribute,
     Action::CreateTags,
     Action::AssignPrivateIpAddresses,
+    Action::AssignIpv6Addresses,
     Action::UnassignPrivateIpAddresses,
     Action::DetachNetworkInterface,
     Action::DeleteNetworkInterface,
@@ -193,7 +194,8 @@ fn play(seed: u64, policy: Policy, steps: Vec<Step>) {
         }
     }
     settle(&mut world);
-    check_settled(&world);
+    assert!(world.cloud.nics.values().all(|nic| nic.plug.is_some()), "an ENI was leaked");
+    if world.ipam().policy().families.has_ipv4() { check_settled(&world) } else { check_ipv6_alone(&world) }
 }
 
 fn settle(world: &mut World) {
@@ -207,7 +209,6 @@ fn settle(world: &mut World) {
 
 fn check_settled(world: &World) {
     let (cloud, node, policy) = (&world.cloud, world.node(), world.ipam().policy());
-    assert!(cloud.nics.values().all(|nic| nic.plug.is_some()), "an ENI was leaked");
     let is_used = |address| node.pods.values().any(|used| *used == address);
     let (mut free, mut has_room, mut spare_blocks, mut spare_enis) = (0, false, Vec::new(), Vec::new());
     for (nic, plug) in cloud.on(0) {
@@ -252,10 +253,23 @@ fn check_settled(world: &World) {
     );
 }
 
+fn check_ipv6_alone(world: &World) {
+    let (cloud, node) = (&world.cloud, world.node());
+    let is_used = |id: &EniId| world.ipam().leases().values().any(|lease| lease.eni.as_ref() == Some(id));
+    let fitting = cloud.on(0).filter(|(nic, plug)| node.fits(nic, plug, cloud)).count();
+    let idle = cloud.on(0).filter(|(nic, _)| nic.is_agents && !is_used(&nic.eni.id)).count();
+    assert!(idle == 0 || fitting == 1, "{idle} ENIs are idle, of {fitting} that fit");
+    assert!(fitting == 0 || node.waiting.is_empty(), "pods wait though there is capacity");
+    assert!(
+        cloud.on(0).all(|(nic, _)| !nic.is_agents || nic.eni.blocks.is_empty()),
+        "IPv4 addresses were taken"
+    );
+}
+
 fn config() -> Config {
     let mut config = Config { failure_persistence: None, ..Config::default() };
     if std::env::var_os("PROPTEST_CASES").is_none() {
-        config.cases = 128;
+        config.cases = 192;
     }
     if config.rng_seed == RngSeed::Random {
         config.rng_seed = RngSeed::Fixed(1);
@@ -272,10 +286,11 @@ proptest! {
         (network, targets, prefixes, sweep_leaks) in (network(), targets(), any::<bool>(), any::<bool>()),
         max_enis_per_card in prop::option::weighted(0.2, 2..=3u16),
         cooldown in prop::sample::select(vec![0, 5, 30]).prop_map(Duration::from_secs),
+        families in prop::sample::select(&[Families::Ipv4, Families::Ipv4, Families::Ipv4, Families::Ipv4, Families::Dual, Families::Ipv6][..]),
         steps in prop::collection::vec(step(), 0..80),
     ) {
         let policy =
-            Policy { network, targets, prefixes, sweep_leaks, max_enis_per_card, cooldown, ..Policy::default() };
+            Policy { network, targets, prefixes, sweep_leaks, max_enis_per_card, cooldown, families, ..Policy::default() };
         play(seed, policy, steps);
     }
 }

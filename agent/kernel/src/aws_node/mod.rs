@@ -6,7 +6,7 @@ mod vlans;
 mod xtables;
 
 use std::collections::HashSet;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 
 pub use vlans::FormerBranch;
 
@@ -46,6 +46,11 @@ impl Veths {
         vlans::find(&self.0).await
     }
 
+    /// Whether aws-node has wired a branch pod that has IPv6.
+    pub async fn has_ipv6_branch(&self) -> Result<bool, Error> {
+        vlans::any_has_ipv6(&self.0).await
+    }
+
     /// Makes one that another plugin wired like one of eniac's own.
     pub async fn adopt(&self, name: &str, alias: Option<&str>) -> Result<(), Error> {
         let Some(link) = self.0.link_named(name).await? else { return Ok(()) };
@@ -62,8 +67,8 @@ impl Veths {
 pub struct Heritage {
     pub node_address: Ipv4Addr,
     /// The own addresses of the ENIs that eniac sets up.
-    pub enis: HashSet<Ipv4Addr>,
-    pub pods: HashSet<Ipv4Addr>,
+    pub enis: HashSet<IpAddr>,
+    pub pods: HashSet<IpAddr>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,16 +1,15 @@
 //! aws-node's ip rules and its table for each ENI.
 
-use std::collections::HashSet;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::IpAddr;
 
-use futures::TryStreamExt;
-use rtnetlink::packet_route::route::{RouteHeader, RouteProtocol, RouteScope};
+use eniac_common::IPV6_ROUTER;
+use rtnetlink::packet_route::AddressFamily;
+use rtnetlink::packet_route::route::{RouteFlags, RouteMessage, RouteProtocol};
 use rtnetlink::packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
-use rtnetlink::{IpVersion, RouteMessageBuilder};
 
 use super::{Heritage, vlans};
 use crate::error::{Doing, Error};
-use crate::netlink::{Netlink, table_of, unless_present};
+use crate::netlink::{MAIN, Netlink, family_of, full_length, route_to, route_via, table_of, unless_present};
 use crate::uninstall::{InstalledEni, InstalledPod};
 
 pub(super) const OF_STRICT_POD: u32 = 10;
@@ -21,7 +20,6 @@ const MARKED: u32 = 1024;
 const TO_EXTERNAL_SERVICE: u32 = 1535;
 pub(super) const FROM_POD: u32 = 1536;
 const FROM_ENI: u32 = 32765;
-const MAIN: u32 = RouteHeader::RT_TABLE_MAIN as u32;
 /// The kernel's own tables begin here.
 const DEFAULT: u32 = 253;
 const LOCAL: u32 = 255;
@@ -29,9 +27,9 @@ const LOCAL: u32 = 255;
 pub(super) struct Rule {
     pub priority: u32,
     pub table: u32,
-    pub source: Option<Ipv4Addr>,
+    pub source: Option<IpAddr>,
     input: Option<String>,
-    destination: Option<Ipv4Addr>,
+    destination: Option<IpAddr>,
     has_mark: bool,
     /// A network manager says that a rule is its own. aws-node does not.
     is_managed: bool,
@@ -55,8 +53,8 @@ impl From<RuleMessage> for Rule {
             match attribute {
                 RuleAttribute::Priority(priority) => rule.priority = *priority,
                 RuleAttribute::Table(table) => rule.table = *table,
-                RuleAttribute::Source(IpAddr::V4(address)) => rule.source = Some(*address),
-                RuleAttribute::Destination(IpAddr::V4(address)) => rule.destination = Some(*address),
+                RuleAttribute::Source(address) => rule.source = Some(*address),
+                RuleAttribute::Destination(address) => rule.destination = Some(*address),
                 RuleAttribute::Iifname(link) => rule.input = Some(link.clone()),
                 RuleAttribute::FwMark(_) => rule.has_mark = true,
                 RuleAttribute::Protocol(protocol) => {
@@ -74,6 +72,8 @@ impl Rule {
         let is_for_main = self.table == MAIN && self.source.is_none();
         !self.is_managed
             && match self.priority {
+                // It keeps the router's advertisements ahead of the rule below.
+                0 => self.table == LOCAL && self.source == Some(IPV6_ROUTER.into()),
                 OF_STRICT_POD => self.input.as_ref().is_some_and(|link| link.starts_with("vlan")),
                 MOVED_LOCAL => self.table == LOCAL,
                 TO_POD | TO_EXTERNAL_SERVICE => is_for_main && self.destination.is_some(),
@@ -86,15 +86,7 @@ impl Rule {
 }
 
 pub(super) async fn rules(netlink: &Netlink) -> Result<Vec<Rule>, Error> {
-    netlink
-        .0
-        .rule()
-        .get(IpVersion::V4)
-        .execute()
-        .map_ok(Rule::from)
-        .try_collect()
-        .await
-        .doing("list ip rules")
+    Ok(netlink.rules().await?.into_iter().map(Rule::from).collect())
 }
 
 /// Returns how many rules went. Unless there is a sign that aws-node ran here, such priorities are someone else's.
@@ -111,19 +103,26 @@ pub(super) async fn clear(
     if !has_netfilter_rules && !its.iter().any(names_a_pod) {
         return Ok(0);
     }
+    let table = |rule: &Rule| (rule.message.header.family, rule.table);
     let is_its_alone =
-        |table: &u32| !(DEFAULT..=LOCAL).contains(table) && others.iter().all(|it| it.table != *table);
-    let tables: HashSet<_> = its.iter().map(|rule| rule.table).filter(is_its_alone).collect();
+        |it: &(_, u32)| !(DEFAULT..=LOCAL).contains(&it.1) && others.iter().all(|other| table(other) != *it);
+    let tables: Vec<_> = its.iter().map(table).filter(is_its_alone).collect();
     // A lookup that finds an empty table goes on to the main one. Default routes first, as they use the others.
-    let mut routes = netlink.routes_where(|route| tables.contains(&table_of(route))).await?;
+    let mut routes = netlink
+        .routes_where(|route| tables.contains(&(route.header.address_family, table_of(route))))
+        .await?;
     routes.sort_by_key(|route| route.header.destination_prefix_length);
     for route in routes {
         netlink.remove_route(route).await?;
     }
-    if its.iter().any(|rule| rule.priority == MOVED_LOCAL) && others.iter().all(|rule| rule.table != LOCAL) {
-        let mut first = netlink.0.rule().add().v4().action(RuleAction::ToTable).priority(0).table_id(LOCAL);
+    let is_only_local =
+        |moved: &&Rule| moved.priority == MOVED_LOCAL && others.iter().all(|it| table(it) != table(moved));
+    for moved in its.iter().filter(is_only_local) {
+        let mut first = netlink.0.rule().add().action(RuleAction::ToTable).priority(0).table_id(LOCAL);
+        first.message_mut().header.family = moved.message.header.family;
         first.message_mut().attributes.push(RuleAttribute::Protocol(RouteProtocol::Kernel));
-        first.execute().await.doing("put the rule for local addresses back")?;
+        // The kernel takes IPv6's rule for the router, which has the same priority and table, for a duplicate.
+        first.replace().execute().await.doing("put the rule for local addresses back")?;
     }
     // The rules towards pods last: while any other stands, they keep traffic between pods on the node.
     for rule in its.iter().rev() {
@@ -141,8 +140,8 @@ pub(super) async fn clear(
 /// Which packets a rule is for.
 #[derive(Clone, Copy)]
 pub(super) enum Selector<'a> {
-    From(Ipv4Addr),
-    To(Ipv4Addr),
+    From(IpAddr),
+    To(IpAddr),
     Input(&'a str),
 }
 
@@ -162,34 +161,41 @@ impl Restorer<'_> {
         if self.present.iter().any(|rule| rule.priority == priority && is_it(rule)) {
             return Ok(());
         }
-        let rule =
-            self.netlink.0.rule().add().v4().action(RuleAction::ToTable).priority(priority).table_id(table);
-        let rule = match selector {
-            Selector::From(address) => rule.source_prefix(address, 32),
-            Selector::To(address) => rule.destination_prefix(address, 32),
-            Selector::Input(link) => rule.input_interface(link),
-        };
+        let mut rule =
+            self.netlink.0.rule().add().action(RuleAction::ToTable).priority(priority).table_id(table);
+        let RuleMessage { header, attributes, .. } = rule.message_mut();
+        match selector {
+            Selector::From(address) => {
+                (header.family, header.src_len) = (family_of(address), full_length(address));
+                attributes.push(RuleAttribute::Source(address));
+            }
+            Selector::To(address) => {
+                (header.family, header.dst_len) = (family_of(address), full_length(address));
+                attributes.push(RuleAttribute::Destination(address));
+            }
+            Selector::Input(link) => {
+                header.family = AddressFamily::Inet;
+                attributes.push(RuleAttribute::Iifname(link.into()));
+            }
+        }
         unless_present(rule.execute().await).doing("add an ip rule for aws-node")
     }
 
-    pub async fn link_route(&self, table: u32, to: Ipv4Addr, link: u32) -> Result<(), Error> {
-        self.route(
-            table,
-            link,
-            RouteMessageBuilder::<Ipv4Addr>::new().destination_prefix(to, 32).scope(RouteScope::Link),
-        )
-        .await
+    pub async fn link_route(&self, table: u32, to: IpAddr, link: u32) -> Result<(), Error> {
+        self.route(route_to(to, link, table)).await
     }
 
-    pub async fn default_route(&self, table: u32, gateway: Ipv4Addr, link: u32) -> Result<(), Error> {
+    pub async fn default_route(&self, table: u32, gateway: IpAddr, link: u32) -> Result<(), Error> {
         self.link_route(table, gateway, link).await?;
-        self.route(table, link, RouteMessageBuilder::<Ipv4Addr>::new().gateway(gateway)).await
+        let mut route = route_via(gateway, link, table);
+        route.header.flags = RouteFlags::empty();
+        self.route(route).await
     }
 
-    async fn route(&self, table: u32, link: u32, route: RouteMessageBuilder<Ipv4Addr>) -> Result<(), Error> {
-        let route = route.protocol(RouteProtocol::Boot).table_id(table).output_interface(link).build();
-        let added = self.netlink.0.route().add(route).replace().execute().await;
-        added.doing(format!("add a route to table {table} for aws-node"))
+    async fn route(&self, mut route: RouteMessage) -> Result<(), Error> {
+        route.header.protocol = RouteProtocol::Boot;
+        let action = format!("add a route to table {} for aws-node", table_of(&route));
+        self.netlink.0.route().add(route).replace().execute().await.doing(action)
     }
 }
 
@@ -207,14 +213,19 @@ pub(crate) async fn restore(
         vlans::restore(&restorer, pod).await?;
     }
     for eni in enis.iter().filter(|eni| eni.is_secondary && eni.is_up) {
-        let existing =
-            restorer.present.iter().find(|it| it.priority == FROM_ENI && it.source == Some(eni.address));
+        let existing = restorer
+            .present
+            .iter()
+            .find(|it| it.priority == FROM_ENI && it.source == Some(eni.address.into()));
         let table = existing.map_or_else(|| table_for(eni), |rule| rule.table);
-        restorer.default_route(table, eni.gateway, eni.ifindex).await?;
-        restorer.rule(FROM_ENI, Selector::From(eni.address), table).await?;
+        restorer.default_route(table, eni.gateway.into(), eni.ifindex).await?;
+        restorer.rule(FROM_ENI, Selector::From(eni.address.into()), table).await?;
         let is_on_it = |pod: &&InstalledPod| {
             pod.branch.is_none() && pod.eni.as_ref().is_some_and(|its| its.ifindex == eni.ifindex)
         };
+        if pods.iter().filter(is_on_it).any(|pod| pod.address.is_ipv6()) {
+            restorer.default_route(table, IPV6_ROUTER.into(), eni.ifindex).await?;
+        }
         for pod in pods.iter().filter(is_on_it) {
             restorer.rule(FROM_POD, Selector::From(pod.address), table).await?;
         }

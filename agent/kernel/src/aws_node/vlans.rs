@@ -1,9 +1,10 @@
 //! aws-node's VLAN device and table for each branch pod.
 
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use eniac_ipam::{Branch, VlanId};
 use rtnetlink::LinkVlan;
+use rtnetlink::packet_route::AddressFamily;
 use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage};
 
 use super::routing::{self, FROM_POD, OF_STRICT_POD, Restorer, Selector};
@@ -46,10 +47,23 @@ pub(super) async fn find(netlink: &Netlink) -> Result<Vec<FormerBranch>, Error> 
                 rules.iter().find(|rule| (rule.priority, rule.table) == (FROM_POD, table(vlan)))?.source?;
             routes_of(RouteHeader::RT_TABLE_MAIN.into()).filter_map(link_route).find(|(_, to)| *to == address)
         })?;
+        let IpAddr::V4(address) = address else { return None };
         let veth = links.iter().find(|link| link.index == veth)?.name.clone();
-        Some(FormerBranch { veth, address, branch: Branch { vlan, mac, gateway, strict: strict.is_some() } })
+        Some(FormerBranch {
+            veth,
+            address,
+            branch: Branch { vlan, mac, gateway, strict: strict.is_some(), ipv6_alone: false },
+        })
     };
     Ok(links.iter().filter_map(former).collect())
+}
+
+pub(super) async fn any_has_ipv6(netlink: &Netlink) -> Result<bool, Error> {
+    let tables: Vec<_> = netlink.links().await?.iter().filter_map(vlan_of).map(table).collect();
+    let is_its = |route: &RouteMessage| {
+        route.header.address_family == AddressFamily::Inet6 && tables.contains(&table_of(route))
+    };
+    Ok(!tables.is_empty() && !netlink.routes_where(is_its).await?.is_empty())
 }
 
 fn gateway(route: &RouteMessage) -> Option<Ipv4Addr> {
@@ -83,7 +97,7 @@ pub(super) async fn restore(restorer: &Restorer<'_>, pod: &InstalledPod) -> Resu
             netlink.0.neighbours().add(device, branch.gateway.into()).link_layer_address(&router.0);
         neighbour.replace().execute().await.doing(format!("give {name} its router"))?;
     }
-    restorer.default_route(table, branch.gateway, device).await?;
+    restorer.default_route(table, branch.gateway.into(), device).await?;
     if !branch.strict {
         return restorer.rule(FROM_POD, Selector::From(pod.address), table).await;
     }

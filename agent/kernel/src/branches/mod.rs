@@ -1,4 +1,4 @@
-//! What branch pods need beyond their entries in `pods`: their routers' MACs and, in strict mode, their fences.
+//! What pods need beyond their entries in `pods`: a branch its router's MAC, and a strict pod its fence. With IPv6, all are fenced.
 
 mod arp;
 pub(crate) mod routing;
@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use aya::maps::{Array, MapData};
 use eniac_common::VlanRouter;
 use eniac_ipam::{Branch, Mac};
+use nix::net::if_::if_nametoindex;
 
 use crate::attach::{self, Attacher, HANDLE, Programs, Target};
 use crate::error::{Doing, Error};
@@ -27,7 +28,7 @@ pub enum BranchFault {
     NoRouter,
     /// For its router.
     CannotAsk(String),
-    /// The programs that keep it to strict mode are not on its veth.
+    /// The programs that keep it to strict mode, or to its own IPv6 address, are not on its veth.
     Unfenced {
         cause: String,
         fix: String,
@@ -37,6 +38,7 @@ pub enum BranchFault {
 pub(crate) struct Branches {
     attacher: Attacher,
     routers: Array<MapData, VlanRouter>,
+    fences_all: bool,
     /// The veths that have this agent's programs.
     fenced: HashSet<u32>,
     /// When each branch whose router is unknown last asked for it.
@@ -49,6 +51,7 @@ impl Branches {
         Ok(Self {
             attacher: Attacher::open(pins, Programs::OF_STRICT_PODS, mode)?,
             routers: typed(pins, "vlan_routers")?,
+            fences_all: pins.have_ipv6(),
             fenced: HashSet::new(),
             asked: HashMap::new(),
             faults: BTreeMap::new(),
@@ -59,8 +62,8 @@ impl Branches {
     pub fn sync(&mut self, pods: &[WantedPod<'_>], trunk: Option<u32>, is_review: bool) {
         self.faults.clear();
         let (fenced, asked) = (std::mem::take(&mut self.fenced), std::mem::take(&mut self.asked));
-        for (pod, branch) in pods.iter().filter_map(|pod| Some((pod, pod.branch?))) {
-            if !self.knows_router(&branch) {
+        for pod in pods {
+            if let Some(branch) = pod.branch.filter(|branch| !self.knows_router(branch)) {
                 let last = asked.get(&branch.mac).copied().filter(|at| at.elapsed() < ARP_PERIOD);
                 let ask = |trunk| arp::ask_for_router(trunk, pod.address, &branch).map(|()| Instant::now());
                 let fault = match last.map(Ok).or_else(|| trunk.map(ask)).transpose() {
@@ -72,17 +75,23 @@ impl Branches {
                 };
                 self.faults.extend(fault.map(|fault| (pod.address, fault)));
             }
-            let Some(veth) = pod.link.filter(|_| branch.strict) else { continue };
+            let Some(veth) = pod.link.filter(|_| self.fences(pod)) else { continue };
             let (target, was_fenced) =
                 (Target { index: veth.index, name: pod.veth }, fenced.contains(&veth.index));
             match if was_fenced && !is_review { Ok(()) } else { self.fence(target, was_fenced) } {
                 Ok(()) => drop(self.fenced.insert(veth.index)),
+                // Its DEL is on its way.
+                Err(_) if if_nametoindex(pod.veth).ok() != Some(veth.index) => {}
                 Err(error) => drop(self.faults.insert(
                     pod.address,
                     BranchFault::Unfenced { cause: error.to_string(), fix: error.fix() },
                 )),
             }
         }
+    }
+
+    pub fn fences(&self, pod: &WantedPod<'_>) -> bool {
+        self.fences_all || pod.branch.is_some_and(|branch| branch.strict)
     }
 
     fn knows_router(&self, branch: &Branch) -> bool {

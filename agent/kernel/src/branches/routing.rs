@@ -1,40 +1,54 @@
-//! The one rule and table that all strict pods share. They lead a marked packet to the trunk, wherever it is bound.
+//! The one rule and table in each family that all strict pods share. They lead a marked packet to the trunk, wherever it is bound.
 
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 
-use eniac_common::STRICT_MARK;
-use futures::TryStreamExt;
-use rtnetlink::packet_route::route::{RouteProtocol, RouteType};
+use eniac_common::{IPV6_ROUTER, STRICT_MARK};
+use rtnetlink::packet_route::AddressFamily;
+use rtnetlink::packet_route::route::{RouteAttribute, RouteProtocol, RouteType};
 use rtnetlink::packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
-use rtnetlink::{IpVersion, RouteMessageBuilder};
 
 use crate::error::{Doing, Error};
-use crate::netlink::{Netlink, table_of, unless_present};
+use crate::netlink::{Netlink, blank_route, route_via, table_of, unless_present};
 
 /// After the rule for local addresses, also where aws-node has moved that, and before aws-node's for pods.
 const PRIORITY: u32 = 100;
 const TABLE: u32 = 0xe1ac;
 
 /// `trunk` is its ifindex and gateway.
-pub async fn ensure(netlink: &Netlink, trunk: Option<(u32, Ipv4Addr)>) -> Result<(), Error> {
-    let route = || RouteMessageBuilder::<Ipv4Addr>::new().table_id(TABLE);
+pub async fn ensure(netlink: &Netlink, trunk: Option<(u32, Ipv4Addr)>, with_ipv6: bool) -> Result<(), Error> {
+    ensure_for(netlink, AddressFamily::Inet, trunk.map(|(index, gateway)| (index, gateway.into()))).await?;
+    match with_ipv6 {
+        true => {
+            ensure_for(netlink, AddressFamily::Inet6, trunk.map(|(index, _)| (index, IPV6_ROUTER.into())))
+                .await
+        }
+        false => Ok(()),
+    }
+}
+
+async fn ensure_for(
+    netlink: &Netlink,
+    family: AddressFamily,
+    trunk: Option<(u32, IpAddr)>,
+) -> Result<(), Error> {
     // Or while the trunk is down, the main table would take a pod to its neighbours past its groups.
-    let last_resort = route().kind(RouteType::BlackHole).priority(2);
-    let by_trunk =
-        trunk.map(|(index, gateway)| route().gateway(gateway).onlink().output_interface(index).priority(1));
-    for route in [last_resort].into_iter().chain(by_trunk) {
-        unless_present(netlink.0.route().add(route.build()).execute().await)
+    let mut last_resort = blank_route(family, TABLE);
+    last_resort.header.kind = RouteType::BlackHole;
+    let by_trunk = trunk.map(|(index, gateway)| (route_via(gateway, index, TABLE), 1));
+    for (mut route, metric) in [(last_resort, 2)].into_iter().chain(by_trunk) {
+        route.attributes.push(RouteAttribute::Priority(metric));
+        unless_present(netlink.0.route().add(route).execute().await)
             .doing("route strict pods to the trunk")?;
     }
-    if !rules(netlink).await?.is_empty() {
+    if rules(netlink).await?.iter().any(|rule| rule.header.family == family) {
         return Ok(());
     }
-    let mut rule = netlink.0.rule().add().v4().action(RuleAction::ToTable).priority(PRIORITY).table_id(TABLE);
-    rule.message_mut()
-        .attributes
-        .extend([RuleAttribute::FwMark(STRICT_MARK), RuleAttribute::FwMask(STRICT_MARK)]);
+    let mut rule = netlink.0.rule().add().action(RuleAction::ToTable).priority(PRIORITY).table_id(TABLE);
+    let message = rule.message_mut();
+    message.header.family = family;
+    message.attributes.extend([RuleAttribute::FwMark(STRICT_MARK), RuleAttribute::FwMask(STRICT_MARK)]);
     // systemd-networkd removes every rule that is not its own, or the kernel's.
-    rule.message_mut().attributes.push(RuleAttribute::Protocol(RouteProtocol::Kernel));
+    message.attributes.push(RuleAttribute::Protocol(RouteProtocol::Kernel));
     rule.execute().await.doing("add the rule of strict pods")
 }
 
@@ -53,15 +67,7 @@ pub async fn remove(netlink: &Netlink) -> Result<(), Error> {
 }
 
 async fn rules(netlink: &Netlink) -> Result<Vec<RuleMessage>, Error> {
-    let is_ours =
-        |rule: &RuleMessage| std::future::ready(rule.attributes.contains(&RuleAttribute::Table(TABLE)));
-    netlink
-        .0
-        .rule()
-        .get(IpVersion::V4)
-        .execute()
-        .try_filter(is_ours)
-        .try_collect()
-        .await
-        .doing("list ip rules")
+    let mut rules = netlink.rules().await?;
+    rules.retain(|rule| rule.attributes.contains(&RuleAttribute::Table(TABLE)));
+    Ok(rules)
 }

@@ -7,11 +7,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use aya::maps::{MapData, RingBuf};
-use eniac_common::{CacheMode, Crossing, Flow, OnceCached, Protocol, Reset, Shortcut, Timeouts};
+use eniac_common::{CacheMode, Flow, OnceCached, Reset, Timeouts};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::CacheUsage;
 use super::gate::{Shared, Worker};
+use super::tables::{CachedFlow, FlowTables};
 use crate::conntrack::Conntrack;
 use crate::error::{Doing, Error};
 use crate::load::Pins;
@@ -70,13 +71,13 @@ pub struct Connections {
     shared: Arc<Shared>,
     records: RawMap<Flow, OnceCached>,
     resets: RingBuf<MapData>,
-    flows: RawMap<Crossing, Shortcut>,
+    flows: FlowTables,
     nat_timeouts: Timeouts,
 }
 
 impl Connections {
     pub fn open(pins: &Pins, nat_timeouts: Timeouts, shared: Arc<Shared>) -> Result<Self, Error> {
-        let (records, flows) = (RawMap::open(pins, "once_cached")?, RawMap::open(pins, "flows")?);
+        let (records, flows) = (RawMap::open(pins, "once_cached")?, FlowTables::open(pins)?);
         Ok(Self { shared, records, resets: typed(pins, "resets")?, flows, nat_timeouts })
     }
 
@@ -122,11 +123,10 @@ impl Connections {
         // A TCP entry stays past its lease, since it holds the acknowledgement by which a reset is judged. It
         // goes before a NAT mapping could.
         let mut entries = 0;
-        let has_lapsed = |key: &Crossing, shortcut: &Shortcut| {
-            let kept =
-                if key.protocol == Protocol::Tcp { self.nat_timeouts.tcp.saturating_sub(1) } else { 0 };
-            entries += u32::from(now < Duration::from_nanos(shortcut.expires_ns));
-            now >= Duration::from_nanos(shortcut.expires_ns) + Duration::from_secs(kept.into())
+        let has_lapsed = |flow: &CachedFlow| {
+            let kept = if flow.is_tcp() { self.nat_timeouts.tcp.saturating_sub(1) } else { 0 };
+            entries += u32::from(now < Duration::from_nanos(flow.expires_ns));
+            now >= Duration::from_nanos(flow.expires_ns) + Duration::from_secs(kept.into())
         };
         self.flows.remove_where(has_lapsed).doing("remove lapsed flows")?;
 

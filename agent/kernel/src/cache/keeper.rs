@@ -4,17 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use eniac_common::{CacheMode, Crossing, LinkKind, Shortcut};
+use eniac_common::{CacheMode, LinkKind};
 use nix::net::if_::if_nametoindex;
 
 use super::foreign::{self, Survey};
 use super::gate::{Changes, Shared, Wanted, Worker};
+use super::tables::{CachedFlow, FlowTables};
 use super::{Candidate, LinkCaching};
 use crate::attach::{Attacher, Programs, Target};
 use crate::conntrack::Conntrack;
 use crate::error::{Doing, Error};
 use crate::load::Pins;
-use crate::raw_map::RawMap;
 use crate::{AttachMode, sysctl};
 
 const PERIOD: Duration = Duration::from_secs(1);
@@ -48,7 +48,7 @@ pub struct Keeper {
     attacher: Attacher,
     mode: AttachMode,
     has_tcx: bool,
-    flows: RawMap<Crossing, Shortcut>,
+    flows: FlowTables,
     links: BTreeMap<Candidate, Link>,
     last_arrival: Instant,
     /// The links that entries may name, as of the last purge.
@@ -71,7 +71,7 @@ impl Keeper {
             attacher: Attacher::open(pins, Programs::OF_PODS, mode)?,
             mode,
             has_tcx: AttachMode::best() == AttachMode::Tcx,
-            flows: RawMap::open(pins, "flows")?,
+            flows: FlowTables::open(pins)?,
             links: BTreeMap::new(),
             last_arrival: Instant::now(),
             in_use: None,
@@ -177,7 +177,7 @@ impl Keeper {
         }
         link.index = index;
         let Some(index) = index else { return Ok(LinkCaching::Waiting) };
-        let (attaches, target) = (*kind == LinkKind::Pod && !candidate.is_strict, Target { index, name });
+        let (attaches, target) = (*kind == LinkKind::Pod && !candidate.is_fenced, Target { index, name });
         // Programs that an earlier agent left are replaced even where nothing is to be cached.
         if attaches && !link.is_swapped {
             (link.is_attached, link.is_swapped) = (self.attacher.swap(target)?, true);
@@ -195,7 +195,7 @@ impl Keeper {
             none => none.insert(Survey::take().doing("list qdiscs")?),
         };
         let priority = match kind {
-            LinkKind::Pod if candidate.is_strict => Programs::OF_STRICT_PODS.priority,
+            LinkKind::Pod if candidate.is_fenced => Programs::OF_STRICT_PODS.priority,
             LinkKind::Pod => Programs::OF_PODS.priority,
             LinkKind::Eni => Programs::OF_ENIS.priority,
         };
@@ -243,8 +243,8 @@ impl Keeper {
             self.links.values().filter(|link| matches!(link.verdict, LinkCaching::On | LinkCaching::Waiting));
         let in_use: BTreeSet<_> = kept.filter_map(|link| link.index).collect();
         if self.in_use.as_ref().is_none_or(|before| !before.is_subset(&in_use)) {
-            let is_void = |key: &Crossing, shortcut: &Shortcut| {
-                !in_use.contains(&key.ifindex) || !in_use.contains(&shortcut.out.ifindex)
+            let is_void = |flow: &CachedFlow| {
+                !in_use.contains(&flow.comes.ifindex) || !in_use.contains(&flow.goes.ifindex)
             };
             self.flows.remove_where(is_void).doing("remove cached flows")?;
             self.attacher.prune(|index| in_use.contains(&index))?;

@@ -8,6 +8,7 @@ mod foreign;
 mod gate;
 mod guard;
 mod keeper;
+pub(crate) mod tables;
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -33,7 +34,7 @@ pub(crate) struct Candidate {
     pub kind: LinkKind,
     pub opts_out: bool,
     /// Such a pod has the programs from its start, whether or not it is cached.
-    pub is_strict: bool,
+    pub is_fenced: bool,
 }
 
 /// Whether a link's flows are cached, or why not.

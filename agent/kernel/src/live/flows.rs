@@ -1,8 +1,9 @@
 //! The entries of the NAT tables and of the flow cache that are in force.
 
-use eniac_common::{CacheControl, Config, Crossing, Flow, Mapping, Shortcut, State};
+use eniac_common::{CacheControl, Config, Flow, Mapping, State};
 
 use super::Live;
+use crate::cache::tables::{CachedFlow, FlowTables};
 use crate::clock;
 use crate::error::{Doing, Error};
 use crate::raw_map::RawMap;
@@ -14,13 +15,6 @@ pub struct Translation {
     pub is_nodes: bool,
     pub state: State,
     pub idle_seconds: u32,
-}
-
-/// One direction of a flow.
-#[derive(Clone, Copy, Debug)]
-pub struct CachedFlow {
-    pub comes: Crossing,
-    pub goes: Crossing,
 }
 
 impl Live {
@@ -52,11 +46,10 @@ impl Live {
     pub fn cached_flows(&self) -> Result<Vec<CachedFlow>, Error> {
         let CacheControl { generation, .. } = self.element("cache_control", 0)?;
         let (now, mut found) = (clock::nanoseconds()?, Vec::new());
-        let note = |comes: &Crossing, shortcut: &Shortcut| {
-            let is_leased = shortcut.generation == generation && now < shortcut.expires_ns;
-            found.extend(is_leased.then_some(CachedFlow { comes: *comes, goes: shortcut.out }));
-        };
-        RawMap::open(&self.pins, "flows")?.for_each(note).doing("read the map flows")?;
-        Ok(found)
+        let read = FlowTables::open(&self.pins)?.remove_where(|flow| {
+            found.extend((flow.generation == generation && now < flow.expires_ns).then_some(*flow));
+            false
+        });
+        read.doing("read the map flows").map(|()| found)
     }
 }

@@ -11,15 +11,16 @@ use std::net::Ipv4Addr;
 use aya::Pod as Plain;
 use aya::maps::{Array, LpmTrie};
 use eniac_common::{
-    Address, CacheControl, CacheMode, Card, Config, Direct, Eni, Lanes, LinkKind, OwnedAddress, Pod,
-    VlanRouter,
+    Address, CacheControl, CacheMode, Card, Config, Direct, Eni, Families, Lanes, LinkKind, OwnedAddress,
+    Pod, VlanRouter,
 };
-pub use flows::{CachedFlow, Translation};
+pub use flows::Translation;
 use ipnet::Ipv4Net;
 pub use monitor::{Dropped, Drops, Monitor};
 pub use network::describe_network;
 pub use route::Route;
 
+pub use crate::cache::tables::CachedFlow;
 use crate::error::{Doing, Error};
 use crate::load::Pins;
 use crate::maps::typed;
@@ -36,6 +37,7 @@ pub struct Live {
 /// The maps that the agent fills. Links are known by their ifindex.
 pub struct Tables {
     pub config: Config,
+    pub families: Families,
     pub enis: BTreeMap<u32, Eni>,
     pub cards: BTreeMap<u32, Card>,
     pub addresses: BTreeMap<Address, OwnedAddress>,
@@ -70,6 +72,7 @@ impl Live {
         let cached_links: BTreeMap<u32, LinkKind> = self.entries("cache_links")?;
         Ok(Tables {
             config: self.element("config", 0)?,
+            families: self.element("families", 0)?,
             enis: self.entries("enis")?,
             cards: self.entries("cards")?,
             addresses: self.entries("addresses")?,

@@ -1,10 +1,8 @@
 //! The node's links, routes and rules as text, for a support archive.
 
-use futures::TryStreamExt;
-use rtnetlink::IpVersion;
 use rtnetlink::packet_route::route::RouteAttribute;
 
-use crate::error::{Doing, Error};
+use crate::error::Error;
 use crate::netlink::{Netlink, table_of};
 
 pub async fn describe_network() -> Result<String, Error> {
@@ -25,8 +23,11 @@ pub async fn describe_network() -> Result<String, Error> {
             route.attributes.iter().filter(|it| !matches!(it, RouteAttribute::Table(_))).collect();
         lines.push(format!("route table={table} {kind:?} /{length} {rest:?}"));
     }
-    let rules: Vec<_> =
-        netlink.0.rule().get(IpVersion::V4).execute().try_collect().await.doing("list ip rules")?;
-    lines.extend(rules.iter().map(|rule| format!("rule {:?} {:?}", rule.header.action, rule.attributes)));
+    let rules = netlink.rules().await?;
+    lines.extend(
+        rules.iter().map(|rule| {
+            format!("rule {:?} {:?} {:?}", rule.header.family, rule.header.action, rule.attributes)
+        }),
+    );
     Ok(lines.join("\n") + "\n")
 }

@@ -1,16 +1,16 @@
 //! What the stack does to a pod's packet before the programs see it.
 
 use std::collections::BTreeSet;
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use eniac_common::STRICT_MARK;
 use futures::TryStreamExt;
-use rtnetlink::RouteMessageBuilder;
-use rtnetlink::packet_route::route::{RouteAttribute, RouteType};
+use rtnetlink::packet_route::route::{RouteAttribute, RouteMessage, RouteType};
 
 use super::Live;
 use crate::conntrack::Conntrack;
 use crate::error::{Doing, Error};
+use crate::netlink::{family_of, full_length};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Route {
@@ -27,13 +27,19 @@ impl Live {
     pub async fn route(
         &self,
         veth: u32,
-        (source, destination): (Ipv4Addr, Ipv4Addr),
+        (source, destination): (IpAddr, IpAddr),
         is_strict: bool,
     ) -> Result<Route, Error> {
-        let question = RouteMessageBuilder::<Ipv4Addr>::new()
-            .source_prefix(source, 32)
-            .destination_prefix(destination, 32);
-        let mut question = question.input_interface(veth).build();
+        let mut question = RouteMessage::default();
+        let header = &mut question.header;
+        header.address_family = family_of(source);
+        (header.source_prefix_length, header.destination_prefix_length) =
+            (full_length(source), full_length(source));
+        question.attributes.extend([
+            RouteAttribute::Source(source.into()),
+            RouteAttribute::Destination(destination.into()),
+            RouteAttribute::Iif(veth),
+        ]);
         question.attributes.extend(is_strict.then_some(RouteAttribute::Mark(STRICT_MARK)));
         let answer = match self.netlink.0.route().get(question).execute().try_next().await {
             Err(rtnetlink::Error::NetlinkError(reply)) => {
@@ -54,11 +60,7 @@ impl Live {
     }
 
     /// Where netfilter has lately sent connections to `destination` instead, as kube-proxy does a Service's.
-    pub fn rewritten_to(
-        &self,
-        destination: Ipv4Addr,
-        port: Option<u16>,
-    ) -> Result<BTreeSet<Ipv4Addr>, Error> {
+    pub fn rewritten_to(&self, destination: IpAddr, port: Option<u16>) -> Result<BTreeSet<IpAddr>, Error> {
         let mut endpoints = BTreeSet::new();
         let read = Conntrack::for_each(|entry| {
             let (asked, answered) = (&entry.original, &entry.reply);

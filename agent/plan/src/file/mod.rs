@@ -4,7 +4,7 @@ mod values;
 
 use std::io::Read;
 
-use eniac_ipam::{InstanceType, Targets};
+use eniac_ipam::{Families, InstanceType, Targets};
 use ipnet::Ipv4Net;
 use serde::Deserialize;
 
@@ -43,6 +43,7 @@ struct GroupEntry {
     efa: Option<Typed<Layout>>,
     prefixes: Option<Typed<bool>>,
     trunk: Option<Typed<bool>>,
+    ip_family: Option<Typed<Families>>,
     max_pods: Option<Typed<u32>>,
     warm_ip_target: Option<Typed<u32>>,
     minimum_ip_target: Option<Typed<u32>>,
@@ -94,6 +95,7 @@ impl From<GroupEntry> for Group {
                 custom_networking: entry.pod_subnet.is_some(),
                 prefixes: or_default(entry.prefixes),
                 trunk: or_default(entry.trunk),
+                families: or_default(entry.ip_family),
                 targets: Targets {
                     warm_ips: or_default(entry.warm_ip_target) as usize,
                     minimum_ips: or_default(entry.minimum_ip_target) as usize,

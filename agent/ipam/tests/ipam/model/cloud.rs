@@ -1,11 +1,11 @@
 //! What the modelled EC2 holds: subnets, instances, ENIs, and the past that stale reads show.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
 
 use eniac_ipam::*;
-use ipnet::Ipv4Net;
+use ipnet::{Ipv4Net, Ipv6Net};
 
 use super::{NODE, ZONE, groups, subnet};
 
@@ -101,8 +101,14 @@ impl Cloud {
         let base = Ipv4Addr::new(10, self.nets.len() as u8, 0, 0);
         let cidr = Ipv4Net::new(base, prefix_len).expect("a valid length");
         let free = addresses(cidr).skip(4).filter(|address| *address != cidr.broadcast()).collect();
-        let subnet =
-            Subnet { id: subnet(name), cidr, zone: ZONE.into(), free_addresses: 0, tags: Tags::new() };
+        let subnet = Subnet {
+            id: subnet(name),
+            cidr,
+            zone: ZONE.into(),
+            free_addresses: 0,
+            tags: Tags::new(),
+            has_ipv6: true,
+        };
         let net = Net { subnet, free, is_fragmented: false };
         &mut self.nets.entry(net.subnet.id.clone()).or_insert(net).subnet
     }
@@ -166,6 +172,8 @@ impl Cloud {
             idle_timeouts: IdleTimeouts::default(),
             address: Some(address),
             blocks,
+            ipv6_address: None,
+            ipv6_prefixes: BTreeSet::new(),
         };
         let long_ago = Time(0);
         let nic = Nic {
@@ -197,6 +205,13 @@ impl Cloud {
             net.free.remove(&address);
         }
         Some(blocks)
+    }
+
+    pub fn delegate(&mut self, id: &EniId) -> Ipv6Net {
+        self.serial += 1;
+        let prefix = Ipv6Net::new_assert(Ipv6Addr::new(0x2001, 0xdb8, 0, 0, self.serial as u16, 0, 0, 0), 80);
+        self.nic(id).eni.ipv6_prefixes.insert(prefix);
+        prefix
     }
 
     pub(super) fn reclaim(&mut self, subnet: &SubnetId, addresses: impl Iterator<Item = Ipv4Addr>) {

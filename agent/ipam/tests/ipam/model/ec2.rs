@@ -89,6 +89,10 @@ impl Cloud {
             Request::Create(new) => return self.create(new, now),
             Request::Attach { eni, slot } => return self.attach(node, eni, *slot, now),
             Request::Assign { eni, batch } => return self.assign(eni, *batch, now),
+            Request::AssignIpv6 { eni } => {
+                self.find(eni, now)?;
+                return Ok(Reply::Delegated(self.delegate(eni)));
+            }
             Request::DeleteOnTermination { eni, attachment } => {
                 let plug =
                     self.find(eni, now)?.plug.as_mut().filter(|plug| plug.attachment.id == *attachment);
@@ -135,8 +139,8 @@ impl Cloud {
     }
 
     fn create(&mut self, new: &NewEni, now: Time) -> Outcome {
-        // A trunk is created with no count of addresses at all.
-        if !(new.is_trunk && new.batch.count == 0) {
+        // These may be created with no count of IPv4 addresses at all.
+        if !((new.is_trunk || new.with_ipv6_prefix) && new.batch.count == 0) {
             self.check_batch(new.batch);
         }
         assert!(new.token.is_ascii() && new.token.len() <= 64, "a bad token: {}", new.token);
@@ -148,6 +152,9 @@ impl Cloud {
         require(self.nets.contains_key(&new.subnet), Failure::Refused, "InvalidSubnetID.NotFound")?;
         let id =
             self.make(&new.subnet, new.batch).ok_or_else(|| error(Failure::Exhausted, "Insufficient"))?;
+        if new.with_ipv6_prefix {
+            self.delegate(&id);
+        }
         let visible_at = Time(now.0 + self.faults.unseen_ms);
         let nic = self.nic(&id);
         (nic.created_at, nic.visible_at, nic.is_agents) = (new.created_at, visible_at, true);

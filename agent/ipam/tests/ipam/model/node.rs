@@ -100,6 +100,7 @@ impl Node {
                 eni: None,
                 striped,
                 branch: None,
+                ipv6: None,
             };
             let wish = Wish { cards, can_wait: now.since(since) < Duration::from_secs(5) };
             // Where one pod finds nothing, so does the next with the same wish.
@@ -139,7 +140,12 @@ impl Node {
     }
 
     fn holder<'a>(&self, address: Ipv4Addr, cloud: &'a Cloud) -> Option<(&'a Nic, &'a Plug)> {
-        cloud.on(self.index).find(|(nic, _)| nic.eni.blocks.iter().any(|block| block.contains(&address)))
+        let (families, ipv6) = (self.ipam.policy().families, self.ipam.leases()[&address].ipv6);
+        cloud.on(self.index).find(|(Nic { eni, .. }, _)| {
+            let has_ipv4 = eni.blocks.iter().any(|block| block.contains(&address));
+            let has_ipv6 = eni.ipv6_prefixes.iter().any(|prefix| ipv6.is_some_and(|it| prefix.contains(&it)));
+            (has_ipv4 || !families.has_ipv4()) && (has_ipv6 || !families.has_ipv6())
+        })
     }
 
     /// Whether new pods may have addresses on an ENI, judged by what the cloud really has.
@@ -185,6 +191,8 @@ impl Node {
 
     fn check_pods(&self, cloud: &Cloud, now: Time) {
         assert_eq!(self.ipam.leases().len(), self.pods.len());
+        let mut ipv6 = BTreeSet::new();
+        assert!(self.ipam.leases().values().filter_map(|lease| lease.ipv6).all(|it| ipv6.insert(it)));
         for address in self.pods.values() {
             let Some((nic, _)) = self.holder(*address, cloud).filter(|(_, plug)| plug.has_link(now)) else {
                 panic!("{address} was taken from its pod")

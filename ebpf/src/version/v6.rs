@@ -1,0 +1,222 @@
+//! IPv6.
+
+use aya_ebpf::bindings::{__sk_buff, bpf_fib_lookup, bpf_redir_neigh};
+use aya_ebpf::programs::TcContext;
+use eniac_common::{Address, Config, Eni, IPV6_ROUTER};
+
+use super::{Datagram, Header, V6, Version};
+use crate::maps::{self, FlowTable, IPV6_FLOWS};
+use crate::packet;
+use crate::scratch::{self, IPV6_ROOMS, Rooms};
+
+const AF_INET6: u8 = 10;
+const HOP_BY_HOP: u8 = 0;
+const FRAGMENT: u8 = 44;
+const DESTINATION_OPTIONS: u8 = 60;
+/// A packet with more is of no flow. So is one with a routing header, whose checksum covers another destination.
+const MOST_EXTENSIONS: usize = 4;
+/// What a hop limit that is one less adds to the header's sum.
+const HOP_CHANGE: u16 = !0x0001u16.to_be();
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Ipv6Header {
+    version_class_and_label: u32,
+    payload_length: u16,
+    next_header: u8,
+    hop_limit: u8,
+    source: V6,
+    destination: V6,
+}
+
+/// The eight bytes with which every extension header begins. Only a fragment header has more than the first two.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Extension {
+    next_header: u8,
+    length: u8,
+    offset_and_flags: u16,
+    id: u32,
+}
+
+#[derive(Clone, Copy)]
+pub struct Extensions {
+    last: Extension,
+    id: u32,
+    offset_and_flags: u16,
+    protocol: u8,
+}
+
+impl Header<V6> for Ipv6Header {
+    #[inline(always)]
+    fn is_valid(&self) -> bool {
+        self.version_class_and_label.to_ne_bytes()[0] >> 4 == 6
+    }
+
+    #[inline(always)]
+    fn is_bare(&self) -> bool {
+        self.is_valid()
+    }
+
+    #[inline(always)]
+    fn length(&self) -> u32 {
+        size_of::<Self>() as u32
+    }
+
+    #[inline(always)]
+    fn stated_length(&self) -> u32 {
+        match u16::from_be(self.payload_length) {
+            0 => 0,
+            payload => self.length() + u32::from(payload),
+        }
+    }
+
+    #[inline(always)]
+    fn next_protocol(&self) -> u8 {
+        self.next_header
+    }
+
+    #[inline(always)]
+    fn is_fragment(&self) -> bool {
+        false
+    }
+
+    #[inline(always)]
+    fn is_later_fragment(&self) -> bool {
+        false
+    }
+
+    #[inline(always)]
+    fn token(&self) -> u16 {
+        u32::from_be(self.version_class_and_label) as u16
+    }
+
+    #[inline(always)]
+    fn tos(&self) -> u8 {
+        (u32::from_be(self.version_class_and_label) >> 20) as u8
+    }
+
+    #[inline(always)]
+    fn ttl(&self) -> u8 {
+        self.hop_limit
+    }
+
+    #[inline(always)]
+    fn source(&self) -> V6 {
+        self.source
+    }
+
+    #[inline(always)]
+    fn destination(&self) -> V6 {
+        self.destination
+    }
+
+    #[inline(always)]
+    fn forward(&mut self, source: &V6, destination: &V6, change: u16) -> u32 {
+        self.hop_limit -= 1;
+        (self.source, self.destination) = (*source, *destination);
+        u32::from(HOP_CHANGE) + u32::from(change)
+    }
+}
+
+impl Version for V6 {
+    type Header = Ipv6Header;
+    type Extensions = Extensions;
+
+    const ETHERTYPE: u16 = 0x86dd;
+    const SOURCE_OFFSET: u32 = 8;
+    const ICMP: u8 = 58;
+    const ECHO_REQUEST: u8 = 128;
+    const ECHO_REPLY: u8 = 129;
+
+    #[inline(always)]
+    fn is_icmp_error(icmp_type: u8) -> bool {
+        (1..=4).contains(&icmp_type)
+    }
+
+    #[inline(always)]
+    fn find_payload(ctx: &TcContext, at: u32, header: &Ipv6Header, rest: &mut Extensions) -> u32 {
+        (rest.id, rest.offset_and_flags, rest.protocol) = (0, 0, header.next_header);
+        let usual = at + header.length();
+        if is_extension(header.next_header) { walk(ctx.skb.skb, usual, rest) } else { usual }
+    }
+
+    #[inline(always)]
+    fn datagram(_: &Ipv6Header, rest: &Extensions) -> Datagram {
+        Datagram {
+            id: rest.id,
+            protocol: rest.protocol,
+            is_fragment: rest.offset_and_flags & 0xfff9u16.to_be() != 0,
+            is_later_fragment: rest.is_later_fragment(),
+        }
+    }
+
+    #[inline(always)]
+    fn is_unicast(&self) -> bool {
+        !self.stays_on_link()
+    }
+
+    #[inline(always)]
+    fn store_in(self, slot: &mut Address) {
+        *slot = self;
+    }
+
+    #[inline(always)]
+    fn of_node(_: &Config) -> Self {
+        maps::families().map_or(Address::NONE, |families| families.ipv6_egress)
+    }
+
+    #[inline(always)]
+    fn set_router(hop: &mut bpf_redir_neigh, _: &Eni) {
+        hop.nh_family = AF_INET6.into();
+        hop.__bindgen_anon_1.ipv6_nh = const { Address::v6(IPV6_ROUTER.octets()) }.words();
+    }
+
+    #[inline(always)]
+    fn set_route(lookup: &mut bpf_fib_lookup, source: &Self, destination: &Self, tos: u8) {
+        lookup.family = AF_INET6;
+        lookup.__bindgen_anon_2.flowinfo = (u32::from(tos) << 20).to_be();
+        lookup.__bindgen_anon_3.ipv6_src = source.words();
+        lookup.__bindgen_anon_4.ipv6_dst = destination.words();
+    }
+
+    #[inline(always)]
+    fn flows() -> &'static FlowTable<Self> {
+        &IPV6_FLOWS
+    }
+
+    #[inline(always)]
+    fn rooms() -> Option<&'static mut Rooms<Self>> {
+        scratch::of_this_cpu(&IPV6_ROOMS)
+    }
+}
+
+impl Extensions {
+    #[inline(always)]
+    fn is_later_fragment(&self) -> bool {
+        self.offset_and_flags & 0xfff8u16.to_be() != 0
+    }
+}
+
+#[inline(always)]
+fn is_extension(protocol: u8) -> bool {
+    matches!(protocol, HOP_BY_HOP | FRAGMENT | DESTINATION_OPTIONS)
+}
+
+/// Returns the offset after the last extension header that can be read.
+#[inline(never)]
+fn walk(skb: *mut __sk_buff, mut offset: u32, rest: &mut Extensions) -> u32 {
+    for _ in 0..MOST_EXTENSIONS {
+        let goes_on = is_extension(rest.protocol) && !rest.is_later_fragment();
+        if !goes_on || !packet::load(&TcContext::new(skb), offset, &mut rest.last) {
+            break;
+        }
+        if rest.protocol == FRAGMENT {
+            (rest.id, rest.offset_and_flags, rest.last.length) =
+                (rest.last.id, rest.last.offset_and_flags, 0);
+        }
+        offset += 8 + 8 * u32::from(rest.last.length);
+        rest.protocol = rest.last.next_header;
+    }
+    offset
+}
