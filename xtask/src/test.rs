@@ -30,13 +30,22 @@ const KERNEL_SAMPLE: &[&str] = &[
     "datapath::icmp::an_upload",
     "datapath::ports::the_node_and_a_pod",
     "datapath::translation::the_vpc_sees",
+    "ipv6::egress::an_ipv4_pod",
+    "ipv6::packets::a_pod_cannot_send",
     "loading::a_foreign_filter",
     "loading::killing_and_restarting",
     KERNEL_ONLY,
 ];
 /// The other tests whose outcome depends on the kernel. `test kernel` adds them to the sample.
-const KERNEL_REST: &[&str] =
-    &["cache::closing::ports_that_are_reused", "datapath::", "loading::", "operator::monitor::"];
+const KERNEL_REST: &[&str] = &[
+    "cache::closing::ports_that_are_reused",
+    "datapath::",
+    "ipv6::egress::",
+    "ipv6::features::",
+    "ipv6::packets::",
+    "loading::",
+    "operator::monitor::",
+];
 /// These need 8021q, which the guest is sure to have and this machine is not.
 const KERNEL_ONLY: &str = "vlan_devices::";
 /// These mostly wait on the agent's timers, some for minutes.

@@ -2,7 +2,8 @@
 
 use std::fs::File;
 use std::io;
-use std::net::{Ipv4Addr, SocketAddrV4, TcpListener, TcpStream, UdpSocket};
+use std::marker::PhantomData;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::process::Command;
 use std::time::Duration;
 
@@ -10,19 +11,31 @@ use nix::sched::{CloneFlags, setns};
 use socket2::{Domain, Socket, Type};
 
 use crate::lab::stdout_of;
-use crate::{patience, program, v4};
+use crate::{Family, patience, program};
 
+/// Its sockets and its address are of the family `A`.
 #[derive(Clone, Debug)]
-pub struct Host {
+pub struct Host<A = Ipv4Addr> {
     lab: String,
     pub name: String,
+    family: PhantomData<A>,
 }
 
 impl Host {
     pub(crate) fn new(lab: &str, name: &str) -> Self {
-        Self { lab: lab.into(), name: name.into() }
+        Self { lab: lab.into(), name: name.into(), family: PhantomData }
     }
 
+    pub fn over<A: Family>(&self) -> Host<A> {
+        Host { lab: self.lab.clone(), name: self.name.clone(), family: PhantomData }
+    }
+
+    pub fn ipv6(&self) -> Host<Ipv6Addr> {
+        self.over()
+    }
+}
+
+impl<A: Family> Host<A> {
     pub fn netns(&self) -> String {
         format!("/run/netns/{}-{}", self.lab, self.name)
     }
@@ -60,19 +73,19 @@ impl Host {
     }
 
     /// The source of its packets to the internet. Connecting a UDP socket sends nothing.
-    pub fn address(&self) -> Ipv4Addr {
+    pub fn address(&self) -> A {
         let socket = self.udp(0);
-        socket.connect("198.51.100.1:9").unwrap();
-        *v4(socket.local_addr().unwrap()).ip()
+        socket.connect(A::FAR.at(9).into()).unwrap();
+        A::of(A::endpoint(socket.local_addr().unwrap()))
     }
 
-    pub fn at(&self, port: u16) -> SocketAddrV4 {
-        SocketAddrV4::new(self.address(), port)
+    pub fn at(&self, port: u16) -> A::Endpoint {
+        self.address().at(port)
     }
 
     /// Port 0 is any.
     pub fn udp(&self, port: u16) -> UdpSocket {
-        let socket = self.enter(|| UdpSocket::bind((Ipv4Addr::UNSPECIFIED, port))).unwrap();
+        let socket = self.enter(|| UdpSocket::bind(A::ANY.at(port).into())).unwrap();
         socket.set_read_timeout(Some(patience())).unwrap();
         socket
     }
@@ -83,24 +96,25 @@ impl Host {
         socket.into()
     }
 
-    pub fn dial(&self, from_port: u16, to: SocketAddrV4, timeout: Duration) -> io::Result<TcpStream> {
+    pub fn dial(&self, from_port: u16, to: A::Endpoint, timeout: Duration) -> io::Result<TcpStream> {
         let socket = self.tcp(from_port);
-        socket.connect_timeout(&to.into(), timeout)?;
+        socket.connect_timeout(&to.into().into(), timeout)?;
         Ok(socket.into())
     }
 
     /// Accepted connections inherit the timeouts.
     fn tcp(&self, port: u16) -> Socket {
-        let socket = self.enter(|| Socket::new(Domain::IPV4, Type::STREAM, None)).unwrap();
+        let own: SocketAddr = A::ANY.at(port).into();
+        let socket = self.enter(|| Socket::new(Domain::for_address(own), Type::STREAM, None)).unwrap();
         socket.set_reuse_address(true).unwrap();
         socket.set_read_timeout(Some(patience())).unwrap();
         socket.set_write_timeout(Some(patience())).unwrap();
-        socket.bind(&SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, port).into()).unwrap();
+        socket.bind(&own.into()).unwrap();
         socket
     }
 
     /// `options` are ping's.
-    pub fn pings(&self, target: Ipv4Addr, options: &str) -> bool {
+    pub fn pings(&self, target: A, options: &str) -> bool {
         self.succeeds(&format!(
             "ping -c 1 -W {} {options} {target}",
             4 * crate::moment().as_millis().div_ceil(1000)
@@ -109,10 +123,10 @@ impl Host {
 
     /// The address from which `other` sees this host's TCP and UDP come. Both must get an answer.
     #[track_caller]
-    pub fn seen_by(&self, other: &Self) -> Ipv4Addr {
+    pub fn seen_by(&self, other: &Self) -> A {
         let (tcp, udp) =
             (crate::Connection::open(self, other).seen, crate::Datagrams::open(self, other).seen);
-        assert_eq!(tcp.ip(), udp.ip(), "TCP and UDP from {} differ", self.name);
-        *tcp.ip()
+        assert_eq!(A::of(tcp), A::of(udp), "TCP and UDP from {} differ", self.name);
+        A::of(tcp)
     }
 }

@@ -149,6 +149,10 @@ impl Drop for Lab {
                 state["dropped"]
             );
         }
+        // Left to `down`, hundreds of links queue for the kernel's one lock, and other labs' agents stall for seconds.
+        let detach = "set -- /sys/fs/bpf/eniac/current/pod_links/*
+                      [ $# -lt 50 ] || printf 'link detach pinned %s\\n' \"$@\" | bpftool batch file -";
+        let _ = self.node().command().args(["sh", "-c", detach]).output();
         let down = self.command("down").output();
         assert!(
             std::thread::panicking() || down.is_ok_and(|down| down.status.success()),

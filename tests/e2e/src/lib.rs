@@ -4,6 +4,7 @@
 #![expect(clippy::unwrap_used, reason = "a rig reports failure by panicking")]
 
 pub mod aws_node;
+mod family;
 mod host;
 mod lab;
 mod observe;
@@ -17,6 +18,7 @@ pub mod wire;
 
 use std::time::{Duration, Instant};
 
+pub use family::{Family, v4};
 pub use host::Host;
 pub use lab::{Lab, program};
 pub use observe::{Eni, address_in};
@@ -24,7 +26,7 @@ pub use plan::Plan;
 pub use pod::{CniError, Pod};
 pub use pool::Requests;
 pub use tap::Tap;
-pub use traffic::{Connection, Datagrams, receive, v4};
+pub use traffic::{Connection, Datagrams, receive, receive_any};
 
 /// How long to wait for something that must happen. It only bounds a failing test.
 pub fn patience() -> Duration {

@@ -1,9 +1,9 @@
 //! What the simulator, the agent and the maps say of a lab.
 
 use std::io::{Read, Write};
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use ipnet::Ipv4Net;
+use ipnet::{Ipv4Net, Ipv6Net};
 use serde_json::Value;
 
 use crate::{Lab, eventually, patience};
@@ -20,12 +20,21 @@ pub struct Eni {
     /// Its own first.
     pub addresses: Vec<Ipv4Addr>,
     pub prefixes: Vec<Ipv4Net>,
+    pub ipv6_addresses: Vec<Ipv6Addr>,
+    pub ipv6_prefixes: Vec<Ipv6Net>,
     pub json: Value,
 }
 
 impl Eni {
-    pub fn holds(&self, address: Ipv4Addr) -> bool {
-        self.addresses.contains(&address) || self.prefixes.iter().any(|prefix| prefix.contains(&address))
+    pub fn holds(&self, address: impl Into<IpAddr>) -> bool {
+        match address.into() {
+            IpAddr::V4(it) => {
+                self.addresses.contains(&it) || self.prefixes.iter().any(|net| net.contains(&it))
+            }
+            IpAddr::V6(it) => {
+                self.ipv6_addresses.contains(&it) || self.ipv6_prefixes.iter().any(|net| net.contains(&it))
+            }
+        }
     }
 }
 
@@ -51,6 +60,8 @@ impl Lab {
                 link: text("link"),
                 addresses: serde_json::from_value(json["addresses"].clone()).unwrap(),
                 prefixes: serde_json::from_value(json["prefixes"].clone()).unwrap(),
+                ipv6_addresses: serde_json::from_value(json["ipv6_addresses"].clone()).unwrap(),
+                ipv6_prefixes: serde_json::from_value(json["ipv6_prefixes"].clone()).unwrap(),
                 json: json.clone(),
             }
         };
@@ -62,7 +73,8 @@ impl Lab {
     }
 
     #[track_caller]
-    pub fn eni_of(&self, address: Ipv4Addr) -> Eni {
+    pub fn eni_of(&self, address: impl Into<IpAddr>) -> Eni {
+        let address = address.into();
         self.enis()
             .into_iter()
             .find(|eni| eni.holds(address))
@@ -96,7 +108,7 @@ impl Lab {
     }
 
     #[track_caller]
-    pub fn card_of(&self, address: Ipv4Addr) -> u64 {
+    pub fn card_of(&self, address: impl Into<IpAddr>) -> u64 {
         self.eni_of(address).slot.unwrap().0
     }
 

@@ -45,6 +45,12 @@ impl Plan {
         self
     }
 
+    /// Gives the VPC IPv6, whatever the agent's settings.
+    pub fn with_ipv6(mut self) -> Self {
+        self.scenario["vpc"].as_table_mut().unwrap().insert("ipv6".into(), true.into());
+        self
+    }
+
     pub fn without(mut self, list: &str) -> Self {
         self.list(list).clear();
         self

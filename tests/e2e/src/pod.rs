@@ -13,6 +13,7 @@ use crate::{Host, Lab, program};
 #[derive(Clone, Debug)]
 pub struct Pod {
     host: Host,
+    /// Unspecified for a pod with IPv6 alone.
     pub address: Ipv4Addr,
     pub veth: String,
     pub result: Value,
@@ -56,9 +57,12 @@ impl Lab {
     pub fn try_add_pod(&self, name: &str, options: &[&str]) -> Result<Pod, CniError> {
         let result = outcome(&self.command("pod add").arg(name).args(options).output().unwrap())?;
         let namespace = result["interfaces"][1]["sandbox"].as_str().unwrap();
+        let addresses = result["ips"].as_array().unwrap().iter().map(|ip| ip["address"].as_str().unwrap());
+        let ipv4 =
+            addresses.filter_map(|address| address.strip_suffix("/32")).map(|it| it.parse().unwrap()).next();
         Ok(Pod {
             host: self.host(namespace.split_once(&format!("{}-", self.name)).unwrap().1),
-            address: result["ips"][0]["address"].as_str().unwrap().trim_end_matches("/32").parse().unwrap(),
+            address: ipv4.unwrap_or(Ipv4Addr::UNSPECIFIED),
             veth: result["interfaces"][0]["name"].as_str().unwrap().into(),
             result,
         })

@@ -1,51 +1,58 @@
 //! Flows with both ends in the test's hands.
 
 use std::io::{Read, Write};
-use std::net::{Shutdown, SocketAddr, SocketAddrV4, TcpListener, TcpStream, UdpSocket};
+use std::net::{Ipv4Addr, Shutdown, SocketAddr, SocketAddrV4, TcpListener, TcpStream, UdpSocket};
 use std::time::Duration;
 
-use crate::{Host, patience};
-
-pub fn v4(address: SocketAddr) -> SocketAddrV4 {
-    let SocketAddr::V4(address) = address else { panic!("{address} is not IPv4") };
-    address
-}
+use crate::{Family, Host, patience, v4};
 
 /// The next datagram and its sender, if one comes in time.
 pub fn receive(socket: &UdpSocket, timeout: Duration) -> Option<(Vec<u8>, SocketAddrV4)> {
+    receive_any(socket, timeout).map(|(datagram, sender)| (datagram, v4(sender)))
+}
+
+/// The same in either family.
+pub fn receive_any(socket: &UdpSocket, timeout: Duration) -> Option<(Vec<u8>, SocketAddr)> {
     socket.set_read_timeout(Some(timeout)).unwrap();
     let mut buffer = vec![0; 65536];
     let (length, sender) = socket.recv_from(&mut buffer).ok()?;
     buffer.truncate(length);
-    Some((buffer, v4(sender)))
+    Some((buffer, sender))
 }
 
-pub struct Connection {
+pub struct Connection<A: Family = Ipv4Addr> {
     pub client: TcpStream,
     pub server: TcpStream,
     /// The client, as the server sees it.
-    pub seen: SocketAddrV4,
+    pub seen: A::Endpoint,
 }
 
 impl Connection {
     #[track_caller]
-    pub fn open(from: &Host, to: &Host) -> Self {
+    pub fn accept(client: TcpStream, listener: &TcpListener) -> Self {
+        Self::accepted(client, listener)
+    }
+}
+
+impl<A: Family> Connection<A> {
+    #[track_caller]
+    pub fn open(from: &Host<A>, to: &Host<A>) -> Self {
         let listener = to.listen(0);
         Self::through(from, 0, to.at(listener.local_addr().unwrap().port()), &listener)
     }
 
     /// Dials `address`, which must lead to `listener`.
     #[track_caller]
-    pub fn through(from: &Host, from_port: u16, address: SocketAddrV4, listener: &TcpListener) -> Self {
+    pub fn through(from: &Host<A>, from_port: u16, address: A::Endpoint, listener: &TcpListener) -> Self {
         let client = from.dial(from_port, address, patience());
         let client = client.unwrap_or_else(|error| panic!("{} cannot reach {address}: {error}", from.name));
-        Self::accept(client, listener)
+        Self::accepted(client, listener)
     }
 
     #[track_caller]
-    pub fn accept(client: TcpStream, listener: &TcpListener) -> Self {
+    fn accepted(client: TcpStream, listener: &TcpListener) -> Self {
         let (server, seen) = listener.accept().unwrap();
-        let mut connection = Self { client, server, seen: v4(seen) };
+        let mut connection = Self { client, server, seen: A::endpoint(seen) };
         connection.exchange();
         connection
     }
@@ -92,43 +99,51 @@ fn transfer(mut from: &TcpStream, mut to: &TcpStream, megabytes: usize) {
     });
 }
 
-pub struct Datagrams {
+pub struct Datagrams<A: Family = Ipv4Addr> {
     pub client: UdpSocket,
     pub server: UdpSocket,
-    pub seen: SocketAddrV4,
+    pub seen: A::Endpoint,
 }
 
 impl Datagrams {
-    #[track_caller]
-    pub fn open(from: &Host, to: &Host) -> Self {
-        let server = to.udp(0);
-        Self::through(from.udp(0), to.at(server.local_addr().unwrap().port()), &server)
-    }
-
     /// Sends to `address`, which must lead to `server`. Only an answer from that address counts.
     #[track_caller]
     pub fn through(client: UdpSocket, address: SocketAddrV4, server: &UdpSocket) -> Self {
-        client.connect(address).unwrap();
-        let seen = round_trip(&client, server, 4);
+        Self::between(client, address, server)
+    }
+}
+
+impl<A: Family> Datagrams<A> {
+    #[track_caller]
+    pub fn open(from: &Host<A>, to: &Host<A>) -> Self {
+        let server = to.udp(0);
+        Self::between(from.udp(0), to.at(server.local_addr().unwrap().port()), &server)
+    }
+
+    /// As `through`, in any family.
+    #[track_caller]
+    pub fn between(client: UdpSocket, address: A::Endpoint, server: &UdpSocket) -> Self {
+        client.connect(address.into()).unwrap();
+        let seen = A::endpoint(round_trip(&client, server, 4));
         Self { client, server: server.try_clone().unwrap(), seen }
     }
 
     /// Also checks that the client still looks the same.
     #[track_caller]
     pub fn exchange(&self, bytes: usize) {
-        assert_eq!(round_trip(&self.client, &self.server, bytes), self.seen);
+        assert_eq!(A::endpoint(round_trip(&self.client, &self.server, bytes)), self.seen);
     }
 }
 
 #[track_caller]
-fn round_trip(client: &UdpSocket, server: &UdpSocket, bytes: usize) -> SocketAddrV4 {
+fn round_trip(client: &UdpSocket, server: &UdpSocket, bytes: usize) -> SocketAddr {
     let payload: Vec<u8> = (0..bytes).map(|index| (index % 251) as u8).collect();
     let began = std::time::Instant::now();
     client.send(&payload).unwrap();
-    let (request, seen) = receive(server, patience()).expect("the request did not arrive");
+    let (request, seen) = receive_any(server, patience()).expect("the request did not arrive");
     server.send_to(&request, seen).unwrap();
     let turned = began.elapsed();
-    let (answer, _) = receive(client, patience())
+    let (answer, _) = receive_any(client, patience())
         .unwrap_or_else(|| panic!("the answer to {seen}, sent after {turned:?}, did not arrive"));
     assert!(answer == payload);
     seen

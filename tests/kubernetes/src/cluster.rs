@@ -42,7 +42,20 @@ impl Cluster {
 
     /// With no CNI. `options` are those of `eniac-sim cluster up`.
     pub fn with_options(options: &[&str]) -> Self {
-        let lab = Plan::new("cluster").up_without_agent();
+        Self::on(Plan::new("cluster"), options)
+    }
+
+    /// With eniac installed, and both nodes Ready. `family` is `ipv6` or `dual`.
+    pub fn with_ipv6(family: &str, proxy_mode: &str) -> Self {
+        let cluster =
+            Self::on(Plan::new("cluster").with_ipv6(), &["--ip-family", family, "--proxy-mode", proxy_mode]);
+        cluster.deploy(&[&format!("--set=env.ENABLE_IPv6=true,env.ENABLE_IPv4={}", family == "dual")]);
+        cluster.await_nodes();
+        cluster
+    }
+
+    fn on(plan: Plan, options: &[&str]) -> Self {
+        let lab = plan.up_without_agent();
         let cluster = Self { _undertaker: Undertaker::of(&lab), lab };
         let mut up = cluster.command("cluster up");
         up.args(options).arg("--tools").arg(checkout("target/tools/kubernetes"));

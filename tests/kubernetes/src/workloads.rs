@@ -1,9 +1,9 @@
 //! Pods and Services. A pod's container only answers kubelet's probes; tests open sockets in its namespace.
 
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::ops::Deref;
 
-use eniac_e2e::Host;
+use eniac_e2e::{Family, Host};
 use serde_json::{Value, json};
 
 use crate::cluster::is_ready;
@@ -14,7 +14,10 @@ pub const PORT: u16 = 9000;
 
 pub struct Pod {
     host: Host,
+    /// Unspecified for a pod with IPv6 alone.
     pub address: Ipv4Addr,
+    /// Its `podIPs`.
+    pub addresses: Vec<IpAddr>,
 }
 
 impl Deref for Pod {
@@ -56,8 +59,8 @@ impl Pod {
     }
 }
 
-pub struct Service {
-    pub cluster_ip: SocketAddrV4,
+pub struct Service<A: Family = Ipv4Addr> {
+    pub cluster_ip: A::Endpoint,
     pub node_port: u16,
 }
 
@@ -77,32 +80,39 @@ impl Cluster {
             is_ready(&pod)
         });
         self.sim("cluster attach", &[name]);
-        Pod { host: self.host(name), address: pod["status"]["podIP"].as_str().unwrap().parse().unwrap() }
+        let listed = pod["status"]["podIPs"].as_array().unwrap().iter().map(|it| it["ip"].as_str().unwrap());
+        let address = listed.clone().find_map(|it| it.parse().ok()).unwrap_or(Ipv4Addr::UNSPECIFIED);
+        Pod { host: self.host(name), address, addresses: listed.map(|it| it.parse().unwrap()).collect() }
     }
 
     /// A NodePort Service for the pod's [`PORT`], whose external traffic policy is `Cluster` or `Local`. Returns
-    /// once both nodes' kube-proxy know of the pod.
+    /// once both nodes' kube-proxy know of the pod. It has every family of the cluster, and is known by that of `pod`.
     #[track_caller]
-    pub fn expose(&self, pod: &Pod, policy: &str) -> Service {
+    pub fn expose<A: Family>(&self, pod: &Host<A>, policy: &str) -> Service<A> {
         let name = format!("{}-{}", pod.name, policy.to_lowercase());
         let ports = ["TCP", "UDP"].map(|protocol| {
             json!({ "name": protocol.to_lowercase(), "protocol": protocol, "port": 80, "targetPort": PORT })
         });
         let spec = json!({
             "type": "NodePort", "externalTrafficPolicy": policy, "selector": { "app": pod.name }, "ports": ports,
+            "ipFamilyPolicy": "PreferDualStack",
         });
         let service =
             json!({ "apiVersion": "v1", "kind": "Service", "metadata": { "name": name }, "spec": spec });
         self.apply(&service.to_string());
-        let endpoint = format!("default/{name}[:/]tcp.*{}", pod.address);
+        let endpoint = format!("default/{name}[:/]tcp.*{}", pod.address());
         for node in crate::NODES {
             eventually(&format!("{node} has rules for {name}"), || {
-                self.host(node).succeeds(&format!("(iptables-save; nft list ruleset) | grep -q '{endpoint}'"))
+                self.host(node).succeeds(&format!(
+                    "(iptables-save; ip6tables-save; nft list ruleset) | grep -q '{endpoint}'"
+                ))
             });
         }
         let spec = &self.get(&["service", &name])["spec"];
+        let all: Vec<IpAddr> = serde_json::from_value(spec["clusterIPs"].clone()).unwrap();
+        let cluster_ip = all.into_iter().find(|address| address.is_ipv6() == A::IS_IPV6).unwrap();
         Service {
-            cluster_ip: SocketAddrV4::new(spec["clusterIP"].as_str().unwrap().parse().unwrap(), 80),
+            cluster_ip: A::endpoint(SocketAddr::new(cluster_ip, 80)),
             node_port: serde_json::from_value(spec["ports"][0]["nodePort"].clone()).unwrap(),
         }
     }

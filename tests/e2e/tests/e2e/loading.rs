@@ -119,6 +119,25 @@ fn a_pin_of_another_layout_is_refused_and_traffic_goes_on() {
 }
 
 #[test]
+fn maps_that_were_pinned_without_ipv6_are_used_as_they_are() {
+    let lab = Rig::plan().with_ipv6().up_without_agent();
+    let layouts =
+        include_str!("../../fixtures/maps-v1.txt").lines().map(|line| line.split_once(' ').unwrap());
+    let (mut create, mut show) = (String::from("mkdir -p /sys/fs/bpf/eniac/v1\n"), String::new());
+    for (name, layout) in layouts {
+        create += &format!("bpftool map create /sys/fs/bpf/eniac/v1/{name} {layout} name {name}\n");
+        show += &format!("bpftool map show pinned /sys/fs/bpf/eniac/v1/{name} | head -n 1\n");
+    }
+    lab.node().run(&create);
+    let ids = lab.node().run(&show);
+    lab.start_agent(&[]);
+    let mut translated = Connection::open(&lab.add_pod("web"), &lab.host("internet"));
+    lab.restart_agent(&["ENABLE_IPv4=true", "ENABLE_IPv6=true"]);
+    translated.exchange();
+    assert_eq!(lab.node().run(&show), ids);
+}
+
+#[test]
 fn bpftool_shows_the_maps_by_name() {
     let rig = Rig::new();
     let (connection, eni) = (Connection::open(&rig.pod, &rig.internet), rig.lab.eni_of(rig.pod.address));

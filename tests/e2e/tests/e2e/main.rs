@@ -1,5 +1,5 @@
-//! The shipped binaries in the simulator. `cache`, `cards`, `datapath`, `loading` and `monitor` are made to
-//! run on Linux 6.1 too. `vlan_devices` needs a kernel with 8021q, and so runs only there.
+//! The shipped binaries in the simulator. `cache`, `cards`, `datapath`, `ipv6`, `loading` and `monitor` are
+//! made to run on Linux 6.1 too. `vlan_devices` needs a kernel with 8021q, and so runs only there.
 #![expect(clippy::unwrap_used, reason = "tests and their helpers report failure by panicking")]
 
 mod branches;
@@ -9,6 +9,7 @@ mod cni;
 mod datapath;
 mod handover;
 mod instance_types;
+mod ipv6;
 mod layouts;
 mod loading;
 mod metrics;

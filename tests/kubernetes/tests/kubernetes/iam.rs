@@ -70,3 +70,14 @@ fn the_policy_is_enough_and_each_action_is_needed_or_optional() {
         }
     });
 }
+
+#[test]
+fn ipv6_needs_only_its_own_statement_more() {
+    let plan = Plan::new("m5-routed-client").set("node", 0, "env = {}");
+    let lab = plan.env("ENABLE_IPv4=true").env("ENABLE_IPv6=true").up();
+    lab.add_pods(0..20);
+    let usual = [actions("Required"), actions("Optional")].concat();
+    let further: Vec<_> =
+        lab.calls_by_action().into_keys().filter(|action| !usual.contains(action)).collect();
+    assert_eq!(further, actions("Ipv6"));
+}

@@ -1,8 +1,8 @@
 //! Every way to and from a pod, beside the real kube-proxy, and on through the flow cache.
 
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use eniac_e2e::{Connection, Datagrams, Host, moment};
+use eniac_e2e::{Connection, Datagrams, Family, Host, moment};
 use eniac_kubernetes::{Cluster, NODES, PORT, Pod, eventually, under_traffic};
 use serde_json::json;
 
@@ -10,38 +10,62 @@ const HOST_PORT: u16 = 8000;
 
 #[test]
 fn pods_and_services_work_beside_kube_proxy_in_iptables_mode() {
-    every_path_works("iptables", "iptables-save | grep -q KUBE-SVC");
+    let cluster = Cluster::with_eniac("iptables", &[]);
+    every_path_works::<Ipv4Addr>(&cluster, &start_pods(&cluster), "iptables-save | grep -q KUBE-SVC");
 }
 
 #[test]
 fn pods_and_services_work_beside_kube_proxy_in_nftables_mode() {
-    every_path_works("nftables", "nft list table ip kube-proxy");
+    let cluster = Cluster::with_eniac("nftables", &[]);
+    every_path_works::<Ipv4Addr>(&cluster, &start_pods(&cluster), "nft list table ip kube-proxy");
 }
 
-fn every_path_works(proxy_mode: &str, shows_mode: &str) {
-    let cluster = Cluster::with_eniac(proxy_mode, &[]);
+#[test]
+fn pods_and_services_work_in_an_ipv6_cluster() {
+    let cluster = Cluster::with_ipv6("ipv6", "iptables");
+    let pods = start_pods(&cluster);
+    every_path_works::<Ipv6Addr>(&cluster, &pods, "ip6tables-save | grep -q KUBE-SVC");
+    assert_eq!(pods[0].addresses, [pods[0].ipv6().address()]);
+    assert_eq!(pods[0].seen_by(&cluster.host("internet")), cluster.host("node1").address());
+}
+
+#[test]
+fn pods_and_services_work_in_both_families_of_a_dual_stack_cluster() {
+    let cluster = Cluster::with_ipv6("dual", "nftables");
+    let pods = start_pods(&cluster);
+    assert_eq!(pods[0].addresses, [IpAddr::V4(pods[0].address()), pods[0].ipv6().address().into()]);
+    every_path_works::<Ipv4Addr>(&cluster, &pods, "nft list table ip kube-proxy");
+    every_path_works::<Ipv6Addr>(&cluster, &pods, "nft list table ip6 kube-proxy");
+}
+
+/// Two on the p5, the first with a host port, and one on the m5.
+fn start_pods(cluster: &Cluster) -> [Pod; 3] {
     let mut web = Pod::manifest("web", "node1");
     web["spec"]["containers"][0]["ports"] = json!([{ "containerPort": PORT, "hostPort": HOST_PORT }]);
-    let [web, near, far] =
-        cluster.start_pods([web, Pod::manifest("near", "node1"), Pod::manifest("far", "node2")]);
-    assert_addresses_follow_the_eniconfig(&cluster, &web, &far);
+    let pods = cluster.start_pods([web, Pod::manifest("near", "node1"), Pod::manifest("far", "node2")]);
+    assert_addresses_follow_the_eniconfig(cluster, &pods[0], &pods[2]);
+    pods
+}
 
+fn every_path_works<A: Family>(cluster: &Cluster, pods: &[Pod; 3], shows_mode: &str) {
+    let [web, near, far] = pods.each_ref().map(|pod| pod.over::<A>());
     let (anywhere, local) = (cluster.expose(&web, "Cluster"), cluster.expose(&web, "Local"));
     let far_service = cluster.expose(&far, "Cluster");
     let [node1, node2, peer, internet] =
-        ["node1", "node2", "peer", "internet"].map(|name| cluster.host(name));
+        ["node1", "node2", "peer", "internet"].map(|name| cluster.host(name).over::<A>());
     node1.run(shows_mode);
+    let outside = |pod: &Host<A>, node: &Host<A>| if A::IS_IPV6 { pod.address() } else { node.address() };
     let (address1, address2) = (node1.address(), node2.address());
 
     // From where, to which address, who answers there, and whom that one sees.
-    let paths: [(&str, &Host, SocketAddrV4, &Host, Ipv4Addr); 18] = [
-        ("pod to pod", &near, web.at(PORT), &web, near.address),
-        ("pod to the p5", &far, web.at(PORT), &web, far.address),
-        ("pod from the p5", &web, far.at(PORT), &far, web.address),
+    let paths = [
+        ("pod to pod", &near, web.at(PORT), &web, near.address()),
+        ("pod to the p5", &far, web.at(PORT), &web, far.address()),
+        ("pod from the p5", &web, far.at(PORT), &far, web.address()),
         ("the VPC to a pod", &peer, web.at(PORT), &web, peer.address()),
-        ("ClusterIP on the node", &near, anywhere.cluster_ip, &web, near.address),
-        ("ClusterIP to the p5", &far, anywhere.cluster_ip, &web, far.address),
-        ("ClusterIP from the p5", &web, far_service.cluster_ip, &far, web.address),
+        ("ClusterIP on the node", &near, anywhere.cluster_ip, &web, near.address()),
+        ("ClusterIP to the p5", &far, anywhere.cluster_ip, &web, far.address()),
+        ("ClusterIP from the p5", &web, far_service.cluster_ip, &far, web.address()),
         ("ClusterIP from a node", &node2, anywhere.cluster_ip, &web, address2),
         ("hairpin", &web, anywhere.cluster_ip, &web, address1),
         ("NodePort at the pod's node", &peer, node1.at(anywhere.node_port), &web, address1),
@@ -51,26 +75,27 @@ fn every_path_works(proxy_mode: &str, shows_mode: &str) {
         ("local NodePort from the internet", &internet, node1.at(local.node_port), &web, internet.address()),
         ("hostPort", &peer, node1.at(HOST_PORT), &web, peer.address()),
         ("hostPort hairpin", &web, node1.at(HOST_PORT), &web, address1),
-        ("the internet from the p5", &web, internet.at(PORT), &internet, address1),
-        ("the internet from the m5", &far, internet.at(PORT), &internet, address2),
+        ("the internet from the p5", &web, internet.at(PORT), &internet, outside(&web, &node1)),
+        ("the internet from the m5", &far, internet.at(PORT), &internet, outside(&far, &node2)),
     ];
     let mut connections = paths.map(|(name, from, address, to, seen)| {
         eprintln!("opening {name}");
         let connection = Connection::through(from, 0, address, &to.listen(PORT));
-        assert_eq!(*connection.seen.ip(), seen, "{name}");
+        assert_eq!(A::of(connection.seen), seen, "{name}");
         connection
     });
-    let datagrams = Datagrams::through(far.udp(0), anywhere.cluster_ip, &web.udp(PORT));
+    let datagrams = Datagrams::<A>::between(far.udp(0), anywhere.cluster_ip, &web.udp(PORT));
     let _listener = web.listen(PORT);
     assert!(peer.dial(0, node2.at(local.node_port), moment()).is_err(), "a node without the pod answers");
 
     let hits = |node| cluster.status_of(node)["flow_cache"]["hits"].as_u64().unwrap();
+    let enough = NODES.map(|node| (node, hits(node) + 2000));
     let round = || {
         connections.iter_mut().for_each(Connection::exchange);
         datagrams.exchange(100);
     };
     under_traffic(round, || {
-        eventually("both caches serve packets", || NODES.iter().all(|node| hits(node) > 2000))
+        eventually("both caches serve packets", || enough.iter().all(|(node, enough)| hits(node) > *enough))
     });
     for (mut connection, (name, ..)) in connections.into_iter().zip(paths) {
         eprintln!("loading {name}");
@@ -88,8 +113,8 @@ fn every_path_works(proxy_mode: &str, shows_mode: &str) {
 }
 
 fn assert_addresses_follow_the_eniconfig(cluster: &Cluster, on_p5: &Pod, on_m5: &Pod) {
-    let eni = cluster.eni_of(on_p5.address);
+    let eni = cluster.eni_of(on_p5.addresses[0]);
     assert_eq!((eni.subnet.as_str(), &eni.json["security_groups"]), ("subnet-pod", &json!(["sg-pods"])));
     assert!(eni.slot.unwrap().0 > 0, "card 0 has no room");
-    assert_eq!(cluster.eni_of(on_m5.address).subnet, "subnet-node");
+    assert_eq!(cluster.eni_of(on_m5.addresses[0]).subnet, "subnet-node");
 }

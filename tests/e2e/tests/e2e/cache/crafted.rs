@@ -1,51 +1,57 @@
 //! Flows whose every packet is made by hand, so that a test chooses sequence numbers and what is answered.
 
-use std::net::SocketAddrV4;
+use std::net::Ipv4Addr;
 
-use eniac_e2e::Host;
 use eniac_e2e::wire::{ACK, Packet, SYN, TCP, UDP, Wire};
+use eniac_e2e::{Family, Host};
 
 pub const CLIENT: usize = 0;
 pub const SERVER: usize = 1;
 
-pub struct End {
+pub struct End<A: Family> {
     pub wire: Wire,
-    pub own: SocketAddrV4,
+    pub own: A::Endpoint,
     /// The other end, as this one sees it.
-    pub other: SocketAddrV4,
+    pub other: A::Endpoint,
     pub next_sequence: u32,
 }
 
-pub struct Crafted {
-    pub ends: [End; 2],
+pub struct Crafted<A: Family = Ipv4Addr> {
+    pub ends: [End<A>; 2],
     pub protocol: u8,
 }
 
 /// Keeps a host's own stack from answering. A `Wire` sees packets before this does.
-pub fn deafen(host: &Host) {
-    host.run("nft 'table ip deaf { chain ears { type filter hook input priority 0; policy drop; }; }'");
+pub fn deafen<A: Family>(host: &Host<A>) {
+    let (family, spared) = if A::IS_IPV6 { ("ip6", "meta l4proto ipv6-icmp accept;") } else { ("ip", "") };
+    host.run(&format!("nft 'table {family} deaf {{ chain ears {{ type filter hook input priority 0; policy drop; {spared} }}; }}'"));
 }
 
-impl Crafted {
+impl<A: Family> Crafted<A> {
     /// `address` must lead from `client` to `server`, which must both be deaf.
-    pub fn open(protocol: u8, (client, port): (&Host, u16), address: SocketAddrV4, server: &Host) -> Self {
+    pub fn open(
+        protocol: u8,
+        (client, port): (&Host<A>, u16),
+        address: A::Endpoint,
+        server: &Host<A>,
+    ) -> Self {
         let end =
             |host, own, next_sequence| End { wire: Wire::open(host), own, other: address, next_sequence };
         let mut flow =
             Self { ends: [end(client, client.at(port), 1000), end(server, address, 500_000)], protocol };
         let first = flow.send(CLIENT, SYN, 0);
-        (flow.ends[SERVER].own, flow.ends[SERVER].other) = (first.destination(), first.source());
+        [flow.ends[SERVER].other, flow.ends[SERVER].own] = first.ends().map(A::endpoint);
         flow.send(SERVER, SYN | ACK, 0);
         flow.send(CLIENT, ACK, 0);
         flow
     }
 
-    pub fn tcp(client: (&Host, u16), address: SocketAddrV4, server: &Host) -> Self {
+    pub fn tcp(client: (&Host<A>, u16), address: A::Endpoint, server: &Host<A>) -> Self {
         [client.0, server].into_iter().for_each(deafen);
         Self::open(TCP, client, address, server)
     }
 
-    pub fn udp(client: (&Host, u16), address: SocketAddrV4, server: &Host) -> Self {
+    pub fn udp(client: (&Host<A>, u16), address: A::Endpoint, server: &Host<A>) -> Self {
         [client.0, server].into_iter().for_each(deafen);
         Self::open(UDP, client, address, server)
     }

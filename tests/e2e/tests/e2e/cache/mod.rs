@@ -3,7 +3,7 @@
 mod batches;
 mod closing;
 mod conntrack;
-mod crafted;
+pub mod crafted;
 mod differential;
 mod fidelity;
 mod neighbours;
@@ -52,7 +52,7 @@ impl Cached {
         let backend = rig.lab.try_add_pod("backend", &["--port", "8000:8080"]).unwrap();
         rig.node.run(&rules(&backend, &rig.internet));
         rig.node.run(
-            "nft 'table ip tally { chain through { type filter hook forward priority -10; counter; }; }'",
+            "nft 'table inet tally { chain through { type filter hook forward priority -10; counter; }; }'",
         );
         let cached = Self { backend, rig };
         cached.await_caching("web", "on");
@@ -83,7 +83,7 @@ impl Cached {
 
     /// How many packets the node's stack has forwarded.
     pub fn forwarded(&self) -> u64 {
-        number_after("counter packets ", &self.node.run("nft list chain ip tally through"))
+        number_after("counter packets ", &self.node.run("nft list chain inet tally through"))
     }
 
     /// How many of the packets of 40 calls of `exchange` take the stack.

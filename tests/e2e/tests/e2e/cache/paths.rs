@@ -128,7 +128,15 @@ const BUCKET: u64 = 16;
 
 #[test]
 fn all_maps_together_fit_in_64_mib_when_full() {
-    let rig = Rig::new();
+    assert_maps_fit(&Rig::new(), 64.0);
+}
+
+#[test]
+fn with_ipv6_they_fit_in_72_mib() {
+    assert_maps_fit(&Rig::from(crate::ipv6::dual(Rig::plan())), 72.0);
+}
+
+fn assert_maps_fit(rig: &Rig, most_mebibytes: f64) {
     let listed = rig.node.run(
         "cd /sys/fs/bpf/eniac/current; for map in *; do [ -d $map ] || bpftool -j map show pinned $map; done",
     );
@@ -150,11 +158,12 @@ fn all_maps_together_fit_in_64_mib_when_full() {
             // On a node of 192 CPUs.
             ("percpu_hash" | "percpu_array", _) => buckets + entries * (element + 192 * value),
             ("array", _) => entries * value,
+            ("prog_array", _) => entries * 8,
             (other, _) => panic!("the size of a {other} is not known"),
         }
     };
     let sizes: Vec<u64> = maps.map(|map| full_size(map.unwrap())).collect();
     let mebibytes = sizes.iter().sum::<u64>() as f64 / f64::from(1 << 20);
     println!("{} maps take {mebibytes:.1} MiB when full", sizes.len());
-    assert!(sizes.len() >= 20 && mebibytes <= 64.0, "{sizes:?}");
+    assert!(sizes.len() >= 20 && mebibytes <= most_mebibytes, "{sizes:?}");
 }

@@ -1,6 +1,6 @@
 //! Nodes with several network cards.
 
-mod budgets;
+pub mod budgets;
 mod guard;
 mod hardware;
 mod nics;
@@ -24,6 +24,6 @@ fn p5() -> Plan {
 
 /// `annotation` is `KEY=VALUE`, without the key's `eniac.io/`.
 #[track_caller]
-fn pod_with(lab: &Lab, name: &str, annotation: &str) -> Pod {
+pub fn pod_with(lab: &Lab, name: &str, annotation: &str) -> Pod {
     lab.try_add_pod(name, &["--annotation", &format!("eniac.io/{annotation}")]).unwrap()
 }

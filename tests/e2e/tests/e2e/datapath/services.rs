@@ -1,30 +1,46 @@
 //! Beside kube-proxy, portmap and other software that rewrites or answers pods' packets on the node.
 
-use std::net::SocketAddrV4;
+use std::net::{SocketAddr, SocketAddrV4};
 
-use eniac_e2e::{Connection, Datagrams, Host, Pod};
+use eniac_e2e::{Connection, Datagrams, Family, Host, Pod};
 
 use super::Rig;
 
 pub const CLUSTER_IP: &str = "172.20.0.10:80";
 /// A Service whose endpoint is outside the VPC.
 pub const EXTERNAL_SERVICE: &str = "172.20.0.11:80";
+pub const IPV6_CLUSTER_IP: &str = "[fd00:10:96::10]:80";
+pub const IPV6_EXTERNAL_SERVICE: &str = "[fd00:10:96::11]:80";
 pub const NODE_PORT: u16 = 31500;
 
 /// What kube-proxy makes of two Services in its iptables mode.
 pub fn iptables_rules(backend: &Pod, outside: &Host) -> String {
-    let (backend, outside) = (backend.address, outside.address());
+    xtables_rules("iptables", [CLUSTER_IP, EXTERNAL_SERVICE], backend, outside)
+}
+
+pub fn ip6tables_rules(backend: &Pod, outside: &Host) -> String {
+    xtables_rules("ip6tables", [IPV6_CLUSTER_IP, IPV6_EXTERNAL_SERVICE], &backend.ipv6(), &outside.ipv6())
+}
+
+fn xtables_rules<A: Family>(
+    program: &str,
+    services: [&str; 2],
+    backend: &Host<A>,
+    outside: &Host<A>,
+) -> String {
+    let [cluster_ip, external] = services.map(|service| service.parse::<SocketAddr>().unwrap().ip());
+    let (endpoint, backend, outside) = (backend.at(8080), backend.address(), outside.at(8080));
     let for_each_protocol = ["tcp", "udp"].map(|protocol| {
         format!(
-            "-A KUBE-SERVICES -d 172.20.0.10 -p {protocol} --dport 80 -j KUBE-SEP
--A KUBE-SERVICES -d 172.20.0.11 -p {protocol} --dport 80 -j DNAT --to-destination {outside}:8080
+            "-A KUBE-SERVICES -d {cluster_ip} -p {protocol} --dport 80 -j KUBE-SEP
+-A KUBE-SERVICES -d {external} -p {protocol} --dport 80 -j DNAT --to-destination {outside}
 -A KUBE-SERVICES -m addrtype --dst-type LOCAL -p {protocol} --dport {NODE_PORT} -j KUBE-EXT
--A KUBE-SEP -p {protocol} -j DNAT --to-destination {backend}:8080
+-A KUBE-SEP -p {protocol} -j DNAT --to-destination {endpoint}
 "
         )
     });
     format!(
-        "iptables-restore --noflush <<END
+        "{program}-restore --noflush <<END
 *filter
 -A FORWARD -m conntrack --ctstate INVALID -j DROP
 COMMIT

@@ -1,0 +1,109 @@
+//! Sending and seeing packets as they are.
+
+mod packet;
+
+use std::fs::File;
+use std::io::Read;
+use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
+use std::time::{Duration, Instant};
+
+use nix::libc;
+use nix::sys::socket::{MsgFlags, recv};
+use socket2::{Domain, Protocol, SockAddr, Socket, Type};
+
+pub use self::packet::*;
+use crate::{Family, Host, patience};
+
+/// A new TUN device in this thread's namespace. What is written to it arrives there as an IP packet.
+pub fn tun(name: &str) -> File {
+    let device = File::options().write(true).open("/dev/net/tun").unwrap();
+    // An `ifreq`: the name, then the flags.
+    let mut request = [0u8; size_of::<libc::ifreq>()];
+    request[..name.len()].copy_from_slice(name.as_bytes());
+    request[libc::IFNAMSIZ..][..2].copy_from_slice(&((libc::IFF_TUN | libc::IFF_NO_PI) as u16).to_ne_bytes());
+    // SAFETY: the call reads and writes one `ifreq`, which is the buffer's size.
+    let status = unsafe { libc::ioctl(device.as_raw_fd(), libc::TUNSETIFF, request.as_mut_ptr()) };
+    assert_eq!(status, 0, "{}", std::io::Error::last_os_error());
+    device
+}
+
+/// Sees the packets of one family that reach a host, and sends packets from it as they are.
+pub struct Wire {
+    frames: Socket,
+    raw: Socket,
+    /// The link and the Ethernet header by which the last packet came.
+    way_back: Option<(SockAddr, Vec<u8>)>,
+}
+
+impl Wire {
+    pub fn open<A: Family>(host: &Host<A>) -> Self {
+        let (ethertype, domain) =
+            if A::IS_IPV6 { (libc::ETH_P_IPV6, Domain::IPV6) } else { (libc::ETH_P_IP, Domain::IPV4) };
+        let ethertype = Protocol::from(i32::from((ethertype as u16).to_be()));
+        let (frames, raw) = host.enter(|| {
+            (
+                Socket::new(Domain::PACKET, Type::RAW, Some(ethertype)),
+                Socket::new(domain, Type::RAW, Some(libc::IPPROTO_RAW.into())),
+            )
+        });
+        Self { frames: frames.unwrap(), raw: raw.unwrap(), way_back: None }
+    }
+
+    pub fn send(&self, packet: &Packet) {
+        self.raw.send_to(&packet.0, &SocketAddr::new(packet.ends()[1].ip(), 0).into()).unwrap();
+    }
+
+    /// Sends a frame back the way that the last packet came. Linux keeps only the Ethernet header of a
+    /// frame of over a page in the linear area.
+    pub fn send_back(&self, packet: &Packet) {
+        let (link, header) = self.way_back.as_ref().unwrap();
+        self.frames
+            .send_to(&[&header[6..12], &header[..6], &header[12..], &packet.0].concat(), link)
+            .unwrap();
+    }
+
+    /// The same, on a VLAN.
+    pub fn send_back_tagged(&self, vlan: u16, packet: &Packet) {
+        self.send_back_under(&[vlan], packet);
+    }
+
+    /// The same, with a tag for each VLAN.
+    pub fn send_back_under(&self, vlans: &[u16], packet: &Packet) {
+        let (link, header) = self.way_back.as_ref().unwrap();
+        let tags: Vec<_> = vlans.iter().flat_map(|vlan| [0x8100, *vlan]).flat_map(u16::to_be_bytes).collect();
+        let frame = [&header[6..12], &header[..6], &tags, &header[12..], &packet.0].concat();
+        self.frames.send_to(&frame, link).unwrap();
+    }
+
+    /// The frames that have come and not been read, Ethernet header and all.
+    pub fn frames(&mut self) -> Vec<Vec<u8>> {
+        let mut frame = vec![0; 65600];
+        let next = || {
+            let length = recv(self.frames.as_raw_fd(), &mut frame, MsgFlags::MSG_DONTWAIT).ok()?;
+            Some(frame[..length].to_vec())
+        };
+        std::iter::from_fn(next).collect()
+    }
+
+    #[track_caller]
+    pub fn expect(&mut self, protocol: u8) -> Packet {
+        self.next(protocol, patience()).unwrap_or_else(|| panic!("no packet of protocol {protocol} came"))
+    }
+
+    pub fn next(&mut self, protocol: u8, timeout: Duration) -> Option<Packet> {
+        let deadline = Instant::now() + timeout;
+        loop {
+            let left = deadline.checked_duration_since(Instant::now())?;
+            self.frames.set_read_timeout(Some(left.max(Duration::from_millis(1)))).unwrap();
+            let link = self.frames.peek_sender().ok()?;
+            let mut frame = vec![0; 65600];
+            let length = (&self.frames).read(&mut frame).unwrap();
+            let packet = Packet(frame[14..length].to_vec());
+            if packet.protocol() == protocol {
+                self.way_back = Some((link, frame[..14].to_vec()));
+                return Some(packet);
+            }
+        }
+    }
+}

@@ -1,0 +1,237 @@
+//! Packets made and checked by hand, with checksum code that shares nothing with the programs'.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4};
+
+use crate::v4;
+
+pub const ICMP: u8 = 1;
+pub const TCP: u8 = 6;
+pub const UDP: u8 = 17;
+pub const ICMPV6: u8 = 58;
+pub const HOP_BY_HOP: u8 = 0;
+pub const FRAGMENT: u8 = 44;
+pub const DESTINATION_OPTIONS: u8 = 60;
+pub const FIN: u8 = 0x01;
+pub const SYN: u8 = 0x02;
+pub const RST: u8 = 0x04;
+pub const ACK: u8 = 0x10;
+
+fn checksum(bytes: &[u8]) -> u16 {
+    let words = bytes.chunks(2).map(|pair| u64::from(pair[0]) << 8 | u64::from(*pair.get(1).unwrap_or(&0)));
+    !((words.sum::<u64>() + 0xfffe) % 0xffff + 1) as u16
+}
+
+/// An IP packet. Its header takes in any options or extension headers.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Packet(pub Vec<u8>);
+
+impl Packet {
+    pub fn ip(
+        source: impl Into<IpAddr>,
+        destination: impl Into<IpAddr>,
+        protocol: u8,
+        payload: &[u8],
+    ) -> Self {
+        let header = match (source.into(), destination.into()) {
+            (IpAddr::V4(from), IpAddr::V4(to)) => {
+                [&[0x45, 0, 0, 0, 0x12, 0x34, 0, 0, 64, protocol, 0, 0][..], &from.octets(), &to.octets()]
+                    .concat()
+            }
+            (IpAddr::V6(from), IpAddr::V6(to)) => {
+                [&[0x60, 0, 0x12, 0x34, 0, 0, protocol, 64][..], &from.octets(), &to.octets()].concat()
+            }
+            ends => panic!("{ends:?} are of two families"),
+        };
+        Self([&header, payload].concat()).with_header(|_| {})
+    }
+
+    pub fn udp(from: impl Into<SocketAddr>, to: impl Into<SocketAddr>, data: &[u8]) -> Self {
+        let (from, to) = (from.into(), to.into());
+        let header = [from.port(), to.port(), 8 + data.len() as u16, 0].map(u16::to_be_bytes).concat();
+        Self::ip(from.ip(), to.ip(), UDP, &[&header, data].concat()).summed()
+    }
+
+    pub fn tcp(from: impl Into<SocketAddr>, to: impl Into<SocketAddr>, flags: u8, sequence: u32) -> Self {
+        Self::segment(from, to, flags, [sequence, 1], &[])
+    }
+
+    /// `numbers` are the sequence number and the acknowledgement.
+    pub fn segment(
+        from: impl Into<SocketAddr>,
+        to: impl Into<SocketAddr>,
+        flags: u8,
+        numbers: [u32; 2],
+        data: &[u8],
+    ) -> Self {
+        let (from, to) = (from.into(), to.into());
+        let ports = [from.port(), to.port()].map(u16::to_be_bytes).concat();
+        let rest = [0x50, flags, 0xff, 0xff, 0, 0, 0, 0];
+        let segment = [&ports[..], &numbers.map(u32::to_be_bytes).concat(), &rest, data].concat();
+        Self::ip(from.ip(), to.ip(), TCP, &segment).summed()
+    }
+
+    /// A host-unreachable from `sender`, quoting the header and so many bytes of `about`.
+    pub fn unreachable(sender: Ipv4Addr, about: &Self, bytes: usize) -> Self {
+        let message = [&[3, 1, 0, 0, 0, 0, 0, 0], &about.0[..about.header_length() + bytes]].concat();
+        Self::ip(sender, *about.source().ip(), ICMP, &message).summed()
+    }
+
+    /// Changes the header, and mends its length and checksum.
+    pub fn with_header(self, change: impl FnOnce(&mut Vec<u8>)) -> Self {
+        let mut header = self.0[..self.header_length()].to_vec();
+        change(&mut header);
+        if self.is_ipv6() {
+            let length = (header.len() - 40 + self.payload().len()) as u16;
+            header[4..6].copy_from_slice(&length.to_be_bytes());
+            return Self([&header, self.payload()].concat());
+        }
+        header[0] = 0x40 | (header.len() / 4) as u8;
+        let length = (header.len() + self.payload().len()) as u16;
+        header[2..4].copy_from_slice(&length.to_be_bytes());
+        header[10..12].fill(0);
+        let sum = checksum(&header);
+        header[10..12].copy_from_slice(&sum.to_be_bytes());
+        Self([&header, self.payload()].concat())
+    }
+
+    pub fn with_ttl(self, ttl: u8) -> Self {
+        let at = if self.is_ipv6() { 7 } else { 8 };
+        self.with_header(|header| header[at] = ttl)
+    }
+
+    /// IPv6 calls it the traffic class.
+    pub fn with_tos(self, tos: u8) -> Self {
+        match self.is_ipv6() {
+            true => self.with_header(|header| (header[0], header[1]) = (0x60 | tos >> 4, tos << 4)),
+            false => self.with_header(|header| header[1] = tos),
+        }
+    }
+
+    /// IPv6 has a flow label instead.
+    pub fn with_id(self, id: u16) -> Self {
+        let at = if self.is_ipv6() { 2 } else { 4 };
+        self.with_header(|header| header[at..at + 2].copy_from_slice(&id.to_be_bytes()))
+    }
+
+    /// Puts an IPv6 extension header before any others. `body` is all but its first two bytes.
+    pub fn with_extension(self, kind: u8, body: &[u8]) -> Self {
+        self.with_header(|header| {
+            let next = std::mem::replace(&mut header[6], kind);
+            header.splice(40..40, [&[next, (body.len() / 8) as u8], body].concat());
+        })
+    }
+
+    pub fn with_payload(&self, payload: &[u8]) -> Self {
+        Self([&self.0[..self.header_length()], payload].concat()).with_header(|_| {})
+    }
+
+    pub fn with_closed_window(&self) -> Self {
+        self.with_payload(&[&self.payload()[..14], &[0; 4], &self.payload()[18..]].concat()).summed()
+    }
+
+    /// `size` is a multiple of 8.
+    pub fn fragments(&self, id: u16, size: usize) -> Vec<Self> {
+        let count = self.payload().len().div_ceil(size);
+        let fragment = |(index, part): (usize, &[u8])| {
+            if self.is_ipv6() {
+                let field = (index * size) as u16 | u16::from(index + 1 < count);
+                return self
+                    .with_payload(part)
+                    .with_extension(FRAGMENT, &[field, 0, id].map(u16::to_be_bytes).concat());
+            }
+            let field = (index * size / 8) as u16 | if index + 1 < count { 0x2000 } else { 0 };
+            self.with_payload(part).with_header(|header| {
+                header[4..8].copy_from_slice(&[id, field].map(u16::to_be_bytes).concat())
+            })
+        };
+        self.payload().chunks(size).enumerate().map(fragment).collect()
+    }
+
+    fn summed(mut self) -> Self {
+        let offset = match self.protocol() {
+            TCP => 16,
+            UDP => 6,
+            _ => 2,
+        };
+        let (sum, offset) = (self.transport_checksum(), self.header_length() + offset);
+        self.0[offset..offset + 2].copy_from_slice(&if sum == 0 { 0xffff } else { sum }.to_be_bytes());
+        self
+    }
+
+    fn transport_checksum(&self) -> u16 {
+        let pseudo =
+            [self.addresses(), &[0, self.protocol()], &(self.payload().len() as u16).to_be_bytes()].concat();
+        checksum(&[if self.protocol() == ICMP { &[][..] } else { &pseudo }, self.payload()].concat())
+    }
+
+    pub fn header_is_sound(&self) -> bool {
+        self.is_ipv6() || checksum(&self.0[..self.header_length()]) == 0
+    }
+
+    /// Whether both checksums are right.
+    pub fn is_sound(&self) -> bool {
+        self.header_is_sound() && self.transport_checksum() == 0
+    }
+
+    pub fn is_ipv6(&self) -> bool {
+        self.0[0] >> 4 == 6
+    }
+
+    fn addresses(&self) -> &[u8] {
+        if self.is_ipv6() { &self.0[8..40] } else { &self.0[12..20] }
+    }
+
+    /// The header's length, and what follows it.
+    fn layout(&self) -> (usize, u8) {
+        if !self.is_ipv6() {
+            return (usize::from(self.0[0] & 0xf) * 4, self.0[9]);
+        }
+        let (mut length, mut next) = (40, self.0[6]);
+        while [HOP_BY_HOP, FRAGMENT, DESTINATION_OPTIONS].contains(&next) {
+            (length, next) = (length + 8 + 8 * usize::from(self.0[length + 1]), self.0[length]);
+        }
+        (length, next)
+    }
+
+    fn header_length(&self) -> usize {
+        self.layout().0
+    }
+
+    pub fn payload(&self) -> &[u8] {
+        &self.0[self.header_length()..]
+    }
+
+    pub fn protocol(&self) -> u8 {
+        self.layout().1
+    }
+
+    pub fn ttl(&self) -> u8 {
+        self.0[if self.is_ipv6() { 7 } else { 8 }]
+    }
+
+    pub fn source(&self) -> SocketAddrV4 {
+        v4(self.ends()[0])
+    }
+
+    pub fn destination(&self) -> SocketAddrV4 {
+        v4(self.ends()[1])
+    }
+
+    /// Source and destination. The port is 0 where the packet has none.
+    pub fn ends(&self) -> [SocketAddr; 2] {
+        [0, 1].map(|end| {
+            let port =
+                self.payload().get(2 * end..2 * end + 2).filter(|_| [TCP, UDP].contains(&self.protocol()));
+            let address = match self.is_ipv6() {
+                true => IpAddr::from(self.addresses().as_chunks::<16>().0[end]),
+                false => IpAddr::from(self.addresses().as_chunks::<4>().0[end]),
+            };
+            SocketAddr::new(address, port.map_or(0, |port| u16::from_be_bytes([port[0], port[1]])))
+        })
+    }
+
+    /// The packet that this ICMP error quotes.
+    pub fn quote(&self) -> Self {
+        Self(self.payload()[8..].to_vec())
+    }
+}
