@@ -10,6 +10,8 @@ use std::time::{Duration, Instant};
 use eniac_e2e::{Connection, Lab, Pod, patience};
 use socket2::SockRef;
 
+use socket2::Domain;
+
 use crate::shared::{interrupt, tcp_socket};
 
 /// Lets the buckets spend their bursts, and the flows grow old enough to be cached.
@@ -67,12 +69,12 @@ pub fn run(lab: &Lab, pods: &[Pod], each: usize, direction: Direction, length: D
 
 fn open(lab: &Lab, pods: &[Pod], each: usize) -> Vec<Connection> {
     let store = lab.host("store");
-    let listener = store.enter(tcp_socket).unwrap();
+    let listener = store.enter(|| tcp_socket(Domain::IPV4)).unwrap();
     listener.bind(&SocketAddrV4::new(store.address(), 0).into()).unwrap();
     listener.listen(16).unwrap();
     let (address, listener) = (listener.local_addr().unwrap(), TcpListener::from(listener));
     let connect = |pod: &Pod| {
-        let client = pod.enter(tcp_socket).unwrap();
+        let client = pod.enter(|| tcp_socket(Domain::IPV4)).unwrap();
         client.connect_timeout(&address, patience()).unwrap();
         Connection::accept(client.into(), &listener)
     };

@@ -1,11 +1,29 @@
 //! Whom the measured pod talks to.
 
 use std::fmt;
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 pub const PEER: Ipv4Addr = Ipv4Addr::new(10, 0, 64, 10);
 pub const INTERNET: Ipv4Addr = Ipv4Addr::new(198, 51, 100, 10);
 const CLUSTER_IP: Ipv4Addr = Ipv4Addr::new(172, 20, 0, 100);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Version {
+    V4,
+    V6,
+}
+
+impl Version {
+    /// The address that plays the same part in this version.
+    pub fn of(self, address: Ipv4Addr) -> IpAddr {
+        const BASE: Ipv6Addr = Ipv6Addr::new(0x2001, 0xdb8, 0xffff, 0, 0, 0, 0, 0);
+        self.pick(address.into(), Ipv6Addr::from_bits(BASE.to_bits() | u128::from(address.to_bits())).into())
+    }
+
+    pub fn pick<T>(self, for_ipv4: T, for_ipv6: T) -> T {
+        if self == Self::V4 { for_ipv4 } else { for_ipv6 }
+    }
+}
 
 /// Each case has this many destination ports. Closed connections then leave most source ports free, and no
 /// figure hangs on where one flow happens to lie in memory.
@@ -14,6 +32,7 @@ pub const LANES: u16 = 4;
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Case {
     Vpc,
+    /// To the internet, for which IPv6 needs no translation.
     Snat,
     /// A ClusterIP whose endpoint is the peer.
     Service,
@@ -31,8 +50,8 @@ impl Case {
     }
 }
 
-pub fn service(lane: u16) -> SocketAddrV4 {
-    SocketAddrV4::new(CLUSTER_IP, 80 + lane)
+pub fn service(version: Version, lane: u16) -> SocketAddr {
+    SocketAddr::new(version.of(CLUSTER_IP), 80 + lane)
 }
 
 impl fmt::Display for Case {

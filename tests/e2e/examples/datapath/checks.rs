@@ -15,7 +15,7 @@ const LEAST_HIT_SHARE: f64 = 0.97;
 pub fn await_cache(contender: &Contender) {
     let Some(lab) = contender.agent() else { return };
     lab.await_ready();
-    let Name::Cache(count) = contender.name else { return };
+    let (Name::Cache(count) | Name::Ipv6Cache(count)) = contender.name else { return };
     eventually(&format!("all pods of {} are cached", contender.name), || {
         interrupt::check();
         let status = lab.status();
@@ -93,7 +93,7 @@ impl<'a> Tally<'a> {
         let (name, now) = (self.contender.name, Self::of(self.contender).unwrap());
         let (hits, packets) = (now.hits - self.hits, now.packets - self.packets);
         match name {
-            Name::Cache(_) => assert!(
+            Name::Cache(_) | Name::Ipv6Cache(_) => assert!(
                 !workload.is_long_lived() || hits as f64 >= LEAST_HIT_SHARE * packets as f64,
                 "{name} had only {hits} hits for {packets} packets of {workload}"
             ),

@@ -1,14 +1,14 @@
 //! What is compared: a pod and a far side, with one kind of node between them, or none.
 
 use std::fmt;
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use eniac_e2e::aws_node::{AwsNode, Iptables, Sandbox};
 use eniac_e2e::{Eni, Lab, Plan};
 use ipnet::{Ipv4AddrRange, Ipv4Net};
 
-use crate::case::{self, Case, INTERNET, PEER};
+use crate::case::{self, Case, INTERNET, PEER, Version};
 use crate::namespace::Namespace;
 use crate::{far, kube_proxy};
 
@@ -17,6 +17,7 @@ const SCENARIO: &str = "m5-metal-prefixes";
 const VPC: &str = "10.0.0.0/16";
 const NODE_SUBNET: &str = "10.0.128.0/20";
 const POD_SUBNET: &str = "10.0.16.0/20";
+const IPV6_ROUTER: &str = "fe80:ec2::1";
 const MOST_PODS: usize = 737;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,39 +28,51 @@ pub enum Name {
     /// eniac with the flow cache off.
     Stack(usize),
     Cache(usize),
+    Ipv6Bare,
+    Ipv6Cache(usize),
 }
 
 impl Name {
     pub fn parse(word: &str) -> Option<Self> {
-        let with_pods =
-            (2..=MOST_PODS).flat_map(|pods| [Self::Rules(pods), Self::Stack(pods), Self::Cache(pods)]);
-        with_pods.chain([Self::Bare]).find(|name| name.to_string() == word)
+        let with_pods = (2..=MOST_PODS).flat_map(|pods| {
+            [Self::Rules(pods), Self::Stack(pods), Self::Cache(pods), Self::Ipv6Cache(pods)]
+        });
+        with_pods.chain([Self::Bare, Self::Ipv6Bare]).find(|name| name.to_string() == word)
     }
 
     pub fn kind_and_pods(self) -> (&'static str, Option<usize>) {
         match self {
-            Self::Bare => ("bare", None),
+            Self::Bare | Self::Ipv6Bare => ("bare", None),
             Self::Rules(pods) => ("rules", Some(pods)),
             Self::Stack(pods) => ("stack", Some(pods)),
-            Self::Cache(pods) => ("cache", Some(pods)),
+            Self::Cache(pods) | Self::Ipv6Cache(pods) => ("cache", Some(pods)),
         }
     }
 
+    pub fn version(self) -> Version {
+        if matches!(self, Self::Ipv6Bare | Self::Ipv6Cache(_)) { Version::V6 } else { Version::V4 }
+    }
+
     pub fn has(self, case: Case) -> bool {
-        self != Self::Bare || matches!(case, Case::Vpc | Case::Snat)
+        !matches!(self, Self::Bare | Self::Ipv6Bare) || matches!(case, Case::Vpc | Case::Snat)
     }
 }
 
 impl fmt::Display for Name {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (kind, pods) = self.kind_and_pods();
-        write!(f, "{kind}{}", pods.map(|pods| pods.to_string()).unwrap_or_default())
+        write!(
+            f,
+            "{}{kind}{}",
+            self.version().pick("", "ipv6-"),
+            pods.map(|pods| pods.to_string()).unwrap_or_default()
+        )
     }
 }
 
 pub struct Pod {
     pub namespace: Namespace,
-    pub address: Ipv4Addr,
+    pub address: IpAddr,
 }
 
 pub struct Contender {
@@ -72,7 +85,7 @@ pub struct Contender {
 pub struct Node {
     pub lab: Lab,
     pub namespace: Namespace,
-    address: Ipv4Addr,
+    address: IpAddr,
     /// The measured pod's veth, the primary, and the pod's ENI.
     pub links: [String; 3],
     neighbour: Pod,
@@ -83,10 +96,10 @@ pub struct Node {
 pub struct Path<'a> {
     pub client: &'a Namespace,
     pub server: &'a Namespace,
-    pub dialled: SocketAddrV4,
-    pub served: SocketAddrV4,
+    pub dialled: SocketAddr,
+    pub served: SocketAddr,
     /// The source that the server must see.
-    pub source: Ipv4Addr,
+    pub source: IpAddr,
     /// Where they must reach the far side, unless they stay on the node.
     pub far_port: Option<&'static str>,
 }
@@ -94,22 +107,25 @@ pub struct Path<'a> {
 impl Contender {
     pub fn build(name: Name) -> Self {
         let (lab, pods) = match name {
-            Name::Bare => return Self::bare(),
+            Name::Bare | Name::Ipv6Bare => return Self::bare(name),
             Name::Rules(pods) => aws_node(pods),
             Name::Stack(pods) => eniac(pods, Plan::new(SCENARIO).env("ENIAC_FLOW_CACHE=false")),
             Name::Cache(pods) => eniac(pods, Plan::new(SCENARIO)),
+            Name::Ipv6Cache(pods) => eniac(pods, Plan::new(SCENARIO).env("ENABLE_IPv6=true")),
         };
         Self::around(name, lab, pods)
     }
 
-    fn bare() -> Self {
-        let (address, gateway) = (Ipv4Addr::new(10, 0, 16, 16), Ipv4Addr::new(169, 254, 1, 1));
+    fn bare(name: Name) -> Self {
+        let (version, nodad) = (name.version(), name.version().pick("", "nodad"));
+        let address = version.of(Ipv4Addr::new(10, 0, 16, 16));
+        let gateway = version.pick("169.254.1.1", "fe80::1").parse().unwrap();
         let (pod_mac, far_mac) = ("02:00:00:00:00:01", "02:00:00:00:00:02");
-        let (namespace, far) = (Namespace::new(), far::create());
+        let (namespace, far) = (Namespace::new(), far::create(version));
         namespace.run(&format!(
             "ip link add eth0 address {pod_mac} mtu 9001 type veth peer name {} address {far_mac} mtu 9001 netns {}
              ip link set eth0 up
-             ip address add {address}/32 dev eth0
+             ip address add {address} dev eth0 {nodad}
              ip route add {gateway} dev eth0 scope link
              ip route add default via {gateway} dev eth0
              ip neighbour add {gateway} lladdr {far_mac} dev eth0 nud permanent",
@@ -117,7 +133,7 @@ impl Contender {
             far.path()
         ));
         far::serve(&far, far::SECONDARY, gateway, address, pod_mac);
-        Self { name: Name::Bare, pod: Pod { namespace, address }, far, node: None }
+        Self { name, pod: Pod { namespace, address }, far, node: None }
     }
 
     /// Takes the middle pod as the measured one, and gives the node kube-proxy's rules and a far side.
@@ -127,13 +143,20 @@ impl Contender {
         let (primary, secondary) = (lab.primary(), lab.eni_of(pod.address));
         assert_ne!(primary.id, secondary.id, "the measured pod of {name} is on the primary ENI");
 
-        let (namespace, far, address) = (Namespace::of(&lab.node()), far::create(), primary.addresses[0]);
-        kube_proxy::install(&namespace);
+        let (namespace, version) = (Namespace::of(&lab.node()), name.version());
+        let far = far::create(version);
+        let address = if version == Version::V4 {
+            primary.addresses[0].into()
+        } else {
+            primary.ipv6_addresses[0].into()
+        };
+        kube_proxy::install(&namespace, version);
         for (port, eni, address) in
             [(far::PRIMARY, &primary, address), (far::SECONDARY, &secondary, pod.address)]
         {
             far::take_port(&far, port, &lab, &eni.link);
-            let gateway = subnet_of(eni).hosts().next().unwrap();
+            let gateway =
+                version.pick(subnet_of(eni).hosts().next().unwrap().into(), IPV6_ROUTER.parse().unwrap());
             far::serve(&far, port, gateway, address, eni.json["mac"].as_str().unwrap());
         }
         let links = [veth, primary.link, secondary.link];
@@ -147,21 +170,24 @@ impl Contender {
     }
 
     pub fn path(&self, case: Case, lane: u16) -> Path<'_> {
+        let version = self.name.version();
+        let (peer, internet) = (version.of(PEER), version.of(INTERNET));
         let to = |address| Path {
             client: &self.pod.namespace,
             server: &self.far,
-            dialled: SocketAddrV4::new(address, case.server_port(lane)),
-            served: SocketAddrV4::new(address, case.server_port(lane)),
+            dialled: SocketAddr::new(address, case.server_port(lane)),
+            served: SocketAddr::new(address, case.server_port(lane)),
             source: self.pod.address,
             far_port: Some(far::SECONDARY),
         };
         match (case, &self.node) {
-            (Case::Vpc, _) => to(PEER),
-            (Case::Snat, None) => to(INTERNET),
+            (Case::Vpc, _) => to(peer),
+            (Case::Snat, None) => to(internet),
+            (Case::Snat, Some(_)) if version == Version::V6 => to(internet),
             (Case::Snat, Some(node)) => {
-                Path { source: node.address, far_port: Some(far::PRIMARY), ..to(INTERNET) }
+                Path { source: node.address, far_port: Some(far::PRIMARY), ..to(internet) }
             }
-            (Case::Service, Some(_)) => Path { dialled: case::service(lane), ..to(PEER) },
+            (Case::Service, Some(_)) => Path { dialled: case::service(version, lane), ..to(peer) },
             (Case::Pod, Some(Node { neighbour, .. })) => {
                 Path { server: &neighbour.namespace, far_port: None, ..to(neighbour.address) }
             }
@@ -179,8 +205,13 @@ fn eniac(count: usize, plan: Plan) -> (Lab, Vec<(Pod, String)>) {
     // A pool of a fixed size, since the simulator cannot change an ENI whose port it has lost.
     let lab = plan.env(&format!("MINIMUM_IP_TARGET={count}")).up();
     let pods = lab.add_pods(0..count).into_iter();
-    let pods =
-        pods.map(|pod| (Pod { namespace: Namespace::of(&pod), address: pod.address }, pod.veth)).collect();
+    let address_of = |pod: &eniac_e2e::Pod| match pod.address.is_unspecified() {
+        true => pod.ipv6().address().into(),
+        false => pod.address.into(),
+    };
+    let pods = pods
+        .map(|pod| (Pod { namespace: Namespace::of(&pod), address: address_of(&pod) }, pod.veth))
+        .collect();
     lab.await_quiet(Duration::from_secs(1));
     (lab, pods)
 }
@@ -196,15 +227,18 @@ fn aws_node(count: usize) -> (Lab, Vec<(Pod, String)>) {
     let prefixes = secondary().prefixes.into_iter();
     let addresses = prefixes.flat_map(|prefix| Ipv4AddrRange::new(prefix.network(), prefix.broadcast()));
     let pod = |address: Ipv4Addr| {
-        (Pod { namespace: Namespace::new(), address }, format!("eni{:011x}", address.to_bits()))
+        (
+            Pod { namespace: Namespace::new(), address: address.into() },
+            format!("eni{:011x}", address.to_bits()),
+        )
     };
-    let pods: Vec<_> = addresses.take(count).map(pod).collect();
-    let sandbox = |(pod, veth): &(Pod, String)| Sandbox {
+    let pods: Vec<_> = addresses.clone().take(count).map(pod).collect();
+    let sandbox = |((pod, veth), address): (&(Pod, String), _)| Sandbox {
         netns: pod.namespace.path().into(),
         veth: veth.clone(),
-        address: pod.address,
+        address,
     };
-    let sandboxes: Vec<_> = pods.iter().map(sandbox).collect();
+    let sandboxes: Vec<_> = pods.iter().zip(addresses).map(sandbox).collect();
     AwsNode::start(&lab, Iptables::Nft, &[VPC.parse().unwrap()], subnet_of).add_pods(&sandboxes);
     (lab, pods)
 }

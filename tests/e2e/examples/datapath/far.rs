@@ -2,25 +2,26 @@
 //!
 //! It takes the place of the simulator's switch, whose own cost would dilute every ratio.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use eniac_e2e::Lab;
 
-use crate::case::{INTERNET, PEER};
+use crate::case::{INTERNET, PEER, Version};
 use crate::namespace::Namespace;
 
 /// The far ends of the two ENIs. The bare veth ends in the second.
 pub const PRIMARY: &str = "vpc0";
 pub const SECONDARY: &str = "vpc1";
 
-pub fn create() -> Namespace {
-    let far = Namespace::new();
+pub fn create(version: Version) -> Namespace {
+    let (far, peer, internet) = (Namespace::new(), version.of(PEER), version.of(INTERNET));
     // A new namespace inherits rp_filter, and this one has no route back to an ENI that asks for its gateway.
     far.run(&format!(
         "sysctl -w net.ipv4.conf.all.rp_filter=0 net.ipv4.conf.default.rp_filter=0
+         sysctl -w net.ipv6.conf.all.forwarding=1
          ip link set lo up
-         ip address add {PEER}/32 dev lo
-         ip address add {INTERNET}/32 dev lo"
+         ip address add {peer} dev lo
+         ip address add {internet} dev lo"
     ));
     far
 }
@@ -36,9 +37,10 @@ pub fn take_port(far: &Namespace, port: &str, lab: &Lab, link: &str) {
 }
 
 /// Makes `port` answer as the gateway, and deliver what is for `address` to `mac`, as the VPC does.
-pub fn serve(far: &Namespace, port: &str, gateway: Ipv4Addr, address: Ipv4Addr, mac: &str) {
+pub fn serve(far: &Namespace, port: &str, gateway: IpAddr, address: IpAddr, mac: &str) {
+    let on_link = if gateway.is_ipv4() { "/32" } else { "/10 nodad" };
     far.run(&format!(
-        "ip address add {gateway}/32 dev {port}
+        "ip address add {gateway}{on_link} dev {port}
          ip link set {port} up
          ip route add {address} dev {port}
          ip neighbour replace {address} lladdr {mac} dev {port} nud permanent"

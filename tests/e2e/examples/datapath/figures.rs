@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 
 use crate::case::Case;
 use crate::contender::Contender;
-use crate::contender::Name::{self, Bare, Cache, Rules, Stack};
+use crate::contender::Name::{self, Bare, Cache, Ipv6Bare, Ipv6Cache, Rules, Stack};
 use crate::flow::Workload::{self, Bulk, Connect, Request};
 use crate::rounds::Series;
 use crate::{kube_proxy, shared};
@@ -18,10 +18,14 @@ pub fn report(contenders: &[Contender], all: &[Series]) -> Value {
     }
     let names = || contenders.iter().map(|contender| contender.name);
     // Two loads of the same programs can differ by 3%, so "the cache" is the middle one of its contenders.
-    let of_cache = |ratio_of: &dyn Fn(Name) -> Option<f64>| {
-        let ratios: Vec<_> = names().filter(|name| matches!(name, Cache(_))).filter_map(ratio_of).collect();
+    let middle = |is_cache: fn(&Name) -> bool, ratio_of: &dyn Fn(Name) -> Option<f64>| {
+        let ratios: Vec<_> = names().filter(is_cache).filter_map(ratio_of).collect();
         (!ratios.is_empty()).then(|| quantile(&ratios, 0.5))
     };
+    let of_cache = |ratio_of: &dyn Fn(Name) -> Option<f64>| middle(|name| matches!(name, Cache(_)), ratio_of);
+    add_ratio(&mut figures, "ipv6_cache_vs_bare", |case| {
+        middle(|name| matches!(name, Ipv6Cache(_)), &|cache| ratio(all, Request, case, cache, Ipv6Bare))
+    });
     add_ratio(&mut figures, "cache_vs_bare", |case| {
         of_cache(&|cache| ratio(all, Request, case, cache, Bare))
     });
@@ -43,8 +47,10 @@ pub fn report(contenders: &[Contender], all: &[Series]) -> Value {
 
 fn describe(contender: &Contender, all: &[Series]) -> Value {
     let (kind, pods) = contender.name.kind_and_pods();
-    let invalid_drops = contender.node.as_ref().map(|node| kube_proxy::invalid_drops(&node.namespace));
-    let mut json = json!({ "kind": kind, "pods": pods, "invalid_drops": invalid_drops });
+    let version = contender.name.version();
+    let invalid_drops =
+        contender.node.as_ref().map(|node| kube_proxy::invalid_drops(&node.namespace, version));
+    let mut json = json!({ "kind": kind, "ip_version": version.pick(4, 6), "pods": pods, "invalid_drops": invalid_drops });
     for Series { workload, case, samples, .. } in all.iter().filter(|series| series.name == contender.name) {
         let [q1, median, q3] = [0.25, 0.5, 0.75].map(|share| quantile(samples, share));
         json[workload.to_string()][case.to_string()] = json!({ "median": median, "q1": q1, "q3": q3 });

@@ -2,10 +2,11 @@
 
 use std::fmt;
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::time::Instant;
 
 use eniac_e2e::patience;
+use socket2::Domain;
 
 use crate::contender::Path;
 use crate::shared::tcp_socket;
@@ -118,7 +119,7 @@ fn check_source(seen: SocketAddr, path: &Path) -> io::Result<()> {
 /// Accepted connections inherit its options.
 fn listen(path: &Path) -> io::Result<TcpListener> {
     path.server.join();
-    let listener = tcp_socket()?;
+    let listener = tcp_socket(Domain::for_address(path.dialled))?;
     path.client.join();
     listener.set_reuse_address(true)?;
     listener.bind(&path.served.into())?;
@@ -131,7 +132,7 @@ fn datagrams(path: &Path) -> io::Result<Sockets> {
     path.server.join();
     let server = UdpSocket::bind(path.served)?;
     path.client.join();
-    let client = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
+    let client = UdpSocket::bind(if path.dialled.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" })?;
     client.connect(path.dialled)?;
     client.set_read_timeout(Some(patience()))?;
     server.set_read_timeout(Some(patience()))?;
@@ -153,7 +154,7 @@ struct Connection {
 
 impl Connection {
     fn open(path: &Path, listener: &TcpListener) -> io::Result<Self> {
-        let client = tcp_socket()?;
+        let client = tcp_socket(Domain::for_address(path.dialled))?;
         client.connect(&path.dialled.into())?;
         let (server, seen) = listener.accept()?;
         check_source(seen, path)?;

@@ -1,8 +1,8 @@
 //! The rules that kube-proxy writes in its iptables mode, for a small cluster.
 
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{Ipv4Addr, SocketAddr};
 
-use crate::case::{self, Case, LANES, PEER};
+use crate::case::{self, Case, LANES, PEER, Version};
 use crate::namespace::Namespace;
 
 /// Services that get no traffic. The measured one stands in their middle.
@@ -27,12 +27,11 @@ const FILTER: &str = "\
 -A OUTPUT -m conntrack --ctstate NEW -j KUBE-PROXY-FIREWALL
 -A OUTPUT -m conntrack --ctstate NEW -j KUBE-SERVICES
 -A OUTPUT -j KUBE-FIREWALL
--A KUBE-FIREWALL ! -s 127.0.0.0/8 -d 127.0.0.0/8 -m conntrack ! --ctstate RELATED,ESTABLISHED,DNAT -j DROP
 -A KUBE-FORWARD -m conntrack --ctstate INVALID -j DROP
 -A KUBE-FORWARD -m mark --mark 0x4000/0x4000 -j ACCEPT
 -A KUBE-FORWARD -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT
-COMMIT
 ";
+const IPV4_FIREWALL: &str = "-A KUBE-FIREWALL ! -s 127.0.0.0/8 -d 127.0.0.0/8 -m conntrack ! --ctstate RELATED,ESTABLISHED,DNAT -j DROP\n";
 
 /// kube-proxy puts its jumps first, so before aws-node's.
 const NAT: &str = "\
@@ -52,36 +51,46 @@ const NAT: &str = "\
 
 struct ServicePort {
     protocol: &'static str,
-    address: SocketAddrV4,
-    endpoint: SocketAddrV4,
+    address: SocketAddr,
+    endpoint: SocketAddr,
 }
 
-pub fn install(node: &Namespace) {
+pub fn install(node: &Namespace, version: Version) {
+    let (iptables, firewall) = (iptables(version), version.pick(IPV4_FIREWALL, ""));
     let services: String =
-        service_ports().iter().enumerate().map(|(number, port)| rules(number, port)).collect();
+        service_ports(version).iter().enumerate().map(|(number, port)| rules(number, port)).collect();
     node.run(&format!(
-        "iptables-nft-restore --noflush <<END
-{FILTER}{NAT}{services}-A KUBE-SERVICES -m addrtype --dst-type LOCAL -j KUBE-NODEPORTS
+        "{iptables}-restore --noflush <<END
+{FILTER}{firewall}COMMIT
+{NAT}{services}-A KUBE-SERVICES -m addrtype --dst-type LOCAL -j KUBE-NODEPORTS
 COMMIT
 END"
     ));
 }
 
 /// How many packets the rule against INVALID ones has dropped.
-pub fn invalid_drops(node: &Namespace) -> u64 {
-    let rule = node.run("iptables-nft --list KUBE-FORWARD 1 --verbose --exact --numeric");
+pub fn invalid_drops(node: &Namespace, version: Version) -> u64 {
+    let rule = node.run(&format!("{} --list KUBE-FORWARD 1 --verbose --exact --numeric", iptables(version)));
     rule.split_whitespace().next().unwrap().parse().unwrap()
 }
 
-fn service_ports() -> Vec<ServicePort> {
+fn iptables(version: Version) -> &'static str {
+    version.pick("iptables-nft", "ip6tables-nft")
+}
+
+fn service_ports(version: Version) -> Vec<ServicePort> {
     let other = |number| ServicePort {
         protocol: "tcp",
-        address: SocketAddrV4::new(Ipv4Addr::new(172, 20, 1, number), 443),
-        endpoint: SocketAddrV4::new(Ipv4Addr::new(10, 0, 65, number), 8443),
+        address: SocketAddr::new(version.of(Ipv4Addr::new(172, 20, 1, number)), 443),
+        endpoint: SocketAddr::new(version.of(Ipv4Addr::new(10, 0, 65, number)), 8443),
     };
     let measured = |lane| {
-        let endpoint = SocketAddrV4::new(PEER, Case::Service.server_port(lane));
-        ["tcp", "udp"].map(|protocol| ServicePort { protocol, address: case::service(lane), endpoint })
+        let endpoint = SocketAddr::new(version.of(PEER), Case::Service.server_port(lane));
+        ["tcp", "udp"].map(|protocol| ServicePort {
+            protocol,
+            address: case::service(version, lane),
+            endpoint,
+        })
     };
     let mut ports: Vec<_> = (1..=OTHER_SERVICES).map(other).collect();
     let middle = ports.len() / 2;

@@ -70,6 +70,10 @@ impl Namespace {
         let mut rows = snmp.lines().filter(|line| line.starts_with("Ip:")).map(str::split_whitespace);
         let counters = rows.next().unwrap().zip(rows.next().unwrap());
         let counters = counters.filter(|(name, _)| ["InReceives", "OutRequests"].contains(name));
-        counters.map(|(_, count)| count.parse::<u64>().unwrap()).sum()
+        let snmp6 = self.enter(|| fs::read_to_string("/proc/thread-self/net/snmp6")).unwrap();
+        let of_ipv6 =
+            snmp6.lines().filter_map(|line| line.split_once(' ')).map(|(name, count)| (name, count.trim()));
+        let of_ipv6 = of_ipv6.filter(|(name, _)| ["Ip6InReceives", "Ip6OutRequests"].contains(name));
+        counters.chain(of_ipv6).map(|(_, count)| count.parse::<u64>().unwrap()).sum()
     }
 }

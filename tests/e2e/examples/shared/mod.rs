@@ -18,8 +18,8 @@ pub fn step<T>(what: &str, work: impl FnOnce() -> T) -> T {
 }
 
 /// Linux's default, whatever this machine's is: BBR would pace bulk flows by timers.
-pub fn tcp_socket() -> io::Result<Socket> {
-    let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
+pub fn tcp_socket(domain: Domain) -> io::Result<Socket> {
+    let socket = Socket::new(domain, Type::STREAM, None)?;
     socket.set_tcp_congestion(b"cubic")?;
     socket.set_read_timeout(Some(patience()))?;
     Ok(socket)

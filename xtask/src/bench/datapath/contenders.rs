@@ -26,6 +26,7 @@ pub struct Spread {
 #[derive(Deserialize)]
 pub struct Contender {
     pub kind: Kind,
+    ip_version: u8,
     pods: Option<u32>,
     pub invalid_drops: Option<u64>,
     /// By workload, then by case.
@@ -38,7 +39,7 @@ impl Contender {
         let json = figures.get("contenders").context("no contender was measured")?;
         let by_name = BTreeMap::<String, Self>::deserialize(json).context("cannot read the contenders")?;
         let mut all: Vec<_> = by_name.into_values().collect();
-        all.sort_by_key(|contender| (contender.kind, contender.pods));
+        all.sort_by_key(|contender| (contender.ip_version, contender.kind, contender.pods));
         Ok(all)
     }
 
@@ -49,7 +50,8 @@ impl Contender {
             Kind::Stack => "eniac, cache off",
             Kind::Cache => "eniac",
         };
-        self.pods.map_or_else(|| kind.into(), |pods| format!("{kind}, {pods} pods"))
+        let pods = self.pods.map(|pods| format!(", {pods} pods")).unwrap_or_default();
+        format!("{kind}{}{pods}", if self.ip_version == 6 { ", IPv6" } else { "" })
     }
 
     pub fn spread(&self, workload: &str, case: &str) -> Option<Spread> {

@@ -18,6 +18,7 @@ pub const BARS: &[Bar] = &[
         limit: AtMost(1.15),
         what: "CPU for a request and reply: the flow cache over a bare veth",
     },
+    Bar { key: "ipv6_cache_vs_bare", limit: AtMost(1.2), what: "The same with IPv6" },
     Bar {
         key: "rules110_vs_cache",
         limit: AtLeast(1.9),
@@ -58,8 +59,8 @@ mod tests {
         let bare = json!({ "vpc": spread(9.0), "snat": spread(12.0) });
         let cache = json!({ "vpc": spread(20.0), "snat": spread(20.0), "service": spread(20.0) });
         let contenders = json!({
-            "bare": { "kind": "bare", "request": bare },
-            "cache110": { "kind": "cache", "pods": 110, "invalid_drops": 3, "request": cache },
+            "bare": { "kind": "bare", "ip_version": 4, "request": bare },
+            "cache110": { "kind": "cache", "ip_version": 4, "pods": 110, "invalid_drops": 3, "request": cache },
         });
         serde_json::from_value(json!({ "cache_vs_bare": 2.0, "contenders": contenders })).unwrap()
     }
