@@ -100,7 +100,8 @@ impl Cluster {
         let service =
             json!({ "apiVersion": "v1", "kind": "Service", "metadata": { "name": name }, "spec": spec });
         self.apply(&service.to_string());
-        let endpoint = format!("default/{name}[:/]tcp.*{}", pod.address());
+        // In the name of an nftables chain, dots stand for IPv6's colons.
+        let endpoint = format!("default/{name}[:/]tcp.*{}", pod.address().to_string().replace(':', "."));
         for node in crate::NODES {
             eventually(&format!("{node} has rules for {name}"), || {
                 self.host(node).succeeds(&format!(

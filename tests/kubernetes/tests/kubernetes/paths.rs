@@ -54,6 +54,12 @@ fn every_path_works<A: Family>(cluster: &Cluster, pods: &[Pod; 3], shows_mode: &
     let [node1, node2, peer, internet] =
         ["node1", "node2", "peer", "internet"].map(|name| cluster.host(name).over::<A>());
     node1.run(shows_mode);
+    if A::IS_IPV6 {
+        // Linux sends one when a NodePort leads back out of the primary, and no sysctl stops it. It is from a
+        // link-local address, so the VPC would count it as a wrong source.
+        let rule = "ip6tables -A OUTPUT -p icmpv6 --icmpv6-type redirect -j DROP";
+        [&node1, &node2].into_iter().for_each(|node| drop(node.run(rule)));
+    }
     let outside = |pod: &Host<A>, node: &Host<A>| if A::IS_IPV6 { pod.address() } else { node.address() };
     let (address1, address2) = (node1.address(), node2.address());
 
