@@ -9,7 +9,9 @@ use eniac_common::{Config, DropReason, LinkKind};
 use crate::packet::{self, Ip};
 use crate::tag::{Stage, Tag};
 use crate::version::Version;
-use crate::{CONTINUE, Verdict, branch, budget, cache, conclude, egress, fence, guard, ingress, maps};
+use crate::{
+    CONTINUE, Verdict, branch, budget, cache, conclude, egress, fence, guard, has_ipv6, ingress, maps,
+};
 
 #[inline(always)]
 pub fn to_eni<A: Version>(ctx: &TcContext) -> i32 {
@@ -98,11 +100,6 @@ fn arrive<A: Version>(ctx: &TcContext) -> i32 {
 #[inline(always)]
 fn has_branches() -> bool {
     maps::config().is_some_and(|config| config.trunk_ifindex != 0)
-}
-
-#[inline(always)]
-fn has_ipv6() -> bool {
-    maps::families().is_some_and(|families| families.has_ipv6)
 }
 
 // These are functions of their own, so that their stacks do not add up, and a packet pays only for those it needs.

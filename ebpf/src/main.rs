@@ -39,13 +39,23 @@ use crate::version::{V4, V6, Version};
 /// Any other verdict would hide the packet from the filters behind ours.
 const CONTINUE: i32 = TC_ACT_UNSPEC;
 
+/// The loader sets this. The verifier then knows it, and leaves an IPv4 node's programs without the branch.
+#[unsafe(no_mangle)]
+static HAS_IPV6: u8 = 0;
+
+#[inline(always)]
+fn has_ipv6() -> bool {
+    // SAFETY: it is a static. A plain read would be folded to the value above.
+    unsafe { core::ptr::read_volatile(&raw const HAS_IPV6) != 0 }
+}
+
 /// Declares a tc program, and the one to which it hands IPv6. The index is that in `ipv6_programs`.
 macro_rules! program {
     ($(#[$about:meta])* $name:ident, $for_ipv6:ident, $index:literal) => {
         $(#[$about])*
         #[classifier]
         pub fn $name(ctx: TcContext) -> i32 {
-            if packet::has_ethertype::<V6>(&ctx) {
+            if has_ipv6() && packet::has_ethertype::<V6>(&ctx) {
                 cold_path();
                 // SAFETY: nothing needs dropping. With no program at the index, this returns.
                 unsafe { maps::IPV6_PROGRAMS.tail_call(&ctx, $index) };

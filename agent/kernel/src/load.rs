@@ -24,6 +24,7 @@ use crate::{AttachMode, guard};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/eniac.o"));
 
+const HAS_IPV6: &str = "HAS_IPV6";
 const BPFFS: &str = "/sys/fs/bpf";
 /// Where the links of the programs on ENIs are pinned.
 pub(crate) const ENI_LINKS: &str = "links";
@@ -173,8 +174,8 @@ fn check_pin(pins: &Pins, (name, key, value): (&str, usize, usize)) -> Result<Pa
 
 /// Whether the kernel takes the programs. They get small maps of their own, and are gone when this returns.
 pub fn try_programs(with_ipv6: bool) -> Result<(), Error> {
-    let mut loader = EbpfLoader::new();
-    loader.btf(None);
+    let (mut loader, has_ipv6) = (EbpfLoader::new(), u8::from(with_ipv6));
+    loader.btf(None).override_global(HAS_IPV6, &has_ipv6, true);
     for name in ["addresses", "inbound", "fragments", "flows", "ipv6_flows", "young_flows", "once_cached"] {
         loader.map_max_entries(name, 1);
     }
@@ -199,20 +200,22 @@ pub(crate) fn remove_pin(path: &Path) -> Result<(), Error> {
 
 /// Whatever is attached keeps running until [`crate::attach`] swaps these in, so a failure here harms nothing.
 pub(crate) fn load(pins: &Pins, options: Options) -> Result<(), Error> {
+    // Pods that have it may still run.
+    let with_ipv6 = options.ipv6 || pins.have_ipv6();
+    let has_ipv6 = u8::from(with_ipv6);
     let level = if options.log_drops { Level::Debug as u8 } else { 0 };
     let mut loader = EbpfLoader::new();
     // The programs use no kernel types, so the kernel's own BTF is not needed.
     loader
         .btf(None)
         .override_global(aya_log::LEVEL, &level, true)
+        .override_global(HAS_IPV6, &has_ipv6, true)
         .map_max_entries("nat", options.nat_entries)
         .map_max_entries("host_nat", options.host_nat_entries)
         .map_max_entries("nat_index", options.nat_entries.saturating_add(options.host_nat_entries));
     for map in MAPS {
         loader.map_pin_path(map.0, check_pin(pins, map)?);
     }
-    // Pods that have it may still run.
-    let with_ipv6 = options.ipv6 || pins.have_ipv6();
     for map in IPV6_MAPS {
         match with_ipv6 {
             true => loader.map_pin_path(map.0, check_pin(pins, map)?),
