@@ -45,6 +45,7 @@ const KERNEL_REST: &[&str] = &[
     "ipv6::packets::",
     "loading::",
     "operator::monitor::",
+    "repair::",
 ];
 /// These need 8021q, which the guest is sure to have and this machine is not.
 const KERNEL_ONLY: &str = "vlan_devices::";

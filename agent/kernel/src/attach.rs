@@ -96,7 +96,9 @@ impl Attacher {
     }
 
     /// Swapping in the program that is there already changes nothing, so this also repairs a lost filter.
-    pub fn ensure(&mut self, link: Target<'_>, has_ingress_qdisc: bool) -> Result<(), Error> {
+    /// Returns whether either was missing.
+    pub fn ensure(&mut self, link: Target<'_>, has_ingress_qdisc: bool) -> Result<bool, Error> {
+        let mut was_missing = false;
         for hook in &mut self.hooks {
             let (pin, priority) = (self.kind.pin(&self.pins, link.index, hook.name), self.kind.priority);
             // A link keeps the way in which it was first attached: changing over would mean a gap, or
@@ -106,6 +108,7 @@ impl Attacher {
             {
                 continue;
             }
+            was_missing = true;
             let in_the_way = |obstacle| Error::HookTaken { link: link.name.into(), obstacle };
             match self.mode {
                 AttachMode::Tcx => attach_tcx(hook, link, (self.kind.order)(), &pin)?,
@@ -118,7 +121,7 @@ impl Attacher {
                 }
             }
         }
-        Ok(())
+        Ok(was_missing)
     }
 
     /// Replaces the programs that are there, and returns whether both were.

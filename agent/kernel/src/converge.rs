@@ -1,6 +1,6 @@
 //! Bringing the kernel to the wanted state, from whichever it is in.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
@@ -17,8 +17,8 @@ use crate::maps::Maps;
 use crate::netlink::{Link, Netlink};
 use crate::tc::{self, Tc};
 use crate::{
-    BranchFault, CacheReport, Counters, Error, LinkChanges, NatTables, Options, PodLink, Veth, Wanted,
-    WantedEni, pacing, sysctl,
+    BranchFault, CacheReport, Changes, Counters, Error, LinkChanges, NatTables, Options, Part, PodLink, Veth,
+    Wanted, WantedEni, pacing, sysctl,
 };
 
 /// Far above what any network manager gives its default routes.
@@ -67,6 +67,18 @@ pub struct Kernel {
     cache: FlowCache,
     links: BTreeMap<EniId, Link>,
     limiting: BTreeMap<EniId, Limiting>,
+    in_order: InOrder,
+    repairs: Changes,
+}
+
+/// What the last look left as wanted. A change to any of that is a repair.
+#[derive(Default)]
+struct InOrder {
+    node: bool,
+    /// Each ifindex, and whether its ENI is for pods.
+    links: BTreeSet<(u32, bool)>,
+    /// With the trunk's ifindex, if it was up.
+    strict_routing: Option<Option<u32>>,
 }
 
 impl Kernel {
@@ -94,6 +106,8 @@ impl Kernel {
                 cache,
                 links,
                 limiting,
+                in_order: InOrder::default(),
+                repairs: Changes::default(),
             },
             changes,
         ))
@@ -108,24 +122,28 @@ impl Kernel {
         if is_first_start {
             self.nat.seed(wanted)?;
         }
-        sysctl::enable_forwarding()?;
+        let mut of_node = Changes::of(Part::Sysctl, sysctl::enable_forwarding()?);
         // Before the trunk has the programs, which leave these pods' packets to the main table.
-        self.branches.sync(&wanted.pods, None, false);
+        self.branches.sync(&wanted.pods, None, false, &mut self.repairs);
         // Not before the pods' sources are checked.
         if self.has_ipv6 {
             let primary = wanted.enis.iter().find(|eni| eni.role == EniRole::Primary);
             let primary = primary.and_then(|eni| self.links.get(&eni.held.eni.id));
-            sysctl::enable_ipv6_forwarding(primary.map(|link| link.name.as_str()))?;
+            of_node
+                .note(Part::Sysctl, sysctl::enable_ipv6_forwarding(primary.map(|link| link.name.as_str()))?);
+        }
+        if std::mem::replace(&mut self.in_order.node, true) {
+            self.repairs.add_repairs(of_node, "the node");
         }
         for (pod, veth) in
             wanted.pods.iter().filter(|pod| pod.lacks_route).filter_map(|pod| Some((pod, pod.link?)))
         {
             // It fails if the veth has just gone.
-            let _ = self.netlink.ensure_host_route(pod.address, veth.index).await;
+            let _ = self.netlink.ensure_host_route(pod.address.into(), veth.index).await;
         }
 
         let qdiscs = Tc::connect().and_then(|tc| tc.qdiscs()).doing("list qdiscs")?;
-        let mut reports = BTreeMap::new();
+        let (mut reports, were_in_order) = (BTreeMap::new(), std::mem::take(&mut self.in_order.links));
         // The primary last: it is the one that redirects to the others.
         let (primary, others): (Vec<_>, Vec<_>) =
             wanted.enis.iter().partition(|eni| eni.role == EniRole::Primary);
@@ -135,20 +153,25 @@ impl Kernel {
             // On someone else's ENI too, since its routes can draw pods' packets.
             let target = Target { index: link.index, name: &link.name };
             let has_ingress_qdisc = qdiscs.iter().any(|it| it.is_ingress_qdisc_of(link.index));
+            let (mut changes, key) = (Changes::default(), (link.index, eni.role == EniRole::Pods));
             let outcome = async {
-                self.attacher.ensure(target, has_ingress_qdisc)?;
+                changes.note(Part::Filter, self.attacher.ensure(target, has_ingress_qdisc)?);
                 // A driver that runs XDP may refuse a larger MTU.
                 if !eni.is_guarded || link.mtu != wanted.mtu {
                     self.guards.remove(link.index)?;
                 }
-                self.set_up(eni, &link, wanted.mtu).await?;
+                self.set_up(eni, &link, wanted.mtu, &mut changes).await?;
                 self.limit(eni, &link, wanted, &qdiscs)
             };
             let (limiting, error) =
                 outcome.await.map_or_else(|error| (Limiting::NONE, Some(error)), |it| (it, None));
             self.limiting.insert(id.clone(), limiting.clone());
+            if were_in_order.contains(&key) {
+                self.repairs.add_repairs(changes, &link.name);
+            }
             let Some(link) = self.netlink.link_named(&link.name).await? else { continue };
             let is_set_up = error.is_none() && eni.subnet.is_some();
+            self.in_order.links.extend((is_set_up && eni.role != EniRole::Foreign).then_some(key));
             let is_ready = is_set_up && link.has_carrier && eni.role != EniRole::Foreign;
             reports.insert(
                 id.clone(),
@@ -178,7 +201,7 @@ impl Kernel {
         }
         self.maps.sync_cards(wanted, &self.limiting)?;
         let trunk = wanted.trunk().and_then(|trunk| self.links.get(&trunk.held.eni.id));
-        self.branches.sync(&wanted.pods, trunk.map(|link| link.index), is_review);
+        self.branches.sync(&wanted.pods, trunk.map(|link| link.index), is_review, &mut self.repairs);
         let enis = wanted.enis.iter().filter(|eni| eni.role != EniRole::Foreign).filter_map(|eni| {
             let link = self.links.get(&eni.held.eni.id).filter(|link| link.has_carrier)?;
             Some(Candidate {
@@ -205,8 +228,14 @@ impl Kernel {
                 let link = self.links.get(&trunk.held.eni.id).filter(|link| link.is_up)?;
                 Some((link.index, trunk.gateway()?))
             };
-            branches::routing::ensure(&self.netlink, wanted.trunk().and_then(way), self.has_ipv6).await?;
+            let way = wanted.trunk().and_then(way);
+            let changes = branches::routing::ensure(&self.netlink, way, self.has_ipv6).await?;
+            let trunk = way.map(|(index, _)| index);
+            if self.in_order.strict_routing.replace(trunk) == Some(trunk) {
+                self.repairs.add_repairs(changes, "strict pods");
+            }
         } else if self.may_route_strictly {
+            self.in_order.strict_routing = None;
             branches::routing::remove(&self.netlink).await?;
         }
         self.may_route_strictly = wanted.strict_routing;
@@ -225,7 +254,37 @@ impl Kernel {
 
     /// For when another filter may have just been put on such a veth, or on a strict pod's.
     pub fn fence(&mut self, name: &str, veth: Veth) -> Result<(), Error> {
-        self.branches.fence(Target { index: veth.index, name }, true)
+        self.branches.fence(Target { index: veth.index, name }, true).map(drop)
+    }
+
+    /// Puts back one kind of thing on a pod's veth, which is to carry `addresses`.
+    pub async fn mend_pod(&mut self, name: &str, part: Part, addresses: &[IpAddr]) -> Result<(), Error> {
+        let Some(link) = self.netlink.link_named(name).await? else { return Ok(()) };
+        let mut changes = Changes::default();
+        match part {
+            Part::Sysctl => changes.note(part, sysctl::mend_veth(name)?),
+            Part::Filter if self.branches.has_fenced(link.index) => {
+                changes.note(part, self.branches.fence(Target { index: link.index, name }, true)?)
+            }
+            Part::Link | Part::Route => {
+                changes.note(Part::Link, self.netlink.bring_up(&link, link.mtu).await?);
+                for address in addresses {
+                    changes.note(Part::Route, self.netlink.ensure_host_route(*address, link.index).await?);
+                }
+            }
+            Part::Filter | Part::Address | Part::Rule => {}
+        }
+        self.repairs.add_repairs(changes, name);
+        Ok(())
+    }
+
+    pub fn is_enis_link(&self, index: u32) -> bool {
+        self.links.values().any(|link| link.index == index)
+    }
+
+    /// Since this agent started.
+    pub fn repairs(&self) -> &Changes {
+        &self.repairs
     }
 
     async fn find_links(&mut self, wanted: &Wanted<'_>) -> Result<(), Error> {
@@ -243,27 +302,33 @@ impl Kernel {
         Ok(())
     }
 
-    async fn set_up(&self, eni: &WantedEni<'_>, link: &Link, mtu: u32) -> Result<(), Error> {
+    async fn set_up(
+        &self,
+        eni: &WantedEni<'_>,
+        link: &Link,
+        mtu: u32,
+        changes: &mut Changes,
+    ) -> Result<(), Error> {
         let (Some(subnet), Some(gateway), false) = (eni.subnet, eni.gateway(), eni.role == EniRole::Foreign)
         else {
             return Ok(());
         };
-        sysctl::prepare_eni(&link.name)?;
+        let (netlink, metric) = (&self.netlink, fallback_metric(eni.held.slot()));
+        changes.note(Part::Sysctl, sysctl::prepare_eni(&link.name)?);
         if self.has_ipv6 {
-            sysctl::prepare_eni_for_ipv6(&link.name)?;
+            changes.note(Part::Sysctl, sysctl::prepare_eni_for_ipv6(&link.name)?);
         }
-        self.netlink.bring_up(link, mtu).await?;
+        changes.note(Part::Link, netlink.bring_up(link, mtu).await?);
         // On the primary too, whose own subnet may have no IPv6.
         if self.has_ipv6 {
-            self.netlink
-                .ensure_default_route(link, IPV6_ROUTER.into(), fallback_metric(eni.held.slot()))
-                .await?;
+            changes.note(Part::Route, netlink.ensure_default_route(link, IPV6_ROUTER.into(), metric).await?);
         }
         if eni.role == EniRole::Pods {
             // Even loose reverse-path filtering drops what arrives on a link without an address.
-            self.netlink.ensure_address(link, eni.address, subnet.prefix_len()).await?;
+            changes
+                .note(Part::Address, netlink.ensure_address(link, eni.address, subnet.prefix_len()).await?);
             // Pods' packets need some route to reach `to_eni`, also while the primary has no carrier.
-            self.netlink.ensure_default_route(link, gateway.into(), fallback_metric(eni.held.slot())).await?;
+            changes.note(Part::Route, netlink.ensure_default_route(link, gateway.into(), metric).await?);
         }
         Ok(())
     }

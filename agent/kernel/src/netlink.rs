@@ -187,8 +187,9 @@ impl Netlink {
         }
     }
 
-    pub async fn ensure_host_route(&self, address: Ipv4Addr, link: u32) -> Result<(), Error> {
-        unless_present(self.0.route().add(route_to(address.into(), link, MAIN)).execute().await)
+    /// Like the others that ensure something, it returns whether that was missing.
+    pub async fn ensure_host_route(&self, address: IpAddr, link: u32) -> Result<bool, Error> {
+        unless_present(self.0.route().add(route_to(address, link, MAIN)).execute().await)
             .doing(format!("route {address}"))
     }
 
@@ -209,12 +210,18 @@ impl Netlink {
         Ok(())
     }
 
-    pub async fn bring_up(&self, link: &Link, mtu: u32) -> Result<(), Error> {
+    pub async fn bring_up(&self, link: &Link, mtu: u32) -> Result<bool, Error> {
         if link.is_up && link.mtu == mtu {
-            return Ok(());
+            return Ok(false);
         }
         let change = LinkUnspec::new_with_index(link.index).mtu(mtu).up().build();
-        self.0.link().set(change).execute().await.doing(format!("bring {} up at MTU {mtu}", link.name))
+        self.0
+            .link()
+            .set(change)
+            .execute()
+            .await
+            .map(|()| true)
+            .doing(format!("bring {} up at MTU {mtu}", link.name))
     }
 
     /// Without a connected route, which would draw the node's own traffic to this link.
@@ -223,13 +230,18 @@ impl Netlink {
         link: &Link,
         address: Ipv4Addr,
         prefix_length: u8,
-    ) -> Result<(), Error> {
+    ) -> Result<bool, Error> {
         let mut request = self.0.address().add(link.index, address.into(), prefix_length);
         request.message_mut().attributes.push(AddressAttribute::Flags(AddressFlags::Noprefixroute));
         unless_present(request.execute().await).doing(format!("give {} the address {address}", link.name))
     }
 
-    pub async fn ensure_default_route(&self, link: &Link, gateway: IpAddr, metric: u32) -> Result<(), Error> {
+    pub async fn ensure_default_route(
+        &self,
+        link: &Link,
+        gateway: IpAddr,
+        metric: u32,
+    ) -> Result<bool, Error> {
         let mut route = route_via(gateway, link.index, MAIN);
         route.attributes.push(RouteAttribute::Priority(metric));
         let added = self.0.route().add(route).execute().await;
@@ -318,6 +330,7 @@ fn is(error: &rtnetlink::Error, errno: Errno) -> bool {
     matches!(error, rtnetlink::Error::NetlinkError(reply) if -reply.raw_code() == errno as i32)
 }
 
-pub(crate) fn unless_present(result: Result<(), rtnetlink::Error>) -> Result<(), rtnetlink::Error> {
-    result.or_else(|error| if is(&error, Errno::EEXIST) { Ok(()) } else { Err(error) })
+/// Returns whether it was added.
+pub(crate) fn unless_present(result: Result<(), rtnetlink::Error>) -> Result<bool, rtnetlink::Error> {
+    result.map(|()| true).or_else(|error| if is(&error, Errno::EEXIST) { Ok(false) } else { Err(error) })
 }

@@ -58,15 +58,15 @@ impl Reading {
     }
 }
 
-pub(crate) fn enable_forwarding() -> Result<(), Error> {
+pub(crate) fn enable_forwarding() -> Result<bool, Error> {
     ensure(FORWARDING.0, FORWARDING.1)
 }
 
-pub(crate) fn prepare_eni(link: &str) -> Result<(), Error> {
-    OF_AN_ENI.iter().try_for_each(|(name, value)| ensure(&of_link(link, name), value))
+pub(crate) fn prepare_eni(link: &str) -> Result<bool, Error> {
+    ensure_all(&OF_AN_ENI, |name| of_link(link, name))
 }
 
-pub(crate) fn enable_ipv6_forwarding(primary: Option<&str>) -> Result<(), Error> {
+pub(crate) fn enable_ipv6_forwarding(primary: Option<&str>) -> Result<bool, Error> {
     // With 1, a node that forwards drops the default route that the kernel has from advertisements.
     if let Some(name) = primary.map(|link| format!("ipv6/conf/{link}/accept_ra"))
         && number(&name).is_ok_and(|value| value == 1)
@@ -76,18 +76,24 @@ pub(crate) fn enable_ipv6_forwarding(primary: Option<&str>) -> Result<(), Error>
     ensure(IPV6_FORWARDING.0, IPV6_FORWARDING.1)
 }
 
-pub(crate) fn prepare_eni_for_ipv6(link: &str) -> Result<(), Error> {
-    IPV6_OF_AN_ENI.iter().try_for_each(|(name, value)| ensure(&format!("ipv6/conf/{link}/{name}"), value))
+pub(crate) fn prepare_eni_for_ipv6(link: &str) -> Result<bool, Error> {
+    ensure_all(&IPV6_OF_AN_ENI, |name| format!("ipv6/conf/{link}/{name}"))
 }
 
 /// As the plugin does for its own.
 pub(crate) fn prepare_veth(link: &str) -> Result<(), Error> {
-    ensure(&of_link(link, OF_A_VETH.0), OF_A_VETH.1)
+    ensure(&of_link(link, OF_A_VETH.0), OF_A_VETH.1).map(drop)
+}
+
+/// Leaves a value that [will do](Reading::will_do), or there would be a repair for each pod.
+pub(crate) fn mend_veth(link: &str) -> Result<bool, Error> {
+    let is_off = number(&of_link(link, OF_A_VETH.0)).is_ok_and(|value| value == 0);
+    if is_off { prepare_veth(link).map(|()| true) } else { Ok(false) }
 }
 
 /// What conntrack needs in order to bear missing most of a connection's packets. None of it is ever undone.
 pub(crate) fn make_conntrack_lenient() -> Result<(), Error> {
-    LENIENT.iter().try_for_each(|(name, value)| ensure(name, value))?;
+    ensure_all(&LENIENT, str::to_owned)?;
     // Otherwise an idle connection expires early if the last that conntrack understood of it was data without an
     // acknowledgement, or a closed window.
     let established = conntrack_established_timeout().doing("read conntrack's timeouts")?;
@@ -149,11 +155,15 @@ fn number(name: &str) -> io::Result<u32> {
     fs::read_to_string(path_of(name))?.trim().parse().map_err(io::Error::other)
 }
 
-/// Writes only a value that differs, since writing `ip_forward` resets other settings.
-fn ensure(name: &str, value: &str) -> Result<(), Error> {
+fn ensure_all(settings: &[Setting], full_name: impl Fn(&str) -> String) -> Result<bool, Error> {
+    settings.iter().try_fold(false, |any, (name, value)| Ok(ensure(&full_name(name), value)? || any))
+}
+
+/// Writes only a value that differs, since writing `ip_forward` resets other settings. Returns whether it did.
+fn ensure(name: &str, value: &str) -> Result<bool, Error> {
     let path = path_of(name);
     if fs::read_to_string(&path).is_ok_and(|current| current.trim() == value) {
-        return Ok(());
+        return Ok(false);
     }
-    fs::write(&path, value).doing(format!("set {path} to {value}"))
+    fs::write(&path, value).map(|()| true).doing(format!("set {path} to {value}"))
 }

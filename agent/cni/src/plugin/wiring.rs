@@ -149,7 +149,12 @@ impl<'a> Wiring<'a> {
             rule.execute().await.doing("add the pod's rule")?;
         }
         // Not a replacement: should another link have this address, failing is better than stealing it.
-        let added = self.node.0.route().add(link_route(address, &veth.host, MAIN)).execute().await;
+        let route = link_route(address, &veth.host, MAIN);
+        let added = self.node.0.route().add(route.clone()).execute().await;
+        // If this has been slow, the agent has taken the route for lost and put it there.
+        if added.is_err() && has_route(&self.node, &route).await? {
+            return Ok(());
+        }
         added.doing(&format!("route {address} to {name}"))
     }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use eniac_cloud::{Ec2, Imds};
 use eniac_common::Timeouts;
 use eniac_ipam::{CallError, Failure, Mac, Reply, Request, SubnetId};
-use eniac_kernel::{LinkChanges, NatTables};
+use eniac_kernel::{Disturbance, Disturbances, LinkChanges, NatTables};
 use futures::StreamExt;
 
 use super::{Event, Events};
@@ -18,6 +18,7 @@ use crate::metrics::Metrics;
 /// Three keys at this pace stay under ten requests a minute. IMDS shares its allowance with the node's DNS.
 const IMDS_PERIOD: Duration = Duration::from_secs(21);
 const FOLDER_PERIOD: Duration = Duration::from_millis(200);
+const GATHERING: Duration = Duration::from_millis(100);
 const SWEEP_PERIOD: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
@@ -61,6 +62,23 @@ impl Background {
                 if cluster != last {
                     last = cluster.clone();
                     events.send(Event::Cluster(Box::new(cluster)));
+                }
+            }
+        });
+    }
+
+    /// Passes on what it hears in batches: each pod that comes or goes makes several, and each event costs a turn.
+    pub fn listen(&self, disturbances: Disturbances) {
+        let events = self.events.clone();
+        std::thread::spawn(move || {
+            loop {
+                let heard = disturbances.gather(GATHERING).unwrap_or_else(|error| {
+                    tracing::warn!("cannot hear of changes to routes and filters: {error}");
+                    std::thread::sleep(SWEEP_PERIOD);
+                    vec![Disturbance::Unknown]
+                });
+                if !events.send(Event::Disturbed(heard)) {
+                    return;
                 }
             }
         });

@@ -86,6 +86,12 @@ impl Daemon {
             },
             drops: owned(counters.drops),
             events: owned(counters.events),
+            repairs: self
+                .kernel
+                .repairs()
+                .by_part()
+                .map(|(part, count)| (part.label().into(), count))
+                .collect(),
         }
     }
 

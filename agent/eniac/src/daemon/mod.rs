@@ -6,6 +6,7 @@ mod background;
 mod branches;
 mod details;
 mod reconcile;
+mod repair;
 mod report;
 mod start;
 mod succession;
@@ -21,7 +22,7 @@ use std::time::Duration;
 use eniac_cloud::{Identity, ImdsError, Snapshot};
 use eniac_cni::protocol::{Problem, Request, Response};
 use eniac_ipam::{self as ipam, CallError, EniId, Failure, Grant, Ipam, Reply, Sandbox, SubnetId, Time};
-use eniac_kernel::{Kernel, LinkChange, LinkReport, NatUsage, Veth};
+use eniac_kernel::{Disturbance, Kernel, LinkChange, LinkReport, NatUsage, Veth};
 use ipnet::Ipv4Net;
 pub use start::run;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -29,6 +30,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use self::admission::Admission;
 use self::background::Background;
 use self::branches::Inquiry;
+use self::repair::Suspicions;
 use self::report::Concerns;
 pub use self::report::{Concern, kernel_problem};
 use self::succession::Succession;
@@ -64,6 +66,7 @@ pub enum Event {
     Imds(Result<Snapshot, ImdsError>),
     SubnetCidr(SubnetId, Ipv4Net),
     Link(LinkChange),
+    Disturbed(Vec<Disturbance>),
     Scrubbed(Vec<Ipv4Addr>, Result<(), eniac_kernel::Error>),
     Cleared(Result<eniac_kernel::Clearance, eniac_kernel::Error>),
     Swept(Result<NatUsage, eniac_kernel::Error>),
@@ -104,6 +107,7 @@ struct Daemon {
     /// The ENIs as the links were last set up for; `None` when they must be looked at again.
     converged: Option<wanted::Layout>,
     next_review: Time,
+    suspicions: Suspicions,
     has_config: bool,
     is_scrubbing: bool,
     succession: Succession,
@@ -127,16 +131,11 @@ impl Daemon {
             self.settle().await;
             let now = self.clock.now();
             let awaits_router = self.waiters.iter().any(|waiter| waiter.claim.branch.is_some());
+            let wakes = [awaits_router.then(|| now + ROUTER_POLL), self.suspicions.due(now)];
+            let wake = wakes.into_iter().flatten().fold(self.ipam.next_wake(now), Time::min);
             // Taking all that has come makes a burst of pods share one write of the checkpoint.
-            let _ = tokio::time::timeout(
-                self.ipam.next_wake(now).since(now).min(if awaits_router {
-                    ROUTER_POLL
-                } else {
-                    Duration::MAX
-                }),
-                events.recv_many(&mut batch, MOST_EVENTS_A_TURN),
-            )
-            .await;
+            let _ =
+                tokio::time::timeout(wake.since(now), events.recv_many(&mut batch, MOST_EVENTS_A_TURN)).await;
             for event in batch.drain(..) {
                 self.handle(event).await;
             }
@@ -186,6 +185,7 @@ impl Daemon {
             Event::SubnetCidr(subnet, cidr) => self.ipam.set_subnet_cidr(subnet, cidr),
             Event::Link(LinkChange::Of(mac)) if self.ipam.enis().all(|held| held.eni.mac != mac) => {}
             Event::Link(_) => self.converged = None,
+            Event::Disturbed(disturbances) => self.suspicions.add(disturbances),
             Event::Scrubbed(addresses, result) => {
                 let succeeded = self.concerns.note_kernel(Concern::Scrub, result).is_some();
                 self.ipam.scrubbed(&addresses, succeeded, now);
@@ -202,6 +202,7 @@ impl Daemon {
     async fn settle(&mut self) {
         let now = self.clock.now();
         self.answer_inquiries(now);
+        self.look_into_suspicions(now).await;
         if now >= self.next_review {
             self.next_review = now + REVIEW_PERIOD;
             (self.converged, self.has_config) = (None, false);

@@ -1,12 +1,12 @@
 //! Squaring the leases with the veths and routes in the kernel, which is the one that carries the packets.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, Ipv4Addr};
 
 use eniac_cni::veth::{self, Claim, UNKNOWN_CONTAINER};
 use eniac_common::Address;
 use eniac_ipam::{EGRESS_RANGE, Lease, Sandbox, Time, is_ipv6_egress};
-use eniac_kernel::{Error, PodLink};
+use eniac_kernel::{Disturbance, Error, Part, PodLink};
 
 use super::Daemon;
 use super::adds::{lease, sandbox};
@@ -30,8 +30,20 @@ impl Daemon {
             }
         }
 
+        let keys: HashMap<_, _> =
+            self.ipam.leases().iter().map(|(key, it)| (it.sandbox.clone(), *key)).collect();
         for (link, claim) in &claims {
             self.added_uncached.extend(claim.uncached.then(|| sandbox(claim)));
+            // It may have lost a route while nobody listened.
+            let is_routed = |address: &IpAddr| {
+                [link.address.map(IpAddr::V4), link.ipv6.map(IpAddr::V6)].contains(&Some(*address))
+            };
+            if keys
+                .get(&sandbox(claim))
+                .is_some_and(|key| !self.addresses_at(*key).listed.iter().all(is_routed))
+            {
+                self.suspicions.add([Disturbance::On(link.veth.index, Part::Route)]);
+            }
             let needs_link = claim.striped || claim.branch.is_some() || self.kernel.has_ipv6();
             self.veths.extend(needs_link.then(|| (sandbox(claim), link.veth)));
         }
@@ -57,6 +69,10 @@ impl Daemon {
             }
         }
         Ok(())
+    }
+
+    pub(super) async fn sandbox_on(&self, veth: &str) -> Option<Sandbox> {
+        Some(sandbox(&claim_on(&self.kernel.pod_link(veth).await.ok()??)))
     }
 
     /// The address by which `ipam` knows the pod, once it is wired.

@@ -7,12 +7,13 @@ use eniac_cloud::{Ec2, Imds};
 use eniac_cni::protocol::{Problem, Request, Response};
 use eniac_ipam::{Instance, Ipam, Record};
 use eniac_kernel::hardware::Sysfs;
-use eniac_kernel::{Installation, Kernel, Options};
+use eniac_kernel::{Disturbances, Installation, Kernel, Options};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
 use super::admission::{Admission, Parties};
 use super::background::Background;
+use super::repair::Suspicions;
 use super::report::{self, Concerns};
 use super::succession::Succession;
 use super::supply::Herald;
@@ -98,6 +99,7 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
     metrics.node_setup_began();
     handover::adopt_pods(&settings).await?.into_iter().for_each(|notice| lobby.notice(notice));
     let (kernel, link_changes) = Kernel::open(options).map_err(|error| report::kernel_problem(&error))?;
+    let disturbances = Disturbances::subscribe().map_err(|error| report::kernel_problem(&error))?;
     let former_pool = match record == Record::default() {
         true => kernel.former_pool().map_err(|error| report::kernel_problem(&error))?,
         false => Vec::new(),
@@ -151,6 +153,7 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
         metrics: metrics.clone(),
     };
     background.watch(folder.map(|folder| (folder, cluster.clone())), link_changes, settings.snat.timeouts);
+    background.listen(disturbances);
 
     tracing::info!(instance = %identity.instance_id, r#type = %identity.instance_type, cards = limits.cards.len(), "running");
     let instance = Instance { id: identity.instance_id.clone(), zone: identity.zone.clone() };
@@ -166,6 +169,7 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
         topology: Topology::new(Sysfs(flags.cards.sysfs.clone())),
         converged: None,
         next_review: clock.now(),
+        suspicions: Suspicions::default(),
         has_config: false,
         added_uncached: HashSet::new(),
         veths: HashMap::new(),

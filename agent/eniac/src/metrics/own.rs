@@ -62,7 +62,7 @@ impl Page {
         self.gauges("eni_pods", "Pods on an ENI", pods);
     }
 
-    fn datapath(&mut self, Details { nat, drops, events, .. }: &Details) {
+    fn datapath(&mut self, Details { nat, drops, events, repairs, .. }: &Details) {
         let of_nat = |pods, host| tables([("pods", pods), ("host", host)]);
         self.gauges(
             "nat_flows",
@@ -76,6 +76,7 @@ impl Page {
         );
         self.counters_by("dropped_packets_total", "Packets that the programs dropped", "reason", drops);
         self.counters_by("datapath_events_total", "Other things that the programs count", "event", events);
+        self.counters_by("repairs_total", "Things that the host undid and eniac put back", "part", repairs);
     }
 
     fn flow_cache(&mut self, cache: &FlowCache) {

@@ -41,6 +41,7 @@ pub struct Details {
     pub flow_cache: FlowCache,
     pub drops: BTreeMap<String, u64>,
     pub events: BTreeMap<String, u64>,
+    pub repairs: BTreeMap<String, u64>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

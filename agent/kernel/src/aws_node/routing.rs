@@ -178,7 +178,7 @@ impl Restorer<'_> {
                 attributes.push(RuleAttribute::Iifname(link.into()));
             }
         }
-        unless_present(rule.execute().await).doing("add an ip rule for aws-node")
+        unless_present(rule.execute().await).map(drop).doing("add an ip rule for aws-node")
     }
 
     pub async fn link_route(&self, table: u32, to: IpAddr, link: u32) -> Result<(), Error> {

@@ -18,7 +18,7 @@ use crate::error::{Doing, Error};
 use crate::load::Pins;
 use crate::maps::typed;
 use crate::tc::{EGRESS_FILTERS, INGRESS_FILTERS, Tc};
-use crate::{AttachMode, WantedPod};
+use crate::{AttachMode, Changes, Part, WantedPod};
 
 const ARP_PERIOD: Duration = Duration::from_millis(250);
 
@@ -59,7 +59,13 @@ impl Branches {
     }
 
     /// The pods must be in the map by now, or the routers' answers go unheard.
-    pub fn sync(&mut self, pods: &[WantedPod<'_>], trunk: Option<u32>, is_review: bool) {
+    pub fn sync(
+        &mut self,
+        pods: &[WantedPod<'_>],
+        trunk: Option<u32>,
+        is_review: bool,
+        repairs: &mut Changes,
+    ) {
         self.faults.clear();
         let (fenced, asked) = (std::mem::take(&mut self.fenced), std::mem::take(&mut self.asked));
         for pod in pods {
@@ -78,8 +84,11 @@ impl Branches {
             let Some(veth) = pod.link.filter(|_| self.fences(pod)) else { continue };
             let (target, was_fenced) =
                 (Target { index: veth.index, name: pod.veth }, fenced.contains(&veth.index));
-            match if was_fenced && !is_review { Ok(()) } else { self.fence(target, was_fenced) } {
-                Ok(()) => drop(self.fenced.insert(veth.index)),
+            match if was_fenced && !is_review { Ok(false) } else { self.fence(target, was_fenced) } {
+                Ok(was_missing) => {
+                    self.fenced.insert(veth.index);
+                    repairs.add_repairs(Changes::of(Part::Filter, was_fenced && was_missing), pod.veth);
+                }
                 // Its DEL is on its way.
                 Err(_) if if_nametoindex(pod.veth).ok() != Some(veth.index) => {}
                 Err(error) => drop(self.faults.insert(
@@ -90,6 +99,10 @@ impl Branches {
         }
     }
 
+    pub fn has_fenced(&self, index: u32) -> bool {
+        self.fenced.contains(&index)
+    }
+
     pub fn fences(&self, pod: &WantedPod<'_>) -> bool {
         self.fences_all || pod.branch.is_some_and(|branch| branch.strict)
     }
@@ -98,8 +111,9 @@ impl Branches {
         self.routers.get(&branch.vlan.0.into(), 0).is_ok_and(|router| router.branch_mac == branch.mac.0)
     }
 
-    /// Puts the programs on a veth, ahead of any filter whose verdict would hide packets from them.
-    pub fn fence(&mut self, veth: Target<'_>, has_this_agents: bool) -> Result<(), Error> {
+    /// Puts the programs on a veth, ahead of any filter whose verdict would hide packets from them. Returns whether
+    /// they were not there.
+    pub fn fence(&mut self, veth: Target<'_>, has_this_agents: bool) -> Result<bool, Error> {
         if self.attacher.has_tcx_link(veth.index, eniac_common::LinkKind::Pod) {
             return self.attacher.ensure(veth, false);
         }
@@ -119,7 +133,7 @@ impl Branches {
         };
         let (is_first, has_ingress_qdisc) = look().doing(format!("list the filters of {}", veth.name))?;
         if is_first && has_this_agents {
-            return Ok(());
+            return Ok(false);
         }
         if !is_first {
             // Of two filters of one priority, the later runs first.

@@ -9,27 +9,33 @@ use rtnetlink::packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
 
 use crate::error::{Doing, Error};
 use crate::netlink::{Netlink, blank_route, route_via, table_of, unless_present};
+use crate::{Changes, Part};
 
 /// After the rule for local addresses, also where aws-node has moved that, and before aws-node's for pods.
 const PRIORITY: u32 = 100;
 const TABLE: u32 = 0xe1ac;
 
 /// `trunk` is its ifindex and gateway.
-pub async fn ensure(netlink: &Netlink, trunk: Option<(u32, Ipv4Addr)>, with_ipv6: bool) -> Result<(), Error> {
-    ensure_for(netlink, AddressFamily::Inet, trunk.map(|(index, gateway)| (index, gateway.into()))).await?;
-    match with_ipv6 {
-        true => {
-            ensure_for(netlink, AddressFamily::Inet6, trunk.map(|(index, _)| (index, IPV6_ROUTER.into())))
-                .await
-        }
-        false => Ok(()),
+pub async fn ensure(
+    netlink: &Netlink,
+    trunk: Option<(u32, Ipv4Addr)>,
+    with_ipv6: bool,
+) -> Result<Changes, Error> {
+    let mut changes = Changes::default();
+    let way = trunk.map(|(index, gateway)| (index, gateway.into()));
+    ensure_for(netlink, AddressFamily::Inet, way, &mut changes).await?;
+    if with_ipv6 {
+        let way = trunk.map(|(index, _)| (index, IPV6_ROUTER.into()));
+        ensure_for(netlink, AddressFamily::Inet6, way, &mut changes).await?;
     }
+    Ok(changes)
 }
 
 async fn ensure_for(
     netlink: &Netlink,
     family: AddressFamily,
     trunk: Option<(u32, IpAddr)>,
+    changes: &mut Changes,
 ) -> Result<(), Error> {
     // Or while the trunk is down, the main table would take a pod to its neighbours past its groups.
     let mut last_resort = blank_route(family, TABLE);
@@ -37,12 +43,13 @@ async fn ensure_for(
     let by_trunk = trunk.map(|(index, gateway)| (route_via(gateway, index, TABLE), 1));
     for (mut route, metric) in [(last_resort, 2)].into_iter().chain(by_trunk) {
         route.attributes.push(RouteAttribute::Priority(metric));
-        unless_present(netlink.0.route().add(route).execute().await)
-            .doing("route strict pods to the trunk")?;
+        let added = unless_present(netlink.0.route().add(route).execute().await);
+        changes.note(Part::Route, added.doing("route strict pods to the trunk")?);
     }
     if rules(netlink).await?.iter().any(|rule| rule.header.family == family) {
         return Ok(());
     }
+    changes.note(Part::Rule, true);
     let mut rule = netlink.0.rule().add().action(RuleAction::ToTable).priority(PRIORITY).table_id(TABLE);
     let message = rule.message_mut();
     message.header.family = family;

@@ -102,6 +102,8 @@ fn check_notices_each_missing_part() {
     ] {
         let result = call(&lab, "ADD", &pod, &config("1.0.0")).unwrap();
         if on_node {
+            // It would mend this.
+            lab.kill_agent();
             lab.node().run(damage)
         } else {
             pod.run(damage)

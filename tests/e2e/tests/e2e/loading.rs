@@ -200,14 +200,3 @@ fn no_pod_starts_while_the_primary_cannot_take_the_programs() {
         assert_eq!(lab.add_pod("web").seen_by(&lab.host("internet")), lab.node().address());
     }
 }
-
-#[test]
-fn filters_that_someone_removes_are_put_back() {
-    let rig = Rig::from(Rig::plan().env("ENIAC_ATTACH=clsact"));
-    let link = rig.lab.primary().link;
-    rig.node.run(&format!("tc qdisc del dev {link} clsact"));
-    eniac_e2e::eventually("they are back", || {
-        rig.node.run(&format!("tc filter show dev {link} egress")).contains("to_eni")
-    });
-    rig.assert_pod_works();
-}

@@ -16,6 +16,7 @@ mod metrics;
 mod mistakes;
 mod operator;
 mod pool;
+mod repair;
 mod restart;
 mod scale;
 mod tools;

@@ -118,13 +118,15 @@ fn each_fault_of_the_kernel_is_one_finding() {
     ward.assert_finds("AWS_VPC_ENI_MTU=jumbo", "settings error", &["AWS_VPC_ENI_MTU"]);
 
     let filter_veth = |mode| lab.node().run(&format!("sysctl net.ipv4.conf.{}.rp_filter={mode}", pod.veth));
-    filter_veth(0);
-    ward.assert_finds("", "sysctls error", &[&format!("{}/rp_filter is 0, not 1", pod.veth)]);
     // As systemd's udev rule leaves it.
     filter_veth(2);
     ward.assert_healthy();
 
+    // It would mend these.
     lab.kill_agent();
+    filter_veth(0);
+    ward.assert_finds("", "sysctls error", &[&format!("{}/rp_filter is 0, not 1", pod.veth)]);
+    filter_veth(1);
     let link = lab.eni_of(pod.address).link;
     lab.node().run(&format!("sysctl net.ipv4.conf.{link}.rp_filter=1"));
     ward.assert_finds("", "sysctls error", &[&format!("{link}/rp_filter is 1, not 2")]);

@@ -1,0 +1,77 @@
+//! Putting back what the host has undone.
+
+use std::collections::{BTreeSet, HashMap};
+use std::time::Duration;
+
+use eniac_ipam::Time;
+use eniac_kernel::{Disturbance, Part};
+use nix::net::if_::if_indextoname;
+
+use super::Daemon;
+
+/// Lets a flush finish, and a pod that is coming or going do so.
+const LULL: Duration = Duration::from_millis(250);
+
+#[derive(Default)]
+pub struct Suspicions {
+    heard: BTreeSet<Disturbance>,
+    /// Those from before this lull began, which are looked into at its end.
+    ripening: BTreeSet<Disturbance>,
+    due: Option<Time>,
+}
+
+impl Suspicions {
+    pub fn add(&mut self, disturbances: impl IntoIterator<Item = Disturbance>) {
+        self.heard.extend(disturbances);
+    }
+
+    pub fn due(&self, now: Time) -> Option<Time> {
+        self.due.or((!self.heard.is_empty()).then_some(now))
+    }
+
+    /// Each is at least a lull old, and at most two.
+    fn take_ripe(&mut self, now: Time) -> BTreeSet<Disturbance> {
+        if self.due.is_some_and(|due| now < due) {
+            return BTreeSet::new();
+        }
+        self.due = (!self.heard.is_empty()).then(|| now + LULL);
+        std::mem::replace(&mut self.ripening, std::mem::take(&mut self.heard))
+    }
+}
+
+impl Daemon {
+    /// Mends pods' veths one by one, so that the cost does not grow with their number.
+    pub(super) async fn look_into_suspicions(&mut self, now: Time) {
+        let ripe = self.suspicions.take_ripe(now);
+        if ripe.is_empty() {
+            return;
+        }
+        let veths: HashMap<_, _> =
+            self.ipam.leases().iter().map(|(key, it)| (it.veth.as_str(), *key)).collect();
+        let mut of_pods = Vec::new();
+        for disturbance in ripe {
+            match disturbance {
+                Disturbance::On(index, part) if !self.kernel.is_enis_link(index) => {
+                    let name = if_indextoname(index).ok().and_then(|name| name.into_string().ok());
+                    of_pods.extend(name.and_then(|name| Some((*veths.get(&*name)?, name, part))));
+                }
+                Disturbance::Unknown => {
+                    of_pods.extend(veths.iter().map(|(name, key)| (*key, (*name).to_owned(), Part::Sysctl)));
+                    self.next_review = now;
+                }
+                _ => self.converged = None,
+            }
+        }
+        for (key, veth, part) in of_pods {
+            // A pod's next sandbox has a veth of the same name.
+            let sandbox = self.ipam.leases().get(&key).map(|lease| lease.sandbox.clone());
+            if part != Part::Sysctl && self.sandbox_on(&veth).await != sandbox {
+                continue;
+            }
+            let addresses: Vec<_> = self.addresses_at(key).all().collect();
+            if let Err(error) = self.kernel.mend_pod(&veth, part, &addresses).await {
+                tracing::warn!(veth, "{error}");
+            }
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! The host undoes what eniac has set up, as a network manager or a tuning daemon does.
+
+use eniac_e2e::{Connection, Lab, assert_mentions, eventually};
+use serde_json::{Value, json};
+
+use crate::branches::{self, branch_pod};
+use crate::datapath::Rig;
+use crate::ipv6;
+
+fn repairs(lab: &Lab) -> Value {
+    let mut counts = lab.status()["repairs"].take();
+    counts.as_object_mut().unwrap().retain(|_, count| *count != 0);
+    counts
+}
+
+/// Does the damage, and waits until it is counted as repaired and `shown` prints what it did before.
+#[track_caller]
+fn assert_mends(lab: &Lab, damage: &str, part: &str, shown: &str) {
+    let (node, count) = (lab.node(), || lab.status()["repairs"][part].as_u64().unwrap());
+    let (before, earlier) = (node.run(shown), count());
+    node.run(damage);
+    eventually(&format!("`{damage}` is undone"), || count() > earlier && node.run(shown) == before);
+}
+
+#[test]
+fn routes_addresses_filters_links_and_sysctls_are_put_back() {
+    let rig = Rig::from(ipv6::dual(Rig::plan()).env("ENIAC_ATTACH=clsact"));
+    let (lab, veth, eni) = (&rig.lab, &rig.pod.veth, rig.lab.eni_of(rig.pod.address).link);
+    let mut connection = Connection::open(&rig.pod, &rig.internet);
+    let routes = "(ip -4 route; ip -6 route) | grep static | sort";
+    for link in [veth, &eni] {
+        let filters = format!("tc filter show dev {link} ingress | grep -c from_ || true");
+        let filtering = format!("sysctl net.ipv4.conf.{link}.rp_filter");
+        assert_mends(lab, &format!("ip -4 route flush dev {link}"), "route", routes);
+        assert_mends(lab, &format!("ip -6 route flush dev {link} proto static"), "route", routes);
+        assert_mends(lab, &format!("ip link set {link} down"), "link", routes);
+        assert_mends(lab, &format!("tc filter del dev {link} ingress"), "filter", &filters);
+        assert_mends(lab, &format!("tc qdisc del dev {link} clsact"), "filter", &filters);
+        assert_mends(lab, &format!("{filtering}=0"), "sysctl", &filtering);
+    }
+    assert_mends(
+        lab,
+        &format!("ip -4 address flush dev {eni}"),
+        "address",
+        &format!("ip -4 -brief address show {eni}"),
+    );
+    for forwarding in ["sysctl net.ipv4.ip_forward", "sysctl net.ipv6.conf.all.forwarding"] {
+        assert_mends(lab, &format!("{forwarding}=0"), "sysctl", forwarding);
+    }
+    connection.exchange();
+    rig.assert_pod_works();
+    assert_eq!(rig.pod.ipv6().seen_by(&rig.peer.ipv6()), rig.pod.ipv6().address());
+    assert_mentions(&lab.scrape(), &["eniac_repairs_total{part=\"address\"} 1\n"]);
+    lab.assert_vpc_dropped_nothing();
+}
+
+#[test]
+fn after_rules_and_routes_are_flushed_and_links_bounced_traffic_returns_by_the_right_enis() {
+    let rig = Rig::from(branches::plan("strict"));
+    let (lab, mut pods) = (&rig.lab, rig.lab.add_pods(0..16));
+    pods.push(branch_pod(lab, "strict", "sg-open"));
+    let mut connections: Vec<_> = pods.iter().map(|pod| Connection::open(pod, &rig.peer)).collect();
+    let links = lab.enis().into_iter().filter(|eni| eni.slot > Some((0, 0))).map(|eni| eni.link);
+    let links: Vec<_> = links.chain(pods.iter().map(|pod| pod.veth.clone())).collect();
+    let damage = format!(
+        "ip rule del priority 100; ip route flush table all proto static
+         for link in {}; do ip link set $link down; ip link set $link up; done",
+        links.join(" ")
+    );
+    assert_mends(lab, &damage, "rule", "ip rule; ip -4 route show table all proto static | sort");
+    connections.iter_mut().for_each(Connection::exchange);
+    pods.iter().for_each(|pod| assert_eq!(pod.seen_by(&rig.peer), pod.address));
+    branches::assert_well_formed(lab);
+}
+
+#[test]
+fn a_route_that_was_lost_while_the_agent_was_down_is_put_back() {
+    let rig = Rig::new();
+    rig.lab.kill_agent();
+    rig.node.run(&format!("ip route flush dev {}", rig.pod.veth));
+    rig.lab.start_agent(&[]);
+    eventually("it is back", || repairs(&rig.lab) == json!({ "route": 1 }));
+    rig.assert_pod_works();
+}
+
+#[test]
+fn pods_and_enis_that_come_and_go_need_no_repair() {
+    let lab = ipv6::dual(Rig::plan()).up();
+    for pod in lab.add_pods(0..20) {
+        lab.del_pod(&pod.name);
+    }
+    let pod = lab.add_pod("web");
+    // Whatever was heard before this has been looked into once this is.
+    assert_mends(&lab, &format!("sysctl net.ipv4.conf.{}.rp_filter=0", pod.veth), "sysctl", "true");
+    let mut counts = repairs(&lab);
+    // On a starved machine the agent may add a route before the plugin does.
+    counts.as_object_mut().unwrap().remove("route");
+    assert_eq!(counts, json!({ "sysctl": 1 }));
+}
