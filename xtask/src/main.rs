@@ -48,6 +48,16 @@ enum Task {
         #[arg(long, global = true)]
         json: bool,
     },
+    /// Churn pods while the agent is killed and EC2 and the node misbehave; needs root or sudo
+    Chaos {
+        #[arg(long, default_value_t = 1)]
+        seed: u64,
+        #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u16).range(1..))]
+        minutes: u16,
+        /// Print one JSON object instead of a table
+        #[arg(long)]
+        json: bool,
+    },
     /// Make the tarball and the OCI image, in target/dist
     Dist {
         /// A folder of static CNI plugins and their LICENSE [default: conda-forge's]
@@ -89,6 +99,7 @@ fn run(task: Task) -> Result<()> {
         Task::Lint => lint::run(),
         Task::Test { suite, filters } => test::run(suite, &filters),
         Task::Bench { suite, json } => bench::run(suite, json),
+        Task::Chaos { seed, minutes, json } => bench::chaos::run(seed, minutes, json),
         Task::Dist { plugins } => dist::run(plugins),
         Task::ReleaseCheck => release_check::run(),
         Task::Demo => demo::run(),

@@ -1,6 +1,7 @@
 //! The benchmarks. Each is a few examples that print figures as JSON, and the bars that those must meet.
 
 mod cards;
+pub mod chaos;
 mod datapath;
 mod ipam;
 
@@ -69,26 +70,32 @@ impl fmt::Display for Limit {
     }
 }
 
-pub fn run(suite: Suite, json: bool) -> Result<()> {
-    root::require_namespaces("to build the benchmark's labs")?;
+/// Builds them, and returns their folder.
+fn examples() -> Result<PathBuf> {
+    root::require_namespaces("to build the labs")?;
     setup::all()?;
-    let examples = cargo::build()?.join("examples");
-    // The table is made for JSON too, since it fails if a figure is missing.
-    let print = |figures: &Figures, table: String| {
-        println!("{}", if json { Value::Object(figures.clone()).to_string() } else { table });
-    };
+    Ok(cargo::build()?.join("examples"))
+}
+
+/// The table is made for JSON too, since it fails if a figure is missing.
+fn print(figures: &Figures, table: String, json: bool) {
+    println!("{}", if json { Value::Object(figures.clone()).to_string() } else { table });
+}
+
+pub fn run(suite: Suite, json: bool) -> Result<()> {
+    let examples = examples()?;
     match suite {
         Suite::Ipam => {
             let figures = ipam::measure(&examples)?;
-            print(&figures, table(&figures, ipam::BARS)?);
+            print(&figures, table(&figures, ipam::BARS)?, json);
         }
         Suite::Cards => {
             let figures = cards::measure(&examples)?;
-            print(&figures, table(&figures, cards::BARS)?);
+            print(&figures, table(&figures, cards::BARS)?, json);
         }
         Suite::Datapath { chart, options } => {
             let figures = datapath::measure(&examples, &options)?;
-            print(&figures, datapath::tables::render(&figures, options.is_empty())?);
+            print(&figures, datapath::tables::render(&figures, options.is_empty())?, json);
             if let Some(file) = chart {
                 fs::write(&file, datapath::chart::render(&figures)?)
                     .with_context(|| format!("cannot write {}", file.display()))?;

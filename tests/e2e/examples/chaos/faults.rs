@@ -1,0 +1,103 @@
+//! Each of these waits, makes one kind of trouble, and ends it. They run side by side, so troubles overlap.
+
+use std::ops::Range;
+use std::thread::sleep;
+use std::time::Duration;
+
+use eniac_e2e::Lab;
+use fastrand::Rng;
+use serde_json::Value;
+
+use crate::run::Run;
+
+const STATE: &str = "/var/lib/eniac";
+const MUTATIONS: [&str; 7] = [
+    "AssignPrivateIpAddresses",
+    "UnassignPrivateIpAddresses",
+    "CreateNetworkInterface",
+    "AttachNetworkInterface",
+    "ModifyNetworkInterfaceAttribute",
+    "DetachNetworkInterface",
+    "DeleteNetworkInterface",
+];
+/// In milliseconds since 1970, which no other number of a checkpoint comes near.
+const TIMES: Range<i64> = 1_000_000_000_000..4_000_000_000_000;
+
+fn pause(rng: &mut Rng, milliseconds: Range<u64>) {
+    sleep(Duration::from_millis(rng.u64(milliseconds)));
+}
+
+pub fn give_small_disk(lab: &Lab) {
+    lab.node().run(&format!("mount -t tmpfs -o size=2m,mode=700 none {STATE}"));
+}
+
+pub fn kill_agent(run: &Run, rng: &mut Rng) {
+    // Mostly soon, and sometimes late enough for the pool to shrink.
+    let life = if rng.u8(..16) == 0 { 30_000..45_000 } else { 0..8000 };
+    pause(rng, life);
+    if run.lab.state()["agents"]["node1"].is_null() {
+        run.fail("crashes", &run.lab.log().lines().rev().take(5).collect::<Vec<_>>().join(" | "));
+    }
+    run.lab.kill_agent();
+    run.count("kills");
+    if rng.u8(..8) == 0 {
+        jump_clock(run, rng.i64(-3_600_000..3_600_000));
+    }
+    pause(rng, 0..700);
+    // It may not become ready while other troubles last.
+    run.lab.command("agent start").args(["--timeout", "1"]).output().unwrap();
+}
+
+/// The wall clock is the whole machine's. But the agent reads it only as it starts, so moving the stored times is the same.
+fn jump_clock(run: &Run, milliseconds: i64) {
+    fn shift(json: &mut Value, by: i64) {
+        match json {
+            Value::Array(items) => items.iter_mut().for_each(|item| shift(item, by)),
+            Value::Object(fields) => fields.values_mut().for_each(|field| shift(field, by)),
+            _ => {
+                *json =
+                    json.as_i64().filter(|it| TIMES.contains(it)).map_or(json.take(), |it| (it + by).into())
+            }
+        }
+    }
+    let (node, file) = (run.lab.node(), format!("{STATE}/checkpoint.json"));
+    let mut checkpoint = serde_json::from_str(&node.run(&format!("cat {file}"))).unwrap();
+    shift(&mut checkpoint, -milliseconds);
+    // On a full disk this fails, and changes nothing.
+    if node.succeeds(&format!("printf %s '{checkpoint}' > {file}.shifted; mv {file}.shifted {file}")) {
+        run.count("clock_jumps");
+    }
+}
+
+pub fn upset_cloud(run: &Run, rng: &mut Rng) {
+    pause(rng, 0..10_000);
+    let action = *rng.choice(&MUTATIONS).unwrap();
+    let (key, begin, end) = match rng.u8(..7) {
+        0 => ("outages", "ec2-down=true".into(), "ec2-down=false"),
+        1 => ("throttlings", format!("throttle={action}"), "throttle="),
+        2 => ("lost_replies", format!("lose-reply={}", MUTATIONS.join(",")), "lose-reply="),
+        3 => ("lost_replies", format!("hold-reply={action}"), "hold-reply="),
+        4 => ("stale_reads", "imds-frozen=true".into(), "imds-frozen=false"),
+        5 => ("stale_reads", "describe-frozen=true".into(), "describe-frozen=false"),
+        _ => ("slow_spells", "latency=true".into(), "latency=false"),
+    };
+    run.lab.fault(&begin);
+    run.count(key);
+    pause(rng, 500..6000);
+    run.lab.fault(end);
+}
+
+pub fn upset_node(run: &Run, rng: &mut Rng) {
+    pause(rng, 2000..30_000);
+    let node = run.lab.node();
+    if rng.bool() {
+        // It fails where a route goes by itself meanwhile.
+        node.succeeds("ip route flush proto static");
+        return run.count("route_flushes");
+    }
+    let ballast = format!("{STATE}/ballast");
+    assert!(!node.succeeds(&format!("head -c 3m /dev/zero > {ballast}")), "the disk is not full");
+    run.count("full_disks");
+    pause(rng, 500..4000);
+    node.run(&format!("rm {ballast}"));
+}

@@ -1,0 +1,56 @@
+//! What is left once every pod has gone.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use eniac_e2e::{Lab, address_in};
+
+use crate::interrupt;
+
+/// Longer than the agent waits before it gives anything back, and then before it tries again.
+const SETTLING: Duration = Duration::from_secs(300);
+
+pub fn that_last(lab: &Lab, spare_addresses: usize) -> Vec<String> {
+    let deadline = Instant::now() + SETTLING;
+    loop {
+        let leaks = [in_cloud(lab, spare_addresses), in_kernel(lab)].concat();
+        if leaks.is_empty() || Instant::now() > deadline {
+            return leaks;
+        }
+        interrupt::check();
+        sleep(Duration::from_secs(2));
+    }
+}
+
+fn in_cloud(lab: &Lab, spare_addresses: usize) -> Vec<String> {
+    let enis = lab.enis_in("subnet-pod");
+    let idle = enis.iter().filter(|eni| eni.slot.is_none() || eni.blocks().is_empty());
+    let unbound = enis.iter().filter(|eni| eni.slot.is_some() && eni.json["delete_on_termination"] != true);
+    let surplus = enis.iter().flat_map(|eni| eni.blocks()).skip(spare_addresses);
+    (idle.map(|eni| format!("the ENI {}", eni.id)))
+        .chain(unbound.map(|eni| format!("{}, which would outlast the instance", eni.id)))
+        .chain(surplus.map(|block| format!("the address {block}")))
+        .collect()
+}
+
+fn in_kernel(lab: &Lab) -> Vec<String> {
+    let enis = lab.enis();
+    let listed = lab.node().run(
+        "ip -brief link | grep ^eni || true; ip route show proto static scope link
+         find /sys/fs/bpf/eniac/current/pod_links -type f",
+    );
+    let entries = |name: &'static str| lab.map(name).into_iter().map(move |entry| (name, entry));
+    let links = ["enis", "cache_links"]
+        .into_iter()
+        .flat_map(|name| entries(name).skip(enis.iter().filter(|eni| !eni.link.is_empty()).count()));
+    let not_held = entries("addresses").filter(|(_, entry)| {
+        entry["value"]["used_by"] != "Broadcast"
+            && enis.iter().all(|eni| !eni.holds(address_in(&entry["key"])))
+    });
+    let entries = ["pods", "nat", "inbound"].into_iter().flat_map(entries).chain(links).chain(not_held);
+    listed
+        .lines()
+        .map(String::from)
+        .chain(entries.map(|(name, entry)| format!("in {name}: {}", entry["key"])))
+        .collect()
+}

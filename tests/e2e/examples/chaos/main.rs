@@ -1,0 +1,64 @@
+//! Churns pods on a simulated p5 while everything around them fails, for `cargo xtask chaos`. It judges by real
+//! packets, the kernel and the simulator, and never asks the agent. Needs root, and prints one line of JSON.
+#![expect(clippy::unwrap_used, reason = "like the rig, it reports failure by panicking")]
+
+mod churn;
+mod faults;
+#[path = "../shared/interrupt.rs"]
+mod interrupt;
+mod leaks;
+mod run;
+
+use std::thread;
+use std::time::Duration;
+
+use eniac_e2e::Plan;
+use fastrand::Rng;
+
+use crate::run::Run;
+
+const CHURNERS: usize = 4;
+const RESIDENTS: usize = 4;
+const SPARE_ADDRESSES: usize = 4;
+
+fn main() {
+    let arguments: Vec<_> = std::env::args().collect();
+    let [_, seed, minutes] = &arguments[..] else { panic!("run `cargo xtask chaos`") };
+    let (seed, minutes) = (seed.parse().unwrap(), minutes.parse::<f64>().unwrap());
+    interrupt::defer();
+
+    let plan = Plan::new("p5-card0-full").env("IP_COOLDOWN_PERIOD=2");
+    let lab = plan.env(&format!("WARM_IP_TARGET={SPARE_ADDRESSES}")).up_without_agent();
+    faults::give_small_disk(&lab);
+    lab.start_agent(&[]);
+    let run = Run::new(lab, Duration::from_secs_f64(60.0 * minutes));
+
+    // The seed fixes each thread's choices, but not how the threads interleave.
+    let mut rng = Rng::with_seed(seed);
+    let residents = churn::start_residents(&run, RESIDENTS);
+    thread::scope(|scope| {
+        let run = &run;
+        scope.spawn(move || churn::keep_busy(run, residents));
+        for number in 0..CHURNERS {
+            let rng = rng.fork();
+            scope.spawn(move || churn::churn(run, number, rng));
+        }
+        for trouble in [faults::kill_agent, faults::upset_cloud, faults::upset_node] {
+            let mut rng = rng.fork();
+            scope.spawn(move || {
+                while run.goes_on() {
+                    trouble(run, &mut rng);
+                }
+            });
+        }
+    });
+
+    eprintln!("    Waiting for all to be given back");
+    for leak in leaks::that_last(&run.lab, SPARE_ADDRESSES) {
+        run.fail("leaks", &leak);
+    }
+    let mut figures = run.figures();
+    figures["seed"] = seed.into();
+    figures["minutes"] = minutes.into();
+    println!("{figures}");
+}

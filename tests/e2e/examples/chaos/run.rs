@@ -1,0 +1,52 @@
+//! What the threads of a run share.
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::Ipv4Addr;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use eniac_e2e::Lab;
+use serde_json::{Value, json};
+
+use crate::interrupt;
+
+/// Reported even if they never happen.
+const KEYS: [&str; 6] = ["pod_starts", "kills", "duplicates", "leaks", "broken_connections", "crashes"];
+
+pub struct Run {
+    pub lab: Lab,
+    /// From the end of each pod's ADD to the beginning of its DEL.
+    pub holders: Mutex<HashMap<Ipv4Addr, String>>,
+    counts: Mutex<BTreeMap<&'static str, u64>>,
+    end: Instant,
+}
+
+impl Run {
+    pub fn new(lab: Lab, length: Duration) -> Self {
+        let counts = Mutex::new(KEYS.map(|key| (key, 0)).into());
+        Self { lab, holders: Mutex::default(), counts, end: Instant::now() + length }
+    }
+
+    pub fn goes_on(&self) -> bool {
+        interrupt::check();
+        Instant::now() < self.end && !self.has_broken()
+    }
+
+    /// That ends the run, since each further connection could take 30 s to give up.
+    pub fn has_broken(&self) -> bool {
+        self.counts.lock().unwrap().get("broken_connections") != Some(&0)
+    }
+
+    pub fn count(&self, key: &'static str) {
+        *self.counts.lock().unwrap().entry(key).or_default() += 1;
+    }
+
+    pub fn fail(&self, key: &'static str, what: &str) {
+        eprintln!("      {key}: {what}");
+        self.count(key);
+    }
+
+    pub fn figures(&self) -> Value {
+        json!(*self.counts.lock().unwrap())
+    }
+}
