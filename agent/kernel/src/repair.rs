@@ -87,6 +87,8 @@ impl Changes {
 pub enum Disturbance {
     /// On the link of this ifindex.
     On(u32, Part),
+    /// On the link of this ifindex. It may be eniac's own, or hide packets from that.
+    NewFilter(u32),
     OfNode,
     /// Notifications were lost.
     Unknown,
@@ -136,8 +138,8 @@ fn read(kind: u16, body: &[u8]) -> Option<Disturbance> {
         // Its flags, and those that have changed. A link that goes down loses its routes unannounced.
         libc::RTM_NEWLINK if !word(8)? & word(12)? & libc::IFF_UP as u32 != 0 => (Part::Link, word(4)),
         libc::RTM_DELADDR => (Part::Address, word(4)),
-        // A new filter may hide packets from one of eniac's.
-        libc::RTM_DELQDISC | libc::RTM_DELTFILTER | libc::RTM_NEWTFILTER => (Part::Filter, word(4)),
+        libc::RTM_NEWTFILTER => return word(4).map(Disturbance::NewFilter),
+        libc::RTM_DELQDISC | libc::RTM_DELTFILTER => (Part::Filter, word(4)),
         libc::RTM_DELROUTE => (Part::Route, attribute(ROUTE_HEADER_LEN, libc::RTA_OIF)),
         libc::RTM_DELRULE => (Part::Rule, None),
         libc::RTM_NEWNETCONF => (Part::Sysctl, attribute(NETCONF_HEADER_LEN, NETCONFA_IFINDEX)),

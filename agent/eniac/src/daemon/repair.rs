@@ -48,13 +48,18 @@ impl Daemon {
         }
         let veths: HashMap<_, _> =
             self.ipam.leases().iter().map(|(key, it)| (it.veth.as_str(), *key)).collect();
+        let pod_on = |index, part| {
+            let name = if_indextoname(index).ok()?.into_string().ok()?;
+            Some((*veths.get(&*name)?, name, part))
+        };
         let mut of_pods = Vec::new();
         for disturbance in ripe {
             match disturbance {
                 Disturbance::On(index, part) if !self.kernel.is_enis_link(index) => {
-                    let name = if_indextoname(index).ok().and_then(|name| name.into_string().ok());
-                    of_pods.extend(name.and_then(|name| Some((*veths.get(&*name)?, name, part))));
+                    of_pods.extend(pod_on(index, part))
                 }
+                // Each look at an ENI replaces its filters, and must not bring on the next.
+                Disturbance::NewFilter(index) => of_pods.extend(pod_on(index, Part::Filter)),
                 Disturbance::Unknown => {
                     of_pods.extend(veths.iter().map(|(name, key)| (*key, (*name).to_owned(), Part::Sysctl)));
                     self.next_review = now;

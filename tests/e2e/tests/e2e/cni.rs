@@ -272,3 +272,19 @@ fn malformed_input_is_refused_with_its_cause_and_harms_no_pod() {
     rig.assert_pod_works();
     assert_eq!(rig.lab.status()["addresses"]["assigned"], 1);
 }
+
+#[test]
+fn check_and_gc_cover_both_families() {
+    let lab = crate::ipv6::dual(crate::datapath::Rig::plan()).up();
+    let pod = empty_sandbox(&lab, "a");
+    let checked = with(config("1.0.0"), "prevResult", call(&lab, "ADD", &pod, &config("1.0.0")).unwrap());
+    call(&lab, "CHECK", &pod, &checked).unwrap();
+    pod.run("ip -6 route del default");
+    assert_mentions(
+        &call(&lab, "CHECK", &pod, &checked).unwrap_err().cause,
+        &["2001:db8:", "no default route"],
+    );
+    let nothing_valid = with(config("1.1.0"), "cni.dev/valid-attachments", serde_json::json!([]));
+    call(&lab, "GC", &pod, &nothing_valid).unwrap();
+    assert_eq!(lab.map("pods").len(), 0);
+}

@@ -97,3 +97,14 @@ fn pods_and_enis_that_come_and_go_need_no_repair() {
     counts.as_object_mut().unwrap().remove("route");
     assert_eq!(counts, json!({ "sysctl": 1 }));
 }
+
+#[test]
+fn a_look_at_the_links_does_not_bring_on_the_next() {
+    let rig = Rig::from(Rig::plan().env("ENIAC_ATTACH=clsact"));
+    let link = rig.lab.primary().link;
+    assert_mends(&rig.lab, &format!("sysctl net.ipv4.conf.{link}.rp_filter=1"), "sysctl", "true");
+    let changes = rig.node.run("timeout 4 tc monitor || true");
+    let looks = changes.lines().filter(|line| line.contains(&link) && line.contains("from_eni")).count();
+    // One for its own write to the sysctl, and the periodic one.
+    assert!(looks <= 3, "{changes}");
+}
