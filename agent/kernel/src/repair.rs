@@ -72,7 +72,7 @@ impl Changes {
     /// Takes changes that were made to something which had been in order.
     pub(crate) fn add_repairs(&mut self, changes: Self, place: &str) {
         for (part, count) in changes.0 {
-            tracing::warn!(place, "put back a {} that something had undone", part.label());
+            tracing::warn!(place, part = part.label(), "put back what something had undone");
             *self.0.entry(part).or_default() += count;
         }
     }
