@@ -56,6 +56,16 @@ fn a_node_has_the_pods_that_its_slots_allow() {
 }
 
 #[test]
+fn ipv6_alone_takes_one_eni_and_no_address_for_a_pod() {
+    let p5 = |family| plan(&format!("p5.48xlarge --efa current --custom-networking --ip-family {family}"));
+    assert_eq!(["ipv6", "dual"].map(|family| p5(family)["pod_addresses"].take()), [4094, 31 * 49]);
+    let fleet = |family| {
+        plan(&format!("m5.xlarge --nodes 59 --pods-per-node 40 --subnet 10.0.0.0/26 --ip-family {family}"))
+    };
+    assert_eq!(["ipv6", "dual"].map(|family| fleet(family)["fits"].take()), [true, false]);
+}
+
+#[test]
 fn the_interfaces_are_listed_for_a_launch_template_and_for_karpenter() {
     let node = "plan --instance-type p4d.24xlarge --custom-networking --efa";
     let template = run(&format!("{node} current-with-enas --interfaces launch-template")).1;
