@@ -1,0 +1,1 @@
+//! The compiled programs on seeded packets, against a model of their own.
