@@ -21,7 +21,7 @@ pub struct Lease {
     pub pod: String,
     /// The host end of the pod's veth.
     pub veth: String,
-    /// Unknown only for a lease found in the kernel, until a read shows its address.
+    /// Unknown for a lease that was found in the kernel or whose ENI has gone, until a read shows its address.
     pub eni: Option<EniId>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub striped: bool,

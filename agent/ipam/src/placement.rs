@@ -195,10 +195,11 @@ impl Ipam {
         (card != CardIndex(0) && self.has_efa_only(card), card)
     }
 
+    /// A card with a dead link comes last, since a new ENI there would probably be dead too.
     pub(crate) fn next_slot(&self, cards: Among<'_>, now: Time) -> Option<Slot> {
         (self.limits.cards.keys())
             .filter(|card| cards.has(**card) && self.offerings.get(&Scope::Card(**card), now).is_none())
             .filter_map(|card| self.free_slots(*card).first().copied())
-            .min_by_key(|slot| self.turn_of(slot.card))
+            .min_by_key(|slot| (self.has_failed(slot.card, now), self.turn_of(slot.card)))
     }
 }

@@ -28,6 +28,10 @@ impl Ipam {
                 self.merge_eni(eni, attachment, now);
             }
         }
+        // A pod whose ENI was taken away has no network, and must not look as if it had.
+        for lease in self.record.leases.held.values_mut() {
+            lease.eni.take_if(|eni| !self.record.enis.contains_key(eni));
+        }
         let homes = self
             .leases()
             .iter()

@@ -201,3 +201,17 @@ fn an_eni_that_a_card_refuses_goes_elsewhere_only_if_the_pool_needs_it() {
         assert_eq!(world.ipam().cards_without_lane(world.now), cards(1..4));
     }
 }
+
+#[test]
+fn a_card_with_a_dead_link_gets_a_new_eni_only_when_no_other_has_a_slot() {
+    let policy = Policy { targets: warm_ips(1).targets, ..custom(&[PODS]) };
+    let mut world = booted(limits(2, 3, 2), policy);
+    assert_eq!(world.layout(), "0/0 node 0, 0/1 pods 1");
+    let dead = world.cloud.nics.keys().next_back().expect("an ENI").clone();
+    world.cloud.nic(&dead).plug.as_mut().expect("an attached ENI").link_at = None;
+    for _ in 0..4 {
+        world.add(1);
+        world.run(10);
+    }
+    assert_eq!(world.pods_cards(), [1, 1, 1, 0]);
+}

@@ -1,6 +1,7 @@
 //! Nodes with several network cards.
 
 pub mod budgets;
+mod failures;
 mod guard;
 mod hardware;
 mod nics;
