@@ -189,6 +189,26 @@ fn the_sweep_spares_our_own_enis_in_transit() {
 }
 
 #[test]
+fn another_nodes_sweep_deletes_the_eni_of_a_node_that_ended_between_detach_and_delete() {
+    let mut world = World::fleet(2, small(), warm_ips(18), 1);
+    let batch = Batch { kind: BlockKind::Single, count: 1 };
+    let foreign = world.cloud.make(&subnet(NODE), batch).expect("room");
+    world.run(20);
+    world.change(|policy| policy.targets.warm_ips = 9);
+    world.run_to(Action::DetachNetworkInterface);
+    world.end(0);
+    let detached = |world: &World| {
+        let nics = world.cloud.nics.values();
+        nics.filter(|nic| nic.plug.is_none()).map(|nic| nic.eni.id.clone()).collect::<Vec<_>>()
+    };
+    world.run(10);
+    assert_eq!(detached(&world).len(), 2);
+    world.run(4500);
+    let deletions = world.nodes[1].calls.iter().filter(|call| matches!(call.request, Request::Delete { .. }));
+    assert_eq!((detached(&world), deletions.count()), (vec![foreign], 1));
+}
+
+#[test]
 fn an_eni_whose_link_never_comes_is_replaced_and_then_deleted() {
     let mut world = World::new(small(), custom(&[PODS]), 1);
     world.cloud.faults.linkless = 100;

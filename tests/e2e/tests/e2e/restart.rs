@@ -4,8 +4,10 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::time::{Duration, Instant};
 
-use eniac_e2e::{Connection, Lab, Plan, Pod, address_in, assert_mentions, eventually, moment};
+use eniac_e2e::{Connection, Datagrams, Lab, Plan, Pod, address_in, assert_mentions, eventually, moment};
 use nix::sys::stat::Mode;
+
+use crate::cache::Cached;
 
 #[track_caller]
 fn assert_each_has_its_own_address(lab: &Lab, pods: &[Pod]) {
@@ -55,12 +57,69 @@ fn kills_in_the_midst_of_adds_give_no_address_twice() {
 fn a_pod_deleted_while_the_agent_is_down_is_freed_when_it_returns() {
     let lab = Lab::up("m5-routed-client");
     let pods = lab.add_pods(0..3);
+    Datagrams::open(&pods[0], &lab.host("internet"));
     lab.kill_agent();
     lab.del_pod("pod0");
     assert!(!lab.node().run("ip route").contains(&format!("{} ", pods[0].address)));
     lab.start_agent(&[]);
     assert_each_has_its_own_address(&lab, &pods[1..]);
     assert_eq!(lab.status()["addresses"]["cooling"], 1);
+
+    lab.restart_agent(&["IP_COOLDOWN_PERIOD=0"]);
+    eventually("it has cooled", || lab.status()["addresses"]["cooling"] == 0);
+    assert_eq!((lab.map("nat").len(), lab.map("nat_index").len()), (0, 0));
+    assert!(lab.add_pods(3..6).iter().any(|pod| pod.address == pods[0].address));
+}
+
+#[test]
+fn no_address_is_given_twice_while_the_cluster_lists_no_pod() {
+    // Without a cooldown, an address that was wrongly freed would go to the very next pod.
+    let lab = Plan::new("m5-routed-client").env("IP_COOLDOWN_PERIOD=0").up();
+    let mut pods = lab.add_pods(0..3);
+    for has_checkpoint in [true, false] {
+        lab.kill_agent();
+        for pod in &pods[pods.len() - 3..] {
+            fs::remove_file(lab.path("manifests").join(format!("pod-{}.yaml", pod.name))).unwrap();
+        }
+        if !has_checkpoint {
+            fs::remove_file(lab.path("state_dirs").join("checkpoint.json")).unwrap();
+        }
+        lab.start_agent(&[]);
+        pods.extend(lab.add_pods(pods.len()..pods.len() + 3));
+        assert_each_has_its_own_address(&lab, &pods);
+    }
+}
+
+#[test]
+fn flows_outlast_an_upgrade_and_every_hook_then_obeys_a_changed_setting() {
+    let rig = Cached::from(crate::cards::p4d());
+    let (lab, far) = (&rig.lab, crate::cards::pod_with(&rig.lab, "far", "card=2"));
+    rig.await_caching("far", "on");
+    let pods = [&rig.pod, &far];
+    let mut flows = pods.map(|pod| (Connection::open(pod, &rig.client), Datagrams::open(pod, &rig.client)));
+    let mut exchange = || {
+        for (connection, datagrams) in &mut flows {
+            connection.exchange();
+            datagrams.exchange(4);
+        }
+    };
+    rig.warm(&mut exchange);
+    let old_programs = rig.node.run(
+        "for pin in /sys/fs/bpf/eniac/current/programs/*; do bpftool prog show pinned $pin | head -n 1 | cut -d: -f1; done",
+    );
+    assert!(old_programs.lines().count() > 2, "{old_programs}");
+
+    // Each start loads its programs anew, as that of another release does.
+    lab.restart_agent(&[]);
+    rig.warm(&mut exchange);
+    assert_eq!(pods.map(|pod| pod.seen_by(&rig.client)), [rig.node.address(); 2]);
+    lab.restart_agent(&["AWS_VPC_K8S_CNI_EXTERNALSNAT=true"]);
+    rig.warm(&mut exchange);
+    assert_eq!(pods.map(|pod| pod.seen_by(&rig.client)), pods.map(|pod| pod.address));
+    eventually("no hook holds an old program", || {
+        old_programs.lines().all(|id| !rig.node.succeeds(&format!("bpftool prog show id {id}")))
+    });
+    rig.assert_nothing_dropped();
 }
 
 #[test]
@@ -191,7 +250,7 @@ fn an_address_that_was_cooling_in_a_lost_checkpoint_is_still_scrubbed() {
     let lab = Lab::up("m5-routed-client");
     let (pods, internet) = (lab.add_pods(0..2), lab.host("internet"));
     let mut kept = Connection::open(&pods[1], &internet);
-    eniac_e2e::Datagrams::open(&pods[0], &internet);
+    Datagrams::open(&pods[0], &internet);
     lab.del_pod("pod0");
     lab.kill_agent();
     fs::remove_file(lab.path("state_dirs").join("checkpoint.json")).unwrap();

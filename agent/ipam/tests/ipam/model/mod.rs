@@ -108,6 +108,12 @@ impl World {
         self.turn(node);
     }
 
+    /// The node is never heard of again. A call that is out still takes effect.
+    pub fn end(&mut self, node: usize) {
+        self.nodes[node].run += 1;
+        self.nodes[node].wake = Time(0);
+    }
+
     fn schedule(&mut self, at: Time, node: usize, event: Event) {
         self.serial += 1;
         self.events.insert((at, self.serial), (node, event));

@@ -75,6 +75,29 @@ fn restarts_a_changed_mode_and_a_lost_checkpoint_break_no_connection() {
 }
 
 #[test]
+fn the_vlan_of_a_branch_that_listings_omit_stays_its_pods_through_a_restart() {
+    let rig = Rig::from(plan("strict").env("ENIAC_ADD_TIMEOUT=3"));
+    let lab = &rig.lab;
+    eventually("the trunk is known", || lab.status()["enis"].to_string().contains("trunk"));
+    lab.fault("describe-frozen=true");
+    let first = branch_pod(lab, "first", "sg-open");
+    lab.restart_agent(&[]);
+    let second = branch_pod(lab, "second", "sg-open");
+    let vlan = &lab.eni_of(first.address).json["vlan"];
+    assert_ne!(&lab.eni_of(second.address).json["vlan"], vlan);
+
+    // The controller chooses the id, and one that has been misled by such a listing gives it again.
+    lab.fault("controller=false");
+    let branch = json!([{ "vlanId": vlan, "ifAddress": "02:00:00:00:00:99", "privateIp": "10.0.31.9", "subnetCidr": "10.0.16.0/20" }]);
+    let annotation = format!("vpc.amazonaws.com/pod-eni={branch}");
+    let error =
+        lab.try_add_pod("third", &["--security-groups", "sg-open", "--annotation", &annotation]).unwrap_err();
+    assert_mentions(&error.cause, &[&format!("VLAN {vlan} "), "default/first"]);
+    assert_eq!([&first, &second].map(|pod| pod.seen_by(&rig.peer)), [first.address, second.address]);
+    assert_well_formed(lab);
+}
+
+#[test]
 fn a_reused_vlan_id_and_address_carry_nothing_of_their_earlier_owner() {
     for mode in MODES {
         let rig = Cached::from(plan(mode));

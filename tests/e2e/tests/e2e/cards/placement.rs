@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use eniac_e2e::{assert_mentions, eventually};
+use eniac_e2e::{Tap, assert_mentions, eventually};
 
 use super::{p4d, p5, pod_with};
 
@@ -77,4 +77,23 @@ fn a_reserved_card_never_gets_a_pod_eni() {
     eventually("card 3 is used", || cards().contains(&3));
     assert_eq!(lab.card_of(lab.add_pod("extra").address), 3);
     assert_eq!(lab.map("cards").iter().filter(|card| card["value"]["reserved"] == true).count(), 1);
+}
+
+#[test]
+fn pods_on_four_cards_with_one_device_index_each_leave_by_their_own_eni() {
+    let lab = p4d().up();
+    let peer = lab.host("peer");
+    for card in 0..4 {
+        let pod = pod_with(&lab, &format!("on{card}"), &format!("card={card}"));
+        assert_eq!(lab.eni_of(pod.address).slot, Some((card, 1)));
+    }
+    for pod in (0..4).map(|card| lab.host(&format!("on{card}"))) {
+        let tap = Tap::open(&lab.node());
+        assert_eq!(pod.seen_by(&peer), pod.address());
+        let own =
+            tap.sent_to(peer.address()).into_iter().filter(|(_, it)| *it.source().ip() == pod.address());
+        let links: BTreeSet<_> = own.map(|(link, _)| link).collect();
+        assert_eq!(links, [lab.eni_of(pod.address()).link].into());
+    }
+    lab.assert_vpc_dropped_nothing();
 }

@@ -8,6 +8,7 @@ mod ports;
 mod routing;
 pub mod services;
 mod translation;
+mod udev;
 
 use eniac_e2e::{Host, Lab, Plan, Pod, eventually};
 

@@ -1,8 +1,9 @@
 //! Beside kube-proxy, portmap and other software that rewrites or answers pods' packets on the node.
 
-use std::net::{SocketAddr, SocketAddrV4};
+use std::collections::BTreeSet;
+use std::net::{SocketAddr, SocketAddrV4, UdpSocket};
 
-use eniac_e2e::{Connection, Datagrams, Family, Host, Pod};
+use eniac_e2e::{Connection, Datagrams, Family, Host, Pod, Tap};
 
 use super::Rig;
 
@@ -134,6 +135,73 @@ fn services_work_beside_iptables_rules() {
 #[test]
 fn services_work_beside_nftables_rules() {
     services_work_under(nftables_rules);
+}
+
+/// Every answer to `caller`, which calls the node's `port`, must leave by the primary and from that port.
+#[track_caller]
+fn assert_answered_by_the_primary(rig: &Rig, caller: &Host, port: u16, backend: &Pod) {
+    let (primary, address) = (rig.lab.primary(), rig.node.at(port));
+    assert!(!primary.holds(backend.address));
+    let tap = Tap::open(&rig.node);
+    Connection::through(caller, 0, address, &backend.listen(8080));
+    Datagrams::through(caller.udp(0), address, &backend.udp(8080));
+    let answers = tap.sent_to(caller.address()).into_iter().map(|(link, packet)| (link, packet.source()));
+    assert_eq!(answers.collect::<BTreeSet<_>>(), [(primary.link, address)].into());
+    rig.lab.assert_vpc_dropped_nothing();
+}
+
+#[test]
+fn under_strict_rp_filter_a_node_ports_reply_leaves_by_the_primary() {
+    let rig = Rig::new();
+    rig.node.run("sysctl -w net.ipv4.conf.all.rp_filter=1 net.ipv4.conf.default.rp_filter=1");
+    rig.node.run(&iptables_rules(&rig.pod, &rig.internet));
+    assert_answered_by_the_primary(&rig, &rig.peer, NODE_PORT, &rig.pod);
+    // With `externalTrafficPolicy: Local` nothing is masqueraded, and the pod answers the client itself.
+    rig.node.run("iptables -t nat -D KUBE-EXT 1");
+    assert_answered_by_the_primary(&rig, &rig.peer, NODE_PORT, &rig.pod);
+}
+
+#[test]
+fn a_host_port_answers_another_node_from_the_nodes_address_and_port() {
+    let other = "name = \"node2\"\ntype = \"m5.large\"\nsubnet = \"subnet-node\"";
+    let lab = Rig::plan().add("node", other).up();
+    let [node, peer, client, internet] = ["node1", "peer", "client", "internet"].map(|name| lab.host(name));
+    let pod = lab.try_add_pod("web", &["--port", "8000:8080", "--port", "8000:8080/udp"]).unwrap();
+    let rig = Rig { pod, node, peer, client, internet, lab };
+    assert_answered_by_the_primary(&rig, &rig.lab.host("node2"), 8000, &rig.pod);
+}
+
+#[test]
+fn a_pod_that_dials_out_from_a_node_ports_number_is_given_another_port() {
+    // Otherwise the pod's own port would not be tried at all.
+    let rig = Rig::from(Rig::plan().env("AWS_VPC_K8S_CNI_RANDOMIZESNAT=none"));
+    let backend = rig.lab.add_pod("backend");
+    rig.node.run(&iptables_rules(&backend, &rig.internet));
+    let (listener, server, target) = (rig.internet.listen(443), rig.internet.udp(443), rig.internet.at(443));
+    let tcp = Connection::through(&rig.pod, NODE_PORT, target, &listener);
+    let udp = Datagrams::through(rig.pod.udp(NODE_PORT), target, &server);
+    for seen in [tcp.seen, udp.seen] {
+        assert!(*seen.ip() == rig.node.address() && !(30000..=32767).contains(&seen.port()), "{seen}");
+    }
+    assert_eq!(call(&rig.internet, rig.node.at(NODE_PORT), &backend), rig.node.address());
+}
+
+#[test]
+fn a_local_dns_cache_answers_in_place_of_the_service_whose_address_it_holds() {
+    let rig = Rig::new();
+    let (backend, dns) = (rig.lab.add_pod("backend"), CLUSTER_IP.parse::<SocketAddrV4>().unwrap());
+    rig.node.run(&iptables_rules(&backend, &rig.internet));
+    assert_eq!(call(&rig.pod, dns, &backend), rig.pod.address);
+    // A bridge without ports stands in for the dummy link, which not every kernel has.
+    rig.node.run(&format!(
+        "ip link add local0 type bridge; ip address add {0}/32 dev local0
+         iptables -t raw -A PREROUTING -d {0} -j NOTRACK; iptables -t raw -A OUTPUT -s {0} -j NOTRACK",
+        dns.ip()
+    ));
+    let cache = rig.node.enter(|| UdpSocket::bind(dns)).unwrap();
+    let over_udp = Datagrams::through(rig.pod.udp(0), dns, &cache).seen;
+    let over_tcp = Connection::through(&rig.pod, 0, dns, &rig.node.listen(dns.port())).seen;
+    assert_eq!([*over_udp.ip(), *over_tcp.ip()], [rig.pod.address; 2]);
 }
 
 #[test]

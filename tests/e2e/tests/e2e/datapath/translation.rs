@@ -1,10 +1,11 @@
 //! Which flows are translated, and for how long.
 
+use std::net::SocketAddrV4;
 use std::thread::sleep;
 use std::time::Duration;
 
-use eniac_e2e::wire::{ACK, FIN, Packet, RST, TCP, Wire};
-use eniac_e2e::{Connection, Datagrams, eventually, moment, patience, receive, v4, within};
+use eniac_e2e::wire::{ACK, FIN, Packet, RST, SYN, TCP, Wire};
+use eniac_e2e::{Connection, Datagrams, Tap, eventually, moment, patience, receive, v4, within};
 use serde_json::Value;
 
 use super::Rig;
@@ -64,8 +65,12 @@ fn a_range_added_to_the_vpc_is_no_longer_translated() {
     eventually("it has gone to the internet", || dropped("no_route"));
     rig.lab.sim("vpc add-cidr", &["100.64.0.0/16"]);
     within(2 * patience(), "the agent has the range", || rig.lab.map("direct").len() == 2);
+    let tap = Tap::open(&rig.node);
     send();
     eventually("it has stayed in the VPC", || dropped("no_owner"));
+    let sent = tap.sent_to([100, 64, 0, 7].into());
+    let sent: Vec<_> = sent.into_iter().map(|(link, packet)| (link, *packet.source().ip())).collect();
+    assert_eq!(sent, [(rig.lab.eni_of(rig.pod.address).link, rig.pod.address)]);
     assert_eq!(rig.lab.events("mapping_opened"), 1);
     rig.lab.assert_vpc_dropped_nothing();
 }
@@ -142,4 +147,42 @@ fn an_expired_flow_gets_no_replies_and_can_be_reopened_during_a_sweep() {
         sleep(Duration::from_millis(15));
     }
     eventually("all are swept", || rig.lab.map("nat").is_empty() && rig.lab.map("nat_index").is_empty());
+}
+
+#[test]
+fn a_tuple_that_is_reopened_between_the_sweeps_look_and_its_removal_gets_its_replies() {
+    // With its own port, the new flow has the very key that the sweep has marked.
+    let rig = Rig::from(Rig::plan().env("AWS_VPC_K8S_CNI_RANDOMIZESNAT=none"));
+    assert!(rig.pod.pings(rig.peer.address(), "") && rig.node.pings(rig.internet.address(), ""));
+    rig.internet.run("iptables -A INPUT -p tcp -j DROP");
+    rig.lab.kill_agent();
+    let (own, outside, far) = (rig.pod.at(20000), rig.node.at(20000), rig.internet.address());
+    let (sender, target) = (Wire::open(&rig.pod), |port| SocketAddrV4::new(far, port));
+    // So many keep one sweep busy for hundreds of reopenings.
+    for port in 1..=40_000 {
+        sender.send(&Packet::tcp(own, target(port), SYN, 1));
+        sender.send(&Packet::tcp(own, target(port), RST, 2));
+    }
+    // A reset mapping lasts 10 s. A setting that shortened this would shorten the new flows' lives too.
+    sleep(Duration::from_secs(13));
+
+    let counted = || rig.lab.status()["nat"]["pod_flows"].as_u64().unwrap();
+    let reopened: Vec<_> = std::thread::scope(|scope| {
+        let first_sweep = scope.spawn(|| {
+            rig.lab.start_agent(&[]);
+            eventually("the sweep has ended", || counted() > 0);
+        });
+        let reopen = |port: &u16| {
+            sender.send(&Packet::tcp(own, target(*port), SYN, 1000));
+            sleep(Duration::from_micros(100));
+        };
+        (1..=20_000).take_while(|port| *port == 1 || !first_sweep.is_finished()).inspect(reopen).collect()
+    });
+    // A busy kernel may drop some of such a burst.
+    assert!(rig.lab.events("mapping_opened") > 30_000 && counted() < 30_000, "there was no great sweep");
+    let (server, mut inside) = (Wire::open(&rig.internet), Wire::open(&rig.pod));
+    for port in reopened {
+        server.send(&Packet::segment(target(port), outside, SYN | ACK, [7, 1001], &[]));
+        assert_eq!(inside.expect(TCP).source(), target(port));
+    }
 }

@@ -56,3 +56,20 @@ fn in_imds_only_mode_ec2_is_never_called() {
     let requests = serve_what_is_assigned("ENABLE_IMDS_ONLY_MODE=true").requests();
     assert_eq!((requests.mutating, requests.describing), (0, 0));
 }
+
+#[test]
+fn an_efa_only_eni_without_address_keys_in_imds_takes_its_slot_and_no_pod() {
+    for answer in ["404", "empty"] {
+        let plan = crate::cards::p4d()
+            .interface(&format!(r#"cards = "1", device = 1, subnet = "{PODS}", addresses = 2"#))
+            .fault(&format!("efa-only-address-keys={answer}"));
+        // Only in this mode are the ENIs read from IMDS.
+        let lab = plan.env("ENABLE_IMDS_ONLY_MODE=true").up();
+        lab.assert_pods_work(&lab.add_pods(0..2));
+        assert!(lab.try_add_pod("refused", &[]).is_err());
+        let used = |card: &serde_json::Value| card["value"]["slots_used"].as_u64().unwrap();
+        let mut slots: Vec<_> = lab.map("cards").iter().map(used).filter(|count| *count > 0).collect();
+        slots.sort_unstable();
+        assert_eq!(slots, [1, 1, 1, 2], "{answer}");
+    }
+}

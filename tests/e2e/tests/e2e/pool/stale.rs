@@ -22,7 +22,8 @@ fn a_deleted_eni_that_reads_still_list_is_skipped() {
 
 #[test]
 fn an_eni_that_reads_omit_keeps_its_pods_through_a_restart_and_a_shrink() {
-    let lab = plan().up_without_agent();
+    // Reads show the first pod ENI without its addresses, and the later ones not at all.
+    let lab = plan().interface(&format!(r#"cards = "0", device = 1, subnet = "{PODS}""#)).up_without_agent();
     freeze_reads(&lab);
     lab.start_agent(&["WARM_IP_TARGET=14"]);
     let pods = lab.add_pods(0..16);
