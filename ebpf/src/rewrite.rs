@@ -1,16 +1,18 @@
 //! Changing the local end of a packet, with every checksum that covers it.
 
-use aya_ebpf::bindings::{BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR};
+use aya_ebpf::bindings::{__sk_buff, BPF_F_MARK_ENFORCE, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR};
 use aya_ebpf::helpers::bpf_csum_update;
 use aya_ebpf::programs::TcContext;
 use eniac_common::{DropReason, Flow, Protocol};
 
-use crate::packet::{Ip, Side};
+use crate::packet::{self, Ip, Side};
 use crate::transport::{Kind, Transport};
 use crate::version::Version;
 
 const IP_CHECKSUM: u32 = 10;
 const ICMP_CHECKSUM: u32 = 2;
+/// An echo reply may be nothing but zeros, and then only 0xffff is its checksum.
+const NEVER_ZERO: u32 = BPF_F_MARK_MANGLED_0 | BPF_F_MARK_ENFORCE;
 
 #[repr(align(4))]
 #[derive(Clone, Copy)]
@@ -34,6 +36,12 @@ impl<A: Version> Endpoint<A> {
 /// Changes the address in the IP header alone.
 #[inline(always)]
 pub fn address<A: Version>(ctx: &TcContext, ip: &Ip<A>, side: Side, to: &A) -> Result<(), DropReason> {
+    note_header_change::<A>(ctx, difference(ip.address(side).sum(), to.sum()));
+    replace_address(ctx, ip, side, to)
+}
+
+#[inline(always)]
+fn replace_address<A: Version>(ctx: &TcContext, ip: &Ip<A>, side: Side, to: &A) -> Result<(), DropReason> {
     if !A::IS_IPV6 {
         let (old, new) = (ip.address(side).sum(), to.sum());
         check(ctx.l3_csum_replace((ip.header + IP_CHECKSUM) as usize, old.into(), new.into(), 4))?;
@@ -41,13 +49,19 @@ pub fn address<A: Version>(ctx: &TcContext, ip: &Ip<A>, side: Side, to: &A) -> R
     store(ctx, ip.header + side.pick(A::SOURCE_OFFSET, A::DESTINATION_OFFSET), to)
 }
 
-/// Mends a device's sum of the whole packet. An IPv6 header has no checksum to make up for a change in it.
+/// An IPv6 header has no checksum to make up for a change in it.
 #[inline(always)]
 pub fn note_header_change<A: Version>(ctx: &TcContext, change: u32) {
     if A::IS_IPV6 {
-        // SAFETY: the helper takes the context and a number. It does nothing to a packet without such a sum.
-        unsafe { bpf_csum_update(ctx.skb.skb, change) };
+        mend_device_sum(ctx, change);
     }
+}
+
+/// A device may have summed the whole packet, and the stack then checks against that.
+#[inline(always)]
+fn mend_device_sum(ctx: &TcContext, change: u32) {
+    // SAFETY: the helper takes the context and a number. It does nothing to a packet without such a sum.
+    unsafe { bpf_csum_update(ctx.skb.skb, change) };
 }
 
 /// What replacing one sum of data by another adds to a checksum, in ones' complement.
@@ -76,7 +90,7 @@ pub fn endpoint<A: Version>(
         Kind::Error => quote(ctx, ip, transport, side.opposite(), to)?,
         _ => port(ctx, ip, &transport.flow, side, to.port)?,
     }
-    address(ctx, ip, side, &to.address)
+    replace_address(ctx, ip, side, &to.address)
 }
 
 #[inline(always)]
@@ -104,7 +118,8 @@ fn offsets(protocol: Protocol, side: Side) -> (u32, u32) {
 fn port<A: Version>(ctx: &TcContext, ip: &Ip<A>, flow: &Flow, side: Side, to: u16) -> Result<(), DropReason> {
     let (port, checksum) = offsets(flow.protocol, side);
     let (old, new) = (flow.local_port.to_be(), to.to_be());
-    adjust_in_place(ctx, ip.payload + checksum, old.into(), new.into(), zero_means_none(flow.protocol) | 2)?;
+    let zero = if covers_addresses::<A>(flow.protocol) { zero_means_none(flow.protocol) } else { NEVER_ZERO };
+    adjust_in_place(ctx, ip.payload + checksum, old.into(), new.into(), zero | 2)?;
     store(ctx, ip.payload + port, &new)
 }
 
@@ -142,7 +157,7 @@ fn quote<A: Version>(
     if A::IS_IPV6 {
         adjust_in_place(ctx, ip.payload + ICMP_CHECKSUM, old_address, new_address, 4)?;
     }
-    address(ctx, quote, side, &to.address)
+    replace_address(ctx, quote, side, &to.address)
 }
 
 /// RFC 1624: the checksum after `old` is replaced by `new` in the data that it covers.
@@ -167,7 +182,19 @@ pub fn adjust_in_place(
     new: u32,
     flags: u32,
 ) -> Result<(), DropReason> {
+    if flags & (NEVER_ZERO | BPF_F_PSEUDO_HDR) == BPF_F_MARK_MANGLED_0 {
+        note_udp_port_change(ctx.skb.skb, checksum, old, new);
+    }
     check(ctx.l4_csum_replace(checksum as usize, old.into(), new.into(), flags.into()))
+}
+
+/// Where UDP has no checksum, nothing makes up for a change of its ports.
+#[inline(never)]
+fn note_udp_port_change(skb: *mut __sk_buff, checksum: u32, old: u32, new: u32) {
+    let (ctx, mut stated) = (&TcContext::new(skb), 0u16);
+    if packet::load(ctx, checksum, &mut stated) && stated == 0 {
+        mend_device_sum(ctx, difference(old, new));
+    }
 }
 
 #[inline(always)]

@@ -116,6 +116,7 @@ impl<A: Version> Transport<A> {
         let icmp_type = control.head.icmp_type();
         if ip.protocol() == A::ICMP && A::is_icmp_error(icmp_type) {
             let is_about_flow = quote.read_at(ctx, ip.payload + HEAD_LEN, ip.end)
+                && ip.goes_to_sender_of(quote)
                 && quote.read_head(ctx, &mut control.head)
                 && quote.name_flow(&control.head, local.opposite(), flow);
             return if is_about_flow { Kind::Error } else { Kind::Opaque };
@@ -129,6 +130,13 @@ impl<A: Version> Ip<A> {
     #[inline(always)]
     pub fn read_head(&self, ctx: &TcContext, head: &mut Head) -> bool {
         !self.is_later_fragment() && self.read_payload(ctx, 0, head)
+    }
+
+    /// As every true error does. Without this, one in IPv6 could name a flow of IPv4 by its mapped addresses.
+    /// It is not inlined, since the callers have no stack to spare.
+    #[inline(never)]
+    fn goes_to_sender_of(&self, quote: &Self) -> bool {
+        self.address(Side::Destination).is_same(&quote.address(Side::Source))
     }
 
     #[inline(always)]
