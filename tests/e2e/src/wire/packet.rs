@@ -18,7 +18,8 @@ pub const ACK: u8 = 0x10;
 
 fn checksum(bytes: &[u8]) -> u16 {
     let words = bytes.chunks(2).map(|pair| u64::from(pair[0]) << 8 | u64::from(*pair.get(1).unwrap_or(&0)));
-    !((words.sum::<u64>() + 0xfffe) % 0xffff + 1) as u16
+    // Only zeros sum to 0, and a receiver takes nothing but 0xffff.
+    !words.sum::<u64>().checked_sub(1).map_or(0, |sum| sum % 0xffff + 1) as u16
 }
 
 /// An IP packet. Its header takes in any options or extension headers.
@@ -70,10 +71,15 @@ impl Packet {
         Self::ip(from.ip(), to.ip(), TCP, &segment).summed()
     }
 
+    /// Of the addresses' family. `message` has zeros for its checksum.
+    pub fn icmp(source: IpAddr, destination: IpAddr, message: &[u8]) -> Self {
+        Self::ip(source, destination, if source.is_ipv6() { ICMPV6 } else { ICMP }, message).summed()
+    }
+
     /// A host-unreachable from `sender`, quoting the header and so many bytes of `about`.
     pub fn unreachable(sender: Ipv4Addr, about: &Self, bytes: usize) -> Self {
         let message = [&[3, 1, 0, 0, 0, 0, 0, 0], &about.0[..about.header_length() + bytes]].concat();
-        Self::ip(sender, *about.source().ip(), ICMP, &message).summed()
+        Self::icmp(sender.into(), about.ends()[0].ip(), &message)
     }
 
     /// Changes the header, and mends its length and checksum.

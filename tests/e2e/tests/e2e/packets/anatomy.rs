@@ -1,0 +1,184 @@
+//! Where things are in a frame of any bytes, and which flow it is of.
+
+use std::net::{IpAddr, SocketAddr};
+use std::ops::Range;
+
+use eniac_e2e::wire::{DESTINATION_OPTIONS, FRAGMENT, HOP_BY_HOP, ICMP, ICMPV6, TCP, UDP};
+
+pub const ETHERNET: usize = 14;
+pub const IPV4: u16 = 0x0800;
+pub const IPV6: u16 = 0x86dd;
+pub const SOURCE: usize = 0;
+pub const DESTINATION: usize = 1;
+/// As many as the programs promise to read past.
+pub const MOST_EXTENSIONS: usize = 4;
+
+pub fn word(bytes: &[u8], at: usize) -> u16 {
+    u16::from_be_bytes([bytes[at], bytes[at + 1]])
+}
+
+pub fn set_word(bytes: &mut [u8], at: usize, value: u16) {
+    bytes[at..at + 2].copy_from_slice(&value.to_be_bytes());
+}
+
+pub fn fixed_header(is_ipv6: bool) -> usize {
+    if is_ipv6 { 40 } else { 20 }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Piece {
+    Whole,
+    First,
+    Later,
+}
+
+/// An echo has its identifier as the local port, and 0 as the remote one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Flow {
+    pub protocol: u8,
+    pub local: SocketAddr,
+    pub remote: SocketAddr,
+}
+
+/// An IP packet within a frame: the frame's own, or the one that it quotes.
+#[derive(Clone, Copy)]
+pub struct Layer<'a> {
+    pub frame: &'a [u8],
+    pub is_ipv6: bool,
+    pub start: usize,
+    pub payload: usize,
+    pub end: usize,
+    pub stated_length: usize,
+    pub protocol: u8,
+    pub piece: Piece,
+    pub id: u32,
+}
+
+/// The flow that a packet is of, or that it is an error about.
+pub struct Subject<'a> {
+    pub flow: Flow,
+    pub quote: Option<Layer<'a>>,
+}
+
+impl<'a> Layer<'a> {
+    pub fn of(frame: &'a [u8]) -> Option<Self> {
+        let ethertype = Some(word(frame, 12)).filter(|ethertype| [IPV4, IPV6].contains(ethertype))?;
+        Self::within(frame, ETHERNET..frame.len(), ethertype == IPV6)
+    }
+
+    fn within(frame: &'a [u8], room: Range<usize>, is_ipv6: bool) -> Option<Self> {
+        let start = room.start;
+        let header = frame.get(start..start + fixed_header(is_ipv6))?;
+        let piece = |offset, has_more| match (offset, has_more) {
+            (0, 0) => Piece::Whole,
+            (0, _) => Piece::First,
+            _ => Piece::Later,
+        };
+        let (version, words) = (header[0] >> 4, usize::from(header[0] & 0xf));
+        let (length, stated_length, protocol, id, fragment) = match (is_ipv6, version) {
+            (false, 4) if words >= 5 => {
+                (4 * words, word(header, 2).into(), header[9], word(header, 4), word(header, 6))
+            }
+            (true, 6) if word(header, 4) == 0 => (40, 0, header[6], 0, 0),
+            (true, 6) => (40, 40 + usize::from(word(header, 4)), header[6], 0, 0),
+            _ => return None,
+        };
+        let mut layer = Self {
+            frame,
+            is_ipv6,
+            start,
+            payload: start + length,
+            // BIG TCP states no length.
+            end: if stated_length == 0 { room.end } else { room.end.min(start + stated_length) },
+            stated_length,
+            protocol,
+            piece: piece(fragment & 0x1fff, fragment & 0x2000),
+            id: id.into(),
+        };
+        for _ in 0..if is_ipv6 { MOST_EXTENSIONS } else { 0 } {
+            let Some(extension) = frame.get(layer.payload..layer.payload + 8) else { break };
+            match layer.protocol {
+                _ if layer.piece == Piece::Later => break,
+                HOP_BY_HOP | DESTINATION_OPTIONS => layer.payload += 8 * usize::from(extension[1]),
+                FRAGMENT => {
+                    layer.piece = piece(word(extension, 2) >> 3, word(extension, 2) & 1);
+                    layer.id = u32::from_be_bytes(extension[4..].try_into().unwrap());
+                }
+                _ => break,
+            }
+            (layer.payload, layer.protocol) = (layer.payload + 8, extension[0]);
+        }
+        Some(layer)
+    }
+
+    pub fn address_field(&self, end: usize) -> Range<usize> {
+        let (first, size) = if self.is_ipv6 { (8, 16) } else { (12, 4) };
+        let start = self.start + first + end * size;
+        start..start + size
+    }
+
+    pub fn address(&self, end: usize) -> IpAddr {
+        let bytes = &self.frame[self.address_field(end)];
+        match self.is_ipv6 {
+            true => bytes.as_chunks::<16>().0[0].into(),
+            false => bytes.as_chunks::<4>().0[0].into(),
+        }
+    }
+
+    pub fn port_field(&self, end: usize) -> usize {
+        self.payload + if self.is_icmp() { 4 } else { 2 * end }
+    }
+
+    pub fn ttl_field(&self) -> usize {
+        self.start + if self.is_ipv6 { 7 } else { 8 }
+    }
+
+    pub fn is_icmp(&self) -> bool {
+        self.protocol == if self.is_ipv6 { ICMPV6 } else { ICMP }
+    }
+
+    pub fn is_bare(&self) -> bool {
+        self.payload == self.start + fixed_header(self.is_ipv6)
+    }
+
+    /// The first bytes of the transport header, if the packet has so many.
+    pub fn transport(&self, bytes: usize) -> Option<&'a [u8]> {
+        (self.piece != Piece::Later && self.payload + bytes <= self.end)
+            .then(|| &self.frame[self.payload..][..bytes])
+    }
+
+    /// `local` is the end of the packet that is on the node.
+    pub fn subject(&self, local: usize) -> Option<Subject<'a>> {
+        let head = self.transport(if self.protocol == TCP { 20 } else { 8 })?;
+        if !self.is_icmp() || !error_types(self.is_ipv6).contains(&head[0]) {
+            return Some(Subject { flow: self.flow(local)?, quote: None });
+        }
+        // An error goes back to the sender of what it quotes.
+        let quote = Self::within(self.frame, self.payload + 8..self.end, self.is_ipv6)
+            .filter(|quote| quote.address(SOURCE) == self.address(DESTINATION))?;
+        Some(Subject { flow: quote.flow(1 - local)?, quote: Some(quote) })
+    }
+
+    fn flow(&self, local: usize) -> Option<Flow> {
+        let head = self.transport(8)?;
+        let remote_port = match self.protocol {
+            TCP | UDP => word(head, 2 * (1 - local)),
+            _ if self.is_icmp() && head[0] == echo_types(self.is_ipv6)[local] => 0,
+            _ => return None,
+        };
+        Some(Flow {
+            protocol: self.protocol,
+            local: (self.address(local), word(self.frame, self.port_field(local))).into(),
+            remote: (self.address(1 - local), remote_port).into(),
+        })
+    }
+}
+
+/// Request and reply.
+pub fn echo_types(is_ipv6: bool) -> [u8; 2] {
+    if is_ipv6 { [128, 129] } else { [8, 0] }
+}
+
+pub fn error_types(is_ipv6: bool) -> &'static [u8] {
+    if is_ipv6 { &[1, 2, 3, 4] } else { &[3, 11, 12] }
+}

@@ -1,0 +1,78 @@
+//! Making packets odd. A packet's own addresses are spared, so that it stays of the case that drew it.
+
+use eniac_e2e::wire::{DESTINATION_OPTIONS, FRAGMENT, HOP_BY_HOP, ICMP, ICMPV6, TCP, UDP};
+use fastrand::Rng;
+
+use super::anatomy::{fixed_header, set_word, word};
+use super::draw::{bytes, number, one_in, pick};
+
+const ROUTING: u8 = 43;
+const GRE: u8 = 47;
+const ESP: u8 = 50;
+const AUTHENTICATION: u8 = 51;
+const NO_NEXT_HEADER: u8 = 59;
+const SCTP: u8 = 132;
+const UDP_LITE: u8 = 136;
+const EXTENSIONS: [u8; 5] = [HOP_BY_HOP, ROUTING, FRAGMENT, AUTHENTICATION, DESTINATION_OPTIONS];
+const PROTOCOLS: [u8; 9] = [ICMP, TCP, UDP, GRE, ESP, ICMPV6, NO_NEXT_HEADER, SCTP, UDP_LITE];
+
+/// Does one or two things to it. The fixed header is never cut, since a test run in tc refuses that.
+pub fn packet(rng: &mut Rng, packet: &mut Vec<u8>, is_ipv6: bool) {
+    for _ in 0..pick(rng, &[1, 1, 2]) {
+        once(rng, packet, is_ipv6);
+    }
+}
+
+fn once(rng: &mut Rng, packet: &mut Vec<u8>, is_ipv6: bool) {
+    let header = fixed_header(is_ipv6);
+    let (length_field, uncounted, protocol_field) = if is_ipv6 { (4, header, 6) } else { (2, 0, 9) };
+    // Most edges are near the start.
+    let reach = pick(rng, &[9, 21, 100]);
+    let place = rng.usize(header..=packet.len().min(header + reach));
+    match rng.u8(..11) {
+        0 => packet.truncate(place),
+        1 => {
+            packet.truncate(place);
+            set_word(packet, length_field, (place - uncounted) as u16);
+        }
+        // What follows becomes the link's padding.
+        2 => set_word(packet, length_field, (place - uncounted) as u16),
+        3 => {
+            let stated = word(packet, length_field);
+            set_word(packet, length_field, pick(rng, &[0, 1, 19, stated.wrapping_add(1), 0xffff]));
+        }
+        4 => packet.extend(bytes(rng, reach)),
+        5 if one_in(rng, 3) => packet[0] ^= rng.u8(1..16) << 4,
+        5 => packet[0] ^= rng.u8(1..16),
+        6 => {
+            packet[protocol_field] =
+                if one_in(rng, 3) { pick(rng, &EXTENSIONS) } else { pick(rng, &PROTOCOLS) }
+        }
+        7 if is_ipv6 => {
+            let mut extension = [packet[6], 0, 0, pick(rng, &[0, 1, 6, 8, 9]), 0, 0, 0, 0];
+            set_word(&mut extension, pick(rng, &[4, 6]), number(rng));
+            packet[6] = if rng.bool() { FRAGMENT } else { pick(rng, &EXTENSIONS) };
+            packet.splice(header..header, extension);
+            let stated = word(packet, length_field);
+            set_word(packet, length_field, stated.wrapping_add(8));
+        }
+        7 => set_word(packet, 6, pick(rng, &[0x8000, 0x4000, 0x2000, 0x6000, 0x2001, 1, 0x1000, 0x1fff])),
+        // The class and the hop limit, or the TTL and the header's checksum.
+        8 => packet[pick(rng, if is_ipv6 { &[1, 7] } else { &[8, 10] })] ^= rng.u8(1..),
+        _ => {
+            if let Some(byte) = packet.get_mut(place) {
+                *byte ^= if rng.bool() { 1 << rng.u8(..8) } else { rng.u8(1..) };
+            }
+        }
+    }
+}
+
+/// Puts a VLAN tag in it, or calls it ARP or MPLS.
+pub fn frame(rng: &mut Rng, frame: &mut Vec<u8>) {
+    if rng.bool() {
+        let tag = [pick(rng, &[0x8100, 0x88a8]), pick(rng, &[0, 7])];
+        frame.splice(12..12, tag.map(u16::to_be_bytes).concat());
+    } else {
+        set_word(frame, 12, pick(rng, &[0x0806, 0x8847]));
+    }
+}

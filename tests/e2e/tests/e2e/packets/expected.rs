@@ -1,0 +1,96 @@
+//! A frame as it should be after a change. Checksums are summed afresh, where the programs only adjust them.
+
+use std::net::{IpAddr, SocketAddr};
+use std::ops::Range;
+
+use eniac_e2e::wire::{TCP, UDP};
+
+use super::anatomy::{DESTINATION, Layer, SOURCE, set_word, word};
+use super::cases::Case;
+
+struct Checksum {
+    field: usize,
+    covers: Vec<Range<usize>>,
+    is_udp: bool,
+}
+
+impl Checksum {
+    fn of_header(ip: &Layer) -> Option<Self> {
+        let header = ip.start..ip.payload.min(ip.frame.len());
+        (!ip.is_ipv6).then(|| Self { field: ip.start + 10, covers: vec![header], is_udp: false })
+    }
+
+    /// The rest of the pseudo-header never changes, and nor does what a fragment or a quote lacks.
+    fn of_transport(ip: &Layer) -> Option<Self> {
+        let offset = match ip.protocol {
+            TCP => 16,
+            UDP => 6,
+            _ => 2,
+        };
+        let (stated, is_udp) = (word(ip.transport(offset + 2)?, offset), ip.protocol == UDP);
+        let addresses = ip.address_field(SOURCE).start..ip.address_field(DESTINATION).end;
+        let pseudo = if ip.is_icmp() && !ip.is_ipv6 { 0..0 } else { addresses };
+        let covers = vec![pseudo, ip.payload..ip.end];
+        (stated != 0 || !is_udp).then_some(Self { field: ip.payload + offset, covers, is_udp })
+    }
+
+    fn total(&self, frame: &[u8]) -> i64 {
+        let bytes = self.covers.iter().cloned().flatten();
+        bytes.map(|at| i64::from(frame[at]) << if at % 2 == 0 { 8 } else { 0 }).sum()
+    }
+}
+
+pub struct Expected {
+    frame: Vec<u8>,
+    /// Checksums for which 0 is as good as the 0xffff that `frame` has.
+    either_zero: Vec<usize>,
+}
+
+impl Expected {
+    /// Each checksum of `layers`, innermost first, is left as right or as wrong as it was.
+    pub fn after(layers: &[Layer], change: impl FnOnce(&mut [u8])) -> Self {
+        let before = layers[0].frame;
+        let (mut frame, mut either_zero) = (before.to_vec(), Vec::new());
+        change(&mut frame);
+        for checksum in
+            layers.iter().flat_map(|ip| [Checksum::of_transport(ip), Checksum::of_header(ip)]).flatten()
+        {
+            set_word(&mut frame, checksum.field, 0);
+            let rest = checksum.total(&frame);
+            let value = (checksum.total(before) - rest - 1).rem_euclid(0xffff) + 1;
+            set_word(&mut frame, checksum.field, value as u16);
+            // To UDP, 0 means none. And a message of nothing but zeros does not sum to 0xffff.
+            if value == 0xffff && !checksum.is_udp && rest != 0 {
+                either_zero.push(checksum.field);
+            }
+        }
+        Self { frame, either_zero }
+    }
+
+    #[track_caller]
+    pub fn assert_is(&self, case: &mut Case, actual: &[u8]) {
+        let mut actual = actual.to_vec();
+        for &field in &self.either_zero {
+            if word(&actual, field) == 0 {
+                set_word(&mut actual, field, 0xffff);
+            }
+        }
+        if actual != self.frame {
+            case.note("the model has", &self.frame);
+            let first = actual.iter().zip(&self.frame).position(|(one, other)| one != other);
+            panic!("the frame differs from the model's, first at byte {first:?}");
+        }
+    }
+}
+
+pub fn set_address(frame: &mut [u8], ip: &Layer, end: usize, address: IpAddr) {
+    match address {
+        IpAddr::V4(address) => frame[ip.address_field(end)].copy_from_slice(&address.octets()),
+        IpAddr::V6(address) => frame[ip.address_field(end)].copy_from_slice(&address.octets()),
+    }
+}
+
+pub fn set_endpoint(frame: &mut [u8], ip: &Layer, end: usize, endpoint: SocketAddr) {
+    set_address(frame, ip, end, endpoint.ip());
+    set_word(frame, ip.port_field(end), endpoint.port());
+}

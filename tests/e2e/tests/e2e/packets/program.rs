@@ -1,0 +1,143 @@
+//! Running a node's program on one frame, by `BPF_PROG_TEST_RUN`. Whatever the verdict, nothing is sent.
+
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+
+use eniac_e2e::Host;
+use nix::libc;
+
+const PROG_TEST_RUN: i32 = 10;
+const PROG_GET_FD_BY_ID: i32 = 13;
+/// The frame comes with a device's sum of it, and the run fails unless that is still right afterwards.
+const CHECKSUM_COMPLETE: u32 = 1 << 2;
+
+/// Indices of words in `__sk_buff`.
+const IFINDEX: usize = 10;
+const DATA_END: usize = 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Pass,
+    Drop,
+    Redirect,
+}
+
+#[derive(Clone, Copy)]
+pub struct Link {
+    index: u32,
+    pub mac: [u8; 6],
+}
+
+impl Link {
+    pub fn of(node: &Host, name: &str) -> Self {
+        let shown = node.run(&format!("cd /sys/class/net/{name}; cat ifindex address"));
+        let (index, mac) = shown.trim().split_once('\n').unwrap();
+        let mac: Vec<_> = mac.split(':').map(|byte| u8::from_str_radix(byte, 16).unwrap()).collect();
+        Self { index: index.parse().unwrap(), mac: mac.try_into().unwrap() }
+    }
+}
+
+/// The kernel looks a link up in the caller's namespace, so a program must be run within [`Host::enter`].
+pub struct Program {
+    pub name: &'static str,
+    descriptor: OwnedFd,
+    is_xdp: bool,
+    /// Test runs check a device's sum since Linux 6.11.
+    flags: u32,
+    /// They make paged frames since 6.19.
+    can_page: bool,
+}
+
+#[repr(C)]
+#[derive(Default)]
+struct TestRun {
+    program: u32,
+    verdict: i32,
+    size_in: u32,
+    size_out: u32,
+    data_in: u64,
+    data_out: u64,
+    repeat_and_duration: [u32; 2],
+    context_size_in: u32,
+    context_size_out: u32,
+    context_in: u64,
+    context_out: u64,
+    flags: u32,
+    cpu: u32,
+}
+
+impl Program {
+    pub fn pinned(node: &Host, name: &'static str) -> Self {
+        let shown =
+            node.run(&format!("bpftool -j prog show pinned /sys/fs/bpf/eniac/current/programs/{name}"));
+        let shown: serde_json::Value = serde_json::from_str(&shown).unwrap();
+        let mut id = shown["id"].as_u64().unwrap() as u32;
+        // SAFETY: the command takes an id, and returns a descriptor that nothing else owns.
+        let descriptor = unsafe { OwnedFd::from_raw_fd(bpf(PROG_GET_FD_BY_ID, &mut id).unwrap()) };
+        let mut program =
+            Self { name, descriptor, is_xdp: shown["type"] == "xdp", flags: 0, can_page: false };
+        if !program.is_xdp {
+            let takes = |context: &[u32], flags| match program.test_run(&[0; 64], context, flags) {
+                Err(error) if error.raw_os_error() == Some(libc::EINVAL) => false,
+                result => result.map(|_| true).unwrap(),
+            };
+            let (can_sum, can_page) =
+                node.enter(|| (takes(&sk_buff(0, 0), CHECKSUM_COMPLETE), takes(&sk_buff(0, 32), 0)));
+            (program.flags, program.can_page) = (if can_sum { CHECKSUM_COMPLETE } else { 0 }, can_page);
+        }
+        program
+    }
+
+    /// Returns the frame as the program left it. With `linear`, the bytes after so many lie in a page.
+    pub fn run(&self, link: Link, frame: &[u8], linear: Option<usize>) -> (Verdict, Vec<u8>) {
+        let linear = linear.filter(|linear| self.can_page && *linear < frame.len()).unwrap_or(0);
+        let result = match self.is_xdp {
+            true => self.test_run(frame, &[0, frame.len() as u32, 0, link.index], 0),
+            false => self.test_run(frame, &sk_buff(link.index, linear), self.flags),
+        };
+        let (verdict, frame) = result.unwrap_or_else(|error| match error.raw_os_error() {
+            Some(libc::EBADMSG) => panic!("{} left the device's sum of the packet wrong", self.name),
+            _ => panic!("{} did not run: {error}", self.name),
+        });
+        let verdict = match (self.is_xdp, verdict) {
+            (true, 2) | (false, -1) => Verdict::Pass,
+            (true, 1) | (false, 2) => Verdict::Drop,
+            (false, 7) => Verdict::Redirect,
+            _ => panic!("{} returned {verdict}", self.name),
+        };
+        (verdict, frame)
+    }
+
+    fn test_run(&self, frame: &[u8], context: &[u32], flags: u32) -> io::Result<(i32, Vec<u8>)> {
+        let mut after = vec![0; frame.len() + 64];
+        let mut run = TestRun {
+            program: self.descriptor.as_raw_fd() as u32,
+            size_in: frame.len() as u32,
+            size_out: after.len() as u32,
+            data_in: frame.as_ptr() as u64,
+            data_out: after.as_mut_ptr() as u64,
+            context_size_in: size_of_val(context) as u32,
+            context_in: context.as_ptr() as u64,
+            flags,
+            ..TestRun::default()
+        };
+        // SAFETY: each pointer is to a live buffer of the stated size, and only `after` is written.
+        unsafe { bpf(PROG_TEST_RUN, &mut run) }?;
+        after.truncate(run.size_out as usize);
+        Ok((run.verdict, after))
+    }
+}
+
+fn sk_buff(ifindex: u32, linear: usize) -> [u32; DATA_END + 1] {
+    let mut context = [0; DATA_END + 1];
+    (context[IFINDEX], context[DATA_END]) = (ifindex, linear as u32);
+    context
+}
+
+/// # Safety
+/// `arguments` must be those of `command`, with valid pointers.
+unsafe fn bpf<T>(command: i32, arguments: &mut T) -> io::Result<i32> {
+    // SAFETY: the caller vouches for the arguments.
+    let result = unsafe { libc::syscall(libc::SYS_bpf, command, &raw mut *arguments, size_of::<T>()) };
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result as i32) }
+}

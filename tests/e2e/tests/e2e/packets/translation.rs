@@ -1,0 +1,66 @@
+//! Every packet is left as it is, dropped or wholly translated, and answers find their way back.
+
+use std::net::{Ipv4Addr, Ipv6Addr};
+
+use eniac_e2e::{Family, Plan};
+
+use super::cases;
+use super::conversation::Conversation;
+use super::translator::Translator;
+use crate::datapath::Rig;
+use crate::ipv6;
+
+const KINDS: [&str; 6] = ["TCP", "UDP", "echo", "error", "first fragment", "later fragment"];
+const ODDITIES: [&str; 6] = [
+    "options",
+    "padded",
+    "cut short",
+    "no UDP checksum",
+    "quote without TCP's checksum",
+    "quote with options",
+];
+
+fn assert_follows_the_model<A: Family>(plan: Plan, goes_out_only: bool) {
+    // A case opens two or three flows, and a full table is not what is tested here.
+    let room = 4096 + 3 * cases::count();
+    let rig = Rig::from(
+        plan.env(&format!("ENIAC_NAT_ENTRIES={room}")).env(&format!("ENIAC_HOST_NAT_ENTRIES={room}")),
+    );
+    let mut translator = Translator::of::<A>(&rig);
+    rig.node.enter(|| {
+        cases::all().for_each(|case| Conversation::new(&mut translator, case, goes_out_only).hold())
+    });
+
+    let tally = translator.tally;
+    for direction in ["out", "in"] {
+        tally.assert_has(
+            KINDS.iter().chain(&ODDITIES).map(|class| format!("{direction}, translated: {class}")),
+        );
+        tally.assert_has(
+            KINDS
+                .iter()
+                .chain(&["of no flow", "not IP"])
+                .map(|class| format!("{direction}, unchanged: {class}")),
+        );
+    }
+    tally.assert_has(["orphan_fragment", "the node's flow moved"]);
+    assert_eq!(tally.of("egress_only") > 0, goes_out_only);
+    for reason in ["orphan_fragment", "egress_only"] {
+        assert_eq!(rig.lab.drops(reason), tally.of(reason), "{reason}");
+    }
+}
+
+#[test]
+fn ipv4_is_translated_as_the_model_says() {
+    assert_follows_the_model::<Ipv4Addr>(Rig::plan(), false);
+}
+
+#[test]
+fn so_is_the_ipv6_of_an_ipv4_pod() {
+    assert_follows_the_model::<Ipv6Addr>(Rig::plan().env("ENABLE_V6_EGRESS=true"), true);
+}
+
+#[test]
+fn so_is_the_ipv4_of_an_ipv6_pod() {
+    assert_follows_the_model::<Ipv4Addr>(ipv6::alone(Rig::plan()), true);
+}

@@ -1,0 +1,111 @@
+//! A node's two programs, with every frame that passes them held against the model.
+
+use std::net::IpAddr;
+
+use eniac_e2e::Family;
+use eniac_e2e::wire::{TCP, UDP};
+
+use super::anatomy::{DESTINATION, ETHERNET, Layer, Piece, SOURCE, fixed_header};
+use super::cases::{Case, Tally};
+use super::draw::one_in;
+use super::model::{Fate, Model};
+use super::program::{Link, Program, Verdict};
+use crate::datapath::Rig;
+
+pub struct Translator {
+    pub pod: IpAddr,
+    pub node: IpAddr,
+    pub primary: Link,
+    pub to_eni: Program,
+    pub from_eni: Program,
+    pub tally: Tally,
+    /// It has the pod's address, unless that only goes out.
+    secondary: Link,
+}
+
+impl Translator {
+    pub fn of<A: Family>(rig: &Rig) -> Self {
+        let enis = rig.lab.enis();
+        let secondary = enis.iter().skip(1).find(|eni| eni.holds(rig.pod.address)).unwrap_or(&enis[1]);
+        Self {
+            pod: rig.pod.over::<A>().address().into(),
+            node: rig.node.over::<A>().address().into(),
+            primary: Link::of(&rig.node, &enis[0].link),
+            secondary: Link::of(&rig.node, &secondary.link),
+            to_eni: Program::pinned(&rig.node, "to_eni"),
+            from_eni: Program::pinned(&rig.node, "from_eni"),
+            tally: Tally::default(),
+        }
+    }
+
+    /// `local` is the end of the packet that is on the node. Returns the frame as it goes on.
+    pub fn pass(&mut self, case: &mut Case, model: &mut Model, local: usize, frame: &[u8]) -> Vec<u8> {
+        let headers = ETHERNET + fixed_header(self.node.is_ipv6());
+        let linear = one_in(&mut case.rng, 4).then(|| headers + case.rng.usize(..60));
+        // The routing table may have chosen either ENI.
+        let is_detoured = local == SOURCE && one_in(&mut case.rng, 3);
+        let detour = is_detoured.then(|| case.run(&self.to_eni, self.secondary, frame, linear));
+        let program = if local == SOURCE { &self.to_eni } else { &self.from_eni };
+        let (verdict, after) = case.run(program, self.primary, frame, linear);
+
+        let ip = Layer::of(frame);
+        let fate = match &ip {
+            None => Fate::Unchanged,
+            Some(ip) if local == SOURCE => model.outbound(ip, &after),
+            Some(ip) => model.inbound(ip),
+        };
+        let source = ip.filter(|_| local == SOURCE).map(|ip| ip.address(SOURCE));
+        let (outcome, on_primary, on_secondary) = match fate {
+            Fate::Dropped(reason) => {
+                (0..=u8::from(is_detoured)).for_each(|_| self.tally.add(reason));
+                ("dropped", Verdict::Drop, Verdict::Drop)
+            }
+            Fate::Translated(_) => ("translated", Verdict::Pass, Verdict::Redirect),
+            Fate::Unchanged if source == Some(self.pod) => ("unchanged", Verdict::Redirect, Verdict::Pass),
+            Fate::Unchanged if source == Some(self.node) => ("unchanged", Verdict::Pass, Verdict::Redirect),
+            Fate::Unchanged => ("unchanged", Verdict::Pass, Verdict::Pass),
+        };
+        assert_eq!(verdict, on_primary, "it should be {outcome}");
+        if let Some((verdict, after)) = detour {
+            assert_eq!(verdict, on_secondary, "it should be {outcome}");
+            assert!(after == frame, "it was changed on an ENI that does not own the new source");
+        }
+        match fate {
+            Fate::Translated(expected) => expected.assert_is(case, &after),
+            _ => assert!(after == frame, "it should be {outcome}"),
+        }
+        let direction = if local == DESTINATION { "in" } else { "out" };
+        for class in ip.map_or(vec!["not IP"], |ip| classes(&ip, local)) {
+            self.tally.add(format!("{direction}, {outcome}: {class}"));
+        }
+        after
+    }
+}
+
+fn classes(ip: &Layer, local: usize) -> Vec<&'static str> {
+    let subject = ip.subject(local);
+    let quote = subject.as_ref().and_then(|subject| subject.quote);
+    let kind = match (&subject, ip.protocol) {
+        _ if ip.piece == Piece::Later => "later fragment",
+        (None, _) => "of no flow",
+        _ if quote.is_some() => "error",
+        (_, TCP) => "TCP",
+        (_, UDP) => "UDP",
+        _ => "echo",
+    };
+    let udp_checksum = ip.transport(8).filter(|_| ip.protocol == UDP).map(|header| &header[6..]);
+    let traits = [
+        (kind, true),
+        ("first fragment", ip.piece == Piece::First),
+        ("options", !ip.is_bare() && ip.piece == Piece::Whole),
+        ("padded", ip.end < ip.frame.len()),
+        ("cut short", ip.start + ip.stated_length > ip.end),
+        ("no UDP checksum", udp_checksum == Some(&[0, 0])),
+        (
+            "quote without TCP's checksum",
+            quote.is_some_and(|it| it.protocol == TCP && it.transport(18).is_none()),
+        ),
+        ("quote with options", quote.is_some_and(|it| !it.is_bare())),
+    ];
+    traits.into_iter().filter_map(|(name, holds)| holds.then_some(name)).collect()
+}
