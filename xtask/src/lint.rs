@@ -1,11 +1,11 @@
-//! rustfmt and clippy, on the host's workspace and on the eBPF one.
+//! rustfmt, cargo-deny and clippy, on the host's workspace and on the eBPF one.
 
 use anyhow::{Context, Result};
 
-use crate::process::{Run, step};
+use crate::process::{self, Run, step};
 use crate::{cargo, setup};
 
-pub fn run() -> Result<()> {
+pub fn run(advisories: bool) -> Result<()> {
     setup::linters()?;
     // clippy runs build scripts, and one of them builds the eBPF object.
     setup::toolchain()?;
@@ -17,10 +17,31 @@ pub fn run() -> Result<()> {
         rustfmt.run().with_context(|| format!("run `cargo fmt --all` in {folder}/"))?;
     }
 
+    check_dependencies(advisories)?;
+
     let deny = ["--", "-D", "warnings"];
     step("Running clippy on the eBPF programs");
     bpf_toolchain::cargo("clippy").args(deny).run()?;
     step("Running clippy on the rest");
     // Cargo locks its folder, and this can run beside a build.
     cargo::workspace("clippy").args(["--all-targets", "--target-dir=target/lint"]).args(deny).run()
+}
+
+fn check_dependencies(advisories: bool) -> Result<()> {
+    let (program, root) = (setup::cargo_deny::install()?, bpf_toolchain::workspace());
+    for folder in [".", "ebpf"] {
+        step(format!("Checking the dependencies of {folder}/"));
+        let mut check = process::command(&program);
+        check
+            .current_dir(root.join(folder))
+            .args(["--locked", "check", "--config"])
+            .arg(root.join("deny.toml"));
+        // One file serves both workspaces, so each leaves some of it unused.
+        check.args(["--allow=unused-wrapper", "--allow=license-not-encountered"]);
+        check.args(["licenses", "bans", "sources"]).args(advisories.then_some("advisories")).run()?;
+    }
+    if !advisories {
+        eprintln!("advisories NOT checked: `cargo xtask lint --advisories` does that, and needs GitHub");
+    }
+    Ok(())
 }

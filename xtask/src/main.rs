@@ -30,8 +30,12 @@ enum Task {
     Setup,
     /// Build eniac, eniac-cni and eniac-sim into target/release
     Build,
-    /// Check formatting and run clippy, on the eBPF programs too
-    Lint,
+    /// Check formatting and dependencies and run clippy, on the eBPF programs too
+    Lint {
+        /// Also check dependencies against RustSec's advisories, which are fetched from GitHub
+        #[arg(long)]
+        advisories: bool,
+    },
     /// Run the tests; all but the unit tests need root or sudo
     Test {
         /// The suite to run [default: all four]
@@ -94,9 +98,9 @@ enum Task {
 
 fn run(task: Task) -> Result<()> {
     match task {
-        Task::Setup => setup::all(),
+        Task::Setup => setup::all().and_then(|()| setup::cargo_deny::install()).map(drop),
         Task::Build => setup::all().and_then(|()| cargo::build()).map(drop),
-        Task::Lint => lint::run(),
+        Task::Lint { advisories } => lint::run(advisories),
         Task::Test { suite, filters } => test::run(suite, &filters),
         Task::Bench { suite, json } => bench::run(suite, json),
         Task::Chaos { seed, minutes, json } => bench::chaos::run(seed, minutes, json),

@@ -1,6 +1,7 @@
 //! Installs what is missing, and nothing else.
 
 pub mod apt;
+pub mod cargo_deny;
 pub mod conda;
 pub mod fetched;
 pub mod kubernetes;
