@@ -95,7 +95,9 @@ pub fn cards(text: &str) -> Result<BTreeSet<u16>, &'static str> {
     };
     let ranges: Option<Vec<_>> = text.split(',').filter(|part| !part.trim().is_empty()).map(range).collect();
     let ranges = ranges.filter(|ranges| !ranges.is_empty());
-    Ok(ranges.ok_or("card indices and ranges, such as 4 or 1-3,8")?.into_iter().flatten().collect())
+    let ranges = ranges.ok_or("card indices and ranges, such as 4 or 1-3,8")?;
+    // Written out, a long list of wide ranges would take a hundred times its size.
+    Ok((0..=HIGHEST_CARD).filter(|card| ranges.iter().any(|range| range.contains(card))).collect())
 }
 
 #[cfg(test)]

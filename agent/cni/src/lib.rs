@@ -4,4 +4,5 @@
 pub mod annotations;
 pub mod branch;
 pub mod protocol;
+pub mod text;
 pub mod veth;

@@ -11,12 +11,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::annotations::Place;
 use crate::branch::Branch;
+use crate::text::shortened;
 use crate::veth::Claim;
 
 pub const SOCKET: &str = "/run/eniac/eniac.sock";
 pub const VERSION: u32 = 1;
 pub const LONGEST_REQUEST: u64 = 16 << 10;
 const LONGEST_RESPONSE: u64 = 64 << 20;
+/// A cause may quote what was refused.
+const LONGEST_CAUSE: usize = 4096;
 /// The agent answers an ADD within this, one way or the other. kubelet gives the runtime two minutes.
 pub const LONGEST_WAIT: Duration = Duration::from_secs(100);
 
@@ -144,7 +147,7 @@ pub struct Problem {
 
 impl Problem {
     pub fn new(cause: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { cause: cause.into().trim_end_matches('.').to_owned(), fix: fix.into() }
+        Self { cause: shortened(cause.into().trim_end_matches('.'), LONGEST_CAUSE), fix: fix.into() }
     }
 }
 
@@ -174,8 +177,15 @@ impl Client {
             line.push(b'\n');
             self.0.write_all(&line)
         };
-        write().map_err(unanswered)?;
-        Ok(Asked(self.0))
+        match write() {
+            // An agent that refuses does not wait for the end of the request, and its answer says why.
+            Err(error)
+                if !matches!(error.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset) =>
+            {
+                Err(unanswered(error))
+            }
+            _ => Ok(Asked(self.0)),
+        }
     }
 }
 

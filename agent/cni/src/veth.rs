@@ -3,13 +3,17 @@
 use serde::{Deserialize, Serialize};
 
 use crate::branch::Branch;
+use crate::text::printable;
 
 const HASH_DIGITS: usize = 11;
 const ALIAS_MARK: &str = "eniac/1";
 const NIC_PREFIX: &str = "mNicIf";
 /// For a sandbox whose id is not known. No runtime's has brackets.
 pub const UNKNOWN_CONTAINER: &str = "(unknown)";
-const LONGEST_ALIAS: usize = 255;
+/// The kernel takes 255 bytes, and counts the NUL that is sent after it.
+const LONGEST_ALIAS: usize = 254;
+/// Of a pod or a namespace, in bytes. Kubernetes allows no more.
+pub const LONGEST_NAME: usize = 253;
 
 /// aws-node's name, by which the network policy agent finds a pod's veth.
 pub fn name(prefix: &str, namespace: &str, pod: &str) -> String {
@@ -29,6 +33,19 @@ pub fn nic_name(prefix: &str, namespace: &str, pod: &str, number: u8) -> String 
 pub fn is_name(prefix: &str, link: &str) -> bool {
     link.strip_prefix(prefix)
         .is_some_and(|hash| hash.len() == HASH_DIGITS && hash.bytes().all(|b| b.is_ascii_hexdigit()))
+}
+
+pub fn is_container_id(text: &str) -> bool {
+    text.len() <= 128
+        && text.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte))
+}
+
+/// Such a name is also one part of a path, as it is under /proc/sys.
+pub fn is_link_name(text: &str) -> bool {
+    (1..=15).contains(&text.len())
+        && !matches!(text, "." | "..")
+        && text.bytes().all(|byte| byte.is_ascii_graphic() && !b"/:%".contains(&byte))
 }
 
 pub fn check_prefix(prefix: &str) -> Result<(), &'static str> {
@@ -71,14 +88,15 @@ impl Claim {
         Self { container_id: UNKNOWN_CONTAINER.into(), interface: veth.into(), ..Self::default() }
     }
 
-    /// A long pod name is cut short; it identifies nothing.
+    /// A long pod name is cut short; it identifies nothing. `ip link` prints an alias as it is.
     pub fn alias(&self) -> String {
         let flags =
             [("+uncached", self.uncached), ("+striped", self.striped), ("+multi-nic", self.multi_nic)];
         let mark: String =
             [ALIAS_MARK].into_iter().chain(flags.iter().filter(|it| it.1).map(|it| it.0)).collect();
         let branch = self.branch.map(|branch| format!("+branch={branch}")).unwrap_or_default();
-        let mut alias = format!("{mark}{branch} {} {} {}", self.container_id, self.interface, self.pod);
+        let mut alias =
+            printable(&format!("{mark}{branch} {} {} {}", self.container_id, self.interface, self.pod));
         alias.truncate(alias.floor_char_boundary(LONGEST_ALIAS));
         alias
     }

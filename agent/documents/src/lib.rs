@@ -1,22 +1,26 @@
 //! Files of YAML or JSON, as editors, shells and kubectl save them. Their size is bounded, aliases included.
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
-mod aliases;
+mod bounds;
+mod events;
 #[cfg(test)]
 mod tests;
 
 use std::io::Read;
 
-use serde::de::DeserializeOwned;
-
-/// Deeper than this the parser's time grows with the square of the depth, before it refuses.
-const MOST_OPEN_BRACKETS: usize = 2000;
+pub use bounds::values_in_json;
+use serde::de::{DeserializeOwned, IgnoredAny};
 
 /// The documents in `file` that are not empty. The error is a clause about "it", the file.
 pub fn read<T: DeserializeOwned>(file: impl Read, most_mib: u64) -> Result<Vec<T>, String> {
     let text = text(file, most_mib)?;
     // YAML takes most JSON, but not several values in a row, nor the surrogate pairs that Python writes.
-    let as_json: Result<Vec<Option<T>>, _> = serde_json::Deserializer::from_str(&text).into_iter().collect();
+    let json = || serde_json::Deserializer::from_str(&text);
+    let count = json().into_iter::<IgnoredAny>().try_fold(0, |count, value| value.map(|_| count + 1));
+    if let Ok(documents) = count {
+        bounds::check_count(documents + values_in_json(text.as_bytes()))?;
+    }
+    let as_json = count.and_then(|_| json().into_iter().collect::<Result<Vec<Option<T>>, _>>());
     Ok(as_json.or_else(|_| yaml(&text))?.into_iter().flatten().collect())
 }
 
@@ -36,13 +40,7 @@ fn text(file: impl Read, most_mib: u64) -> Result<String, String> {
 }
 
 fn yaml<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, String> {
-    let shallow = text.bytes().try_fold(0_usize, |open, byte| match byte {
-        b'[' | b'{' => (open < MOST_OPEN_BRACKETS).then_some(open + 1),
-        b']' | b'}' => Some(open.saturating_sub(1)),
-        _ => Some(open),
-    });
-    shallow.ok_or_else(|| format!("it has more than {MOST_OPEN_BRACKETS} brackets open at once"))?;
-    aliases::check(text)?;
+    bounds::check_yaml(text)?;
     let documents = serde_yaml_ng::Deserializer::from_str(text).map(T::deserialize);
     documents.collect::<Result<_, _>>().map_err(|error| format!("{error}{}", hint(text, &error)))
 }

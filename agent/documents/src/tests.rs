@@ -55,7 +55,41 @@ fn an_alias_bomb_of_any_shape_is_refused() {
     for bomb in [nested, repeated("x".repeat(300_000)), repeated(format!("!tag {list}")), repeated(list)] {
         assert!(read(format!("first: 1\n---\n{bomb}")).unwrap_err().starts_with("its aliases"));
     }
-    assert!(read("[".repeat(1 << 20)).unwrap_err().contains("brackets open at once"));
+    let long_tags = format!("%TAG ! {}\n---\n[{}]", "x".repeat(300_000), "!t 0,".repeat(30_000));
+    for bomb in ["&a [*a]", &long_tags] {
+        assert!(read(bomb).unwrap_err().starts_with("its aliases"));
+    }
+}
+
+#[test]
+fn a_long_file_gives_its_aliases_no_more_room() {
+    let bomb = format!("a: &a {}\nb: [{}]", "x".repeat(14 << 20), "*a,".repeat(2));
+    assert!(read(bomb).unwrap_err().starts_with("its aliases"));
+}
+
+/// The real reading would take `*a` for the third value.
+#[test]
+fn an_anchor_is_given_once_in_a_document() {
+    assert_eq!(read("[&a 1, &a 2, *a, &b 3]").unwrap_err(), "it has the anchor &a twice: rename one");
+    assert_eq!(read("[&a 1, *a]\n---\n[&a 2, *a]"), Ok(vec![json!([1, 1]), json!([2, 2])]));
+}
+
+#[test]
+fn depth_is_bounded_however_it_is_written() {
+    for level in ["[", "{a: ", "- ", "[\"]\", ", "[ #]\n"] {
+        assert!(read(level.repeat(1 << 20)).unwrap_err().contains("more than 128 deep"), "{level}");
+    }
+    assert!(read(format!("a: '{}'", "[".repeat(5000))).is_ok());
+}
+
+#[test]
+fn values_are_counted_before_any_is_kept() {
+    for (head, value, tail) in [("[", "0,", "0]"), ("", "- 0\n", ""), ("", "0 ", ""), ("", "---\n", "")] {
+        let file = |count| format!("{head}{}{tail}", value.repeat(count));
+        assert!(read(file(499_990)).is_ok(), "{value}");
+        assert!(read(file(500_001)).unwrap_err().contains("more than 500000 keys and values"), "{value}");
+    }
+    assert_eq!(super::values_in_json(br#"{"a,:[": ["\",{", 1]}"#), 5);
 }
 
 #[test]

@@ -11,12 +11,20 @@ use serde::{Deserialize, Serialize};
 use crate::files;
 
 const VERSION: u64 = 1;
+/// The most pods, with the longest names, take a third of this.
+const MOST_MIB: u64 = 32;
 
 #[derive(Serialize, Deserialize)]
 struct Stored<Text, Body> {
     version: u64,
     instance_id: Text,
     record: Body,
+}
+
+/// What every format has.
+#[derive(Deserialize)]
+struct Versioned {
+    version: u64,
 }
 
 pub struct Checkpoint {
@@ -30,11 +38,13 @@ type Opened = (Checkpoint, Record, Option<Problem>);
 
 impl Checkpoint {
     pub fn open(folder: &Path, instance_id: &str, now: Time) -> Result<Opened, Problem> {
+        files::check_is_own_folder(folder)?;
         let path = folder.join("checkpoint.json");
         let checkpoint = Self { path, instance_id: instance_id.to_owned(), saved: Vec::new() };
         let shown = checkpoint.path.display().to_string();
-        let bytes = match fs::read(&checkpoint.path) {
-            Ok(bytes) => bytes,
+        let bytes = match files::read(&checkpoint.path, MOST_MIB) {
+            Ok(bytes) => Ok(bytes),
+            Err(error) if error.kind() == ErrorKind::InvalidData => Err(error),
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 return Ok((checkpoint, Record::default(), None));
             }
@@ -43,9 +53,8 @@ impl Checkpoint {
             }
         };
 
-        let version = serde_json::from_slice::<serde_json::Value>(&bytes)
-            .ok()
-            .and_then(|json| json["version"].as_u64());
+        let version =
+            bytes.iter().find_map(|bytes| Some(serde_json::from_slice::<Versioned>(bytes).ok()?.version));
         if let Some(version) = version.filter(|version| *version > VERSION) {
             return Err(Problem::new(
                 format!(
@@ -54,7 +63,9 @@ impl Checkpoint {
                 "Run the release that wrote it. Or move it away, and eniac rebuilds it from the kernel and EC2.",
             ));
         }
-        let fault = match serde_json::from_slice::<Stored<String, Record>>(&bytes) {
+        let fault = match bytes
+            .and_then(|bytes| Ok(serde_json::from_slice::<Stored<String, Record>>(&bytes)?))
+        {
             Ok(stored) if stored.instance_id == instance_id => return Ok((checkpoint, stored.record, None)),
             Ok(stored) => format!("was written on another instance, {:?}", stored.instance_id),
             Err(error) => format!("is corrupt ({error})"),

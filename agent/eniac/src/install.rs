@@ -1,6 +1,7 @@
 //! Putting the plugins and their config where the container runtime looks for them.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use eniac_cni::protocol::Problem;
@@ -66,7 +67,11 @@ pub fn config(settings: &Settings) -> Result<(), Problem> {
 }
 
 fn write_if_changed(path: &Path, contents: &[u8], mode: u32, setting: &str) -> Result<(), Problem> {
-    if fs::read(path).is_ok_and(|current| current == contents) {
+    // The runtime runs these as root, so one that others could change is replaced too.
+    let is_alike = |found: fs::Metadata| {
+        files::is_own(&found) && found.mode() & 0o7777 == mode && found.len() == contents.len() as u64
+    };
+    if fs::metadata(path).is_ok_and(is_alike) && fs::read(path).is_ok_and(|current| current == contents) {
         return Ok(());
     }
     files::replace(path, contents, mode).map_err(|error| {

@@ -14,23 +14,24 @@ mod inspect;
 mod install;
 mod kubernetes;
 mod limits;
+mod log;
 mod metrics;
 mod plan;
 mod server;
 mod settings;
 mod status;
+mod tables;
 mod text;
 mod tools;
 mod verify;
+mod web;
 
 use std::ffi::OsString;
-use std::io::IsTerminal;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{Arg, CommandFactory, FromArgMatches, Parser, ValueEnum};
 use eniac_cni::protocol::{Client, Problem, Request, Response};
-use tracing_subscriber::EnvFilter;
 
 use crate::handover::Uninstall;
 use crate::settings::{Flags, Settings};
@@ -82,6 +83,7 @@ enum Check {
 }
 
 fn main() -> ExitCode {
+    files::set_umask();
     let outcome = match parse_command_line(std::env::args_os()) {
         Command::Run(flags) => run(*flags),
         Command::Status { json } => print_status(json).map_err(|problem| vec![problem]),
@@ -139,12 +141,7 @@ fn read_settings(flags: Flags) -> Result<Settings, Vec<Problem>> {
 fn run(flags: Flags) -> Result<(), Vec<Problem>> {
     allocator::tune();
     let settings = read_settings(flags)?;
-    // The level is for eniac's own crates. At debug, the SDK would log every request.
-    let own_level = || EnvFilter::new(format!("warn,eniac={},eniac_ebpf=debug", settings.log_level));
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| own_level());
-    let log =
-        tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(std::io::stderr);
-    log.with_ansi(std::io::stderr().is_terminal()).init();
+    log::start(settings.log_level);
     block_on(daemon::run(settings))
 }
 

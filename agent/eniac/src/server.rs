@@ -1,20 +1,27 @@
 //! The agent's socket. Each request goes to the event loop, which alone has the state.
 
-use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
+use std::fs::{self, File, Permissions, TryLockError};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use eniac_cni::protocol::{Envelope, LONGEST_REQUEST, Problem, Request, Response, SOCKET, VERSION};
+use eniac_cni::veth::{LONGEST_NAME, is_container_id, is_link_name};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::oneshot;
+use tokio::sync::{Semaphore, oneshot};
 use tokio::time::{sleep, timeout};
 
 use crate::daemon::{Event, Events};
+use crate::files;
 
 const PATIENCE: Duration = Duration::from_secs(10);
+const MOST_CONNECTIONS: usize = 1024;
+/// Fewer, so that DELs and probes get through while pods wait.
+const MOST_WAITING: usize = 768;
 
 fn failed(error: io::Error) -> Problem {
     Problem::new(format!("could not use {SOCKET}: {error}"), "Run eniac as root, with /run writable.")
@@ -28,12 +35,18 @@ pub fn lock() -> Result<File, Problem> {
 /// The kernel releases it however the process ends.
 pub fn lock_named(name: &str, if_taken: &str) -> Result<File, Problem> {
     let socket = Path::new(SOCKET);
-    DirBuilder::new()
-        .recursive(true)
-        .mode(0o700)
-        .create(socket.parent().unwrap_or(socket))
+    let folder = socket.parent().unwrap_or(socket);
+    files::create_folder(folder, 0o700).map_err(failed)?;
+    let lock = File::options()
+        .write(true)
+        .create(true)
+        .truncate(true)
+        .mode(0o600)
+        .open(folder.join(format!("{name}.lock")))
         .map_err(failed)?;
-    let lock = File::create(socket.with_file_name(format!("{name}.lock"))).map_err(failed)?;
+    files::check_is_own_folder(folder)?;
+    // Whoever can read the file can take the lock, and keep eniac from starting.
+    lock.set_permissions(Permissions::from_mode(0o600)).map_err(failed)?;
     lock.try_lock().map_err(|error| match error {
         TryLockError::WouldBlock => Problem::new(if_taken, "Stop it first."),
         TryLockError::Error(error) => failed(error),
@@ -49,49 +62,100 @@ pub fn start(events: Events) -> Result<File, Problem> {
     let listener = UnixListener::bind(socket).map_err(failed)?;
     fs::set_permissions(socket, Permissions::from_mode(0o600)).map_err(failed)?;
 
-    tokio::spawn(async move {
-        loop {
-            match listener.accept().await {
-                Ok((stream, _)) => drop(tokio::spawn(serve(stream, events.clone()))),
-                Err(error) => {
-                    tracing::warn!("could not accept a connection: {error}");
-                    sleep(Duration::from_millis(100)).await;
-                }
-            }
-        }
-    });
+    // systemd and containerd start a process with 1,024, which connections alone could take.
+    let _ = getrlimit(Resource::RLIMIT_NOFILE)
+        .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
+    tokio::spawn(accept(listener, events));
     Ok(lock)
 }
 
-async fn serve(mut stream: UnixStream, events: Events) -> io::Result<()> {
-    let (reader, mut writer) = stream.split();
-    let mut reader = BufReader::new(reader.take(LONGEST_REQUEST));
-    let mut line = Vec::new();
-    timeout(PATIENCE, reader.read_until(b'\n', &mut line)).await??;
-    let response = match parse(&line) {
-        Ok(request) => {
-            let (reply, response) = oneshot::channel();
-            let may_wait = matches!(request, Request::Add { .. } | Request::Branch { .. });
-            events.send(Event::Request(request, reply));
-            tokio::select! {
-                response = response => response.map_err(io::Error::other)?,
-                // The plugin has gone, and dropping the channel withdraws its ADD.
-                _ = reader.read_u8(), if may_wait => return Ok(()),
+async fn accept(listener: UnixListener, events: Events) {
+    let [seats, waiting_seats] = [MOST_CONNECTIONS, MOST_WAITING].map(|most| Arc::new(Semaphore::new(most)));
+    loop {
+        let mut stream = match listener.accept().await {
+            Ok((stream, _)) => stream,
+            Err(error) => {
+                tracing::warn!("could not accept a connection: {error}");
+                sleep(Duration::from_millis(100)).await;
+                continue;
             }
-        }
-        Err(reason) => Response::Refused(Problem::new(
-            format!("the agent cannot read the request: {reason}"),
-            "Use the plugin and the command line of the agent's own release.",
-        )),
-    };
-    let mut line = serde_json::to_vec(&response)?;
-    line.push(b'\n');
-    timeout(PATIENCE, writer.write_all(&line)).await?
+        };
+        let Ok(seat) = Arc::clone(&seats).try_acquire_owned() else {
+            let cause = format!("the agent already has {MOST_CONNECTIONS} connections at {SOCKET}");
+            let fix = "Try again. If this lasts, `ss -xp` shows who holds them.";
+            // A new socket's buffer is empty, so no client can hold this up.
+            let _ = write(&mut stream, &Response::Refused(Problem::new(cause, fix))).await;
+            continue;
+        };
+        let (events, waiting_seats) = (events.clone(), Arc::clone(&waiting_seats));
+        tokio::spawn(async move {
+            let answer = answer(&mut stream, &events, &waiting_seats).await;
+            if let Some(response) = answer.unwrap_or_else(|problem| Some(Response::Refused(problem))) {
+                let _ = write(&mut stream, &response).await;
+            }
+            drop(seat);
+        });
+    }
 }
 
-fn parse(line: &[u8]) -> Result<Request, String> {
-    match serde_json::from_slice(line).map_err(|error| error.to_string())? {
-        Envelope { version: VERSION, request } => Ok(request),
+/// `None` if the client has gone, or the event loop has dropped its request.
+async fn answer(
+    stream: &mut UnixStream,
+    events: &Events,
+    waiting_seats: &Semaphore,
+) -> Result<Option<Response>, Problem> {
+    let request = read(stream).await.map_err(|reason| {
+        Problem::new(
+            format!("the agent cannot read the request: {reason}"),
+            "Use the plugin and the command line of the agent's own release.",
+        )
+    })?;
+    let may_wait = matches!(request, Request::Add { .. } | Request::Branch { .. });
+    let _seat = may_wait.then(|| waiting_seats.try_acquire()).transpose().map_err(|_| {
+        Problem::new(
+            format!("{MOST_WAITING} ADDs are waiting already"),
+            "kubelet tries again. `eniac status` on the node shows what they wait for.",
+        )
+    })?;
+    let (reply, response) = oneshot::channel();
+    events.send(Event::Request(request, reply));
+    tokio::select! {
+        response = response => Ok(response.ok()),
+        // The plugin has gone, and dropping the channel withdraws its ADD.
+        _ = stream.read_u8(), if may_wait => Ok(None),
+    }
+}
+
+async fn read(stream: &mut UnixStream) -> Result<Request, String> {
+    let (mut reader, mut line) = (BufReader::with_capacity(1024, stream.take(LONGEST_REQUEST)), Vec::new());
+    (timeout(PATIENCE, reader.read_until(b'\n', &mut line)).await)
+        .map_err(|_| format!("it did not come within {PATIENCE:?}"))?
+        .map_err(|error| error.to_string())?;
+    if line.len() as u64 == LONGEST_REQUEST && !line.ends_with(b"\n") {
+        return Err(format!("it is longer than {} KiB", LONGEST_REQUEST >> 10));
+    }
+    match serde_json::from_slice(&line).map_err(|error| error.to_string())? {
+        Envelope { version: VERSION, request } => check_names(&request).map(|()| request),
         Envelope { version, .. } => Err(format!("it is of version {version}, not {VERSION}")),
     }
+}
+
+/// The plugin has checked these. But they go into the checkpoint, where one that the kernel rejects would stay.
+fn check_names(request: &Request) -> Result<(), String> {
+    let Request::Add { claim, veth, .. } = request else { return Ok(()) };
+    let is_pod = claim.pod.len() <= 2 * LONGEST_NAME + 1 && !claim.pod.contains(char::is_control);
+    let names = [
+        ("container id", &claim.container_id, is_container_id(&claim.container_id)),
+        ("interface", &claim.interface, is_link_name(&claim.interface)),
+        ("veth", veth, is_link_name(veth)),
+        ("pod", &claim.pod, is_pod),
+    ];
+    let bad = names.into_iter().find(|(.., is_sound)| !is_sound);
+    bad.map_or(Ok(()), |(what, name, _)| Err(format!("no {what} can be {name:?}")))
+}
+
+async fn write(stream: &mut UnixStream, response: &Response) -> io::Result<()> {
+    let mut line = serde_json::to_vec(response)?;
+    line.push(b'\n');
+    timeout(PATIENCE, stream.write_all(&line)).await?
 }

@@ -4,6 +4,7 @@ use std::io::Write;
 
 use anstyle::AnsiColor;
 use eniac_cni::protocol::Problem;
+pub use eniac_cni::text::{printable, printable_json};
 use serde::Serialize;
 use tabwriter::TabWriter;
 
@@ -48,11 +49,6 @@ pub fn remarks(label: &str, list: &[Problem]) -> String {
         .collect()
 }
 
-/// Names and messages come from outside, and must not drive the terminal.
-pub fn printable(text: &str) -> String {
-    text.replace(char::is_control, "?")
-}
-
 /// In bits a second.
 pub fn rate(bits: u64) -> String {
     if bits < 1_000_000_000 { format!("{}M", bits as f64 / 1e6) } else { format!("{}G", bits as f64 / 1e9) }
@@ -66,7 +62,7 @@ pub fn paint(colour: AnsiColor, text: &str) -> String {
 pub fn json(value: &impl Serialize) -> Result<String, Problem> {
     let unwritable =
         |error| Problem::new(format!("the JSON cannot be written: {error}"), "Report this as a bug.");
-    serde_json::to_string_pretty(value).map(|json| json + "\n").map_err(unwritable)
+    serde_json::to_string_pretty(value).map(|json| printable_json(&json) + "\n").map_err(unwritable)
 }
 
 /// Styles reach only a terminal. Returns false once the reader has seen enough, as `head` does, which is no failure.
@@ -89,5 +85,5 @@ pub fn confirms(question: &str) -> bool {
 }
 
 pub fn print_error(problem: &Problem) {
-    note(&format!("error: {}\n  fix: {}", problem.cause, problem.fix));
+    note(&format!("error: {}\n  fix: {}", printable(&problem.cause), printable(&problem.fix)));
 }

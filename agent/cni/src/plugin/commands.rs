@@ -17,6 +17,8 @@ use crate::wiring::Wiring;
 
 /// For requests that wait on nothing.
 const PROMPT: Duration = Duration::from_secs(5);
+/// Ten times the controller's. It is passed on to the agent, whose requests are short.
+const LONGEST_POD_ENI: usize = 2048;
 
 pub async fn add(config: &Config) -> Result<Value, Error> {
     let (mut first, mtu) = (Target::from_env(config)?, config.mtu()?);
@@ -92,6 +94,11 @@ fn places_of_nics(place: Place) -> Result<Vec<Place>, Error> {
 
 fn branch_of(target: &Target, config: &Config) -> Result<Option<Branch>, Error> {
     let annotation = config.annotations.get(POD_ENI).cloned();
+    if annotation.as_ref().is_some_and(|text| text.len() > LONGEST_POD_ENI) {
+        let cause = format!("the pod's annotation {POD_ENI} is longer than {LONGEST_POD_ENI} bytes");
+        let fix = "Remove it: only the resource controller should write it.";
+        return Err(Error::new(Code::InvalidConfig, cause, fix));
+    }
     let request = Request::Branch { pod: target.claim.pod.clone(), uid: target.pod_uid.clone(), annotation };
     match Client::connect().and_then(|agent| agent.ask(request, LONGEST_WAIT + PROMPT)).map_err(try_later)? {
         Response::Branch(branch) => Ok(Some(branch)),

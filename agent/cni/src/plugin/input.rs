@@ -5,8 +5,9 @@ use std::io::Read;
 
 use eniac_cni::annotations;
 use eniac_cni::branch::STRICT_PREFIX;
-use eniac_cni::veth::{self, Claim};
-use serde::Deserialize;
+use eniac_cni::veth::{self, Claim, LONGEST_NAME};
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 use crate::error::{Code, Error};
@@ -15,6 +16,9 @@ pub const VERSIONS: [&str; 3] = ["0.4.0", "1.0.0", NEWEST_VERSION];
 pub const NEWEST_VERSION: &str = "1.1.0";
 /// Room for a pod's 256 KiB of annotations, escaped.
 const LONGEST_CONFIG: u64 = 4 << 20;
+/// Room for those annotations too, were each of three letters. A value can take 300 bytes once it is read.
+const MOST_VALUES: usize = 200_000;
+const LONGEST_ARGS: usize = 4096;
 const CONFIG_FIX: &str = "Correct the CNI config, or remove it: `eniac run` writes it again.";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,6 +71,29 @@ pub fn bad_variable(name: &str, value: &str, expected: &str) -> Error {
     Error::new(Code::InvalidEnvironment, cause, format!("The container runtime must set it to {expected}."))
 }
 
+fn arguments(text: &str) -> Result<BTreeMap<&str, &str>, Error> {
+    let refused = |expected: &str| bad_variable("CNI_ARGS", text, expected);
+    if text.len() > LONGEST_ARGS {
+        return Err(refused(&format!("at most {LONGEST_ARGS} bytes")));
+    }
+    if text.contains(char::is_control) {
+        return Err(refused("text without control characters"));
+    }
+    let pairs = text.split(';').filter(|pair| !pair.is_empty()).map(|pair| pair.split_once('='));
+    let arguments: BTreeMap<_, _> =
+        pairs.collect::<Option<_>>().ok_or_else(|| refused("KEY=VALUE pairs joined by semicolons"))?;
+    for key in ["K8S_POD_NAMESPACE", "K8S_POD_NAME", "K8S_POD_UID"] {
+        // These go into the API server's paths, where escaping leaves dots as they are.
+        if let Some(value) =
+            arguments.get(key).filter(|it| it.len() > LONGEST_NAME || matches!(**it, "." | ".."))
+        {
+            let expected = format!("a name of at most {LONGEST_NAME} bytes, other than . and ..");
+            return Err(bad_variable(&format!("{key} in CNI_ARGS"), value, &expected));
+        }
+    }
+    Ok(arguments)
+}
+
 fn bad_key(key: &str, value: &Value, expected: &str) -> Error {
     Error::new(
         Code::InvalidConfig,
@@ -92,21 +119,14 @@ impl Target {
     /// Without the pod's name, which only labels the sandbox.
     pub fn sandbox_from_env() -> Result<Claim, Error> {
         let (container_id, interface) = (variable("CNI_CONTAINERID")?, variable("CNI_IFNAME")?);
-        let is_id = container_id.len() <= 128
-            && container_id.starts_with(|first: char| first.is_ascii_alphanumeric())
-            && container_id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte));
-        if !is_id {
+        if !veth::is_container_id(&container_id) {
             return Err(bad_variable(
                 "CNI_CONTAINERID",
                 &container_id,
                 "at most 128 letters, digits, _, . and -",
             ));
         }
-        let is_link_name = (1..=15).contains(&interface.len())
-            && !matches!(interface.as_str(), "." | "..")
-            && interface.bytes().all(|byte| byte.is_ascii_graphic() && !b"/:%".contains(&byte))
-            && veth::nic_number(&interface) == 0;
-        if !is_link_name {
+        if !veth::is_link_name(&interface) || veth::nic_number(&interface) != 0 {
             return Err(bad_variable(
                 "CNI_IFNAME",
                 &interface,
@@ -120,10 +140,7 @@ impl Target {
         let (Claim { container_id, interface, .. }, veth_prefix) =
             (Self::sandbox_from_env()?, config.veth_prefix()?);
         let text = variable("CNI_ARGS")?;
-        let pairs = text.split(';').filter(|pair| !pair.is_empty()).map(|pair| pair.split_once('='));
-        let arguments: BTreeMap<_, _> = (pairs.collect::<Option<_>>())
-            .filter(|_| text.len() <= 4096 && !text.contains(char::is_control))
-            .ok_or_else(|| bad_variable("CNI_ARGS", &text, "KEY=VALUE pairs joined by semicolons"))?;
+        let arguments = arguments(&text)?;
         let (pod, namespace, name) = match (arguments.get("K8S_POD_NAMESPACE"), arguments.get("K8S_POD_NAME"))
         {
             (Some(namespace), Some(name)) if !name.is_empty() => {
@@ -175,8 +192,19 @@ struct RawConfig {
     mtu: Option<Value>,
     prev_result: Option<serde_json::Map<String, Value>>,
     runtime_config: Option<RuntimeConfig>,
+    #[serde(rename = "cni.dev/valid-attachments", default, deserialize_with = "present")]
+    valid_attachments: Option<Value>,
+    /// Some runtimes send that list under this name.
+    #[serde(rename = "cni.dev/attachments", default, deserialize_with = "present")]
+    attachments: Option<Value>,
+    /// Being flattened, it also keeps a JSON array from passing for the object.
     #[serde(flatten)]
-    rest: BTreeMap<String, Value>,
+    _rest: IgnoredAny,
+}
+
+/// Go writes an empty list as `null`, which is not the same as none.
+fn present<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Value>, D::Error> {
+    Value::deserialize(value).map(Some)
 }
 
 #[derive(Deserialize)]
@@ -215,7 +243,11 @@ impl Config {
         if bytes.len() as u64 > LONGEST_CONFIG {
             return Err(Error::new(Code::InvalidConfig, "the CNI config is longer than 4 MiB", CONFIG_FIX));
         }
-        let mut raw: RawConfig = serde_json::from_slice(&bytes).map_err(|error| {
+        if eniac_documents::values_in_json(&bytes) > MOST_VALUES {
+            let cause = format!("the CNI config has more than {MOST_VALUES} keys and values");
+            return Err(Error::new(Code::InvalidConfig, cause, CONFIG_FIX));
+        }
+        let raw: RawConfig = serde_json::from_slice(&bytes).map_err(|error| {
             Error::new(Code::Undecodable, format!("the CNI config is malformed: {error}"), CONFIG_FIX)
         })?;
 
@@ -230,10 +262,7 @@ impl Config {
             mtu: raw.mtu.unwrap_or_else(|| 9001.into()),
             previous: raw.prev_result,
             annotations: raw.runtime_config.and_then(|config| config.annotations).unwrap_or_default(),
-            // Some runtimes send the list under the second name.
-            valid_attachments: ["cni.dev/valid-attachments", "cni.dev/attachments"]
-                .iter()
-                .find_map(|key| raw.rest.remove(*key)),
+            valid_attachments: raw.valid_attachments.or(raw.attachments),
         })
     }
 
@@ -253,9 +282,9 @@ impl Config {
 
     /// The sandboxes that GC must spare. A missing list is an error, not a call to remove every pod.
     pub fn valid_attachments(&self) -> Result<Vec<Claim>, Error> {
-        let list = self.valid_attachments.clone().ok_or_else(|| "it is missing".to_owned());
+        let list = self.valid_attachments.as_ref().ok_or_else(|| "it is missing".to_owned());
         let list: Option<Vec<ValidAttachment>> = list
-            .and_then(|list| serde_json::from_value(list).map_err(|error| error.to_string()))
+            .and_then(|list| Deserialize::deserialize(list).map_err(|error| error.to_string()))
             .map_err(|reason| {
                 let cause = format!("cni.dev/valid-attachments cannot be read: {reason}");
                 Error::new(

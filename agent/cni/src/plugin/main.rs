@@ -11,6 +11,7 @@ mod wiring;
 use std::io::Write;
 use std::process::ExitCode;
 
+use eniac_cni::text::printable_json;
 use serde_json::Value;
 
 use crate::error::{Code, Error};
@@ -22,7 +23,7 @@ fn main() -> ExitCode {
         Ok(reply) => (reply, ExitCode::SUCCESS),
         Err(error) => (Some(output::error(version, &error)), ExitCode::FAILURE),
     };
-    match reply.map(|reply| writeln!(std::io::stdout(), "{reply}")) {
+    match reply.map(|reply| writeln!(std::io::stdout(), "{}", printable_json(&reply.to_string()))) {
         Some(Err(_)) => ExitCode::FAILURE,
         _ => status,
     }

@@ -10,6 +10,9 @@ use eniac_cni::protocol::Problem;
 use super::objects::{Node, Object};
 use super::{Cluster, manifest};
 
+/// Each is looked at five times a second.
+const MOST_ENTRIES: usize = 10_000;
+
 /// Changes whenever the contents may have.
 type Stamp = (u64, u64, i64, i64);
 
@@ -95,8 +98,14 @@ impl Folder {
 
     fn refresh(&mut self) -> std::io::Result<()> {
         let paths = fs::read_dir(&self.path)?
+            .take(MOST_ENTRIES + 1)
             .map(|entry| entry.map(|entry| entry.path()))
             .collect::<Result<Vec<_>, _>>()?;
+        if paths.len() > MOST_ENTRIES {
+            return Err(std::io::Error::other(format!(
+                "it has more than {MOST_ENTRIES} entries: remove some"
+            )));
+        }
         let mut files = BTreeMap::new();
         for path in paths.into_iter().filter(|path| is_manifest(path)) {
             // This follows links, which is how a ConfigMap volume swaps its files.

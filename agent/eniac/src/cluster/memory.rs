@@ -14,6 +14,7 @@ use super::objects::{EniConfig, Node};
 use crate::files;
 
 const VERSION: u64 = 1;
+const MOST_MIB: u64 = 16;
 
 #[derive(PartialEq, Serialize, Deserialize)]
 struct Stored {
@@ -34,7 +35,9 @@ impl Memory {
     /// A file that cannot be used is passed over, since the API server has all that it held.
     pub fn open(folder: &Path, instance_id: &str, node_name: &str) -> (Self, Cluster) {
         let path = folder.join("cluster.json");
-        let saved = match fs::read(&path).and_then(|bytes| Ok(serde_json::from_slice::<Stored>(&bytes)?)) {
+        let saved = match files::read(&path, MOST_MIB)
+            .and_then(|bytes| Ok(serde_json::from_slice::<Stored>(&bytes)?))
+        {
             Ok(it) => Some(it).filter(|it| {
                 it.version == VERSION && it.instance_id == instance_id && it.node.name == node_name
             }),

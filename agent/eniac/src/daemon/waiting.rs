@@ -11,7 +11,7 @@ use tokio::sync::oneshot;
 
 use super::adds::{lease, sandbox};
 use super::{Daemon, kernel_problem, report};
-use crate::advice;
+use crate::{advice, tables};
 
 /// How long a spread pod holds out for the least loaded group. A new ENI takes about half of this.
 const FOR_THE_BEST_GROUP: Duration = Duration::from_secs(5);
@@ -87,6 +87,12 @@ impl Daemon {
             std::mem::take(&mut self.waiters).into_iter().filter(|waiter| !waiter.reply.is_closed())
         {
             let (lease, striped) = (lease(&waiter.claim, &waiter.veth), waiter.claim.striped);
+            if let Err(problem) = tables::room_for_pod(self.ipam.leases().len(), self.kernel.has_ipv6())
+                && self.ipam.address_of(&lease.sandbox).is_none()
+            {
+                self.end(waiter, Err(problem));
+                continue;
+            }
             if let Some(branch) = waiter.claim.branch {
                 match self.grant_branch(&mut waiter, branch, lease, now) {
                     Ok(grant) => granted.push((waiter, grant)),

@@ -12,6 +12,8 @@ use serde::{Deserialize, Serialize};
 use crate::files;
 
 const VERSION: &str = "vpc-cni-ipam/1";
+/// An entry takes about 300 bytes.
+const MOST_MIB: u64 = 4;
 /// What aws-node's oldest entries have for an interface's name.
 const UNKNOWN: &str = "unknown";
 
@@ -113,7 +115,7 @@ pub fn paths(first: &Path) -> impl Iterator<Item = PathBuf> {
 
 /// Fails with what is wrong with the file.
 pub fn read(path: &Path) -> Result<Vec<Allocation>, String> {
-    let bytes = fs::read(path).map_err(|error| error.to_string())?;
+    let bytes = files::read(path, MOST_MIB).map_err(|error| error.to_string())?;
     let file: File = serde_json::from_slice(&bytes).map_err(|error| error.to_string())?;
     if file.version != VERSION {
         return Err(format!("it is of version {:?}, not {VERSION}", file.version));

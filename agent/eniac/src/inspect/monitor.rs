@@ -131,7 +131,7 @@ impl Flags {
     fn line(&self, event: Event) -> String {
         let line = Line { version: VERSION, time: Timestamp::now(), event };
         if self.json {
-            return serde_json::to_string(&line).unwrap_or_default() + "\n";
+            return text::printable_json(&serde_json::to_string(&line).unwrap_or_default()) + "\n";
         }
         let words = match line.event {
             Event::Drop(drop) => render(&drop),

@@ -13,7 +13,6 @@ mod tally;
 use std::net::SocketAddr;
 
 use axum::Router;
-use axum::http::{StatusCode, header};
 use axum::routing::get;
 use eniac_cni::protocol::Problem;
 use eniac_kernel::hardware::Sysfs;
@@ -22,6 +21,7 @@ use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 
 use crate::daemon::{Event, Events};
+use crate::web::{Listener, Paced};
 
 impl Metrics {
     pub async fn serve(self, address: SocketAddr, sysfs: Sysfs, events: Events) -> Result<(), Problem> {
@@ -30,19 +30,19 @@ impl Metrics {
                 "Stop what listens there (aws-node does), or set ENIAC_METRICS_ADDRESS or DISABLE_METRICS.";
             Problem::new(format!("metrics cannot be served at {address}: {error}"), fix)
         })?;
-        let scrape = async move || {
-            let (reply, status) = oneshot::channel();
-            events.send(Event::Scrape(reply));
-            let status = status.await.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)?;
-            let tally = self.tally().clone();
-            let write =
-                move || own::page(&status, &tally, &sysfs).text + &aws_node::page(&status, &tally).text;
-            // The devices' counters come from their firmware.
-            let text = tokio::task::spawn_blocking(write).await;
-            text.map(|text| ([(header::CONTENT_TYPE, page::CONTENT_TYPE)], text))
-                .map_err(|_| StatusCode::SERVICE_UNAVAILABLE)
-        };
-        tokio::spawn(axum::serve(listener, Router::new().route("/metrics", get(scrape))).into_future());
+        let page = Paced::new(page::CONTENT_TYPE, move || self.clone().scrape(sysfs.clone(), events.clone()));
+        Listener::Tcp(listener)
+            .serve_http(Router::new().route("/metrics", get(async move || page.get().await)));
         Ok(())
+    }
+
+    async fn scrape(self, sysfs: Sysfs, events: Events) -> Option<String> {
+        let (reply, status) = oneshot::channel();
+        events.send(Event::Scrape(reply));
+        let status = status.await.ok()?;
+        let tally = self.tally().clone();
+        let write = move || own::page(&status, &tally, &sysfs).text + &aws_node::page(&status, &tally).text;
+        // The devices' counters come from their firmware.
+        tokio::task::spawn_blocking(write).await.ok()
     }
 }

@@ -12,10 +12,9 @@ use ipnet::Ipv4Net;
 
 use super::source::Source;
 use super::typed::{Tidy, ipv4_ranges, readings_of};
+use crate::tables::MOST_STRIPED_RANGES;
 
 const NONE: &str = "none";
-/// Half of what the map holds, so that one list can replace another.
-const MOST_STRIPED_RANGES: usize = 1024;
 
 /// Bits a second, where 0 is no limit.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -180,7 +179,7 @@ fn striped_ranges(text: &str) -> Result<StripedRanges, String> {
     }
     let ranges = Ipv4Net::aggregate(&ranges);
     if ranges.len() > MOST_STRIPED_RANGES {
-        Err("at most 1024 ranges".into())
+        Err(format!("at most {MOST_STRIPED_RANGES} ranges"))
     } else {
         Ok(StripedRanges(ranges))
     }

@@ -218,7 +218,7 @@ impl Settings {
 /// aws-node drops host bits, so a range with them must not stop an agent that takes over from it.
 fn excluded_cidrs(source: &mut Source<'_>, notices: &mut Vec<Problem>) -> Vec<Ipv4Net> {
     const NAME: &str = "AWS_VPC_K8S_CNI_EXCLUDE_SNAT_CIDRS";
-    let ranges = source.cidrs(NAME);
+    let ranges = source.cidrs(NAME, crate::tables::MOST_EXCLUDED_RANGES);
     notices.extend(ranges.iter().filter_map(|range| {
         let cause = format!("{range} in {NAME} has host bits set, and is read as {}", range.trunc());
         Some(Problem::new(cause, format!("Write {}.", typed::readings_of(*range)?)))

@@ -5,8 +5,7 @@ use std::time::Duration;
 use eniac_ipam::{Network, Policy, Tags, Targets};
 
 use super::source::Source;
-
-const MOST_ADDRESSES: usize = 1 << 20;
+use crate::tables::{MOST_WARM_ADDRESSES, MOST_WARM_PREFIXES};
 
 /// With custom networking the network is `Unknown`, for the ENIConfig to fill in.
 pub fn read(source: &mut Source<'_>) -> Policy {
@@ -16,9 +15,9 @@ pub fn read(source: &mut Source<'_>) -> Policy {
     Policy {
         network: if is_custom { Network::Unknown } else { Network::Node { discovery } },
         targets: Targets {
-            warm_ips: source.number("WARM_IP_TARGET", 0..=MOST_ADDRESSES).unwrap_or(0),
-            minimum_ips: source.number("MINIMUM_IP_TARGET", 0..=MOST_ADDRESSES).unwrap_or(0),
-            warm_prefixes: source.number("WARM_PREFIX_TARGET", 0..=MOST_ADDRESSES).unwrap_or(0),
+            warm_ips: source.number("WARM_IP_TARGET", 0..=MOST_WARM_ADDRESSES).unwrap_or(0),
+            minimum_ips: source.number("MINIMUM_IP_TARGET", 0..=MOST_WARM_ADDRESSES).unwrap_or(0),
+            warm_prefixes: source.number("WARM_PREFIX_TARGET", 0..=MOST_WARM_PREFIXES).unwrap_or(0),
             warm_enis: source.number("WARM_ENI_TARGET", 0..=1024),
         },
         // aws-node's manual gives -1 for no limit.

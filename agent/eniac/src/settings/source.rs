@@ -103,8 +103,14 @@ impl<'a> Source<'a> {
         })
     }
 
-    pub fn cidrs(&mut self, name: &'static str) -> Vec<Ipv4Net> {
-        self.parse(name, ipv4_ranges).unwrap_or_default()
+    pub fn cidrs(&mut self, name: &'static str, most: usize) -> Vec<Ipv4Net> {
+        let bounded = |text: &str| match ipv4_ranges(text)? {
+            ranges if ranges.len() > most => {
+                Err(format!("at most {most} ranges, in place of {}", ranges.len()))
+            }
+            ranges => Ok(ranges),
+        };
+        self.parse(name, bounded).unwrap_or_default()
     }
 
     /// A notice for each variable that was not read, but is nearly one that was.

@@ -11,6 +11,9 @@ use super::rpc::config_server_backend_server::{ConfigServerBackend, ConfigServer
 use super::rpc::{Empty, PolicyConfig};
 use crate::settings::{PolicyMode, Settings};
 
+/// A request holds a service's name, or nothing.
+const LONGEST_MESSAGE: usize = 4096;
+
 pub async fn services(settings: &Settings, (identity, ipv6): (&Identity, Option<Ipv6Addr>)) -> Routes {
     let (reporter, health) = tonic_health::server::health_reporter();
     reporter.set_service_status("grpc.health.v1.aws-node", ServingStatus::Serving).await;
@@ -22,7 +25,8 @@ pub async fn services(settings: &Settings, (identity, ipv6): (&Identity, Option<
         instance_id: identity.instance_id.clone(),
         region: identity.region.clone(),
     };
-    Routes::new(health).add_service(ConfigServerBackendServer::new(config))
+    Routes::new(health.max_decoding_message_size(LONGEST_MESSAGE))
+        .add_service(ConfigServerBackendServer::new(config).max_decoding_message_size(LONGEST_MESSAGE))
 }
 
 #[tonic::async_trait]

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use axum::Router;
-use axum::http::{StatusCode, header};
+use axum::http::header;
 use axum::routing::get;
 use eniac_ipam::{EniKind, Held, Ipam, Lease, Network};
 use ipnet::{Ipv4AddrRange, Ipv4Net, Ipv6Net};
@@ -13,9 +13,12 @@ use tokio::sync::oneshot;
 use crate::cluster::Cluster;
 use crate::daemon::{Event, Events};
 use crate::settings::Settings;
+use crate::text::printable_json;
+use crate::web::Paced;
 
 /// Go's zero time. eniac does not record when an address was given.
 const NEVER: &str = "0001-01-01T00:00:00Z";
+const JSON: &str = "application/json";
 const MAIN_TABLE: u32 = 254;
 const PAGES: [(&str, Page); 4] = [
     ("/v1/enis", Page::Enis),
@@ -33,16 +36,16 @@ pub enum Page {
 }
 
 pub fn router(events: &Events) -> Router {
-    let answer = |page: Value| ([(header::CONTENT_TYPE, "application/json")], page.to_string());
-    let index = async move || answer(json!({ "AvailableCommands": PAGES.map(|(path, _)| path) }));
-    PAGES.into_iter().fold(Router::new().route("/", get(index)), |router, (path, page)| {
+    let index = json!({ "AvailableCommands": PAGES.map(|(path, _)| path) }).to_string();
+    let index = get(([(header::CONTENT_TYPE, JSON)], index));
+    PAGES.into_iter().fold(Router::new().route("/", index), |router, (path, page)| {
         let events = events.clone();
-        let show = async move || {
+        let page = Paced::new(JSON, move || {
             let (reply, json) = oneshot::channel();
             events.send(Event::Introspect(page, reply));
-            json.await.map(answer).map_err(|_| StatusCode::SERVICE_UNAVAILABLE)
-        };
-        router.route(path, get(show))
+            async { Some(printable_json(&json.await.ok()?.to_string())) }
+        });
+        router.route(path, get(async move || page.get().await))
     })
 }
 

@@ -38,7 +38,7 @@ fn health_and_the_policy_config_are_served_at_both_addresses_after_a_crash_too()
         };
         assert_eq!(configs, expected);
     }
-    assert_eq!(node.run("stat -c %a /var/run/aws-node/ipamd.sock"), "660\n");
+    assert_eq!(node.run("stat -c %a /var/run/aws-node/ipamd.sock"), "600\n");
 }
 
 #[test]

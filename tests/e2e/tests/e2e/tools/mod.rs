@@ -1,6 +1,6 @@
 //! What tools written for aws-node rely on, and the probes of the DaemonSet.
 
-mod grpc;
+pub mod grpc;
 mod health;
 mod introspection;
 mod policy;
@@ -14,7 +14,7 @@ use crate::datapath::Rig;
 
 /// For a test that speaks gRPC. tokio's first runtime opens a pipe for the whole process, and that must happen
 /// before a lab gives the test a descriptor table of its own.
-fn grpc_plan() -> Plan {
+pub fn grpc_plan() -> Plan {
     drop(grpc::runtime());
     Rig::plan()
 }

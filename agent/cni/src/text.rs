@@ -1,0 +1,66 @@
+//! Keeping what comes from outside, such as a pod's name, from being taken for anything but text.
+
+use std::fmt::Write;
+
+/// What could move a cursor, end a line, reorder one or hide in it. `Debug` has Unicode's tables of those.
+fn is_unprintable(character: char) -> bool {
+    if character.is_ascii() { character.is_ascii_control() } else { character.escape_debug().len() > 1 }
+}
+
+/// One line that cannot drive a terminal.
+pub fn printable(text: &str) -> String {
+    text.replace(is_unprintable, "?")
+}
+
+/// The same JSON, fit for a terminal. serde escapes only the controls below a space.
+pub fn printable_json(json: &str) -> String {
+    let mut escaped = String::with_capacity(json.len());
+    for character in json.chars() {
+        if character < ' ' || !is_unprintable(character) {
+            escaped.push(character);
+            continue;
+        }
+        for unit in character.encode_utf16(&mut [0; 2]) {
+            let _ = write!(escaped, "\\u{unit:04x}");
+        }
+    }
+    escaped
+}
+
+/// Keeps about `most` bytes. The middle goes, since a message names its subject first and its fault last.
+pub fn shortened(text: &str, most: usize) -> String {
+    if text.len() <= most {
+        return text.into();
+    }
+    let (head, tail) = (text.floor_char_boundary(most / 2), text.ceil_char_boundary(text.len() - most / 2));
+    format!("{}[{} bytes left out]{}", &text[..head], tail - head, &text[tail..])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HOSTILE: &str =
+        "\0\n\r\t\x1b\x7f\u{85}\u{9b}\u{61c}\u{200b}\u{200f}\u{2028}\u{202e}\u{2066}\u{feff}\u{e0041}";
+    const HARMLESS: &str = r#"shop/wéb 日本 🙂 "a" 'b' \ ../"#;
+
+    #[test]
+    fn only_what_shows_as_itself_is_printed() {
+        assert_eq!(printable(HOSTILE), "?".repeat(HOSTILE.chars().count()));
+        assert_eq!(printable(HARMLESS), HARMLESS);
+    }
+
+    #[test]
+    fn json_keeps_its_meaning_and_its_lines() {
+        let value = serde_json::json!({ HOSTILE: [HOSTILE, HARMLESS] });
+        let json = printable_json(&format!("{value:#}"));
+        assert_eq!(serde_json::from_str::<serde_json::Value>(&json).unwrap(), value);
+        assert_eq!(json.lines().filter(|line| printable(line) == *line).count(), 6);
+    }
+
+    #[test]
+    fn a_long_text_keeps_both_ends() {
+        assert_eq!(shortened("abcd", 4), "abcd");
+        assert_eq!(shortened(&format!("a{}z", "é".repeat(100)), 8), "aé[196 bytes left out]éz");
+    }
+}

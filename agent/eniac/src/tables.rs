@@ -1,0 +1,64 @@
+//! What the eBPF maps have room for. More is refused beforehand, since a write that fails stops every new pod.
+
+use eniac_cni::protocol::Problem;
+
+/// `cache_links` has the ENIs too.
+const MOST_PODS: usize = 8000;
+/// Each has two entries in `pods`.
+const MOST_PODS_WITH_IPV6: usize = 4094;
+/// Half of `addresses`. The rest is for those that pods hold, and those that cool.
+pub const MOST_WARM_ADDRESSES: usize = 16_384;
+pub const MOST_WARM_PREFIXES: usize = MOST_WARM_ADDRESSES / 16;
+/// Half of `direct`, less the VPC's own ranges, so that one list can replace another.
+pub const MOST_EXCLUDED_RANGES: usize = 2000;
+/// Half of `striped`, for the same reason.
+pub const MOST_STRIPED_RANGES: usize = 1024;
+
+/// Each interface of a multi-NIC pod counts as a pod.
+pub fn room_for_pod(pods: usize, has_ipv6: bool) -> Result<(), Problem> {
+    let (most, node) =
+        if has_ipv6 { (MOST_PODS_WITH_IPV6, "a node with IPv6") } else { (MOST_PODS, "a node") };
+    if pods < most {
+        return Ok(());
+    }
+    Err(Problem::new(
+        format!("this node has {pods} pod interfaces, and eniac's tables hold {most} on {node}"),
+        "Run the pod on another node, and lower kubelet's maxPods on this one.",
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// An end-to-end test holds the maps to this.
+    const LAYOUTS: &str = include_str!("../../../tests/e2e/fixtures/maps-v1.txt");
+    const MOST_ENIS: usize = 192;
+    const MOST_VPC_RANGES: usize = 50;
+
+    fn capacity(map: &str) -> usize {
+        let line = LAYOUTS.lines().find(|line| line.split(' ').next() == Some(map)).unwrap();
+        line.split(' ').skip_while(|word| *word != "entries").nth(1).unwrap().parse().unwrap()
+    }
+
+    #[test]
+    fn what_is_allowed_fits_the_maps() {
+        for (map, needed) in [
+            ("pods", MOST_PODS.max(2 * MOST_PODS_WITH_IPV6)),
+            ("cache_links", MOST_PODS + MOST_ENIS),
+            ("addresses", MOST_WARM_ADDRESSES + 2 * MOST_PODS + 2 * MOST_ENIS),
+            ("direct", 2 * MOST_EXCLUDED_RANGES + MOST_VPC_RANGES),
+            ("striped", 2 * MOST_STRIPED_RANGES),
+        ] {
+            assert!(needed <= capacity(map), "{map}");
+        }
+    }
+
+    #[test]
+    fn the_first_pod_too_many_is_refused() {
+        for (most, has_ipv6) in [(8000, false), (4094, true)] {
+            assert_eq!(room_for_pod(most - 1, has_ipv6), Ok(()));
+            assert!(room_for_pod(most, has_ipv6).unwrap_err().cause.contains(&format!("hold {most}")));
+        }
+    }
+}

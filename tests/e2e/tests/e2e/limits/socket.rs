@@ -1,0 +1,93 @@
+//! The agent's socket.
+
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+
+use eniac_e2e::{assert_mentions, eventually, patience};
+use serde_json::{Value, json};
+
+use super::{capped, on_node};
+use crate::datapath::Rig;
+
+const SOCKET: &str = "/run/eniac/eniac.sock";
+
+fn send(socket: &Path, text: &str) -> UnixStream {
+    let mut stream = UnixStream::connect(socket).unwrap();
+    stream.set_read_timeout(Some(patience())).unwrap();
+    stream.set_write_timeout(Some(patience())).unwrap();
+    // The agent may refuse before it has read everything.
+    let _ = stream.write_all(text.as_bytes());
+    stream
+}
+
+fn answer(stream: &UnixStream) -> String {
+    BufReader::new(stream).lines().next().and_then(Result::ok).unwrap_or_default()
+}
+
+fn add() -> Value {
+    let claim = json!({ "container_id": "abc", "interface": "eth0", "pod": "" });
+    json!({ "version": 1, "command": "add", "claim": claim, "veth": "eni0" })
+}
+
+#[test]
+fn long_unsound_slow_and_surplus_requests_are_told_why() {
+    let lab = capped(Rig::plan());
+    let socket = on_node(&lab, SOCKET);
+    let ask = |line: String| answer(&send(&socket, &(line + "\n")));
+    let live = |bytes: usize| format!("{:1$}", r#"{"version":1,"command":"live"}"#, bytes - 1);
+    assert_eq!(ask(live(16 << 10)), r#""done""#);
+    assert_mentions(&ask(live((16 << 10) + 1)), &["longer than 16 KiB"]);
+    assert_mentions(&ask(" ".repeat(8 << 20)), &["longer than 16 KiB"]);
+    assert_mentions(&ask(format!("{{\"a\":{}", "[".repeat(10_000))), &["cannot read the request"]);
+    for (place, name, words) in [
+        ("/veth", "../all", "no veth can be"),
+        ("/claim/interface", "eth\0", "no interface can be"),
+        ("/claim/container_id", "a b", "no container id can be"),
+        ("/claim/pod", "a/b\n", "no pod can be"),
+        ("/claim/pod", &"x".repeat(508), "no pod can be"),
+    ] {
+        let mut request = add();
+        *request.pointer_mut(place).unwrap() = name.into();
+        assert_mentions(&ask(request.to_string()), &[words]);
+    }
+    assert_eq!(lab.status()["addresses"]["assigned"], 0);
+
+    let unfinished: Vec<_> =
+        (0..1024).map(|number| send(&socket, &" ".repeat(number % 2 * 16_000))).collect();
+    assert_mentions(
+        &lab.node().run("! eniac status 2>&1"),
+        &["already has 1024 connections", "fix: Try again"],
+    );
+    for stream in &unfinished {
+        assert_mentions(&answer(stream), &["did not come within 10s"]);
+    }
+    lab.add_pod("web");
+}
+
+#[test]
+fn adds_that_wait_leave_room_for_dels_and_probes() {
+    let lab = capped(Rig::plan().env("ENABLE_POD_ENI=true"));
+    lab.add_pod("web");
+    // No controller gives this pod its branch.
+    let container = json!({ "resources": { "limits": { "vpc.amazonaws.com/pod-eni": "1" } } });
+    let spec = json!({ "nodeName": "node1", "containers": [container] });
+    lab.write_manifest(
+        "db.json",
+        &json!({ "kind": "Pod", "metadata": { "name": "db" }, "spec": spec }).to_string(),
+    );
+    let (socket, ask) =
+        (on_node(&lab, SOCKET), json!({ "version": 1, "command": "branch", "pod": "default/db" }));
+    let adds: Vec<_> = (0..769).map(|_| send(&socket, &format!("{ask}\n"))).collect();
+    adds.iter().for_each(|stream| stream.set_nonblocking(true).unwrap());
+    eventually("one is refused", || adds.iter().any(|it| answer(it).contains("768 ADDs are waiting")));
+    let error = lab.try_add_pod("surplus", &[]).unwrap_err();
+    assert!(error.code == 11 && error.cause.contains("768 ADDs are waiting"), "{error:?}");
+    lab.node().run("eniac probe live");
+    lab.del_pod("web");
+    assert!(lab.log().contains("released pod=\"default/web\""));
+    drop(adds);
+    eventually("the ADDs are withdrawn", || {
+        answer(&send(&socket, &format!("{}\n", add()))).starts_with(r#"{"address""#)
+    });
+}

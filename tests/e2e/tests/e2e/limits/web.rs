@@ -1,0 +1,105 @@
+//! The servers of metrics, introspection and gRPC.
+
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, SocketAddrV4, TcpStream};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
+
+use eniac_e2e::{Host, assert_mentions, eventually, patience};
+use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse};
+
+use super::capped;
+use crate::datapath::Rig;
+use crate::tools::{grpc, grpc_plan};
+
+fn send(client: &Host, server: SocketAddrV4, text: &str) -> TcpStream {
+    let mut stream = client.dial(0, server, patience()).unwrap();
+    // The agent may refuse before it has read everything.
+    let _ = stream.write_all(text.as_bytes());
+    stream
+}
+
+/// All that comes before the agent closes the connection, which it must.
+fn answer(mut stream: TcpStream) -> String {
+    let mut bytes = Vec::new();
+    if let Err(error) = stream.read_to_end(&mut bytes) {
+        assert_eq!(error.kind(), std::io::ErrorKind::ConnectionReset);
+    }
+    String::from_utf8_lossy(&bytes).into()
+}
+
+fn local(port: u16) -> SocketAddrV4 {
+    SocketAddrV4::new(Ipv4Addr::LOCALHOST, port)
+}
+
+#[test]
+fn a_client_that_is_long_winded_slow_or_greedy_shuts_out_only_itself() {
+    let lab = capped(Rig::plan());
+    let (pod, node) = (lab.add_pod("greedy"), lab.node());
+    let servers = [(&*pod, node.at(61678), "/metrics"), (&node, local(61679), "/v1/enis")];
+    let get = |path: &str, bytes| format!("GET {path} HTTP/1.1\r\nx: {}\r\n\r\n", "x".repeat(bytes));
+    let mut slow = Vec::new();
+    for (client, server, path) in servers {
+        slow.extend((0..16).map(|number| send(client, server, &"GET /".repeat(number % 2))));
+        let surplus = answer(send(client, server, &get(path, 0)));
+        assert_mentions(&surplus, &["HTTP/1.1 503", "too many connections"]);
+    }
+    assert_mentions(&lab.scrape(), &["200 OK"]);
+    lab.add_pod("web");
+    for stream in slow {
+        assert_eq!(answer(stream), "");
+    }
+    for (client, server, path) in servers {
+        assert_mentions(&answer(send(client, server, &get(path, 16_000))), &["200 OK"]);
+        assert_mentions(&answer(send(client, server, &get(path, 16 << 10))), &["HTTP/1.1 431"]);
+        let endless_body = format!("POST {path} HTTP/1.1\r\ncontent-length: {}\r\n\r\n", 1_u64 << 40);
+        assert_mentions(&answer(send(client, server, &endless_body)), &["HTTP/1.1 405"]);
+    }
+}
+
+#[test]
+fn pods_start_while_others_scrape_without_pause() {
+    let lab = capped(Rig::plan());
+    let (pod, server, is_over) = (lab.add_pod("scraper"), lab.node().at(61678), AtomicBool::new(false));
+    let began = Instant::now();
+    let scrape = || {
+        let mut pages = 0;
+        while !is_over.load(Ordering::Relaxed) && began.elapsed() < patience() {
+            assert_mentions(&answer(send(&pod, server, "GET /metrics HTTP/1.0\r\n\r\n")), &["eniac_ready"]);
+            pages += 1;
+        }
+        pages
+    };
+    let pages: Vec<u128> = std::thread::scope(|scope| {
+        let scrapers = [(); 8].map(|()| scope.spawn(scrape));
+        lab.add_pods(0..4);
+        is_over.store(true, Ordering::Relaxed);
+        scrapers.map(|scraper| scraper.join().unwrap()).into()
+    });
+    let most = began.elapsed().as_millis() / 50 + 1;
+    assert!(pages.iter().all(|pages| (1..=most).contains(pages)), "{pages:?}, of at most {most}");
+}
+
+#[test]
+fn grpc_refuses_a_long_message_and_a_surplus_connection() {
+    let lab = capped(grpc_plan());
+    let node = lab.node();
+    let check = |service: String| {
+        let (url, method) = ("http://127.0.0.1:50051", "/grpc.health.v1.Health/Check");
+        grpc::call::<_, HealthCheckResponse>(&node, url, method, HealthCheckRequest { service }).map(drop)
+    };
+    assert_eq!(check("x".repeat(4000)), Err(tonic::Code::NotFound));
+    assert_eq!(check("x".repeat(4097)), Err(tonic::Code::OutOfRange));
+
+    // A connection that has a seat is greeted with the server's settings.
+    let seated = || Some(send(&node, local(50051), "")).filter(|it| it.peek(&mut [0]).unwrap() == 1);
+    let mut held = Vec::new();
+    eventually("16 have a seat", || {
+        held.extend(std::iter::from_fn(seated).take(17));
+        held.len() >= 16
+    });
+    assert!(held.len() == 16 && seated().is_none());
+    held.clear();
+    eventually("there is a seat again", || seated().is_some());
+    assert_eq!(check(String::new()), Ok(()));
+}
