@@ -52,13 +52,17 @@ fn classify(code: &str, message: &str, status: u16) -> Failure {
         "UnauthorizedOperation" | "AuthFailure" | "RequestExpired" => Failure::Denied,
         "InsufficientFreeAddressesInSubnet" | "InsufficientCidrBlocks" => Failure::Exhausted,
         "InvalidNetworkInterface.InUse" => Failure::InUse,
-        "InvalidNetworkInterfaceID.NotFound" | "InvalidAttachmentID.NotFound" => Failure::NotFound,
+        "InvalidNetworkInterfaceID.NotFound"
+        | "InvalidAttachmentID.NotFound"
+        | "InvalidInstanceID.NotFound" => Failure::NotFound,
         // One code serves for several conditions, which only the message tells apart.
         "InvalidParameterValue" if message.contains("sufficient free") => Failure::Exhausted,
         "InvalidParameterValue" if message.contains("already has an interface attached") => {
             Failure::SlotTaken
         }
         "InvalidParameterValue" if message.contains("is currently in use") => Failure::InUse,
+        // The agent runs on that instance, so EC2 is behind.
+        _ if message.contains("is not 'running'") => Failure::NotFound,
         _ if matches!(status, 401 | 403) => Failure::Denied,
         _ if status >= 500 => Failure::Uncertain,
         _ => Failure::Refused,
@@ -91,6 +95,9 @@ mod tests {
             ("InvalidParameterValue", "eni-1 is currently in use", 400, Failure::InUse),
             ("InvalidParameterValue", "anything else", 400, Failure::Refused),
             ("InvalidSubnetID.NotFound", "", 400, Failure::Refused),
+            ("InvalidInstanceID.NotFound", "", 400, Failure::NotFound),
+            ("IncorrectState", "Instance 'i-1' is not 'running' or 'stopped'", 400, Failure::NotFound),
+            ("IncorrectState", "the instance must be stopped", 400, Failure::Refused),
             ("AttachmentLimitExceeded", "", 400, Failure::Refused),
         ] {
             assert_eq!(classify(code, message, status), failure, "{code}: {message}");

@@ -256,3 +256,10 @@ impl Failure {
         matches!(self, Self::Throttled | Self::Denied | Self::Uncertain)
     }
 }
+
+impl CallError {
+    /// And not for its credentials, which would fail every call alike.
+    pub(crate) fn is_denied_by_iam(&self) -> bool {
+        self.failure == Failure::Denied && self.code == "UnauthorizedOperation"
+    }
+}

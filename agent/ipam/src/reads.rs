@@ -14,6 +14,8 @@ const SURVEY_GAP: Duration = Duration::from_millis(500);
 const SUBNETS_PERIOD: Duration = Duration::from_secs(600);
 /// While no subnet will do for pods, the operator is probably mending that.
 const SUBNETS_RETRY: Duration = Duration::from_secs(10);
+/// Longer than a short outage, since without the list pods may go to a subnet whose tags exclude them.
+const SUBNETS_PATIENCE: Duration = Duration::from_secs(60);
 const LEAKS_PERIOD: Duration = Duration::from_secs(3600);
 /// A younger detached ENI may be another node's, about to be attached.
 const LEAK_AGE: Duration = Duration::from_secs(300);
@@ -24,6 +26,8 @@ pub(crate) struct Reads {
     wants_subnets: bool,
     has_surveyed: bool,
     has_tried_subnets: bool,
+    /// Since when the subnets have been asked for in vain, though EC2 answers surveys.
+    subnets_silent_since: Option<Time>,
     last_read: Time,
     last_survey: Time,
     last_subnets: Time,
@@ -39,6 +43,7 @@ impl Reads {
             wants_subnets: true,
             has_surveyed: false,
             has_tried_subnets: false,
+            subnets_silent_since: None,
             last_read: now,
             last_survey: Time::default(),
             last_subnets: now,
@@ -64,6 +69,11 @@ impl Reads {
     /// Whether the subnets are known, or known to be kept from us.
     pub fn has_tried_subnets(&self) -> bool {
         self.has_tried_subnets
+    }
+
+    /// Whether pods go on without the list, which is still expected.
+    pub fn are_subnets_silent(&self) -> bool {
+        self.subnets_silent_since.is_some()
     }
 
     pub fn is_informed(&self) -> bool {
@@ -137,9 +147,21 @@ impl Ipam {
                     matches!(error.failure, crate::Failure::Throttled | crate::Failure::Uncertain);
                 match request {
                     Request::Survey => self.reads.wants_survey = true,
-                    Request::ListSubnets if is_passing => self.reads.wants_subnets = true,
+                    Request::ListSubnets if is_passing => {
+                        let reads = &mut self.reads;
+                        reads.wants_subnets = true;
+                        if error.failure == crate::Failure::Uncertain
+                            && reads.has_surveyed
+                            && self.subnets.is_none()
+                        {
+                            let since = *reads.subnets_silent_since.get_or_insert(reads.last_subnets);
+                            reads.has_tried_subnets |= now.since(since) >= SUBNETS_PATIENCE;
+                        }
+                    }
                     // Older IAM policies for aws-node lack this call, and eniac can do without it.
-                    Request::ListSubnets => self.reads.has_tried_subnets = true,
+                    Request::ListSubnets => {
+                        (self.reads.has_tried_subnets, self.reads.subnets_silent_since) = (true, None)
+                    }
                     _ => {}
                 }
             }
@@ -147,7 +169,7 @@ impl Ipam {
     }
 
     fn merge_subnets(&mut self, subnets: Vec<Subnet>) {
-        self.reads.has_tried_subnets = true;
+        (self.reads.has_tried_subnets, self.reads.subnets_silent_since) = (true, None);
         // The node's own subnet exists, so an empty list is a bad read.
         if !subnets.is_empty() {
             self.subnets = Some(subnets.into_iter().map(|subnet| (subnet.id.clone(), subnet)).collect());

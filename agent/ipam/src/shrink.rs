@@ -18,7 +18,8 @@ const DEAD_LINK: Duration = Duration::from_secs(300);
 impl Ipam {
     pub(crate) fn plan_shrinking(&mut self, now: Time) {
         // Without a subnet for pods every ENI looks unfit, though only the ENIConfig may be at fault.
-        if !self.placement.subnets.is_empty() && !self.is_frozen() {
+        // So do those of discovered subnets until the list has come.
+        if !self.placement.subnets.is_empty() && !self.is_frozen() && !self.reads.are_subnets_silent() {
             self.drain_outdated(now);
             self.trim_surplus(now);
         }

@@ -145,6 +145,14 @@ impl Ipam {
         };
         let transit = self.record.transits.remove(index);
         let next = match result {
+            // IAM judges a call by its tags and resources too, so the next may be allowed. A creation is planned
+            // again by the policy of that time, and the others let the rest go first.
+            Err(error) if error.is_denied_by_iam() => {
+                return self
+                    .record
+                    .transits
+                    .extend((!matches!(transit, Transit::Creating { .. })).then_some(transit));
+            }
             Ok(reply) => self.advance(transit, reply, now),
             Err(error) if error.failure.is_general() => Some(transit),
             Err(error) => self.recover(transit, request, &error, now),

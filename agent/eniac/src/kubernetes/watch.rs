@@ -118,7 +118,8 @@ impl Watch {
     async fn list(&self) -> Result<String, Failure> {
         let (version, items) = match self.kind {
             Kind::Pod => {
-                let list: List<PodItem> = self.api.get(&self.path()).await?;
+                // From the server's cache: etcd would read every pod of the cluster to find this node's.
+                let list: List<PodItem> = self.api.get(&format!("{}&resourceVersion=0", self.path())).await?;
                 (list.metadata.resource_version, list.items.into_iter().map(|pod| pod.0).collect())
             }
             Kind::Node | Kind::EniConfig => {

@@ -1,6 +1,7 @@
 //! `Ipam` against a model of EC2. The model checks the rules of safety at every step of every test.
 
 mod cards;
+mod denials;
 mod faults;
 mod ipv6;
 mod model;

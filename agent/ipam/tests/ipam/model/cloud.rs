@@ -29,6 +29,8 @@ pub struct Faults {
     pub lose_next: BTreeSet<Action>,
     pub refusing_cards: BTreeSet<u16>,
     pub refuses_trunks: bool,
+    /// IAM lets only ENIs with the cluster's tag be created and deleted.
+    pub demands_cluster_tag: bool,
 }
 
 #[derive(Clone, Debug)]

@@ -42,6 +42,14 @@ impl Cloud {
         if let Some(failure) = self.faults.failing.get(&action) {
             return Err(error(*failure, "Injected"));
         }
+        let tags = match request {
+            Request::Create(new) => Some(&new.tags),
+            Request::Delete { eni } => self.nics.get(eni).map(|nic| &nic.eni.tags),
+            _ => None,
+        };
+        let is_allowed =
+            !self.faults.demands_cluster_tag || tags.is_none_or(|it| it.contains_key(tag::CLUSTER));
+        require(is_allowed, Failure::Denied, "UnauthorizedOperation")?;
         let (size, refill) = bucket(action);
         let (tokens, counted) = self.buckets.entry(action).or_insert((size * 1000, now));
         (*tokens, *counted) = ((*tokens + (now.0 - counted.0) * refill).min(size * 1000), now);
