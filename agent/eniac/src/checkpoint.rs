@@ -3,21 +3,30 @@
 use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use eniac_cni::protocol::Problem;
 use eniac_ipam::{Record, Time};
 use serde::{Deserialize, Serialize};
 
 use crate::files;
+use crate::journal::Journal;
 
 const VERSION: u64 = 1;
 /// The most pods, with the longest names, take a third of this.
 const MOST_MIB: u64 = 32;
 
+/// The journal goes into the checkpoint at this length, or after this long without a change.
+const LONGEST_JOURNAL: usize = 1000;
+const LULL: Duration = Duration::from_secs(2);
+
 #[derive(Serialize, Deserialize)]
 struct Stored<Text, Body> {
     version: u64,
     instance_id: Text,
+    /// Drawn anew for each write.
+    #[serde(default)]
+    serial: u32,
     record: Body,
 }
 
@@ -30,7 +39,14 @@ struct Versioned {
 pub struct Checkpoint {
     path: PathBuf,
     instance_id: String,
-    saved: Vec<u8>,
+    /// `None` while it is not known what the files hold.
+    saved: Option<Saved>,
+}
+
+struct Saved {
+    record: Record,
+    journal: Journal,
+    at: Time,
 }
 
 /// With the stored record, and a notice if there was a file that could not be used.
@@ -40,7 +56,7 @@ impl Checkpoint {
     pub fn open(folder: &Path, instance_id: &str, now: Time) -> Result<Opened, Problem> {
         files::check_is_own_folder(folder)?;
         let path = folder.join("checkpoint.json");
-        let checkpoint = Self { path, instance_id: instance_id.to_owned(), saved: Vec::new() };
+        let checkpoint = Self { path, instance_id: instance_id.to_owned(), saved: None };
         let shown = checkpoint.path.display().to_string();
         let bytes = match files::read(&checkpoint.path, MOST_MIB) {
             Ok(bytes) => Ok(bytes),
@@ -63,10 +79,13 @@ impl Checkpoint {
                 "Run the release that wrote it. Or move it away, and eniac rebuilds it from the kernel and EC2.",
             ));
         }
-        let fault = match bytes
-            .and_then(|bytes| Ok(serde_json::from_slice::<Stored<String, Record>>(&bytes)?))
-        {
-            Ok(stored) if stored.instance_id == instance_id => return Ok((checkpoint, stored.record, None)),
+        let parse = |bytes: Vec<u8>| Ok(serde_json::from_slice::<Stored<String, Record>>(&bytes)?);
+        let fault = match bytes.and_then(parse) {
+            Ok(stored) if stored.instance_id == instance_id => {
+                let mut record = stored.record;
+                record.apply(Journal::beside(&checkpoint.path, stored.serial).read());
+                return Ok((checkpoint, record, None));
+            }
             Ok(stored) => format!("was written on another instance, {:?}", stored.instance_id),
             Err(error) => format!("is corrupt ({error})"),
         };
@@ -84,17 +103,32 @@ impl Checkpoint {
         Ok((checkpoint, Record::default(), Some(notice)))
     }
 
-    /// Returns once `record` is on the disk. An unchanged one is not written again.
-    pub fn save(&mut self, record: &Record) -> Result<(), Problem> {
+    /// Returns once the next agent would find `record`, and all but its leases would outlast a crash of the machine.
+    pub fn save(&mut self, record: &Record, now: Time) -> Result<(), Problem> {
+        if let Some(saved) = self.saved.as_mut().filter(|saved| saved.journal.lines < LONGEST_JOURNAL)
+            && let Some(changes) = record.changes_since(&saved.record)
+        {
+            if changes.is_empty() && (saved.journal.lines == 0 || now.since(saved.at) < LULL) {
+                return Ok(());
+            }
+            if !changes.is_empty() && saved.journal.append(&changes).is_ok() {
+                saved.record.apply(changes);
+                saved.at = now;
+                return Ok(());
+            }
+        }
+        self.saved = None;
         let failed = |error: &dyn std::fmt::Display| {
             unusable_folder(format!("the checkpoint {} cannot be written: {error}", self.path.display()))
         };
-        let stored = Stored { version: VERSION, instance_id: &self.instance_id, record };
+        let journal = Journal::beside(&self.path, fastrand::u32(1..));
+        let stored =
+            Stored { version: VERSION, instance_id: &self.instance_id, serial: journal.serial, record };
         let bytes = serde_json::to_vec(&stored).map_err(|error| failed(&error))?;
-        if bytes != self.saved {
-            files::replace(&self.path, &bytes, 0o600).map_err(|error| failed(&error))?;
-            self.saved = bytes;
-        }
+        files::replace(&self.path, &bytes, 0o600)
+            .and_then(|()| journal.clear())
+            .map_err(|error| failed(&error))?;
+        self.saved = Some(Saved { record: record.clone(), journal, at: now });
         Ok(())
     }
 }
@@ -124,12 +158,62 @@ mod tests {
         let (folder, opened) = open(VERSION_1);
         let (mut checkpoint, record, notice) = opened.unwrap();
         assert_eq!(notice, None);
-        checkpoint.save(&record).unwrap();
-        let json = |text: &str| serde_json::from_str::<serde_json::Value>(text).unwrap();
+        checkpoint.save(&record, Time(7)).unwrap();
+        let mut written = json(&fs::read_to_string(folder.path().join("checkpoint.json")).unwrap());
+        written.as_object_mut().unwrap().remove("serial");
+        assert_eq!(written, json(VERSION_1));
+    }
+
+    fn json(text: &str) -> serde_json::Value {
+        serde_json::from_str(text).unwrap()
+    }
+
+    fn reopen(folder: &tempfile::TempDir) -> Record {
+        Checkpoint::open(folder.path(), "i-0123456789abcdef0", Time(7)).unwrap().1
+    }
+
+    fn with_journal() -> Record {
+        let (folder, _) = open(&VERSION_1.replacen('{', r#"{"serial": 7,"#, 1));
+        fs::write(
+            folder.path().join("checkpoint.journal"),
+            include_str!("../fixtures/checkpoint-v1.journal"),
+        )
+        .unwrap();
+        reopen(&folder)
+    }
+
+    #[test]
+    fn a_journal_of_format_1_adds_its_own_whole_lines() {
+        let leases = &serde_json::to_value(with_journal()).unwrap()["leases"];
+        assert_eq!(leases["held"]["10.9.9.2"]["pod"], "default/two");
         assert_eq!(
-            json(&fs::read_to_string(folder.path().join("checkpoint.json")).unwrap()),
-            json(VERSION_1)
+            [&leases["cooling"]["10.9.9.1"], &leases["cooling"]["10.9.9.3"]],
+            [&json("null"), &json("6")]
         );
+        assert_eq!(leases["cooling_ipv6"]["10.9.9.3"], "2001:db8::3");
+    }
+
+    #[test]
+    fn leases_go_to_the_journal_and_from_there_into_the_checkpoint() {
+        let (folder, opened) = open(VERSION_1);
+        let ((mut checkpoint, fewer, _), more) = (opened.unwrap(), with_journal());
+        let journal = folder.path().join("checkpoint.journal");
+        for (record, time, has_journal) in [
+            (&fewer, 0, false),
+            (&more, 1, true),
+            (&fewer, 2, true),
+            (&more, 3, true),
+            (&more, 2002, true),
+            (&more, 2003, false),
+        ] {
+            checkpoint.save(record, Time(time)).unwrap();
+            assert_eq!((&reopen(&folder), journal.exists()), (record, has_journal), "{time}");
+        }
+        for record in [&fewer, &more].repeat(LONGEST_JOURNAL) {
+            checkpoint.save(record, Time(2004)).unwrap();
+        }
+        assert!(fs::read_to_string(journal).unwrap().lines().count() <= LONGEST_JOURNAL);
+        assert_eq!(reopen(&folder), more);
     }
 
     #[test]

@@ -58,10 +58,11 @@ impl Ipam {
             return Some((enis.first()?.eni.id.clone(), self.next_key()?));
         }
         enis.into_iter().find_map(|held| {
-            let offers = held.eni.blocks.iter().filter_map(|block| {
-                let address = addresses_of(*block).find(|address| leases.is_free(*address))?;
-                Some((addresses_of(*block).all(|address| leases.is_free(address)), address))
-            });
+            let offers =
+                held.eni.blocks.iter().filter(|block| leases.free_in(**block) > 0).filter_map(|block| {
+                    let address = addresses_of(*block).find(|address| leases.is_free(*address))?;
+                    Some((addresses_of(*block).all(|address| leases.is_free(address)), address))
+                });
             offers.min().map(|(_, address)| (held.eni.id.clone(), address))
         })
     }
@@ -179,7 +180,7 @@ impl Ipam {
         if !self.policy.families.has_ipv4() {
             return self.free_keys();
         }
-        held.eni.pod_addresses().filter(|address| self.record.leases.is_free(*address)).count()
+        held.eni.blocks.iter().map(|block| self.record.leases.free_in(*block)).sum()
     }
 
     pub fn pods_on(&self, eni: &EniId) -> usize {

@@ -40,7 +40,7 @@ pub use grants::{Counts, Grant, Wish};
 pub use ids::{AttachmentId, CardIndex, DeviceIndex, EniId, GroupId, Mac, Slot, SubnetId, VlanId};
 pub use instance_types::{InstanceType, card_of_type};
 pub use ipv6::{EGRESS_RANGE, Families, is_ipv6_egress};
-pub use leases::{Branch, Lease, Sandbox};
+pub use leases::{Branch, Lease, LeaseChange, Sandbox};
 pub use limits::{CardLimits, Cards, Limits};
 pub use offerings::{Mark, Scope};
 pub use placement::Unfit;

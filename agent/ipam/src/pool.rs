@@ -145,11 +145,9 @@ impl Ipam {
     }
 
     pub fn finish(&mut self, request: Request, result: Result<Reply, CallError>, now: Time) {
-        let result = result.and_then(Reply::checked).map_err(|error| match (&request, error.failure) {
+        let result = result.and_then(Reply::checked).map_err(|error| match &request {
             // An account may be denied trunks alone, and that must not hold back the pods' other ENIs.
-            (Request::Create(NewEni { is_trunk: true, .. }), Failure::Denied)
-                if error.code == "UnauthorizedOperation" =>
-            {
+            Request::Create(NewEni { is_trunk: true, .. }) if error.is_denied_by_iam() => {
                 CallError { failure: Failure::Refused, ..error }
             }
             _ => error,

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::leases::Leases;
 use crate::transit::Transit;
-use crate::{EniId, Held, SubnetId, Time};
+use crate::{EniId, Held, LeaseChange, SubnetId, Time};
 
 /// The body of the checkpoint. Its serialised form is a stored format: changing it needs a migration.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,6 +23,19 @@ pub struct Record {
 }
 
 impl Record {
+    /// `None` if more than the leases has changed.
+    pub fn changes_since(&self, earlier: &Self) -> Option<Vec<LeaseChange>> {
+        let Self { enis, subnet_cidrs, leases, transits, released_blocks, released_enis } = self;
+        let is_rest_same = (enis, subnet_cidrs, transits)
+            == (&earlier.enis, &earlier.subnet_cidrs, &earlier.transits)
+            && (released_blocks, released_enis) == (&earlier.released_blocks, &earlier.released_enis);
+        is_rest_same.then(|| leases.changes_since(&earlier.leases))
+    }
+
+    pub fn apply(&mut self, changes: Vec<LeaseChange>) {
+        changes.into_iter().for_each(|change| self.leases.apply(change));
+    }
+
     /// After EC2 has given blocks to `eni`, any other ENI that seems to have them is known from a stale read.
     pub(crate) fn make_sole_holder(&mut self, eni: &EniId) {
         let blocks = self.enis.get(eni).map(|held| held.eni.blocks.clone()).unwrap_or_default();

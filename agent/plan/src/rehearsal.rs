@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use eniac_ipam::{
     Action, Attachment, AttachmentId, Batch, BlockKind, Demand, Eni, EniId, EniKind, IdleTimeouts, Instance,
-    Ipam, Lease, Limits, Link, Mac, Network, Policy, Record, Reply, Request, Sandbox, Slot, SubnetId, Tags,
-    Time, TrunkState, Wish,
+    Ipam, Lease, Limits, Link, Mac, Network, Policy, Record, Reply, Request, Slot, SubnetId, Tags, Time,
+    TrunkState, Wish,
 };
 use ipnet::{Ipv4Net, Ipv6Net};
 
@@ -106,7 +106,9 @@ impl Rehearsal {
     fn turn(&mut self) -> bool {
         let linked = self.enis.values().filter(|(eni, _)| eni.address.is_some());
         linked.for_each(|(eni, _)| self.ipam.set_link(&eni.id, Link::Ready, self.now));
-        while self.waiting > 0 && self.ipam.grant(lease(self.waiting), Wish::default(), self.now).is_some() {
+        while self.waiting > 0
+            && self.ipam.grant(Lease::placeholder(self.waiting), Wish::default(), self.now).is_some()
+        {
             self.waiting -= 1;
         }
         self.ipam.set_demand(Demand { waiting: self.waiting, expected: self.waiting, ..Demand::default() });
@@ -222,17 +224,4 @@ impl Rehearsal {
 
 fn attachment(slot: Slot) -> Attachment {
     Attachment { id: AttachmentId(slot.to_string()), slot, delete_on_termination: true }
-}
-
-fn lease(pod: usize) -> Lease {
-    let sandbox = Sandbox { container_id: pod.to_string(), interface: String::new() };
-    Lease {
-        sandbox,
-        pod: String::new(),
-        veth: String::new(),
-        eni: None,
-        striped: false,
-        ipv6: None,
-        branch: None,
-    }
 }

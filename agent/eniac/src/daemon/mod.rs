@@ -72,6 +72,19 @@ pub enum Event {
     Swept(Result<NatUsage, eniac_kernel::Error>),
 }
 
+impl Event {
+    /// Such an event needs no turn, whose cost grows with the pods.
+    fn only_asks(&self) -> bool {
+        use Request::{Branch, Check, Live, Ready, Serving, Status};
+        matches!(
+            self,
+            Self::Scrape(_)
+                | Self::Introspect(..)
+                | Self::Request(Branch { .. } | Check { .. } | Live | Ready | Serving | Status, _)
+        )
+    }
+}
+
 #[derive(Clone)]
 pub struct Events(mpsc::UnboundedSender<Event>);
 
@@ -133,11 +146,17 @@ impl Daemon {
             let awaits_router = self.waiters.iter().any(|waiter| waiter.claim.branch.is_some());
             let wakes = [awaits_router.then(|| now + ROUTER_POLL), self.suspicions.due(now)];
             let wake = wakes.into_iter().flatten().fold(self.ipam.next_wake(now), Time::min);
-            // Taking all that has come makes a burst of pods share one write of the checkpoint.
-            let _ =
-                tokio::time::timeout(wake.since(now), events.recv_many(&mut batch, MOST_EVENTS_A_TURN)).await;
-            for event in batch.drain(..) {
-                self.handle(event).await;
+            let mut is_settled = true;
+            while is_settled {
+                // Taking all that has come makes a burst of pods share one write of the checkpoint.
+                let next = events.recv_many(&mut batch, MOST_EVENTS_A_TURN);
+                let has_come = tokio::time::timeout(wake.since(self.clock.now()), next).await.is_ok();
+                is_settled = has_come && batch.iter().all(Event::only_asks);
+                for event in batch.drain(..) {
+                    self.handle(event).await;
+                }
+                self.answer_inquiries(self.clock.now());
+                is_settled &= self.clock.now() < wake;
             }
         }
     }
@@ -201,7 +220,6 @@ impl Daemon {
     /// Acts on all that has changed. Nothing reaches a pod or EC2 before the checkpoint has it.
     async fn settle(&mut self) {
         let now = self.clock.now();
-        self.answer_inquiries(now);
         self.look_into_suspicions(now).await;
         if now >= self.next_review {
             self.next_review = now + REVIEW_PERIOD;
@@ -217,7 +235,7 @@ impl Daemon {
         let granted = self.grant_addresses(now);
         let has_granted = !granted.is_empty();
         let calls = self.ipam.plan(now);
-        let saved = self.checkpoint.save(self.ipam.record());
+        let saved = self.checkpoint.save(self.ipam.record(), now);
         if self.concerns.note(Concern::Checkpoint, saved.clone()).is_some() {
             self.sync_maps();
             self.clear_aws_node();

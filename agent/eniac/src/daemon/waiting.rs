@@ -1,6 +1,6 @@
 //! The ADDs that wait for an address: which get one now, which go on waiting, and which wait in vain.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use eniac_cni::annotations::Place;
@@ -120,8 +120,11 @@ impl Daemon {
                 granted.push((waiter, grant));
             }
         }
-        let started: HashSet<_> = self.ipam.leases().values().map(|lease| &lease.pod).collect();
-        demand.expected = self.cluster.pending_pods().filter(|pod| !started.contains(pod)).count();
+        let mut unstarted: BTreeSet<_> = self.cluster.pending_pods().collect();
+        for lease in self.ipam.leases().values() {
+            unstarted.remove(&lease.pod);
+        }
+        demand.expected = unstarted.len();
         let is_starved = self.herald.as_ref().is_some_and(|herald| herald.is_starved);
         demand.waiting = demand.waiting.max(is_starved.into());
         self.ipam.set_demand(demand);

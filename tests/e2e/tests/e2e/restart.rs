@@ -207,15 +207,15 @@ fn a_del_does_not_end_before_the_maps_have_lost_the_pod() {
     let lab = Lab::up("m5-routed-client");
     lab.add_pods(0..1);
     lab.await_quiet(moment());
-    // The next write of the checkpoint, and so of the maps, stalls as on a busy disk.
-    let draft = lab.path("state_dirs").join(".checkpoint.json.draft");
-    eventually("no write is under way", || nix::unistd::mkfifo(&draft, Mode::S_IRWXU).is_ok());
+    // The next write of a lease, and so of the maps, stalls as on a busy disk.
+    let journal = lab.path("state_dirs").join("checkpoint.journal");
+    eventually("the journal is gone", || nix::unistd::mkfifo(&journal, Mode::S_IRWXU).is_ok());
     std::thread::scope(|scope| {
         let (began, del) = (Instant::now(), scope.spawn(|| lab.del_pod("pod0")));
         std::thread::sleep(3 * moment());
         // The plugin gives the agent 5 s.
         let is_early = del.is_finished() && began.elapsed() < Duration::from_secs(5);
-        fs::read(&draft).unwrap();
+        fs::read(&journal).unwrap();
         assert!(!is_early);
     });
     eventually("the pod has left the map", || lab.map("pods").is_empty());
