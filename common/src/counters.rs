@@ -51,6 +51,10 @@ counted! {
         ForgedSource = 12, "forged_source";
         /// It is for an address from which a pod only goes out, or from one and of no flow that can be translated.
         EgressOnly = 13, "egress_only";
+        /// A new flow's pod holds too much of what is left of the table of mappings.
+        NatShareSpent = 14, "nat_share_spent";
+        /// A new flow came in the moment in which the mappings moved to a new table.
+        NatMoving = 15, "nat_moving";
     }
 }
 

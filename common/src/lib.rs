@@ -22,10 +22,11 @@ pub use cache::{
 pub use card::{Card, Guard, Lanes, MOST_CARDS, MOST_LANES, Meter};
 pub use counters::{CacheCount, DropReason, Event};
 pub use monitor::{DroppedFlow, MOST_DROPPED_FLOWS, Tally};
-pub use nat::{Flow, Fragment, FragmentKey, Mapping, Outside, Protocol, State, Timeouts};
+pub use nat::{Flow, Fragment, FragmentKey, Mapping, NatLoad, Outside, Protocol, State, Timeouts};
 pub use node::{AddressUse, Config, Direct, Eni, EniKind, EniRole, Families, OwnedAddress, Pod, PortRange};
 
-/// Names the folder of pins, so that programs never open maps of another layout.
+/// Names the folder of pins. An agent that finds another number converts the maps by their fields' names, so
+/// in a field that is new, zero must mean what its absence did.
 pub const LAYOUT_VERSION: u32 = 1;
 
 #[cfg(feature = "user")]
@@ -44,7 +45,7 @@ mod pod {
 
     plain_data! {
         Address = 16, CacheControl = 16, Card = 64, Config = 44, Crossing = 20, Crossing<Address> = 44, Direct = 4, DropReason = 4,
-        DroppedFlow = 48, Families = 20, Eni = 88, Event = 4, Flow = 40, Lanes = 132, LinkKind = 4, Mapping = 28, Meter = 64, OnceCached = 32, Outside = 20,
+        DroppedFlow = 48, Families = 20, Eni = 88, Event = 4, Flow = 40, Lanes = 132, LinkKind = 4, Mapping = 28, Meter = 64, NatLoad = 16, OnceCached = 32, Outside = 20,
         OwnedAddress = 8, Pod = 184, Shortcut = 80, Shortcut<Address> = 104, Tally = 24, VlanRouter = 12,
     }
 }

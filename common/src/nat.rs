@@ -118,6 +118,26 @@ impl Mapping {
     }
 }
 
+/// The one entry of `nat_load`. The programs keep count, and the agent corrects that at each sweep.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NatLoad {
+    pub used: i64,
+    /// That of `nat`, or 0 before the first sweep.
+    pub capacity: i64,
+}
+
+impl NatLoad {
+    /// Whether a pod that holds so many mappings may open another.
+    ///
+    /// The bound falls as the table fills. So a pod alone gets eight ninths of it, and however many are greedy,
+    /// room is left for one that is not.
+    #[inline(always)]
+    pub fn admits(&self, held: i64) -> bool {
+        self.capacity == 0 || held < 8 * (self.capacity - self.used).max(1)
+    }
+}
+
 /// A key of `fragments`: what the fragments of one datagram share.
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -160,6 +180,18 @@ mod tests {
             (Protocol::Icmp, State::Established, 30),
         ] {
             assert_eq!(lifetime(protocol, state, timeouts), Some(seconds), "{protocol:?} {state:?}");
+        }
+    }
+
+    #[test]
+    fn greedy_pods_leave_room_for_a_modest_one() {
+        for (greedy, each) in [(1, 87_382), (2, 46_261), (250, 393)] {
+            let (mut load, mut held) = (NatLoad { used: 0, capacity: 98_304 }, 0);
+            while load.admits(held) {
+                (held, load.used) = (held + 1, load.used + greedy);
+            }
+            assert_eq!(held, each);
+            assert!(load.used < load.capacity && load.admits(40));
         }
     }
 

@@ -51,6 +51,11 @@ impl PortRange {
     pub fn contains(self, port: u16) -> bool {
         self.first <= port && port <= self.last
     }
+
+    #[inline(always)]
+    pub fn count(self) -> u32 {
+        u32::from(self.last.wrapping_sub(self.first)) + 1
+    }
 }
 
 /// A value of `enis`, which is keyed by ifindex. An `efa-only` ENI has no link, and so no entry.

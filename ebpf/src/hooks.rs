@@ -59,8 +59,10 @@ pub fn from_pod<A: Version>(ctx: &TcContext) -> i32 {
 #[inline(always)]
 pub fn to_pod<A: Version>(ctx: &TcContext) -> i32 {
     let tag = Tag::take_from(ctx);
-    let verdict =
-        if has_branches() && !tag.is_at(Stage::Hit) { to_strict::<A>(ctx.skb.skb) } else { CONTINUE };
+    let trunk = maps::config().map_or(0, |config| config.trunk_ifindex);
+    // A pod can set the tag too, but not the link by which a packet came in.
+    let is_let_in = || tag.is_at(Stage::Hit) && packet::skb(ctx).ingress_ifindex == trunk;
+    let verdict = if trunk != 0 && !is_let_in() { to_strict::<A>(ctx.skb.skb) } else { CONTINUE };
     if verdict == CONTINUE { leave::<A>(ctx, LinkKind::Pod, tag) } else { verdict }
 }
 

@@ -9,7 +9,7 @@ use aya_ebpf::macros::btf_map;
 use eniac_common::{
     Address, AddressUse, CacheControl, CacheCount, Card, Config, Crossing, Direct, DropReason, DroppedFlow,
     Eni, Event, Families, Flow, Fragment, FragmentKey, Lanes, LinkKind, MOST_CARDS, MOST_DROPPED_FLOWS,
-    MOST_VLANS, Mapping, Meter, OnceCached, Outside, OwnedAddress, Pod, Shortcut, Tally, VlanRouter,
+    MOST_VLANS, Mapping, Meter, NatLoad, OnceCached, Outside, OwnedAddress, Pod, Shortcut, Tally, VlanRouter,
     YoungFlow,
 };
 
@@ -80,6 +80,18 @@ pub static HOST_NAT: NatTable = HashMap::new();
 /// From a flow as its owner sees it to the rest of its key in `nat` or `host_nat`.
 #[btf_map(name = "nat_index")]
 pub static NAT_INDEX: HashMap<Flow, Outside, 1, ON_DEMAND> = HashMap::new();
+
+/// How many entries of `nat` each pod has.
+#[btf_map(name = "nat_shares")]
+pub static NAT_SHARES: HashMap<Address, i64, 16384, ON_DEMAND> = HashMap::new();
+
+#[btf_map(name = "nat_load")]
+pub static NAT_LOAD: Array<NatLoad, 1> = Array::new();
+
+/// Nanoseconds on the monotonic clock, before which no mapping opens. Any release may write it, so its layout is
+/// fixed for good.
+#[btf_map(name = "nat_paused_until")]
+pub static NAT_PAUSED_UNTIL: Array<u64, 1> = Array::new();
 
 /// UDP flows opened from outside, and when each was last seen. The next request restores an evicted one.
 #[btf_map(name = "inbound")]
@@ -154,7 +166,8 @@ pub fn may_cache_on(ifindex: u32) -> bool {
 
 #[inline(always)]
 pub fn eni(ifindex: u32) -> Option<&'static Eni> {
-    // SAFETY: the agent replaces entries whole, and their memory outlives this run of the program.
+    // SAFETY: the memory stays one of this map's values for this run. If the agent replaces the entry meanwhile, the
+    // kernel may reuse it for another, whose fields are as valid.
     unsafe { ENIS.get(ifindex) }
 }
 

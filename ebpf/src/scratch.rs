@@ -26,6 +26,7 @@ pub struct Rooms<A: Version> {
 #[inline(always)]
 #[expect(clippy::mut_from_ref, reason = "the memory is the kernel's, not the map definition's")]
 pub fn of_this_cpu<T>(room: &'static PerCpuArray<T, 1>) -> Option<&'static mut T> {
-    // SAFETY: the lookup gives this CPU's own copy, and tc programs do not preempt each other.
+    // SAFETY: the lookup gives this CPU's own copy, and tc programs do not preempt each other. A caller looks it
+    // up again after any call that may have done so too.
     room.get_ptr_mut(0).map(|value| unsafe { &mut *value })
 }

@@ -1,15 +1,16 @@
 //! The agent's part in translation: seeding the tables, sweeping them, and forgetting an address.
 //! All of it blocks, for as long as the tables are large.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::net::IpAddr;
 
-use eniac_common::{Flow, Mapping, Outside, Protocol, State, Timeouts};
+use eniac_common::{Address, Flow, Mapping, NatLoad, Outside, Protocol, State, Timeouts};
 
 use crate::conntrack::{Conntrack, Entry};
 use crate::error::{Doing, Error};
-use crate::load::Pins;
+use crate::pins::Pins;
 use crate::raw_map::RawMap;
 use crate::{Wanted, clock};
 
@@ -29,6 +30,8 @@ pub struct NatTables {
     host: RawMap<Flow, Mapping>,
     index: RawMap<Flow, Outside>,
     inbound: RawMap<Flow, u32>,
+    shares: RawMap<Address, i64>,
+    load: RawMap<u32, NatLoad>,
 }
 
 impl NatTables {
@@ -38,6 +41,8 @@ impl NatTables {
             host: RawMap::open(pins, "host_nat")?,
             index: RawMap::open(pins, "nat_index")?,
             inbound: RawMap::open(pins, "inbound")?,
+            shares: RawMap::open(pins, "nat_shares")?,
+            load: RawMap::open(pins, "nat_load")?,
         })
     }
 
@@ -116,24 +121,30 @@ impl NatTables {
 
     /// Returns how many mappings of pods and of the host are left.
     fn remove_where(&self, is_dead: impl Fn(&Flow, &Mapping) -> bool) -> io::Result<(u32, u32)> {
-        let mut live = HashSet::new();
-        let mut left = [0, 0];
-        for (table, left) in [&self.pods, &self.host].into_iter().zip(&mut left) {
-            let mut dead = Vec::new();
+        // Fingerprints, since a set of whole flows would be the agent's largest need of memory.
+        let (hasher, mut live) = (RandomState::new(), Vec::new());
+        let mut sweep = |table: &RawMap<Flow, Mapping>| {
+            let (mut dead, mut held) = (Vec::new(), HashMap::<Address, i64>::new());
             table.for_each(|flow, mapping| {
                 if is_dead(flow, mapping) {
                     dead.push(*flow);
                 } else {
-                    *left += 1;
-                    live.insert((mapping.inside_flow(flow), Outside::of(flow)));
+                    *held.entry(mapping.inside).or_default() += 1;
+                    live.push(hasher.hash_one((mapping.inside_flow(flow), Outside::of(flow))));
                 }
             })?;
             dead.iter().try_for_each(|flow| table.remove_if(flow, |mapping| is_dead(flow, mapping)))?;
-        }
+            io::Result::Ok(held)
+        };
+        let of_pods = sweep(&self.pods)?;
+        self.correct_shares(&of_pods)?;
+        let of_host = sweep(&self.host)?;
+        live.sort_unstable();
 
         let mut suspects = Vec::new();
         self.index.for_each(|inside, outside| {
-            suspects.extend((!live.contains(&(*inside, *outside))).then_some(*inside));
+            suspects
+                .extend(live.binary_search(&hasher.hash_one((inside, outside))).is_err().then_some(*inside));
         })?;
         for inside in &suspects {
             // A flow may have opened since the tables were read. One that cannot be looked up is left alone.
@@ -148,7 +159,14 @@ impl NatTables {
             };
             self.index.remove_if(inside, points_nowhere)?;
         }
-        Ok(left.into())
+        Ok([of_pods, of_host].map(|held| held.values().sum::<i64>() as u32).into())
+    }
+
+    /// The flows that opened during the walk may be missed, until the next.
+    fn correct_shares(&self, held: &HashMap<Address, i64>) -> io::Result<()> {
+        self.shares.remove_where(|pod, _| !held.contains_key(pod))?;
+        held.iter().try_for_each(|(pod, count)| self.shares.insert(pod, count))?;
+        self.load.replace(&0, &NatLoad { used: held.values().sum(), capacity: self.pods.capacity().into() })
     }
 }
 

@@ -106,7 +106,7 @@ groups:
             {{ if eq $labels.table "host" }}ENIAC_HOST_NAT_ENTRIES{{ else }}ENIAC_NAT_ENTRIES{{ end }}.
 
       - alert: EniacNatRefusingFlows
-        expr: increase(eniac_dropped_packets_total{reason=~"nat_table_full|nat_ports_exhausted"}[5m]) > 0
+        expr: increase(eniac_dropped_packets_total{reason=~"nat_table_full|nat_share_spent|nat_ports_exhausted"}[5m]) > 0
         labels:
           severity: critical
         annotations:

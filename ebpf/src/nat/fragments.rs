@@ -30,7 +30,7 @@ pub fn remember<A: Version>(first: &Ip<A>, address: A) {
 
 #[inline(always)]
 pub fn recall<A: Version>(later: &Ip<A>) -> Option<&'static Fragment> {
-    // SAFETY: entries are replaced whole, and their memory outlives this run.
+    // SAFETY: the memory stays a `Fragment` for this run, even if the entry is evicted, and any bytes are one.
     let first = unsafe { FRAGMENTS.get(key(later)) }?;
     (now() <= first.last_seen.saturating_add(LIFETIME_SECONDS)).then_some(first)
 }

@@ -2,6 +2,7 @@
 
 mod fragments;
 mod ports;
+mod shares;
 mod state;
 mod stripe;
 mod table;

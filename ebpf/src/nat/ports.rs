@@ -6,15 +6,15 @@ use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_ebpf::btf_maps::PerCpuArray;
 use aya_ebpf::helpers::{bpf_get_prandom_u32, bpf_loop};
 use aya_ebpf::macros::btf_map;
-use eniac_common::{Config, DropReason, Event, Flow, Mapping, Outside};
+use eniac_common::{Config, DropReason, Event, Flow, Mapping, Outside, PortRange};
 
 use super::table::{self, Owner};
-use super::{now, state};
-use crate::maps::{self, NAT_INDEX};
+use super::{now, shares, state};
+use crate::maps::{self, NAT_INDEX, NAT_PAUSED_UNTIL};
 use crate::rewrite::Endpoint;
-use crate::scratch;
 use crate::transport::Transport;
 use crate::version::Version;
+use crate::{clock, scratch};
 
 /// With 99% of the ports to one destination taken, fewer than 1 search in 10,000 fails.
 const PROBES: u32 = 1024;
@@ -33,6 +33,8 @@ static SEARCH: PerCpuArray<Search, 1> = PerCpuArray::new();
 struct Search {
     outside: Flow,
     mapping: Mapping,
+    /// How many mappings the flow's pod has already.
+    held: i64,
     owner: Owner,
     result: Claim,
 }
@@ -45,6 +47,10 @@ pub fn open<A: Version>(
     endpoint: &mut Endpoint<A>,
 ) -> Result<(), DropReason> {
     let Transport { flow: inside, control, .. } = transport;
+    if NAT_PAUSED_UNTIL.get(0).is_some_and(|until| *until != 0 && clock::nanoseconds() < *until) {
+        return Err(DropReason::NatMoving);
+    }
+    let held = if owner == Owner::Pod { shares::admit(&inside.local)? } else { 0 };
     let mapping = Mapping {
         inside: inside.local,
         inside_port: inside.local_port,
@@ -53,16 +59,19 @@ pub fn open<A: Version>(
         acked: control.acknowledgement(),
     };
     let search = scratch::of_this_cpu(&SEARCH).ok_or(DropReason::NatTableFull)?;
-    *search = Search { outside: *inside, mapping, owner, result: Claim::Taken };
+    *search = Search { outside: *inside, mapping, held, owner, result: Claim::Taken };
     endpoint.address.store_in(&mut search.outside.local);
     // SAFETY: `probe` has the signature that the helper calls, and needs no context.
     unsafe { bpf_loop(PROBES, probe as *mut c_void, core::ptr::null_mut(), 0) };
 
+    // `probe` has written it through references of its own.
+    let search = scratch::of_this_cpu(&SEARCH).ok_or(DropReason::NatTableFull)?;
     let outside = &search.outside;
     let keeps_own_port = outside.local_port == inside.local_port;
     match search.result {
         Claim::Won if NAT_INDEX.insert(inside, Outside::of(outside), BPF_NOEXIST.into()).is_ok() => {
             if owner == Owner::Pod {
+                shares::opened(&inside.local);
                 maps::count(Event::MappingOpened);
             } else if !keeps_own_port {
                 maps::count(Event::HostPortMoved);
@@ -96,18 +105,26 @@ extern "C" fn probe(attempt: u32) -> i64 {
     let (Some(config), Some(search)) = (maps::config(), scratch::of_this_cpu(&SEARCH)) else { return 1 };
     let is_host = search.owner == Owner::Host;
     let tries_own_port = attempt == 0 && (is_host || config.keep_port);
+    let ports = open_to(search.held, config.ports);
     if !tries_own_port {
-        let count = u32::from(config.ports.last.wrapping_sub(config.ports.first)) + 1;
         // SAFETY: the helper takes no arguments.
-        let draw = unsafe { bpf_get_prandom_u32() } % count;
-        search.outside.local_port = config.ports.first.wrapping_add(draw as u16);
+        let draw = unsafe { bpf_get_prandom_u32() } % ports.count();
+        search.outside.local_port = ports.first.wrapping_add(draw as u16);
     }
     let port = search.outside.local_port;
-    if !(is_host && tries_own_port) && (!config.ports.contains(port) || config.node_ports.contains(port)) {
+    if !(is_host && tries_own_port) && (!ports.contains(port) || config.node_ports.contains(port)) {
         return 0;
     }
     search.result = claim(search, config);
     i64::from(search.result != Claim::Taken)
+}
+
+/// A pod with as many mappings as half the ports keeps off the last quarter, so that it cannot take all of them
+/// towards one destination.
+#[inline(always)]
+fn open_to(held: i64, ports: PortRange) -> PortRange {
+    let reserved = if held >= i64::from(ports.count() / 2) { ports.count() / 4 } else { 0 };
+    PortRange { last: ports.last.wrapping_sub(reserved as u16), ..ports }
 }
 
 #[inline(always)]
@@ -124,9 +141,9 @@ fn claim(search: &Search, config: &Config) -> Claim {
         // Reclaiming here keeps ports coming while the agent is not there to sweep.
         let former = holder.inside_flow(outside);
         if table::indexed(&former).is_some_and(|indexed| indexed.is_local_of(outside)) {
-            let _ = NAT_INDEX.remove(former);
+            let _ = NAT_INDEX.remove(&former);
         }
-        let _ = owner.table().remove(outside);
+        table::discard(*owner, outside, &former.local);
     }
     match owner.table().insert(outside, mapping, BPF_NOEXIST.into()) {
         // Looking again after the insert settles a race for the port between the two tables.

@@ -1,8 +1,8 @@
 //! Finding and removing mappings.
 
-use eniac_common::{Config, Flow, Mapping, Outside};
+use eniac_common::{Address, Config, Flow, Mapping, Outside};
 
-use super::now;
+use super::{now, shares};
 use crate::maps::{HOST_NAT, NAT, NAT_INDEX, NatTable};
 use crate::rewrite::Endpoint;
 use crate::version::Version;
@@ -28,8 +28,8 @@ impl Owner {
 
 #[inline(always)]
 pub fn entry(owner: Owner, outside: &Flow) -> Option<&'static mut Mapping> {
-    // SAFETY: the entry's memory outlives this run. Other CPUs may write its state and times too, but each
-    // of those is one aligned word that is valid whichever write wins.
+    // SAFETY: the memory stays a `Mapping` for this run, though another's if the entry is removed meanwhile. Other
+    // CPUs may write it too, but each field that they change is one aligned word, valid whichever write wins.
     owner.table().get_ptr_mut(outside).map(|mapping| unsafe { &mut *mapping })
 }
 
@@ -45,7 +45,8 @@ pub fn by_outside(outside: &Flow, config: &Config) -> Option<&'static mut Mappin
 
 #[inline(always)]
 pub fn indexed(inside: &Flow) -> Option<&'static Outside> {
-    // SAFETY: index entries are never changed in place, and their memory outlives this run.
+    // SAFETY: the memory stays an `Outside` for this run. Should it pass to another entry, the caller finds that the
+    // mapping is not its flow's.
     unsafe { NAT_INDEX.get(inside) }
 }
 
@@ -67,16 +68,26 @@ pub fn by_inside<A: Version>(
             *outside = Endpoint::local_of(key);
             return Some(mapping);
         }
-        let _ = owner.table().remove(key);
+        discard(owner, key, &inside.local);
     }
     let _ = NAT_INDEX.remove(inside);
     None
 }
 
-/// An entry that is already gone is no failure: the agent sweeps too.
+/// Removes a mapping of `holder`. One that is already gone is no failure: the agent sweeps too.
+#[inline(always)]
+pub fn discard(owner: Owner, outside: &Flow, holder: &Address) {
+    if owner.table().remove(outside).is_ok() && owner == Owner::Pod {
+        shares::closed(holder);
+    }
+}
+
 #[inline(always)]
 pub fn remove<A: Version>(owner: Owner, inside: &Flow, outside: &Endpoint<A>) {
-    let _ =
-        owner.table().remove(Flow { local: outside.address.widened(), local_port: outside.port, ..*inside });
+    discard(
+        owner,
+        &Flow { local: outside.address.widened(), local_port: outside.port, ..*inside },
+        &inside.local,
+    );
     let _ = NAT_INDEX.remove(inside);
 }

@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 
 use eniac_cloud::{Ec2, Identity, Interfaces};
 use eniac_cni::protocol::Problem;
-use eniac_ipam::{Action, Eni, Instance, Ipam, Lease, Record, Request, Sandbox, Shortage, Subnet};
+use eniac_ipam::{Action, Eni, Instance, Ipam, Lease, Record, Request, Shortage, Subnet};
 use ipnet::Ipv4Net;
 
 use super::cloud::{Patient, unanswered};
@@ -34,17 +34,7 @@ pub async fn survey(patient: &Patient, ec2: &Ec2, identity: &Identity) -> Result
         ));
     }
     for address in &patient.in_use {
-        let sandbox = Sandbox { container_id: address.to_string(), interface: String::new() };
-        let lease = Lease {
-            sandbox,
-            pod: String::new(),
-            veth: String::new(),
-            eni: None,
-            striped: false,
-            ipv6: None,
-            branch: None,
-        };
-        ipam.adopt(*address, lease, now);
+        ipam.adopt(*address, Lease::placeholder(address), now);
     }
     ipam.plan(now);
     Ok(ipam)

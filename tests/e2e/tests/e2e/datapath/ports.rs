@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::SocketAddrV4;
 
-use eniac_e2e::{Connection, Datagrams, Host, moment, patience, receive};
+use eniac_e2e::{Connection, Datagrams, Host, eventually, moment, patience, receive};
 
 use super::Rig;
 
@@ -81,14 +81,40 @@ fn racing_pods_fill_95_percent_of_the_ports_to_one_destination() {
 }
 
 #[test]
+fn one_pod_cannot_take_all_ports_to_a_destination() {
+    let rig = Rig::from(Rig::plan().env("ENIAC_SNAT_PORTS=20000-20199"));
+    let (server, target) = (rig.internet.udp(53), rig.internet.at(53));
+    let _greed = spray(&rig.pod, 300, target);
+    let taken = rig.lab.map("nat").len();
+    assert!((150..200).contains(&taken), "{taken}");
+    assert_eq!(rig.lab.drops("nat_ports_exhausted"), 300 - taken as u64);
+    while receive(&server, moment()).is_some() {}
+    Datagrams::through(rig.lab.add_pod("modest").udp(0), target, &server).exchange(4);
+}
+
+#[test]
+fn one_pod_cannot_fill_the_table_and_gets_its_share_back() {
+    let rig = Rig::from(Rig::plan().env("ENIAC_NAT_ENTRIES=90").env("ENIAC_NAT_UDP_TIMEOUT=5"));
+    let (modest, _sink) = (rig.lab.add_pod("modest"), rig.internet.udp(9));
+    let _greed = spray(&rig.pod, 100, rig.internet.at(9));
+    assert_eq!([rig.lab.drops("nat_share_spent"), rig.lab.drops("nat_table_full")], [20, 0]);
+    assert_eq!(modest.seen_by(&rig.internet), rig.node.address());
+    eventually("its flows have expired", || rig.lab.map("nat_shares").len() == 1);
+    rig.assert_pod_works();
+}
+
+#[test]
 fn expired_ports_are_reused_while_the_agent_is_down() {
     let rig = Rig::from(Rig::plan().env("ENIAC_SNAT_PORTS=20000-20007").env("ENIAC_NAT_UDP_TIMEOUT=2"));
+    let pods = rig.lab.add_pods(0..4);
     rig.lab.kill_agent();
     let (server, target) = (rig.internet.udp(53), rig.internet.at(53));
     for first in [40000, 41000] {
-        (first..first + 8)
-            .for_each(|port| Datagrams::through(rig.pod.udp(port), target, &server).exchange(4));
+        for (port, pod) in (first..first + 8).zip(pods.iter().cycle()) {
+            Datagrams::through(pod.udp(port), target, &server).exchange(4);
+        }
         std::thread::sleep(std::time::Duration::from_secs(4));
     }
     assert_eq!((rig.lab.map("nat").len(), rig.lab.map("nat_index").len()), (8, 8));
+    assert!(rig.lab.map("nat_shares").iter().map(|pod| &pod["value"]).eq([2; 4].iter()));
 }

@@ -109,10 +109,11 @@ fn a_full_table_refuses_pods_new_flows_and_spares_all_others() {
     let rig = Rig::from(Rig::plan().env("ENIAC_NAT_ENTRIES=32"));
     let mut quiet = Connection::open(&rig.pod, &rig.internet);
     let (_sink, target) = (rig.internet.udp(9), rig.internet.at(9));
-    for port in 20000..20100 {
-        rig.pod.udp(port).send_to(b"x", target).unwrap();
+    // Each is too modest for its share to run out first.
+    for pod in rig.lab.add_pods(0..7) {
+        (20000..20007).for_each(|port| drop(pod.udp(port).send_to(b"x", target).unwrap()));
     }
-    assert_eq!(rig.lab.drops("nat_table_full"), 100 - 31);
+    assert_eq!(rig.lab.drops("nat_table_full"), 49 - 31);
     assert_eq!(rig.lab.map("nat_index").len(), 32);
     quiet.exchange();
     assert_eq!(rig.node.seen_by(&rig.internet), rig.node.address());
