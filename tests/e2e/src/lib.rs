@@ -11,6 +11,8 @@ mod observe;
 mod plan;
 mod pod;
 mod pool;
+pub mod runtime;
+pub mod stopwatch;
 mod tap;
 pub mod tcx;
 mod traffic;
@@ -61,5 +63,18 @@ pub fn within(limit: Duration, what: &str, mut holds: impl FnMut() -> bool) {
 pub fn assert_mentions(text: &str, parts: &[&str]) {
     for part in parts {
         assert!(text.contains(part), "{part:?} is not in: {text}");
+    }
+}
+
+/// Gives this thread a descriptor table of its own with only `keep` in it, since the limit is for each table.
+pub fn own_descriptors(keep: u32) {
+    for (first, last) in
+        [(keep + 1, u32::MAX), (3, keep - 1)].into_iter().filter(|(first, last)| first <= last)
+    {
+        // SAFETY: the table is unshared first, and this thread uses no other descriptor that it had before.
+        let status = unsafe {
+            nix::libc::syscall(nix::libc::SYS_close_range, first, last, nix::libc::CLOSE_RANGE_UNSHARE)
+        };
+        assert_eq!(status, 0);
     }
 }

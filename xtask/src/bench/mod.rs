@@ -4,6 +4,7 @@ mod cards;
 pub mod chaos;
 mod datapath;
 mod ipam;
+mod scale;
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -32,6 +33,8 @@ pub enum Suite {
     },
     /// How traffic divides over a p5's cards, and what a card's budget lets through
     Cards,
+    /// A node of 2,500 pods and 200,000 flows beside one of a tenth, and 10,000 pod starts
+    Scale,
 }
 
 type Figures = Map<String, Value>;
@@ -92,6 +95,10 @@ pub fn run(suite: Suite, json: bool) -> Result<()> {
         Suite::Cards => {
             let figures = cards::measure(&examples)?;
             print(&figures, table(&figures, cards::BARS)?, json);
+        }
+        Suite::Scale => {
+            let figures = scale::measure(&examples)?;
+            print(&figures, table(&figures, scale::BARS)?, json);
         }
         Suite::Datapath { chart, options } => {
             let figures = datapath::measure(&examples, &options)?;

@@ -2,14 +2,14 @@
 //! line of JSON.
 #![expect(clippy::unwrap_used, reason = "like the rig, it reports failure by panicking")]
 
-mod runtime;
+mod timing;
 
 use std::path::Path;
 use std::time::Duration;
 
-use eniac_e2e::{Lab, Plan, eventually, program};
+use eniac_e2e::runtime::folder_on_disk;
+use eniac_e2e::{Lab, Plan, eventually};
 use serde_json::{Value, json};
-use tempfile::TempDir;
 
 const BURST: usize = 100;
 /// ADDs of each plugin.
@@ -26,22 +26,11 @@ fn main() {
             figures
         }
         // It runs these itself, on a lab's node.
-        ["burst", conflist] => runtime::burst(conflist.as_ref(), BURST),
-        ["alternate", conflist, data] => runtime::alternate(conflist.as_ref(), data.as_ref(), ROUNDS),
+        ["burst", conflist] => timing::burst(conflist.as_ref(), BURST),
+        ["alternate", conflist, data] => timing::alternate(conflist.as_ref(), data.as_ref(), ROUNDS),
         _ => panic!("this takes no arguments"),
     };
     println!("{figures}");
-}
-
-/// A folder for state, and the type of its file system. A lab's own folders are in /run, where a sync is free.
-fn folder_on_disk() -> (TempDir, String) {
-    let folder = TempDir::new_in(program("eniac").parent().unwrap()).unwrap();
-    let mut findmnt = std::process::Command::new("findmnt");
-    let found =
-        findmnt.args(["--noheadings", "--output=FSTYPE", "--target"]).arg(folder.path()).output().unwrap();
-    let kind = String::from_utf8_lossy(&found.stdout).lines().last().unwrap().to_owned();
-    assert!(!["tmpfs", "ramfs"].contains(&kind.as_str()), "the target folder is on {kind}; build on a disk");
-    (folder, kind)
 }
 
 fn p5(state: &Path) -> Plan {

@@ -3,11 +3,12 @@
 use std::time::Instant;
 
 use eniac_e2e::eventually;
+use eniac_e2e::stopwatch;
 
 use crate::contender::{Contender, Name};
 use crate::flow::Workload;
 use crate::namespace::Namespace;
-use crate::{far, interrupt, stopwatch};
+use crate::{far, interrupt};
 
 /// The rest renew leases.
 const LEAST_HIT_SHARE: f64 = 0.97;

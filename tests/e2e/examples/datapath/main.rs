@@ -14,12 +14,12 @@ mod options;
 mod rounds;
 #[path = "../shared/mod.rs"]
 mod shared;
-mod stopwatch;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::ExitCode;
 
 use contender::Contender;
+use eniac_e2e::stopwatch;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use options::Options;
 use serde_json::Value;

@@ -3,11 +3,13 @@
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use eniac_e2e::stopwatch;
+
 use crate::case::{Case, LANES};
 use crate::checks::{self, Tally};
 use crate::contender::{Contender, Name};
 use crate::flow::{Flow, Workload};
-use crate::{interrupt, stopwatch};
+use crate::interrupt;
 
 /// For one contender and case. Closed connections hold their ports and table entries for a minute or two.
 const MOST_CONNECTIONS: usize = 50_000;

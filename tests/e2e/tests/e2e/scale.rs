@@ -5,22 +5,10 @@ use std::net::TcpStream;
 use std::os::fd::AsRawFd;
 use std::sync::{Mutex, mpsc};
 
-use eniac_e2e::{Connection, Lab, eventually, patience};
-use nix::libc;
+use eniac_e2e::{Connection, Lab, eventually, own_descriptors, patience};
 
 const PODS: usize = 10;
 const EACH: usize = 5000;
-
-/// Gives this thread a descriptor table of its own with only `keep` in it, since the limit is for each table.
-fn own_descriptors(keep: u32) {
-    for (first, last) in
-        [(keep + 1, u32::MAX), (3, keep - 1)].into_iter().filter(|(first, last)| first <= last)
-    {
-        // SAFETY: the table is unshared first, and this thread uses no other descriptor that it had before.
-        let status = unsafe { libc::syscall(libc::SYS_close_range, first, last, libc::CLOSE_RANGE_UNSHARE) };
-        assert_eq!(status, 0);
-    }
-}
 
 #[test]
 fn fifty_thousand_connections_to_one_destination_all_answer() {

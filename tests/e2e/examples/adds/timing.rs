@@ -1,0 +1,50 @@
+//! The two measurements. They run in a node's namespaces.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::sync::Barrier;
+use std::thread;
+
+use eniac_e2e::runtime::{Plugin, median_ms, sandboxes};
+use serde_json::{Value, json};
+
+pub fn burst(conflist: &Path, count: usize) -> Value {
+    let (plugin, sandboxes, gate) = (Plugin::eniac(conflist), sandboxes(0..count), Barrier::new(count));
+    let add = |sandbox| {
+        gate.wait();
+        plugin.add(sandbox)
+    };
+    let adds: Vec<_> = thread::scope(|scope| {
+        let threads: Vec<_> = sandboxes.iter().map(|sandbox| scope.spawn(move || add(sandbox))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    });
+    let (first, last) = (adds.iter().map(|add| add.start).min(), adds.iter().map(|add| add.end).max());
+    adds.iter()
+        .filter_map(|add| add.outcome.as_ref().err())
+        .for_each(|error| eprintln!("an ADD failed: {error}"));
+    // An address that is given twice counts as a failure too.
+    let addresses: BTreeSet<_> = adds.iter().filter_map(|add| add.outcome.as_ref().ok()).collect();
+    json!({
+        "burst_seconds": (last.unwrap() - first.unwrap()).as_secs_f64(),
+        "burst_failed_adds": count - addresses.len(),
+        "burst_median_ms": median_ms(&adds),
+    })
+}
+
+/// The plugins take turns, so that a busy moment or a growing node costs both the same.
+pub fn alternate(conflist: &Path, data: &Path, rounds: usize) -> Value {
+    let plugins = [Plugin::eniac(conflist), Plugin::ptp(data)];
+    let sandboxes = sandboxes(0..2 * (rounds + 1));
+    let mut adds = [Vec::new(), Vec::new()];
+    for sandbox in &sandboxes {
+        let turn = sandbox.number % 2;
+        let add = plugins[turn].add(sandbox);
+        if let Err(error) = &add.outcome {
+            panic!("{} failed: {error}", plugins[turn].program.display());
+        }
+        adds[turn].push(add);
+    }
+    // The first of each reads its binary from disk.
+    let [eniac, ptp] = adds.map(|adds| median_ms(&adds[1..]));
+    json!({ "add_vs_ptp": eniac / ptp, "add_ms": eniac, "ptp_ms": ptp })
+}

@@ -1,0 +1,136 @@
+//! A node that is filled with pods and flows, and what its agent then takes.
+
+use std::fs::{self, File};
+use std::ops::Range;
+use std::thread;
+
+use eniac_e2e::runtime::{Plugin, Sandbox, folder_on_disk, sandboxes};
+use eniac_e2e::{Datagrams, Lab, Plan, Pod, eventually};
+use nix::sched::{CloneFlags, setns, unshare};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::shared::interrupt;
+
+/// Each takes an entry of the kernel's neighbour table, whose default size of 1,024 all namespaces share.
+const TALKERS: usize = 100;
+const FLOWS_A_POD: usize = 80;
+const AT_ONCE: usize = 8;
+
+pub struct Node {
+    pub lab: Lab,
+    pub plugin: Plugin,
+    pub cached: Pod,
+    pub uncached: Pod,
+    pods: Vec<Sandbox>,
+    _state: TempDir,
+}
+
+impl Node {
+    pub fn with_pods(count: usize, spares: usize) -> Self {
+        let (state, _) = folder_on_disk();
+        let lab = (Plan::new("m5-metal-prefixes").set("node", 0, "max_pods = 4000"))
+            .env(&format!("ENIAC_STATE_DIR={}", state.path().display()))
+            .env(&format!("MINIMUM_IP_TARGET={}", count + spares))
+            .env("IP_COOLDOWN_PERIOD=1")
+            .env("ENIAC_NAT_ENTRIES=262144")
+            .env("ENIAC_NAT_UDP_TIMEOUT=3600")
+            .up();
+        lab.node().run(
+            "iptables -A FORWARD -m conntrack --ctstate INVALID -j DROP
+             sysctl net.netfilter.nf_conntrack_udp_timeout=3600 net.netfilter.nf_conntrack_udp_timeout_stream=3600",
+        );
+        let cached = lab.add_pod("cached");
+        let uncached = lab.try_add_pod("uncached", &["--annotation", "eniac.io/flow-cache=false"]).unwrap();
+        let plugin = Plugin::eniac(&lab.path("cni_configs").join("05-eniac.conflist"));
+        let node = Self { lab, plugin, cached, uncached, pods: sandboxes(2..count), _state: state };
+        node.in_parallel(0..node.pods.len(), |index| {
+            drop(node.plugin.add(&node.pods[index]).outcome.unwrap())
+        });
+        node.await_settled();
+        node
+    }
+
+    pub fn await_settled(&self) {
+        eniac_e2e::within(20 * eniac_e2e::patience(), "every veth has the programs", || {
+            interrupt::check();
+            thread::sleep(std::time::Duration::from_secs(1));
+            self.lab.status()["pods"].as_array().unwrap().iter().all(|pod| pod["flow_cache"] != "waiting")
+        });
+    }
+
+    /// Translated UDP flows, each of which has had an answer.
+    pub fn open_flows(&self) {
+        let (internet, count) = (self.lab.host("internet"), self.pod_count() * FLOWS_A_POD);
+        let servers: Vec<_> = (5000..5010).map(|port| (internet.udp(port), internet.at(port))).collect();
+        let talk = || {
+            for pod in &self.pods[..TALKERS] {
+                interrupt::check();
+                pod.join();
+                for (port, (server, address)) in (10000..).zip(servers.iter().cycle()).take(count / TALKERS) {
+                    Datagrams::through(
+                        std::net::UdpSocket::bind(("0.0.0.0", port)).unwrap(),
+                        *address,
+                        server,
+                    );
+                }
+            }
+        };
+        thread::scope(|scope| scope.spawn(talk).join()).unwrap();
+        eventually("the agent has counted them", || self.flow_count() >= count as u64);
+    }
+
+    pub fn pod_count(&self) -> usize {
+        self.lab.status()["pods"].as_array().unwrap().len()
+    }
+
+    pub fn flow_count(&self) -> u64 {
+        self.lab.status()["nat"]["pod_flows"].as_u64().unwrap()
+    }
+
+    /// Does `work` for each number, on several threads in the node's namespaces.
+    pub fn in_parallel(&self, numbers: Range<usize>, work: impl Fn(usize) + Sync) {
+        let agent = self.agent();
+        thread::scope(|scope| {
+            for first in 0..AT_ONCE {
+                let (numbers, work) = (numbers.clone().skip(first).step_by(AT_ONCE), &work);
+                scope.spawn(move || {
+                    join(agent);
+                    numbers.inspect(|_| interrupt::check()).for_each(work);
+                });
+            }
+        });
+    }
+
+    pub fn agent(&self) -> u64 {
+        self.lab.state()["agents"]["node1"].as_u64().unwrap()
+    }
+
+    pub fn rss_mib(&self) -> f64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.agent())).unwrap();
+        let line = status.lines().find(|line| line.starts_with("VmRSS:")).unwrap();
+        line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap() / 1024.0
+    }
+
+    pub fn descriptors(&self) -> usize {
+        fs::read_dir(format!("/proc/{}/fd", self.agent())).unwrap().count()
+    }
+
+    pub fn maps_mib(&self) -> f64 {
+        let show =
+            "for pin in /sys/fs/bpf/eniac/current/*; do [ -d $pin ] || bpftool -j map show pinned $pin; done";
+        let maps = self.lab.node().run(show);
+        let bytes =
+            |map: &str| serde_json::from_str::<Value>(map).unwrap()["bytes_memlock"].as_f64().unwrap();
+        maps.lines().map(bytes).sum::<f64>() / 1048576.0
+    }
+}
+
+/// Moves the calling thread into the namespaces of a process.
+pub fn join(process: u64) {
+    unshare(CloneFlags::CLONE_FS).unwrap();
+    let open = |kind| File::open(format!("/proc/{process}/ns/{kind}")).unwrap();
+    let (mounts, network) = (open("mnt"), open("net"));
+    setns(mounts, CloneFlags::CLONE_NEWNS).unwrap();
+    setns(network, CloneFlags::CLONE_NEWNET).unwrap();
+}

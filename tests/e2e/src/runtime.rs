@@ -1,0 +1,122 @@
+//! Calls plugins as a container runtime does, with a stopwatch. The caller is in a node's namespaces.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output, Stdio};
+use std::thread;
+use std::time::Instant;
+
+use nix::sched::{CloneFlags, setns, unshare};
+use nix::unistd::gettid;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::lab::stdout_of;
+use crate::program;
+
+const REFERENCE_PLUGINS: &str = "/usr/lib/cni";
+
+/// A network namespace, which lasts as long as this does.
+pub struct Sandbox {
+    pub number: usize,
+    namespace: File,
+}
+
+impl Sandbox {
+    /// Moves the calling thread into it for good.
+    pub fn join(&self) {
+        setns(&self.namespace, CloneFlags::CLONE_NEWNET).unwrap();
+    }
+}
+
+pub fn sandboxes(numbers: Range<usize>) -> Vec<Sandbox> {
+    let make = |number| {
+        unshare(CloneFlags::CLONE_NEWNET).unwrap();
+        Sandbox { number, namespace: File::open("/proc/thread-self/ns/net").unwrap() }
+    };
+    thread::spawn(move || numbers.map(make).collect()).join().unwrap()
+}
+
+pub struct Plugin {
+    pub program: PathBuf,
+    config: String,
+}
+
+pub struct Add {
+    pub start: Instant,
+    pub end: Instant,
+    /// The pod's address, or what the plugin said instead.
+    pub outcome: Result<String, String>,
+}
+
+impl Plugin {
+    /// With the config that the agent installed, but without the plugins chained after it.
+    pub fn eniac(conflist: &Path) -> Self {
+        let list: Value = serde_json::from_slice(&fs::read(conflist).unwrap()).unwrap();
+        let mut config = list["plugins"][0].clone();
+        for key in ["cniVersion", "name"] {
+            config[key] = list[key].clone();
+        }
+        Self { program: program("eniac-cni"), config: config.to_string() }
+    }
+
+    pub fn ptp(data: &Path) -> Self {
+        let ipam = json!({
+            "type": "host-local", "subnet": "192.168.0.0/24", "routes": [{ "dst": "0.0.0.0/0" }], "dataDir": data,
+        });
+        let config =
+            json!({ "cniVersion": "1.0.0", "name": "reference", "type": "ptp", "mtu": 9001, "ipam": ipam });
+        Self { program: Path::new(REFERENCE_PLUGINS).join("ptp"), config: config.to_string() }
+    }
+
+    fn call(&self, verb: &str, sandbox: &Sandbox) -> (Instant, Output) {
+        let Sandbox { number, namespace } = sandbox;
+        let mut command = Command::new(&self.program);
+        command
+            .env("CNI_COMMAND", verb)
+            .env("CNI_CONTAINERID", format!("{number:064x}"))
+            .env("CNI_NETNS", format!("/proc/{}/fd/{}", gettid(), namespace.as_raw_fd()))
+            .env("CNI_IFNAME", "eth0")
+            .env("CNI_ARGS", format!("IgnoreUnknown=1;K8S_POD_NAMESPACE=default;K8S_POD_NAME=pod{number}"))
+            .env("CNI_PATH", REFERENCE_PLUGINS)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped());
+
+        let start = Instant::now();
+        let mut child = command.spawn().unwrap();
+        child.stdin.take().unwrap().write_all(self.config.as_bytes()).unwrap();
+        (start, child.wait_with_output().unwrap())
+    }
+
+    pub fn del(&self, sandbox: &Sandbox) {
+        stdout_of("DEL", self.call("DEL", sandbox).1);
+    }
+
+    pub fn add(&self, sandbox: &Sandbox) -> Add {
+        let ((start, output), end) = (self.call("ADD", sandbox), Instant::now());
+        let result: Value = serde_json::from_slice(&output.stdout).unwrap_or_default();
+        let address = result["ips"][0]["address"].as_str().filter(|_| output.status.success());
+        let outcome = address.map(String::from).ok_or_else(|| String::from_utf8_lossy(&output.stdout).into());
+        Add { start, end, outcome }
+    }
+}
+
+pub fn median_ms(adds: &[Add]) -> f64 {
+    let mut times: Vec<_> = adds.iter().map(|add| add.end - add.start).collect();
+    times.sort();
+    times[times.len() / 2].as_secs_f64() * 1000.0
+}
+
+/// A folder for state, and the type of its file system. A lab's own folders are in /run, where a sync is free.
+pub fn folder_on_disk() -> (TempDir, String) {
+    let folder = TempDir::new_in(program("eniac").parent().unwrap()).unwrap();
+    let mut findmnt = Command::new("findmnt");
+    let found =
+        findmnt.args(["--noheadings", "--output=FSTYPE", "--target"]).arg(folder.path()).output().unwrap();
+    let kind = String::from_utf8_lossy(&found.stdout).lines().last().unwrap().to_owned();
+    assert!(!["tmpfs", "ramfs"].contains(&kind.as_str()), "the target folder is on {kind}; build on a disk");
+    (folder, kind)
+}
