@@ -7,6 +7,7 @@ mod dist;
 mod instance_types;
 mod interrupt;
 mod lint;
+mod other_layout;
 mod process;
 mod release_check;
 mod root;

@@ -8,7 +8,7 @@ use clap::ValueEnum;
 
 use crate::cargo::{self, Executable, Kind};
 use crate::process::{self, Run, step};
-use crate::{dist, interrupt, root, setup, vm};
+use crate::{dist, interrupt, other_layout, root, setup, vm};
 
 const E2E_PACKAGE: &str = "tests/e2e";
 const KUBERNETES_PACKAGE: &str = "tests/kubernetes";
@@ -45,7 +45,9 @@ const KERNEL_REST: &[&str] = &[
     "ipv6::packets::",
     "loading::",
     "operator::monitor::",
+    "packets::",
     "repair::",
+    "upgrade::",
 ];
 /// These need 8021q, which the guest is sure to have and this machine is not.
 const KERNEL_ONLY: &str = "vlan_devices::";
@@ -83,6 +85,9 @@ pub fn run(only: Option<Suite>, filters: &[String]) -> Result<()> {
     }
     let programs = cargo::build()?;
     let tests = cargo::build_tests()?;
+    if wanted(Suite::E2e) || wanted(Suite::Kernel) {
+        other_layout::build(&programs)?;
+    }
 
     let mut results = Vec::new();
     if wanted(Suite::Unit) {

@@ -12,6 +12,7 @@ mod files;
 mod handover;
 mod inspect;
 mod install;
+mod journal;
 mod kubernetes;
 mod limits;
 mod log;

@@ -1,6 +1,5 @@
 //! Putting the programs on a link so that they stay when the agent exits.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use aya::programs::links::{FdLink, Link, PinnedLink};
@@ -12,7 +11,7 @@ use aya::util::KernelVersion;
 use eniac_common::LinkKind;
 
 use crate::error::{Doing, Error};
-use crate::load::{self, Pins};
+use crate::pins::{self, Pins};
 
 /// Never 1: to detach, AWS's network policy agent deletes the first filter with that handle.
 pub(crate) const HANDLE: TcHandle = TcHandle::new(0, 0xe1ac);
@@ -32,9 +31,13 @@ pub(crate) struct Programs {
 impl Programs {
     /// Early, but leaving the priorities that others default to.
     pub const OF_ENIS: Self =
-        Self { names: ["from_eni", "to_eni"], priority: 7, order: LinkOrder::first, folder: load::ENI_LINKS };
-    pub const OF_PODS: Self =
-        Self { names: ["from_pod", "to_pod"], priority: 65000, order: LinkOrder::last, folder: "pod_links" };
+        Self { names: ["from_eni", "to_eni"], priority: 7, order: LinkOrder::first, folder: pins::ENI_LINKS };
+    pub const OF_PODS: Self = Self {
+        names: ["from_pod", "to_pod"],
+        priority: 65000,
+        order: LinkOrder::last,
+        folder: pins::POD_LINKS,
+    };
     /// The same programs, where nothing may stand before them.
     pub const OF_STRICT_PODS: Self = Self { priority: 1, order: LinkOrder::first, ..Self::OF_PODS };
 
@@ -86,8 +89,7 @@ struct Hook {
 impl Attacher {
     pub fn open(pins: &Pins, kind: Programs, mode: AttachMode) -> Result<Self, Error> {
         let hook = |name, side| {
-            let program =
-                SchedClassifier::from_pin(pins.programs().join(name)).doing(format!("open {name}"))?;
+            let program = SchedClassifier::from_pin(pins.program(name)).doing(format!("open {name}"))?;
             Ok::<_, Error>(Hook { name, side, program })
         };
         // Ingress first, so that nothing is translated before its reply can be.
@@ -141,10 +143,9 @@ impl Attacher {
     /// Removes the pins of links that no longer exist. The kernel is not asked about those that are `known`.
     pub fn prune(&self, known: impl Fn(u32) -> bool) -> Result<(), Error> {
         let exists = |index: u32| nix::net::if_::if_indextoname(index).is_ok_and(|name| !name.is_empty());
-        for pin in fs::read_dir(self.pins.path(self.kind.folder)).doing("list the pinned links")?.flatten() {
-            let index = pin.file_name().to_str().and_then(|name| name.split('-').next()?.parse().ok());
-            if index.is_some_and(|index| !known(index) && !exists(index)) {
-                load::remove_pin(&pin.path())?;
+        for pin in self.pins.list(self.kind.folder) {
+            if pins::device_of(&pin).is_some_and(|index| !known(index) && !exists(index)) {
+                pins::remove_pin(&self.pins.path(pin))?;
             }
         }
         Ok(())
@@ -174,7 +175,7 @@ fn swap_tcx(program: &mut SchedClassifier, pin: &Path) -> Result<bool, Error> {
         Err(aya::programs::ProgramError::SyscallError(error))
             if error.io_error.raw_os_error() == Some(nix::libc::ENOLINK) =>
         {
-            load::remove_pin(pin).map(|()| false)
+            pins::remove_pin(pin).map(|()| false)
         }
         Err(error) => Err(error).doing(format!("swap the program of {}", pin.display())),
     }

@@ -11,7 +11,7 @@ use eniac_common::Guard;
 use nix::libc;
 
 use crate::error::{Doing, Error, causes};
-use crate::load::{self, Pins};
+use crate::pins::{self, Pins};
 
 pub(crate) const PROGRAM: &str = "guard_eni";
 
@@ -24,7 +24,7 @@ pub(crate) struct Guards {
 
 impl Guards {
     pub fn open(pins: &Pins) -> Result<Self, Error> {
-        let program = Xdp::from_pin(pins.programs().join(PROGRAM), XdpAttachType::Interface);
+        let program = Xdp::from_pin(pins.program(PROGRAM), XdpAttachType::Interface);
         Ok(Self {
             program: program.doing(format!("open {PROGRAM}"))?,
             pins: pins.clone(),
@@ -44,16 +44,16 @@ impl Guards {
 
     pub fn remove(&mut self, index: u32) -> Result<(), Error> {
         self.refusals.remove(&index);
-        load::remove_pin(&self.pins.link(load::ENI_LINKS, index, PROGRAM))
+        pins::remove_pin(&self.pins.link(pins::ENI_LINKS, index, PROGRAM))
     }
 
     fn swap_or_attach(&mut self, index: u32) -> Result<(), String> {
-        let pin = self.pins.link(load::ENI_LINKS, index, PROGRAM);
+        let pin = self.pins.link(pins::ENI_LINKS, index, PROGRAM);
         // This fails if there is no pin, or someone has detached its link.
         if self.swap(&pin).is_some() {
             return Ok(());
         }
-        load::remove_pin(&pin).map_err(|error| error.to_string())?;
+        pins::remove_pin(&pin).map_err(|error| error.to_string())?;
         let id = self.program.attach_to_if_index(index, XdpMode::Driver).map_err(|error| refusal(&error))?;
         let link = self.take(id).ok_or("the kernel gave it no link that can be pinned")?;
         link.pin(&pin).map(drop).map_err(|error| causes(&error))

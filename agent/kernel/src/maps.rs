@@ -1,6 +1,6 @@
 //! Keeping the maps that the agent fills equal to the wanted state, and reading the counters.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::net::{IpAddr, Ipv4Addr};
 
 use aya::Pod as Plain;
@@ -9,12 +9,13 @@ use eniac_common::{
     Address, AddressUse, Branch, Card, Config, Direct, DropReason, Eni, EniKind, EniRole, Event, Families,
     Guard, Lanes, MOST_LANES, Meter, OwnedAddress, Pod, text,
 };
-use eniac_ipam::{CardIndex, EniId};
+use eniac_ipam::{CardIndex, EniId, Held};
+use foldhash::HashMap;
 
 use crate::error::{Doing, Error};
-use crate::load::Pins;
 use crate::mirror::{Mirror, Ranges};
 use crate::netlink::Link;
+use crate::pins::Pins;
 use crate::{Limiting, Wanted, WantedEni, WantedPod};
 
 /// Totals over all CPUs since the maps were made, by label.
@@ -102,7 +103,7 @@ impl Maps {
             enis.get(index)
                 .map_or(!unplaced.is_empty(), |eni| eni.role == EniRole::Pods && eni.gateway.ipv4 == [0; 4])
         };
-        self.enis.sync(&enis, spares_eni)?;
+        self.enis.sync(enis.clone(), spares_eni)?;
         self.direct.sync(wanted.direct.iter().copied())?;
         self.striped.sync(wanted.striped.iter().map(|range| (*range, 0)))?;
         let primary = linked().find(|(eni, _)| eni.role == EniRole::Primary);
@@ -115,7 +116,7 @@ impl Maps {
         self.sync_config(wanted, primary.map_or(0, |(_, link)| link.index), trunk)?;
         let strict = wanted.pods.iter().filter(|pod| pod.branch.is_some_and(|branch| branch.strict));
         let strict = strict.filter_map(|pod| Some((pod.link?.index, pod.address.into())));
-        self.strict_links.sync(&strict.collect(), |_| false)?;
+        self.strict_links.sync(strict, |_| false)?;
         self.sync_ipv6(wanted)?;
 
         let addresses = linked().filter(|(eni, _)| eni.role != EniRole::Foreign).flat_map(|(eni, link)| {
@@ -132,7 +133,7 @@ impl Maps {
                 OwnedAddress { eni_ifindex: link.index, used_by: AddressUse::Broadcast },
             ))
         });
-        self.addresses.sync(&addresses.chain(broadcasts).collect(), |_| false)?;
+        self.addresses.sync(addresses.chain(broadcasts), |_| false)?;
         let lanes = linked().filter(|(eni, _)| !eni.lanes.is_empty()).map(|(eni, link)| {
             let mut entry = Lanes { count: 0, ifindexes: [0; MOST_LANES] };
             let lanes = eni.lanes.iter().filter_map(|lane| links.get(*lane).filter(|link| link.has_carrier));
@@ -142,18 +143,19 @@ impl Maps {
             (link.index, entry)
         });
         // Lanes are known only once the links have been looked at.
-        self.lanes.sync(&lanes.collect(), |_| limiting.is_empty() || !unplaced.is_empty())?;
-        let slots: HashMap<_, _> =
-            wanted.enis.iter().map(|eni| (&eni.held.eni.id, eni.held.slot())).collect();
+        self.lanes.sync(lanes, |_| limiting.is_empty() || !unplaced.is_empty())?;
+        let place = |held: &Held| (held.slot(), links.get(&held.eni.id).map_or(0, |link| link.index));
+        let places: HashMap<_, _> =
+            wanted.enis.iter().map(|eni| (&eni.held.eni.id, place(eni.held))).collect();
         let mut first_lanes = 0..;
         let pods = wanted.pods.iter().flat_map(|pod| {
-            let slot = pod.eni.and_then(|eni| slots.get(eni));
+            let (slot, eni_ifindex) = pod.eni.and_then(|eni| places.get(eni)).copied().unzip();
             let striped_netns = pod.link.and_then(|link| link.peer_netns).filter(|_| pod.is_striped);
             let entry = Pod {
                 name: text(pod.name),
                 veth: text(pod.veth),
                 eni: text(pod.eni.map_or("", |eni| &eni.0)),
-                eni_ifindex: pod.eni.and_then(|eni| links.get(eni)).map_or(0, |link| link.index),
+                eni_ifindex: eni_ifindex.unwrap_or(0),
                 card: slot.map_or(0, |slot| slot.card.0),
                 device: slot.map_or(0, |slot| slot.device.0),
                 striped_netns: striped_netns.map_or(-1, |netns| netns.0),
@@ -163,7 +165,7 @@ impl Maps {
             };
             addresses_of(pod).map(move |address| (address, entry))
         });
-        self.pods.sync(&pods.collect(), |address| unplaced.contains(address))
+        self.pods.sync(pods, |address| unplaced.contains(address))
     }
 
     fn sync_ipv6(&mut self, wanted: &Wanted<'_>) -> Result<(), Error> {
@@ -181,7 +183,7 @@ impl Maps {
             self.written_families = Some(families);
         }
         let links = wanted.pods.iter().filter_map(|pod| Some((pod.link?.index, pod.ipv6?.into())));
-        self.ipv6_links.as_mut().map_or(Ok(()), |map| map.sync(&links.collect(), |_| false))
+        self.ipv6_links.as_mut().map_or(Ok(()), |map| map.sync(links, |_| false))
     }
 
     /// A card's links share its meter, so it is paced only if all of them are.
@@ -197,7 +199,7 @@ impl Maps {
             let paced = !links.is_empty() && links.iter().all(|link| link.has_fq);
             (index.0.into(), Card { paced, ..*card })
         });
-        self.cards.sync(&cards.collect(), |_| false)
+        self.cards.sync(cards, |_| false)
     }
 
     pub fn is_paced(&self, card: CardIndex) -> bool {

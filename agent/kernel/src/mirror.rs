@@ -1,17 +1,17 @@
 //! Maps that remember what they hold, so that an unchanged entry costs no system call.
 
-use std::collections::HashMap;
 use std::hash::Hash;
 
 use aya::Pod as Plain;
 use aya::maps::lpm_trie::{Key, LpmTrie};
 use aya::maps::{self, MapData, MapError};
 use eniac_common::Address;
+use foldhash::HashMap;
 use ipnet::Ipv4Net;
 
 use crate::error::{Doing, Error};
-use crate::load::Pins;
 use crate::maps::typed;
+use crate::pins::Pins;
 
 /// IPv4 ranges lie under `::ffff:0:0/96`.
 pub(crate) const MAPPED_PREFIX: u32 = 96;
@@ -19,31 +19,42 @@ pub(crate) const MAPPED_PREFIX: u32 = 96;
 pub(crate) struct Mirror<K: Plain, V: Plain> {
     name: &'static str,
     pub map: maps::HashMap<MapData, K, V>,
-    /// `None` for an entry that an earlier run left.
-    known: HashMap<K, Option<V>>,
+    /// With the last round that wanted it. `None` for an entry that an earlier run left.
+    known: HashMap<K, (Option<V>, u64)>,
+    round: u64,
 }
 
 impl<K: Plain + Eq + Hash, V: Plain + PartialEq> Mirror<K, V> {
     pub fn open(pins: &Pins, name: &'static str) -> Result<Self, Error> {
         let map: maps::HashMap<MapData, K, V> = typed(pins, name)?;
-        let known = map.keys().map(|key| key.map(|key| (key, None))).collect::<Result<_, _>>();
-        Ok(Self { name, known: known.doing(format!("read the map {name}"))?, map })
+        let known = map.keys().map(|key| key.map(|key| (key, (None, 0)))).collect::<Result<_, _>>();
+        Ok(Self { name, known: known.doing(format!("read the map {name}"))?, map, round: 0 })
     }
 
     pub fn written(&self, key: &K) -> Option<&V> {
-        self.known.get(key)?.as_ref()
+        self.known.get(key)?.0.as_ref()
     }
 
-    /// An entry that is there stays as it is if `spares` holds for its key.
-    pub fn sync(&mut self, wanted: &HashMap<K, V>, spares: impl Fn(&K) -> bool) -> Result<(), Error> {
+    /// An entry that is there stays as it is if `spares` holds for its key. Of a repeated key, the first value counts.
+    pub fn sync(
+        &mut self,
+        wanted: impl IntoIterator<Item = (K, V)>,
+        spares: impl Fn(&K) -> bool,
+    ) -> Result<(), Error> {
+        self.round += 1;
         for (key, value) in wanted {
-            if self.known.get(key).is_none_or(|known| known.as_ref() != Some(value) && !spares(key)) {
-                self.map.insert(key, value, 0).doing(format!("write the map {}", self.name))?;
-                self.known.insert(*key, Some(*value));
+            match self.known.get_mut(&key) {
+                Some((known, round)) if *round == self.round || *known == Some(value) || spares(&key) => {
+                    *round = self.round
+                }
+                _ => {
+                    self.map.insert(key, value, 0).doing(format!("write the map {}", self.name))?;
+                    self.known.insert(key, (Some(value), self.round));
+                }
             }
         }
-        let unwanted = self.known.keys().filter(|key| !wanted.contains_key(key) && !spares(key));
-        for key in unwanted.copied().collect::<Vec<_>>() {
+        let unwanted = self.known.iter().filter(|(key, (_, round))| *round != self.round && !spares(key));
+        for key in unwanted.map(|(key, _)| *key).collect::<Vec<_>>() {
             // Someone may have removed it by hand.
             if !matches!(self.map.get(&key, 0), Err(MapError::KeyNotFound)) {
                 self.map.remove(&key).doing(format!("remove from the map {}", self.name))?;

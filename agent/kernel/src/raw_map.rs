@@ -1,108 +1,49 @@
-//! A hash map that the programs change while the agent walks it. aya lacks the calls that this needs.
+//! A [`ByteMap`] with the types of this release.
 
 use std::io;
 use std::marker::PhantomData;
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd};
 
 use aya::Pod as Plain;
-use aya::maps::MapData;
 
+use crate::byte_map::{ByteMap, When};
 use crate::error::{Doing, Error};
-use crate::load::Pins;
-use crate::syscall::bpf;
-
-const LOOKUP: u32 = 1;
-const UPDATE: u32 = 2;
-const DELETE: u32 = 3;
-const LOOKUP_AND_DELETE: u32 = 21;
-const LOOKUP_BATCH: u32 = 24;
-const NOEXIST: u64 = 1;
-const EXIST: u64 = 2;
-const BATCH: usize = 4096;
-
-/// `bpf_attr` as the commands on one element read it.
-#[repr(C)]
-struct ElementArguments {
-    map: u32,
-    pad: u32,
-    key: u64,
-    value: u64,
-    flags: u64,
-}
-
-/// `bpf_attr` as the batch commands read it.
-#[repr(C)]
-struct BatchArguments {
-    resume_from: u64,
-    stopped_at: u64,
-    keys: u64,
-    values: u64,
-    count: u32,
-    map: u32,
-    element_flags: u64,
-    flags: u64,
-}
+use crate::pins::Pins;
 
 pub(crate) struct RawMap<K, V> {
-    data: MapData,
-    capacity: u32,
+    map: ByteMap,
     types: PhantomData<(K, V)>,
 }
 
 impl<K: Plain, V: Plain> RawMap<K, V> {
-    /// Refuses a map of other sizes, which is what makes the calls below sound.
+    /// Refuses a map of other sizes.
     pub fn open(pins: &Pins, name: &str) -> Result<Self, Error> {
-        let data = pins.open(name)?;
-        let info = data.info().doing(format!("open the map {name}"))?;
-        if (info.key_size() as usize, info.value_size() as usize) != (size_of::<K>(), size_of::<V>()) {
+        let map = ByteMap::open(&pins.path(name)).doing(format!("open the map {name}"))?;
+        if (map.info.key_size as usize, map.value_length) != (size_of::<K>(), size_of::<V>()) {
             return Err(Error::ForeignPin(pins.path(name)));
         }
-        Ok(Self { data, capacity: info.max_entries(), types: PhantomData })
+        Ok(Self { map, types: PhantomData })
     }
 
     /// A key as a program has sent it.
     pub fn key_from(&self, bytes: &[u8]) -> Option<K> {
-        // SAFETY: the length is right, and the programs send whole keys.
-        (bytes.len() == size_of::<K>()).then(|| unsafe { bytes.as_ptr().cast::<K>().read_unaligned() })
+        from_bytes(bytes)
     }
 
     pub fn capacity(&self) -> u32 {
-        self.capacity
+        self.map.info.capacity
     }
 
-    /// Visits each entry once, which a walk by next key does not do while entries are being removed.
+    /// Visits each entry once.
     pub fn for_each(&self, mut visit: impl FnMut(&K, &V)) -> io::Result<()> {
-        let (mut keys, mut values) = (Vec::<K>::with_capacity(BATCH), Vec::<V>::with_capacity(BATCH));
-        let mut bucket = 0u32;
-        let bucket = &raw mut bucket as u64;
-        loop {
-            let mut arguments = BatchArguments {
-                resume_from: bucket,
-                stopped_at: bucket,
-                keys: keys.as_mut_ptr() as u64,
-                values: values.as_mut_ptr() as u64,
-                count: BATCH as u32,
-                map: self.descriptor(),
-                element_flags: 0,
-                flags: 0,
-            };
-            // SAFETY: the buffers have room for `count` entries, and the kernel fills as many as it reports.
-            let has_more = unsafe {
-                let has_more = bpf(LOOKUP_BATCH, &mut arguments)?;
-                keys.set_len(arguments.count as usize);
-                values.set_len(arguments.count as usize);
-                has_more
-            };
-            keys.iter().zip(&values).for_each(|(key, value)| visit(key, value));
-            if !has_more {
-                return Ok(());
+        self.map.for_each(|key, value| {
+            if let (Some(key), Some(value)) = (from_bytes(key), from_bytes(value)) {
+                visit(&key, &value);
             }
-        }
+        })
     }
 
     pub fn get(&self, key: &K) -> io::Result<Option<V>> {
-        self.read(LOOKUP, key)
+        Ok(self.map.get(bytes_of(key))?.and_then(|value| from_bytes(&value)))
     }
 
     /// Removes the entry if `is_dead` holds for it, though the programs may replace it at any moment.
@@ -112,7 +53,7 @@ impl<K: Plain, V: Plain> RawMap<K, V> {
         if !self.get(key)?.is_some_and(|value| is_dead(&value)) {
             return Ok(());
         }
-        match self.read(LOOKUP_AND_DELETE, key)? {
+        match self.map.take(bytes_of(key))?.and_then(|value| from_bytes(&value)) {
             Some(taken) if !is_dead(&taken) => self.insert_new(key, &taken),
             _ => Ok(()),
         }
@@ -122,46 +63,30 @@ impl<K: Plain, V: Plain> RawMap<K, V> {
     pub fn remove_where(&self, mut is_dead: impl FnMut(&K, &V) -> bool) -> io::Result<()> {
         let mut dead = Vec::new();
         self.for_each(|key, value| dead.extend(is_dead(key, value).then_some(*key)))?;
-        dead.iter().try_for_each(|key| {
-            // SAFETY: the kernel only reads the key, which is of the map's size.
-            unsafe { bpf(DELETE, &mut self.element(key, std::ptr::null(), 0)) }.map(drop)
-        })
+        dead.iter().try_for_each(|key| self.map.remove(bytes_of(key)))
+    }
+
+    pub fn insert(&self, key: &K, value: &V) -> io::Result<()> {
+        self.map.put(bytes_of(key), bytes_of(value), When::Always)
     }
 
     /// Does nothing if the entry has gone.
     pub fn replace(&self, key: &K, value: &V) -> io::Result<()> {
-        // SAFETY: the kernel only reads the key and the value, which are of the map's sizes.
-        unsafe { bpf(UPDATE, &mut self.element(key, std::ptr::from_ref(value), EXIST)) }.map(drop)
+        self.map.put(bytes_of(key), bytes_of(value), When::Present)
     }
 
     /// Leaves an entry that is there already.
     pub fn insert_new(&self, key: &K, value: &V) -> io::Result<()> {
-        let mut arguments = self.element(key, std::ptr::from_ref(value), NOEXIST);
-        // SAFETY: the kernel only reads the key and the value, which are of the map's sizes.
-        match unsafe { bpf(UPDATE, &mut arguments) } {
-            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
-            _ => Ok(()),
-        }
+        self.map.put(bytes_of(key), bytes_of(value), When::Absent)
     }
+}
 
-    fn read(&self, command: u32, key: &K) -> io::Result<Option<V>> {
-        let mut value = MaybeUninit::<V>::uninit();
-        let mut arguments = self.element(key, value.as_mut_ptr(), 0);
-        // SAFETY: the key and the value are of the map's sizes, and on success the kernel has filled the value.
-        unsafe { Ok(bpf(command, &mut arguments)?.then(|| value.assume_init())) }
-    }
+fn from_bytes<T: Plain>(bytes: &[u8]) -> Option<T> {
+    // SAFETY: the length is right, and the bytes are those of a `T` that the programs or the agent wrote.
+    (bytes.len() == size_of::<T>()).then(|| unsafe { bytes.as_ptr().cast::<T>().read_unaligned() })
+}
 
-    fn element(&self, key: &K, value: *const V, flags: u64) -> ElementArguments {
-        ElementArguments {
-            map: self.descriptor(),
-            pad: 0,
-            key: std::ptr::from_ref(key) as u64,
-            value: value as u64,
-            flags,
-        }
-    }
-
-    fn descriptor(&self) -> u32 {
-        self.data.fd().as_fd().as_raw_fd() as u32
-    }
+fn bytes_of<T: Plain>(value: &T) -> &[u8] {
+    // SAFETY: a `Plain` type has no padding, so all of its bytes are initialised.
+    unsafe { std::slice::from_raw_parts(std::ptr::from_ref(value).cast(), size_of::<T>()) }
 }

@@ -1,11 +1,19 @@
 //! The `bpf` system call, for what aya lacks.
 
+use std::ffi::CString;
 use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 use aya::programs::TcAttachType;
 use nix::libc;
 
+const OBJ_PIN: u32 = 6;
+const OBJ_GET: u32 = 7;
+const OBJ_GET_INFO_BY_FD: u32 = 15;
 const PROG_QUERY: u32 = 16;
+const BTF_GET_FD_BY_ID: u32 = 19;
 const TCX_INGRESS: u32 = 46;
 const TCX_EGRESS: u32 = 47;
 
@@ -36,9 +44,85 @@ pub(crate) fn count_tcx(ifindex: u32, hook: TcAttachType) -> io::Result<u32> {
 /// `arguments` must be what `command` expects, and its pointers valid for what the command does with them.
 pub(crate) unsafe fn bpf<T>(command: u32, arguments: &mut T) -> io::Result<bool> {
     // SAFETY: passed on to the caller.
-    if unsafe { libc::syscall(libc::SYS_bpf, command, std::ptr::from_mut(arguments), size_of::<T>()) } >= 0 {
-        return Ok(true);
+    match unsafe { call(command, arguments) } {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+        result => result.map(|_| true),
     }
-    let error = io::Error::last_os_error();
-    if error.kind() == io::ErrorKind::NotFound { Ok(false) } else { Err(error) }
+}
+
+/// `bpf_attr` as the commands on pins read it.
+#[repr(C)]
+struct PinArguments {
+    path: u64,
+    object: u32,
+    flags: u32,
+}
+
+/// Opens a pinned map, program or link.
+pub(crate) fn open_pin(path: &Path) -> io::Result<OwnedFd> {
+    let path = CString::new(path.as_os_str().as_bytes())?;
+    // SAFETY: the kernel only reads the path, which is terminated.
+    unsafe { open(OBJ_GET, &mut PinArguments { path: path.as_ptr() as u64, object: 0, flags: 0 }) }
+}
+
+pub(crate) fn pin(object: BorrowedFd<'_>, path: &Path) -> io::Result<()> {
+    let (path, object) = (CString::new(path.as_os_str().as_bytes())?, object.as_raw_fd() as u32);
+    // SAFETY: as in `open_pin`.
+    unsafe { call(OBJ_PIN, &mut PinArguments { path: path.as_ptr() as u64, object, flags: 0 }) }.map(drop)
+}
+
+/// Fills `info` with the start of what the kernel knows of an object.
+///
+/// # Safety
+/// `T` must be valid with any bytes, and a pointer in it must be to as much room as the kernel is told of.
+pub(crate) unsafe fn describe<T>(object: BorrowedFd<'_>, info: &mut T) -> io::Result<()> {
+    #[repr(C)]
+    struct Arguments(u32, u32, u64);
+    let mut arguments =
+        Arguments(object.as_raw_fd() as u32, size_of::<T>() as u32, std::ptr::from_mut(info) as u64);
+    // SAFETY: the kernel writes no more than the given size. The rest is passed on to the caller.
+    unsafe { call(OBJ_GET_INFO_BY_FD, &mut arguments) }.map(drop)
+}
+
+/// Whether a tcx or XDP link is still on its device.
+pub(crate) fn is_attached(link: BorrowedFd<'_>) -> io::Result<bool> {
+    // `bpf_link_info`: for both kinds, the fifth word is the ifindex.
+    let mut info = [0u32; 6];
+    // SAFETY: it is all numbers.
+    unsafe { describe(link, &mut info) }.map(|()| info[4] != 0)
+}
+
+/// The BTF that the kernel holds under an id.
+pub(crate) fn btf(id: u32) -> io::Result<Vec<u8>> {
+    #[repr(C)]
+    struct Info {
+        data: u64,
+        size: u32,
+        id: u32,
+    }
+    // SAFETY: the arguments are an id and two words of zero.
+    let object = unsafe { open(BTF_GET_FD_BY_ID, &mut [id, 0, 0]) }?;
+    let mut info = Info { data: 0, size: 0, id: 0 };
+    // SAFETY: it is all numbers, and offers no room.
+    unsafe { describe(object.as_fd(), &mut info) }?;
+    let mut data = vec![0; info.size as usize];
+    info.data = data.as_mut_ptr() as u64;
+    // SAFETY: `data` has the size that `info` states.
+    unsafe { describe(object.as_fd(), &mut info) }.map(|()| data)
+}
+
+/// # Safety
+/// As for [`bpf`], and `command` must return a new descriptor.
+unsafe fn open<T>(command: u32, arguments: &mut T) -> io::Result<OwnedFd> {
+    // SAFETY: passed on to the caller. Nothing else has the descriptor yet.
+    unsafe { Ok(OwnedFd::from_raw_fd(call(command, arguments)?)) }
+}
+
+/// # Safety
+/// As for [`bpf`].
+unsafe fn call<T>(command: u32, arguments: &mut T) -> io::Result<i32> {
+    // SAFETY: passed on to the caller.
+    let result =
+        unsafe { libc::syscall(libc::SYS_bpf, command, std::ptr::from_mut(arguments), size_of::<T>()) };
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result as i32) }
 }

@@ -68,7 +68,7 @@ impl Background {
     }
 
     /// Passes on what it hears in batches: each pod that comes or goes makes several, and each event costs a turn.
-    pub fn listen(&self, disturbances: Disturbances) {
+    pub fn listen(&self, mut disturbances: Disturbances) {
         let events = self.events.clone();
         std::thread::spawn(move || {
             loop {

@@ -111,7 +111,7 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
                 "the pinned NAT tables keep their sizes of {} and {}",
                 nat_usage.pod_capacity, nat_usage.host_capacity
             ),
-            "ENIAC_NAT_ENTRIES and ENIAC_HOST_NAT_ENTRIES take effect when the node next boots.",
+            "A smaller ENIAC_NAT_ENTRIES or ENIAC_HOST_NAT_ENTRIES takes effect when the node next boots.",
         ));
     }
     install::plugin(&settings)?;

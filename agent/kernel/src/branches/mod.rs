@@ -15,8 +15,8 @@ use nix::net::if_::if_nametoindex;
 
 use crate::attach::{self, Attacher, HANDLE, Programs, Target};
 use crate::error::{Doing, Error};
-use crate::load::Pins;
 use crate::maps::typed;
+use crate::pins::Pins;
 use crate::tc::{EGRESS_FILTERS, INGRESS_FILTERS, Tc};
 use crate::{AttachMode, Changes, Part, WantedPod};
 

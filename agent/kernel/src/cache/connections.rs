@@ -15,8 +15,8 @@ use super::gate::{Shared, Worker};
 use super::tables::{CachedFlow, FlowTables};
 use crate::conntrack::Conntrack;
 use crate::error::{Doing, Error};
-use crate::load::Pins;
 use crate::maps::typed;
+use crate::pins::Pins;
 use crate::raw_map::RawMap;
 use crate::{clock, sysctl};
 

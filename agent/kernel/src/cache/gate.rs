@@ -1,7 +1,7 @@
 //! What the programs may cache: the maps `cache_control` and `cache_links`, and the state behind them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use aya::maps::{Array, HashMap, MapData};
@@ -10,8 +10,8 @@ use eniac_common::{CacheControl, CacheMode, LinkKind};
 use super::{CacheReport, CacheUsage, Candidate, LinkCaching};
 use crate::clock;
 use crate::error::{Doing, Error};
-use crate::load::Pins;
 use crate::maps::typed;
+use crate::pins::Pins;
 
 /// How long the cache outlives the agent's last sign of life.
 const ATTENDANCE: Duration = Duration::from_secs(2);
@@ -27,7 +27,7 @@ pub struct Gate {
     links: HashMap<MapData, u32, LinkKind>,
     admitted: BTreeMap<u32, Candidate>,
     /// `None` until the event loop knows the links.
-    wanted: Option<Wanted>,
+    wanted: Option<Arc<Wanted>>,
     /// What has happened since the keeper last looked.
     changes: Changes,
     /// Why conntrack cannot bear a cache.
@@ -44,7 +44,7 @@ pub enum Worker {
     Sweeper,
 }
 
-#[derive(Clone, PartialEq, Eq)]
+#[derive(PartialEq, Eq)]
 pub struct Wanted {
     pub is_enabled: bool,
     pub candidates: BTreeSet<Candidate>,
@@ -93,14 +93,14 @@ impl Shared {
     pub fn want(&self, is_enabled: bool, candidates: Vec<Candidate>) -> Result<(), Error> {
         let wanted = Wanted { is_enabled, candidates: candidates.into_iter().collect() };
         let mut gate = self.lock();
-        if gate.wanted.as_ref() == Some(&wanted) {
+        if gate.wanted.as_deref() == Some(&wanted) {
             return Ok(());
         }
         gate.withdraw(|_, link| !is_enabled || !wanted.candidates.contains(link))?;
         if !is_enabled {
             gate.drain()?;
         }
-        (gate.wanted, gate.changes.of_wishes) = (Some(wanted), true);
+        (gate.wanted, gate.changes.of_wishes) = (Some(Arc::new(wanted)), true);
         self.news.notify_one();
         Ok(())
     }
@@ -115,7 +115,7 @@ impl Shared {
     }
 
     /// Returns at the first change, or after `patience`.
-    pub fn await_changes(&self, patience: Duration) -> (Option<Wanted>, Changes) {
+    pub fn await_changes(&self, patience: Duration) -> (Option<Arc<Wanted>>, Changes) {
         let waited =
             self.news.wait_timeout_while(self.lock(), patience, |gate| gate.changes == Changes::default());
         let mut gate = waited.unwrap_or_else(PoisonError::into_inner).0;

@@ -14,7 +14,7 @@ use super::{Candidate, LinkCaching};
 use crate::attach::{Attacher, Programs, Target};
 use crate::conntrack::Conntrack;
 use crate::error::{Doing, Error};
-use crate::load::Pins;
+use crate::pins::Pins;
 use crate::{AttachMode, sysctl};
 
 const PERIOD: Duration = Duration::from_secs(1);
@@ -118,9 +118,10 @@ impl Keeper {
         }
         self.links = links;
 
+        let verdicts = self.links.iter().map(|(it, link)| (it.name.clone(), link.verdict.clone())).collect();
         let mut gate = self.shared.lock();
         gate.withdraw(|_, link| self.links.get(link).is_none_or(|link| link.verdict != LinkCaching::On))?;
-        gate.verdicts = self.links.iter().map(|(it, link)| (it.name.clone(), link.verdict.clone())).collect();
+        gate.verdicts = verdicts;
         drop(gate);
         self.purge()?;
         is_on.map(drop)

@@ -22,15 +22,15 @@ use self::gate::Shared;
 use self::keeper::Keeper;
 use crate::Options;
 use crate::error::{Doing, Error};
-use crate::load::Pins;
 use crate::maps::typed;
+use crate::pins::Pins;
 
 /// A link that cached flows could use.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Candidate {
-    pub name: String,
-    /// Tells a pod's veth from that of its next sandbox, which has the same name.
+    /// Tells a pod's veth from that of its next sandbox, which has the same name. First, since it compares quickly.
     pub address: Ipv4Addr,
+    pub name: String,
     pub kind: LinkKind,
     pub opts_out: bool,
     /// Such a pod has the programs from its start, whether or not it is cached.
@@ -112,6 +112,11 @@ impl FlowCache {
     /// What is no longer wanted has stopped being used by the time this returns.
     pub fn want(&self, is_enabled: bool, candidates: Vec<Candidate>) -> Result<(), Error> {
         self.shared.want(is_enabled, candidates)
+    }
+
+    /// Stops caching on a link until it has been looked at again.
+    pub fn distrust(&self, index: u32) -> Result<(), Error> {
+        self.shared.distrust(Some(index))
     }
 
     pub fn report(&self) -> Result<CacheReport, Error> {

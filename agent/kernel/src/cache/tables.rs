@@ -6,7 +6,7 @@ use aya::Pod as Plain;
 use eniac_common::{Address, Crossing, Family, Protocol, Shortcut};
 
 use crate::error::Error;
-use crate::load::Pins;
+use crate::pins::Pins;
 use crate::raw_map::RawMap;
 
 type Table<A> = RawMap<Crossing<A>, Shortcut<A>>;

@@ -22,10 +22,10 @@ pub use route::Route;
 
 pub use crate::cache::tables::CachedFlow;
 use crate::error::{Doing, Error};
-use crate::load::Pins;
 use crate::maps::typed;
 use crate::mirror::MAPPED_PREFIX;
 use crate::netlink::{Netlink, PodLink};
+use crate::pins::Pins;
 use crate::raw_map::RawMap;
 use crate::{Installation, clock};
 

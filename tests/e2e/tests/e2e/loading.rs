@@ -18,7 +18,7 @@ pub fn has_tcx() -> bool {
     release.split('.').take(2).map(|part| part.parse().unwrap()).collect::<Vec<u32>>() >= vec![6, 6]
 }
 
-fn program_id(rig: &Rig) -> u64 {
+pub fn program_id(rig: &Rig) -> u64 {
     let shown = rig.node.run("bpftool -j prog show pinned /sys/fs/bpf/eniac/current/programs/to_eni");
     serde_json::from_str::<serde_json::Value>(&shown).unwrap()["id"].as_u64().unwrap()
 }

@@ -22,4 +22,5 @@ mod repair;
 mod restart;
 mod scale;
 mod tools;
+mod upgrade;
 mod vlan_devices;

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use crate::branches::{self, branch_pod};
 use crate::datapath::Rig;
 use crate::ipv6;
+use crate::loading::has_tcx;
 
 fn repairs(lab: &Lab) -> Value {
     let mut counts = lab.status()["repairs"].take();
@@ -71,6 +72,34 @@ fn after_rules_and_routes_are_flushed_and_links_bounced_traffic_returns_by_the_r
     connections.iter_mut().for_each(Connection::exchange);
     pods.iter().for_each(|pod| assert_eq!(pod.seen_by(&rig.peer), pod.address));
     branches::assert_well_formed(lab);
+}
+
+#[test]
+fn removed_pins_come_back_as_the_same_maps() {
+    let rig = Rig::from(ipv6::dual(Rig::plan()));
+    let mut connection = Connection::open(&rig.pod, &rig.internet);
+    let pins =
+        "cd /sys/fs/bpf/eniac/current || exit 0; find . | sort; bpftool map show pinned nat | head -n 1";
+    for damage in ["rm /sys/fs/bpf/eniac/v1/nat", "rm /sys/fs/bpf/eniac/current", "rm -r /sys/fs/bpf/eniac"] {
+        assert_mends(&rig.lab, damage, "pin", pins);
+    }
+    rig.lab.restart_agent(&[]);
+    connection.exchange();
+    assert_eq!(rig.pod.ipv6().seen_by(&rig.peer.ipv6()), rig.pod.ipv6().address());
+}
+
+#[test]
+fn a_program_that_is_taken_off_an_eni_is_put_back() {
+    let rig = Rig::new();
+    let link = rig.lab.primary().link;
+    let damage = match has_tcx() {
+        true => format!(
+            "bpftool link detach pinned /sys/fs/bpf/eniac/v1/links/$(cat /sys/class/net/{link}/ifindex)-to_eni"
+        ),
+        false => format!("tc filter del dev {link} egress"),
+    };
+    assert_mends(&rig.lab, &damage, "filter", "true");
+    rig.assert_pod_works();
 }
 
 #[test]

@@ -38,6 +38,10 @@ fn its_groups_refuse_a_peer_that_a_plain_pod_lets_in_with_the_cache_on_and_off()
                 "{mode} {state}"
             );
         }
+        // The class that this gives its packets is the tag of those that have met the groups.
+        rig.pod
+            .run("tc qdisc add dev eth0 clsact; tc filter add dev eth0 egress bpf bytecode '1,6 0 0 60928'");
+        assert_eq!(reaches(&rig.pod, &pod), mode == "standard");
         rig.assert_nothing_dropped();
         assert_well_formed(lab);
     }

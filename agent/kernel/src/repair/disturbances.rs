@@ -1,6 +1,5 @@
-//! Hearing when the host undoes something, and counting what is put back.
+//! Hearing when the host undoes something.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
@@ -10,7 +9,10 @@ use nix::poll::{PollFd, PollFlags, poll};
 use rtnetlink::packet_core::NlasIterator;
 use rtnetlink::sys::protocols::NETLINK_ROUTE;
 
+use super::Part;
+use super::pins::PinWatch;
 use crate::error::{Doing, Error};
+use crate::pins::Pins;
 use crate::raw_netlink::RawNetlink;
 
 const GROUPS: [u32; 9] = [
@@ -24,63 +26,11 @@ const GROUPS: [u32; 9] = [
     libc::RTNLGRP_IPV4_NETCONF,
     libc::RTNLGRP_IPV6_NETCONF,
 ];
+/// Nothing announces a detached link.
+const PIN_PERIOD: Duration = Duration::from_millis(500);
 const NETCONFA_IFINDEX: u16 = 1;
 const ROUTE_HEADER_LEN: usize = 12;
 const NETCONF_HEADER_LEN: usize = 4;
-
-/// A kind of thing that eniac keeps in the kernel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Part {
-    Address,
-    Filter,
-    Link,
-    Route,
-    Rule,
-    Sysctl,
-}
-
-impl Part {
-    const ALL: [Self; 6] = [Self::Address, Self::Filter, Self::Link, Self::Route, Self::Rule, Self::Sysctl];
-
-    pub fn label(self) -> &'static str {
-        match self {
-            Self::Address => "address",
-            Self::Filter => "filter",
-            Self::Link => "link",
-            Self::Route => "route",
-            Self::Rule => "rule",
-            Self::Sysctl => "sysctl",
-        }
-    }
-}
-
-/// How often each part had to be changed.
-#[derive(Clone, Debug, Default)]
-pub struct Changes(BTreeMap<Part, u64>);
-
-impl Changes {
-    pub(crate) fn of(part: Part, has_changed: bool) -> Self {
-        Self(has_changed.then_some((part, 1)).into_iter().collect())
-    }
-
-    pub(crate) fn note(&mut self, part: Part, has_changed: bool) {
-        if has_changed {
-            *self.0.entry(part).or_default() += 1;
-        }
-    }
-
-    /// Takes changes that were made to something which had been in order.
-    pub(crate) fn add_repairs(&mut self, changes: Self, place: &str) {
-        for (part, count) in changes.0 {
-            tracing::warn!(place, part = part.label(), "put back what something had undone");
-            *self.0.entry(part).or_default() += count;
-        }
-    }
-
-    pub fn by_part(&self) -> impl Iterator<Item = (Part, u64)> {
-        Part::ALL.into_iter().map(|part| (part, self.0.get(&part).copied().unwrap_or(0)))
-    }
-}
 
 /// Something has changed that may have been eniac's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -94,32 +44,45 @@ pub enum Disturbance {
     Unknown,
 }
 
-pub struct Disturbances(RawNetlink);
+pub struct Disturbances {
+    socket: RawNetlink,
+    pins: PinWatch,
+    next_look: Instant,
+}
 
 impl Disturbances {
     pub fn subscribe() -> Result<Self, Error> {
-        RawNetlink::subscribe(NETLINK_ROUTE, &GROUPS).map(Self).doing("watch routes, filters and sysctls")
+        let socket =
+            RawNetlink::subscribe(NETLINK_ROUTE, &GROUPS).doing("watch routes, filters and sysctls")?;
+        Ok(Self { socket, pins: PinWatch::new(Pins::of_this_release()?), next_look: Instant::now() })
     }
 
     /// Blocks until there is one, and returns it with those of the following `period`.
-    pub fn gather(&self, period: Duration) -> io::Result<Vec<Disturbance>> {
+    pub fn gather(&mut self, period: Duration) -> io::Result<Vec<Disturbance>> {
         let mut heard = Vec::new();
         while heard.is_empty() {
-            self.receive(&mut heard)?;
+            if !self.receive_before(self.next_look, &mut heard)? {
+                heard.extend(self.pins.look());
+                self.next_look = Instant::now() + PIN_PERIOD;
+            }
         }
         let end = Instant::now() + period;
-        while let Some(left) = end.checked_duration_since(Instant::now())
-            && poll(&mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)], left.as_millis() as u16)
-                .unwrap_or(0)
-                > 0
-        {
-            self.receive(&mut heard)?;
-        }
+        while self.receive_before(end, &mut heard)? {}
         Ok(heard)
     }
 
+    /// Returns false once the time is up.
+    fn receive_before(&self, end: Instant, heard: &mut Vec<Disturbance>) -> io::Result<bool> {
+        let Some(left) = end.checked_duration_since(Instant::now()) else { return Ok(false) };
+        let mut socket = [PollFd::new(self.socket.as_fd(), PollFlags::POLLIN)];
+        if poll(&mut socket, left.as_millis() as u16).unwrap_or(0) == 0 {
+            return Ok(false);
+        }
+        self.receive(heard).map(|()| true)
+    }
+
     fn receive(&self, heard: &mut Vec<Disturbance>) -> io::Result<()> {
-        match self.0.receive(|kind, body| heard.extend(read(kind, body))) {
+        match self.socket.receive(|kind, body| heard.extend(read(kind, body))) {
             Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => heard.push(Disturbance::Unknown),
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
             received => received?,

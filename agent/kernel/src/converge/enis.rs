@@ -1,0 +1,159 @@
+//! Setting up the ENIs' links.
+
+use std::collections::BTreeMap;
+
+use eniac_common::{EniRole, Guard, IPV6_ROUTER};
+use eniac_ipam::{EniId, Slot};
+
+use super::Kernel;
+use crate::attach::Target;
+use crate::error::Doing;
+use crate::netlink::Link;
+use crate::tc::{self, Tc};
+use crate::{Changes, Error, Part, Wanted, WantedEni, pacing, sysctl};
+
+/// Far above what any network manager gives its default routes.
+pub(crate) fn fallback_metric(slot: Slot) -> u32 {
+    1_000_000 + 100 * u32::from(slot.card.0) + u32::from(slot.device.0)
+}
+
+/// How an ENI's link stands. An ENI with no link has no report.
+#[derive(Debug)]
+pub struct LinkReport {
+    pub name: String,
+    /// It has the programs, and they know its gateway.
+    pub is_set_up: bool,
+    pub is_ready: bool,
+    pub error: Option<Error>,
+    pub limiting: Limiting,
+}
+
+/// How a link's guard and its card's egress budget are enforced.
+#[derive(Clone, Debug)]
+pub struct Limiting {
+    pub guard: Guard,
+    /// Why the guard is in tc.
+    pub why_no_xdp: Option<String>,
+    /// Only where there is an egress budget.
+    pub(crate) has_fq: bool,
+    /// Why what is beyond the budget is dropped rather than delayed.
+    pub why_no_pacing: Option<String>,
+}
+
+impl Limiting {
+    const NONE: Self = Self { guard: Guard::Off, why_no_xdp: None, has_fq: false, why_no_pacing: None };
+}
+
+impl Kernel {
+    pub(super) async fn converge_enis(
+        &mut self,
+        wanted: &Wanted<'_>,
+    ) -> Result<BTreeMap<EniId, LinkReport>, Error> {
+        let qdiscs = Tc::connect().and_then(|tc| tc.qdiscs()).doing("list qdiscs")?;
+        let (mut reports, were_in_order) = (BTreeMap::new(), std::mem::take(&mut self.in_order.links));
+        // The primary last: it is the one that redirects to the others.
+        let (primary, others): (Vec<_>, Vec<_>) =
+            wanted.enis.iter().partition(|eni| eni.role == EniRole::Primary);
+        for eni in others.into_iter().chain(primary) {
+            let id = &eni.held.eni.id;
+            let Some(link) = self.links.get(id).cloned() else { continue };
+            // On someone else's ENI too, since its routes can draw pods' packets.
+            let target = Target { index: link.index, name: &link.name };
+            let has_ingress_qdisc = qdiscs.iter().any(|it| it.is_ingress_qdisc_of(link.index));
+            let (mut changes, key) = (Changes::default(), (link.index, eni.role == EniRole::Pods));
+            let outcome = async {
+                changes.note(Part::Filter, self.attacher.ensure(target, has_ingress_qdisc)?);
+                // A driver that runs XDP may refuse a larger MTU.
+                if !eni.is_guarded || link.mtu != wanted.mtu {
+                    self.guards.remove(link.index)?;
+                }
+                self.set_up(eni, &link, wanted.mtu, &mut changes).await?;
+                self.limit(eni, &link, wanted, &qdiscs)
+            };
+            let (limiting, error) =
+                outcome.await.map_or_else(|error| (Limiting::NONE, Some(error)), |it| (it, None));
+            self.limiting.insert(id.clone(), limiting.clone());
+            if were_in_order.contains(&key) {
+                self.repairs.add_repairs(changes, &link.name);
+            }
+            let Some(link) = self.netlink.link_named(&link.name).await? else { continue };
+            let is_set_up = error.is_none() && eni.subnet.is_some();
+            self.in_order.links.extend((is_set_up && eni.role != EniRole::Foreign).then_some(key));
+            let is_ready = is_set_up && link.has_carrier && eni.role != EniRole::Foreign;
+            reports.insert(
+                id.clone(),
+                LinkReport { name: link.name.clone(), is_set_up, is_ready, error, limiting },
+            );
+            self.links.insert(id.clone(), link);
+        }
+        self.limiting.retain(|id, _| reports.contains_key(id));
+        Ok(reports)
+    }
+
+    pub(super) async fn find_links(&mut self, wanted: &Wanted<'_>) -> Result<(), Error> {
+        let all = self.netlink.links().await?;
+        let mut found = BTreeMap::new();
+        for eni in wanted.enis.iter().map(|eni| &eni.held.eni) {
+            // A VLAN or bridge on top may share the MAC, but the ENI's own link is the older.
+            let mut link = all.iter().find(|link| link.mac == Some(eni.mac)).cloned();
+            if let (None, Some(known)) = (&link, self.links.get(&eni.id)) {
+                link = self.netlink.link_named(&known.name).await?.filter(|link| link.mac == Some(eni.mac));
+            }
+            found.extend(link.map(|link| (eni.id.clone(), link)));
+        }
+        self.links = found;
+        Ok(())
+    }
+
+    async fn set_up(
+        &self,
+        eni: &WantedEni<'_>,
+        link: &Link,
+        mtu: u32,
+        changes: &mut Changes,
+    ) -> Result<(), Error> {
+        let (Some(subnet), Some(gateway), false) = (eni.subnet, eni.gateway(), eni.role == EniRole::Foreign)
+        else {
+            return Ok(());
+        };
+        let (netlink, metric) = (&self.netlink, fallback_metric(eni.held.slot()));
+        changes.note(Part::Sysctl, sysctl::prepare_eni(&link.name)?);
+        if self.has_ipv6 {
+            changes.note(Part::Sysctl, sysctl::prepare_eni_for_ipv6(&link.name)?);
+        }
+        changes.note(Part::Link, netlink.bring_up(link, mtu).await?);
+        // On the primary too, whose own subnet may have no IPv6.
+        if self.has_ipv6 {
+            changes.note(Part::Route, netlink.ensure_default_route(link, IPV6_ROUTER.into(), metric).await?);
+        }
+        if eni.role == EniRole::Pods {
+            // Even loose reverse-path filtering drops what arrives on a link without an address.
+            changes
+                .note(Part::Address, netlink.ensure_address(link, eni.address, subnet.prefix_len()).await?);
+            // Pods' packets need some route to reach `to_eni`, also while the primary has no carrier.
+            changes.note(Part::Route, netlink.ensure_default_route(link, gateway.into(), metric).await?);
+        }
+        Ok(())
+    }
+
+    fn limit(
+        &mut self,
+        eni: &WantedEni<'_>,
+        link: &Link,
+        wanted: &Wanted<'_>,
+        qdiscs: &[tc::Object],
+    ) -> Result<Limiting, Error> {
+        let mut limiting = Limiting::NONE;
+        if eni.is_guarded && eni.subnet.is_some() {
+            (limiting.guard, limiting.why_no_xdp) = self.guards.ensure(link.index);
+        }
+        let has_budget = wanted.cards.get(&eni.held.slot().card).is_some_and(|card| card.egress_budget > 0);
+        if has_budget && eni.role != EniRole::Foreign {
+            limiting.why_no_pacing = pacing::ensure(link.index, qdiscs).err();
+            limiting.has_fq = limiting.why_no_pacing.is_none();
+        } else {
+            pacing::remove(link.index, qdiscs).doing(format!("remove the qdisc of {}", link.name))?;
+        }
+        Ok(limiting)
+    }
+}

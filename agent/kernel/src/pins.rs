@@ -1,0 +1,211 @@
+//! What is pinned, and where.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use aya::maps::{MapData, MapInfo};
+use eniac_common::{
+    Address, CacheControl, Card, Config, Crossing, Direct, DroppedFlow, Eni, Families, Flow, Fragment,
+    FragmentKey, LAYOUT_VERSION, Lanes, LinkKind, Mapping, Meter, NatLoad, OnceCached, Outside, OwnedAddress,
+    Pod, Shortcut, Tally, VlanRouter, YoungFlow,
+};
+use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
+use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
+
+use crate::error::{Doing, Error};
+
+const BPFFS: &str = "/sys/fs/bpf";
+const CURRENT: &str = "current";
+/// The folders of the links that hold the programs on ENIs and on veths.
+pub(crate) const ENI_LINKS: &str = "links";
+pub(crate) const POD_LINKS: &str = "pod_links";
+pub(crate) const PROGRAMS: &str = "programs";
+
+/// Each pinned map, with the sizes of its key and value.
+pub(crate) const MAPS: [(&str, usize, usize); 33] = [
+    layout::<u32, Config>("config"),
+    layout::<u32, Families>("families"),
+    layout::<u32, u32>("ipv6_programs"),
+    layout::<u32, Card>("cards"),
+    layout::<u32, Meter>("egress_meters"),
+    layout::<u32, Meter>("ingress_meters"),
+    layout::<u32, Eni>("enis"),
+    layout::<Address, OwnedAddress>("addresses"),
+    layout::<Address, Pod>("pods"),
+    layout::<u32, Address>("strict_links"),
+    layout::<u32, VlanRouter>("vlan_routers"),
+    layout::<(u32, Address), Direct>("direct"),
+    layout::<(u32, Address), u32>("striped"),
+    layout::<u32, Lanes>("lanes"),
+    layout::<Flow, Mapping>("nat"),
+    layout::<Flow, Mapping>("host_nat"),
+    layout::<Flow, Outside>("nat_index"),
+    layout::<Address, i64>("nat_shares"),
+    layout::<u32, NatLoad>("nat_load"),
+    layout::<u32, u64>("nat_paused_until"),
+    layout::<Flow, u32>("inbound"),
+    layout::<FragmentKey, Fragment>("fragments"),
+    layout::<Crossing, Shortcut>("flows"),
+    layout::<Flow, YoungFlow>("young_flows"),
+    layout::<Flow, OnceCached>("once_cached"),
+    layout::<(), ()>("resets"),
+    layout::<u32, CacheControl>("cache_control"),
+    layout::<u32, LinkKind>("cache_links"),
+    layout::<u32, u64>("cache_counts"),
+    layout::<u32, u64>("drops"),
+    layout::<u32, u64>("events"),
+    layout::<u32, u64>("monitored_until"),
+    layout::<DroppedFlow, Tally>("dropped_flows"),
+];
+
+/// Pinned only on a node that has had IPv6 since it booted.
+pub(crate) const IPV6_MAPS: [(&str, usize, usize); 2] =
+    [layout::<Crossing<Address>, Shortcut<Address>>("ipv6_flows"), layout::<u32, Address>("ipv6_links")];
+
+const fn layout<K, V>(name: &str) -> (&str, usize, usize) {
+    (name, size_of::<K>(), size_of::<V>())
+}
+
+/// A folder in `/sys/fs/bpf/eniac`. The one in use is `vN`, and the link `current` points to it.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Pins(PathBuf);
+
+impl Pins {
+    pub fn root() -> PathBuf {
+        Path::new(BPFFS).join("eniac")
+    }
+
+    pub fn of_layout(version: u32) -> Self {
+        Self(Self::root().join(format!("v{version}")))
+    }
+
+    pub fn current() -> Option<Self> {
+        let name = fs::read_link(Self::root().join(CURRENT)).ok()?;
+        Some(Self(Self::root().join(name))).filter(|pins| pins.0.exists())
+    }
+
+    /// Refuses pins that another layout's release is using, since it cannot read them.
+    pub fn of_this_release() -> Result<Self, Error> {
+        let pins = Self::of_layout(LAYOUT_VERSION);
+        match Self::current() {
+            Some(other) if other != pins => Err(Error::OtherRelease(other.0)),
+            _ => Ok(pins),
+        }
+    }
+
+    /// A folder that does not exist yet. Programs may still depend on one that an earlier start left.
+    pub fn draft() -> Self {
+        let mut names = (0..u32::MAX).map(|number| Self::root().join(format!("draft{number}")));
+        Self(names.find(|folder| !folder.exists()).unwrap_or_default())
+    }
+
+    /// Every other folder beside it.
+    pub fn others(&self) -> Vec<Self> {
+        let entries = fs::read_dir(Self::root()).into_iter().flatten().flatten();
+        let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        folders.map(|entry| Self(entry.path())).filter(|other| other != self).collect()
+    }
+
+    pub fn create(&self) -> Result<(), Error> {
+        require_bpffs()?;
+        for folder in [ENI_LINKS, POD_LINKS, PROGRAMS].map(|name| self.path(name)) {
+            fs::create_dir_all(&folder).doing(format!("create {}", folder.display()))?;
+        }
+        Ok(())
+    }
+
+    pub fn remove(self) -> Result<(), Error> {
+        fs::remove_dir_all(&self.0).doing(format!("remove {}", self.0.display()))
+    }
+
+    /// Takes the name of `other` in one step. What had that name gets this one.
+    pub fn take_place_of(&self, other: &Self) -> Result<(), Error> {
+        let flags = if other.0.exists() { RenameFlags::RENAME_EXCHANGE } else { RenameFlags::empty() };
+        renameat2(AT_FDCWD, &self.0, AT_FDCWD, &other.0, flags)
+            .doing(format!("replace {}", other.0.display()))
+    }
+
+    pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.0.join(name)
+    }
+
+    /// The names of the pins in one of its folders, or with `""` in itself, each from here.
+    pub fn list(&self, folder: &str) -> Vec<PathBuf> {
+        let entries = fs::read_dir(self.path(folder)).into_iter().flatten().flatten();
+        let pins = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_file()));
+        pins.map(|entry| Path::new(folder).join(entry.file_name())).collect()
+    }
+
+    /// The pin of the link that holds `program` on a device.
+    pub fn link(&self, folder: &str, index: u32, program: &str) -> PathBuf {
+        self.path(folder).join(format!("{index}-{program}"))
+    }
+
+    pub fn program(&self, name: &str) -> PathBuf {
+        self.path(PROGRAMS).join(name)
+    }
+
+    pub fn open(&self, map: &str) -> Result<MapData, Error> {
+        MapData::from_pin(self.0.join(map)).doing(format!("open the map {map}"))
+    }
+
+    /// Whether these maps have been in use since an earlier start.
+    pub fn are_current(&self) -> bool {
+        Self::current().as_ref() == Some(self)
+    }
+
+    pub fn have_ipv6(&self) -> bool {
+        self.path(IPV6_MAPS[0].0).exists()
+    }
+
+    pub fn make_current(&self) -> Result<(), Error> {
+        let name = self.0.file_name().unwrap_or_default();
+        let link = |draft: &Path| std::os::unix::fs::symlink(name, draft).doing("link `current`");
+        replace(&Self::root().join(CURRENT), link)
+    }
+}
+
+/// The ifindex in the name of a link's pin.
+pub(crate) fn device_of(pin: &Path) -> Option<u32> {
+    pin.file_name()?.to_str()?.split('-').next()?.parse().ok()
+}
+
+fn require_bpffs() -> Result<(), Error> {
+    match statfs(BPFFS).is_ok_and(|mount| mount.filesystem_type() == BPF_FS_MAGIC) {
+        true => Ok(()),
+        false => Err(Error::NoBpffs(BPFFS.into())),
+    }
+}
+
+/// Whether an agent of this release could pin its maps. It changes nothing.
+pub fn check_pins() -> Result<(), Error> {
+    require_bpffs()?;
+    // Those of another layout are converted.
+    let Ok(pins) = Pins::of_this_release() else { return Ok(()) };
+    for (name, key, value) in MAPS.into_iter().chain(IPV6_MAPS) {
+        let path = pins.path(name);
+        let fits = |map: MapInfo| (map.key_size() as usize, map.value_size() as usize) == (key, value);
+        // aya would reuse whatever is pinned there.
+        if path.exists() && !MapInfo::from_pin(&path).is_ok_and(fits) {
+            return Err(Error::ForeignPin(path));
+        }
+    }
+    Ok(())
+}
+
+/// Makes an entry under another name and renames it, so that `path` is never missing.
+pub(crate) fn replace(path: &Path, make: impl FnOnce(&Path) -> Result<(), Error>) -> Result<(), Error> {
+    // bpffs allows no dot in a name.
+    let draft = path.with_file_name("draft");
+    remove_pin(&draft)?;
+    make(&draft)?;
+    fs::rename(&draft, path).doing(format!("replace {}", path.display()))
+}
+
+pub(crate) fn remove_pin(path: &Path) -> Result<(), Error> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        result => result.doing(format!("remove {}", path.display())),
+    }
+}

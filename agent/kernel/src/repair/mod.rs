@@ -1,0 +1,66 @@
+//! Counting what is put back after the host has undone it.
+
+mod disturbances;
+mod pins;
+
+use std::collections::BTreeMap;
+
+pub use disturbances::{Disturbance, Disturbances};
+pub(crate) use pins::HeldPins;
+
+/// A kind of thing that eniac keeps in the kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Part {
+    Address,
+    Filter,
+    Link,
+    Pin,
+    Route,
+    Rule,
+    Sysctl,
+}
+
+impl Part {
+    const ALL: [Self; 7] =
+        [Self::Address, Self::Filter, Self::Link, Self::Pin, Self::Route, Self::Rule, Self::Sysctl];
+
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Address => "address",
+            Self::Filter => "filter",
+            Self::Link => "link",
+            Self::Pin => "pin",
+            Self::Route => "route",
+            Self::Rule => "rule",
+            Self::Sysctl => "sysctl",
+        }
+    }
+}
+
+/// How often each part had to be changed.
+#[derive(Clone, Debug, Default)]
+pub struct Changes(BTreeMap<Part, u64>);
+
+impl Changes {
+    pub(crate) fn of(part: Part, has_changed: bool) -> Self {
+        Self(has_changed.then_some((part, 1)).into_iter().collect())
+    }
+
+    pub(crate) fn note(&mut self, part: Part, has_changed: bool) {
+        if has_changed {
+            *self.0.entry(part).or_default() += 1;
+        }
+    }
+
+    /// Takes changes that were made to something which had been in order.
+    pub(crate) fn add_repairs(&mut self, changes: Self, place: &str) {
+        for (part, count) in changes.0 {
+            tracing::warn!(place, part = part.label(), "put back what something had undone");
+            *self.0.entry(part).or_default() += count;
+        }
+    }
+
+    pub fn by_part(&self) -> impl Iterator<Item = (Part, u64)> {
+        Part::ALL.into_iter().map(|part| (part, self.0.get(&part).copied().unwrap_or(0)))
+    }
+}

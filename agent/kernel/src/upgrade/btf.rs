@@ -1,0 +1,99 @@
+//! Reading the shape of a map's key or value from its BTF. aya keeps its own reader private.
+
+use super::shape::{Field, Shape};
+
+const INT: u32 = 1;
+const ARRAY: u32 = 3;
+const STRUCT: u32 = 4;
+const UNION: u32 = 5;
+const ENUM: u32 = 6;
+const TYPEDEF: u32 = 8;
+const VOLATILE: u32 = 9;
+const CONST: u32 = 10;
+const FUNC_PROTO: u32 = 13;
+const VAR: u32 = 14;
+const DATASEC: u32 = 15;
+const DECL_TAG: u32 = 17;
+const ENUM64: u32 = 19;
+const INT_SIGNED: u32 = 1 << 24;
+const DEEPEST: u32 = 8;
+
+/// BTF that the kernel has checked.
+pub struct Btf<'a> {
+    /// The first has the id 1.
+    types: Vec<Type>,
+    names: &'a [u8],
+}
+
+struct Type {
+    kind: u32,
+    size_or_target: u32,
+    details: Vec<u32>,
+}
+
+impl<'a> Btf<'a> {
+    pub fn parse(data: &'a [u8]) -> Option<Self> {
+        let [_, header, types, types_length, names, names_length] =
+            words(data).take(6).map(|word| word as usize).collect::<Vec<_>>().try_into().ok()?;
+        let section = |start: usize, length: usize| data.get(header..)?.get(start..)?.get(..length);
+        let (mut rest, mut types) = (words(section(types, types_length)?), Vec::new());
+        while let (Some(_name), Some(info), Some(size_or_target)) = (rest.next(), rest.next(), rest.next()) {
+            let (kind, members) = (info >> 24 & 0x1f, info as usize & 0xffff);
+            let length = match kind {
+                INT | VAR | DECL_TAG => 1,
+                ARRAY => 3,
+                ENUM | FUNC_PROTO => 2 * members,
+                STRUCT | UNION | DATASEC | ENUM64 => 3 * members,
+                _ => 0,
+            };
+            types.push(Type { kind, size_or_target, details: rest.by_ref().take(length).collect() });
+        }
+        Some(Self { types, names: section(names, names_length)? })
+    }
+
+    /// `None` for a type with something that eniac's maps never have, such as a pointer, a union or a bit field.
+    pub fn shape(&self, id: u32) -> Option<Shape> {
+        self.shape_within(id, DEEPEST)
+    }
+
+    fn shape_within(&self, id: u32, depth: u32) -> Option<Shape> {
+        let Type { kind, size_or_target, details } = self.types.get(id.checked_sub(1)? as usize)?;
+        let (size, inner) = (*size_or_target as usize, |id| self.shape_within(id, depth.checked_sub(1)?));
+        match (*kind, &details[..]) {
+            (INT, [encoding]) if size <= 8 => {
+                Some(Shape::Number { size, is_signed: encoding & INT_SIGNED != 0 })
+            }
+            (ENUM, _) if size <= 4 => {
+                let variant = |[name, number]: &[u32; 2]| Some((self.name(*name)?, i128::from(*number)));
+                Some(Shape::Choice {
+                    size,
+                    variants: details.as_chunks().0.iter().map(variant).collect::<Option<_>>()?,
+                })
+            }
+            (ARRAY, [element, _, count]) => {
+                Some(Shape::List { element: Box::new(inner(*element)?), count: *count as usize })
+            }
+            (STRUCT, _) => {
+                let field = |[name, id, bits]: &[u32; 3]| {
+                    let offset = (bits % 8 == 0 && bits >> 24 == 0).then_some(*bits as usize / 8)?;
+                    Some(Field { name: self.name(*name)?, offset, shape: inner(*id)? })
+                };
+                Some(Shape::Record {
+                    size,
+                    fields: details.as_chunks().0.iter().map(field).collect::<Option<_>>()?,
+                })
+            }
+            (TYPEDEF | VOLATILE | CONST, _) => inner(*size_or_target),
+            _ => None,
+        }
+    }
+
+    fn name(&self, offset: u32) -> Option<String> {
+        let name = std::ffi::CStr::from_bytes_until_nul(self.names.get(offset as usize..)?).ok()?;
+        Some(name.to_string_lossy().into())
+    }
+}
+
+fn words(bytes: &[u8]) -> impl Iterator<Item = u32> {
+    bytes.as_chunks().0.iter().map(|word| u32::from_ne_bytes(*word))
+}

@@ -1,0 +1,161 @@
+//! Succeeding the programs of another release, later or earlier, while they carry traffic.
+//!
+//! Each pinned map describes itself in BTF, so no release needs to know another's layout. A map that will do is
+//! shared, and the others are converted. All of that happens in a draft folder, and changes nothing until the new
+//! programs have passed the verifier.
+
+mod btf;
+mod shape;
+mod transfer;
+
+use std::fs;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use nix::net::if_::if_nameindex;
+
+use self::transfer::{Described, Transfer};
+use crate::attach::{Attacher, Programs, Target};
+use crate::byte_map::ByteMap;
+use crate::clock;
+use crate::error::{Doing, Error};
+use crate::load::{self, Object, Options};
+use crate::pins::{self, ENI_LINKS, POD_LINKS, Pins};
+use crate::raw_map::RawMap;
+
+/// It holds the programs of one release.
+const NEVER_SHARED: &str = "ipv6_programs";
+const NAT_TABLES: [&str; 3] = ["nat", "host_nat", "nat_index"];
+/// So that an agent which is killed in the pause does not leave it on.
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+
+/// Pins the programs and maps of `object`, with the state of those that are there. On failure those go on running.
+pub fn install(object: Object<'_>, mut options: Options) -> Result<(), Error> {
+    let (pins, former) = (Pins::of_layout(object.layout), Pins::current());
+    // Pods that have it may still run.
+    options.ipv6 |= former.as_ref().unwrap_or(&pins).have_ipv6();
+    let capacity = |name| Some(ByteMap::open(&former.as_ref()?.path(name)).ok()?.info.capacity);
+    let mut must_grow = false;
+    for (table, entries) in [("nat", &mut options.nat_entries), ("host_nat", &mut options.host_nat_entries)] {
+        let capacity = capacity(table).unwrap_or(*entries);
+        must_grow |= *entries > capacity;
+        *entries = capacity.max(*entries);
+    }
+
+    let mut transfers = Vec::new();
+    match former.filter(|former| must_grow || *former != pins) {
+        Some(former) => transfers = succeed(object, &former, &pins, options)?,
+        None => load::load(object, &pins, options)?,
+    }
+    // There are some after a start that was cut short too.
+    let others = pins.others();
+    if !others.is_empty() {
+        // Before the old `ipv6_programs` loses its pin, and with that its contents.
+        swap(&pins, options, &[Programs::OF_ENIS, Programs::OF_STRICT_PODS, Programs::OF_PODS], |_| true)?;
+        catch_up(&mut transfers).unwrap_or_else(|error| tracing::warn!("{error}"));
+        others.into_iter().try_for_each(Pins::remove)?;
+    }
+    Ok(())
+}
+
+fn succeed(object: Object<'_>, former: &Pins, pins: &Pins, options: Options) -> Result<Vec<Transfer>, Error> {
+    let draft = Pins::draft();
+    let (mut transfers, mut pause) = (Vec::new(), None);
+    let mut prepare = || {
+        drop(load::create_maps(object, &draft, options)?);
+        transfers = share_maps(former, &draft)?;
+        load::load(object, &draft, options)?;
+        for link in [ENI_LINKS, POD_LINKS].into_iter().flat_map(|folder| former.list(folder)) {
+            share(former, &draft, &link)?;
+        }
+        catch_up(&mut transfers)?;
+        // The answer to a flow that the old programs opened after the last round would find no mapping.
+        if transfers.iter().any(|transfer| NAT_TABLES.contains(&transfer.name.as_str())) {
+            pause = Pause::begin(former)?;
+        }
+        catch_up(&mut transfers)
+    };
+    if let Err(error) = prepare() {
+        // The next start would remove it otherwise.
+        let _ = draft.remove();
+        return Err(error);
+    }
+
+    let enis = ByteMap::open(&draft.path("enis")).doing("open the map enis")?;
+    let is_eni = |index: u32| enis.get(&index.to_ne_bytes()).is_ok_and(|entry| entry.is_some());
+    swap(&draft, options, &[Programs::OF_ENIS], is_eni)?;
+    draft.take_place_of(pins)?;
+    pins.make_current()?;
+    let paused = pause.map_or(Duration::ZERO, |pause| pause.began.elapsed());
+    let converted: Vec<_> = transfers.iter().map(|transfer| &transfer.name).collect();
+    tracing::info!(layout = object.layout, ?converted, ?paused, "moved to new maps");
+    for Transfer { name, left_behind, .. } in transfers.iter().filter(|it| it.left_behind > 0) {
+        tracing::warn!(map = name, entries = left_behind, "left behind what this layout cannot hold");
+    }
+    Ok(transfers)
+}
+
+/// Puts the old maps that will do in the place of the new ones, and returns the rest.
+fn share_maps(former: &Pins, draft: &Pins) -> Result<Vec<Transfer>, Error> {
+    let mut transfers = Vec::new();
+    for name in draft.list("").into_iter().filter(|name| name != NEVER_SHARED && former.path(name).exists()) {
+        let open = |pins: &Pins| {
+            Described::open(&pins.path(&name)).doing(format!("open the map {}", name.display()))
+        };
+        match (open(former)?, open(draft)?) {
+            (old, new) if old.will_do_for(&new) => share(former, draft, &name)?,
+            (old, new) => transfers.push(Transfer::new(name.display().to_string(), old, new)),
+        }
+    }
+    Ok(transfers)
+}
+
+fn share(former: &Pins, draft: &Pins, pin: &Path) -> Result<(), Error> {
+    pins::remove_pin(&draft.path(pin))?;
+    fs::hard_link(former.path(pin), draft.path(pin)).doing(format!("pin {} again", pin.display()))
+}
+
+fn catch_up(transfers: &mut [Transfer]) -> Result<(), Error> {
+    transfers.iter_mut().try_for_each(|it| it.catch_up().doing(format!("convert the map {}", it.name)))
+}
+
+/// Replaces programs where there are some. A link that refuses is left to the convergence, which reports it.
+fn swap(
+    pins: &Pins,
+    options: Options,
+    kinds: &[Programs],
+    is_due: impl Fn(u32) -> bool,
+) -> Result<(), Error> {
+    let links = if_nameindex().doing("list the links")?;
+    for kind in kinds {
+        let mut attacher = Attacher::open(pins, *kind, options.attach)?;
+        for link in links.iter().filter(|link| is_due(link.index())) {
+            let _ = attacher.swap(Target { index: link.index(), name: &link.name().to_string_lossy() });
+        }
+    }
+    Ok(())
+}
+
+/// While it lives, no flow gets a mapping. Those that have one do not notice.
+struct Pause {
+    until: RawMap<u32, u64>,
+    began: Instant,
+}
+
+impl Pause {
+    fn begin(pins: &Pins) -> Result<Option<Self>, Error> {
+        let Ok(until) = RawMap::open(pins, "nat_paused_until") else { return Ok(None) };
+        let (pause, end) = (Self { until, began: Instant::now() }, clock::monotonic()? + LONGEST_PAUSE);
+        pause.until.replace(&0, &(end.as_nanos() as u64)).doing("write the map nat_paused_until")?;
+        // For the packets that are in the programs now.
+        std::thread::sleep(Duration::from_millis(1));
+        Ok(Some(pause))
+    }
+}
+
+impl Drop for Pause {
+    fn drop(&mut self) {
+        // It ends by itself too.
+        let _ = self.until.replace(&0, &0);
+    }
+}

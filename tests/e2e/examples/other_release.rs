@@ -1,0 +1,22 @@
+//! Starts as the agent of another release would, as far as programs and maps go, and exits. The tests of upgrades
+//! run it on a lab's node, as `other_release OBJECT LAYOUT`.
+
+use std::error::Error;
+
+use eniac_kernel::{AttachMode, Object, Options, Timeouts};
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let [_, object, layout] = &std::env::args().collect::<Vec<_>>()[..] else {
+        return Err("this takes an object and the number of its layout".into());
+    };
+    let options = Options {
+        attach: AttachMode::best(),
+        nat_entries: 1,
+        host_nat_entries: 1,
+        nat_timeouts: Timeouts { tcp: 0, udp: 0 },
+        log_drops: false,
+        ipv6: false,
+    };
+    let object = Object { elf: &std::fs::read(object)?, layout: layout.parse()? };
+    Ok(eniac_kernel::install(object, options).map_err(|error| error.to_string())?)
+}

@@ -1,0 +1,143 @@
+//! Going to a release whose maps are laid out otherwise, and back, under traffic.
+
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use eniac_e2e::{Connection, Datagrams, assert_mentions, eventually, program};
+
+use crate::datapath::Rig;
+use crate::ipv6;
+use crate::loading::{modes, program_id};
+
+fn other_object() -> PathBuf {
+    program("examples").join("other-layout")
+}
+
+fn other_release(object: &Path) -> String {
+    format!("{} {} 99", program("examples").join("other_release").display(), object.display())
+}
+
+fn folders(rig: &Rig) -> String {
+    rig.node.run("cd /sys/fs/bpf/eniac; echo * $(readlink current)").trim().into()
+}
+
+/// No packet of an old flow may be lost during `change`, and no connection that opens meanwhile may break.
+fn under_traffic(rig: &Rig, change: impl FnOnce() + Send) {
+    let (is_over, listener) = (&AtomicBool::new(false), rig.internet.listen(0));
+    let target = rig.internet.at(listener.local_addr().unwrap().port());
+    let goes_on = || {
+        std::thread::sleep(Duration::from_micros(500));
+        !is_over.load(Ordering::Relaxed)
+    };
+    let mut opened = std::thread::scope(|scope| {
+        for (from, to) in [(&*rig.pod, &rig.peer), (&*rig.pod, &rig.internet), (&rig.node, &rig.internet)] {
+            let (mut tcp, udp) = (Connection::open(from, to), Datagrams::open(from, to));
+            scope.spawn(move || {
+                while goes_on() {
+                    tcp.exchange();
+                    udp.exchange(100);
+                }
+            });
+        }
+        let opener = scope.spawn(|| {
+            let open = || goes_on().then(|| Connection::through(&rig.pod, 0, target, &listener));
+            std::iter::from_fn(open).take(4000).collect::<Vec<_>>()
+        });
+        let changed = scope.spawn(change).join();
+        is_over.store(true, Ordering::Relaxed);
+        changed.and(opener.join()).unwrap()
+    });
+    opened.iter_mut().for_each(Connection::exchange);
+    rig.lab.assert_vpc_dropped_nothing();
+}
+
+#[test]
+fn a_changed_layout_is_taken_up_and_rolled_back_under_traffic() {
+    for mode in modes() {
+        let rig = Rig::from(ipv6::dual(Rig::plan()).env(mode));
+        let mut quiet = Connection::open(&rig.pod, &rig.internet);
+        let mut ipv6 = Connection::open(&rig.pod.ipv6(), &rig.peer.ipv6());
+        let mut works = || {
+            quiet.exchange();
+            ipv6.exchange();
+            rig.assert_pod_works();
+        };
+        let (pods, first_program) = (rig.lab.map("pods"), program_id(&rig));
+        let show = |map| rig.node.run(&format!("bpftool map show pinned /sys/fs/bpf/eniac/current/{map}"));
+        let cards = show("cards");
+        rig.lab.kill_agent();
+
+        under_traffic(&rig, || drop(rig.node.run(&other_release(&other_object()))));
+        assert_eq!(folders(&rig), "current v99 v99");
+        assert_mentions(&show("nat"), &["value 32B"]);
+        assert_eq!(rig.lab.map("pods")[0]["value"]["added"], 0);
+        works();
+        let second_program = program_id(&rig);
+
+        under_traffic(&rig, || rig.lab.start_agent(&[]));
+        assert_eq!(folders(&rig), "current v1 v1");
+        assert_eq!((show("cards"), rig.lab.map("pods").len()), (cards, pods.len()));
+        works();
+        assert!(
+            rig.lab.events("mapping_opened") >= rig.lab.map("nat").len() as u64 / 2,
+            "the counters were lost"
+        );
+        assert!(!rig.lab.log().contains("left behind"));
+        for id in [first_program, second_program] {
+            eventually("the old programs are gone", || {
+                !rig.node.succeeds(&format!("bpftool prog show id {id}"))
+            });
+        }
+    }
+}
+
+#[test]
+fn programs_that_do_not_load_leave_the_old_ones_running() {
+    let rig = Rig::new();
+    rig.lab.kill_agent();
+    // Every call of the helper that looks up a map becomes one of a helper that no kernel has.
+    let (mut object, call) = (std::fs::read(other_object()).unwrap(), [0x85, 0, 0, 0, 1, 0, 0, 0]);
+    object.as_chunks_mut::<8>().0.iter_mut().filter(|it| **it == call).for_each(|it| it[6] = 0x7f);
+    let broken = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&broken, object).unwrap();
+
+    let before = (program_id(&rig), folders(&rig));
+    under_traffic(&rig, || {
+        let refusal = rig.node.run(&format!("! {} 2>&1", other_release(broken.path())));
+        assert_mentions(&refusal, &["could not load from_eni"]);
+    });
+    assert_eq!((program_id(&rig), folders(&rig)), before);
+    rig.assert_pod_works();
+    rig.lab.start_agent(&[]);
+}
+
+#[test]
+fn an_upgrade_that_is_killed_at_any_point_is_undone_by_the_next_start() {
+    let rig = Rig::new();
+    let mut quiet = Connection::open(&rig.pod, &rig.internet);
+    for stage in ["draft0/nat", "draft0/programs/guard_eni", "v99"] {
+        rig.lab.kill_agent();
+        rig.node.run(&format!(
+            "{} & until [ -e /sys/fs/bpf/eniac/{stage} ] || [ -e /sys/fs/bpf/eniac/v99 ]; do kill -0 $!; done
+             kill -9 $! || true; wait",
+            other_release(&other_object())
+        ));
+        quiet.exchange();
+        rig.lab.start_agent(&[]);
+        assert_eq!(folders(&rig), "current v1 v1", "{stage}");
+        quiet.exchange();
+        rig.assert_pod_works();
+    }
+}
+
+#[test]
+fn the_nat_tables_grow_under_traffic_and_do_not_shrink() {
+    let rig = Rig::from(Rig::plan().env("ENIAC_NAT_ENTRIES=10000"));
+    let capacity = || rig.lab.status()["nat"]["pod_capacity"].take();
+    under_traffic(&rig, || rig.lab.restart_agent(&["ENIAC_NAT_ENTRIES=20000"]));
+    assert_eq!((capacity(), folders(&rig)), (20000.into(), "current v1 v1".into()));
+    rig.lab.restart_agent(&[]);
+    assert_eq!(capacity(), 20000);
+    assert_mentions(&rig.node.run("eniac status"), &["keep their sizes of 20000"]);
+}

@@ -1,0 +1,59 @@
+//! The programs of a release that does not exist, with its maps laid out otherwise, for the tests of upgrades.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::process::{self, Run, step};
+
+const NAME: &str = "other-layout";
+/// In a copy of the source: a file, a text that it has once, and what takes the text's place.
+const EDITS: &[(&str, &str, &str)] = &[
+    // A key's fields change places.
+    (
+        "common/src/nat.rs",
+        "    pub local: Address,\n    pub remote: Address,\n",
+        "    pub remote: Address,\n    pub local: Address,\n",
+    ),
+    // A value grows, and its variants get other numbers.
+    ("common/src/nat.rs", "#[repr(u16)]", "#[repr(u32)]"),
+    ("common/src/nat.rs", "Established = 1", "Established = 9"),
+    ("common/src/node.rs", "pub struct Config {", "pub struct Config { pub added: u64,"),
+    ("common/src/node.rs", "pub struct Eni {", "pub struct Eni { pub added: u32,"),
+    ("common/src/node.rs", "pub struct Pod {", "pub struct Pod { pub added: u32,"),
+    ("common/src/node.rs", "    Excluded = 1,", "    Excluded = 1, Added = 2,"),
+    ("common/src/counters.rs", "MappingOpened = 1,", "MappingOpened = 60,"),
+    // Or its object would take the place of the real one.
+    ("ebpf/Cargo.toml", "[[bin]]\nname = \"eniac-ebpf\"", "[[bin]]\nname = \"other-layout\""),
+];
+
+/// Leaves the object among the examples in `programs`.
+pub fn build(programs: &Path) -> Result<()> {
+    step("Building the programs with another layout");
+    let copy = bpf_toolchain::workspace().join("target").join(NAME);
+    fs::create_dir_all(&copy)?;
+    // The manifest is there for `common` to inherit from.
+    let mut cp = process::command("cp");
+    cp.current_dir(bpf_toolchain::workspace()).args([
+        "-R",
+        "--preserve=timestamps",
+        "Cargo.toml",
+        "common",
+        "ebpf",
+    ]);
+    cp.arg(&copy).run()?;
+    for (file, old, new) in EDITS {
+        let path = copy.join(file);
+        let text = fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?;
+        ensure!(
+            text.matches(old).count() == 1,
+            "{file} does not have {old:?} once; bring {} up to date",
+            file!()
+        );
+        fs::write(&path, text.replace(old, new))?;
+    }
+    bpf_toolchain::cargo("build").current_dir(copy.join("ebpf")).run()?;
+    fs::copy(bpf_toolchain::object().with_file_name(NAME), programs.join("examples").join(NAME))?;
+    Ok(())
+}
