@@ -1,9 +1,9 @@
-//! rustfmt, cargo-deny and clippy, on the host's workspace and on the eBPF one.
+//! rustfmt, cargo-deny and clippy, on the host's workspace, the eBPF one and that of the fuzz targets.
 
 use anyhow::{Context, Result};
 
 use crate::process::{self, Run, step};
-use crate::{cargo, setup};
+use crate::{cargo, fuzz, setup};
 
 pub fn run(advisories: bool) -> Result<()> {
     setup::linters()?;
@@ -11,7 +11,7 @@ pub fn run(advisories: bool) -> Result<()> {
     setup::toolchain()?;
 
     step("Checking the formatting");
-    for folder in [".", "ebpf"] {
+    for folder in [".", "ebpf", "fuzz"] {
         let mut rustfmt = cargo::bare();
         rustfmt.current_dir(bpf_toolchain::workspace().join(folder)).args(["fmt", "--all", "--check"]);
         rustfmt.run().with_context(|| format!("run `cargo fmt --all` in {folder}/"))?;
@@ -24,7 +24,10 @@ pub fn run(advisories: bool) -> Result<()> {
     bpf_toolchain::cargo("clippy").args(deny).run()?;
     step("Running clippy on the rest");
     // Cargo locks its folder, and this can run beside a build.
-    cargo::workspace("clippy").args(["--all-targets", "--target-dir=target/lint"]).args(deny).run()
+    let folder = "--target-dir=target/lint";
+    cargo::workspace("clippy").args(["--all-targets", folder]).args(deny).run()?;
+    step("Running clippy on the fuzz targets");
+    fuzz::cargo("clippy").arg(folder).args(deny).run()
 }
 
 fn check_dependencies(advisories: bool) -> Result<()> {

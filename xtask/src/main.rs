@@ -4,6 +4,7 @@ mod bench;
 mod cargo;
 mod demo;
 mod dist;
+mod fuzz;
 mod instance_types;
 mod interrupt;
 mod lint;
@@ -31,7 +32,7 @@ enum Task {
     Setup,
     /// Build eniac, eniac-cni and eniac-sim into target/release
     Build,
-    /// Check formatting and dependencies and run clippy, on the eBPF programs too
+    /// Check formatting and dependencies and run clippy, on the eBPF programs and fuzz targets too
     Lint {
         /// Also check dependencies against RustSec's advisories, which are fetched from GitHub
         #[arg(long)]
@@ -62,6 +63,14 @@ enum Task {
         /// Print one JSON object instead of a table
         #[arg(long)]
         json: bool,
+    },
+    /// Fuzz eniac's parsers with libFuzzer
+    Fuzz {
+        /// The name of a folder in fuzz/seeds [default: each in turn]
+        target: Option<String>,
+        /// For each target
+        #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u16).range(1..))]
+        minutes: u16,
     },
     /// Make the tarball and the OCI image, in target/dist
     Dist {
@@ -105,6 +114,7 @@ fn run(task: Task) -> Result<()> {
         Task::Test { suite, filters } => test::run(suite, &filters),
         Task::Bench { suite, json } => bench::run(suite, json),
         Task::Chaos { seed, minutes, json } => bench::chaos::run(seed, minutes, json),
+        Task::Fuzz { target, minutes } => fuzz::run(target, minutes),
         Task::Dist { plugins } => dist::run(plugins),
         Task::ReleaseCheck => release_check::run(),
         Task::Demo => demo::run(),

@@ -26,7 +26,7 @@ impl InstanceType {
         rows().map(|(name, _)| name)
     }
 
-    fn parse(name: &'static str, columns: &str) -> Option<Self> {
+    pub(crate) fn parse(name: &'static str, columns: &str) -> Option<Self> {
         let mut columns = columns.split('\t');
         let mut next = || columns.next();
         let (vcpus, addresses, hypervisor, runs, efas) = (next()?, next()?, next()?, next()?, next()?);

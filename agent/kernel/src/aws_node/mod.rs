@@ -1,9 +1,11 @@
 //! What aws-node keeps in the kernel: removing it after a take-over, and restoring it for a hand-back.
 
+mod marks;
 mod nftables;
 pub(crate) mod routing;
 mod vlans;
 mod xtables;
+mod xtables_entries;
 
 use std::collections::HashSet;
 use std::net::{IpAddr, Ipv4Addr};
@@ -14,21 +16,6 @@ use crate::conntrack::Conntrack;
 use crate::error::{Doing, Error};
 use crate::netlink::{Netlink, PodLink};
 use crate::sysctl;
-
-/// The tables in which aws-node has iptables rules.
-const TABLES: [&str; 2] = ["nat", "mangle"];
-const CHAIN_PREFIXES: [&str; 2] = ["AWS-SNAT-CHAIN-", "AWS-CONNMARK-CHAIN-"];
-const COMMENTS: [&str; 3] = ["AWS, primary ENI\0", "AWS, CONNMARK\0", "AWS, outbound connections\0"];
-
-fn is_its_chain(name: &str) -> bool {
-    CHAIN_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
-}
-
-/// Whether a rule, in either kind of iptables, carries one of its comments or names one of its chains.
-fn is_its_rule(encoded: &[u8]) -> bool {
-    let has = |text: &&str| encoded.windows(text.len()).any(|bytes| bytes == text.as_bytes());
-    COMMENTS.iter().chain(&CHAIN_PREFIXES).any(has)
-}
 
 /// The node's links, before eniac has put anything on them.
 pub struct Veths(Netlink);

@@ -8,7 +8,7 @@ use nix::libc;
 use rtnetlink::packet_core::{DefaultNla, NLM_F_CREATE, NLM_F_DUMP, NlasIterator};
 use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 
-use super::{TABLES, is_its_chain, is_its_rule};
+use super::marks::{TABLES, is_its_chain, is_its_rule};
 use crate::error::{Doing, Error};
 use crate::raw_netlink::{RawNetlink, Request, encode, nested, text};
 

@@ -7,7 +7,8 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use nix::libc;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
 
-use super::{TABLES, is_its_chain, is_its_rule};
+use super::marks::TABLES;
+use super::xtables_entries::Entries;
 use crate::error::{Doing, Error};
 
 /// Which every `iptables` takes.
@@ -17,6 +18,7 @@ const GET_INFO: i32 = 64;
 const GET_ENTRIES: i32 = 65;
 const REPLACE: i32 = 64;
 const ADD_COUNTERS: i32 = 65;
+const COUNTERS_LEN: usize = 16;
 
 /// `ipt_getinfo`.
 #[repr(C)]
@@ -30,42 +32,10 @@ struct Info {
     size: u32,
 }
 
-/// Within an `ipt_entry`, and within its target.
-const TARGET_OFFSET: usize = 88;
-const NEXT_OFFSET: usize = 90;
-const ENTRY_LEN: usize = 112;
-const TARGET_NAME: usize = 2;
-const TARGET_DATA: usize = 32;
-const COUNTERS_LEN: usize = 16;
-
-struct Entry {
-    offset: u32,
-    bytes: Vec<u8>,
-    target: usize,
-}
-
-impl Entry {
-    fn text_at(&self, start: usize) -> &str {
-        let text = self.bytes.get(start..).and_then(|bytes| bytes.split(|byte| *byte == 0).next());
-        text.and_then(|text| str::from_utf8(text).ok()).unwrap_or_default()
-    }
-
-    /// The name of the chain that this entry heads. One named `ERROR` ends the table.
-    fn heads(&self) -> Option<&str> {
-        (self.text_at(self.target + TARGET_NAME) == "ERROR").then(|| self.text_at(self.target + TARGET_DATA))
-    }
-
-    /// The offset at which it goes on. A rule with no target has that of the next.
-    fn jump(&self) -> Option<u32> {
-        let verdict = i32::from_ne_bytes(*self.bytes.get(self.target + TARGET_DATA..)?.first_chunk()?);
-        verdict.try_into().ok().filter(|_| self.text_at(self.target + TARGET_NAME).is_empty())
-    }
-}
-
 struct Table {
     socket: OwnedFd,
     info: Info,
-    entries: Vec<Entry>,
+    entries: Entries,
 }
 
 impl Table {
@@ -84,54 +54,23 @@ impl Table {
         let header = [&info.name[..], &info.size.to_ne_bytes(), &[0; 4]].concat();
         let mut block = [header.clone(), vec![0; info.size as usize]].concat();
         get(&socket, GET_ENTRIES, &mut block)?;
-        let entries = split(&block[header.len()..]).ok_or(io::ErrorKind::InvalidData)?;
+        let entries = Entries::split(&block[header.len()..]).ok_or(io::ErrorKind::InvalidData)?;
         Ok(Self { socket, info, entries })
-    }
-
-    /// For each entry, whether it is aws-node's.
-    fn ownership(&self) -> Vec<bool> {
-        let mut is_inside = false;
-        let mut in_its_chain = |entry: &Entry| {
-            is_inside = entry.heads().map_or(is_inside, is_its_chain);
-            is_inside
-        };
-        let inside: Vec<_> = self.entries.iter().map(&mut in_its_chain).collect();
-        let leads_inside =
-            |offset| self.entries.iter().zip(&inside).any(|(it, inside)| *inside && it.offset == offset);
-        let its_chains_exist = inside.contains(&true);
-        let entries = self.entries.iter().zip(&inside);
-        entries
-            .map(|(entry, inside)| {
-                *inside
-                    || is_its_rule(&entry.bytes)
-                    || (its_chains_exist && entry.jump().is_some_and(leads_inside))
-            })
-            .collect()
     }
 
     /// Returns how many entries went. The others keep their counters.
     fn remove_aws_node(&self) -> io::Result<usize> {
-        let is_its = self.ownership();
-        let gone: Vec<_> =
-            self.entries.iter().zip(&is_its).filter(|(_, its)| **its).map(|(it, _)| it).collect();
-        if gone.is_empty() {
+        let is_its = self.entries.ownership();
+        let gone = is_its.iter().filter(|its| **its).count();
+        if gone == 0 {
             return Ok(0);
         }
-        let moved = |offset: u32| {
-            offset - gone.iter().filter(|it| it.offset < offset).map(|it| it.bytes.len() as u32).sum::<u32>()
-        };
-        let mut block = Vec::new();
-        for (entry, _) in self.entries.iter().zip(&is_its).filter(|(_, its)| !**its) {
-            let verdict = block.len() + entry.target + TARGET_DATA;
-            block.extend(&entry.bytes);
-            if let Some(jump) = entry.jump() {
-                block[verdict..verdict + 4].copy_from_slice(&moved(jump).to_ne_bytes());
-            }
-        }
+        let moved = |offset| self.entries.moved(offset, &is_its);
+        let block = self.entries.without(&is_its);
 
         // `ipt_replace`. The kernel refuses it if the number of entries has changed since they were read.
         let Info { name, valid_hooks, offsets, entries, .. } = self.info;
-        let (kept, mut counters) = (entries - gone.len() as u32, vec![0u8; entries as usize * COUNTERS_LEN]);
+        let (kept, mut counters) = (entries - gone as u32, vec![0u8; entries as usize * COUNTERS_LEN]);
         let is_used = |slot: usize| valid_hooks & 1 << (slot % 5) != 0;
         let offsets =
             offsets.iter().enumerate().map(|(slot, at)| if is_used(slot) { moved(*at) } else { *at });
@@ -143,33 +82,16 @@ impl Table {
         let counts = counters.chunks(COUNTERS_LEN).zip(&is_its).filter(|(_, its)| !**its);
         let counts: Vec<_> = counts.flat_map(|(count, _)| count).copied().collect();
         set(&self.socket, ADD_COUNTERS, &[&name[..], &kept.to_ne_bytes(), &[0; 4], &counts].concat())?;
-        Ok(gone.len())
+        Ok(gone)
     }
-}
-
-fn split(block: &[u8]) -> Option<Vec<Entry>> {
-    let (mut entries, mut offset) = (Vec::new(), 0);
-    while offset < block.len() {
-        let field = |at| Some(usize::from(u16::from_ne_bytes(*block.get(offset + at..)?.first_chunk()?)));
-        let (target, length) =
-            (field(TARGET_OFFSET)?, field(NEXT_OFFSET).filter(|length| *length >= ENTRY_LEN)?);
-        entries.push(Entry {
-            offset: offset as u32,
-            bytes: block.get(offset..offset + length)?.to_vec(),
-            target,
-        });
-        offset += length;
-    }
-    Some(entries)
 }
 
 pub fn has_aws_node() -> Result<bool, Error> {
-    Ok(Table::all()?.iter().any(|table| table.ownership().contains(&true)))
+    Ok(Table::all()?.iter().any(|table| table.entries.ownership().contains(&true)))
 }
 
 pub fn has_kube_proxy() -> Result<bool, Error> {
-    let has_it = |table: &Table| table.entries.iter().any(|entry| entry.heads() == Some("KUBE-POSTROUTING"));
-    Ok(Table::all()?.iter().any(has_it))
+    Ok(Table::all()?.iter().any(|table| table.entries.has_chain("KUBE-POSTROUTING")))
 }
 
 pub fn remove_aws_node() -> Result<usize, Error> {

@@ -1,0 +1,56 @@
+//! Files of YAML or JSON, the fleets in them, and the rows of the table of instance types.
+#![no_main]
+
+#[path = "../../../agent/ipam/src/instance_types/mod.rs"]
+mod instance_types;
+
+use eniac_fuzz::Parser::{Bytes, Text};
+use eniac_fuzz::dispatch;
+use eniac_ipam::{CardIndex, CardLimits, Cards, Limits};
+use eniac_plan::Word;
+use libfuzzer_sys::{Corpus, fuzz_target};
+use serde_yaml_ng::Value;
+
+fuzz_target!(|input: &[u8]| -> Corpus {
+    dispatch(input, &[("documents", Bytes(documents)), ("fleet", Bytes(fleet)), ("row", Text(row))])
+});
+
+fn documents(file: &[u8]) {
+    let read = eniac_documents::read::<Value>(file, 1);
+    // Two for each byte of text, which UTF-16 makes half as long again, and a MiB for aliases.
+    assert!(read.iter().flatten().map(weight).sum::<usize>() <= 3 * file.len() + (1 << 20));
+
+    if let Some(text) = str::from_utf8(file).ok().filter(|text| !text.starts_with('\u{feff}')) {
+        let utf16: Vec<_> = format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+        assert_eq!(eniac_documents::read::<Value>(&utf16[..], 1).ok(), read.ok());
+    }
+}
+
+/// Its values and bytes of text.
+fn weight(value: &Value) -> usize {
+    1 + match value {
+        Value::String(text) => text.len(),
+        Value::Sequence(items) => items.iter().map(weight).sum(),
+        Value::Mapping(fields) => fields.iter().map(|(key, value)| weight(key) + weight(value)).sum(),
+        Value::Tagged(tagged) => weight(&tagged.value),
+        _ => 0,
+    }
+}
+
+fn fleet(file: &[u8]) {
+    let Ok(fleet) = eniac_plan::read_fleet(file) else { return };
+    assert!(fleet.groups.len().max(fleet.subnets.len()).max(fleet.other_ranges.len()) <= 256);
+    let mut ranges = fleet.subnets.iter().map(|subnet| &subnet.cidr).chain(&fleet.other_ranges);
+    assert!(ranges.all(|range| *range == range.trunc()));
+    // Names are printed, and can then be typed.
+    for name in fleet.subnets.iter().map(|it| &it.name).chain(fleet.groups.iter().map(|it| &it.name)) {
+        assert_eq!(String::read(name).as_ref(), Ok(name));
+    }
+}
+
+fn row(columns: &str) {
+    let Some(row) = instance_types::InstanceType::parse("p5.48xlarge", columns) else { return };
+    let Limits { cards, .. } = &row.limits;
+    assert!(cards.keys().chain(&row.efa_cards).all(|card| card.0 <= 255));
+    assert!(cards.values().all(|card| cards.contains_key(&card.group)));
+}

@@ -1,0 +1,104 @@
+//! The bytes that the kernel gives: netlink's messages, and legacy iptables' tables.
+#![no_main]
+
+// The agent's modules then find `sys` in place of the real socket, and nothing reaches the kernel.
+extern crate self as rtnetlink;
+
+#[path = "../../../agent/kernel/src/conntrack.rs"]
+mod conntrack;
+#[path = "../../../agent/kernel/src/error.rs"]
+mod error;
+#[path = "../../../agent/kernel/src/aws_node/marks.rs"]
+mod marks;
+#[path = "../../../agent/kernel/src/aws_node/nftables.rs"]
+mod nftables;
+#[path = "../../../agent/kernel/src/raw_netlink.rs"]
+mod raw_netlink;
+#[path = "../../../agent/kernel/src/repair.rs"]
+mod repair;
+mod sys;
+#[path = "../../../agent/kernel/src/tc.rs"]
+mod tc;
+#[path = "../../../agent/kernel/src/aws_node/xtables_entries.rs"]
+mod xtables_entries;
+
+use std::time::Duration;
+
+use conntrack::Conntrack;
+use eniac_fuzz::Parser::Bytes;
+use eniac_fuzz::dispatch;
+use libfuzzer_sys::{Corpus, fuzz_target};
+use netlink_packet_core::{self as packet_core, NlasIterator};
+use repair::{Disturbance, Disturbances};
+use xtables_entries::Entries;
+
+/// `error` quotes this number in its advice.
+mod attach {
+    pub struct Programs {
+        pub priority: u16,
+    }
+
+    impl Programs {
+        pub const OF_ENIS: Self = Self { priority: 0 };
+    }
+}
+
+fuzz_target!(|input: &[u8]| -> Corpus {
+    dispatch(
+        input,
+        &[
+            ("conntrack", Bytes(conntrack)),
+            ("nftables", Bytes(nftables)),
+            ("notifications", Bytes(notifications)),
+            ("tc", Bytes(tc)),
+            ("xtables", Bytes(xtables)),
+        ],
+    )
+});
+
+fn conntrack(datagram: &[u8]) {
+    const CTA_TUPLE_ORIG: u16 = 1;
+    sys::answer(&[datagram]);
+    let _ = Conntrack::remove_where(|entry| {
+        let _ = (entry.is_lasting(), entry.addresses(), entry.reply.as_arriving_flow());
+        true
+    });
+    // A deletion that named no tuple would flush the table.
+    for deletion in sys::sent().iter().skip(1) {
+        assert!(
+            NlasIterator::new(&deletion[20..]).map_while(Result::ok).any(|it| it.kind() == CTA_TUPLE_ORIG)
+        );
+    }
+}
+
+fn nftables(datagram: &[u8]) {
+    // Both as the chains and as the rules.
+    sys::answer(&[datagram, datagram]);
+    let Ok(ruleset) = nftables::Ruleset::read() else { return };
+    let _ = (ruleset.has_hold(), ruleset.has_kube_proxy());
+    assert_eq!(ruleset.remove_aws_node().unwrap() > 0, ruleset.has_aws_node());
+}
+
+fn notifications(datagram: &[u8]) {
+    sys::answer(&[datagram]);
+    for heard in Disturbances::subscribe().unwrap().gather(Duration::ZERO).unwrap_or_default() {
+        assert!(!matches!(heard, Disturbance::On(index, _) if index.cast_signed() <= 1));
+    }
+}
+
+fn tc(datagram: &[u8]) {
+    sys::answer(&[datagram]);
+    let qdiscs = tc::Tc::connect().unwrap().qdiscs().unwrap_or_default();
+    // Each has two headers, of 16 and 20 bytes.
+    assert!(qdiscs.iter().map(|qdisc| 36 + qdisc.kind.len()).sum::<usize>() <= datagram.len());
+}
+
+fn xtables(block: &[u8]) {
+    let Some(entries) = Entries::split(block) else { return };
+    entries.has_chain("KUBE-POSTROUTING");
+    let is_its = entries.ownership();
+    assert_eq!(entries.without(&vec![false; is_its.len()]), block);
+    let rest = entries.without(&is_its);
+    assert_eq!(entries.moved(block.len() as u32, &is_its) as usize, rest.len());
+    assert_eq!(Entries::split(&rest).unwrap().ownership().len(), is_its.iter().filter(|its| !**its).count());
+}
