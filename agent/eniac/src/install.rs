@@ -24,11 +24,7 @@ pub fn plugin_path(settings: &Settings) -> PathBuf {
 pub fn plugin(settings: &Settings) -> Result<(), Problem> {
     let installed = plugin_path(settings);
     let beside_agent = |name| std::env::current_exe().and_then(|agent| fs::read(agent.with_file_name(name)));
-    for name in STANDARD_PLUGINS {
-        if let Ok(binary) = beside_agent(name) {
-            write_if_changed(&settings.cni_bin_dir.join(name), &binary, 0o755, "HOST_CNI_BIN_PATH")?;
-        }
-    }
+    standard_plugins(&settings.cni_bin_dir, &settings.flags.cni_version, |name| beside_agent(name).ok())?;
     match beside_agent(PLUGIN) {
         Ok(binary) => write_if_changed(&installed, &binary, 0o755, "HOST_CNI_BIN_PATH"),
         Err(_) if installed.exists() => Ok(()),
@@ -37,6 +33,21 @@ pub fn plugin(settings: &Settings) -> Result<(), Problem> {
             format!("Put {PLUGIN} in the same folder as eniac."),
         )),
     }
+}
+
+fn standard_plugins(
+    folder: &Path,
+    cni_version: &str,
+    shipped: impl Fn(&'static str) -> Option<Vec<u8>>,
+) -> Result<(), Problem> {
+    // The packages' refuse this version, so the node's own are what makes it work.
+    let is_kept = |name: &&str| cni_version == "1.1.0" && folder.join(name).exists();
+    for name in STANDARD_PLUGINS.into_iter().filter(|name| !is_kept(name)) {
+        if let Some(binary) = shipped(name) {
+            write_if_changed(&folder.join(name), &binary, 0o755, "HOST_CNI_BIN_PATH")?;
+        }
+    }
+    Ok(())
 }
 
 /// Runtimes take the first config by name, and aws-node's begins with 10.
@@ -80,4 +91,20 @@ fn write_if_changed(path: &Path, contents: &[u8], mode: u32, setting: &str) -> R
         );
         Problem::new(format!("{} cannot be written: {error}", path.display()), fix)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_nodes_own_plugins_stay_at_a_version_that_the_shipped_ones_refuse() {
+        for (version, portmap) in [("1.0.0", "shipped"), ("1.1.0", "own")] {
+            let folder = tempfile::tempdir().unwrap();
+            fs::write(folder.path().join("portmap"), "own").unwrap();
+            standard_plugins(folder.path(), version, |_| Some("shipped".into())).unwrap();
+            let read = |name| fs::read_to_string(folder.path().join(name)).unwrap();
+            assert_eq!([read("portmap"), read("loopback")], [portmap, "shipped"]);
+        }
+    }
 }
