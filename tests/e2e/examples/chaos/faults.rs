@@ -1,5 +1,6 @@
 //! Each of these waits, makes one kind of trouble, and ends it. They run side by side, so troubles overlap.
 
+use std::fs;
 use std::ops::Range;
 use std::thread::sleep;
 use std::time::Duration;
@@ -60,11 +61,27 @@ fn jump_clock(run: &Run, milliseconds: i64) {
             }
         }
     }
-    let (node, file) = (run.lab.node(), format!("{STATE}/checkpoint.json"));
-    let mut checkpoint = serde_json::from_str(&node.run(&format!("cat {file}"))).unwrap();
-    shift(&mut checkpoint, -milliseconds);
-    // On a full disk this fails, and changes nothing.
-    if node.succeeds(&format!("printf %s '{checkpoint}' > {file}.shifted; mv {file}.shifted {file}")) {
+    let (node, mut writes, mut renames) = (run.lab.node(), Vec::new(), Vec::new());
+    for file in ["json", "journal"].map(|ending| format!("{STATE}/checkpoint.{ending}")) {
+        let shifted = |line: &str| match serde_json::from_str(line) {
+            Ok(mut json) => {
+                shift(&mut json, -milliseconds);
+                json.to_string()
+            }
+            // A full disk cut it short.
+            Err(_) => line.into(),
+        };
+        let lines: Vec<_> =
+            node.run(&format!("[ ! -e {file} ] || cat {file}")).lines().map(shifted).collect();
+        if !lines.is_empty() {
+            let copy = tempfile::NamedTempFile::new().unwrap();
+            fs::write(&copy, lines.join("\n")).unwrap();
+            writes.push(node.succeeds(&format!("cp {} {file}.shifted", copy.path().display())));
+            renames.push(format!("mv {file}.shifted {file}"));
+        }
+    }
+    // On a full disk the writes fail, and nothing changes.
+    if !writes.contains(&false) && node.succeeds(&renames.join(";")) {
         run.count("clock_jumps");
     }
 }

@@ -47,7 +47,8 @@ fn in_kernel(lab: &Lab) -> Vec<String> {
         entry["value"]["used_by"] != "Broadcast"
             && enis.iter().all(|eni| !eni.holds(address_in(&entry["key"])))
     });
-    let entries = ["pods", "nat", "inbound"].into_iter().flat_map(entries).chain(links).chain(not_held);
+    let entries =
+        ["pods", "nat", "nat_shares", "inbound"].into_iter().flat_map(entries).chain(links).chain(not_held);
     listed
         .lines()
         .map(String::from)
