@@ -20,6 +20,11 @@ pub const BARS: &[Bar] = &[
     Bar { key: "maps_ratio", limit: AtMost(10.0), what: "The same for that of the maps" },
     Bar { key: "restart_ratio", limit: AtMost(10.0), what: "The same for a restart" },
     Bar {
+        key: "repair_seconds",
+        limit: AtMost(2.0),
+        what: "The longest that a route, filter or qdisc stayed away",
+    },
+    Bar {
         key: "churn_rss_ratio",
         limit: AtMost(1.05),
         what: "The agent's memory after 10,000 pod starts, over that before",

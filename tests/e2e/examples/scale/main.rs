@@ -3,6 +3,7 @@
 #![expect(clippy::unwrap_used, reason = "like the rig, it reports failure by panicking")]
 
 mod node;
+mod repairs;
 #[path = "../shared/mod.rs"]
 #[expect(dead_code, reason = "it needs no socket of its own making")]
 mod shared;
@@ -28,8 +29,8 @@ const PASSING: usize = 1_000_000;
 fn main() {
     interrupt::defer();
     let mut figures = shared::machine();
-    let nodes =
-        PODS.map(|count| step(&format!("Starting {count} pods"), || Node::with_pods(count, 2 * ADDS)));
+    let nodes = PODS
+        .map(|count| step(&format!("Starting {count} pods"), || Node::with_pods(count, 2 * ADDS, "auto")));
     step("Opening flows", || nodes.iter().for_each(Node::open_flows));
     figures["pods"] = json!(nodes.each_ref().map(Node::pod_count));
     figures["flows"] = json!(nodes.each_ref().map(Node::flow_count));
@@ -43,6 +44,10 @@ fn main() {
     compare("rss", "mib", nodes.each_ref().map(Node::rss_mib));
     compare("maps", "mib", nodes.each_ref().map(Node::maps_mib));
     compare("restart", "seconds", step("Timing restarts", || restarts(&nodes)));
+    let repairs =
+        step("Timing repairs", || repairs::slowest(&nodes[1], &Node::with_pods(PODS[0], 2, "clsact")));
+    figures["repair_seconds"] = json!(repairs.values().copied().fold(0.0, f64::max));
+    figures["repair_seconds_by_part"] = json!(repairs);
     step("Taking the labs down", || drop(nodes));
     step(&format!("Starting and deleting {STARTS} pods"), || churn(&mut figures));
     println!("{figures}");
@@ -105,7 +110,7 @@ fn restarts(nodes: &[Node; 2]) -> [f64; 2] {
 }
 
 fn churn(figures: &mut Value) {
-    let node = Node::with_pods(PODS[0], 1000);
+    let node = Node::with_pods(PODS[0], 1000, "auto");
     let [before, after] = [0..WARM_UP, WARM_UP..WARM_UP + STARTS].map(|numbers| {
         node.in_parallel(numbers, |number| {
             let sandbox = &sandboxes(PASSING + number..PASSING + number + 1)[0];

@@ -27,11 +27,12 @@ pub struct Node {
 }
 
 impl Node {
-    pub fn with_pods(count: usize, spares: usize) -> Self {
+    pub fn with_pods(count: usize, spares: usize, attach: &str) -> Self {
         let (state, _) = folder_on_disk();
         let lab = (Plan::new("m5-metal-prefixes").set("node", 0, "max_pods = 4000"))
             .env(&format!("ENIAC_STATE_DIR={}", state.path().display()))
             .env(&format!("MINIMUM_IP_TARGET={}", count + spares))
+            .env(&format!("ENIAC_ATTACH={attach}"))
             .env("IP_COOLDOWN_PERIOD=1")
             .env("ENIAC_NAT_ENTRIES=262144")
             .env("ENIAC_NAT_UDP_TIMEOUT=3600")

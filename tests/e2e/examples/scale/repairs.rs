@@ -1,0 +1,52 @@
+//! How long what the host removes stays away.
+
+use std::collections::BTreeMap;
+use std::thread::sleep;
+use std::time::Duration;
+
+use crate::node::Node;
+
+const TRIES: u64 = 5;
+
+/// The longest time for each part, in seconds. `large` attaches as the kernel best allows, and `classic` by clsact.
+pub fn slowest(large: &Node, classic: &Node) -> BTreeMap<&'static str, f64> {
+    let mut slowest = BTreeMap::new();
+    let mut time = |part, node: &Node, damage: &str, is_back: &str| {
+        let worst: &mut f64 = slowest.entry(part).or_default();
+        *worst = (0..TRIES).map(|attempt| seconds(node, attempt, damage, is_back)).fold(*worst, f64::max);
+    };
+    for node in [large, classic] {
+        let route = format!("{}/32", node.cached.address);
+        time(
+            "route",
+            node,
+            &format!("ip route del {route}"),
+            &format!("ip route show {route} | grep -q dev"),
+        );
+    }
+    for link in [&classic.lab.eni_of(classic.cached.address).link, &classic.cached.veth] {
+        let is_back = format!("tc filter show dev {link} ingress | grep -q from_");
+        time("filter", classic, &format!("tc filter del dev {link} ingress"), &is_back);
+        time("qdisc", classic, &format!("tc qdisc del dev {link} clsact"), &is_back);
+    }
+    let index = format!("$(cat /sys/class/net/{}/ifindex)", large.lab.primary().link);
+    let pin = format!("/sys/fs/bpf/eniac/current/links/{index}-to_eni");
+    if large.lab.node().succeeds(&format!("test -e {pin}")) {
+        let damage = format!("old=$(bpftool link show pinned {pin}); bpftool link detach pinned {pin}");
+        let is_back =
+            format!(r#"new=$(bpftool link show pinned {pin}) && [ "${{new%%:*}}" != "${{old%%:*}}" ]"#);
+        time("tcx_link", large, &damage, &is_back);
+    }
+    slowest
+}
+
+fn seconds(node: &Node, attempt: u64, damage: &str, is_back: &str) -> f64 {
+    // So that the tries fall on different moments of the agent's periods.
+    sleep(Duration::from_millis(300 + 130 * attempt));
+    let nanoseconds = node.lab.node().run(&format!(
+        "start=$(date +%s%N); {damage}
+         for look in $(seq 3000); do if {is_back}; then break; fi; sleep 0.01; done
+         echo $(($(date +%s%N) - start))"
+    ));
+    (nanoseconds.trim().parse::<f64>().unwrap() / 1e6).round() / 1e3
+}
