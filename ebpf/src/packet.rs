@@ -106,7 +106,9 @@ impl<A: Version> Ip<A> {
 
 #[inline(always)]
 pub fn skb(ctx: &TcContext) -> &'static mut __sk_buff {
-    // SAFETY: the kernel passes a valid context, and the verifier refuses a write to a field that is not ours.
+    // SAFETY: the context is valid until the program returns, and no reference outlives that. Two may overlap,
+    // and a helper may change the fields. That holds only while each stays in a local variable: as an argument,
+    // it would let the compiler assume otherwise. The verifier refuses a write to a field that is not ours.
     unsafe { &mut *ctx.skb.skb }
 }
 
@@ -139,8 +141,9 @@ pub fn is_tag(ethertype: u16) -> bool {
 #[inline(always)]
 pub fn in_place<'a, T>(ctx: &TcContext, offset: u32) -> Option<&'a mut T> {
     let start = ctx.data() + offset as usize;
-    // SAFETY: the bytes are the packet's, and x86-64 and arm64 need no alignment. The verifier refuses any use
-    // after a helper that may have moved them.
+    // SAFETY: the bytes are the packet's, and the verifier refuses any use after a helper that may have moved
+    // them. They need not be aligned: BPF has one kind of load, which the kernel allows at any offset of a packet on
+    // x86-64 and arm64. On a machine that cannot do that, the verifier refuses the program.
     (start + size_of::<T>() <= ctx.data_end()).then(|| unsafe { &mut *(start as *mut T) })
 }
 

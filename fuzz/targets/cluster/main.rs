@@ -14,6 +14,8 @@ mod files;
 mod settings;
 #[path = "../settings/stand_ins.rs"]
 mod stand_ins;
+#[path = "../../../agent/eniac/src/tables.rs"]
+mod tables;
 
 use std::sync::LazyLock;
 

@@ -13,6 +13,7 @@ mod stand_ins;
 use eniac_cni::annotations::{self, CardUse};
 use eniac_cni::branch::{Branch, HIGHEST_VLAN};
 use eniac_cni::protocol::{Envelope, Response};
+use eniac_cni::text::printable;
 use eniac_cni::veth::Claim;
 use eniac_fuzz::Parser::{Bytes, Text};
 use eniac_fuzz::{assert_survives_json, dispatch, pairs};
@@ -35,10 +36,10 @@ fuzz_target!(|input: &[u8]| -> Corpus {
 
 fn alias(text: &str) {
     // The kernel keeps none that is longer.
-    if let Some(claim) = Claim::from_alias(text).filter(|_| text.len() <= 255) {
+    if let Some(claim) = Claim::from_alias(text).filter(|_| text.len() <= 254) {
         assert_survives_json(&claim);
         // One that was written by hand may be too terse to be written again in that room.
-        if claim.alias().len() < 250 {
+        if claim.alias().len() < 250 && printable(text) == text {
             assert_eq!(Claim::from_alias(&claim.alias()), Some(claim));
         }
     }
@@ -48,7 +49,7 @@ fn alias(text: &str) {
 fn assert_survives_alias(claim: &Claim) {
     let alias = claim.alias();
     let read = Claim::from_alias(&alias).unwrap();
-    assert!(alias.len() <= 255 && claim.pod.starts_with(&read.pod));
+    assert!(alias.len() <= 254 && printable(&claim.pod).starts_with(&read.pod));
     assert_eq!(&Claim { pod: claim.pod.clone(), ..read }, claim);
 }
 

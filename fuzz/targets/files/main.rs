@@ -11,6 +11,8 @@ mod containerd;
 mod files;
 #[path = "../../../agent/eniac/src/doctor/host.rs"]
 mod host;
+#[path = "../../../agent/eniac/src/journal.rs"]
+mod journal;
 mod stand_ins;
 
 use std::fs;
@@ -40,11 +42,15 @@ fuzz_target!(|input: &[u8]| -> Corpus {
     )
 });
 
-fn checkpoint(file: &[u8]) {
+/// A form feed parts the checkpoint from its journal.
+fn checkpoint(files: &[u8]) {
+    let mut files = files.splitn(2, |byte| *byte == b'\x0c');
+    let file = files.next().unwrap_or_default();
     let scratch = Scratch::with("checkpoint.json", file);
+    scratch.write("checkpoint.journal", files.next().unwrap_or_default());
     match Checkpoint::open(&scratch.0, INSTANCE, NOW) {
         Ok((mut checkpoint, record, None)) => {
-            checkpoint.save(&record).unwrap();
+            checkpoint.save(&record, NOW).unwrap();
             assert_eq!(Checkpoint::open(&scratch.0, INSTANCE, NOW).unwrap().1, record);
             resume(record);
         }

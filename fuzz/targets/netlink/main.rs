@@ -12,24 +12,26 @@ mod error;
 mod marks;
 #[path = "../../../agent/kernel/src/aws_node/nftables.rs"]
 mod nftables;
+#[path = "../../../agent/kernel/src/repair/notification.rs"]
+mod notification;
+#[path = "../../../agent/kernel/src/repair/part.rs"]
+mod part;
 #[path = "../../../agent/kernel/src/raw_netlink.rs"]
 mod raw_netlink;
-#[path = "../../../agent/kernel/src/repair.rs"]
-mod repair;
 mod sys;
 #[path = "../../../agent/kernel/src/tc.rs"]
 mod tc;
 #[path = "../../../agent/kernel/src/aws_node/xtables_entries.rs"]
 mod xtables_entries;
 
-use std::time::Duration;
-
 use conntrack::Conntrack;
 use eniac_fuzz::Parser::Bytes;
 use eniac_fuzz::dispatch;
 use libfuzzer_sys::{Corpus, fuzz_target};
 use netlink_packet_core::{self as packet_core, NlasIterator};
-use repair::{Disturbance, Disturbances};
+use notification::Disturbance;
+use part::Part;
+use raw_netlink::RawNetlink;
 use xtables_entries::Entries;
 
 /// `error` quotes this number in its advice.
@@ -81,9 +83,10 @@ fn nftables(datagram: &[u8]) {
 
 fn notifications(datagram: &[u8]) {
     sys::answer(&[datagram]);
-    for heard in Disturbances::subscribe().unwrap().gather(Duration::ZERO).unwrap_or_default() {
-        assert!(!matches!(heard, Disturbance::On(index, _) if index.cast_signed() <= 1));
-    }
+    let _ = RawNetlink::subscribe(0, &[]).unwrap().receive(|kind, body| {
+        let heard = notification::read(kind, body);
+        assert!(!matches!(heard, Some(Disturbance::On(index, _)) if index.cast_signed() <= 1));
+    });
 }
 
 fn tc(datagram: &[u8]) {

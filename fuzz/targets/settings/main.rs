@@ -8,6 +8,8 @@ mod command_line;
 #[path = "../../../agent/eniac/src/settings/mod.rs"]
 mod settings;
 mod stand_ins;
+#[path = "../../../agent/eniac/src/tables.rs"]
+mod tables;
 
 use eniac_fuzz::Parser::Text;
 use eniac_fuzz::{dispatch, pairs};

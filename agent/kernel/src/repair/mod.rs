@@ -1,41 +1,16 @@
 //! Counting what is put back after the host has undone it.
 
 mod disturbances;
+mod notification;
+mod part;
 mod pins;
 
 use std::collections::BTreeMap;
 
-pub use disturbances::{Disturbance, Disturbances};
+pub use disturbances::Disturbances;
+pub use notification::Disturbance;
+pub use part::Part;
 pub(crate) use pins::HeldPins;
-
-/// A kind of thing that eniac keeps in the kernel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Part {
-    Address,
-    Filter,
-    Link,
-    Pin,
-    Route,
-    Rule,
-    Sysctl,
-}
-
-impl Part {
-    const ALL: [Self; 7] =
-        [Self::Address, Self::Filter, Self::Link, Self::Pin, Self::Route, Self::Rule, Self::Sysctl];
-
-    pub fn label(self) -> &'static str {
-        match self {
-            Self::Address => "address",
-            Self::Filter => "filter",
-            Self::Link => "link",
-            Self::Pin => "pin",
-            Self::Route => "route",
-            Self::Rule => "rule",
-            Self::Sysctl => "sysctl",
-        }
-    }
-}
 
 /// How often each part had to be changed.
 #[derive(Clone, Debug, Default)]
