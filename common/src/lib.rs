@@ -1,7 +1,7 @@
 //! What the programs and the agent share: map keys, map values and drop reasons.
 //!
 //! Field and variant names reach users through BTF in `bpftool map dump`, and are promised to them.
-//! Byte layouts are not, but changing one means a new [`LAYOUT_VERSION`].
+//! Byte layouts are not, but changing one, or adding a variant, means a new [`LAYOUT_VERSION`].
 #![no_std]
 
 mod address;
@@ -38,7 +38,7 @@ mod pod {
             // Fails on a change of layout, which needs a new LAYOUT_VERSION.
             const _: () = assert!(size_of::<$name>() == $size);
             // SAFETY: the type has a C layout without padding or pointers. Its enums are read back only
-            // from maps that eniac's programs and agent wrote with these same types.
+            // from maps of this LAYOUT_VERSION, into which no release writes another variant.
             unsafe impl aya::Pod for $name {}
         )*};
     }

@@ -19,6 +19,7 @@ mod maps;
 mod monitor;
 mod nat;
 mod packet;
+mod plain;
 mod rewrite;
 mod scratch;
 mod tag;

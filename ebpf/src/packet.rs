@@ -3,10 +3,13 @@
 //! Structures are zeroed and then filled, rather than returned in an `Option`. The compiler copies the
 //! undefined payload of a `None` like any other value, and the verifier refuses that.
 
+use core::ops::{Deref, DerefMut};
+
 use aya_ebpf::bindings::__sk_buff;
 use aya_ebpf::helpers::{bpf_skb_load_bytes, bpf_xdp_load_bytes};
 use aya_ebpf::programs::{TcContext, XdpContext};
 
+use crate::plain::Plain;
 use crate::version::{Header, V4, V6, Version};
 
 pub const ETHERNET_LEN: u32 = 14;
@@ -96,20 +99,39 @@ impl<A: Version> Ip<A> {
         A::datagram(&self.raw, &self.rest).is_later_fragment
     }
 
-    /// Fills `into`, which must be plain integers, unless the payload ends before it would.
+    /// Fills `into`, unless the payload ends before it would.
     #[inline(always)]
-    pub fn read_payload<T: Copy>(&self, ctx: &TcContext, offset: u32, into: &mut T) -> bool {
+    pub fn read_payload<T: Plain + Copy>(&self, ctx: &TcContext, offset: u32, into: &mut T) -> bool {
         let start = self.payload + offset;
         start + size_of::<T>() as u32 <= self.end && copy(ctx, start, A::USUAL_PAYLOAD + offset, into)
     }
 }
 
+/// The packet's metadata. Helpers change it, so each access borrows it anew. It needs no lifetime, since a program
+/// can keep nothing past its return.
+pub struct Skb(*mut __sk_buff);
+
+impl Deref for Skb {
+    type Target = __sk_buff;
+
+    #[inline(always)]
+    fn deref(&self) -> &__sk_buff {
+        // SAFETY: the context is valid until the program returns, and callers borrow it for one field's access.
+        unsafe { &*self.0 }
+    }
+}
+
+impl DerefMut for Skb {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut __sk_buff {
+        // SAFETY: as in `deref`. The verifier refuses a write to a field that is not ours.
+        unsafe { &mut *self.0 }
+    }
+}
+
 #[inline(always)]
-pub fn skb(ctx: &TcContext) -> &'static mut __sk_buff {
-    // SAFETY: the context is valid until the program returns, and no reference outlives that. Two may overlap,
-    // and a helper may change the fields. That holds only while each stays in a local variable: as an argument,
-    // it would let the compiler assume otherwise. The verifier refuses a write to a field that is not ours.
-    unsafe { &mut *ctx.skb.skb }
+pub fn skb(ctx: &TcContext) -> Skb {
+    Skb(ctx.skb.skb)
 }
 
 /// Tagged frames on a trunk belong to its branches.
@@ -137,9 +159,9 @@ pub fn is_tag(ethertype: u16) -> bool {
     ethertype == ETHERTYPE_VLAN.to_be() || ethertype == ETHERTYPE_OUTER_VLAN.to_be()
 }
 
-/// The bytes at a fixed `offset`, if they are in the linear area. `T` must be plain integers.
+/// The bytes at a fixed `offset`, if they are in the linear area.
 #[inline(always)]
-pub fn in_place<'a, T>(ctx: &TcContext, offset: u32) -> Option<&'a mut T> {
+pub fn in_place<'a, T: Plain>(ctx: &TcContext, offset: u32) -> Option<&'a mut T> {
     let start = ctx.data() + offset as usize;
     // SAFETY: the bytes are the packet's, and the verifier refuses any use after a helper that may have moved
     // them. They need not be aligned: BPF has one kind of load, which the kernel allows at any offset of a packet on
@@ -162,7 +184,7 @@ pub fn is_same_mac(one: &[u8; 6], other: &[u8; 6]) -> bool {
 
 /// `usual` is a constant, which lets the verifier follow a read in place.
 #[inline(always)]
-fn copy<T: Copy>(ctx: &TcContext, offset: u32, usual: u32, into: &mut T) -> bool {
+fn copy<T: Plain + Copy>(ctx: &TcContext, offset: u32, usual: u32, into: &mut T) -> bool {
     if offset == usual
         && let Some(bytes) = in_place(ctx, usual)
     {
@@ -173,10 +195,9 @@ fn copy<T: Copy>(ctx: &TcContext, offset: u32, usual: u32, into: &mut T) -> bool
     load(ctx, offset, into)
 }
 
-/// Fills `into`, which must be plain integers.
 #[inline(always)]
-pub fn load<T: Copy>(ctx: &TcContext, offset: u32, into: &mut T) -> bool {
-    // SAFETY: the helper writes exactly `into`, and every caller's type is valid for any bytes.
+pub fn load<T: Plain>(ctx: &TcContext, offset: u32, into: &mut T) -> bool {
+    // SAFETY: the helper writes exactly `into`, which is valid with any bytes.
     unsafe {
         bpf_skb_load_bytes(ctx.skb.skb.cast(), offset, (&raw mut *into).cast(), size_of::<T>() as u32) == 0
     }
@@ -186,8 +207,7 @@ pub fn load<T: Copy>(ctx: &TcContext, offset: u32, into: &mut T) -> bool {
 pub trait Frame {
     fn ifindex(&self) -> u32;
 
-    /// Fills `into`, which must be plain integers.
-    fn load<T: Copy>(&self, offset: u32, into: &mut T) -> bool;
+    fn load<T: Plain>(&self, offset: u32, into: &mut T) -> bool;
 }
 
 impl Frame for TcContext {
@@ -197,7 +217,7 @@ impl Frame for TcContext {
     }
 
     #[inline(always)]
-    fn load<T: Copy>(&self, offset: u32, into: &mut T) -> bool {
+    fn load<T: Plain>(&self, offset: u32, into: &mut T) -> bool {
         load(self, offset, into)
     }
 }
@@ -209,8 +229,8 @@ impl Frame for XdpContext {
     }
 
     #[inline(always)]
-    fn load<T: Copy>(&self, offset: u32, into: &mut T) -> bool {
-        // SAFETY: the helper writes exactly `into`, and every caller's type is valid for any bytes.
+    fn load<T: Plain>(&self, offset: u32, into: &mut T) -> bool {
+        // SAFETY: the helper writes exactly `into`, which is valid with any bytes.
         unsafe { bpf_xdp_load_bytes(self.ctx, offset, (&raw mut *into).cast(), size_of::<T>() as u32) == 0 }
     }
 }

@@ -38,7 +38,7 @@ impl Tag {
     /// Removes the tag, so that it goes no further than it is meant to.
     #[inline(always)]
     pub fn take_from(ctx: &TcContext) -> Self {
-        let skb = packet::skb(ctx);
+        let mut skb = packet::skb(ctx);
         let found = skb.tc_index as u16;
         if found & OURS_MASK != OURS {
             return Self::NONE;

@@ -4,6 +4,7 @@ use aya_ebpf::programs::TcContext;
 use eniac_common::{Flow, Protocol};
 
 use crate::packet::{Ip, Side};
+use crate::plain::Plain;
 use crate::version::Version;
 
 const TCP: u8 = Protocol::Tcp as u8;
@@ -17,6 +18,9 @@ pub struct Head {
     pub destination_port: u16,
     pub sequence: u32,
 }
+
+// SAFETY: it is all integers.
+unsafe impl Plain for Head {}
 
 impl Head {
     #[inline(always)]
@@ -43,6 +47,9 @@ pub struct TcpTail {
     checksum: u16,
     urgent: u16,
 }
+
+// SAFETY: it is all integers.
+unsafe impl Plain for TcpTail {}
 
 impl Control {
     pub const FIN: u8 = 0x01;

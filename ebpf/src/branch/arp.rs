@@ -6,6 +6,7 @@ use eniac_common::VlanRouter;
 
 use super::of_this_vlan;
 use crate::packet;
+use crate::plain::Plain;
 use crate::{CONTINUE, Verdict, maps, rewrite};
 
 /// Of IPv4 over Ethernet: the two types, and the lengths of their addresses.
@@ -24,6 +25,9 @@ struct Frame {
     sender: Party,
     target: Party,
 }
+
+// SAFETY: it is all integers.
+unsafe impl Plain for Frame {}
 
 #[repr(C, align(2))]
 #[derive(Clone, Copy, Default)]

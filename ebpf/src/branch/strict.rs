@@ -20,7 +20,7 @@ const NEIGHBOUR_ADVERTISEMENT: u8 = 136;
 /// For a frame of the strict pod whose IPv4 address is `own`. An IPv6 source has been checked already.
 #[inline(always)]
 pub fn from_pod<A: Version>(ctx: &TcContext, ip: Option<&Ip<A>>, own: &Address) -> Verdict {
-    let skb = packet::skb(ctx);
+    let mut skb = packet::skb(ctx);
     if skb.protocol as u16 == ETHERTYPE_ARP.to_be() {
         return Ok(CONTINUE);
     }

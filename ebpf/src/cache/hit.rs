@@ -51,7 +51,7 @@ pub fn forward<A: Version>(
     let (ifindex, to_pod) = (shortcut.out.ifindex, shortcut.to_pod);
     let goes_straight_in = to_pod && (shortcut.queued_ns == 0 || has_drained(shortcut, sample));
     if !to_pod {
-        let skb = packet::skb(ctx);
+        let mut skb = packet::skb(ctx);
         (skb.priority, skb.queue_mapping) = (shortcut.priority.into(), 0);
         Tag::HIT.put_on(ctx);
     }

@@ -6,6 +6,7 @@ use aya_ebpf::programs::TcContext;
 use eniac_common::{Crossing, Protocol};
 
 use crate::packet::{self, ETHERNET_LEN, PACKET_HOST};
+use crate::plain::Plain;
 use crate::transport::{Control, Head, TcpTail};
 use crate::version::{Header, Version};
 
@@ -18,6 +19,9 @@ pub struct Headers<A: Version> {
     pub ip: A::Header,
     pub head: Head,
 }
+
+// SAFETY: it is all integers.
+unsafe impl<A: Version> Plain for Headers<A> {}
 
 /// Destination and source, in halves so that they are copied in few steps.
 pub type Macs = [u16; 6];

@@ -105,7 +105,8 @@ extern "C" fn probe(attempt: u32) -> i64 {
     let (Some(config), Some(search)) = (maps::config(), scratch::of_this_cpu(&SEARCH)) else { return 1 };
     let is_host = search.owner == Owner::Host;
     let tries_own_port = attempt == 0 && (is_host || config.keep_port);
-    let ports = open_to(search.held, config.ports);
+    // A pod that chooses its ports could begin with the last quarter.
+    let ports = open_to(if tries_own_port { search.held * 4 } else { search.held }, config.ports);
     if !tries_own_port {
         // SAFETY: the helper takes no arguments.
         let draw = unsafe { bpf_get_prandom_u32() } % ports.count();

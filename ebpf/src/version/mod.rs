@@ -9,13 +9,14 @@ use eniac_common::{Address, Config, Eni, Family};
 
 use crate::maps::FlowTable;
 use crate::packet::ETHERNET_LEN;
+use crate::plain::Plain;
 use crate::scratch::Rooms;
 
 /// A version is named by the type of its addresses.
 pub type V4 = [u8; 4];
 pub type V6 = Address;
 
-pub trait Version: Family + 'static {
+pub trait Version: Family + Plain + 'static {
     type Header: Header<Self>;
     /// What only further headers tell.
     type Extensions: Copy;
@@ -54,7 +55,7 @@ pub trait Version: Family + 'static {
 }
 
 /// The part of a header that every packet has.
-pub trait Header<A>: Copy {
+pub trait Header<A>: Copy + Plain {
     fn is_valid(&self) -> bool;
 
     /// Whether it is valid, and has no options.

@@ -6,6 +6,7 @@ use eniac_common::{Address, Config, Eni, Protocol};
 
 use super::{Datagram, Header, V4, Version};
 use crate::maps::{FLOWS, FlowTable};
+use crate::plain::Plain;
 use crate::rewrite::fold;
 use crate::scratch::{self, IPV4_ROOMS, Rooms};
 
@@ -30,6 +31,9 @@ pub struct Ipv4Header {
     source: V4,
     destination: V4,
 }
+
+// SAFETY: it is all integers.
+unsafe impl Plain for Ipv4Header {}
 
 impl Header<V4> for Ipv4Header {
     #[inline(always)]

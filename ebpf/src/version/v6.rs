@@ -7,6 +7,7 @@ use eniac_common::{Address, Config, Eni, IPV6_ROUTER};
 use super::{Datagram, Header, V6, Version};
 use crate::maps::{self, FlowTable, IPV6_FLOWS};
 use crate::packet;
+use crate::plain::Plain;
 use crate::scratch::{self, IPV6_ROOMS, Rooms};
 
 const AF_INET6: u8 = 10;
@@ -29,6 +30,9 @@ pub struct Ipv6Header {
     destination: V6,
 }
 
+// SAFETY: it is all integers.
+unsafe impl Plain for Ipv6Header {}
+
 /// The eight bytes with which every extension header begins. Only a fragment header has more than the first two.
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -38,6 +42,9 @@ struct Extension {
     offset_and_flags: u16,
     id: u32,
 }
+
+// SAFETY: it is all integers.
+unsafe impl Plain for Extension {}
 
 #[derive(Clone, Copy)]
 pub struct Extensions {

@@ -13,13 +13,18 @@ const TCX_INGRESS: u64 = 46;
 pub fn deny_ingress(link: &str) -> io::Result<()> {
     // r0 = 2; exit
     let code = [0x2_0000_00b7_u64, 0x95];
-    let program = bpf(PROG_LOAD, [SCHED_CLS | 2 << 32, code.as_ptr() as u64, c"GPL".as_ptr() as u64])?;
+    // SAFETY: the kernel reads two instructions and a terminated string.
+    let program =
+        unsafe { bpf(PROG_LOAD, [SCHED_CLS | 2 << 32, code.as_ptr() as u64, c"GPL".as_ptr() as u64]) }?;
     let index = nix::net::if_::if_nametoindex(link)?;
-    bpf(PROG_ATTACH, [u64::from(index) | program << 32, TCX_INGRESS, 0]).map(drop)
+    // SAFETY: there is no pointer among these.
+    unsafe { bpf(PROG_ATTACH, [u64::from(index) | program << 32, TCX_INGRESS, 0]) }.map(drop)
 }
 
-fn bpf(command: i32, arguments: [u64; 3]) -> io::Result<u64> {
-    // SAFETY: these commands only read the arguments, and what the caller keeps alive behind their pointers.
+/// # Safety
+/// `command` must only read, and a pointer among the arguments be valid for that.
+unsafe fn bpf(command: i32, arguments: [u64; 3]) -> io::Result<u64> {
+    // SAFETY: passed on to the caller.
     let result =
         unsafe { libc::syscall(libc::SYS_bpf, command, arguments.as_ptr(), size_of_val(&arguments)) };
     u64::try_from(result).map_err(|_| io::Error::last_os_error())

@@ -50,10 +50,12 @@ impl Table {
         let socket = socket(AddressFamily::Inet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
         let mut info = Info::default();
         info.name[..name.len()].copy_from_slice(name.as_bytes());
-        get(&socket, GET_INFO, std::slice::from_mut(&mut info))?;
+        // SAFETY: `Info` is all numbers.
+        unsafe { get(&socket, GET_INFO, std::slice::from_mut(&mut info)) }?;
         let header = [&info.name[..], &info.size.to_ne_bytes(), &[0; 4]].concat();
         let mut block = [header.clone(), vec![0; info.size as usize]].concat();
-        get(&socket, GET_ENTRIES, &mut block)?;
+        // SAFETY: these are bytes.
+        unsafe { get(&socket, GET_ENTRIES, &mut block) }?;
         let entries = Entries::split(&block[header.len()..]).ok_or(io::ErrorKind::InvalidData)?;
         Ok(Self { socket, info, entries })
     }
@@ -77,11 +79,15 @@ impl Table {
         let words = [valid_hooks, kept, block.len() as u32].into_iter().chain(offsets).chain([entries]);
         let words: Vec<_> = words.flat_map(u32::to_ne_bytes).collect();
         let old_counters = (counters.as_mut_ptr() as u64).to_ne_bytes();
-        set(&self.socket, REPLACE, &[&name[..], &words, &old_counters, &block].concat())?;
+        // SAFETY: the one pointer is to `counters`, which has room for each old entry's.
+        unsafe { set(&self.socket, REPLACE, &[&name[..], &words, &old_counters, &block].concat()) }?;
 
         let counts = counters.chunks(COUNTERS_LEN).zip(&is_its).filter(|(_, its)| !**its);
         let counts: Vec<_> = counts.flat_map(|(count, _)| count).copied().collect();
-        set(&self.socket, ADD_COUNTERS, &[&name[..], &kept.to_ne_bytes(), &[0; 4], &counts].concat())?;
+        // SAFETY: this request has no pointer.
+        unsafe {
+            set(&self.socket, ADD_COUNTERS, &[&name[..], &kept.to_ne_bytes(), &[0; 4], &counts].concat())
+        }?;
         Ok(gone)
     }
 }
@@ -106,8 +112,9 @@ pub fn remove_aws_node() -> Result<usize, Error> {
         .sum()
 }
 
+/// # Safety
 /// `T` must be valid for any bytes.
-fn get<T: Copy>(socket: &OwnedFd, option: i32, buffer: &mut [T]) -> io::Result<()> {
+unsafe fn get<T: Copy>(socket: &OwnedFd, option: i32, buffer: &mut [T]) -> io::Result<()> {
     let mut length = size_of_val(buffer) as libc::socklen_t;
     // SAFETY: the kernel writes at most `length` bytes, which the buffer has.
     let status = unsafe {
@@ -122,8 +129,10 @@ fn get<T: Copy>(socket: &OwnedFd, option: i32, buffer: &mut [T]) -> io::Result<(
     nix::Error::result(status).map(drop).map_err(io::Error::from)
 }
 
-fn set(socket: &OwnedFd, option: i32, request: &[u8]) -> io::Result<()> {
-    // SAFETY: the kernel reads the request. A replacement also points to a buffer with room for every old counter.
+/// # Safety
+/// A pointer in the request must be to all the room that `option` writes there.
+unsafe fn set(socket: &OwnedFd, option: i32, request: &[u8]) -> io::Result<()> {
+    // SAFETY: the kernel only reads the request. The rest is passed on to the caller.
     let status = unsafe {
         libc::setsockopt(
             socket.as_raw_fd(),

@@ -22,14 +22,18 @@ pub fn driver_counters(link: &str) -> io::Result<BTreeMap<String, u64>> {
         bytes.as_chunks().0.get(index).map_or(0, |word| u32::from_ne_bytes(*word))
     };
     let mask = (1u64 << SET_OF_STATS).to_ne_bytes();
-    let sets = ask(&socket, link, &[GSSET_INFO, 0, word(&mask, 0), word(&mask, 1)], size_of::<u32>())?;
+    // SAFETY: it gives a word for each set in the mask.
+    let sets =
+        unsafe { ask(&socket, link, &[GSSET_INFO, 0, word(&mask, 0), word(&mask, 1)], size_of::<u32>()) }?;
     let count = word(&sets, 4);
     if count == 0 {
         return Ok(BTreeMap::new());
     }
     let room = count as usize + SLACK;
-    let names = ask(&socket, link, &[GSTRINGS, SET_OF_STATS, count], room * NAME_LEN)?;
-    let values = ask(&socket, link, &[GSTATS, count], room * size_of::<u64>())?;
+    // SAFETY: it gives a name for each counter, and no driver gains `SLACK` of them at once.
+    let names = unsafe { ask(&socket, link, &[GSTRINGS, SET_OF_STATS, count], room * NAME_LEN) }?;
+    // SAFETY: the same, with a number for each.
+    let values = unsafe { ask(&socket, link, &[GSTATS, count], room * size_of::<u64>()) }?;
     if (word(&names, 2), word(&values, 1)) != (count, count) {
         return Err(io::Error::other("the driver's counters changed while they were read"));
     }
@@ -41,7 +45,10 @@ pub fn driver_counters(link: &str) -> io::Result<BTreeMap<String, u64>> {
 }
 
 /// Returns the header as the kernel has left it, and then `room` bytes.
-fn ask(socket: &UnixDatagram, link: &str, header: &[u32], room: usize) -> io::Result<Vec<u8>> {
+///
+/// # Safety
+/// The command must give no more than that.
+unsafe fn ask(socket: &UnixDatagram, link: &str, header: &[u32], room: usize) -> io::Result<Vec<u8>> {
     let mut buffer: Vec<_> = header.iter().flat_map(|word| word.to_ne_bytes()).collect();
     buffer.resize(buffer.len() + room, 0);
     // SAFETY: zero is valid for every field.

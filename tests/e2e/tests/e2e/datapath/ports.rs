@@ -93,6 +93,18 @@ fn one_pod_cannot_take_all_ports_to_a_destination() {
 }
 
 #[test]
+fn nor_can_one_that_chooses_its_ports() {
+    let rig =
+        Rig::from(Rig::plan().env("ENIAC_SNAT_PORTS=20000-20199").env("AWS_VPC_K8S_CNI_RANDOMIZESNAT=none"));
+    let (server, target) = (rig.internet.udp(53), rig.internet.at(53));
+    (20000..20200).rev().for_each(|port| drop(rig.pod.udp(port).send_to(b"mine", target)));
+    let taken = rig.lab.map("nat").len();
+    assert!((150..200).contains(&taken), "{taken}");
+    while receive(&server, moment()).is_some() {}
+    Datagrams::through(rig.lab.add_pod("modest").udp(0), target, &server).exchange(4);
+}
+
+#[test]
 fn one_pod_cannot_fill_the_table_and_gets_its_share_back() {
     let rig = Rig::from(Rig::plan().env("ENIAC_NAT_ENTRIES=90").env("ENIAC_NAT_UDP_TIMEOUT=5"));
     let (modest, _sink) = (rig.lab.add_pod("modest"), rig.internet.udp(9));
