@@ -11,6 +11,8 @@ pub enum Error {
     ForeignPin(PathBuf),
     #[error("the maps at {} are those of another release", .0.display())]
     OtherRelease(PathBuf),
+    #[error("this release's layout cannot hold {entries} of the open flows in the map {map}")]
+    WouldLoseFlows { map: String, entries: usize },
     #[error("eniac has no maps at {}", .0.display())]
     NotInstalled(PathBuf),
     #[error("the programs cannot be put on {link}: {obstacle}")]
@@ -29,6 +31,9 @@ impl Error {
             ),
             Self::ForeignPin(_) => "Remove that pin. If it is a NAT table, translated connections will break.".into(),
             Self::OtherRelease(_) => "Use the `eniac` of the release that ran last.".into(),
+            Self::WouldLoseFlows { .. } => {
+                "Run the release that ran last, whose programs go on meanwhile. Or drain the node and reboot it.".into()
+            }
             Self::NotInstalled(_) => {
                 "Run this as root, on a node where the agent has run since it booted. `eniac doctor` says why it has not."
                     .into()

@@ -48,5 +48,5 @@ pub use netlink::{LinkChange, LinkChanges, PodLink, Veth};
 pub use pins::check_pins;
 pub use repair::{Changes, Disturbance, Disturbances, Part};
 pub use uninstall::{Installation, InstalledEni, InstalledPod};
-pub use upgrade::install;
+pub use upgrade::load_or_upgrade;
 pub use wanted::{Snat, Wanted, WantedEni, WantedPod};

@@ -42,15 +42,14 @@ impl<K: Plain + Eq + Hash, V: Plain + PartialEq> Mirror<K, V> {
         spares: impl Fn(&K) -> bool,
     ) -> Result<(), Error> {
         self.round += 1;
+        let mut refused = Vec::new();
         for (key, value) in wanted {
             match self.known.get_mut(&key) {
                 Some((known, round)) if *round == self.round || *known == Some(value) || spares(&key) => {
                     *round = self.round
                 }
-                _ => {
-                    self.map.insert(key, value, 0).doing(format!("write the map {}", self.name))?;
-                    self.known.insert(key, (Some(value), self.round));
-                }
+                Some(_) => self.write(key, value)?,
+                None => refused.extend(self.write(key, value).is_err().then_some((key, value))),
             }
         }
         let unwanted = self.known.iter().filter(|(key, (_, round))| *round != self.round && !spares(key));
@@ -61,6 +60,13 @@ impl<K: Plain + Eq + Hash, V: Plain + PartialEq> Mirror<K, V> {
             }
             self.known.remove(&key);
         }
+        // A full map has room only now.
+        refused.into_iter().try_for_each(|(key, value)| self.write(key, value))
+    }
+
+    fn write(&mut self, key: K, value: V) -> Result<(), Error> {
+        self.map.insert(key, value, 0).doing(format!("write the map {}", self.name))?;
+        self.known.insert(key, (Some(value), self.round));
         Ok(())
     }
 }

@@ -94,10 +94,16 @@ impl Pins {
         }
     }
 
-    /// A folder that does not exist yet. Programs may still depend on one that an earlier start left.
+    /// Where an upgrade is prepared. No program in it is attached, so it can be removed at any time.
     pub fn draft() -> Self {
-        let mut names = (0..u32::MAX).map(|number| Self::root().join(format!("draft{number}")));
-        Self(names.find(|folder| !folder.exists()).unwrap_or_default())
+        Self(Self::root().join("next"))
+    }
+
+    /// Gives a draft a name of its own, before its programs are attached. An earlier start may have left others.
+    pub fn set_apart(self) -> Result<Self, Error> {
+        let mut names = (0..u32::MAX).map(|number| Self::root().join(format!("passing{number}")));
+        let apart = Self(names.find(|folder| !folder.exists()).unwrap_or_default());
+        self.take_place_of(&apart).map(|()| apart)
     }
 
     /// Every other folder beside it.
@@ -116,7 +122,10 @@ impl Pins {
     }
 
     pub fn remove(self) -> Result<(), Error> {
-        fs::remove_dir_all(&self.0).doing(format!("remove {}", self.0.display()))
+        match fs::remove_dir_all(&self.0) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            result => result.doing(format!("remove {}", self.0.display())),
+        }
     }
 
     /// Takes the name of `other` in one step. What had that name gets this one.

@@ -18,5 +18,5 @@ fn main() -> Result<(), Box<dyn Error>> {
         ipv6: false,
     };
     let object = Object { elf: &std::fs::read(object)?, layout: layout.parse()? };
-    Ok(eniac_kernel::install(object, options).map_err(|error| error.to_string())?)
+    Ok(eniac_kernel::load_or_upgrade(object, options).map_err(|error| error.to_string())?)
 }

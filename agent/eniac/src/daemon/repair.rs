@@ -12,7 +12,6 @@ use super::Daemon;
 /// Lets a flush finish, and a pod that is coming or going do so.
 const LULL: Duration = Duration::from_millis(250);
 
-#[derive(Default)]
 pub struct Suspicions {
     heard: BTreeSet<Disturbance>,
     /// Those from before this lull began, which are looked into at its end.
@@ -21,6 +20,11 @@ pub struct Suspicions {
 }
 
 impl Suspicions {
+    /// Nobody has listened since the last agent ended.
+    pub fn at_start() -> Self {
+        Self { heard: [Disturbance::Unknown].into(), ripening: BTreeSet::new(), due: None }
+    }
+
     pub fn add(&mut self, disturbances: impl IntoIterator<Item = Disturbance>) {
         self.heard.extend(disturbances);
     }
@@ -61,7 +65,13 @@ impl Daemon {
                 // Each look at an ENI replaces its filters, and must not bring on the next.
                 Disturbance::NewFilter(index) => of_pods.extend(pod_on(index, Part::Filter)),
                 Disturbance::Unknown => {
-                    of_pods.extend(veths.iter().map(|(name, key)| (*key, (*name).to_owned(), Part::Sysctl)));
+                    for (name, key) in &veths {
+                        // The review sees to the other routes.
+                        let route = self.addresses_at(*key).egress.map(|_| Part::Route);
+                        of_pods.extend(
+                            route.into_iter().chain([Part::Sysctl]).map(|it| (*key, (*name).into(), it)),
+                        );
+                    }
                     self.next_review = now;
                 }
                 _ => self.converged = None,

@@ -60,7 +60,7 @@ impl Kernel {
     /// Loads the programs. Traffic does not notice.
     pub fn open(options: Options) -> Result<(Self, LinkChanges), Error> {
         pins::check_pins()?;
-        upgrade::install(Object::BUILT_IN, options)?;
+        upgrade::load_or_upgrade(Object::BUILT_IN, options)?;
         let pins = Pins::of_this_release()?;
         let attacher = Attacher::open(&pins, Programs::OF_ENIS, options.attach)?;
         let (netlink, changes) = (Netlink::connect()?, Netlink::watch_links()?);

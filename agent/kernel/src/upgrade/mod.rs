@@ -30,7 +30,7 @@ const NAT_TABLES: [&str; 3] = ["nat", "host_nat", "nat_index"];
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
 /// Pins the programs and maps of `object`, with the state of those that are there. On failure those go on running.
-pub fn install(object: Object<'_>, mut options: Options) -> Result<(), Error> {
+pub fn load_or_upgrade(object: Object<'_>, mut options: Options) -> Result<(), Error> {
     let (pins, former) = (Pins::of_layout(object.layout), Pins::current());
     // Pods that have it may still run.
     options.ipv6 |= former.as_ref().unwrap_or(&pins).have_ipv6();
@@ -42,6 +42,7 @@ pub fn install(object: Object<'_>, mut options: Options) -> Result<(), Error> {
         *entries = capacity.max(*entries);
     }
 
+    Pins::draft().remove()?;
     let mut transfers = Vec::new();
     match former.filter(|former| must_grow || *former != pins) {
         Some(former) => transfers = succeed(object, &former, &pins, options)?,
@@ -69,11 +70,13 @@ fn succeed(object: Object<'_>, former: &Pins, pins: &Pins, options: Options) -> 
             share(former, &draft, &link)?;
         }
         catch_up(&mut transfers)?;
+        require_every_flow(&transfers)?;
         // The answer to a flow that the old programs opened after the last round would find no mapping.
         if transfers.iter().any(|transfer| NAT_TABLES.contains(&transfer.name.as_str())) {
             pause = Pause::begin(former)?;
         }
-        catch_up(&mut transfers)
+        catch_up(&mut transfers)?;
+        require_every_flow(&transfers)
     };
     if let Err(error) = prepare() {
         // The next start would remove it otherwise.
@@ -81,6 +84,7 @@ fn succeed(object: Object<'_>, former: &Pins, pins: &Pins, options: Options) -> 
         return Err(error);
     }
 
+    let draft = draft.set_apart()?;
     let enis = ByteMap::open(&draft.path("enis")).doing("open the map enis")?;
     let is_eni = |index: u32| enis.get(&index.to_ne_bytes()).is_ok_and(|entry| entry.is_some());
     swap(&draft, options, &[Programs::OF_ENIS], is_eni)?;
@@ -95,6 +99,14 @@ fn succeed(object: Object<'_>, former: &Pins, pins: &Pins, options: Options) -> 
     Ok(transfers)
 }
 
+/// The other maps hold counts, caches, or what the agent writes again.
+fn require_every_flow(transfers: &[Transfer]) -> Result<(), Error> {
+    match transfers.iter().find(|it| it.left_behind > 0 && NAT_TABLES.contains(&it.name.as_str())) {
+        Some(it) => Err(Error::WouldLoseFlows { map: it.name.clone(), entries: it.left_behind }),
+        None => Ok(()),
+    }
+}
+
 /// Puts the old maps that will do in the place of the new ones, and returns the rest.
 fn share_maps(former: &Pins, draft: &Pins) -> Result<Vec<Transfer>, Error> {
     let mut transfers = Vec::new();
@@ -104,6 +116,7 @@ fn share_maps(former: &Pins, draft: &Pins) -> Result<Vec<Transfer>, Error> {
         };
         match (open(former)?, open(draft)?) {
             (old, new) if old.will_do_for(&new) => share(former, draft, &name)?,
+            (old, _) if !old.has_keys() => {}
             (old, new) => transfers.push(Transfer::new(name.display().to_string(), old, new)),
         }
     }

@@ -37,6 +37,11 @@ impl Described {
             && has_its_shapes
     }
 
+    /// A ring buffer has none, and cannot be walked.
+    pub fn has_keys(&self) -> bool {
+        self.map.info.key_size > 0
+    }
+
     fn convert_key(&self, key: &[u8], new: &Self) -> Option<Vec<u8>> {
         let mut zeros = vec![0; new.map.info.key_size as usize];
         self.key.convert(key, &new.key, &mut zeros).map(|()| zeros)
@@ -59,7 +64,7 @@ pub struct Transfer {
     /// The old map as the last round saw it, and that round's number.
     seen: HashMap<Box<[u8]>, (Box<[u8]>, u8)>,
     round: u8,
-    /// Entries that the new layout has no words for.
+    /// Entries that the new layout has no words or no room for.
     pub left_behind: usize,
 }
 
@@ -99,9 +104,11 @@ impl Transfer {
         if self.round > 1 && new.map.get(&key)? != before.and_then(converted) {
             return Ok(());
         }
-        match value.flatten() {
-            Some(value) => new.map.put(&key, &value, When::Always),
-            None => new.map.remove(&key),
+        match value.flatten().map_or_else(|| new.map.remove(&key), |it| new.map.put(&key, &it, When::Always))
+        {
+            Err(error) if error.kind() == io::ErrorKind::ArgumentListTooLong => self.left_behind += 1,
+            written => written?,
         }
+        Ok(())
     }
 }

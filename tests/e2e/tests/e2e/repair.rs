@@ -103,12 +103,12 @@ fn a_program_that_is_taken_off_an_eni_is_put_back() {
 }
 
 #[test]
-fn a_route_that_was_lost_while_the_agent_was_down_is_put_back() {
+fn a_route_and_a_sysctl_that_were_lost_while_the_agent_was_down_are_put_back() {
     let rig = Rig::new();
     rig.lab.kill_agent();
-    rig.node.run(&format!("ip route flush dev {}", rig.pod.veth));
+    rig.node.run(&format!("ip route flush dev {0}; sysctl net.ipv4.conf.{0}.rp_filter=0", rig.pod.veth));
     rig.lab.start_agent(&[]);
-    eventually("it is back", || repairs(&rig.lab) == json!({ "route": 1 }));
+    eventually("they are back", || repairs(&rig.lab) == json!({ "route": 1, "sysctl": 1 }));
     rig.assert_pod_works();
 }
 

@@ -113,10 +113,31 @@ fn programs_that_do_not_load_leave_the_old_ones_running() {
 }
 
 #[test]
+fn a_layout_that_cannot_hold_an_open_flow_is_refused() {
+    let rig = Rig::new();
+    let mut quiet = Connection::open(&rig.pod, &rig.internet);
+    quiet.exchange();
+    rig.lab.kill_agent();
+    // Its BTF now lacks that state.
+    let (mut object, name) = (std::fs::read(other_object()).unwrap(), b"\0Established\0");
+    while let Some(at) = object.windows(name.len()).position(|it| it == name) {
+        object[at + 1] = b'X';
+    }
+    let poorer = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&poorer, object).unwrap();
+
+    let refusal = rig.node.run(&format!("! {} 2>&1", other_release(poorer.path())));
+    assert_mentions(&refusal, &["cannot hold", "of the open flows"]);
+    assert_eq!(folders(&rig), "current v1 v1");
+    quiet.exchange();
+    rig.assert_pod_works();
+}
+
+#[test]
 fn an_upgrade_that_is_killed_at_any_point_is_undone_by_the_next_start() {
     let rig = Rig::new();
     let mut quiet = Connection::open(&rig.pod, &rig.internet);
-    for stage in ["draft0/nat", "draft0/programs/guard_eni", "v99"] {
+    for stage in ["next/nat", "next/programs/guard_eni", "passing0", "v99"] {
         rig.lab.kill_agent();
         rig.node.run(&format!(
             "{} & until [ -e /sys/fs/bpf/eniac/{stage} ] || [ -e /sys/fs/bpf/eniac/v99 ]; do kill -0 $!; done
