@@ -81,10 +81,14 @@ impl Checkpoint {
         }
         let parse = |bytes: Vec<u8>| Ok(serde_json::from_slice::<Stored<String, Record>>(&bytes)?);
         let fault = match bytes.and_then(parse) {
-            Ok(stored) if stored.instance_id == instance_id => {
-                let mut record = stored.record;
-                record.apply(Journal::beside(&checkpoint.path, stored.serial).read());
-                return Ok((checkpoint, record, None));
+            Ok(Stored { instance_id: writer, serial, mut record, .. }) if writer == instance_id => {
+                match Journal::beside(&checkpoint.path, serial).read() {
+                    Ok(changes) => {
+                        record.apply(changes);
+                        return Ok((checkpoint, record, None));
+                    }
+                    Err(error) => format!("has a journal that cannot be read ({error})"),
+                }
             }
             Ok(stored) => format!("was written on another instance, {:?}", stored.instance_id),
             Err(error) => format!("is corrupt ({error})"),
@@ -231,6 +235,15 @@ mod tests {
             assert!(notice.unwrap().cause.contains(cause));
             assert_eq!(fs::read_to_string(folder.path().join("checkpoint.rejected-7")).unwrap(), contents);
         }
+    }
+
+    #[test]
+    fn a_journal_that_cannot_be_read_is_not_taken_for_empty() {
+        let (folder, _) = open(VERSION_1);
+        fs::File::create(folder.path().join("checkpoint.journal")).unwrap().set_len(1 << 30).unwrap();
+        let (_, record, notice) = Checkpoint::open(folder.path(), "i-0123456789abcdef0", Time(7)).unwrap();
+        assert_eq!(record, Record::default());
+        assert!(notice.unwrap().cause.contains("journal that cannot be read"));
     }
 
     #[test]

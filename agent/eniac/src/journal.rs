@@ -2,7 +2,7 @@
 //!
 //! It is never synced. Leases need only outlive the agent: when the machine crashes, its pods and flows end too.
 
-use std::fs::{self, OpenOptions};
+use std::fs::OpenOptions;
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
@@ -35,10 +35,16 @@ impl Journal {
     }
 
     /// Passes over what an earlier checkpoint left, and a line that was cut short, of which no pod was told.
-    pub fn read(&self) -> Vec<LeaseChange> {
-        let bytes = files::read(&self.path, MOST_MIB).unwrap_or_default();
+    pub fn read(&self) -> io::Result<Vec<LeaseChange>> {
+        let bytes = match files::read(&self.path, MOST_MIB) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+            read => read?,
+        };
         let lines = bytes.split(|byte| *byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok());
-        lines.filter(|line: &Line<Vec<_>>| line.extends == self.serial).flat_map(|line| line.leases).collect()
+        Ok(lines
+            .filter(|line: &Line<Vec<_>>| line.extends == self.serial)
+            .flat_map(|line| line.leases)
+            .collect())
     }
 
     pub fn append(&mut self, leases: &[LeaseChange]) -> io::Result<()> {
@@ -49,7 +55,6 @@ impl Journal {
     }
 
     pub fn clear(&self) -> io::Result<()> {
-        fs::remove_file(&self.path)
-            .or_else(|error| (error.kind() == io::ErrorKind::NotFound).then_some(()).ok_or(error))
+        files::remove(&self.path)
     }
 }

@@ -1,8 +1,8 @@
 //! The agent's socket. Each request goes to the event loop, which alone has the state.
 
-use std::fs::{self, File, Permissions, TryLockError};
-use std::io::{self, ErrorKind};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,7 +15,7 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Semaphore, oneshot};
 use tokio::time::{sleep, timeout};
 
-use crate::daemon::{Event, Events};
+use crate::events::{Event, Events};
 use crate::files;
 
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -27,38 +27,10 @@ fn failed(error: io::Error) -> Problem {
     Problem::new(format!("could not use {SOCKET}: {error}"), "Run eniac as root, with /run writable.")
 }
 
-/// The lock that makes this the node's only eniac.
-pub fn lock() -> Result<File, Problem> {
-    lock_named("eniac", "another eniac is running on this node")
-}
-
-/// The kernel releases it however the process ends.
-pub fn lock_named(name: &str, if_taken: &str) -> Result<File, Problem> {
+/// The caller must hold [`crate::lock::only_agent`].
+pub fn start(events: Events) -> Result<(), Problem> {
     let socket = Path::new(SOCKET);
-    let folder = socket.parent().unwrap_or(socket);
-    files::create_folder(folder, 0o700).map_err(failed)?;
-    let lock = File::options()
-        .write(true)
-        .create(true)
-        .truncate(true)
-        .mode(0o600)
-        .open(folder.join(format!("{name}.lock")))
-        .map_err(failed)?;
-    files::check_is_own_folder(folder)?;
-    // Whoever can read the file can take the lock, and keep eniac from starting.
-    lock.set_permissions(Permissions::from_mode(0o600)).map_err(failed)?;
-    lock.try_lock().map_err(|error| match error {
-        TryLockError::WouldBlock => Problem::new(if_taken, "Stop it first."),
-        TryLockError::Error(error) => failed(error),
-    })?;
-    Ok(lock)
-}
-
-/// Returns the lock.
-pub fn start(events: Events) -> Result<File, Problem> {
-    let (socket, lock) = (Path::new(SOCKET), lock()?);
-    fs::remove_file(socket)
-        .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(failed(error)) })?;
+    files::remove(socket).map_err(failed)?;
     let listener = UnixListener::bind(socket).map_err(failed)?;
     fs::set_permissions(socket, Permissions::from_mode(0o600)).map_err(failed)?;
 
@@ -66,7 +38,7 @@ pub fn start(events: Events) -> Result<File, Problem> {
     let _ = getrlimit(Resource::RLIMIT_NOFILE)
         .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
     tokio::spawn(accept(listener, events));
-    Ok(lock)
+    Ok(())
 }
 
 async fn accept(listener: UnixListener, events: Events) {

@@ -1,11 +1,8 @@
 //! What the eBPF maps have room for. More is refused beforehand, since a write that fails stops every new pod.
 
 use eniac_cni::protocol::Problem;
+use eniac_ipam::{MOST_IPV6_PODS, MOST_PODS};
 
-/// `cache_links` has the ENIs too.
-const MOST_PODS: usize = 8000;
-/// Each has two entries in `pods`.
-const MOST_PODS_WITH_IPV6: usize = 4094;
 /// Half of `addresses`. The rest is for those that pods hold, and those that cool.
 pub const MOST_WARM_ADDRESSES: usize = 16_384;
 pub const MOST_WARM_PREFIXES: usize = MOST_WARM_ADDRESSES / 16;
@@ -16,8 +13,7 @@ pub const MOST_STRIPED_RANGES: usize = 1024;
 
 /// Each interface of a multi-NIC pod counts as a pod.
 pub fn room_for_pod(pods: usize, has_ipv6: bool) -> Result<(), Problem> {
-    let (most, node) =
-        if has_ipv6 { (MOST_PODS_WITH_IPV6, "a node with IPv6") } else { (MOST_PODS, "a node") };
+    let (most, node) = if has_ipv6 { (MOST_IPV6_PODS, "a node with IPv6") } else { (MOST_PODS, "a node") };
     if pods < most {
         return Ok(());
     }
@@ -44,7 +40,7 @@ mod tests {
     #[test]
     fn what_is_allowed_fits_the_maps() {
         for (map, needed) in [
-            ("pods", MOST_PODS.max(2 * MOST_PODS_WITH_IPV6)),
+            ("pods", MOST_PODS.max(2 * MOST_IPV6_PODS)),
             ("cache_links", MOST_PODS + MOST_ENIS),
             ("addresses", MOST_WARM_ADDRESSES + 2 * MOST_PODS + 2 * MOST_ENIS),
             ("direct", 2 * MOST_EXCLUDED_RANGES + MOST_VPC_RANGES),

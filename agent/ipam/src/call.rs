@@ -259,7 +259,7 @@ impl Failure {
 
 impl CallError {
     /// And not for its credentials, which would fail every call alike.
-    pub(crate) fn is_denied_by_iam(&self) -> bool {
+    pub fn is_denied_by_iam(&self) -> bool {
         self.failure == Failure::Denied && self.code == "UnauthorizedOperation"
     }
 }

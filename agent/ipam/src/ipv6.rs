@@ -13,7 +13,7 @@ use crate::{Action, CallError, EniId, Failure, Held, Ipam, Lease, Reply, Request
 pub const EGRESS_RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(169, 254, 176, 0), 20);
 const IPV6_EGRESS_PREFIX: Ipv6Addr = Ipv6Addr::new(0xfd00, 0, 0, 0, 0, 0xac, 0, 0);
 /// All of the range but its two ends.
-pub(crate) const MOST_IPV6_PODS: usize = 4094;
+pub const MOST_IPV6_PODS: usize = 4094;
 
 /// The families in which pods have an address of the VPC.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -39,9 +39,9 @@ pub use eni::{Attachment, Eni, EniKind, Held, IdleTimeouts, Link, Subnet, Tags, 
 pub use grants::{Counts, Grant, Wish};
 pub use ids::{AttachmentId, CardIndex, DeviceIndex, EniId, GroupId, Mac, Slot, SubnetId, VlanId};
 pub use instance_types::{InstanceType, card_of_type};
-pub use ipv6::{EGRESS_RANGE, Families, is_ipv6_egress};
+pub use ipv6::{EGRESS_RANGE, Families, MOST_IPV6_PODS, is_ipv6_egress};
 pub use leases::{Branch, Lease, LeaseChange, Sandbox};
-pub use limits::{CardLimits, Cards, Limits};
+pub use limits::{CardLimits, Cards, Limits, MOST_PODS};
 pub use offerings::{Mark, Scope};
 pub use placement::Unfit;
 pub use policy::{Network, Policy, Reach, Targets, Trunking};

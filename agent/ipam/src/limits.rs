@@ -4,6 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::CardIndex;
 
+/// What eniac's own tables allow, whatever the type.
+pub const MOST_PODS: usize = 8000;
+
 pub type Cards = BTreeSet<CardIndex>;
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -44,7 +44,7 @@ impl Record {
         }
     }
 
-    /// Fits a stored record to this run, whose clock may be behind the last one's.
+    /// Fits a stored record to this run, whose clock may be behind the last one's, or ahead.
     pub(crate) fn resume(&mut self, now: Time) {
         for held in self.enis.values_mut() {
             (held.link, held.link_since, held.is_arriving) = (crate::Link::Absent, now, true);
@@ -54,10 +54,26 @@ impl Record {
             }
         }
         self.leases.scrubbing.clear();
-        let times = (self.enis.values_mut().map(|held| &mut held.changed_at))
-            .chain(self.leases.cooling.values_mut())
-            .chain(self.released_blocks.values_mut())
-            .chain(self.released_enis.values_mut());
+        let times =
+            (self.enis.values_mut().map(|held| &mut held.changed_at)).chain(self.leases.cooling.values_mut());
         times.for_each(|time| *time = now.min(*time));
+        // A clock that is ahead would make a stale read believed, and a pod would get what another node now has.
+        self.released_blocks.values_mut().chain(self.released_enis.values_mut()).for_each(|time| *time = now);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_release_is_remembered_however_the_clock_has_jumped() {
+        let block: Ipv4Net = "10.0.0.9/32".parse().unwrap();
+        for now in [Time(0), Time(9_000_000)] {
+            let mut record =
+                Record { released_blocks: [(block, Time(1_000_000))].into(), ..Record::default() };
+            record.resume(now);
+            assert_eq!(record.released_blocks[&block], now);
+        }
     }
 }

@@ -61,7 +61,9 @@ impl Ipam {
         let can_grow = self.policy.provisioning && !self.placement.subnets.is_empty();
         let addresses = fitting.iter().flat_map(|held| held.eni.pod_addresses());
         let unused = addresses.filter(|address| !self.leases().contains_key(address)).count();
-        self.leases().len() + unused + if can_grow { (room + slots * per_eni) * per_block } else { 0 }
+        let growth = if can_grow { (room + slots * per_eni) * per_block } else { 0 };
+        let most = if self.policy.families.has_ipv6() { MOST_IPV6_PODS } else { crate::MOST_PODS };
+        (self.leases().len() + unused + growth).min(most)
     }
 
     fn ipv6_capacity(&self) -> usize {

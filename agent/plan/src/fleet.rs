@@ -1,5 +1,6 @@
 //! Groups of nodes in their subnets: whether they fit, and what runs out first.
 
+use eniac_ipam::MOST_PODS;
 use std::collections::BTreeMap;
 
 use eniac_cni::protocol::Problem;
@@ -11,9 +12,6 @@ use crate::node::HOST_NETWORK_PODS;
 use crate::rehearsal::{Rehearsal, node_subnet, pod_subnet};
 use crate::subnet::{LENGTHS, Load};
 use crate::{Node, NodePlan, Start, Subnet, SubnetPlan};
-
-/// The size of the `pods` map.
-const MOST_PODS: u32 = 8192;
 
 #[derive(Clone, Debug)]
 pub struct Fleet {
@@ -154,7 +152,7 @@ impl Fleet {
                     "List it under `subnets`, with its `cidr`.",
                 );
             }
-            if group.pods_per_node > MOST_PODS {
+            if group.pods_per_node as usize > MOST_PODS {
                 return refuse(
                     format!("group {name}: eniac runs at most {MOST_PODS} pods on a node"),
                     "Give the pods of one node, not of the group.",

@@ -129,7 +129,7 @@ pub fn prefix_notices(ipam: &Ipam) -> Vec<Problem> {
 
 pub fn failed_call(action: impl Display, error: &CallError) -> Problem {
     match error.failure {
-        Failure::Denied if error.code == "UnauthorizedOperation" => Problem::new(
+        Failure::Denied if error.is_denied_by_iam() => Problem::new(
             format!("IAM denies ec2:{action} ({error})"),
             match action.to_string().contains("Ipv6") {
                 true => format!(
@@ -153,6 +153,10 @@ pub fn failed_call(action: impl Display, error: &CallError) -> Problem {
             "Check that this node can reach the EC2 endpoint. eniac keeps trying, and serves pods from the addresses it has.",
         ),
     }
+}
+
+pub fn kernel_problem(error: &eniac_kernel::Error) -> Problem {
+    Problem::new(error.to_string(), error.fix())
 }
 
 pub fn imds_problem(error: &ImdsError) -> Problem {

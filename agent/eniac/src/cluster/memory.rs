@@ -69,3 +69,17 @@ impl Memory {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn format_1_opens_whole() {
+        let (folder, stored) = (tempfile::tempdir().unwrap(), include_str!("../../fixtures/cluster-v1.json"));
+        fs::write(folder.path().join("cluster.json"), stored).unwrap();
+        let (memory, cluster) = Memory::open(folder.path(), "i-0123456789abcdef0", "node1");
+        assert_eq!((cluster.node.unwrap().name.as_str(), cluster.eniconfigs.len()), ("node1", 1));
+        assert_eq!(serde_json::to_string(&memory.saved).unwrap(), stored.trim());
+    }
+}

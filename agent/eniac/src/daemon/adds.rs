@@ -8,9 +8,9 @@ use eniac_ipam::{Branch, Grant, Lease, Mac, Sandbox, Time, VlanId, is_ipv6_egres
 use tokio::sync::oneshot;
 
 use super::branches::Inquiry;
-use super::waiting::Waiter;
 use super::{Daemon, report};
 use crate::advice;
+use crate::events::Waiter;
 
 pub fn sandbox(claim: &Claim) -> Sandbox {
     Sandbox { container_id: claim.container_id.clone(), interface: claim.interface.clone() }
@@ -158,7 +158,7 @@ impl Daemon {
             .filter(|_| self.kernel.has_ipv6() || waiter.claim.branch.is_some_and(|it| it.strict))
         {
             outcome = outcome.and_then(|()| {
-                self.kernel.fence(&waiter.veth, *veth).map_err(|error| report::kernel_problem(&error))
+                self.kernel.fence(&waiter.veth, *veth).map_err(|error| advice::kernel_problem(&error))
             });
         }
         if self.ipam.address_of(&sandbox(&waiter.claim)) != Some(grant.address) {

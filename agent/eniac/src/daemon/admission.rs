@@ -10,9 +10,9 @@ use eniac_cni::protocol::Problem;
 use eniac_ipam::Grant;
 use tokio::task::JoinHandle;
 
-use super::report::Concern;
-use super::waiting::Waiter;
-use super::{Event, Events};
+use crate::events::Concern;
+use crate::events::Waiter;
+use crate::events::{Event, Events};
 use crate::kubernetes::Api;
 use crate::tools::PolicyAgent;
 

@@ -11,8 +11,8 @@ use eniac_ipam::{CallError, Failure, Mac, Reply, Request, SubnetId};
 use eniac_kernel::{Disturbance, Disturbances, LinkChanges, NatTables};
 use futures::StreamExt;
 
-use super::{Event, Events};
 use crate::cluster::{Cluster, Folder};
+use crate::events::{Event, Events};
 use crate::metrics::Metrics;
 
 /// Three keys at this pace stay under ten requests a minute. IMDS shares its allowance with the node's DNS.

@@ -8,8 +8,8 @@ use eniac_ipam::{BranchInUse, Grant, Lease, Link, Time, TrunkState};
 use tokio::sync::oneshot;
 
 use super::Daemon;
-use super::waiting::Waiter;
 use crate::advice;
+use crate::events::Waiter;
 use crate::kubernetes::Invitation;
 use crate::settings::Origin;
 

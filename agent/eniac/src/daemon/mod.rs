@@ -32,14 +32,13 @@ use self::background::Background;
 use self::branches::Inquiry;
 use self::repair::Suspicions;
 use self::report::Concerns;
-pub use self::report::{Concern, kernel_problem};
 use self::succession::Succession;
 use self::supply::Herald;
 use self::topology::Topology;
-use self::waiting::Waiter;
 use crate::checkpoint::Checkpoint;
 use crate::clock::Clock;
 use crate::cluster::{Cluster, Intent};
+use crate::events::{Concern, Event, Waiter};
 use crate::handover::PodList;
 use crate::kubernetes::Invitation;
 use crate::metrics::Metrics;
@@ -53,47 +52,6 @@ const REVIEW_PERIOD: Duration = Duration::from_secs(10);
 /// The programs hear a branch's router, and tell nobody.
 const ROUTER_POLL: Duration = Duration::from_millis(20);
 const MOST_EVENTS_A_TURN: usize = 256;
-
-pub enum Event {
-    Request(Request, oneshot::Sender<Response>),
-    Scrape(oneshot::Sender<Status>),
-    Introspect(Page, oneshot::Sender<serde_json::Value>),
-    Admitted(Waiter, Grant, Result<(), Problem>),
-    /// How a recurring job beside the loop last ended.
-    Noted(Concern, Result<(), Problem>),
-    CallEnded(ipam::Request, Result<Reply, CallError>),
-    Cluster(Box<Cluster>),
-    Imds(Result<Snapshot, ImdsError>),
-    SubnetCidr(SubnetId, Ipv4Net),
-    Link(LinkChange),
-    Disturbed(Vec<Disturbance>),
-    Scrubbed(Vec<Ipv4Addr>, Result<(), eniac_kernel::Error>),
-    Cleared(Result<eniac_kernel::Clearance, eniac_kernel::Error>),
-    Swept(Result<NatUsage, eniac_kernel::Error>),
-}
-
-impl Event {
-    /// Such an event needs no turn, whose cost grows with the pods.
-    fn only_asks(&self) -> bool {
-        use Request::{Branch, Check, Live, Ready, Serving, Status};
-        matches!(
-            self,
-            Self::Scrape(_)
-                | Self::Introspect(..)
-                | Self::Request(Branch { .. } | Check { .. } | Live | Ready | Serving | Status, _)
-        )
-    }
-}
-
-#[derive(Clone)]
-pub struct Events(mpsc::UnboundedSender<Event>);
-
-impl Events {
-    /// Returns false once the loop has ended.
-    pub fn send(&self, event: Event) -> bool {
-        self.0.send(event).is_ok()
-    }
-}
 
 struct Daemon {
     settings: Settings,

@@ -10,7 +10,7 @@ use eniac_kernel::{Disturbance, Error, Part, PodLink};
 
 use super::Daemon;
 use super::adds::{lease, sandbox};
-use super::report::Concern;
+use crate::events::Concern;
 
 impl Daemon {
     pub(super) async fn reconcile_pods(&mut self, now: Time) {

@@ -8,32 +8,13 @@ use serde::Serialize;
 use tokio::sync::oneshot;
 
 use super::Daemon;
-use crate::advice;
+use crate::advice::{self, kernel_problem};
 use crate::doctor::Patient;
+use crate::events::Concern;
 use crate::status::Status;
 
 /// The code of a call that was held back because its intent could not be stored.
 pub const NOT_SENT: &str = "NotSent";
-
-/// A recurring job whose last failure stays on show until it succeeds. Those up to `CniConfig` stop new pods.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Concern {
-    Checkpoint,
-    Maps,
-    PodList,
-    Links,
-    CniConfig,
-    Pods,
-    Scrub,
-    Sweep,
-    TakeOver,
-    Imds,
-    PolicyAgent,
-    PodAnnotation,
-    Memory,
-    Publish,
-    Controller,
-}
 
 #[derive(Default)]
 pub struct Concerns {
@@ -59,10 +40,6 @@ impl Concerns {
     pub fn blocking(&self) -> Option<&Problem> {
         self.failing.range(..=Concern::CniConfig).next().map(|(_, problem)| problem)
     }
-}
-
-pub fn kernel_problem(error: &eniac_kernel::Error) -> Problem {
-    Problem::new(error.to_string(), error.fix())
 }
 
 pub fn starting() -> Problem {

@@ -11,6 +11,7 @@ use eniac_kernel::{Disturbances, Installation, Kernel, Options};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
+use super::Daemon;
 use super::admission::{Admission, Parties};
 use super::background::Background;
 use super::repair::Suspicions;
@@ -18,15 +19,15 @@ use super::report::{self, Concerns};
 use super::succession::Succession;
 use super::supply::Herald;
 use super::topology::Topology;
-use super::{Daemon, Event, Events};
 use crate::checkpoint::Checkpoint;
 use crate::clock::Clock;
 use crate::cluster::{Cluster, Folder};
+use crate::events::{Event, Events};
 use crate::metrics::Metrics;
 use crate::settings::{Origin, Settings};
 use crate::status::Status;
 use crate::tools::PolicyAgent;
-use crate::{advice, handover, install, kubernetes, limits, server, tools};
+use crate::{advice, handover, install, instance_limits, kubernetes, lock, server, tools};
 
 /// Runs until SIGTERM or SIGINT. There is nothing to undo then: traffic goes on without the agent.
 pub async fn run(settings: Settings) -> Result<(), Problem> {
@@ -49,7 +50,8 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
     tracing::info!(version = env!("CARGO_PKG_VERSION"), "starting");
     let (sender, receiver) = mpsc::unbounded_channel();
     let events = Events(sender);
-    let _only_agent = server::start(events.clone())?;
+    let _only_agent = lock::only_agent()?;
+    server::start(events.clone())?;
     handover::await_no_aws_node(&settings.aws_checkpoint, !Installation::exists()).await?;
     let mut lobby = Lobby { receiver, held: Vec::new(), problem: None, notices: Vec::new() };
     settings.notices.iter().for_each(|notice| lobby.notice(notice.clone()));
@@ -79,7 +81,7 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
         }
     };
     let (limits, notice) =
-        lobby.retry(async || limits::of(ec2.as_ref(), &identity.instance_type).await).await;
+        lobby.retry(async || instance_limits::of(ec2.as_ref(), &identity.instance_type).await).await;
     notice.into_iter().for_each(|notice| lobby.notice(notice));
 
     let flags = &settings.flags;
@@ -98,10 +100,10 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
     };
     metrics.node_setup_began();
     handover::adopt_pods(&settings).await?.into_iter().for_each(|notice| lobby.notice(notice));
-    let (kernel, link_changes) = Kernel::open(options).map_err(|error| report::kernel_problem(&error))?;
-    let disturbances = Disturbances::subscribe().map_err(|error| report::kernel_problem(&error))?;
+    let (kernel, link_changes) = Kernel::open(options).map_err(|error| advice::kernel_problem(&error))?;
+    let disturbances = Disturbances::subscribe().map_err(|error| advice::kernel_problem(&error))?;
     let former_pool = match record == Record::default() {
-        true => kernel.former_pool().map_err(|error| report::kernel_problem(&error))?,
+        true => kernel.former_pool().map_err(|error| advice::kernel_problem(&error))?,
         false => Vec::new(),
     };
     let nat_usage = kernel.nat().empty_usage();
@@ -169,7 +171,7 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
         topology: Topology::new(Sysfs(flags.cards.sysfs.clone())),
         converged: None,
         next_review: clock.now(),
-        suspicions: Suspicions::default(),
+        suspicions: Suspicions::at_start(),
         has_config: false,
         added_uncached: HashSet::new(),
         veths: HashMap::new(),

@@ -4,8 +4,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use eniac_kernel::{Clearance, Error, Heritage};
 
-use super::report::Concern;
-use super::{Daemon, Event};
+use super::Daemon;
+use crate::events::Concern;
+use crate::events::Event;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Succession {

@@ -10,25 +10,15 @@ use eniac_ipam::{Bar, Cards, Demand, Grant, Time, Wish};
 use tokio::sync::oneshot;
 
 use super::adds::{lease, sandbox};
-use super::{Daemon, kernel_problem, report};
+use super::{Daemon, report};
+use crate::advice::kernel_problem;
+use crate::events::Waiter;
 use crate::{advice, tables};
 
 /// How long a spread pod holds out for the least loaded group. A new ENI takes about half of this.
 const FOR_THE_BEST_GROUP: Duration = Duration::from_secs(5);
 /// How long a striped pod's start is put off for its lanes. Its first flows would never move to later ones.
 const FOR_LANES: Duration = Duration::from_secs(15);
-
-pub struct Waiter {
-    pub(super) claim: Claim,
-    pub(super) veth: String,
-    pub(super) place: Place,
-    /// How many a multi-NIC pod has.
-    pub(super) interfaces: Option<u16>,
-    pub(super) since: Time,
-    /// It got its address in an earlier turn, and waits for its lanes or its router.
-    pub(super) has_new_lease: bool,
-    pub(super) reply: oneshot::Sender<Response>,
-}
 
 impl Daemon {
     pub(super) async fn prepare(&mut self, waiter: &Waiter) -> Result<(), Problem> {

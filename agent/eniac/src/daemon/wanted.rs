@@ -7,7 +7,8 @@ use eniac_kernel::{Wanted, WantedEni, WantedPod};
 use ipnet::Ipv4Net;
 
 use super::Daemon;
-use super::report::{Concern, kernel_problem};
+use crate::advice::kernel_problem;
+use crate::events::Concern;
 use crate::settings::CardRules;
 
 /// All about the ENIs that bears on how their links are set up.

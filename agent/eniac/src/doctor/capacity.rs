@@ -12,10 +12,10 @@ use super::cloud::{Patient, unanswered};
 use super::report::Verdict;
 use crate::advice;
 use crate::clock::Clock;
-use crate::limits;
+use crate::instance_limits;
 
 pub async fn survey(patient: &Patient, ec2: &Ec2, identity: &Identity) -> Result<Ipam, Problem> {
-    let (limits, _) = limits::of(Some(ec2), &identity.instance_type).await?;
+    let (limits, _) = instance_limits::of(Some(ec2), &identity.instance_type).await?;
     let instance = Instance { id: identity.instance_id.clone(), zone: identity.zone.clone() };
     let now = Clock::start().now();
     let mut ipam = Ipam::new(instance, limits, patient.intent.policy.clone(), Record::default(), 0, now);

@@ -8,7 +8,7 @@ use eniac_kernel::live::Tables;
 use eniac_kernel::sysctl;
 
 use super::report::Verdict;
-use crate::daemon::kernel_problem;
+use crate::advice::kernel_problem;
 
 const OLDEST: [u32; 2] = [6, 1];
 const BTF: &str = "/sys/kernel/btf/vmlinux";

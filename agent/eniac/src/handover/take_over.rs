@@ -9,7 +9,7 @@ use eniac_cni::veth::{self, Claim};
 use eniac_kernel::{FormerBranch, Veths};
 
 use super::checkpoints::{self, Allocation};
-use crate::daemon::kernel_problem;
+use crate::advice::kernel_problem;
 use crate::settings::Settings;
 
 /// Changes nothing if it refuses. Returns a notice for each checkpoint that it had to do without.

@@ -15,10 +15,10 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::await_no_aws_node;
 use super::checkpoints::{self, Allocation};
-use crate::daemon::kernel_problem;
+use crate::advice::kernel_problem;
 use crate::settings::Settings;
 use crate::tools::IPAMD_SOCKET;
-use crate::{install, server};
+use crate::{files, install, lock};
 
 #[derive(Args)]
 pub struct Uninstall {
@@ -57,7 +57,7 @@ impl Uninstall {
     }
 
     async fn uninstall(&self, settings: &Settings) -> Result<(), Problem> {
-        let _no_agent = (!self.dry_run).then(server::lock).transpose()?;
+        let _no_agent = (!self.dry_run).then(lock::only_agent).transpose()?;
         let Some(installation) = Installation::find().await.map_err(|error| kernel_problem(&error))? else {
             say("eniac has no programs on this node.");
             return if self.dry_run { Ok(()) } else { self.remove_files(settings) };
@@ -170,13 +170,12 @@ fn write_checkpoints(pods: &[InstalledPod], path: &Path) -> Result<(), Problem> 
 }
 
 fn remove(path: &Path) -> Result<(), Problem> {
-    match fs::remove_file(path) {
-        Err(error) if error.kind() != ErrorKind::NotFound => Err(Problem::new(
+    files::remove(path).map_err(|error| {
+        Problem::new(
             format!("{} cannot be removed: {error}", path.display()),
             "Run this as root, with that folder writable.",
-        )),
-        _ => Ok(()),
-    }
+        )
+    })
 }
 
 /// A reader that has gone must not stop the work half way.

@@ -13,7 +13,7 @@ use serde::Serialize;
 
 use super::trace::{self, Packet, Path, Trace};
 use super::{End, Node, PROTOCOLS, VERSION, protocol_name};
-use crate::daemon::kernel_problem;
+use crate::advice::kernel_problem;
 use crate::text::{self, printable, sections, table};
 
 const EXAMPLES: &str = "\

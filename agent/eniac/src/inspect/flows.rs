@@ -9,7 +9,7 @@ use eniac_kernel::live::{CachedFlow, Live, Translation};
 use serde::Serialize;
 
 use super::{End, Node, VERSION, protocol_name};
-use crate::daemon::kernel_problem;
+use crate::advice::kernel_problem;
 use crate::text::{self, sections, table};
 
 const EXAMPLES: &str = "\

@@ -15,7 +15,7 @@ use eniac_common::{Address, Family, Protocol, characters};
 use eniac_kernel::live::{Live, Tables};
 use serde::Serialize;
 
-use crate::daemon::kernel_problem;
+use crate::advice::kernel_problem;
 
 /// The version of these commands' JSON.
 const VERSION: u32 = 1;

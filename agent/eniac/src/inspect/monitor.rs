@@ -14,7 +14,7 @@ use serde::Serialize;
 use tokio::time::{Instant, sleep};
 
 use super::{End, Node, PROTOCOLS, Pod, VERSION, protocol_name};
-use crate::daemon::kernel_problem;
+use crate::advice::kernel_problem;
 use crate::text::{self, printable};
 
 const POLL: Duration = Duration::from_millis(250);

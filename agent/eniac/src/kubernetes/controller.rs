@@ -6,7 +6,7 @@ use tokio::sync::watch::Receiver;
 
 use super::api::{Api, Failure, Patch, escape};
 use super::backoff::Backoff;
-use crate::daemon::{Concern, Event, Events};
+use crate::events::{Concern, Event, Events};
 
 const SECURITY_GROUPS: &str = "SecurityGroupsForPods";
 const CUSTOM_NETWORKING: &str = "CustomNetworking";

@@ -19,7 +19,7 @@ pub use self::controller::Invitation;
 use self::publish::{Publisher, Shown};
 use self::watch::Watch;
 use crate::cluster::{Cluster, Kind, Memory, Mirror};
-use crate::daemon::{Concern, Event, Events};
+use crate::events::{Concern, Event, Events};
 use crate::settings::{Access, Settings};
 
 /// How long a start waits for the API server before it goes by what it remembers.

@@ -12,7 +12,7 @@ use tokio::sync::watch::Receiver;
 use super::api::{Api, Failure, Patch, escape};
 use super::backoff::Backoff;
 use super::standing::{Standing, Verdict};
-use crate::daemon::{Concern, Event, Events};
+use crate::events::{Concern, Event, Events};
 use crate::settings::CAPACITY_ANNOTATION;
 
 const TAINT: &str = "eniac.io/no-addresses";

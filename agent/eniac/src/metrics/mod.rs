@@ -20,7 +20,7 @@ pub use tally::Metrics;
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 
-use crate::daemon::{Event, Events};
+use crate::events::{Event, Events};
 use crate::web::{Listener, Paced};
 
 impl Metrics {

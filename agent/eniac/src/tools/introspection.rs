@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
 use crate::cluster::Cluster;
-use crate::daemon::{Event, Events};
+use crate::events::{Event, Events};
 use crate::settings::Settings;
 use crate::text::printable_json;
 use crate::web::Paced;

@@ -12,7 +12,7 @@ use eniac_cni::protocol::Problem;
 pub use introspection::{Page, View};
 pub use policy_agent::PolicyAgent;
 
-use crate::daemon::Events;
+use crate::events::Events;
 use crate::settings::{Bind, Settings};
 
 #[expect(clippy::allow_attributes_without_reason, reason = "the code is generated")]

@@ -12,7 +12,7 @@ use ipnet::Ipv4Net;
 use super::bench::{Bench, attached, delay};
 use super::report::{Point, Report};
 use crate::advice;
-use crate::daemon::kernel_problem;
+use crate::advice::kernel_problem;
 
 const DISCARD_PORT: u16 = 9;
 /// A datagram that takes longer has waited for something.

@@ -17,7 +17,7 @@ use tokio::time::sleep;
 
 use crate::clock::Clock;
 use crate::settings::{Settings, Values};
-use crate::{advice, limits, server};
+use crate::{advice, instance_limits, lock};
 
 /// The longest that EC2 is given to show or finish anything.
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -55,11 +55,11 @@ impl Bench {
                 "Unset DISABLE_NETWORK_RESOURCE_PROVISIONING and ENABLE_IMDS_ONLY_MODE.",
             ));
         }
-        let only_one = server::lock_named("verify", "another `eniac verify` is running on this node")?;
+        let only_one = lock::named("verify", "another `eniac verify` is running on this node")?;
         let imds = Imds::default();
         let identity = imds.identity().await.map_err(|error| advice::imds_problem(&error))?;
         let ec2 = Ec2::connect(identity.clone(), settings.ec2_endpoint.clone(), settings.ec2_timeout).await;
-        let (limits, _) = limits::of(Some(&ec2), &identity.instance_type).await?;
+        let (limits, _) = instance_limits::of(Some(&ec2), &identity.instance_type).await?;
         let others = attached(&ec2).await?;
         let primary = others.iter().find(|(_, at)| at.slot == Slot::PRIMARY).map(|(eni, _)| eni.clone());
         let primary = primary.ok_or_else(|| {
@@ -162,7 +162,7 @@ impl Bench {
             (Request::Attach { eni, slot }, Ok(Reply::Attached(id))) => {
                 self.made.insert(eni.clone(), Some((id.clone(), *slot)));
             }
-            (Request::Create(new), Err(error)) if new.is_trunk && error.code == "UnauthorizedOperation" => {}
+            (Request::Create(new), Err(error)) if new.is_trunk && error.is_denied_by_iam() => {}
             (_, Err(error))
                 if matches!(error.failure, Failure::Throttled | Failure::Denied | Failure::Uncertain) =>
             {

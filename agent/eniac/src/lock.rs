@@ -1,0 +1,42 @@
+//! Keeping two processes from doing the same job on a node.
+
+use std::fs::{File, Permissions, TryLockError};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::Path;
+
+use eniac_cni::protocol::{Problem, SOCKET};
+
+use crate::files;
+
+/// The lock that makes this the node's only eniac.
+pub fn only_agent() -> Result<File, Problem> {
+    named("eniac", "another eniac is running on this node")
+}
+
+/// The kernel releases it however the process ends.
+pub fn named(name: &str, if_taken: &str) -> Result<File, Problem> {
+    let socket = Path::new(SOCKET);
+    let folder = socket.parent().unwrap_or(socket);
+    let failed = |error| {
+        Problem::new(
+            format!("could not use {}: {error}", folder.display()),
+            "Run eniac as root, with /run writable.",
+        )
+    };
+    files::create_folder(folder, 0o700).map_err(failed)?;
+    let lock = File::options()
+        .write(true)
+        .create(true)
+        .truncate(true)
+        .mode(0o600)
+        .open(folder.join(format!("{name}.lock")))
+        .map_err(failed)?;
+    files::check_is_own_folder(folder)?;
+    // Whoever can read the file can take the lock, and keep eniac from starting.
+    lock.set_permissions(Permissions::from_mode(0o600)).map_err(failed)?;
+    lock.try_lock().map_err(|error| match error {
+        TryLockError::WouldBlock => Problem::new(if_taken, "Stop it first."),
+        TryLockError::Error(error) => failed(error),
+    })?;
+    Ok(lock)
+}
