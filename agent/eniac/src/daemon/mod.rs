@@ -16,14 +16,13 @@ mod waiting;
 mod wanted;
 
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::IpAddr;
 use std::time::Duration;
 
-use eniac_cloud::{Identity, ImdsError, Snapshot};
-use eniac_cni::protocol::{Problem, Request, Response};
-use eniac_ipam::{self as ipam, CallError, EniId, Failure, Grant, Ipam, Reply, Sandbox, SubnetId, Time};
-use eniac_kernel::{Disturbance, Kernel, LinkChange, LinkReport, NatUsage, Veth};
-use ipnet::Ipv4Net;
+use eniac_cloud::{Identity, Snapshot};
+use eniac_cni::protocol::{Problem, Response};
+use eniac_ipam::{self as ipam, CallError, EniId, Failure, Ipam, Sandbox, Time};
+use eniac_kernel::{Kernel, LinkChange, LinkReport, NatUsage, Veth};
 pub use start::run;
 use tokio::sync::{mpsc, oneshot, watch};
 
@@ -43,8 +42,7 @@ use crate::handover::PodList;
 use crate::kubernetes::Invitation;
 use crate::metrics::Metrics;
 use crate::settings::Settings;
-use crate::status::Status;
-use crate::tools::{Page, View};
+use crate::tools::View;
 use crate::{advice, install};
 
 /// How often the kernel is checked when nothing has been heard from it.

@@ -4,10 +4,9 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use eniac_cni::annotations::Place;
-use eniac_cni::protocol::{Problem, Response};
+use eniac_cni::protocol::Problem;
 use eniac_cni::veth::Claim;
 use eniac_ipam::{Bar, Cards, Demand, Grant, Time, Wish};
-use tokio::sync::oneshot;
 
 use super::adds::{lease, sandbox};
 use super::{Daemon, report};
