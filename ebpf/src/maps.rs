@@ -68,7 +68,7 @@ static DIRECT: LpmTrie<Address, Direct, 4096> = LpmTrie::new();
 static STRIPED: LpmTrie<Address, u32, 2048> = LpmTrie::new();
 
 #[btf_map(name = "lanes")]
-static LANES: HashMap<u32, Lanes, 1024, ON_DEMAND> = HashMap::new();
+static LANES: HashMap<u32, Lanes, 256, ON_DEMAND> = HashMap::new();
 
 #[btf_map(name = "nat")]
 pub static NAT: NatTable = HashMap::new();
@@ -83,7 +83,7 @@ pub static NAT_INDEX: HashMap<Flow, Outside, 1, ON_DEMAND> = HashMap::new();
 
 /// How many entries of `nat` each pod has.
 #[btf_map(name = "nat_shares")]
-pub static NAT_SHARES: HashMap<Address, i64, 16384, ON_DEMAND> = HashMap::new();
+pub static NAT_SHARES: HashMap<Address, i64, 8192> = HashMap::new();
 
 #[btf_map(name = "nat_load")]
 pub static NAT_LOAD: Array<NatLoad, 1> = Array::new();

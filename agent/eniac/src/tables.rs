@@ -41,6 +41,8 @@ mod tests {
     fn what_is_allowed_fits_the_maps() {
         for (map, needed) in [
             ("pods", MOST_PODS.max(2 * MOST_IPV6_PODS)),
+            ("nat_shares", MOST_PODS),
+            ("lanes", MOST_ENIS),
             ("cache_links", MOST_PODS + MOST_ENIS),
             ("addresses", MOST_WARM_ADDRESSES + 2 * MOST_PODS + 2 * MOST_ENIS),
             ("direct", 2 * MOST_EXCLUDED_RANGES + MOST_VPC_RANGES),
