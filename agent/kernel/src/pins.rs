@@ -17,6 +17,8 @@ use crate::error::{Doing, Error};
 
 const BPFFS: &str = "/sys/fs/bpf";
 const CURRENT: &str = "current";
+/// The name of an entry until it replaces another. bpffs allows no dot in one.
+const UNFINISHED: &str = "draft";
 /// The folders of the links that hold the programs on ENIs and on veths.
 pub(crate) const ENI_LINKS: &str = "links";
 pub(crate) const POD_LINKS: &str = "pod_links";
@@ -97,6 +99,12 @@ impl Pins {
     /// Where an upgrade is prepared. No program in it is attached, so it can be removed at any time.
     pub fn draft() -> Self {
         Self(Self::root().join("next"))
+    }
+
+    /// Removes what a start that was killed had made, and had not yet put to use.
+    pub fn discard_drafts() -> Result<(), Error> {
+        remove_pin(&Self::root().join(UNFINISHED))?;
+        Self::draft().remove()
     }
 
     /// Gives a draft a name of its own, before its programs are attached. An earlier start may have left others.
@@ -205,8 +213,7 @@ pub fn check_pins() -> Result<(), Error> {
 
 /// Makes an entry under another name and renames it, so that `path` is never missing.
 pub(crate) fn replace(path: &Path, make: impl FnOnce(&Path) -> Result<(), Error>) -> Result<(), Error> {
-    // bpffs allows no dot in a name.
-    let draft = path.with_file_name("draft");
+    let draft = path.with_file_name(UNFINISHED);
     remove_pin(&draft)?;
     make(&draft)?;
     fs::rename(&draft, path).doing(format!("replace {}", path.display()))

@@ -42,7 +42,7 @@ pub fn load_or_upgrade(object: Object<'_>, mut options: Options) -> Result<(), E
         *entries = capacity.max(*entries);
     }
 
-    Pins::draft().remove()?;
+    Pins::discard_drafts()?;
     let mut transfers = Vec::new();
     match former.filter(|former| must_grow || *former != pins) {
         Some(former) => transfers = succeed(object, &former, &pins, options)?,
@@ -56,6 +56,8 @@ pub fn load_or_upgrade(object: Object<'_>, mut options: Options) -> Result<(), E
         catch_up(&mut transfers).unwrap_or_else(|error| tracing::warn!("{error}"));
         others.into_iter().try_for_each(Pins::remove)?;
     }
+    // A start that was killed may have left it on.
+    drop(Pause::of(&pins));
     Ok(())
 }
 
@@ -156,9 +158,13 @@ struct Pause {
 }
 
 impl Pause {
+    fn of(pins: &Pins) -> Option<Self> {
+        Some(Self { until: RawMap::open(pins, "nat_paused_until").ok()?, began: Instant::now() })
+    }
+
     fn begin(pins: &Pins) -> Result<Option<Self>, Error> {
-        let Ok(until) = RawMap::open(pins, "nat_paused_until") else { return Ok(None) };
-        let (pause, end) = (Self { until, began: Instant::now() }, clock::monotonic()? + LONGEST_PAUSE);
+        let Some(pause) = Self::of(pins) else { return Ok(None) };
+        let end = clock::monotonic()? + LONGEST_PAUSE;
         pause.until.replace(&0, &(end.as_nanos() as u64)).doing("write the map nat_paused_until")?;
         // For the packets that are in the programs now.
         std::thread::sleep(Duration::from_millis(1));

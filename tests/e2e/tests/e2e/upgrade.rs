@@ -65,7 +65,9 @@ fn a_changed_layout_is_taken_up_and_rolled_back_under_traffic() {
         };
         let (pods, first_program) = (rig.lab.map("pods"), program_id(&rig));
         let show = |map| rig.node.run(&format!("bpftool map show pinned /sys/fs/bpf/eniac/current/{map}"));
-        let cards = show("cards");
+        let id_of = |map| show(map).split(':').next().unwrap().to_owned();
+        // Its layout is the same in both.
+        let shared = id_of("addresses");
         rig.lab.kill_agent();
 
         under_traffic(&rig, || drop(rig.node.run(&other_release(&other_object()))));
@@ -77,7 +79,7 @@ fn a_changed_layout_is_taken_up_and_rolled_back_under_traffic() {
 
         under_traffic(&rig, || rig.lab.start_agent(&[]));
         assert_eq!(folders(&rig), "current v1 v1");
-        assert_eq!((show("cards"), rig.lab.map("pods").len()), (cards, pods.len()));
+        assert_eq!((id_of("addresses"), rig.lab.map("pods").len()), (shared, pods.len()));
         works();
         assert!(
             rig.lab.events("mapping_opened") >= rig.lab.map("nat").len() as u64 / 2,
@@ -150,6 +152,20 @@ fn an_upgrade_that_is_killed_at_any_point_is_undone_by_the_next_start() {
         quiet.exchange();
         rig.assert_pod_works();
     }
+}
+
+#[test]
+fn a_start_ends_the_pause_and_removes_the_link_that_a_killed_upgrade_left() {
+    let rig = Rig::new();
+    rig.lab.kill_agent();
+    rig.node.run(
+        "cd /sys/fs/bpf/eniac; ln -s v99 draft
+         bpftool map update pinned current/nat_paused_until key 0 0 0 0 value 0 0 0 0 0 0 0 127",
+    );
+    rig.lab.start_agent(&[]);
+    assert_eq!(folders(&rig), "current v1 v1");
+    rig.assert_pod_works();
+    assert_eq!(rig.lab.drops("nat_moving"), 0);
 }
 
 #[test]
