@@ -29,8 +29,9 @@ fn the_pool_and_the_calls_are_counted_as_aws_node_counts_them() {
         (&format!("awscni_assigned_ip_per_cidr{{cidr=\"{prefix}\"}}"), 2),
         // The primary, and one beside each EFA of the other cards.
         ("awscni_eni_max", 32),
-        ("awscni_ip_max", 31 * 49 * 16),
-        ("eniac_addresses_remaining", 31 * 49 * 16 - 2),
+        // The slots have room for 31 * 49 * 16, but the maps do not.
+        ("awscni_ip_max", 8000),
+        ("eniac_addresses_remaining", 8000 - 2),
         ("awscni_no_available_ip_addresses", 0),
         (r#"awscni_ipamd_action_inprogress{fn="nodeInit"}"#, 0),
         (r#"awscni_ipamd_node_initialization_duration_seconds_count{success="true"}"#, 1),
