@@ -185,13 +185,14 @@ mod tests {
 
     #[test]
     fn greedy_pods_leave_room_for_a_modest_one() {
-        for (greedy, each) in [(1, 87_382), (2, 46_261), (250, 393)] {
-            let (mut load, mut held) = (NatLoad { used: 0, capacity: 98_304 }, 0);
-            while load.admits(held) {
-                (held, load.used) = (held + 1, load.used + greedy);
+        for (greedy, each, left) in [(1, 87_382, 10_922), (2, 46_261, 5782), (250, 393, 49)] {
+            let mut load = NatLoad { used: 0, capacity: 98_304 };
+            // They take turns.
+            while load.admits(load.used / greedy) {
+                load.used += 1;
             }
-            assert_eq!(held, each);
-            assert!(load.used < load.capacity && load.admits(40));
+            assert_eq!((load.used / greedy, load.capacity - load.used), (each, left));
+            assert!(load.admits(40));
         }
     }
 
