@@ -7,8 +7,6 @@ use std::ffi::CStr;
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 
-use unsafe_libyaml as sys;
-
 pub enum Event {
     /// The start or the end of one.
     Document,
@@ -28,18 +26,18 @@ pub struct Node {
 /// Ends at the first fault.
 pub struct Events<'a> {
     /// It points to itself, so it must not move.
-    parser: *mut sys::yaml_parser_t,
+    parser: *mut unsafe_libyaml::yaml_parser_t,
     text: PhantomData<&'a str>,
 }
 
 impl<'a> Events<'a> {
     pub fn of(text: &'a str) -> Self {
-        let parser = Box::into_raw(Box::<sys::yaml_parser_t>::new_uninit()).cast();
+        let parser = Box::into_raw(Box::<unsafe_libyaml::yaml_parser_t>::new_uninit()).cast();
         // SAFETY: the first call fills the parser, and aborts for want of memory. The text outlives it.
         unsafe {
-            let _ = sys::yaml_parser_initialize(parser);
-            sys::yaml_parser_set_encoding(parser, sys::YAML_UTF8_ENCODING);
-            sys::yaml_parser_set_input_string(parser, text.as_ptr(), text.len() as u64);
+            let _ = unsafe_libyaml::yaml_parser_initialize(parser);
+            unsafe_libyaml::yaml_parser_set_encoding(parser, unsafe_libyaml::YAML_UTF8_ENCODING);
+            unsafe_libyaml::yaml_parser_set_input_string(parser, text.as_ptr(), text.len() as u64);
         }
         Self { parser, text: PhantomData }
     }
@@ -52,11 +50,11 @@ impl Iterator for Events<'_> {
         let mut raw = MaybeUninit::uninit();
         // SAFETY: a parse that succeeds fills the event, which is freed once it has been copied.
         unsafe {
-            if sys::yaml_parser_parse(self.parser, raw.as_mut_ptr()).fail {
+            if unsafe_libyaml::yaml_parser_parse(self.parser, raw.as_mut_ptr()).fail {
                 return None;
             }
             let event = copy(raw.assume_init_ref());
-            sys::yaml_event_delete(raw.as_mut_ptr());
+            unsafe_libyaml::yaml_event_delete(raw.as_mut_ptr());
             event
         }
     }
@@ -66,7 +64,7 @@ impl Drop for Events<'_> {
     fn drop(&mut self) {
         // SAFETY: `of` made it in a box, and nothing else has the pointer.
         unsafe {
-            sys::yaml_parser_delete(self.parser);
+            unsafe_libyaml::yaml_parser_delete(self.parser);
             drop(Box::from_raw(self.parser));
         }
     }
@@ -74,7 +72,7 @@ impl Drop for Events<'_> {
 
 /// # Safety
 /// The event must be as the parser gave it.
-unsafe fn copy(raw: &sys::yaml_event_t) -> Option<Event> {
+unsafe fn copy(raw: &unsafe_libyaml::yaml_event_t) -> Option<Event> {
     // SAFETY: an anchor or a tag is null, or ends in a NUL.
     let word = |start: *mut u8| (!start.is_null()).then(|| unsafe { CStr::from_ptr(start.cast()) });
     let name = |start| word(start).map(|name| name.to_string_lossy().into_owned());
@@ -87,20 +85,20 @@ unsafe fn copy(raw: &sys::yaml_event_t) -> Option<Event> {
     // SAFETY: the type says which part of the union is filled.
     Some(unsafe {
         match raw.type_ {
-            sys::YAML_STREAM_START_EVENT | sys::YAML_DOCUMENT_START_EVENT | sys::YAML_DOCUMENT_END_EVENT => {
-                Event::Document
-            }
-            sys::YAML_SCALAR_EVENT => {
+            unsafe_libyaml::YAML_STREAM_START_EVENT
+            | unsafe_libyaml::YAML_DOCUMENT_START_EVENT
+            | unsafe_libyaml::YAML_DOCUMENT_END_EVENT => Event::Document,
+            unsafe_libyaml::YAML_SCALAR_EVENT => {
                 Event::Scalar(node(data.scalar.anchor, data.scalar.tag, data.scalar.length as usize))
             }
-            sys::YAML_SEQUENCE_START_EVENT => {
+            unsafe_libyaml::YAML_SEQUENCE_START_EVENT => {
                 Event::Start(node(data.sequence_start.anchor, data.sequence_start.tag, 0))
             }
-            sys::YAML_MAPPING_START_EVENT => {
+            unsafe_libyaml::YAML_MAPPING_START_EVENT => {
                 Event::Start(node(data.mapping_start.anchor, data.mapping_start.tag, 0))
             }
-            sys::YAML_SEQUENCE_END_EVENT | sys::YAML_MAPPING_END_EVENT => Event::End,
-            sys::YAML_ALIAS_EVENT => Event::Alias(name(data.alias.anchor)?),
+            unsafe_libyaml::YAML_SEQUENCE_END_EVENT | unsafe_libyaml::YAML_MAPPING_END_EVENT => Event::End,
+            unsafe_libyaml::YAML_ALIAS_EVENT => Event::Alias(name(data.alias.anchor)?),
             _ => return None,
         }
     })

@@ -57,12 +57,14 @@ impl Described {
     }
 }
 
+type Bytes = Box<[u8]>;
+
 pub struct Transfer {
     pub name: String,
     old: Described,
     new: Described,
     /// The old map as the last round saw it, and that round's number.
-    seen: HashMap<Box<[u8]>, (Box<[u8]>, u8)>,
+    seen: HashMap<Bytes, (Bytes, u8)>,
     round: u8,
     /// Entries that the new layout has no words or no room for.
     pub left_behind: usize,

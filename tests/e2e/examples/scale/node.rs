@@ -97,7 +97,10 @@ impl Node {
                 let (numbers, work) = (numbers.clone().skip(first).step_by(AT_ONCE), &work);
                 scope.spawn(move || {
                     join(agent);
-                    numbers.inspect(|_| interrupt::check()).for_each(work);
+                    for number in numbers {
+                        interrupt::check();
+                        work(number);
+                    }
                 });
             }
         });

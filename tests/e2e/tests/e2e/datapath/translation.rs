@@ -111,7 +111,9 @@ fn a_full_table_refuses_pods_new_flows_and_spares_all_others() {
     let (_sink, target) = (rig.internet.udp(9), rig.internet.at(9));
     // Each is too modest for its share to run out first.
     for pod in rig.lab.add_pods(0..7) {
-        (20000..20007).for_each(|port| drop(pod.udp(port).send_to(b"x", target).unwrap()));
+        for port in 20000..20007 {
+            pod.udp(port).send_to(b"x", target).unwrap();
+        }
     }
     assert_eq!(rig.lab.drops("nat_table_full"), 49 - 31);
     assert_eq!(rig.lab.map("nat_index").len(), 32);

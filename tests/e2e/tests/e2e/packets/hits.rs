@@ -154,7 +154,7 @@ fn assert_hits_follow_the_model<A: Family>(rig: &Cached, services: [&str; 2]) {
 
     let paths = [(peer.at(8080), peer), (service, backend), (external, internet)];
     let both = paths.iter().flat_map(|path| [(TCP, path), (UDP, path)]).zip(20000..);
-    let open = |((protocol, (address, server)), port): ((u8, &(A::Endpoint, &Host<A>)), u16)| {
+    let open = |protocol: u8, (address, server): &(A::Endpoint, &Host<A>), port: u16| {
         let mut flow = Crafted::open(protocol, (pod, port), *address, server);
         let ttl = exchange(&mut flow) + 1;
         let [client_sees, server_sees] =
@@ -170,7 +170,7 @@ fn assert_hits_follow_the_model<A: Family>(rig: &Cached, services: [&str; 2]) {
         let there = way(&from_pod, pods_veth, 64, client_sees, server_sees);
         (flow, [there, way(program, link, ttl, server_sees, client_sees)])
     };
-    let mut flows: Vec<_> = both.map(open).collect();
+    let mut flows: Vec<_> = both.map(|((protocol, path), port)| open(protocol, path, port)).collect();
 
     let mut tally = Tally::default();
     rig.node.enter(|| {
