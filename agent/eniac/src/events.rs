@@ -34,7 +34,6 @@ pub enum Event {
 }
 
 impl Event {
-    /// Such an event needs no turn, whose cost grows with the pods.
     pub fn only_asks(&self) -> bool {
         use Request::{Branch, Check, Live, Ready, Serving, Status};
         matches!(

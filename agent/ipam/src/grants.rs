@@ -35,8 +35,8 @@ pub struct Counts {
 impl Ipam {
     /// Gives the lease's sandbox an address, or the one that it has. `None` if none is free.
     pub fn grant(&mut self, lease: Lease, wish: Wish<'_>, now: Time) -> Option<Grant> {
-        if let Some(address) = self.record.leases.address_of(&lease.sandbox) {
-            self.record.leases.held.entry(address).and_modify(|held| held.striped = lease.striped);
+        if let Some(address) = self.record.leases.held.address_of(&lease.sandbox) {
+            self.record.leases.held.change(address, |held| held.striped = lease.striped);
             return Some(Grant { address, is_new: false });
         }
         let (eni, address) = self.next_free(wish, now)?;
@@ -89,7 +89,7 @@ impl Ipam {
 
     /// Records an address that the kernel shows in use. The kernel is right where the record differs.
     pub fn adopt(&mut self, address: Ipv4Addr, mut lease: Lease, now: Time) {
-        if self.record.leases.address_of(&lease.sandbox).is_some_and(|other| other != address) {
+        if self.record.leases.held.address_of(&lease.sandbox).is_some_and(|other| other != address) {
             self.release(&lease.sandbox, now);
         }
         lease.eni = self.home_of(address, &lease);
@@ -100,7 +100,7 @@ impl Ipam {
     }
 
     pub fn release(&mut self, sandbox: &Sandbox, now: Time) -> Option<Ipv4Addr> {
-        let address = self.record.leases.address_of(sandbox)?;
+        let address = self.record.leases.held.address_of(sandbox)?;
         // A branch's address is the controller's to give again, at any moment. So it is scrubbed at once.
         let leases = &mut self.record.leases;
         let lease = leases.held.remove(&address)?;
@@ -147,7 +147,11 @@ impl Ipam {
     }
 
     pub fn address_of(&self, sandbox: &Sandbox) -> Option<Ipv4Addr> {
-        self.record.leases.address_of(sandbox)
+        self.record.leases.held.address_of(sandbox)
+    }
+
+    pub fn address_behind(&self, veth: &str) -> Option<Ipv4Addr> {
+        self.record.leases.held.address_behind(veth)
     }
 
     /// Whether an attached ENI has it, as its own or for pods.
@@ -184,7 +188,7 @@ impl Ipam {
     }
 
     pub fn pods_on(&self, eni: &EniId) -> usize {
-        self.record.leases.on(eni)
+        self.record.leases.held.on(eni)
     }
 
     pub fn counts(&self) -> Counts {

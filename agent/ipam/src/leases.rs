@@ -7,6 +7,7 @@ use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
 use crate::eni::addresses_of;
+use crate::holders::Holders;
 use crate::{EGRESS_RANGE, EniId, Mac, Time, VlanId};
 
 /// What CNI calls an attachment: the one owner of an address.
@@ -16,7 +17,7 @@ pub struct Sandbox {
     pub interface: String,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Lease {
     pub sandbox: Sandbox,
     /// `namespace/name`.
@@ -58,7 +59,7 @@ impl Lease {
 }
 
 /// The ENI of a pod that has security groups of its own.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Branch {
     pub vlan: VlanId,
     pub mac: Mac,
@@ -72,7 +73,7 @@ pub struct Branch {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Leases {
-    pub held: BTreeMap<Ipv4Addr, Lease>,
+    pub held: Holders,
     /// When each was released. It stays here until it has cooled and the kernel has forgotten its flows.
     pub cooling: BTreeMap<Ipv4Addr, Time>,
     /// What went with those that are cooling.
@@ -122,7 +123,7 @@ impl Leases {
     /// What must be done to `earlier` to make it this.
     pub fn changes_since(&self, earlier: &Self) -> Vec<LeaseChange> {
         let mut changed = BTreeSet::new();
-        note_differences(&self.held, &earlier.held, &mut changed);
+        note_differences(self.held.digests(), earlier.held.digests(), &mut changed);
         note_differences(&self.cooling, &earlier.cooling, &mut changed);
         note_differences(&self.cooling_ipv6, &earlier.cooling_ipv6, &mut changed);
         let change = |address| LeaseChange {
@@ -139,16 +140,11 @@ impl Leases {
             map.remove(&address);
             map.extend(value.map(|value| (address, value)));
         }
-        set(&mut self.held, address, held);
+        match held {
+            Some(lease) => self.held.insert(address, lease),
+            None => self.held.remove(&address),
+        };
         set(&mut self.cooling, address, cooling);
         set(&mut self.cooling_ipv6, address, cooling_ipv6);
-    }
-
-    pub fn address_of(&self, sandbox: &Sandbox) -> Option<Ipv4Addr> {
-        self.held.iter().find(|(_, lease)| lease.sandbox == *sandbox).map(|(address, _)| *address)
-    }
-
-    pub fn on(&self, eni: &EniId) -> usize {
-        self.held.values().filter(|lease| lease.eni.as_ref() == Some(eni)).count()
     }
 }

@@ -11,6 +11,7 @@ mod eni;
 mod goal;
 mod grants;
 mod grow;
+mod holders;
 mod ids;
 mod instance_types;
 mod ipv6;

@@ -146,7 +146,7 @@ impl Ipam {
     pub fn configures(&self, held: &Held) -> bool {
         held.is_primary()
             || (held.eni.kind == EniKind::Trunk && self.policy.trunking != Trunking::Off)
-            || self.record.leases.on(&held.eni.id) > 0
+            || self.pods_on(&held.eni.id) > 0
             || (self.manages(held) && (held.served || self.created(&held.eni)))
     }
 

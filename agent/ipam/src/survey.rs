@@ -28,16 +28,14 @@ impl Ipam {
                 self.merge_eni(eni, attachment, now);
             }
         }
-        // A pod whose ENI was taken away has no network, and must not look as if it had.
-        for lease in self.record.leases.held.values_mut() {
-            lease.eni.take_if(|eni| !self.record.enis.contains_key(eni));
-        }
-        let homes = self
-            .leases()
-            .iter()
-            .filter_map(|(address, lease)| Some((*address, self.home_of(*address, lease)?)));
-        for (address, eni) in homes.collect::<Vec<_>>() {
-            self.record.leases.held.entry(address).and_modify(|lease| lease.eni = Some(eni));
+        let moves = self.leases().iter().filter_map(|(address, lease)| {
+            // A pod whose ENI was taken away has no network, and must not look as if it had.
+            let known = || lease.eni.clone().filter(|eni| self.record.enis.contains_key(eni));
+            let home = self.home_of(*address, lease).or_else(known);
+            (home != lease.eni).then_some((*address, home))
+        });
+        for (address, home) in moves.collect::<Vec<_>>() {
+            self.record.leases.held.change(address, |lease| lease.eni = home);
         }
     }
 

@@ -152,20 +152,28 @@ impl Maps {
             let (slot, eni_ifindex) = pod.eni.and_then(|eni| places.get(eni)).copied().unzip();
             let striped_netns = pod.link.and_then(|link| link.peer_netns).filter(|_| pod.is_striped);
             let entry = Pod {
-                name: text(pod.name),
-                veth: text(pod.veth),
-                eni: text(pod.eni.map_or("", |eni| &eni.0)),
                 eni_ifindex: eni_ifindex.unwrap_or(0),
                 card: slot.map_or(0, |slot| slot.card.0),
                 device: slot.map_or(0, |slot| slot.device.0),
                 striped_netns: striped_netns.map_or(-1, |netns| netns.0),
                 // Or pods of one connection each would all take the first.
                 next_lane: striped_netns.and_then(|_| first_lanes.next()).unwrap_or(0),
-                branch: branch_entry(pod),
+                ..pod_entry(pod)
             };
             addresses_of(pod).map(move |address| (address, entry))
         });
         self.pods.sync(pods, |address| unplaced.contains(address))
+    }
+
+    /// Writes what [`Self::sync`] would for a pod that is neither striped nor on a branch, and has no IPv6. Returns
+    /// false if its address or its ENI is not in the maps yet.
+    pub fn enter_plain_pod(&mut self, pod: &WantedPod<'_>) -> Result<bool, Error> {
+        let (address, entry) = (pod.address.into(), pod_entry(pod));
+        let owner = self.addresses.written(&address).filter(|owned| owned.used_by == AddressUse::Pods);
+        let home = owner.and_then(|owned| Some((owned.eni_ifindex, *self.enis.written(&owned.eni_ifindex)?)));
+        let Some((eni_ifindex, eni)) = home.filter(|(_, eni)| eni.id == entry.eni) else { return Ok(false) };
+        self.pods.write(address, Pod { eni_ifindex, card: eni.card, device: eni.device, ..entry })?;
+        Ok(true)
     }
 
     fn sync_ipv6(&mut self, wanted: &Wanted<'_>) -> Result<(), Error> {
@@ -259,6 +267,21 @@ impl Maps {
 
 fn addresses_of(pod: &WantedPod<'_>) -> impl Iterator<Item = Address> + use<> {
     [pod.address.into()].into_iter().chain(pod.ipv6.map(Address::from))
+}
+
+/// Without its place and its lanes.
+fn pod_entry(pod: &WantedPod<'_>) -> Pod {
+    Pod {
+        name: text(pod.name),
+        veth: text(pod.veth),
+        eni: text(pod.eni.map_or("", |eni| &eni.0)),
+        eni_ifindex: 0,
+        card: 0,
+        device: 0,
+        striped_netns: -1,
+        next_lane: 0,
+        branch: branch_entry(pod),
+    }
 }
 
 fn branch_entry(pod: &WantedPod<'_>) -> Branch {

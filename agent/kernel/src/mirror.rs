@@ -64,7 +64,7 @@ impl<K: Plain + Eq + Hash, V: Plain + PartialEq> Mirror<K, V> {
         refused.into_iter().try_for_each(|(key, value)| self.write(key, value))
     }
 
-    fn write(&mut self, key: K, value: V) -> Result<(), Error> {
+    pub fn write(&mut self, key: K, value: V) -> Result<(), Error> {
         self.map.insert(key, value, 0).doing(format!("write the map {}", self.name))?;
         self.known.insert(key, (Some(value), self.round));
         Ok(())

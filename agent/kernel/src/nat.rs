@@ -1,12 +1,13 @@
 //! The agent's part in translation: seeding the tables, sweeping them, and forgetting an address.
 //! All of it blocks, for as long as the tables are large.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::net::IpAddr;
 
 use eniac_common::{Address, Flow, Mapping, NatLoad, Outside, Protocol, State, Timeouts};
+use foldhash::HashMap;
 
 use crate::conntrack::{Conntrack, Entry};
 use crate::error::{Doing, Error};
@@ -124,7 +125,7 @@ impl NatTables {
         // Fingerprints, since a set of whole flows would be the agent's largest need of memory.
         let (hasher, mut live) = (RandomState::new(), Vec::new());
         let mut sweep = |table: &RawMap<Flow, Mapping>| {
-            let (mut dead, mut held) = (Vec::new(), HashMap::<Address, i64>::new());
+            let (mut dead, mut held) = (Vec::new(), HashMap::<Address, i64>::default());
             table.for_each(|flow, mapping| {
                 if is_dead(flow, mapping) {
                     dead.push(*flow);

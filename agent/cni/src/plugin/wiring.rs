@@ -111,9 +111,9 @@ impl<'a> Wiring<'a> {
         // On a link without an address this is strict whatever `all` says, so no pod can send as another.
         fs::write(format!("/proc/sys/net/ipv4/conf/{name}/rp_filter"), "1").doing("set rp_filter")?;
         // Nor may a pod become the node's IPv6 router. And while the link's own address is tentative, the node cannot
-        // find the pod's.
-        for setting in ["accept_ra", "accept_dad"] {
-            match fs::write(format!("/proc/sys/net/ipv6/conf/{name}/{setting}"), "0") {
+        // find the pod's. IPv6 stays off for a pod that gets none: the kernel walks all its routes when any link changes.
+        for (setting, value) in [("accept_ra", "0"), ("accept_dad", "0"), ("disable_ipv6", "1")] {
+            match fs::write(format!("/proc/sys/net/ipv6/conf/{name}/{setting}"), value) {
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
                 written => written.doing(&format!("set {setting}"))?,
             }

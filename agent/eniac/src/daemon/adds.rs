@@ -40,10 +40,11 @@ impl Daemon {
         let response = match request {
             Request::Add { claim, veth, place, interfaces } => {
                 // The pod's previous sandbox has just lost its veth to this one. Or a VLAN's last owner has gone.
-                let vlan = claim.branch.map(|branch| VlanId(branch.vlan));
-                let has_vlan =
-                    |lease: &Lease| vlan.is_some() && lease.branch.map(|branch| branch.vlan) == vlan;
-                if self.ipam.leases().values().any(|lease| lease.veth == veth || has_vlan(lease)) {
+                let is_vlan_taken = claim.branch.is_some_and(|new| {
+                    let mut branches = self.ipam.leases().values().filter_map(|lease| lease.branch);
+                    branches.any(|branch| branch.vlan == VlanId(new.vlan))
+                });
+                if is_vlan_taken || self.ipam.address_behind(&veth).is_some() {
                     self.reconcile_pods(now).await;
                 }
                 self.added_uncached.extend(claim.uncached.then(|| sandbox(&claim)));
@@ -131,6 +132,18 @@ impl Daemon {
         if self.ipam.leases().values().all(|lease| lease.pod != pod) {
             self.admission.dismiss(pod, address);
         }
+    }
+
+    /// Spares the pods that need only a lease and an entry the rest of the turn, whose cost grows with the node's
+    /// pods. Returns the others.
+    pub(super) fn answer_early(&mut self, granted: Vec<(Waiter, Grant)>, now: Time) -> Vec<(Waiter, Grant)> {
+        let needs_more = self.pod_list.is_some() || self.concerns.unsafe_to_grant().is_some();
+        if granted.is_empty() || needs_more || self.checkpoint.save(self.ipam.record(), now).is_err() {
+            return granted;
+        }
+        let (ready, others) = granted.into_iter().partition(|(_, grant)| self.enter_pod(grant.address));
+        self.answer_granted(ready);
+        others
     }
 
     pub(super) fn answer_granted(&mut self, granted: Vec<(Waiter, Grant)>) {

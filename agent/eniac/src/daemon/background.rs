@@ -2,8 +2,8 @@
 
 use std::collections::HashSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use eniac_cloud::{Ec2, Imds};
 use eniac_common::Timeouts;
@@ -20,6 +20,9 @@ const IMDS_PERIOD: Duration = Duration::from_secs(21);
 const FOLDER_PERIOD: Duration = Duration::from_millis(200);
 const GATHERING: Duration = Duration::from_millis(100);
 const SWEEP_PERIOD: Duration = Duration::from_secs(5);
+/// A scrub walks every flow, so under churn it would keep a core busy. Each is followed by a longer rest.
+const SCRUB_REST: u32 = 4;
+const LONGEST_SCRUB_REST: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
 pub struct Background {
@@ -30,6 +33,7 @@ pub struct Background {
     pub primary: Mac,
     pub nat: Arc<NatTables>,
     pub metrics: Metrics,
+    pub next_scrub: Arc<Mutex<Instant>>,
 }
 
 impl Background {
@@ -67,7 +71,7 @@ impl Background {
         });
     }
 
-    /// Passes on what it hears in batches: each pod that comes or goes makes several, and each event costs a turn.
+    /// Passes on what it hears in batches: each pod that comes or goes makes several.
     pub fn listen(&self, mut disturbances: Disturbances) {
         let events = self.events.clone();
         std::thread::spawn(move || {
@@ -128,12 +132,16 @@ impl Background {
         if addresses.is_empty() {
             return false;
         }
-        let (events, nat) = (self.events.clone(), Arc::clone(&self.nat));
+        let Self { events, nat, next_scrub, .. } = self.clone();
         tokio::task::spawn_blocking(move || {
+            let mut next_scrub = next_scrub.lock().unwrap_or_else(PoisonError::into_inner);
+            std::thread::sleep(next_scrub.saturating_duration_since(Instant::now()));
+            let start = Instant::now();
             let gone: HashSet<_> = (addresses.iter().copied().map(IpAddr::V4))
                 .chain(with_them.into_iter().map(IpAddr::V6))
                 .collect();
             let result = nat.forget(|address| gone.contains(&address));
+            *next_scrub = Instant::now() + LONGEST_SCRUB_REST.min(start.elapsed() * SCRUB_REST);
             events.send(Event::Scrubbed(addresses, result));
         });
         true

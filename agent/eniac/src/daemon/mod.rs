@@ -100,20 +100,40 @@ impl Daemon {
             self.settle().await;
             let now = self.clock.now();
             let awaits_router = self.waiters.iter().any(|waiter| waiter.claim.branch.is_some());
-            let wakes = [awaits_router.then(|| now + ROUTER_POLL), self.suspicions.due(now)];
-            let wake = wakes.into_iter().flatten().fold(self.ipam.next_wake(now), Time::min);
-            let mut is_settled = true;
-            while is_settled {
+            let wake = self.ipam.next_wake(now);
+            let wake = if awaits_router { wake.min(now + ROUTER_POLL) } else { wake };
+            let mut needs_turn = false;
+            while !needs_turn {
+                let now = self.clock.now();
+                let patience = self.suspicions.due(now).map_or(wake, |due| due.min(wake)).since(now);
                 // Taking all that has come makes a burst of pods share one write of the checkpoint.
-                let next = events.recv_many(&mut batch, MOST_EVENTS_A_TURN);
-                let has_come = tokio::time::timeout(wake.since(self.clock.now()), next).await.is_ok();
-                is_settled = has_come && batch.iter().all(Event::only_asks);
+                let _ =
+                    tokio::time::timeout(patience, events.recv_many(&mut batch, MOST_EVENTS_A_TURN)).await;
                 for event in batch.drain(..) {
+                    needs_turn |= self.needs_turn(&event);
                     self.handle(event).await;
                 }
-                self.answer_inquiries(self.clock.now());
-                is_settled &= self.clock.now() < wake;
+                let now = self.clock.now();
+                self.answer_inquiries(now);
+                needs_turn |= self.look_into_suspicions(now).await || now >= wake;
             }
+        }
+    }
+
+    /// A turn's cost grows with the pods.
+    fn needs_turn(&self, event: &Event) -> bool {
+        match event {
+            Event::Link(change) => self.is_of_an_eni(change),
+            Event::Disturbed(_) => false,
+            _ => !event.only_asks(),
+        }
+    }
+
+    /// Most are of pods' veths.
+    fn is_of_an_eni(&self, change: &LinkChange) -> bool {
+        match change {
+            LinkChange::Of(mac) => self.ipam.enis().any(|held| held.eni.mac == *mac),
+            LinkChange::Unknown => true,
         }
     }
 
@@ -158,8 +178,8 @@ impl Daemon {
                 }
             }
             Event::SubnetCidr(subnet, cidr) => self.ipam.set_subnet_cidr(subnet, cidr),
-            Event::Link(LinkChange::Of(mac)) if self.ipam.enis().all(|held| held.eni.mac != mac) => {}
-            Event::Link(_) => self.converged = None,
+            Event::Link(change) if self.is_of_an_eni(&change) => self.converged = None,
+            Event::Link(_) => {}
             Event::Disturbed(disturbances) => self.suspicions.add(disturbances),
             Event::Scrubbed(addresses, result) => {
                 let succeeded = self.concerns.note_kernel(Concern::Scrub, result).is_some();
@@ -176,7 +196,6 @@ impl Daemon {
     /// Acts on all that has changed. Nothing reaches a pod or EC2 before the checkpoint has it.
     async fn settle(&mut self) {
         let now = self.clock.now();
-        self.look_into_suspicions(now).await;
         if now >= self.next_review {
             self.next_review = now + REVIEW_PERIOD;
             (self.converged, self.has_config) = (None, false);
@@ -188,8 +207,10 @@ impl Daemon {
         }
         self.converge_links(now).await;
 
-        let granted = self.grant_addresses(now);
+        let (granted, demand) = self.grant_addresses(now);
         let has_granted = !granted.is_empty();
+        let granted = self.answer_early(granted, now);
+        self.announce(demand);
         let calls = self.ipam.plan(now);
         let saved = self.checkpoint.save(self.ipam.record(), now);
         if self.concerns.note(Concern::Checkpoint, saved.clone()).is_some() {

@@ -1,6 +1,6 @@
 //! Putting back what the host has undone.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use eniac_ipam::Time;
@@ -44,19 +44,15 @@ impl Suspicions {
 }
 
 impl Daemon {
-    /// Mends pods' veths one by one, so that the cost does not grow with their number.
-    pub(super) async fn look_into_suspicions(&mut self, now: Time) {
+    /// Mends pods' veths one by one, so that the cost does not grow with their number. Returns whether there is
+    /// more to mend, which takes a turn.
+    pub(super) async fn look_into_suspicions(&mut self, now: Time) -> bool {
         let ripe = self.suspicions.take_ripe(now);
-        if ripe.is_empty() {
-            return;
-        }
-        let veths: HashMap<_, _> =
-            self.ipam.leases().iter().map(|(key, it)| (it.veth.as_str(), *key)).collect();
         let pod_on = |index, part| {
             let name = if_indextoname(index).ok()?.into_string().ok()?;
-            Some((*veths.get(&*name)?, name, part))
+            Some((self.ipam.address_behind(&name)?, name, part))
         };
-        let mut of_pods = Vec::new();
+        let (mut of_pods, mut needs_turn) = (Vec::new(), false);
         for disturbance in ripe {
             match disturbance {
                 Disturbance::On(index, part) if !self.kernel.is_enis_link(index) => {
@@ -65,16 +61,16 @@ impl Daemon {
                 // Each look at an ENI replaces its filters, and must not bring on the next.
                 Disturbance::NewFilter(index) => of_pods.extend(pod_on(index, Part::Filter)),
                 Disturbance::Unknown => {
-                    for (name, key) in &veths {
+                    for (key, lease) in self.ipam.leases() {
                         // The review sees to the other routes.
                         let route = self.addresses_at(*key).egress.map(|_| Part::Route);
                         of_pods.extend(
-                            route.into_iter().chain([Part::Sysctl]).map(|it| (*key, (*name).into(), it)),
+                            route.into_iter().chain([Part::Sysctl]).map(|it| (*key, lease.veth.clone(), it)),
                         );
                     }
-                    self.next_review = now;
+                    (self.next_review, needs_turn) = (now, true);
                 }
-                _ => self.converged = None,
+                _ => (self.converged, needs_turn) = (None, true),
             }
         }
         for (key, veth, part) in of_pods {
@@ -88,5 +84,6 @@ impl Daemon {
                 tracing::warn!(veth, "{error}");
             }
         }
+        needs_turn
     }
 }

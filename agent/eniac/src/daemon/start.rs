@@ -1,7 +1,8 @@
 //! From nothing to the event loop. What the cloud withholds is waited for, with the reason on show meanwhile.
 
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use eniac_cloud::{Ec2, Imds};
 use eniac_cni::protocol::{Problem, Request, Response};
@@ -152,6 +153,7 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
         imds,
         primary: identity.mac,
         nat: kernel.nat(),
+        next_scrub: Arc::new(Instant::now().into()),
         metrics: metrics.clone(),
     };
     background.watch(folder.map(|folder| (folder, cluster.clone())), link_changes, settings.snat.timeouts);

@@ -69,8 +69,8 @@ impl Daemon {
         Duration::from_secs(self.settings.flags.add_timeout)
     }
 
-    /// First come, first served. Tells `ipam` of the demand that is left.
-    pub(super) fn grant_addresses(&mut self, now: Time) -> Vec<(Waiter, Grant)> {
+    /// First come, first served. Also returns the demand that is left.
+    pub(super) fn grant_addresses(&mut self, now: Time) -> (Vec<(Waiter, Grant)>, Demand) {
         let (mut granted, mut demand, patience) = (Vec::new(), Demand::default(), self.patience());
         for mut waiter in
             std::mem::take(&mut self.waiters).into_iter().filter(|waiter| !waiter.reply.is_closed())
@@ -109,6 +109,11 @@ impl Daemon {
                 granted.push((waiter, grant));
             }
         }
+        (granted, demand)
+    }
+
+    /// Tells `ipam` of the pods that wait, and of those that are still to ask.
+    pub(super) fn announce(&mut self, mut demand: Demand) {
         let mut unstarted: BTreeSet<_> = self.cluster.pending_pods().collect();
         for lease in self.ipam.leases().values() {
             unstarted.remove(&lease.pod);
@@ -117,7 +122,6 @@ impl Daemon {
         let is_starved = self.herald.as_ref().is_some_and(|herald| herald.is_starved);
         demand.waiting = demand.waiting.max(is_starved.into());
         self.ipam.set_demand(demand);
-        granted
     }
 
     /// Refuses at once the ADDs that no growth or cooling will serve in time, and those whose time is up.

@@ -1,5 +1,7 @@
 //! From `ipam`'s state to the kernel's, and the links' state back.
 
+use std::net::Ipv4Addr;
+
 use eniac_cni::veth::UNKNOWN_CONTAINER;
 use eniac_common::{Card, Direct, EniRole, text};
 use eniac_ipam::{CardIndex, CardLimits, EGRESS_RANGE, EniId, Held, Ipam, Lease, Link, Time, is_ipv6_egress};
@@ -53,6 +55,13 @@ impl Daemon {
         self.links = reports;
     }
 
+    /// Whether the pod is now ready in the kernel. If not, [`Self::sync_maps`] makes it so, or reports why it cannot.
+    pub(super) fn enter_pod(&mut self, address: Ipv4Addr) -> bool {
+        let Some(lease) = self.ipam.leases().get(&address) else { return false };
+        let pod = pod(address, lease, self);
+        self.kernel.enter_pod(&pod).unwrap_or(false)
+    }
+
     pub(super) fn sync_maps(&mut self) {
         // Before the links are known, every pod would be written as having no ENI.
         if !self.links.is_empty() {
@@ -64,23 +73,10 @@ impl Daemon {
 
 /// The result borrows `ipam` alone, so that the daemon can go on to act on it.
 fn wanted<'a>(ipam: &'a Ipam, daemon: &Daemon) -> Wanted<'a> {
-    let Daemon { settings, identity, imds, cluster, added_uncached, .. } = daemon;
+    let Daemon { settings, identity, imds, .. } = daemon;
     let stack = settings.stack;
     let excluded = settings.excluded_cidrs.iter().map(|cidr| (*cidr, Direct::Excluded));
-    let is_strict = |lease: &Lease| lease.branch.is_some_and(|branch| branch.strict);
-    let pods = ipam.leases().iter().map(|(address, lease)| WantedPod {
-        address: *address,
-        ipv6: lease.ipv6,
-        name: &lease.pod,
-        veth: &lease.veth,
-        eni: lease.eni.as_ref(),
-        opts_out_of_cache: (cluster.opts_out_of_cache(&lease.pod))
-            .unwrap_or_else(|| added_uncached.contains(&lease.sandbox)),
-        is_striped: lease.striped,
-        branch: lease.branch,
-        link: daemon.veths.get(&lease.sandbox).copied(),
-        lacks_route: is_strict(lease) && lease.sandbox.container_id == UNKNOWN_CONTAINER,
-    });
+    let pods = ipam.leases().iter().map(|(address, lease)| pod(*address, lease, daemon));
     Wanted {
         node_address: identity.address,
         mtu: settings.eni_mtu,
@@ -106,6 +102,26 @@ fn wanted<'a>(ipam: &'a Ipam, daemon: &Daemon) -> Wanted<'a> {
         }),
         strict_routing: (settings.pod_eni && settings.is_strict) || ipam.leases().values().any(is_strict),
     }
+}
+
+fn pod<'a>(address: Ipv4Addr, lease: &'a Lease, daemon: &Daemon) -> WantedPod<'a> {
+    WantedPod {
+        address,
+        ipv6: lease.ipv6,
+        name: &lease.pod,
+        veth: &lease.veth,
+        eni: lease.eni.as_ref(),
+        opts_out_of_cache: (daemon.cluster.opts_out_of_cache(&lease.pod))
+            .unwrap_or_else(|| daemon.added_uncached.contains(&lease.sandbox)),
+        is_striped: lease.striped,
+        branch: lease.branch,
+        link: daemon.veths.get(&lease.sandbox).copied(),
+        lacks_route: is_strict(lease) && lease.sandbox.container_id == UNKNOWN_CONTAINER,
+    }
+}
+
+fn is_strict(lease: &Lease) -> bool {
+    lease.branch.is_some_and(|branch| branch.strict)
 }
 
 fn card(index: CardIndex, limits: &CardLimits, Daemon { ipam, topology, intent, .. }: &Daemon) -> Card {

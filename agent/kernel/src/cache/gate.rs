@@ -15,6 +15,8 @@ use crate::pins::Pins;
 
 /// How long the cache outlives the agent's last sign of life.
 const ATTENDANCE: Duration = Duration::from_secs(2);
+/// An ADD makes several changes. They can share one pass, which then takes no CPU from that ADD.
+const GATHERING: Duration = Duration::from_millis(20);
 
 pub struct Shared {
     gate: Mutex<Gate>,
@@ -33,6 +35,8 @@ pub struct Gate {
     /// Why conntrack cannot bear a cache.
     obstacle: Option<String>,
     pub verdicts: BTreeMap<String, LinkCaching>,
+    /// The veths that have got their programs back, until the event loop has counted them.
+    pub restored: Vec<String>,
     pub usage: CacheUsage,
     failures: BTreeMap<Worker, String>,
 }
@@ -76,6 +80,7 @@ impl Shared {
             changes: Changes::default(),
             obstacle: None,
             verdicts: BTreeMap::new(),
+            restored: Vec::new(),
             usage: CacheUsage::default(),
             failures: BTreeMap::new(),
         };
@@ -114,11 +119,11 @@ impl Shared {
         gate.withdraw(|index, _| link.is_none_or(|link| link == index))
     }
 
-    /// Returns at the first change, or after `patience`.
+    /// Returns shortly after the first change, or after `patience`.
     pub fn await_changes(&self, patience: Duration) -> (Option<Arc<Wanted>>, Changes) {
-        let waited =
-            self.news.wait_timeout_while(self.lock(), patience, |gate| gate.changes == Changes::default());
-        let mut gate = waited.unwrap_or_else(PoisonError::into_inner).0;
+        drop(self.news.wait_timeout_while(self.lock(), patience, |gate| gate.changes == Changes::default()));
+        std::thread::sleep(GATHERING);
+        let mut gate = self.lock();
         (gate.wanted.clone(), std::mem::take(&mut gate.changes))
     }
 }

@@ -27,6 +27,8 @@ const LULL: Duration = Duration::from_millis(500);
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
 /// A clsact qdisc would keep the rest of the CNI chain from adding an ingress one.
 const CHAIN_TIME: Duration = Duration::from_secs(3);
+/// Whoever removes the programs' qdisc may be about to add another.
+const REPLACEMENT_TIME: Duration = Duration::from_secs(1);
 /// After so long, a pass leaves further attaching to the next, and attends to what has changed.
 const ATTACH_BUDGET: Duration = Duration::from_millis(200);
 
@@ -39,6 +41,8 @@ struct Link {
     is_swapped: bool,
     /// Whether it has this agent's programs.
     is_attached: bool,
+    /// Whether it once had them, and someone took them off.
+    was_stripped: bool,
     inspected: Option<Instant>,
     verdict: LinkCaching,
 }
@@ -90,8 +94,6 @@ impl Keeper {
             }
             let outcome = wanted.map_or(Ok(()), |wanted| self.pass(&wanted, &changes, polls_tcx));
             self.shared.lock().note(Worker::Keeper, outcome);
-            // A burst of pods makes a stream of notifications, which can share a pass.
-            std::thread::sleep(RETRY / 10);
         }
     }
 
@@ -206,20 +208,23 @@ impl Keeper {
             && !findings.has_our_filters
             && !self.attacher.has_tcx_link(index, *kind)
         {
-            // Whoever removed the qdisc may be about to add another.
-            *link = Link { index: link.index, inspected: link.inspected, is_swapped: true, ..Link::new() };
+            (link.is_attached, link.was_stripped) = (false, true);
+            (link.bare_since, link.changed) = (Instant::now(), Instant::now());
             return Ok(LinkCaching::Waiting);
         }
         if let Some(objection) = findings.objection {
             return Ok(objection);
         }
         // A filter follows its qdisc, so yielding to the qdisc gains time.
-        if attaches && findings.has_empty_clsact && link.changed.elapsed() < CHAIN_TIME {
+        if attaches && findings.has_empty_clsact && link.changed.elapsed() < link.yielding_time() {
             return Ok(LinkCaching::Waiting);
         }
         if attaches && !link.is_attached {
             self.attacher.ensure(target, false)?;
             link.is_attached = true;
+            if link.was_stripped {
+                self.shared.lock().restored.push(name.clone());
+            }
         }
         Ok(if self.has_foreign_tcx(candidate, link)? { LinkCaching::ForeignFilter } else { LinkCaching::On })
     }
@@ -227,8 +232,8 @@ impl Keeper {
     fn is_time_to_attach(&self, link: &Link, pass: &Pass) -> bool {
         let age = link.bare_since.elapsed();
         pass.began.elapsed() < ATTACH_BUDGET
-            && (self.last_arrival.elapsed() >= LULL || age >= LONGEST_WAIT)
-            && (self.mode == AttachMode::Tcx || age >= CHAIN_TIME)
+            && (self.last_arrival.elapsed() >= LULL || age >= LONGEST_WAIT || link.was_stripped)
+            && (self.mode == AttachMode::Tcx || age >= link.yielding_time())
     }
 
     fn has_foreign_tcx(&self, candidate: &Candidate, link: &Link) -> Result<bool, Error> {
@@ -256,6 +261,11 @@ impl Keeper {
 }
 
 impl Link {
+    /// How long it is left alone, so that someone else can put a qdisc or a filter there.
+    fn yielding_time(&self) -> Duration {
+        if self.was_stripped { REPLACEMENT_TIME } else { CHAIN_TIME }
+    }
+
     fn new() -> Self {
         Self {
             index: None,
@@ -263,6 +273,7 @@ impl Link {
             changed: Instant::now(),
             is_swapped: false,
             is_attached: false,
+            was_stripped: false,
             inspected: None,
             verdict: LinkCaching::Waiting,
         }

@@ -119,6 +119,11 @@ impl FlowCache {
         self.shared.distrust(Some(index))
     }
 
+    /// The veths that someone had stripped of the programs, and that have got them back since the last call.
+    pub fn take_restored(&self) -> Vec<String> {
+        std::mem::take(&mut self.shared.lock().restored)
+    }
+
     pub fn report(&self) -> Result<CacheReport, Error> {
         let total = |count: CacheCount| -> Result<u64, Error> {
             Ok(self.counts.get(&(count as u32), 0).doing("read a counter")?.iter().sum())

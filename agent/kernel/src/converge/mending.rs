@@ -17,6 +17,12 @@ impl Kernel {
         Ok(())
     }
 
+    pub(super) fn count_caches_repairs(&mut self) {
+        for veth in self.cache.take_restored() {
+            self.repairs.add_repairs(Changes::of(Part::Filter, true), &veth);
+        }
+    }
+
     /// Puts back one kind of thing on a pod's veth, which is to carry `addresses`.
     pub async fn mend_pod(&mut self, name: &str, part: Part, addresses: &[IpAddr]) -> Result<(), Error> {
         let Some(link) = self.netlink.link_named(name).await? else { return Ok(()) };
@@ -39,6 +45,7 @@ impl Kernel {
             Part::Filter | Part::Pin | Part::Address | Part::Rule => {}
         }
         self.repairs.add_repairs(changes, name);
+        self.count_caches_repairs();
         Ok(())
     }
 

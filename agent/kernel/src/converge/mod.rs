@@ -22,7 +22,7 @@ use crate::pins::{self, Pins};
 use crate::repair::HeldPins;
 use crate::{
     BranchFault, CacheReport, Changes, Counters, Error, LinkChanges, NatTables, Object, Options, Part,
-    PodLink, Veth, Wanted, WantedEni, sysctl, upgrade,
+    PodLink, Veth, Wanted, WantedEni, WantedPod, sysctl, upgrade,
 };
 
 pub struct Kernel {
@@ -135,6 +135,13 @@ impl Kernel {
         self.sync(wanted, false)
     }
 
+    /// Makes one new pod ready, at a cost that does not grow with the others. Returns false for one that needs more
+    /// than its entry, and so [`Self::sync_maps`].
+    pub fn enter_pod(&mut self, pod: &WantedPod<'_>) -> Result<bool, Error> {
+        let is_plain = !self.has_ipv6 && pod.ipv6.is_none() && pod.branch.is_none() && !pod.is_striped;
+        Ok(is_plain && self.maps.enter_plain_pod(pod)?)
+    }
+
     fn sync(&mut self, wanted: &Wanted<'_>, is_review: bool) -> Result<(), Error> {
         self.maps.sync(wanted, &self.links, &self.limiting)?;
         if self.maps.has_new_egress {
@@ -144,6 +151,7 @@ impl Kernel {
         self.maps.sync_cards(wanted, &self.limiting)?;
         let trunk = wanted.trunk().and_then(|trunk| self.links.get(&trunk.held.eni.id));
         self.branches.sync(&wanted.pods, trunk.map(|link| link.index), is_review, &mut self.repairs);
+        self.count_caches_repairs();
         let enis = wanted.enis.iter().filter(|eni| eni.role != EniRole::Foreign).filter_map(|eni| {
             let link = self.links.get(&eni.held.eni.id).filter(|link| link.has_carrier)?;
             Some(Candidate {

@@ -37,10 +37,12 @@ fn main() {
     let mut compare = |key: &str, unit: &str, [small, large]: [f64; 2]| {
         figures[format!("{key}_{unit}")] = json!([small, large].map(|it| (it * 100.0).round() / 100.0));
         figures[format!("{key}_ratio")] = json!(large / small);
+        eprintln!("      {small:.2} and {large:.2} {unit}");
     };
     compare("cached_packet", "us", step("Timing cached packets", || packets(&nodes, |node| &node.cached)));
     compare("stack_packet", "us", step("Timing the stack path", || packets(&nodes, |node| &node.uncached)));
-    compare("add", "ms", step("Timing ADDs", || adds(&nodes)));
+    compare("add", "ms", step("Timing ADDs", || adds(&nodes, Deletions::Afterwards)));
+    compare("churning_add", "ms", step("Timing ADDs amid DELs", || adds(&nodes, Deletions::AfterEach)));
     compare("rss", "mib", nodes.each_ref().map(Node::rss_mib));
     compare("maps", "mib", nodes.each_ref().map(Node::maps_mib));
     compare("restart", "seconds", step("Timing restarts", || restarts(&nodes)));
@@ -76,20 +78,32 @@ fn packets(nodes: &[Node; 2], pod: impl Fn(&Node) -> &Pod) -> [f64; 2] {
     stopwatch::on_one_cpu(|| medians((0..1001).map(|_| connections.each_mut().map(sample))))
 }
 
-fn adds(nodes: &[Node; 2]) -> [f64; 2] {
+#[derive(Clone, Copy, PartialEq)]
+enum Deletions {
+    Afterwards,
+    AfterEach,
+}
+
+fn adds(nodes: &[Node; 2], deletions: Deletions) -> [f64; 2] {
     let agents = nodes.each_ref().map(Node::agent);
     let measure = || {
         // Starting a process with thousands of them would add the same time to both sides.
         own_descriptors(3);
         let (sandboxes, mut adds) = (sandboxes(PASSING..PASSING + 2 * ADDS), [Vec::new(), Vec::new()]);
-        for (sandbox, side) in sandboxes.iter().zip([0, 1].into_iter().cycle()) {
-            node::join(agents[side]);
+        let turns =
+            || sandboxes.iter().zip([0, 1].into_iter().cycle()).inspect(|turn| node::join(agents[turn.1]));
+        for (sandbox, side) in turns() {
             let add = nodes[side].plugin.add(sandbox);
             add.outcome.as_ref().unwrap();
             adds[side].push(add);
-            // So that the node keeps its size, and has done with this pod before the other's turn.
-            nodes[side].plugin.del(sandbox);
+            if deletions == Deletions::AfterEach {
+                nodes[side].plugin.del(sandbox);
+            }
+            // So that the node has done with this pod before the other's turn.
             thread::sleep(Duration::from_millis(50));
+        }
+        if deletions == Deletions::Afterwards {
+            turns().for_each(|(sandbox, side)| nodes[side].plugin.del(sandbox));
         }
         adds.map(|adds| median_ms(&adds))
     };

@@ -30,6 +30,7 @@ impl Node {
     pub fn with_pods(count: usize, spares: usize, attach: &str) -> Self {
         let (state, _) = folder_on_disk();
         let lab = (Plan::new("m5-metal-prefixes").set("node", 0, "max_pods = 4000"))
+            .add("host", "name = 'internet'\naddress = '198.51.100.10'")
             .env(&format!("ENIAC_STATE_DIR={}", state.path().display()))
             .env(&format!("MINIMUM_IP_TARGET={}", count + spares))
             .env(&format!("ENIAC_ATTACH={attach}"))

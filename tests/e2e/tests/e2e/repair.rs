@@ -103,6 +103,18 @@ fn a_program_that_is_taken_off_an_eni_is_put_back() {
 }
 
 #[test]
+fn the_caches_programs_are_put_back_on_a_veth() {
+    let rig = Rig::from(Rig::plan().env("ENIAC_ATTACH=clsact"));
+    let (lab, veth) = (&rig.lab, &rig.pod.veth);
+    let filters = format!("tc filter show dev {veth} ingress | grep -c from_ || true");
+    for damage in [format!("tc filter del dev {veth} ingress"), format!("tc qdisc del dev {veth} clsact")] {
+        eventually("it is cached", || lab.status()["pods"][0]["flow_cache"] == "on");
+        assert_mends(lab, &damage, "filter", &filters);
+    }
+    assert_eq!(repairs(lab), json!({ "filter": 2 }));
+}
+
+#[test]
 fn a_route_and_a_sysctl_that_were_lost_while_the_agent_was_down_are_put_back() {
     let rig = Rig::new();
     rig.lab.kill_agent();

@@ -78,6 +78,13 @@ fn arp_names_the_address_of_the_eni_that_it_leaves_by() {
 }
 
 #[test]
+fn an_ipv4_pod_adds_nothing_to_the_nodes_ipv6_tables() {
+    let rig = Rig::new();
+    let shown = format!("ip -6 route show table all dev {0}; ip -6 address show {0}", rig.pod.veth);
+    assert_eq!(rig.node.run(&shown), "");
+}
+
+#[test]
 fn a_pod_cannot_send_as_another_whatever_the_nodes_rp_filter() {
     let rig = Rig::new();
     let (victim, neighbour) = (rig.lab.add_pod("victim"), rig.lab.add_pod("neighbour"));
