@@ -2,7 +2,6 @@
 #![expect(clippy::unwrap_used, reason = "a rig reports failure by panicking")]
 
 mod cluster;
-mod traffic;
 mod workloads;
 
 use std::path::{Path, PathBuf};
@@ -10,7 +9,6 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 pub use cluster::{Cluster, NODES};
-pub use traffic::under_traffic;
 pub use workloads::{PORT, Pod, Service};
 
 /// A path in the checkout.
@@ -44,4 +42,9 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
         assert!(Instant::now() < deadline, "waited in vain until {what}");
         std::thread::sleep(Duration::from_millis(400));
     }
+}
+
+/// Calls `round` again and again until `work` is done, and once more.
+pub fn under_traffic(round: impl FnMut() + Send, work: impl FnOnce()) {
+    eniac_e2e::repeating([round], Duration::from_millis(20), work);
 }

@@ -1,8 +1,8 @@
 //! Attaching, pinning and swapping the programs. On Linux 6.1, `auto` is clsact too.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
-use eniac_e2e::{Connection, Datagrams, address_in, assert_mentions};
+use eniac_e2e::{Connection, address_in, assert_mentions, exchanges, repeating};
 
 use crate::datapath::Rig;
 
@@ -73,30 +73,14 @@ fn killing_and_restarting_the_agent_loses_no_packet() {
     for (first, second) in [(MODES[0], MODES[1]), (MODES[1], MODES[0])] {
         let rig = Rig::from(Rig::plan().env(first));
         let old_program = program_id(&rig);
-        let is_over = AtomicBool::new(false);
-        std::thread::scope(|scope| {
-            // UDP is not sent again, so a gap of one packet fails this.
-            let traffic = [&rig.peer, &rig.internet].map(|target| {
-                let (mut tcp, udp, is_over) =
-                    (Connection::open(&rig.pod, target), Datagrams::open(&rig.pod, target), &is_over);
-                scope.spawn(move || {
-                    while !is_over.load(Ordering::Relaxed) {
-                        tcp.exchange();
-                        udp.exchange(100);
-                        std::thread::sleep(std::time::Duration::from_micros(200));
-                    }
-                })
-            });
-            let restarts = scope.spawn(|| {
-                for settings in [&[][..], &[second]] {
-                    rig.lab.kill_agent();
-                    rig.assert_pod_works();
-                    rig.lab.start_agent(settings);
-                }
-            });
-            let restarted = restarts.join();
-            is_over.store(true, Ordering::Relaxed);
-            assert!(restarted.is_ok() && traffic.into_iter().all(|thread| thread.join().is_ok()));
+        // UDP is not sent again, so a gap of one packet fails this.
+        let flows = [&rig.peer, &rig.internet].map(|target| exchanges(&rig.pod, target));
+        repeating(flows, Duration::from_micros(200), || {
+            for settings in [&[][..], &[second]] {
+                rig.lab.kill_agent();
+                rig.assert_pod_works();
+                rig.lab.start_agent(settings);
+            }
         });
         // Nothing holds the old program, so every hook runs the new one.
         eniac_e2e::eventually("the old program is gone", || {

@@ -1,10 +1,9 @@
 //! Going to a release whose maps are laid out otherwise, and back, under traffic.
 
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use eniac_e2e::{Connection, Datagrams, assert_mentions, eventually, program};
+use eniac_e2e::{Connection, assert_mentions, eventually, exchanges, program, repeating};
 
 use crate::datapath::Rig;
 use crate::ipv6;
@@ -23,31 +22,17 @@ fn folders(rig: &Rig) -> String {
 }
 
 /// No packet of an old flow may be lost during `change`, and no connection that opens meanwhile may break.
-fn under_traffic(rig: &Rig, change: impl FnOnce() + Send) {
-    let (is_over, listener) = (&AtomicBool::new(false), rig.internet.listen(0));
+fn losing_nothing(rig: &Rig, change: impl FnOnce()) {
+    const PAUSE: Duration = Duration::from_micros(500);
+    let (listener, mut opened) = (rig.internet.listen(0), Vec::new());
     let target = rig.internet.at(listener.local_addr().unwrap().port());
-    let goes_on = || {
-        std::thread::sleep(Duration::from_micros(500));
-        !is_over.load(Ordering::Relaxed)
-    };
-    let mut opened = std::thread::scope(|scope| {
-        for (from, to) in [(&*rig.pod, &rig.peer), (&*rig.pod, &rig.internet), (&rig.node, &rig.internet)] {
-            let (mut tcp, udp) = (Connection::open(from, to), Datagrams::open(from, to));
-            scope.spawn(move || {
-                while goes_on() {
-                    tcp.exchange();
-                    udp.exchange(100);
-                }
-            });
+    let open = || {
+        if opened.len() < 4000 {
+            opened.push(Connection::through(&rig.pod, 0, target, &listener));
         }
-        let opener = scope.spawn(|| {
-            let open = || goes_on().then(|| Connection::through(&rig.pod, 0, target, &listener));
-            std::iter::from_fn(open).take(4000).collect::<Vec<_>>()
-        });
-        let changed = scope.spawn(change).join();
-        is_over.store(true, Ordering::Relaxed);
-        changed.and(opener.join()).unwrap()
-    });
+    };
+    let ends = [(&*rig.pod, &rig.peer), (&*rig.pod, &rig.internet), (&rig.node, &rig.internet)];
+    repeating(ends.map(|(from, to)| exchanges(from, to)), PAUSE, || repeating([open], PAUSE, change));
     opened.iter_mut().for_each(Connection::exchange);
     rig.lab.assert_vpc_dropped_nothing();
 }
@@ -70,14 +55,14 @@ fn a_changed_layout_is_taken_up_and_rolled_back_under_traffic() {
         let shared = id_of("addresses");
         rig.lab.kill_agent();
 
-        under_traffic(&rig, || drop(rig.node.run(&other_release(&other_object()))));
+        losing_nothing(&rig, || drop(rig.node.run(&other_release(&other_object()))));
         assert_eq!(folders(&rig), "current v99 v99");
         assert_mentions(&show("nat"), &["value 32B"]);
         assert_eq!(rig.lab.map("pods")[0]["value"]["added"], 0);
         works();
         let second_program = program_id(&rig);
 
-        under_traffic(&rig, || rig.lab.start_agent(&[]));
+        losing_nothing(&rig, || rig.lab.start_agent(&[]));
         assert_eq!(folders(&rig), "current v1 v1");
         assert_eq!((id_of("addresses"), rig.lab.map("pods").len()), (shared, pods.len()));
         works();
@@ -105,7 +90,7 @@ fn programs_that_do_not_load_leave_the_old_ones_running() {
     std::fs::write(&broken, object).unwrap();
 
     let before = (program_id(&rig), folders(&rig));
-    under_traffic(&rig, || {
+    losing_nothing(&rig, || {
         let refusal = rig.node.run(&format!("! {} 2>&1", other_release(broken.path())));
         assert_mentions(&refusal, &["could not load from_eni"]);
     });
@@ -172,7 +157,7 @@ fn a_start_ends_the_pause_and_removes_the_link_that_a_killed_upgrade_left() {
 fn the_nat_tables_grow_under_traffic_and_do_not_shrink() {
     let rig = Rig::from(Rig::plan().env("ENIAC_NAT_ENTRIES=10000"));
     let capacity = || rig.lab.status()["nat"]["pod_capacity"].take();
-    under_traffic(&rig, || rig.lab.restart_agent(&["ENIAC_NAT_ENTRIES=20000"]));
+    losing_nothing(&rig, || rig.lab.restart_agent(&["ENIAC_NAT_ENTRIES=20000"]));
     assert_eq!((capacity(), folders(&rig)), (20000.into(), "current v1 v1".into()));
     rig.lab.restart_agent(&[]);
     assert_eq!(capacity(), 20000);

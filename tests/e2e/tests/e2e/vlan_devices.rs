@@ -3,11 +3,10 @@
 use std::net::Ipv4Addr;
 
 use eniac_e2e::aws_node::{AwsNode, Iptables, Sandbox};
-use eniac_e2e::{Connection, Datagrams, Eni, Host, Lab, Plan, assert_mentions, eventually};
+use eniac_e2e::{Connection, Datagrams, Eni, Host, Lab, Plan, assert_mentions, eventually, under_traffic};
 use ipnet::Ipv4Net;
 
 use crate::branches::{assert_well_formed, branch_pod, plan, reaches};
-use crate::handover::under_traffic;
 
 const VPC: &str = "10.0.0.0/16";
 

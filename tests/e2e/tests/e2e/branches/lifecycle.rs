@@ -1,12 +1,11 @@
 //! A branch pod's start, its end, and the agent's in between.
 
-use eniac_e2e::{Connection, Datagrams, assert_mentions, eventually, moment, receive};
+use eniac_e2e::{Connection, Datagrams, assert_mentions, eventually, moment, receive, under_traffic};
 use serde_json::json;
 
 use super::{MODES, assert_well_formed, branch_pod, plan, reaches};
 use crate::cache::Cached;
 use crate::datapath::Rig;
-use crate::handover::under_traffic;
 
 #[test]
 fn an_add_waits_for_the_annotation_and_never_starts_such_a_pod_as_a_plain_one() {

@@ -9,7 +9,7 @@ use super::{Cached, answers_arriving, octets_in, requests_arriving};
 use crate::datapath::Rig;
 
 /// Sends without a pause until 2 s after `change`, so that nothing lapses by being idle.
-fn under_traffic(flow: &Datagrams, change: impl FnOnce()) {
+fn send_for_two_seconds_after(flow: &Datagrams, change: impl FnOnce()) {
     flow.exchange(4);
     change();
     let deadline = Instant::now() + Duration::from_secs(2);
@@ -29,14 +29,14 @@ fn a_new_rule_or_route_holds_within_two_seconds() {
         (format!("ip route add blackhole {peer}"), format!("ip route del {peer}")),
     ] {
         rig.warm(|| flow.exchange(4));
-        under_traffic(&flow, || drop(rig.node.run(&change)));
+        send_for_two_seconds_after(&flow, || drop(rig.node.run(&change)));
         assert_eq!(requests_arriving(&flow), 0, "{change}");
         rig.node.run(&undo);
     }
 
     rig.warm(|| flow.exchange(4));
     let detour = format!("ip route add {peer} via {} dev {} onlink", rig.backend.address, rig.backend.veth);
-    under_traffic(&flow, || drop(rig.node.run(&detour)));
+    send_for_two_seconds_after(&flow, || drop(rig.node.run(&detour)));
     let mut wire = eniac_e2e::wire::Wire::open(&rig.backend);
     assert_eq!(requests_arriving(&flow), 0);
     assert_eq!(*wire.expect(eniac_e2e::wire::UDP).destination().ip(), peer);

@@ -6,12 +6,12 @@ use std::net::SocketAddrV4;
 use eniac_e2e::wire::{ICMP, Wire};
 use eniac_e2e::{
     Connection, Datagrams, Host, Lab, Plan, Pod, assert_mentions, eventually, patience, receive,
+    under_traffic,
 };
 
 use super::{p4d, p5, pod_with};
 use crate::cache::Cached;
 use crate::datapath::services::CLUSTER_IP;
-use crate::handover::under_traffic;
 
 fn striping(plan: Plan) -> Plan {
     plan.env("ENIAC_STRIPE_CIDRS=203.0.113.0/24, 10.0.0.0/16")

@@ -1,10 +1,10 @@
 //! `eniac uninstall`, and keeping to what can be handed back.
 
 use eniac_e2e::aws_node::{AwsNode, Iptables};
-use eniac_e2e::{Connection, Datagrams, Host, Lab, Plan, assert_mentions};
+use eniac_e2e::{Connection, Datagrams, Host, Lab, Plan, assert_mentions, under_traffic};
 use serde_json::Value;
 
-use super::{CHECKPOINT, OldNode, allocation, under_traffic, vpc};
+use super::{CHECKPOINT, OldNode, allocation, vpc};
 use crate::datapath::Rig;
 use crate::loading::modes;
 

@@ -5,11 +5,9 @@ mod refusals;
 mod taking;
 
 use std::net::Ipv4Addr;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 
 use eniac_e2e::aws_node::{AwsNode, Iptables, Sandbox};
-use eniac_e2e::{Connection, Datagrams, Eni, Host, Lab, eventually};
+use eniac_e2e::{Eni, Host, Lab, eventually};
 use ipnet::Ipv4Net;
 use serde_json::{Value, json};
 
@@ -89,22 +87,4 @@ fn allocation(name: &str, container: &str, address: Ipv4Addr) -> Value {
         "networkName": "aws-cni", "containerID": container, "ifName": "eth0", "ipv4": address,
         "metadata": { "k8sPodNamespace": "default", "k8sPodName": name, "interfacesCount": 1 },
     })
-}
-
-/// Runs `work` while every flow is busy. UDP is not sent again, so a gap of one packet fails this.
-pub fn under_traffic(tcp: &mut [Connection], udp: &[Datagrams], work: impl FnOnce() + Send) {
-    let is_over = AtomicBool::new(false);
-    std::thread::scope(|scope| {
-        let traffic = scope.spawn(|| {
-            while !is_over.load(Ordering::Relaxed) {
-                tcp.iter_mut().for_each(Connection::exchange);
-                udp.iter().for_each(|flow| flow.exchange(100));
-                std::thread::sleep(Duration::from_micros(200));
-            }
-        });
-        let worked = scope.spawn(work).join();
-        is_over.store(true, Ordering::Relaxed);
-        assert!(worked.is_ok() && traffic.join().is_ok());
-    });
-    tcp.iter_mut().for_each(Connection::exchange);
 }

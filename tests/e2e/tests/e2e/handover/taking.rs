@@ -2,9 +2,9 @@
 
 use eniac_e2e::aws_node::Iptables;
 use eniac_e2e::wire::{Packet, Wire};
-use eniac_e2e::{Connection, Datagrams, assert_mentions, eventually, moment, receive};
+use eniac_e2e::{Connection, Datagrams, assert_mentions, eventually, moment, receive, under_traffic};
 
-use super::{CHECKPOINT, OldNode, under_traffic};
+use super::{CHECKPOINT, OldNode};
 use crate::datapath::Rig;
 
 const PLAIN_RULES: &str =

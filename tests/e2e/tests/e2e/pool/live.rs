@@ -1,36 +1,19 @@
 //! The pods' network is changed on a running node. New pods follow, and old ones notice nothing.
 
-use std::sync::mpsc;
 use std::time::Duration;
 
-use eniac_e2e::{Connection, Datagrams, Lab, Pod, eventually, patience, within};
+use eniac_e2e::{Lab, Pod, eventually, exchanges, patience, repeating, within};
 use serde_json::json;
 
 use super::{NEXT, NODES, PODS, count_in, del_pods, plan, send_pods_to};
 
 /// Keeps flows to, from and between the pods busy all through `work`. One lost datagram fails the test.
-fn under_traffic<T>(lab: &Lab, pods: &[Pod], work: impl FnOnce() -> T) -> T {
+fn while_pods_talk<T>(lab: &Lab, pods: &[Pod], work: impl FnOnce() -> T) -> T {
     let [peer, client, internet] = ["peer", "client", "internet"].map(|name| lab.host(name));
     let ends =
         pods.iter().flat_map(|pod| [(&**pod, &peer), (pod, &internet), (&client, pod), (pod, &pods[0])]);
-    let mut flows: Vec<_> =
-        ends.map(|(from, to)| (Connection::open(from, to), Datagrams::open(from, to))).collect();
-    std::thread::scope(|scope| {
-        // Dropped by a panic too, so that a failure does not hang.
-        let (_working, done) = mpsc::channel::<()>();
-        scope.spawn(move || {
-            let mut is_last = false;
-            while !is_last {
-                is_last =
-                    done.recv_timeout(Duration::from_millis(10)) != Err(mpsc::RecvTimeoutError::Timeout);
-                for (connection, datagrams) in &mut flows {
-                    connection.exchange();
-                    datagrams.exchange(100);
-                }
-            }
-        });
-        work()
-    })
+    let mut flows: Vec<_> = ends.map(|(from, to)| exchanges(from, to)).collect();
+    repeating([|| flows.iter_mut().for_each(|round| round())], Duration::from_millis(10), work)
 }
 
 /// Starts pods, makes a change that sends new ones from one subnet to another, and follows the old ones out.
@@ -38,7 +21,7 @@ fn moves_pods(lab: &Lab, from: &str, to: &str, change: impl FnOnce()) {
     // More than one ENI holds.
     let old = lab.add_pods(0..16);
     assert_eq!(count_in(lab, from, &old), old.len());
-    let new = under_traffic(lab, &old, || {
+    let new = while_pods_talk(lab, &old, || {
         change();
         lab.await_placement(to);
         let new = lab.add_pods(16..20);
@@ -48,7 +31,7 @@ fn moves_pods(lab: &Lab, from: &str, to: &str, change: impl FnOnce()) {
     assert_eq!(count_in(lab, to, &new), new.len());
     lab.assert_pods_work(&[&old[..], &new].concat());
 
-    under_traffic(lab, &new, || {
+    while_pods_talk(lab, &new, || {
         del_pods(lab, old);
         eventually("the old ENIs are deleted", || {
             lab.enis_in(from).iter().all(|eni| eni.slot == Some((0, 0)))
@@ -104,7 +87,7 @@ fn pod_enis_are_given_the_primarys_new_groups() {
     let lab =
         plan().add("security_group", r#"id = "sg-new""#).env("AWS_VPC_K8S_CNI_CUSTOM_NETWORK_CFG=false").up();
     let mut pods = lab.add_pods(0..16);
-    under_traffic(&lab, &pods, || {
+    while_pods_talk(&lab, &pods, || {
         regroup_the_primary(&lab);
         eventually("every ENI has them", || {
             lab.enis().iter().all(|eni| eni.json["security_groups"] == json!(["sg-new"]))
@@ -120,11 +103,11 @@ fn under_an_eniconfig_only_new_pods_get_changed_groups() {
     let lab = plan().add("security_group", &groups[0]).add("security_group", &groups[1]).up();
     let groups_of = |pod: &Pod| lab.eni_of(pod.address).json["security_groups"].clone();
     let mut pods = lab.add_pods(0..1);
-    pods.push(under_traffic(&lab, &pods, || {
+    pods.push(while_pods_talk(&lab, &pods, || {
         regroup_the_primary(&lab);
         lab.add_pod("inherits")
     }));
-    pods.push(under_traffic(&lab, &pods, || {
+    pods.push(while_pods_talk(&lab, &pods, || {
         lab.write_eniconfig("default", "subnet: subnet-pod, securityGroups: [sg-pods]");
         eventually("the agent notices", || lab.status()["network"]["security_groups"] == json!(["sg-pods"]));
         lab.add_pod("named")
