@@ -129,6 +129,7 @@ fn efa_cards(network: &NetworkInfo) -> Result<String> {
 
 fn cards(cards: &[Card]) -> Result<String> {
     ensure!(!cards.is_empty(), "NetworkCards is empty");
+    ensure!(cards.len() <= 256, "it has {} cards, and eniac's maps hold 256", cards.len());
     // The table gives a card's index by its position alone.
     let indexes: Vec<_> = cards.iter().map(|card| card.network_card_index).collect();
     ensure!(indexes.iter().copied().eq(0..cards.len()), "card indexes {indexes:?} do not count up from 0");

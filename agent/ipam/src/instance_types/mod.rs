@@ -6,6 +6,8 @@ pub use self::bandwidth::card_of_type;
 use crate::{CardIndex, Cards, Limits};
 
 const TABLE: &str = concat!(include_str!("table.tsv"), include_str!("unlisted.tsv"));
+/// As many as the datapath's maps hold.
+const MOST_CARDS: usize = 256;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct InstanceType {
@@ -35,7 +37,8 @@ impl InstanceType {
             let (count, card) = run.split_once('x').unwrap_or(("1", run));
             let (slots, mbps) = card.split_once('@').unwrap_or((card, "0"));
             let card = (slots.trim_end_matches('e').parse().ok()?, !slots.ends_with('e'), mbps.parse().ok()?);
-            cards.extend(std::iter::repeat_n(card, count.parse().ok()?));
+            let count = count.parse().ok().filter(|count| *count <= MOST_CARDS - cards.len())?;
+            cards.extend(std::iter::repeat_n(card, count));
         }
         let card = |(index, (slots, carries_ip, mbps))| {
             card_of_type(name, CardIndex(index), slots, carries_ip, mbps)
@@ -46,8 +49,10 @@ impl InstanceType {
             has_ena_express: next() == Some("express"),
             cards: (0..).zip(cards).map(card).collect(),
         };
+        let index =
+            |text: &str| text.parse().ok().filter(|index| limits.cards.contains_key(&CardIndex(*index)));
         let efa_cards = match efas.split_once("..") {
-            Some((first, last)) => (first.parse().ok()?..=last.parse().ok()?).map(CardIndex).collect(),
+            Some((first, last)) => (index(first)?..=index(last)?).map(CardIndex).collect(),
             None => Cards::new(),
         };
         Some(Self { name, vcpus: vcpus.parse().ok()?, limits, efa_cards })
@@ -97,6 +102,15 @@ mod tests {
         assert_eq!(efa_cards("p6-b300.48xlarge"), (1..=16).map(CardIndex).collect());
         assert_eq!(efa_cards("i7ie.48xlarge"), Cards::from([CardIndex(0)]));
         assert_eq!(efa_cards("m5.large"), Cards::new());
+    }
+
+    #[test]
+    fn a_row_names_only_cards_that_can_exist() {
+        let parses = |cards_and_efas| InstanceType::parse("a.b", &format!("4\t50\tnitro\t{cards_and_efas}"));
+        assert_eq!(parses("255x2,1\t0..255").unwrap().efa_cards.len(), 256);
+        for wrong in ["256x2,1\t-", "99999999999x2\t-", "2x2\t0..2"] {
+            assert_eq!(parses(wrong), None, "{wrong}");
+        }
     }
 
     #[test]
