@@ -100,8 +100,8 @@ fn xtables(block: &[u8]) {
     let Some(entries) = Entries::split(block) else { return };
     entries.has_chain("KUBE-POSTROUTING");
     let is_its = entries.ownership();
-    assert_eq!(entries.without(&vec![false; is_its.len()]), block);
-    let rest = entries.without(&is_its);
-    assert_eq!(entries.moved(block.len() as u32, &is_its) as usize, rest.len());
+    assert_eq!(entries.without(&vec![false; is_its.len()]).0, block);
+    let (rest, cuts) = entries.without(&is_its);
+    assert_eq!(cuts.moved(block.len() as u32) as usize, rest.len());
     assert_eq!(Entries::split(&rest).unwrap().ownership().len(), is_its.iter().filter(|its| !**its).count());
 }

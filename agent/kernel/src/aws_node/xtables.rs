@@ -67,15 +67,14 @@ impl Table {
         if gone == 0 {
             return Ok(0);
         }
-        let moved = |offset| self.entries.moved(offset, &is_its);
-        let block = self.entries.without(&is_its);
+        let (block, cuts) = self.entries.without(&is_its);
 
         // `ipt_replace`. The kernel refuses it if the number of entries has changed since they were read.
         let Info { name, valid_hooks, offsets, entries, .. } = self.info;
         let (kept, mut counters) = (entries - gone as u32, vec![0u8; entries as usize * COUNTERS_LEN]);
         let is_used = |slot: usize| valid_hooks & 1 << (slot % 5) != 0;
         let offsets =
-            offsets.iter().enumerate().map(|(slot, at)| if is_used(slot) { moved(*at) } else { *at });
+            offsets.iter().enumerate().map(|(slot, at)| if is_used(slot) { cuts.moved(*at) } else { *at });
         let words = [valid_hooks, kept, block.len() as u32].into_iter().chain(offsets).chain([entries]);
         let words: Vec<_> = words.flat_map(u32::to_ne_bytes).collect();
         let old_counters = (counters.as_mut_ptr() as u64).to_ne_bytes();

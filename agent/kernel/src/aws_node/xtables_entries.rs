@@ -1,5 +1,7 @@
 //! The block of entries that makes up a legacy iptables table, and cutting some out of it.
 
+use std::ops::Range;
+
 use super::marks::{is_its_chain, is_its_rule};
 
 /// Within an `ipt_entry`, and within its target.
@@ -40,8 +42,8 @@ impl Entries {
         let (mut entries, mut offset) = (Vec::new(), 0);
         while offset < block.len() {
             let field = |at| Some(usize::from(u16::from_ne_bytes(*block.get(offset + at..)?.first_chunk()?)));
-            let (target, length) =
-                (field(TARGET_OFFSET)?, field(NEXT_OFFSET).filter(|length| *length >= ENTRY_LEN)?);
+            let length = field(NEXT_OFFSET)?;
+            let target = field(TARGET_OFFSET).filter(|at| *at >= ENTRY_LEN && at + TARGET_DATA <= length)?;
             entries.push(Entry {
                 offset: offset as u32,
                 bytes: block.get(offset..offset + length)?.to_vec(),
@@ -65,34 +67,68 @@ impl Entries {
         };
         let inside: Vec<_> = self.0.iter().map(&mut in_its_chain).collect();
         let leads_inside =
-            |offset| self.0.iter().zip(&inside).any(|(it, inside)| *inside && it.offset == offset);
-        let its_chains_exist = inside.contains(&true);
+            |offset| self.0.binary_search_by_key(&offset, |it| it.offset).is_ok_and(|at| inside[at]);
         let entries = self.0.iter().zip(&inside);
         entries
             .map(|(entry, inside)| {
-                *inside
-                    || is_its_rule(&entry.bytes)
-                    || (its_chains_exist && entry.jump().is_some_and(leads_inside))
+                *inside || is_its_rule(&entry.bytes) || entry.jump().is_some_and(leads_inside)
             })
             .collect()
     }
 
-    /// Where an offset is once the entries that `is_gone` marks are cut out.
-    pub fn moved(&self, offset: u32, is_gone: &[bool]) -> u32 {
-        let before = self.0.iter().zip(is_gone).filter(|(it, gone)| **gone && it.offset < offset);
-        offset - before.map(|(it, _)| it.bytes.len() as u32).sum::<u32>()
-    }
-
-    /// The block without those entries. Jumps lead where they did.
-    pub fn without(&self, is_gone: &[bool]) -> Vec<u8> {
+    /// The block without the entries that `is_gone` marks. Jumps lead where they did.
+    pub fn without(&self, is_gone: &[bool]) -> (Vec<u8>, Cuts) {
+        let marked =
+            |mark| self.0.iter().zip(is_gone).filter(move |(_, gone)| **gone == mark).map(|(it, _)| it);
+        let cuts = Cuts(marked(true).map(|it| it.offset..it.offset + it.bytes.len() as u32).collect());
         let mut block = Vec::new();
-        for (entry, _) in self.0.iter().zip(is_gone).filter(|(_, gone)| !**gone) {
+        for entry in marked(false) {
             let verdict = block.len() + entry.target + TARGET_DATA;
             block.extend(&entry.bytes);
             if let Some(jump) = entry.jump() {
-                block[verdict..verdict + 4].copy_from_slice(&self.moved(jump, is_gone).to_ne_bytes());
+                block[verdict..verdict + 4].copy_from_slice(&cuts.moved(jump).to_ne_bytes());
             }
         }
-        block
+        (block, cuts)
+    }
+}
+
+/// The parts of a block that were cut out.
+pub struct Cuts(Vec<Range<u32>>);
+
+impl Cuts {
+    /// Where an offset is now. One inside a cut leads to what followed that.
+    pub fn moved(&self, offset: u32) -> u32 {
+        offset - self.0.iter().map(|cut| offset.clamp(cut.start, cut.end) - cut.start).sum::<u32>()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LEN: u32 = 152;
+
+    fn rule(target: u16, jump: u32) -> Vec<u8> {
+        let mut bytes = vec![0; LEN as usize];
+        bytes[TARGET_OFFSET..][..2].copy_from_slice(&target.to_ne_bytes());
+        bytes[NEXT_OFFSET..][..2].copy_from_slice(&(LEN as u16).to_ne_bytes());
+        bytes[ENTRY_LEN + TARGET_DATA..][..4].copy_from_slice(&jump.to_ne_bytes());
+        bytes
+    }
+
+    #[test]
+    fn a_jump_to_or_into_a_cut_entry_leads_to_the_next() {
+        for (jump, moved) in [(0, 0), (4, 0), (LEN, 0), (2 * LEN, LEN)] {
+            let entries = Entries::split(&[rule(112, 0), rule(112, jump), rule(112, 0)].concat()).unwrap();
+            assert_eq!(entries.without(&[true, false, false]).0, [rule(112, moved), rule(112, 0)].concat());
+        }
+    }
+
+    #[test]
+    fn a_target_outside_its_place_is_refused() {
+        for target in [0, 56, 111, 121, u16::MAX] {
+            assert!(Entries::split(&rule(target, 0)).is_none(), "{target}");
+        }
     }
 }
