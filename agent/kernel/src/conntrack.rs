@@ -7,12 +7,10 @@ use eniac_common::{Flow, Protocol};
 use netlink_packet_netfilter::conntrack::{
     self, ConntrackAttribute, ConntrackMessage, IPTuple, ProtoInfo, ProtoInfoTCP, ProtoTuple, TCPFlags,
 };
-use netlink_packet_netfilter::{
-    NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
-};
+use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage, NetfilterProtoFamily};
 use nix::libc;
 use rtnetlink::packet_core::{
-    DefaultNla, NLM_F_ACK, NLM_F_DUMP, NetlinkDeserializable, NetlinkHeader, NetlinkSerializable, Nla,
+    DefaultNla, NLM_F_ACK, NLM_F_DUMP, NetlinkSerializable, Nla, NlasIterator, Parseable,
 };
 use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 
@@ -21,6 +19,12 @@ use crate::raw_netlink::{RawNetlink, Request};
 const TCP_CLOSE: u8 = 8;
 /// With this flag on a closed connection, a SYN from either end begins a new one.
 const CLOSE_INIT: u8 = 0x04;
+/// `IPCTNL_MSG_CT_NEW`, which is 0, of its subsystem.
+const MESSAGE_OF_AN_ENTRY: u16 = (libc::NFNL_SUBSYS_CTNETLINK as u16) << 8;
+const HEADER_LEN: usize = 4;
+const CTA_TUPLE_ORIG: u16 = 1;
+const CTA_TUPLE_REPLY: u16 = 2;
+const CTA_TIMEOUT: u16 = 7;
 const CTA_ZONE: u16 = 18;
 const CTA_MARK_MASK: u16 = 21;
 
@@ -85,9 +89,14 @@ pub(crate) struct Entry {
 }
 
 impl Entry {
-    fn parse(attributes: Vec<ConntrackAttribute>) -> Option<Self> {
+    /// Reads only the attributes that it needs, so that no other can hide the entry.
+    fn parse(message: &[u8]) -> Option<Self> {
         let (mut original, mut reply, mut seconds_left, mut name) = (None, None, 0, Vec::new());
-        for attribute in attributes {
+        let all = NlasIterator::new(message.get(HEADER_LEN..)?).map_while(Result::ok);
+        for raw in
+            all.filter(|it| [CTA_TUPLE_ORIG, CTA_TUPLE_REPLY, CTA_TIMEOUT, CTA_ZONE].contains(&it.kind()))
+        {
+            let attribute = ConntrackAttribute::parse(&raw).ok()?;
             match &attribute {
                 ConntrackAttribute::CtaTupleOrig(parts) => {
                     original = Some(Tuple::parse(parts));
@@ -201,13 +210,8 @@ impl Conntrack {
         let mut body = vec![0; NetlinkSerializable::buffer_len(&request)];
         request.serialize(&mut body);
         self.0.exchange(&[Request { kind: request.message_type(), flags, body }], |kind, body| {
-            let mut header = NetlinkHeader::default();
-            header.message_type = kind;
-            // An entry with an attribute that cannot be parsed is passed over.
-            if let Ok(NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes))) =
-                NetfilterMessage::deserialize(&header, body).map(|message| message.inner)
-            {
-                Entry::parse(attributes).inspect(&mut visit);
+            if kind == MESSAGE_OF_AN_ENTRY {
+                Entry::parse(body).inspect(&mut visit);
             }
         })
     }
@@ -248,4 +252,28 @@ fn family_of(request: &ConntrackMessage) -> NetfilterProtoFamily {
 
 fn unless_gone(result: io::Result<()>) -> io::Result<()> {
     result.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
+
+#[cfg(test)]
+mod tests {
+    use rtnetlink::packet_core::Emitable;
+
+    use super::*;
+
+    #[test]
+    fn an_attribute_that_cannot_be_parsed_does_not_hide_its_entry() {
+        const CTA_MARK: u16 = 8;
+        let pod = IpAddr::from([10, 0, 16, 5]);
+        let tuple = vec![conntrack::Tuple::Ip(vec![IPTuple::SourceAddress(pod)])];
+        let attributes = [
+            ConntrackAttribute::CtaTupleOrig(tuple.clone()),
+            ConntrackAttribute::Other(DefaultNla::new(CTA_MARK, vec![1])),
+            ConntrackAttribute::CtaTupleReply(tuple),
+            ConntrackAttribute::CtaTimeout(300),
+        ];
+        let mut message = vec![0; HEADER_LEN + attributes.as_slice().buffer_len()];
+        attributes.as_slice().emit(&mut message[HEADER_LEN..]);
+        let entry = Entry::parse(&message).unwrap();
+        assert_eq!((entry.original.source, entry.reply.source, entry.seconds_left), (pod, pod, 300));
+    }
 }
