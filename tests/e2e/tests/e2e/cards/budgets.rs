@@ -3,7 +3,7 @@
 use std::net::UdpSocket;
 use std::time::{Duration, Instant};
 
-use eniac_e2e::{Connection, Datagrams, Lab, assert_mentions, eventually, moment, receive};
+use eniac_e2e::{Connection, Datagrams, Lab, assert_mentions, eventually, moment, receive_any};
 
 use super::{p4d, pod_with};
 use crate::cache::Cached;
@@ -28,7 +28,7 @@ pub fn flood(send: impl Fn(&[u8]) -> std::io::Result<usize>, receiver: &UdpSocke
         std::thread::sleep(Duration::from_millis(2));
     }
     let allowed = (began.elapsed().as_secs_f64() + 0.3) * 250.0;
-    (arrived + std::iter::from_fn(|| receive(receiver, moment())).count(), allowed as usize)
+    (arrived + std::iter::from_fn(|| receive_any(receiver, moment())).count(), allowed as usize)
 }
 
 #[track_caller]
@@ -103,7 +103,7 @@ fn egress_is_paced_where_the_kernel_has_fq_and_policed_where_it_has_not() {
     // Ten datagrams are 40 ms of the budget: a policer has that saved up, and a pacer holds them back.
     let began = Instant::now();
     (0..10).for_each(|_| drop(flow.client.send(&PAYLOAD)));
-    (0..10).for_each(|_| drop(receive(&flow.server, moment()).unwrap()));
+    (0..10).for_each(|_| drop(receive_any(&flow.server, moment()).unwrap()));
     assert!(!has_fq || began.elapsed() >= Duration::from_millis(30));
     lab.annotate("card-budgets", "1=40M");
     await_budget(&lab, "egress", Some(40_000_000));
