@@ -47,6 +47,6 @@ pub use nat::{NatTables, NatUsage};
 pub use netlink::{LinkChange, LinkChanges, PodLink, Veth};
 pub use pins::check_pins;
 pub use repair::{Changes, Disturbance, Disturbances, Part};
-pub use uninstall::{Installation, InstalledEni, InstalledPod};
+pub use uninstall::{EmptyClsact, Installation, InstalledEni, InstalledPod};
 pub use upgrade::load_or_upgrade;
 pub use wanted::{Snat, Wanted, WantedEni, WantedPod};

@@ -50,6 +50,14 @@ pub struct InstalledPod {
     pub(crate) vlan_router: Option<Mac>,
 }
 
+/// What becomes of a clsact qdisc that held only eniac's filters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EmptyClsact {
+    Remove,
+    /// For a node whose pods run on. While the kernel removes a qdisc, it drops what the link is to send.
+    Keep,
+}
+
 pub struct Installation {
     netlink: Netlink,
     pins: Pins,
@@ -223,7 +231,7 @@ impl Installation {
     }
 
     /// Removes every program, fallback route and pin. The pins go last, so that this can be run again.
-    pub async fn remove(self) -> Result<(), Error> {
+    pub async fn remove(self, empty_clsact: EmptyClsact) -> Result<(), Error> {
         let fallbacks: Vec<_> = (self.enis.iter())
             .map(|eni| {
                 [RouteAttribute::Oif(eni.ifindex), RouteAttribute::Priority(fallback_metric(eni.slot))]
@@ -241,7 +249,7 @@ impl Installation {
             let target = Target { index: link.index, name: &link.name };
             let removed = [Programs::OF_PODS, Programs::OF_STRICT_PODS, Programs::OF_ENIS]
                 .map(|kind| attach::remove_filters(target, kind));
-            if removed.contains(&true) {
+            if removed.contains(&true) && empty_clsact == EmptyClsact::Remove {
                 tc::remove_clsact_if_empty(link.index).doing(format!("remove the qdisc of {}", link.name))?;
             }
         }

@@ -10,7 +10,7 @@ use clap::Args;
 use eniac_cni::protocol::{Problem, SOCKET};
 use eniac_cni::veth::Claim;
 use eniac_ipam::CardIndex;
-use eniac_kernel::{Installation, InstalledPod};
+use eniac_kernel::{EmptyClsact, Installation, InstalledPod};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::await_no_aws_node;
@@ -78,7 +78,8 @@ impl Uninstall {
         }
         // Not sooner: with eniac's config gone, the runtime turns to aws-node's.
         self.remove_files(settings)?;
-        installation.remove().await.map_err(|error| kernel_problem(&error))?;
+        let empty_clsact = if self.hand_back { EmptyClsact::Keep } else { EmptyClsact::Remove };
+        installation.remove(empty_clsact).await.map_err(|error| kernel_problem(&error))?;
         say(if self.hand_back { "Handed back. Let aws-node run on this node now." } else { "Uninstalled." });
         say("The ENIs stay attached. aws-node adopts them, and they go with the instance.");
         Ok(())

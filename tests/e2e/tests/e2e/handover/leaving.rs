@@ -38,7 +38,7 @@ fn assert_gone(lab: &Lab, programs: &[String]) {
     assert_eq!((programs.len(), node.run("ls /sys/fs/bpf | grep eniac || true")), (4, String::new()));
     let is_loaded = |id| node.succeeds(&format!("bpftool prog show id {id}"));
     eniac_e2e::eventually("no program is left", || !programs.iter().any(is_loaded));
-    assert!(!node.run("tc qdisc").contains("clsact") && node.succeeds("eniac probe uninstalled"));
+    assert!(node.succeeds("eniac probe uninstalled"));
     assert_eq!(lab.path("cni_configs").read_dir().unwrap().count(), 0);
     assert_eq!(lab.path("state_dirs").read_dir().unwrap().count(), 0);
 }
@@ -99,6 +99,22 @@ fn a_node_is_handed_back_with_its_connections_in_the_vpc() {
     lab.assert_vpc_dropped_nothing();
 }
 
+/// The gap that a qdisc's removal makes is too short for traffic to be sure to meet it.
+#[test]
+fn a_hand_back_removes_the_filters_and_no_qdisc() {
+    let lab = Rig::plan().env("ENIAC_ATTACH=clsact").up();
+    let (node, pod) = (lab.node(), lab.add_pod("web"));
+    eniac_e2e::eventually("the pod has its programs", || lab.status()["pods"][0]["flow_cache"] == "on");
+    lab.kill_agent();
+    let (qdiscs, programs) = (node.run("tc qdisc"), programs(&node));
+    for link in [&pod.veth, &lab.primary().link] {
+        assert_mentions(&qdiscs, &[&format!("clsact ffff: dev {link} ")]);
+    }
+    node.run("eniac uninstall --hand-back");
+    assert_gone(&lab, &programs);
+    assert_eq!(node.run("tc qdisc"), qdiscs);
+}
+
 #[test]
 fn pods_on_cards_that_aws_node_would_not_manage_are_listed_first() {
     let lab = Lab::up("p5-card0-full");
@@ -134,6 +150,7 @@ fn an_uninstall_leaves_a_clean_node() {
         lab.kill_agent();
         assert_mentions(&node.run("eniac uninstall"), &["pod default/web", "no network", "Uninstalled"]);
         assert_gone(&lab, &programs);
+        assert!(!node.run("tc qdisc").contains("clsact"), "{mode}");
         node.run(&format!("ip link del {}", pod.veth));
         assert_eq!(state(), before, "{mode}");
         assert_mentions(&node.run("eniac uninstall"), &["no programs"]);
