@@ -14,6 +14,7 @@ mod converge;
 mod error;
 mod guard;
 pub mod hardware;
+mod in_flight;
 mod listener;
 pub mod live;
 mod load;

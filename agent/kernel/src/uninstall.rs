@@ -21,7 +21,7 @@ use crate::netlink::{Netlink, PodLink, host_route};
 use crate::pins::Pins;
 use crate::raw_map::RawMap;
 use crate::tc::Tc;
-use crate::{branches, clock, pacing, tc};
+use crate::{branches, clock, in_flight, pacing, tc};
 
 /// The mark by which aws-node sends a connection's answers out by the primary.
 const PRIMARY_MARK: u32 = 0x80;
@@ -192,6 +192,8 @@ impl Installation {
     /// Adds what aws-node would have made for the pods and their connections.
     pub async fn prepare_for_aws_node(&self) -> Result<(), Error> {
         routing::restore(&self.netlink, &self.enis, &self.pods).await?;
+        // What was routed without those rules still needs the programs.
+        in_flight::await_packets();
         if self.pods.iter().any(|pod| pod.branch.is_some()) {
             self.leave_vlans_to_the_kernel().await?;
         }
@@ -207,9 +209,12 @@ impl Installation {
         let mut control: Array<_, CacheControl> = typed(&self.pins, "cache_control")?;
         let off = CacheControl { attended_until_ns: 0, generation: 0, mode: CacheMode::Off };
         control.set(0, off, 0).doing("write the map cache_control")?;
+        in_flight::await_packets();
         let mut config: Array<_, Config> = typed(&self.pins, "config")?;
         let without_trunk = Config { trunk_ifindex: 0, ..config.get(&0, 0).doing("read the map config")? };
         config.set(0, without_trunk, 0).doing("write the map config")?;
+        // What has just lost its tag to the programs still needs the main table.
+        in_flight::await_packets();
 
         let is_strict = |address| {
             self.pods.iter().any(|pod| pod.address == address && pod.branch.is_some_and(|it| it.strict))
