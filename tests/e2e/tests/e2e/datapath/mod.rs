@@ -12,8 +12,6 @@ mod udev;
 
 use eniac_e2e::{Host, Lab, Plan, Pod, eventually};
 
-use crate::loading::has_tcx;
-
 /// One pod on a secondary ENI, and those it talks to.
 pub struct Rig {
     pub pod: Pod,
@@ -37,9 +35,17 @@ impl Rig {
         let lab = plan.up();
         let [peer, client, internet] = ["peer", "client", "internet"].map(|name| lab.host(name));
         let pod = lab.add_pod("web");
-        // Without tcx the cache adds a qdisc to the running pod's veth, which drops what comes at that moment.
-        eventually("the veth is settled", || has_tcx() || lab.status()["pods"][0]["flow_cache"] != "waiting");
-        Self { pod, node: lab.node(), peer, client, internet, lab }
+        let rig = Self { pod, node: lab.node(), peer, client, internet, lab };
+        let by_clsact = rig.node.run("ls /sys/fs/bpf/eniac/current/links").is_empty();
+        if by_clsact {
+            rig.await_settled_veth();
+        }
+        rig
+    }
+
+    /// By clsact the cache adds a qdisc to the running pod's veth, which drops what comes at that moment.
+    pub fn await_settled_veth(&self) {
+        eventually("the veth is settled", || self.lab.status()["pods"][0]["flow_cache"] != "waiting");
     }
 
     /// The two things that every pod relies on.
