@@ -132,6 +132,17 @@ impl Lab {
         crate::within(3 * crate::patience(), "the agent is ready", || self.status()["ready"] == true);
     }
 
+    /// Whether no pod still waits for the flow cache's programs.
+    pub fn veths_are_settled(&self) -> bool {
+        self.status()["pods"].as_array().unwrap().iter().all(|pod| pod["flow_cache"] != "waiting")
+    }
+
+    /// By clsact the cache adds a qdisc to a running pod's veth, which drops what comes at that moment.
+    #[track_caller]
+    pub fn await_settled_veths(&self) {
+        eventually("the veths are settled", || self.veths_are_settled());
+    }
+
     /// The entries of a pinned map, from the same command that users run.
     pub fn map(&self, name: &str) -> Vec<Value> {
         serde_json::from_str(

@@ -57,7 +57,7 @@ impl Node {
         eniac_e2e::within(20 * eniac_e2e::patience(), "every veth has the programs", || {
             interrupt::check();
             thread::sleep(std::time::Duration::from_secs(1));
-            self.lab.status()["pods"].as_array().unwrap().iter().all(|pod| pod["flow_cache"] != "waiting")
+            self.lab.veths_are_settled()
         });
     }
 

@@ -72,7 +72,7 @@ fn a_pods_veth_is_left_to_policy_and_bandwidth_plugins() {
 fn killing_and_restarting_the_agent_loses_no_packet() {
     for (first, second) in [(MODES[0], MODES[1]), (MODES[1], MODES[0])] {
         let rig = Rig::from(Rig::plan().env(first));
-        rig.await_settled_veth();
+        rig.lab.await_settled_veths();
         let old_program = program_id(&rig);
         // UDP is not sent again, so a gap of one packet fails this.
         let flows = [&rig.peer, &rig.internet].map(|target| exchanges(&rig.pod, target));

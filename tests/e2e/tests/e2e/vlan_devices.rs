@@ -78,7 +78,7 @@ fn branch_pods_are_taken_over_and_handed_back_under_traffic() {
     assert_eq!(node.run("ip link show type vlan; ip rule | cut -f 1"), "0:\n100:\n32766:\n32767:\n");
     assert_eq!(old.each_ref().map(|(pod, _)| reaches(&node, pod)), [false, true]);
 
-    eventually("the veths are settled", || !lab.status()["pods"].to_string().contains("waiting"));
+    lab.await_settled_veths();
     let udp = old.each_ref().map(|(pod, _)| Datagrams::open(pod, &peer));
     under_traffic(&mut tcp, &udp, || {
         lab.sim("agent stop", &[]);

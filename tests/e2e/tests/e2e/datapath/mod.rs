@@ -10,7 +10,7 @@ pub mod services;
 mod translation;
 mod udev;
 
-use eniac_e2e::{Host, Lab, Plan, Pod, eventually};
+use eniac_e2e::{Host, Lab, Plan, Pod};
 
 /// One pod on a secondary ENI, and those it talks to.
 pub struct Rig {
@@ -35,17 +35,12 @@ impl Rig {
         let lab = plan.up();
         let [peer, client, internet] = ["peer", "client", "internet"].map(|name| lab.host(name));
         let pod = lab.add_pod("web");
-        let rig = Self { pod, node: lab.node(), peer, client, internet, lab };
-        let by_clsact = rig.node.run("ls /sys/fs/bpf/eniac/current/links").is_empty();
+        let node = lab.node();
+        let by_clsact = node.run("ls /sys/fs/bpf/eniac/current/links").is_empty();
         if by_clsact {
-            rig.await_settled_veth();
+            lab.await_settled_veths();
         }
-        rig
-    }
-
-    /// By clsact the cache adds a qdisc to the running pod's veth, which drops what comes at that moment.
-    pub fn await_settled_veth(&self) {
-        eventually("the veth is settled", || self.lab.status()["pods"][0]["flow_cache"] != "waiting");
+        Self { pod, node, peer, client, internet, lab }
     }
 
     /// The two things that every pod relies on.
