@@ -4,6 +4,7 @@ mod bench;
 mod cargo;
 mod demo;
 mod dist;
+mod failures;
 mod fuzz;
 mod instance_types;
 mod interrupt;

@@ -75,11 +75,11 @@ impl Drop for Background {
     }
 }
 
-fn cannot_start(command: &Command) -> String {
+pub fn cannot_start(command: &Command) -> String {
     format!("cannot start {}", command.get_program().display())
 }
 
-fn check(command: &Command, status: ExitStatus) -> Result<()> {
+pub fn check(command: &Command, status: ExitStatus) -> Result<()> {
     let words = [command.get_program()].into_iter().chain(command.get_args());
     let words: Vec<_> = words.map(OsStr::to_string_lossy).collect();
     ensure!(status.success(), "`{}` failed ({status})", words.join(" "));

@@ -3,12 +3,12 @@
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 
 use crate::cargo::{self, Executable, Kind};
 use crate::process::{self, Run, step};
-use crate::{dist, interrupt, other_layout, root, setup, vm};
+use crate::{dist, failures, interrupt, other_layout, root, setup, vm};
 
 const E2E_PACKAGE: &str = "tests/e2e";
 const KUBERNETES_PACKAGE: &str = "tests/kubernetes";
@@ -135,7 +135,7 @@ fn title(test: &Executable) -> String {
 fn unit(test: &Executable, filters: &[String]) -> Result<()> {
     step(format!("Testing {}", title(test)));
     let mut command = process::command(&test.path);
-    command.current_dir(&test.package).env("CARGO_MANIFEST_DIR", &test.package).args(filters).run()
+    failures::run(command.current_dir(&test.package).env("CARGO_MANIFEST_DIR", &test.package).args(filters))
 }
 
 fn doc(filters: &[String]) -> Result<()> {
@@ -145,7 +145,7 @@ fn doc(filters: &[String]) -> Result<()> {
 
 fn as_root(test: &Executable, at_once: u32, filters: &[String]) -> Result<()> {
     step(format!("Testing {} as root", title(test)));
-    root_command(test, at_once, filters).run()
+    failures::run(&mut root_command(test, at_once, filters))
 }
 
 fn root_command(test: &Executable, at_once: u32, filters: &[String]) -> Command {
@@ -163,12 +163,18 @@ fn end_to_end(test: &Executable, filters: &[String]) -> Result<()> {
     if names_tests(filters) {
         return as_root(test, 4, &without(&[KERNEL_ONLY]));
     }
-    std::thread::scope(|scope| {
-        let waiting = scope.spawn(|| root_command(test, 3, filters).arg(WAITING).read());
+    let mut report = Vec::new();
+    let results = std::thread::scope(|scope| {
+        let waiting =
+            scope.spawn(|| failures::run_into(root_command(test, 3, filters).arg(WAITING), &mut report));
         let others = as_root(test, 4, &without(&[KERNEL_ONLY, WAITING]));
-        let report = waiting.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        report.map(|report| print!("{report}")).and(others)
-    })
+        (others, waiting.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    });
+    print!("{}", String::from_utf8_lossy(&report));
+    match results {
+        (Err(others), Err(waiting)) => bail!("{others:#}\n  and {waiting:#}"),
+        (others, waiting) => others.and(waiting),
+    }
 }
 
 fn kernel(test: &Executable, programs: &Path, filters: &[String], usual: &[&str]) -> Result<()> {

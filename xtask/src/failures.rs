@@ -1,0 +1,93 @@
+//! Running tests so that the error says why each one failed. The last lines are all that many read of a long log.
+
+use std::io::{BufReader, Read, Write, stdout};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, anyhow};
+
+use crate::process;
+
+/// A panic's message can be a whole command's output, and all of it stands further up.
+const LINES_OF_A_MESSAGE: usize = 4;
+
+/// Runs a test executable, and passes what it prints on to `shown`.
+pub fn run_into(tests: &mut Command, shown: &mut impl Write) -> Result<()> {
+    let mut child = tests.stdout(Stdio::piped()).spawn().with_context(|| process::cannot_start(tests))?;
+    let mut report = Vec::new();
+    if let Some(pipe) = child.stdout.take() {
+        for byte in BufReader::new(pipe).bytes().map_while(Result::ok) {
+            report.push(byte);
+            // The tests must get to take their labs down, even if nobody reads any longer.
+            let _ = shown.write_all(&[byte]);
+        }
+    }
+    process::check(tests, child.wait()?)
+        .map_err(|error| anyhow!("{error}{}", panics_in(&String::from_utf8_lossy(&report))))
+}
+
+pub fn run(tests: &mut Command) -> Result<()> {
+    run_into(tests, &mut stdout())
+}
+
+/// The first panic of each failed test, since later ones follow from it.
+fn panics_in(report: &str) -> String {
+    let first_panic = |section: &str| {
+        let (test, printed) = section.split_once(" stdout ----\n")?;
+        let (_, panic) = printed.split_once(" panicked at ")?;
+        let is_message = |line: &&str| {
+            !line.is_empty()
+                && !["note: run with", "stack backtrace:", "---"].iter().any(|it| line.starts_with(it))
+        };
+        let lines: Vec<_> = panic.lines().take_while(is_message).take(1 + LINES_OF_A_MESSAGE).collect();
+        Some(format!("\n    {test}, at {}", lines.join("\n      ")))
+    };
+    report.split("\n---- ").filter_map(first_panic).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const REPORT: &str = "\
+test a::one ... FAILED
+
+failures:
+
+---- a::one stdout ----
+
+thread '<unnamed>' (7) panicked at src/traffic.rs:9:5:
+assertion `left == right` failed
+  left: 1
+ right: 2
+note: run with `RUST_BACKTRACE=1` environment variable to display a backtrace
+
+thread 'a::one' (6) panicked at src/a.rs:3:1:
+a scoped thread panicked
+
+---- b::two stdout ----
+
+thread 'b::two' (8) panicked at src/b.rs:4:2:
+the request did not arrive
+--- the agent's log ends:
+INFO ready
+";
+
+    #[test]
+    fn the_error_repeats_the_first_panic_of_each_test() {
+        let (mut tests, mut shown) = (Command::new("sh"), Vec::new());
+        tests.args(["-c", r#"printf %s "$REPORT"; exit 101"#]).env("REPORT", REPORT);
+        let error = run_into(&mut tests, &mut shown).unwrap_err().to_string();
+        assert_eq!(shown, REPORT.as_bytes());
+        assert_eq!(
+            error.lines().skip(1).collect::<Vec<_>>(),
+            [
+                "    a::one, at src/traffic.rs:9:5:",
+                "      assertion `left == right` failed",
+                "        left: 1",
+                "       right: 2",
+                "    b::two, at src/b.rs:4:2:",
+                "      the request did not arrive",
+            ]
+        );
+    }
+}
