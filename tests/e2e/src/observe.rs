@@ -143,12 +143,14 @@ impl Lab {
         eventually("the veths are settled", || self.veths_are_settled());
     }
 
-    /// The entries of a pinned map, from the same command that users run.
+    /// The entries of a pinned map, as docs/troubleshooting.md tells users to read one that changes.
+    ///
+    /// bpftool reports an entry that goes during the dump as an error. Without `-j` it does so in plain text, amid the JSON.
     pub fn map(&self, name: &str) -> Vec<Value> {
-        serde_json::from_str(
-            &self.node().run(&format!("bpftool map dump pinned /sys/fs/bpf/eniac/current/{name}")),
-        )
-        .unwrap()
+        let dump = self.node().run(&format!("bpftool -j map dump pinned /sys/fs/bpf/eniac/current/{name}"));
+        let entries: Vec<Value> = serde_json::from_str(&dump).unwrap();
+        let remaining = entries.iter().filter(|entry| entry["value"]["error"].is_null());
+        remaining.map(|entry| entry.get("formatted").expect("the map has BTF").clone()).collect()
     }
 
     /// How many packets the programs dropped for a reason.

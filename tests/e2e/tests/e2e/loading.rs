@@ -128,6 +128,8 @@ fn bpftool_shows_the_maps_by_name() {
     let (connection, eni) = (Connection::open(&rig.pod, &rig.internet), rig.lab.eni_of(rig.pod.address));
 
     let pod = &rig.lab.map("pods")[0];
+    let without_options = rig.node.run("bpftool map dump pinned /sys/fs/bpf/eniac/current/pods");
+    assert_eq!(serde_json::from_str::<serde_json::Value>(&without_options).unwrap()[0], *pod);
     assert_eq!(address_in(&pod["key"]), rig.pod.address);
     let expected = serde_json::json!({
         "name": "default/web", "veth": rig.pod.veth, "eni": eni.id, "eni_ifindex": pod["value"]["eni_ifindex"], "card": 0, "device": 1,
