@@ -13,6 +13,7 @@ mod plan;
 mod pod;
 mod pool;
 pub mod runtime;
+mod signals;
 pub mod stopwatch;
 mod tap;
 pub mod tcx;
@@ -29,6 +30,7 @@ pub use observe::{Eni, address_in};
 pub use plan::Plan;
 pub use pod::{CniError, Pod};
 pub use pool::Requests;
+pub use signals::uninterrupted;
 pub use tap::Tap;
 pub use traffic::{Connection, Datagrams, receive, receive_any};
 

@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::{Ipv4Addr, Shutdown, SocketAddr, SocketAddrV4, TcpListener, TcpStream, UdpSocket};
 use std::time::Duration;
 
-use crate::{Family, Host, patience, v4};
+use crate::{Family, Host, patience, uninterrupted, v4};
 
 /// The next datagram and its sender, if one comes in time.
 pub fn receive(socket: &UdpSocket, timeout: Duration) -> Option<(Vec<u8>, SocketAddrV4)> {
@@ -15,7 +15,7 @@ pub fn receive(socket: &UdpSocket, timeout: Duration) -> Option<(Vec<u8>, Socket
 pub fn receive_any(socket: &UdpSocket, timeout: Duration) -> Option<(Vec<u8>, SocketAddr)> {
     socket.set_read_timeout(Some(timeout)).unwrap();
     let mut buffer = vec![0; 65536];
-    let (length, sender) = socket.recv_from(&mut buffer).ok()?;
+    let (length, sender) = uninterrupted(|| socket.recv_from(&mut buffer)).ok()?;
     buffer.truncate(length);
     Some((buffer, sender))
 }
@@ -81,7 +81,7 @@ impl<A: Family> Connection<A> {
     pub fn close(self) {
         for (from, mut to) in [(&self.server, &self.client), (&self.client, &self.server)] {
             from.shutdown(Shutdown::Write).unwrap();
-            assert_eq!(to.read(&mut [0]).unwrap(), 0);
+            assert_eq!(uninterrupted(|| to.read(&mut [0])).unwrap(), 0);
         }
     }
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use eniac_e2e::{Connection, Lab, Pod, patience};
+use eniac_e2e::{Connection, Lab, Pod, patience, uninterrupted};
 use socket2::SockRef;
 
 use socket2::Domain;
@@ -88,7 +88,7 @@ fn send(mut stream: &TcpStream) {
 
 fn receive(mut stream: &TcpStream, count: &AtomicUsize) {
     let mut block = vec![0; BLOCK];
-    while let Ok(length @ 1..) = stream.read(&mut block) {
+    while let Ok(length @ 1..) = uninterrupted(|| stream.read(&mut block)) {
         count.fetch_add(length, Ordering::Relaxed);
     }
 }

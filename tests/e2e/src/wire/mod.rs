@@ -13,7 +13,7 @@ use nix::sys::socket::{MsgFlags, recv};
 use socket2::{Domain, Protocol, SockAddr, Socket, Type};
 
 pub use self::packet::*;
-use crate::{Family, Host, patience};
+use crate::{Family, Host, patience, uninterrupted};
 
 /// A new TUN device in this thread's namespace. What is written to it arrives there as an IP packet.
 pub fn tun(name: &str) -> File {
@@ -96,7 +96,7 @@ impl Wire {
         loop {
             let left = deadline.checked_duration_since(Instant::now())?;
             self.frames.set_read_timeout(Some(left.max(Duration::from_millis(1)))).unwrap();
-            let link = self.frames.peek_sender().ok()?;
+            let link = uninterrupted(|| self.frames.peek_sender()).ok()?;
             let mut frame = vec![0; 65600];
             let length = (&self.frames).read(&mut frame).unwrap();
             let packet = Packet(frame[14..length].to_vec());

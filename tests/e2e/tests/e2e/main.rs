@@ -20,6 +20,7 @@ mod packets;
 mod pool;
 mod repair;
 mod restart;
+mod rig;
 mod scale;
 mod tools;
 mod upgrade;

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::bpf::{self, Instruction};
 use crate::ipv6::ON;
 use crate::ipv6_branches::assert_carries_ipv6;
-use crate::rig::{Lab, assert_delivers, ok, sim};
+use crate::rig::{Lab, assert_delivers, ok, receive, sim};
 use crate::text;
 use crate::wire::{self, ARP, Branch, Frame, POD_ENI, ROUTER, Wire, annotation};
 
@@ -19,7 +19,7 @@ fn assert_carries_vlans(lab: &Lab) {
     let peer = lab.socket("peer", "10.0.0.100");
     for other in [&peer, &lab.socket("node1", "10.0.0.4")] {
         wire.send(&one.udp(7, other.local_addr().expect("bound"), 8973));
-        assert_eq!(other.recv_from(&mut [0; 9000]).expect("it arrives"), (8973, one.port(7)));
+        assert_eq!(receive(other), (8973, one.port(7)));
         other.send_to(&[0; 8973], two.port(7)).expect("sent");
         assert_eq!(two.receive(&wire).len(), 9001);
     }

@@ -1,8 +1,8 @@
 //! A lab without an agent, driven through the real binary.
 
 use std::fs::File;
-use std::io::{Read, Write};
-use std::net::{TcpStream, UdpSocket};
+use std::io::{ErrorKind, Read, Write};
+use std::net::{SocketAddr, TcpStream, UdpSocket};
 use std::process::{Command, Output};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -39,8 +39,18 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 #[track_caller]
 pub fn assert_delivers(from: &UdpSocket, to: &UdpSocket, size: usize) {
     from.send_to(&vec![0; size], to.local_addr().expect("bound")).expect("sent");
-    let received = to.recv_from(&mut vec![0; size + 1]).expect("the datagram arrives");
-    assert_eq!(received, (size, from.local_addr().expect("bound")));
+    assert_eq!(receive(to), (size, from.local_addr().expect("bound")));
+}
+
+/// The size and the sender of the next datagram. The end of another test's command can interrupt the wait.
+#[track_caller]
+pub fn receive(socket: &UdpSocket) -> (usize, SocketAddr) {
+    loop {
+        match socket.recv_from(&mut vec![0; 65536]) {
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            received => return received.expect("the datagram arrives"),
+        }
+    }
 }
 
 impl Lab {

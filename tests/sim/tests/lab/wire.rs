@@ -7,6 +7,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
+use nix::errno::Errno;
 use nix::ifaddrs::getifaddrs;
 use nix::libc;
 use nix::sys::socket::sockopt::ReceiveTimeout;
@@ -70,9 +71,15 @@ impl Wire {
         loop {
             let (mut bytes, mut control) = (vec![0; 70_000], nix::cmsg_space!(libc::tpacket_auxdata));
             let mut parts = [IoSliceMut::new(&mut bytes)];
-            let message =
-                recvmsg::<LinkAddr>(self.0.as_raw_fd(), &mut parts, Some(&mut control), MsgFlags::empty())
-                    .expect("a tagged frame arrives");
+            let message = match recvmsg::<LinkAddr>(
+                self.0.as_raw_fd(),
+                &mut parts,
+                Some(&mut control),
+                MsgFlags::empty(),
+            ) {
+                Err(Errno::EINTR) => continue,
+                message => message.expect("a tagged frame arrives"),
+            };
             let Some(ControlMessageOwned::Unknown(details)) = message.cmsgs().expect("room").next() else {
                 panic!("no auxiliary data")
             };

@@ -1,12 +1,12 @@
 //! How a connection that has been cached ends.
 
-use std::io::{Read, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::thread::sleep;
 use std::time::Duration;
 
 use eniac_e2e::wire::{ACK, FIN, Packet, RST, SYN, TCP};
-use eniac_e2e::{Connection, eventually, moment};
+use eniac_e2e::{Connection, eventually, moment, uninterrupted};
 
 use super::crafted::{CLIENT, Crafted, SERVER};
 use super::{Cached, PAST_A_LEASE};
@@ -41,7 +41,8 @@ fn ports_that_are_reused_after_a_reset_reach_the_new_endpoint() {
     rig.call_service(20000, &new).close();
 
     abort(by_server.server);
-    assert!((&by_server.client).read(&mut [0]).is_err());
+    let heard = uninterrupted(|| (&by_server.client).read(&mut [0]));
+    assert_eq!(heard.unwrap_err().kind(), ErrorKind::ConnectionReset);
     rig.call_service(20001, &new).close();
 
     // With data in flight, which draws further resets.
@@ -171,7 +172,7 @@ fn a_half_closed_connection_works_and_is_not_cached() {
     }
     for connection in connections {
         drop(connection.server);
-        assert_eq!((&connection.client).read(&mut [0]).unwrap(), 0);
+        assert_eq!(uninterrupted(|| (&connection.client).read(&mut [0])).unwrap(), 0);
     }
     rig.assert_nothing_dropped();
 }

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddrV4, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use eniac_e2e::{Host, assert_mentions, eventually, patience};
+use eniac_e2e::{Host, assert_mentions, eventually, patience, uninterrupted};
 use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse};
 
 use super::capped;
@@ -92,7 +92,8 @@ fn grpc_refuses_a_long_message_and_a_surplus_connection() {
     assert_eq!(check("x".repeat(4097)), Err(tonic::Code::OutOfRange));
 
     // A connection that has a seat is greeted with the server's settings.
-    let seated = || Some(send(&node, local(50051), "")).filter(|it| it.peek(&mut [0]).unwrap() == 1);
+    let seated =
+        || Some(send(&node, local(50051), "")).filter(|it| uninterrupted(|| it.peek(&mut [0])).unwrap() == 1);
     let mut held = Vec::new();
     eventually("16 have a seat", || {
         held.extend(std::iter::from_fn(seated).take(17));

@@ -1,0 +1,16 @@
+//! Waiting on sockets in a process whose other threads run commands.
+
+use std::io;
+
+/// Repeats a call that a signal has cut short. A test's `recv`, `read` or `peek` that may wait needs it.
+///
+/// The kernel never resumes a call on a socket that has a timeout. And although SIGCHLD is ignored, it wakes some other
+/// thread if a command ends while the thread that started it still has all signals blocked.
+pub fn uninterrupted<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    loop {
+        match call() {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            result => return result,
+        }
+    }
+}
