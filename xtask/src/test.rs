@@ -16,7 +16,7 @@ const SIMULATOR_PACKAGE: &str = "tests/sim";
 /// The integration tests of these packages make namespaces and load programs.
 const PRIVILEGED_PACKAGES: [&str; 3] = [E2E_PACKAGE, KUBERNETES_PACKAGE, SIMULATOR_PACKAGE];
 
-/// Under emulation each takes half a minute, so a run of all suites has time for about one of each kind.
+/// Emulation is slow, so a run of all suites has time for about one test of each kind.
 const KERNEL_SAMPLE: &[&str] = &[
     "cache::batches::a_reset",
     "cache::differential::",

@@ -17,6 +17,8 @@ use crate::interrupt;
 use crate::process::{self, Background, Run, step};
 
 const MEMORY: &str = "3G";
+/// Hardening only slows a guest like this. At a random address, each program is translated anew whenever it starts.
+const NO_HARDENING: &str = "mitigations=off norandmaps init_on_alloc=0";
 /// Where /dev/kvm opens but does not work, as inside some VMs, the guest hangs without a word.
 const KVM_PATIENCE: Duration = Duration::from_secs(10);
 const TICK: Duration = Duration::from_millis(100);
@@ -109,7 +111,8 @@ impl Machine<'_> {
     fn start(&self, accelerator: Accelerator) -> Result<Background> {
         let accelerator = match accelerator {
             Accelerator::Kvm => ["-accel", "kvm", "-cpu", "host"],
-            Accelerator::Emulation => ["-accel", "tcg", "-cpu", "max"],
+            // With a newer CPU, libc picks vector instructions that are slow to emulate.
+            Accelerator::Emulation => ["-accel", "tcg", "-cpu", "Nehalem"],
         };
         process::command("qemu-system-x86_64")
             .current_dir(self.scratch)
@@ -124,8 +127,8 @@ impl Machine<'_> {
             .arg(&self.kernel)
             .arg("-initrd")
             .arg(&self.initramfs)
-            // With -no-reboot, an oops or a panic ends QEMU. Mitigations only slow a guest like this.
-            .args(["-append", "console=ttyS0 quiet oops=panic panic=-1 mitigations=off"])
+            // With -no-reboot, an oops or a panic ends QEMU.
+            .args(["-append", &format!("console=ttyS0 quiet oops=panic panic=-1 {NO_HARDENING}")])
             .stdin(Stdio::null())
             .stdout(Stdio::piped())
             .background()
