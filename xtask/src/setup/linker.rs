@@ -49,6 +49,8 @@ pub fn install(toolchain: &Toolchain) -> Result<()> {
         .arg(bpf_toolchain::tools())
         // Unlike RUSTFLAGS, this form survives spaces in paths.
         .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
+        // LLVM does the linker's work, and is optimised already.
+        .envs([("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0"), ("CARGO_PROFILE_RELEASE_DEBUG", "false")])
         .env_remove("CARGO_TARGET_DIR")
         .run()?;
     version().read().context("the new bpf-linker does not run")?;
