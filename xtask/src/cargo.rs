@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
 use crate::process::{Run, step};
-use crate::static_link;
+use crate::{rustc_wrapper, static_link};
 
 /// An executable that cargo built, or found to be fresh.
 pub struct Executable {
@@ -67,7 +67,7 @@ pub fn build_tests() -> Result<Vec<Executable>> {
 }
 
 fn executables(cargo: &mut Command) -> Result<Vec<Executable>> {
-    let mut cargo = static_link::enable(cargo)?
+    let mut cargo = rustc_wrapper::enable(cargo)?
         .arg("--message-format=json-render-diagnostics")
         .stdout(Stdio::piped())
         .background()?;

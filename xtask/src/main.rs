@@ -13,6 +13,7 @@ mod other_layout;
 mod process;
 mod release_check;
 mod root;
+mod rustc_wrapper;
 mod sdk;
 mod setup;
 mod static_link;
@@ -130,7 +131,7 @@ fn run(task: Task) -> Result<()> {
 }
 
 fn main() -> ExitCode {
-    if let Some(error) = static_link::wrap_rustc() {
+    if let Some(error) = rustc_wrapper::become_rustc() {
         eprintln!("error: cannot run rustc: {error}");
         return ExitCode::FAILURE;
     }

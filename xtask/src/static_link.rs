@@ -1,48 +1,20 @@
 //! Links the two shipped programs statically, so that they run whatever a node's libc.
 //!
-//! In RUSTFLAGS, the flag would have cargo compile every dependency again. So xtask stands between cargo and
-//! rustc, and adds it to the two final crates alone. The tests then run the very binaries that ship.
+//! In RUSTFLAGS, the flag would have cargo compile every dependency again, so it is added to the two final crates
+//! alone. The tests then run the very binaries that ship.
 
-use std::ffi::OsString;
+use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
-use std::{env, fs, io};
 
 use anyhow::{Context, Result};
 
 pub const PROGRAMS: [&str; 2] = ["eniac", "eniac-cni"];
-/// Holds the user's own wrapper, or nothing.
-const WRAPPING: &str = "XTASK_WRAPS_RUSTC";
 
-pub fn enable(cargo: &mut Command) -> Result<&mut Command> {
-    let users = env::var_os("RUSTC_WRAPPER").unwrap_or_default();
-    Ok(cargo.env(WRAPPING, users).env("RUSTC_WRAPPER", env::current_exe()?))
-}
-
-/// Becomes rustc if cargo started this process in its place, and then returns only on failure.
-pub fn wrap_rustc() -> Option<io::Error> {
-    let users = env::var_os(WRAPPING)?;
-    let words: Vec<_> =
-        [users].into_iter().filter(|it| !it.is_empty()).chain(env::args_os().skip(1)).collect();
-    let mut rustc = Command::new(words.first()?);
-    rustc.args(&words[1..]);
-    if links_shipped_program(&words) {
-        let resolver = bpf_toolchain::workspace().join("xtask/src/static_nss.c");
-        rustc.arg("-Ctarget-feature=+crt-static").arg(format!("-Clink-arg={}", resolver.display()));
-    }
-    crate::sdk::defer_code(&mut rustc, |name| has(&words, "--crate-name", name));
-    Some(rustc.exec())
-}
-
-fn links_shipped_program(words: &[OsString]) -> bool {
-    has(words, "--crate-type", "bin")
-        && PROGRAMS.iter().any(|name| has(words, "--crate-name", &name.replace('-', "_")))
-}
-
-fn has(words: &[OsString], option: &str, value: &str) -> bool {
-    words.windows(2).any(|pair| pair[0] == option && pair[1] == value)
+pub fn add_flags(rustc: &mut Command) {
+    let resolver = bpf_toolchain::workspace().join("xtask/src/static_nss.c");
+    rustc.arg("-Ctarget-feature=+crt-static").arg(format!("-Clink-arg={}", resolver.display()));
 }
 
 /// Whether a 64-bit, little-endian ELF file names no interpreter.
@@ -82,17 +54,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_the_final_crates_of_the_shipped_programs_are_static() {
-        let links = |line: &str| links_shipped_program(&line.split(' ').map(Into::into).collect::<Vec<_>>());
-        assert!(links("rustc --crate-name eniac_cni main.rs --crate-type bin"));
-        assert!(!links("rustc --crate-name eniac_cni lib.rs --crate-type lib"));
-        assert!(!links("rustc --crate-name eniac main.rs --test"));
-        assert!(!links("rustc --crate-name eniac_sim main.rs --crate-type bin"));
-    }
-
-    #[test]
     fn a_dynamic_program_and_a_text_file_are_not_taken_for_static() {
-        assert!(!is_static(&env::current_exe().unwrap()).unwrap());
+        assert!(!is_static(&std::env::current_exe().unwrap()).unwrap());
         assert!(is_static(&bpf_toolchain::workspace().join("LICENSE")).is_err());
     }
 }
