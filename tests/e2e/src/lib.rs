@@ -14,6 +14,7 @@ mod pod;
 mod pool;
 pub mod runtime;
 mod signals;
+mod stepping;
 pub mod stopwatch;
 mod tap;
 pub mod tcx;

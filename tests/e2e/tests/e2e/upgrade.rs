@@ -124,16 +124,25 @@ fn a_layout_that_cannot_hold_an_open_flow_is_refused() {
 fn an_upgrade_that_is_killed_at_any_point_is_undone_by_the_next_start() {
     let rig = Rig::new();
     let mut quiet = Connection::open(&rig.pod, &rig.internet);
-    for stage in ["next/nat", "next/programs/guard_eni", "passing0", "v99"] {
+    // A pin that has just appeared, and where `current` points.
+    let stages = [
+        ("next/nat", "v1"),
+        ("next/programs/guard_eni", "v1"),
+        ("passing0", "v1"),
+        ("v99", "v1"),
+        ("draft", "v1"),
+        ("v99", "v99"),
+    ];
+    for (pin, current) in stages {
         rig.lab.kill_agent();
-        rig.node.run(&format!(
-            "{} & until [ -e /sys/fs/bpf/eniac/{stage} ] || [ -e /sys/fs/bpf/eniac/v99 ]; do kill -0 $!; done
-             kill -9 $! || true; wait",
-            other_release(&other_object())
-        ));
+        rig.node.kill_on_the_way(&other_release(&other_object()), |root| {
+            let pins = root.join("sys/fs/bpf/eniac");
+            pins.join(pin).exists() && pins.join("current").read_link().is_ok_and(|it| it == *current)
+        });
+        assert!(rig.node.succeeds("[ -e /sys/fs/bpf/eniac/v1 ]"), "the upgrade ran to its end");
         quiet.exchange();
         rig.lab.start_agent(&[]);
-        assert_eq!(folders(&rig), "current v1 v1", "{stage}");
+        assert_eq!(folders(&rig), "current v1 v1", "{pin} with {current}");
         quiet.exchange();
         rig.assert_pod_works();
     }
