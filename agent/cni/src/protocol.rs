@@ -43,6 +43,10 @@ pub enum Request {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         interfaces: Option<u16>,
     },
+    /// A repeated ADD is about to replace the sandbox's veth, and its lease is to outlast the gap.
+    Rewire {
+        claim: Claim,
+    },
     /// Whether the pod is to have a branch ENI. The answer may wait for the pod's object, and for the controller.
     Branch {
         pod: String,

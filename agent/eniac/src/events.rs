@@ -35,12 +35,15 @@ pub enum Event {
 
 impl Event {
     pub fn only_asks(&self) -> bool {
-        use Request::{Branch, Check, Live, Ready, Serving, Status};
+        use Request::{Branch, Check, Live, Ready, Rewire, Serving, Status};
         matches!(
             self,
             Self::Scrape(_)
                 | Self::Introspect(..)
-                | Self::Request(Branch { .. } | Check { .. } | Live | Ready | Serving | Status, _)
+                | Self::Request(
+                    Branch { .. } | Check { .. } | Rewire { .. } | Live | Ready | Serving | Status,
+                    _
+                )
         )
     }
 }

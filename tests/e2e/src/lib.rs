@@ -32,6 +32,7 @@ pub use plan::Plan;
 pub use pod::{CniError, Pod};
 pub use pool::Requests;
 pub use signals::uninterrupted;
+pub use stepping::Stepped;
 pub use tap::Tap;
 pub use traffic::{Connection, Datagrams, receive, receive_any};
 

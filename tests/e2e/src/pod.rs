@@ -3,12 +3,12 @@
 use std::io::Write;
 use std::net::Ipv4Addr;
 use std::ops::{Deref, Range};
-use std::process::{Output, Stdio};
+use std::process::{Command, Output, Stdio};
 use std::sync::Mutex;
 
 use serde_json::Value;
 
-use crate::{Host, Lab, program};
+use crate::{Host, Lab, Stepped, program};
 
 #[derive(Clone, Debug)]
 pub struct Pod {
@@ -94,12 +94,23 @@ impl Lab {
 
     /// Runs `eniac-cni` alone on the node. `variables` are `NAME=VALUE`.
     pub fn plugin(&self, variables: &[&str], config: impl AsRef<[u8]>) -> Result<Value, CniError> {
-        let mut command = self.node().command();
-        command.arg("env").args(variables).arg(program("eniac-cni"));
-        let mut child =
-            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let mut child = self.plugin_command(variables).spawn().unwrap();
         // The plugin may refuse before it has read everything.
         let _ = child.stdin.take().unwrap().write_all(config.as_ref());
         outcome(&child.wait_with_output().unwrap())
+    }
+
+    /// The same, but it has yet to take its first step.
+    pub fn stepped_plugin(&self, variables: &[&str], config: impl AsRef<[u8]>) -> Stepped {
+        let mut plugin = Stepped::start(&mut self.plugin_command(variables));
+        plugin.child.stdin.take().unwrap().write_all(config.as_ref()).unwrap();
+        plugin
+    }
+
+    fn plugin_command(&self, variables: &[&str]) -> Command {
+        let mut command = self.node().command();
+        command.arg("env").args(variables).arg(program("eniac-cni"));
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
     }
 }

@@ -1,39 +1,58 @@
-//! Killing a program at an exact point of its work. A watcher that polls misses it on a busy machine.
+//! Stopping a program at an exact point of its work. A watcher that polls misses it on a busy machine.
 
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Output};
 
 use nix::sys::ptrace::{self, Options};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::Pid;
 
-use crate::{Host, uninterrupted};
+use crate::uninterrupted;
 
-impl Host {
-    /// Runs a command one system call at a time, and kills it as soon as `is_reached`, which gets the command's `/`.
-    #[track_caller]
-    pub fn kill_on_the_way(&self, line: &str, mut is_reached: impl FnMut(&Path) -> bool) {
-        let mut command = self.command();
-        command.args(["sh", "-c", &format!("exec {line}")]);
+/// A program that stands still unless it is told to go on. It dies with the thread that started it.
+pub struct Stepped {
+    pub(crate) child: Child,
+    pid: Pid,
+}
+
+impl Stepped {
+    pub fn start(command: &mut Command) -> Self {
         // SAFETY: between fork and exec this makes one system call, and allocates nothing.
-        let mut child = unsafe { command.pre_exec(|| Ok(ptrace::traceme()?)) }.spawn().unwrap();
-        let pid = Pid::from_raw(child.id().try_into().unwrap());
-        let next_stop = || uninterrupted(|| Ok(waitpid(pid, None)?)).unwrap();
-
-        next_stop();
+        let child = unsafe { command.pre_exec(|| Ok(ptrace::traceme()?)) }.spawn().unwrap();
+        let stepped = Self { pid: Pid::from_raw(child.id().try_into().unwrap()), child };
+        stepped.next_stop();
         let options =
             Options::PTRACE_O_TRACESYSGOOD | Options::PTRACE_O_TRACEEXEC | Options::PTRACE_O_EXITKILL;
-        ptrace::setoptions(pid, options).unwrap();
-        let (root, mut signal) = (PathBuf::from(format!("/proc/{pid}/root")), None);
+        ptrace::setoptions(stepped.pid, options).unwrap();
+        stepped
+    }
+
+    /// Runs it one system call at a time. `is_reached` gets the program's `/`.
+    #[track_caller]
+    pub fn run_until(&self, mut is_reached: impl FnMut(&Path) -> bool) {
+        let (root, mut signal) = (PathBuf::from(format!("/proc/{}/root", self.pid)), None);
         while !is_reached(&root) {
-            ptrace::syscall(pid, signal.take()).unwrap();
-            match next_stop() {
+            ptrace::syscall(self.pid, signal.take()).unwrap();
+            match self.next_stop() {
                 WaitStatus::PtraceSyscall(_) | WaitStatus::PtraceEvent(..) => {}
                 WaitStatus::Stopped(_, received) => signal = Some(received),
-                end => panic!("`{line}` ended before it was to be killed: {end:?}"),
+                end => panic!("the program ended before it came to that point: {end:?}"),
             }
         }
-        child.kill().unwrap();
-        child.wait().unwrap();
+    }
+
+    pub fn kill(mut self) {
+        self.child.kill().unwrap();
+        self.child.wait().unwrap();
+    }
+
+    pub fn finish(self) -> Output {
+        ptrace::detach(self.pid, None).unwrap();
+        self.child.wait_with_output().unwrap()
+    }
+
+    fn next_stop(&self) -> WaitStatus {
+        uninterrupted(|| Ok(waitpid(self.pid, None)?)).unwrap()
     }
 }

@@ -44,7 +44,7 @@ pub async fn add(config: &Config) -> Result<Value, Error> {
     let targets: Vec<_> = (0..=u8::MAX).take(places.len()).map(|number| first.nic(number)).collect();
     let wirings = targets.iter().map(Wiring::open).collect::<Result<Vec<_>, _>>()?;
     for wiring in &wirings {
-        wiring.make_way().await?;
+        wiring.make_way(|| tell_agent(Request::Rewire { claim: wiring.target.claim.clone() })).await?;
     }
 
     let mut created = 0;
@@ -194,7 +194,7 @@ pub fn status() -> Result<(), Error> {
     }
 }
 
-/// An agent that misses this finds the veth gone, and frees the address by itself.
+/// An agent that misses this finds the veth gone, and frees the address by itself. A repeated ADD then gets another.
 fn tell_agent(request: Request) {
     let _ = Client::connect().and_then(|agent| agent.ask(request, PROMPT));
 }

@@ -64,8 +64,8 @@ impl<'a> Wiring<'a> {
         Ok(Self { target, node: Netlink::here()?, pod, pod_namespace })
     }
 
-    /// Removes the veth of the pod's previous sandbox, or of an earlier ADD for this one.
-    pub async fn make_way(&self) -> Result<(), Error> {
+    /// Removes the veth of the pod's previous sandbox, or of an earlier ADD for this one, which it first announces.
+    pub async fn make_way(&self, announce_repeat: impl FnOnce()) -> Result<(), Error> {
         let Target { claim, veth, .. } = self.target;
         let old = self.node.link(veth).await?;
         if self.pod.link(&claim.interface).await?.is_some()
@@ -86,7 +86,12 @@ impl<'a> Wiring<'a> {
                 let cause = format!("eniac has already given this sandbox {}", first.interface);
                 Err(Error::new(Code::InterfaceExists, cause, "Use another plugin for a second interface."))
             }
-            _ => self.node.delete(&old).await,
+            _ => {
+                if old.belongs_to(claim) {
+                    announce_repeat();
+                }
+                self.node.delete(&old).await
+            }
         }
     }
 

@@ -39,6 +39,7 @@ impl Daemon {
     pub(super) async fn answer(&mut self, request: Request, reply: oneshot::Sender<Response>, now: Time) {
         let response = match request {
             Request::Add { claim, veth, place, interfaces } => {
+                self.rewiring.end(&sandbox(&claim));
                 // The pod's previous sandbox has just lost its veth to this one. Or a VLAN's last owner has gone.
                 let is_vlan_taken = claim.branch.is_some_and(|new| {
                     let mut branches = self.ipam.leases().values().filter_map(|lease| lease.branch);
@@ -55,6 +56,12 @@ impl Daemon {
                     Err(problem) => self.end(waiter, Err(problem)),
                 }
                 return;
+            }
+            Request::Rewire { claim } => {
+                if self.ipam.address_of(&sandbox(&claim)).is_some() {
+                    self.rewiring.begin(sandbox(&claim), now);
+                }
+                Response::Done
             }
             Request::Branch { pod, uid, annotation } => {
                 return self.inquiries.push(Inquiry { pod, uid, annotation, since: now, reply });
@@ -123,6 +130,7 @@ impl Daemon {
         let (lease, address) = (self.ipam.leases().get(&key)?, self.main_address_at(key));
         let pod = if pod.is_empty() { lease.pod.clone() } else { pod.to_owned() };
         self.ipam.release(sandbox, now)?;
+        self.rewiring.end(sandbox);
         self.dismiss(&pod, address);
         Some(address)
     }

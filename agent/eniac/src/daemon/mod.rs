@@ -8,6 +8,7 @@ mod details;
 mod reconcile;
 mod repair;
 mod report;
+mod rewiring;
 mod start;
 mod succession;
 mod supply;
@@ -31,6 +32,7 @@ use self::background::Background;
 use self::branches::Inquiry;
 use self::repair::Suspicions;
 use self::report::Concerns;
+use self::rewiring::Rewiring;
 use self::succession::Succession;
 use self::supply::Herald;
 use self::topology::Topology;
@@ -65,6 +67,7 @@ struct Daemon {
     metrics: Metrics,
     waiters: VecDeque<Waiter>,
     inquiries: Vec<Inquiry>,
+    rewiring: Rewiring,
     /// DELs and GCs, which are answered once the maps have lost their pods too.
     removals: Vec<oneshot::Sender<Response>>,
     invitation: Option<watch::Sender<Option<Invitation>>>,

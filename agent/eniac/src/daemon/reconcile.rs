@@ -62,6 +62,12 @@ impl Daemon {
             .collect::<Vec<_>>()
         {
             let link = self.kernel.pod_link(&lease.veth).await?;
+            // A new veth has no alias at first. One with an alias may be of the pod's next sandbox.
+            if self.rewiring.includes(&lease.sandbox, now)
+                && link.as_ref().is_none_or(|it| it.alias.is_none())
+            {
+                continue;
+            }
             if link.is_none_or(|link| sandbox(&claim_on(&link)) != lease.sandbox)
                 && let Some(address) = self.release(&lease.sandbox, &lease.pod, now)
             {

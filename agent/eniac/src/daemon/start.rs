@@ -17,6 +17,7 @@ use super::admission::{Admission, Parties};
 use super::background::Background;
 use super::repair::Suspicions;
 use super::report::{self, Concerns};
+use super::rewiring::Rewiring;
 use super::succession::Succession;
 use super::supply::Herald;
 use super::topology::Topology;
@@ -165,6 +166,7 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
         ipam: Ipam::new(instance, limits, intent.policy.clone(), record, fastrand::u64(..), clock.now()),
         waiters: VecDeque::new(),
         inquiries: Vec::new(),
+        rewiring: Rewiring::default(),
         removals: Vec::new(),
         invitation,
         admission,

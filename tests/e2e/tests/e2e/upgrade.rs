@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use eniac_e2e::{Connection, assert_mentions, eventually, exchanges, program, repeating};
+use eniac_e2e::{Connection, Stepped, assert_mentions, eventually, exchanges, program, repeating};
 
 use crate::datapath::Rig;
 use crate::ipv6;
@@ -135,10 +135,13 @@ fn an_upgrade_that_is_killed_at_any_point_is_undone_by_the_next_start() {
     ];
     for (pin, current) in stages {
         rig.lab.kill_agent();
-        rig.node.kill_on_the_way(&other_release(&other_object()), |root| {
+        let line = format!("exec {}", other_release(&other_object()));
+        let upgrade = Stepped::start(rig.node.command().args(["sh", "-c", &line]));
+        upgrade.run_until(|root| {
             let pins = root.join("sys/fs/bpf/eniac");
             pins.join(pin).exists() && pins.join("current").read_link().is_ok_and(|it| it == *current)
         });
+        upgrade.kill();
         assert!(rig.node.succeeds("[ -e /sys/fs/bpf/eniac/v1 ]"), "the upgrade ran to its end");
         quiet.exchange();
         rig.lab.start_agent(&[]);
