@@ -1,20 +1,21 @@
 //! Putting the programs on a link so that they stay when the agent exits.
+//!
+//! aya would find the link by its name, which may by then be that of a pod's next veth. So this goes by ifindex.
 
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use aya::programs::links::{FdLink, Link, PinnedLink};
-use aya::programs::tc::{
-    self, NlOptions, SchedClassifierLink, SchedClassifierLinkId, TcAttachOptions, TcHandle,
-};
-use aya::programs::{LinkOrder, SchedClassifier, TcAttachType};
 use aya::util::KernelVersion;
 use eniac_common::LinkKind;
 
 use crate::error::{Doing, Error};
 use crate::pins::{self, Pins};
+use crate::syscall::{self, TcxOrder};
+use crate::tc::{Classifier, FilterPlace, Side, Tc};
 
 /// Never 1: to detach, AWS's network policy agent deletes the first filter with that handle.
-pub(crate) const HANDLE: TcHandle = TcHandle::new(0, 0xe1ac);
+pub(crate) const HANDLE: u32 = 0xe1ac;
 
 /// The two programs of a kind of link, and where they stand among others.
 #[derive(Clone, Copy)]
@@ -23,7 +24,7 @@ pub(crate) struct Programs {
     pub names: [&'static str; 2],
     /// Fixed, so that a later start finds the filter.
     pub priority: u16,
-    order: fn() -> LinkOrder,
+    order: TcxOrder,
     /// Where tcx links are pinned.
     pub folder: &'static str,
 }
@@ -31,24 +32,29 @@ pub(crate) struct Programs {
 impl Programs {
     /// Early, but leaving the priorities that others default to.
     pub const OF_ENIS: Self =
-        Self { names: ["from_eni", "to_eni"], priority: 7, order: LinkOrder::first, folder: pins::ENI_LINKS };
+        Self { names: ["from_eni", "to_eni"], priority: 7, order: TcxOrder::First, folder: pins::ENI_LINKS };
     pub const OF_PODS: Self = Self {
         names: ["from_pod", "to_pod"],
         priority: 65000,
-        order: LinkOrder::last,
+        order: TcxOrder::Last,
         folder: pins::POD_LINKS,
     };
     /// The same programs, where nothing may stand before them.
-    pub const OF_STRICT_PODS: Self = Self { priority: 1, order: LinkOrder::first, ..Self::OF_PODS };
+    pub const OF_STRICT_PODS: Self = Self { priority: 1, order: TcxOrder::First, ..Self::OF_PODS };
 
     fn pin(&self, pins: &Pins, index: u32, name: &str) -> PathBuf {
         pins.link(self.folder, index, name)
+    }
+
+    fn filter_place(&self, index: u32, side: Side) -> FilterPlace {
+        FilterPlace { index, side, priority: self.priority, handle: HANDLE }
     }
 }
 
 #[derive(Clone, Copy)]
 pub(crate) struct Target<'a> {
     pub index: u32,
+    /// Only for messages.
     pub name: &'a str,
 }
 
@@ -82,55 +88,56 @@ pub(crate) struct Attacher {
 
 struct Hook {
     name: &'static str,
-    side: TcAttachType,
-    program: SchedClassifier,
+    side: Side,
+    program: OwnedFd,
+}
+
+impl Hook {
+    fn classifier(&self) -> Classifier<'_> {
+        Classifier { name: self.name, program: self.program.as_fd() }
+    }
 }
 
 impl Attacher {
     pub fn open(pins: &Pins, kind: Programs, mode: AttachMode) -> Result<Self, Error> {
         let hook = |name, side| {
-            let program = SchedClassifier::from_pin(pins.program(name)).doing(format!("open {name}"))?;
+            let program = syscall::open_pin(&pins.program(name)).doing(format!("open {name}"))?;
             Ok::<_, Error>(Hook { name, side, program })
         };
         // Ingress first, so that nothing is translated before its reply can be.
-        let hooks = [hook(kind.names[0], TcAttachType::Ingress)?, hook(kind.names[1], TcAttachType::Egress)?];
+        let hooks = [hook(kind.names[0], Side::Ingress)?, hook(kind.names[1], Side::Egress)?];
         Ok(Self { kind, hooks, pins: pins.clone(), mode })
     }
 
     /// Swapping in the program that is there already changes nothing, so this also repairs a lost filter.
     /// Returns whether either was missing.
-    pub fn ensure(&mut self, link: Target<'_>, has_ingress_qdisc: bool) -> Result<bool, Error> {
+    pub fn ensure(&self, link: Target<'_>, has_ingress_qdisc: bool) -> Result<bool, Error> {
         let mut was_missing = false;
-        for hook in &mut self.hooks {
-            let (pin, priority) = (self.kind.pin(&self.pins, link.index, hook.name), self.kind.priority);
+        for hook in &self.hooks {
+            let pin = self.kind.pin(&self.pins, link.index, hook.name);
             // A link keeps the way in which it was first attached: changing over would mean a gap, or
             // translating twice.
-            if swap_tcx(&mut hook.program, &pin)?
-                || (!has_ingress_qdisc && swap_filter(hook, link, priority)?)
-            {
+            if swap_tcx(hook, &pin)? || (!has_ingress_qdisc && self.swap_filter(hook, link)?) {
                 continue;
             }
             was_missing = true;
-            let in_the_way = |obstacle| Error::HookTaken { link: link.name.into(), obstacle };
             match self.mode {
-                AttachMode::Tcx => attach_tcx(hook, link, (self.kind.order)(), &pin)?,
+                AttachMode::Tcx => self.attach_tcx(hook, link, &pin)?,
                 // That qdisc would accept an egress filter, and run it on ingress.
                 AttachMode::Clsact if has_ingress_qdisc => {
-                    return Err(in_the_way("it has an ingress qdisc".into()));
+                    return Err(hook_taken(link, "it has an ingress qdisc".into()));
                 }
-                AttachMode::Clsact => {
-                    attach_filter(hook, link, priority).map_err(|error| in_the_way(error.to_string()))?
-                }
+                AttachMode::Clsact => self.attach_filter(hook, link)?,
             }
         }
         Ok(was_missing)
     }
 
     /// Replaces the programs that are there, and returns whether both were.
-    pub fn swap(&mut self, link: Target<'_>) -> Result<bool, Error> {
-        self.hooks.iter_mut().try_fold(true, |both, hook| {
+    pub fn swap(&self, link: Target<'_>) -> Result<bool, Error> {
+        self.hooks.iter().try_fold(true, |both, hook| {
             let pin = self.kind.pin(&self.pins, link.index, hook.name);
-            Ok((swap_tcx(&mut hook.program, &pin)? || swap_filter(hook, link, self.kind.priority)?) && both)
+            Ok((swap_tcx(hook, &pin)? || self.swap_filter(hook, link)?) && both)
         })
     }
 
@@ -150,75 +157,57 @@ impl Attacher {
         }
         Ok(())
     }
+
+    fn attach_tcx(&self, hook: &Hook, link: Target<'_>, pin: &Path) -> Result<(), Error> {
+        let attached = syscall::attach_tcx(hook.program.as_fd(), link.index, hook.side, self.kind.order);
+        let attached = attached.doing(format!("attach to {} by tcx", link.name))?;
+        syscall::pin(attached.as_fd(), pin).doing(format!("pin {}", pin.display()))
+    }
+
+    fn attach_filter(&self, hook: &Hook, link: Target<'_>) -> Result<(), Error> {
+        let (tc, place) = (connect(link)?, self.kind.filter_place(link.index, hook.side));
+        // It may be there already. If it cannot be added, neither can the filter.
+        let _ = tc.add_clsact(link.index);
+        tc.add_filter(place, hook.classifier()).map_err(|error| {
+            let filters = tc.filters(link.index, hook.side).unwrap_or_default();
+            let reason = match filters.iter().find(|it| it.priority == place.priority) {
+                Some(rival) => format!("a {} filter has its priority", String::from_utf8_lossy(&rival.kind)),
+                None => error.to_string(),
+            };
+            hook_taken(link, format!("could not add a filter: {reason}"))
+        })
+    }
+
+    fn swap_filter(&self, hook: &Hook, link: Target<'_>) -> Result<bool, Error> {
+        let place = self.kind.filter_place(link.index, hook.side);
+        Ok(connect(link)?.replace_filter(place, hook.classifier()).is_ok())
+    }
 }
 
 /// Returns whether the link had any of these programs as a filter.
-pub(crate) fn remove_filters(link: Target<'_>, kind: Programs) -> bool {
-    let remove = |side| {
-        SchedClassifierLink::attached(link.name, side, kind.priority, HANDLE, None)
-            .is_ok_and(|it| it.detach().is_ok())
-    };
+pub(crate) fn remove_filters(link: Target<'_>, kind: Programs) -> Result<bool, Error> {
+    let tc = connect(link)?;
+    let remove = |side| tc.remove_filter(kind.filter_place(link.index, side)).is_ok();
     // Egress first, so that nothing is translated whose reply could not be.
-    [TcAttachType::Egress, TcAttachType::Ingress].map(remove).contains(&true)
+    Ok([Side::Egress, Side::Ingress].map(remove).contains(&true))
 }
 
-fn swap_tcx(program: &mut SchedClassifier, pin: &Path) -> Result<bool, Error> {
-    if !pin.exists() {
-        return Ok(false);
-    }
-    let pinned = PinnedLink::from_pin(pin).doing(format!("open {}", pin.display()))?;
-    let link = SchedClassifierLink::try_from(FdLink::from(pinned)).doing(format!("use {}", pin.display()))?;
-    match program.attach_to_link(link) {
-        // Dropping closes our descriptor; the pin holds the link.
-        Ok(id) => take(program, id).map(|_| true),
-        // Its device is gone, and this one has the same index.
-        Err(aya::programs::ProgramError::SyscallError(error))
-            if error.io_error.raw_os_error() == Some(nix::libc::ENOLINK) =>
-        {
+fn swap_tcx(hook: &Hook, pin: &Path) -> Result<bool, Error> {
+    match syscall::open_pin(pin).and_then(|link| syscall::update_link(link.as_fd(), hook.program.as_fd())) {
+        Ok(()) => Ok(true),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+        // Someone has detached it, or its device is gone.
+        Err(error) if error.raw_os_error() == Some(nix::libc::ENOLINK) => {
             pins::remove_pin(pin).map(|()| false)
         }
         Err(error) => Err(error).doing(format!("swap the program of {}", pin.display())),
     }
 }
 
-fn swap_filter(
-    Hook { side, program, .. }: &mut Hook,
-    link: Target<'_>,
-    priority: u16,
-) -> Result<bool, Error> {
-    let filter = SchedClassifierLink::attached(link.name, *side, priority, HANDLE, None);
-    // Replacing fails where there is nothing to replace.
-    match program.attach_to_link(filter.doing(format!("find {}", link.name))?) {
-        Ok(id) => leave_filter(program, id).map(|()| true),
-        Err(_) => Ok(false),
-    }
+fn connect(link: Target<'_>) -> Result<Tc, Error> {
+    Tc::connect().doing(format!("change the filters of {}", link.name))
 }
 
-fn attach_tcx(hook: &mut Hook, link: Target<'_>, order: LinkOrder, pin: &Path) -> Result<(), Error> {
-    let Hook { side, program, .. } = hook;
-    let attached = program.attach_with_options(link.name, *side, TcAttachOptions::TcxOrder(order));
-    let id = attached.doing(format!("attach to {} by tcx", link.name))?;
-    let owned = FdLink::try_from(take(program, id)?).doing("take a tcx link")?;
-    owned.pin(pin).map(drop).doing(format!("pin {}", pin.display()))
-}
-
-fn attach_filter(
-    Hook { side, program, .. }: &mut Hook,
-    link: Target<'_>,
-    priority: u16,
-) -> Result<(), Error> {
-    // It may be there already. If it cannot be added, neither can the filter.
-    let _ = tc::qdisc_add_clsact(link.name);
-    let options = TcAttachOptions::Netlink(NlOptions { priority, handle: HANDLE, classid: None });
-    let id = program.attach_with_options(link.name, *side, options).doing("add a filter")?;
-    leave_filter(program, id)
-}
-
-/// aya removes a filter when its handle is dropped.
-fn leave_filter(program: &mut SchedClassifier, id: SchedClassifierLinkId) -> Result<(), Error> {
-    take(program, id).map(std::mem::forget)
-}
-
-fn take(program: &mut SchedClassifier, id: SchedClassifierLinkId) -> Result<SchedClassifierLink, Error> {
-    program.take_link(id).doing("take over an attachment")
+fn hook_taken(link: Target<'_>, obstacle: String) -> Error {
+    Error::HookTaken { link: link.name.into(), obstacle }
 }

@@ -6,16 +6,48 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use aya::programs::TcAttachType;
 use nix::libc;
+
+use crate::tc::Side;
 
 const OBJ_PIN: u32 = 6;
 const OBJ_GET: u32 = 7;
 const OBJ_GET_INFO_BY_FD: u32 = 15;
 const PROG_QUERY: u32 = 16;
 const BTF_GET_FD_BY_ID: u32 = 19;
-const TCX_INGRESS: u32 = 46;
-const TCX_EGRESS: u32 = 47;
+const LINK_CREATE: u32 = 28;
+const LINK_UPDATE: u32 = 29;
+
+/// Where a tcx program is put among those that are there, as the flag that says so.
+#[derive(Clone, Copy)]
+pub(crate) enum TcxOrder {
+    First = 1 << 3,
+    Last = 1 << 4,
+}
+
+fn tcx_hook(side: Side) -> u32 {
+    match side {
+        Side::Ingress => 46,
+        Side::Egress => 47,
+    }
+}
+
+/// Returns the link, which holds the program there for as long as it is open or pinned.
+pub(crate) fn attach_tcx(
+    program: BorrowedFd<'_>,
+    ifindex: u32,
+    side: Side,
+    order: TcxOrder,
+) -> io::Result<OwnedFd> {
+    // SAFETY: the arguments are four numbers, and the kernel takes those that would follow for zero.
+    unsafe { open(LINK_CREATE, &mut [program.as_raw_fd() as u32, ifindex, tcx_hook(side), order as u32]) }
+}
+
+/// Gives a link another program, in one step.
+pub(crate) fn update_link(link: BorrowedFd<'_>, program: BorrowedFd<'_>) -> io::Result<()> {
+    // SAFETY: the arguments are two descriptors and two words of zero.
+    unsafe { call(LINK_UPDATE, &mut [link.as_raw_fd(), program.as_raw_fd(), 0, 0]) }.map(drop)
+}
 
 /// `bpf_attr` as a query reads it. The kernel writes into the tail too.
 #[repr(C)]
@@ -30,9 +62,8 @@ struct QueryArguments {
 }
 
 /// How many tcx programs are on a hook. aya would open each of them.
-pub(crate) fn count_tcx(ifindex: u32, hook: TcAttachType) -> io::Result<u32> {
-    let hook = if matches!(hook, TcAttachType::Ingress) { TCX_INGRESS } else { TCX_EGRESS };
-    let mut arguments = QueryArguments { ifindex, hook, ..QueryArguments::default() };
+pub(crate) fn count_tcx(ifindex: u32, side: Side) -> io::Result<u32> {
+    let mut arguments = QueryArguments { ifindex, hook: tcx_hook(side), ..QueryArguments::default() };
     // SAFETY: with no room for ids, the kernel writes only into the arguments themselves.
     let is_known = unsafe { bpf(PROG_QUERY, &mut arguments) }?;
     Ok(if is_known { arguments.count } else { 0 })

@@ -252,9 +252,11 @@ impl Installation {
         for link in self.netlink.links().await? {
             pacing::remove(link.index, &qdiscs).doing(format!("remove the qdisc of {}", link.name))?;
             let target = Target { index: link.index, name: &link.name };
-            let removed = [Programs::OF_PODS, Programs::OF_STRICT_PODS, Programs::OF_ENIS]
-                .map(|kind| attach::remove_filters(target, kind));
-            if removed.contains(&true) && empty_clsact == EmptyClsact::Remove {
+            let mut had_filters = false;
+            for kind in [Programs::OF_PODS, Programs::OF_STRICT_PODS, Programs::OF_ENIS] {
+                had_filters |= attach::remove_filters(target, kind)?;
+            }
+            if had_filters && empty_clsact == EmptyClsact::Remove {
                 tc::remove_clsact_if_empty(link.index).doing(format!("remove the qdisc of {}", link.name))?;
             }
         }

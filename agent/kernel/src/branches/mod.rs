@@ -17,7 +17,7 @@ use crate::attach::{self, Attacher, HANDLE, Programs, Target};
 use crate::error::{Doing, Error};
 use crate::maps::typed;
 use crate::pins::Pins;
-use crate::tc::{EGRESS_FILTERS, INGRESS_FILTERS, Tc};
+use crate::tc::{Side, Tc};
 use crate::{AttachMode, Changes, Part, WantedPod};
 
 const ARP_PERIOD: Duration = Duration::from_millis(250);
@@ -113,19 +113,17 @@ impl Branches {
 
     /// Puts the programs on a veth, ahead of any filter whose verdict would hide packets from them. Returns whether
     /// they were not there.
-    pub fn fence(&mut self, veth: Target<'_>, has_this_agents: bool) -> Result<bool, Error> {
+    pub fn fence(&self, veth: Target<'_>, has_this_agents: bool) -> Result<bool, Error> {
         if self.attacher.has_tcx_link(veth.index, eniac_common::LinkKind::Pod) {
             return self.attacher.ensure(veth, false);
         }
         let look = || {
             let tc = Tc::connect()?;
-            let is_first = |hook| {
-                let filters = tc.filters(veth.index, hook)?;
-                io::Result::Ok(
-                    filters.iter().find(|it| it.handle != 0).is_some_and(|it| it.handle == u32::from(HANDLE)),
-                )
+            let is_first = |side| {
+                let filters = tc.filters(veth.index, side)?;
+                io::Result::Ok(filters.iter().find(|it| it.handle != 0).is_some_and(|it| it.handle == HANDLE))
             };
-            let is_first = is_first(INGRESS_FILTERS)? && is_first(EGRESS_FILTERS)?;
+            let is_first = is_first(Side::Ingress)? && is_first(Side::Egress)?;
             io::Result::Ok((
                 is_first,
                 !is_first && tc.qdiscs()?.iter().any(|it| it.is_ingress_qdisc_of(veth.index)),
@@ -137,7 +135,7 @@ impl Branches {
         }
         if !is_first {
             // Of two filters of one priority, the later runs first.
-            attach::remove_filters(veth, Programs::OF_STRICT_PODS);
+            attach::remove_filters(veth, Programs::OF_STRICT_PODS)?;
         }
         self.attacher.ensure(veth, has_ingress_qdisc)
     }

@@ -3,19 +3,16 @@
 use std::collections::HashMap;
 use std::io;
 
-use aya::programs::TcAttachType;
 use eniac_common::LinkKind;
 
 use super::LinkCaching;
 use crate::attach::HANDLE;
 use crate::syscall;
-use crate::tc::{EGRESS_FILTERS, INGRESS_FILTERS, Tc};
+use crate::tc::{Side, Tc};
 
 /// The hooks that hits skip. One for an ENI leaves through its egress hook and qdisc like any packet.
-fn skipped_hooks(kind: LinkKind) -> &'static [(TcAttachType, u32)] {
-    const BOTH: [(TcAttachType, u32); 2] =
-        [(TcAttachType::Ingress, INGRESS_FILTERS), (TcAttachType::Egress, EGRESS_FILTERS)];
-    if kind == LinkKind::Pod { &BOTH } else { &BOTH[..1] }
+fn skipped_hooks(kind: LinkKind) -> &'static [Side] {
+    if kind == LinkKind::Pod { &[Side::Ingress, Side::Egress] } else { &[Side::Ingress] }
 }
 
 /// What is on one link.
@@ -45,11 +42,11 @@ impl Survey {
     pub fn inspect(&self, index: u32, kind: LinkKind, priority: u16) -> io::Result<Findings> {
         let (mut ours, mut foreign) = (0, 0);
         let hooks = skipped_hooks(kind);
-        for (_, parent) in hooks {
-            for filter in self.tc.filters(index, *parent)? {
+        for side in hooks {
+            for filter in self.tc.filters(index, *side)? {
                 match (filter.priority == priority && filter.kind == b"bpf", filter.handle) {
                     (true, 0) => {}
-                    (true, handle) if handle == u32::from(HANDLE) => ours += 1,
+                    (true, HANDLE) => ours += 1,
                     _ => foreign += 1,
                 }
             }
@@ -76,5 +73,5 @@ impl Survey {
 
 /// The most tcx programs on any hook that hits skip. The kernel announces no change of these.
 pub fn tcx_programs(index: u32, kind: LinkKind) -> io::Result<u32> {
-    skipped_hooks(kind).iter().try_fold(0, |most, (hook, _)| Ok(syscall::count_tcx(index, *hook)?.max(most)))
+    skipped_hooks(kind).iter().try_fold(0, |most, side| Ok(syscall::count_tcx(index, *side)?.max(most)))
 }

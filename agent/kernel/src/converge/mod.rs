@@ -203,7 +203,7 @@ impl Kernel {
     }
 
     /// For when another filter may have just been put on such a veth, or on a strict pod's.
-    pub fn fence(&mut self, name: &str, veth: Veth) -> Result<(), Error> {
+    pub fn fence(&self, name: &str, veth: Veth) -> Result<(), Error> {
         self.branches.fence(Target { index: veth.index, name }, true).map(drop)
     }
 

@@ -143,7 +143,7 @@ fn swap(
 ) -> Result<(), Error> {
     let links = if_nameindex().doing("list the links")?;
     for kind in kinds {
-        let mut attacher = Attacher::open(pins, *kind, options.attach)?;
+        let attacher = Attacher::open(pins, *kind, options.attach)?;
         for link in links.iter().filter(|link| is_due(link.index())) {
             let _ = attacher.swap(Target { index: link.index(), name: &link.name().to_string_lossy() });
         }

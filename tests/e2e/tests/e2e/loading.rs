@@ -171,7 +171,7 @@ fn no_pod_starts_while_the_primary_cannot_take_the_programs() {
         ("tc qdisc add dev $LINK ingress", "has an ingress qdisc"),
         (
             "tc qdisc add dev $LINK clsact; tc filter add dev $LINK egress priority 7 protocol ip u32 match u32 0 0",
-            "add a filter",
+            "could not add a filter: a u32 filter has its priority",
         ),
     ] {
         let lab = Rig::plan().env("ENIAC_ATTACH=clsact").up_without_agent();

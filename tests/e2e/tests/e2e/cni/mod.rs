@@ -1,9 +1,8 @@
 //! The plugin, as runtimes call it.
 
-use std::fs;
-use std::path::Path;
+mod replacing;
 
-use eniac_e2e::{CniError, Lab, Pod, Stepped, assert_mentions, eventually};
+use eniac_e2e::{CniError, Lab, Pod, assert_mentions, eventually};
 use serde_json::{Value, json};
 
 use crate::datapath::Rig;
@@ -38,21 +37,6 @@ fn variables(command: &str, pod: &Pod) -> [String; 5] {
 
 fn call(lab: &Lab, command: &str, pod: &Pod, config: &Value) -> Result<Value, CniError> {
     lab.plugin(&variables(command, pod).each_ref().map(String::as_str), config.to_string())
-}
-
-/// `None` if the pod's veth is gone.
-fn is_marked(pod: &Pod, root: &Path) -> Option<bool> {
-    let alias = fs::read(root.join(format!("sys/class/net/{}/ifalias", pod.veth)));
-    alias.ok().map(|alias| !alias.is_empty())
-}
-
-/// A repeated ADD that has just removed the pod's veth.
-fn halfway_through_a_repeat(lab: &Lab, pod: &Pod) -> Stepped {
-    let variables = variables("ADD", pod);
-    let add = lab.stepped_plugin(&variables.each_ref().map(String::as_str), config("1.0.0").to_string());
-    add.run_until(|root| is_marked(pod, root) == Some(true));
-    add.run_until(|root| is_marked(pod, root).is_none());
-    add
 }
 
 fn veths(lab: &Lab) -> usize {
@@ -101,52 +85,6 @@ fn every_version_gets_a_result_in_its_own_form() {
         }
         assert_eq!((veths(&lab), &lab.status()["pods"]), (0, &json!([])));
     }
-}
-
-#[test]
-fn a_repeated_add_keeps_its_address() {
-    let lab = Lab::up("m5-routed-client");
-    let pod = lab.try_add_pod("web", &["--sandbox", "a"]).unwrap();
-    assert_eq!(call(&lab, "ADD", &pod, &config("1.0.0")).unwrap()["ips"], pod.result["ips"]);
-    assert_eq!(pod.seen_by(&lab.host("peer")), pod.address);
-}
-
-#[test]
-fn a_repeated_add_keeps_its_addresses_though_the_agent_looks_for_lost_veths_meanwhile() {
-    let valid = json!([{ "containerID": "a", "ifname": "eth0" }]);
-    let gc = with(config("1.1.0"), "cni.dev/valid-attachments", valid).to_string();
-    for plan in [Rig::plan(), ipv6::dual(Rig::plan())] {
-        let lab = plan.up();
-        let pod = lab.try_add_pod("web", &["--sandbox", "a"]).unwrap();
-        let look_for_lost_veths = || lab.plugin(&["CNI_COMMAND=GC"], &gc).unwrap();
-
-        let add = halfway_through_a_repeat(&lab, &pod);
-        look_for_lost_veths();
-        add.run_until(|root| is_marked(&pod, root) == Some(false));
-        look_for_lost_veths();
-        let result: Value = serde_json::from_slice(&add.finish().stdout).unwrap();
-        assert_eq!(result["ips"], pod.result["ips"], "{result}");
-        assert_eq!(pod.seen_by(&lab.host("peer")), pod.address);
-        call(&lab, "CHECK", &pod, &with(config("1.0.0"), "prevResult", result)).unwrap();
-
-        // The repeat is over, so a veth that goes now is lost.
-        pod.run("ip link del eth0");
-        look_for_lost_veths();
-        assert_eq!(lab.status()["pods"], json!([]));
-    }
-}
-
-#[test]
-fn a_repeated_add_that_is_killed_holds_no_address_past_a_del_or_the_next_sandbox() {
-    let lab = Lab::up("m5-routed-client");
-    let first = lab.try_add_pod("web", &["--sandbox", "a"]).unwrap();
-    halfway_through_a_repeat(&lab, &first).kill();
-    let second = lab.try_add_pod("web", &["--sandbox", "b"]).unwrap();
-    assert_eq!(lab.status()["addresses"]["assigned"], 1);
-
-    halfway_through_a_repeat(&lab, &second).kill();
-    call(&lab, "DEL", &second, &config("1.0.0")).unwrap();
-    assert_eq!(lab.status()["pods"], json!([]));
 }
 
 #[test]
@@ -335,7 +273,7 @@ fn malformed_input_is_refused_with_its_cause_and_harms_no_pod() {
 
 #[test]
 fn check_and_gc_cover_both_families() {
-    let lab = crate::ipv6::dual(crate::datapath::Rig::plan()).up();
+    let lab = ipv6::dual(Rig::plan()).up();
     let pod = empty_sandbox(&lab, "a");
     let checked = with(config("1.0.0"), "prevResult", call(&lab, "ADD", &pod, &config("1.0.0")).unwrap());
     call(&lab, "CHECK", &pod, &checked).unwrap();
