@@ -110,9 +110,11 @@ fn egress_is_paced_where_the_kernel_has_fq_and_policed_where_it_has_not() {
     Connection::open(&pod, &lab.host("peer")).upload(3);
 
     lab.annotate("card-budgets", "none");
+    await_budget(&lab, "egress", None);
     eventually("the qdisc has gone", || qdiscs().contains("noqueue"));
     node.run(&format!("tc qdisc add dev {link} root handle 5: tbf rate 1gbit burst 1mb latency 1ms"));
     lab.annotate("card-budgets", "1=2M");
+    await_budget(&lab, "egress", Some(2_000_000));
     eventually("it says why", || lab.status()["notices"].to_string().contains("given its link a tbf qdisc"));
     assert_limited(flood(|bytes| flow.client.send(bytes), &flow.server));
     assert_mentions(&qdiscs(), &["tbf 5:"]);

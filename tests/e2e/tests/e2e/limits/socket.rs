@@ -85,7 +85,9 @@ fn adds_that_wait_leave_room_for_dels_and_probes() {
     assert!(error.code == 11 && error.cause.contains("768 ADDs are waiting"), "{error:?}");
     lab.node().run("eniac probe live");
     lab.del_pod("web");
-    assert!(lab.log().contains("released pod=\"default/web\""));
+    // The lease would go with the veth even if the DEL were shut out.
+    assert_mentions(&lab.scrape(), &["awscni_del_ip_req_count{reason=\"PodDeleted\"} 1\n"]);
+    assert_eq!(lab.status()["pods"], json!([]));
     drop(adds);
     eventually("the ADDs are withdrawn", || {
         answer(&send(&socket, &format!("{}\n", add()))).starts_with(r#"{"address""#)
