@@ -171,8 +171,10 @@ impl Attacher {
         tc.add_filter(place, hook.classifier()).map_err(|error| {
             let filters = tc.filters(link.index, hook.side).unwrap_or_default();
             let reason = match filters.iter().find(|it| it.priority == place.priority) {
-                Some(rival) => format!("a {} filter has its priority", String::from_utf8_lossy(&rival.kind)),
-                None => error.to_string(),
+                Some(rival) if error.raw_os_error() == Some(nix::libc::EINVAL) => {
+                    format!("a {} filter has its priority", String::from_utf8_lossy(&rival.kind))
+                }
+                _ => error.to_string(),
             };
             hook_taken(link, format!("could not add a filter: {reason}"))
         })

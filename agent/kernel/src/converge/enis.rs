@@ -76,7 +76,8 @@ impl Kernel {
             if were_in_order.contains(&key) {
                 self.repairs.add_repairs(changes, &link.name);
             }
-            let Some(link) = self.netlink.link_named(&link.name).await? else { continue };
+            let named = self.netlink.link_named(&link.name).await?;
+            let Some(link) = named.filter(|it| it.index == link.index) else { continue };
             let is_set_up = error.is_none() && eni.subnet.is_some();
             self.in_order.links.extend((is_set_up && eni.role != EniRole::Foreign).then_some(key));
             let is_ready = is_set_up && link.has_carrier && eni.role != EniRole::Foreign;
