@@ -1,6 +1,6 @@
 //! The flow cache's state. Times named `_ns` are nanoseconds on the monotonic clock; others are seconds.
 
-use crate::{Family, Flow, Protocol};
+use crate::{Family, Flow, Owner, Protocol};
 
 pub const SECOND_NS: u64 = 1_000_000_000;
 
@@ -98,8 +98,12 @@ pub struct Shortcut<A = [u8; 4]> {
     pub leased_tick: u64,
     /// When a packet last went through the pod's veth, where it may still wait. 0 once none can.
     pub queued_ns: u64,
-    /// The last TCP acknowledgement, which neither conntrack nor `nat` may have seen.
+    /// The last TCP acknowledgement, which neither conntrack nor the connection's record may have seen.
     pub acked: u32,
+    /// The sequence number that follows the last TCP segment.
+    pub end: u32,
+    /// The sum of `acked` and `end` in the packet that was learned from.
+    pub first_progress: u32,
     /// The largest packet, or segment of one, that is known to fit the route.
     pub largest: u16,
     /// As on the packet that was learned from. One that differs could meet other rules.
@@ -116,62 +120,51 @@ pub struct Shortcut<A = [u8; 4]> {
     pub out: Crossing<A>,
 }
 
-/// A value of `young_flows`: a TCP connection that was never cached, or any UDP flow.
-///
-/// This table and `once_cached` are keyed by the flow as its pod sees it; between two pods, the lower one.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct YoungFlow {
-    pub since_ns: u64,
-    pub last_seen_ns: u64,
-    /// A digest of the flow as its other end sees it.
-    pub far_end: u32,
-    pub local_spoke: bool,
-    pub remote_spoke: bool,
-    pub closed: bool,
-    pub _pad: u8,
-}
-
-/// A value of `once_cached`: a TCP connection whose sequence numbers conntrack has lost track of.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct OnceCached {
-    pub far_end: u32,
-    pub reset: Reset,
-    pub local: Party,
-    pub remote: Party,
-}
-
-#[repr(u32)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reset {
-    No = 0,
-    /// Its sequence number was far off.
-    Doubted = 1,
-    /// Its sequence number was just past the last acknowledgement. A peer that does not take it says so.
-    Likely = 2,
-    /// The agent is yet to tell conntrack.
-    Pending = 3,
-    Done = 4,
-}
-
-/// One end of a connection, as of its last packet through the stack.
+/// The flow cache's part of a [`Connection`](crate::Connection).
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Party {
-    pub last_seen: u32,
-    pub acked: u32,
-    /// It has sent data or a reset, and the other end nothing since.
-    pub unanswered: bool,
-    pub sent_fin: bool,
-    pub _pad: [u8; 2],
+pub struct CacheState {
+    /// A digest of the flow as it crosses its other link, where netfilter may have given it other addresses.
+    pub far_end: u32,
+    /// When the cache began to watch the flow, in wrapping milliseconds.
+    pub since_ms: u32,
+    /// The second in which the cache last saw a packet take the stack, or 0 if it has seen none.
+    pub last_packet: u32,
+    /// The last second in which a packet may bypass the stack.
+    pub leased_until: u32,
+    /// The sum of both ends' TCP sequence numbers when the agent was last told of the connection.
+    pub reported_progress: u32,
+    /// How many packets took the stack in the second `last_packet`.
+    pub packets: u8,
+    pub stage: CacheStage,
+    pub local_spoke: bool,
+    pub remote_spoke: bool,
 }
 
-impl OnceCached {
-    #[inline(always)]
-    pub fn is_open(&self) -> bool {
-        self.reset == Reset::No && !self.local.sent_fin && !self.remote.sent_fin
-    }
+/// Conntrack loses track of a cached TCP connection's sequence numbers. So the agent must relax the checks of that
+/// one conntrack entry before the connection is cached, and keep the entry correct afterwards.
+#[repr(u8)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum CacheStage {
+    /// The connection has never been cached, and its conntrack entry is untouched.
+    #[default]
+    Uncached = 0,
+    /// The programs have asked the agent to prepare the conntrack entry.
+    Requested = 1,
+    Allowed = 2,
+    /// The agent could not find the conntrack entry.
+    Refused = 3,
+    /// The connection was cached and then reset, and the agent has told conntrack.
+    ResetConfirmed = 4,
+}
+
+/// A value of the ring `cache_requests`: the key of a record that needs the agent.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RecordKey {
+    pub flow: Flow,
+    pub owner: Owner,
+    pub _pad: u32,
 }
 
 #[cfg(test)]

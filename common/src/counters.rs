@@ -33,7 +33,7 @@ counted! {
         NatTableFull = 3, "nat_table_full";
         /// A new flow found no free port towards its destination.
         NatPortsExhausted = 4, "nat_ports_exhausted";
-        /// A pod's fragment came before the first one, which alone says whether to translate.
+        /// A fragment came before the first of its datagram, and could not be held until that came.
         OrphanFragment = 5, "orphan_fragment";
         /// The kernel could not make the packet writable.
         RewriteFailed = 6, "rewrite_failed";
@@ -55,6 +55,8 @@ counted! {
         NatShareSpent = 14, "nat_share_spent";
         /// A new flow came in the moment in which the mappings moved to a new table.
         NatMoving = 15, "nat_moving";
+        /// An IPsec policy of the node covers the translated packet, which would otherwise leave in the clear.
+        IpsecPolicy = 16, "ipsec_policy";
     }
 }
 
@@ -67,10 +69,14 @@ counted! {
         HostPortMoved = 2, "host_port_moved";
         /// A flow of the node itself went out unrecorded, because its table was full.
         HostFlowUntracked = 3, "host_flow_untracked";
-        /// A fragment from outside came before the first one and went to the node. If it was a pod's, it is lost.
+        /// A fragment came before the first of its datagram, and was held for it.
         EarlyFragment = 4, "early_fragment";
         /// A striped pod's flow was given a lane.
         FlowStriped = 5, "flow_striped";
+        /// A record gave way to a new flow before it had expired.
+        RecordEvicted = 6, "record_evicted";
+        /// A flow from outside was shown under another remote port, because a translated flow had the same ports.
+        RemotePortMoved = 7, "remote_port_moved";
     }
 }
 
@@ -97,6 +103,14 @@ counted! {
         TableFull = 10, "table_full";
         /// The cache is draining, or the agent is not there.
         Paused = 11, "paused";
+        /// It is to or from port 53. Policy agents and DNS caches watch every such packet.
+        Dns = 12, "dns";
+        /// The TCP connection sends too few packets to gain from the cache.
+        SlowFlow = 13, "slow_flow";
+        /// The agent has yet to prepare the connection's conntrack entry, or could not find it.
+        ConntrackUnprepared = 14, "conntrack_unprepared";
+        /// The connection is retransmitting, or has closed its window.
+        Stalled = 15, "stalled";
     }
 }
 

@@ -7,27 +7,40 @@
 mod address;
 mod branch;
 mod cache;
+mod capacity;
 mod card;
+mod connection;
 mod counters;
+mod crc32c;
+mod flow;
+mod fragment;
+mod ipsec;
 mod monitor;
-mod nat;
 mod node;
+mod ports;
 
 pub use address::{Address, Family, IPV6_ROUTER, Text, characters, text};
 pub use branch::{Branch, MOST_VLANS, STRICT_MARK, VlanRouter};
 pub use cache::{
-    CacheControl, CacheMode, Crossing, LEASE_SECONDS, LinkKind, OnceCached, Party, Reset, SECOND_NS,
-    Shortcut, YoungFlow,
+    CacheControl, CacheMode, CacheStage, CacheState, Crossing, LEASE_SECONDS, LinkKind, RecordKey, SECOND_NS,
+    Shortcut,
 };
+pub use capacity::{MAX_TABLE_ENTRIES, NatLoad, SlotPage, default_host_entries, default_pod_entries};
 pub use card::{Card, Guard, Lanes, MOST_CARDS, MOST_LANES, Meter};
+pub use connection::{
+    Connection, Edit, EditRequest, End, EvictionRank, Now, Owner, Party, Purpose, Segment, State, Timeouts,
+};
 pub use counters::{CacheCount, DropReason, Event};
+pub use crc32c::CrcChange;
+pub use flow::{Flow, Outside, Protocol};
+pub use fragment::{Fragment, FragmentKey, HeldFragment, MAX_FRAGMENT_LEN, MAX_HELD_FRAGMENTS};
+pub use ipsec::{IpsecControl, IpsecPolicy, IpsecSubject, MAX_IPSEC_POLICIES};
 pub use monitor::{DroppedFlow, MOST_DROPPED_FLOWS, Tally};
-pub use nat::{Flow, Fragment, FragmentKey, Mapping, NatLoad, Outside, Protocol, State, Timeouts};
 pub use node::{AddressUse, Config, Direct, Eni, EniKind, EniRole, Families, OwnedAddress, Pod, PortRange};
 
 /// Names the folder of pins. An agent that finds another number converts the maps by their fields' names, so
 /// in a field that is new, zero must mean what its absence did.
-pub const LAYOUT_VERSION: u32 = 1;
+pub const LAYOUT_VERSION: u32 = 2;
 
 #[cfg(feature = "user")]
 mod pod {
@@ -44,8 +57,10 @@ mod pod {
     }
 
     plain_data! {
-        Address = 16, CacheControl = 16, Card = 64, Config = 44, Crossing = 20, Crossing<Address> = 44, Direct = 4, DropReason = 4,
-        DroppedFlow = 48, Families = 20, Eni = 88, Event = 4, Flow = 40, Lanes = 132, LinkKind = 4, Mapping = 28, Meter = 64, NatLoad = 16, OnceCached = 32, Outside = 20,
-        OwnedAddress = 8, Pod = 184, Shortcut = 80, Shortcut<Address> = 104, Tally = 24, VlanRouter = 12,
+        Address = 16, CacheControl = 16, Card = 64, Config = 48, Connection = 96, Crossing = 20,
+        Crossing<Address> = 44, Direct = 4, DropReason = 4, DroppedFlow = 48, EditRequest = 48, Eni = 88, Event = 4,
+        Families = 20, Flow = 40, IpsecControl = 4, IpsecPolicy = 88, Lanes = 132, LinkKind = 4, Meter = 64,
+        NatLoad = 16, Outside = 20, OwnedAddress = 8, Pod = 184, RecordKey = 48, Shortcut = 88,
+        Shortcut<Address> = 112, Tally = 24, VlanRouter = 12,
     }
 }

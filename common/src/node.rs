@@ -11,6 +11,10 @@ pub struct Config {
     /// 0 unless a pod has a branch. While the trunk has no link, it is one that no link has.
     pub trunk_ifindex: u32,
     pub timeouts: Timeouts,
+    /// The second on the monotonic clock from which a pod's TCP segment without a record is taken for one of an
+    /// expired connection, and translated. Until then it may belong to an inbound connection that is older than the
+    /// records. 0 means never.
+    pub pickup_from: u32,
     /// The ports that translated flows are given.
     pub ports: PortRange,
     /// The part of `ports` that is never given.

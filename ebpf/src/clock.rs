@@ -1,7 +1,7 @@
 //! The monotonic clock, to within a tick.
 
 use aya_ebpf::helpers::{bpf_jiffies64, bpf_ktime_get_coarse_ns};
-use eniac_common::SECOND_NS;
+use eniac_common::{Now, SECOND_NS};
 
 #[inline(always)]
 pub fn nanoseconds() -> u64 {
@@ -19,4 +19,9 @@ pub fn tick() -> u64 {
 #[inline(always)]
 pub fn seconds() -> u32 {
     (nanoseconds() / SECOND_NS) as u32
+}
+
+#[inline(always)]
+pub fn now() -> Now {
+    Now::from_nanoseconds(nanoseconds())
 }

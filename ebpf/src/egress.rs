@@ -3,13 +3,13 @@
 use aya_ebpf::bindings::bpf_redir_neigh;
 use aya_ebpf::helpers::bpf_redirect_neigh;
 use aya_ebpf::programs::TcContext;
-use eniac_common::{AddressUse, Config, DropReason, Eni, EniRole, STRICT_MARK};
+use eniac_common::{AddressUse, Config, DropReason, Eni, EniRole, Owner, STRICT_MARK};
 
-use crate::nat::{self, Owner};
+use crate::nat::outbound::{self, Outcome};
 use crate::packet::{self, Ip, Side};
 use crate::tag::{Stage, Tag};
 use crate::version::Version;
-use crate::{CONTINUE, maps};
+use crate::{CONSUMED, CONTINUE, maps, nat};
 
 #[inline(always)]
 pub fn steer<A: Version>(ctx: &TcContext, ip: &Ip<A>, config: &Config, tag: Tag) -> Result<i32, DropReason> {
@@ -53,15 +53,20 @@ pub fn steer<A: Version>(ctx: &TcContext, ip: &Ip<A>, config: &Config, tag: Tag)
     }
 
     let owner = if pod.is_some() { Owner::Pod } else { Owner::Host };
-    let translated_on = if may_have_mapping { nat::outbound(ctx, ip, owner, config)? } else { None };
-    if translated_on.is_none() && source.is_for_egress() {
-        return Err(DropReason::EgressOnly);
-    }
-    let (exit, is_translated) = (translated_on.map_or(own_eni, u32::from), translated_on.is_some());
+    let outcome = match may_have_mapping {
+        true => outbound::translate(ctx, ip, owner, !tag.is_at(Stage::Redirected), config)?,
+        false => Outcome::Untranslated,
+    };
+    let (exit, stage) = match outcome {
+        Outcome::Consumed => return Ok(CONSUMED),
+        Outcome::Translated(exit) => (exit.get(), Stage::Redirected),
+        Outcome::Untranslated if source.is_for_egress() => return Err(DropReason::EgressOnly),
+        Outcome::Untranslated => (own_eni, Stage::Steered),
+    };
     if exit == here {
         return Ok(CONTINUE);
     }
-    send_by::<A>(ctx, exit, tag.at(if is_translated { Stage::Redirected } else { Stage::Steered }))
+    send_by::<A>(ctx, exit, tag.at(stage))
 }
 
 #[inline(always)]

@@ -8,6 +8,7 @@ use eniac_common::{Config, DropReason, LinkKind};
 
 use crate::packet::{self, Ip};
 use crate::tag::{Stage, Tag};
+use crate::verifier::global_function;
 use crate::version::Version;
 use crate::{
     CONTINUE, Verdict, branch, budget, cache, conclude, egress, fence, guard, has_ipv6, ingress, maps,
@@ -22,7 +23,7 @@ pub fn to_eni<A: Version>(ctx: &TcContext) -> i32 {
     cold_path();
     let mut verdict = if tag.is_at(Stage::Routed) { CONTINUE } else { egress::check_macs::<A>(ctx, tag) };
     if verdict == CONTINUE && !tag.is_at(Stage::Steered) {
-        verdict = steer::<A>(ctx.skb.skb, tag);
+        verdict = steer::<A>(ctx.skb.skb, tag.bits());
     }
     if verdict == CONTINUE {
         verdict = leave::<A>(ctx, LinkKind::Eni, tag);
@@ -145,18 +146,26 @@ fn to_strict<A: Version>(skb: *mut __sk_buff) -> i32 {
     on_stack_path::<A>(skb, |ctx, ip, _| branch::strict::to_pod(ctx, ip))
 }
 
-#[inline(never)]
-fn steer<A: Version>(skb: *mut __sk_buff, tag: Tag) -> i32 {
-    on_stack_path::<A>(skb, |ctx, ip, config| egress::steer(ctx, ip, config, tag))
+global_function!(steer(skb: *mut __sk_buff, tag: u16) -> i32 = run_egress as steer_ipv4, steer_ipv6);
+
+#[inline(always)]
+fn run_egress<A: Version>(skb: *mut __sk_buff, tag: u16) -> i32 {
+    on_stack_path::<A>(skb, |ctx, ip, config| egress::steer(ctx, ip, config, Tag::from_bits(tag)))
 }
 
-#[inline(never)]
-fn receive<A: Version>(skb: *mut __sk_buff) -> i32 {
+global_function!(receive(skb: *mut __sk_buff) -> i32 = run_ingress as receive_ipv4, receive_ipv6);
+
+#[inline(always)]
+fn run_ingress<A: Version>(skb: *mut __sk_buff) -> i32 {
     on_stack_path::<A>(skb, ingress::receive)
 }
 
-#[inline(never)]
-fn observe<A: Version>(skb: *mut __sk_buff, to: LinkKind, serial: u8) -> i32 {
+global_function! {
+    observe(skb: *mut __sk_buff, to: LinkKind, serial: u8) -> i32 = run_cache as observe_ipv4, observe_ipv6
+}
+
+#[inline(always)]
+fn run_cache<A: Version>(skb: *mut __sk_buff, to: LinkKind, serial: u8) -> i32 {
     let ctx = TcContext::new(skb);
     conclude(&ctx, cache::leave::<A>(&ctx, to, serial).map(|()| CONTINUE))
 }

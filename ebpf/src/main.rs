@@ -2,7 +2,7 @@
 #![no_std]
 #![no_main]
 #![feature(core_intrinsics)]
-#![expect(internal_features, reason = "an atomic addition is to be had in no other way")]
+#![expect(internal_features, reason = "this target has no other way to atomic operations")]
 #![expect(clippy::needless_borrows_for_generic_args, reason = "a key that is passed by value is copied")]
 
 mod atomic;
@@ -10,6 +10,7 @@ mod branch;
 mod budget;
 mod cache;
 mod clock;
+mod connections;
 mod egress;
 mod fence;
 mod guard;
@@ -22,8 +23,10 @@ mod packet;
 mod plain;
 mod rewrite;
 mod scratch;
+mod sctp;
 mod tag;
 mod transport;
+mod verifier;
 mod version;
 
 use core::hint::cold_path;
@@ -39,6 +42,9 @@ use crate::version::{V4, V6, Version};
 
 /// Any other verdict would hide the packet from the filters behind ours.
 const CONTINUE: i32 = TC_ACT_UNSPEC;
+
+/// The verdict on a packet of which a copy goes on, now or later. tcx has no `TC_ACT_STOLEN`.
+const CONSUMED: i32 = TC_ACT_SHOT;
 
 /// The loader sets this. The verifier then knows it, and leaves an IPv4 node's programs without the branch.
 #[unsafe(no_mangle)]
@@ -91,6 +97,12 @@ program! {
     to_pod, to_pod_ipv6, 3
 }
 
+/// Attached nowhere: the agent runs it to change a connection's record. Returns 1 if it changed anything.
+#[classifier]
+pub fn edit_record(ctx: TcContext) -> i32 {
+    connections::edit::apply(&ctx).into()
+}
+
 /// In the driver of a guarded ENI. Without `frags`, no driver would take it at a jumbo MTU.
 #[xdp(frags)]
 pub fn guard_eni(ctx: XdpContext) -> u32 {
@@ -110,13 +122,14 @@ type Verdict = Result<i32, DropReason>;
 fn conclude(ctx: &TcContext, verdict: Verdict) -> i32 {
     verdict.unwrap_or_else(|reason| {
         cold_path();
-        report_drop(ctx.skb.skb, reason);
-        TC_ACT_SHOT
+        report_drop(ctx.skb.skb, reason)
     })
 }
 
+/// Returns the verdict.
+#[unsafe(no_mangle)]
 #[inline(never)]
-fn report_drop(skb: *mut __sk_buff, reason: DropReason) {
+extern "C" fn report_drop(skb: *mut __sk_buff, reason: DropReason) -> i32 {
     let ctx = &TcContext::new(skb);
     maps::count_drop(reason);
     monitor::record(ctx, reason);
@@ -126,6 +139,7 @@ fn report_drop(skb: *mut __sk_buff, reason: DropReason) {
     }
     let [source, destination] = ends;
     debug!(ctx, "dropped {:i} > {:i}, reason {}", source, destination, reason as u32);
+    core::hint::black_box(TC_ACT_SHOT)
 }
 
 #[panic_handler]

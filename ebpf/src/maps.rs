@@ -7,10 +7,10 @@ use aya_ebpf::btf_maps::{
 };
 use aya_ebpf::macros::btf_map;
 use eniac_common::{
-    Address, AddressUse, CacheControl, CacheCount, Card, Config, Crossing, Direct, DropReason, DroppedFlow,
-    Eni, Event, Families, Flow, Fragment, FragmentKey, Lanes, LinkKind, MOST_CARDS, MOST_DROPPED_FLOWS,
-    MOST_VLANS, Mapping, Meter, NatLoad, OnceCached, Outside, OwnedAddress, Pod, Shortcut, Tally, VlanRouter,
-    YoungFlow,
+    Address, AddressUse, CacheControl, CacheCount, Card, Config, Connection, Crossing, Direct, DropReason,
+    DroppedFlow, Eni, Event, Families, Flow, Fragment, FragmentKey, IpsecControl, IpsecPolicy, Lanes,
+    LinkKind, MAX_IPSEC_POLICIES, MOST_CARDS, MOST_DROPPED_FLOWS, MOST_VLANS, Meter, NatLoad, Outside,
+    OwnedAddress, Pod, RecordKey, Shortcut, SlotPage, Tally, VlanRouter,
 };
 
 use crate::version::{V4, V6, Version};
@@ -18,8 +18,11 @@ use crate::version::{V4, V6, Version};
 /// Large tables take memory as they fill, not up front.
 const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
 
-/// Not an LRU: evicting a mapping would break a live connection. The agent sets the size.
-pub type NatTable = HashMap<Flow, Mapping, 1, ON_DEMAND>;
+/// The agent sets the size of every map that is declared with this one.
+const SIZED_BY_AGENT: usize = 1;
+
+/// It is not an LRU, which would evict an idle connection that is still open.
+pub type ConnectionTable = HashMap<Flow, Connection, SIZED_BY_AGENT, ON_DEMAND>;
 
 #[btf_map(name = "config")]
 static CONFIG: Array<Config, 1> = Array::new();
@@ -70,38 +73,53 @@ static STRIPED: LpmTrie<Address, u32, 2048> = LpmTrie::new();
 #[btf_map(name = "lanes")]
 static LANES: HashMap<u32, Lanes, 256, ON_DEMAND> = HashMap::new();
 
+/// The records of pods' connections.
 #[btf_map(name = "nat")]
-pub static NAT: NatTable = HashMap::new();
+pub static NAT: ConnectionTable = HashMap::new();
 
-/// The node's own flows to outside. They have a table apart, so that pods cannot crowd them out.
+/// The records of the node's own connections. They have a table apart, so that pods cannot crowd them out.
 #[btf_map(name = "host_nat")]
-pub static HOST_NAT: NatTable = HashMap::new();
+pub static HOST_NAT: ConnectionTable = HashMap::new();
 
-/// From a flow as its owner sees it to the rest of its key in `nat` or `host_nat`.
+/// From a translated flow as its owner sees it to the rest of its key in `nat` or `host_nat`.
 #[btf_map(name = "nat_index")]
-pub static NAT_INDEX: HashMap<Flow, Outside, 1, ON_DEMAND> = HashMap::new();
+pub static NAT_INDEX: HashMap<Flow, Outside, SIZED_BY_AGENT, ON_DEMAND> = HashMap::new();
+
+/// The keys of both tables' records. The pages of `nat` have even numbers, and those of `host_nat` odd ones.
+#[btf_map(name = "nat_slots")]
+pub static NAT_SLOTS: HashMap<u32, SlotPage, SIZED_BY_AGENT, ON_DEMAND> = HashMap::new();
+
+/// How many slots each table has, by `Owner`.
+#[btf_map(name = "nat_slot_counts")]
+pub static NAT_SLOT_COUNTS: Array<u32, 2> = Array::new();
 
 /// How many entries of `nat` each pod has.
 #[btf_map(name = "nat_shares")]
 pub static NAT_SHARES: HashMap<Address, i64, 8192> = HashMap::new();
 
 #[btf_map(name = "nat_load")]
-pub static NAT_LOAD: Array<NatLoad, 1> = Array::new();
+pub static NAT_LOAD: Array<NatLoad, 2> = Array::new();
+
+/// From a pod's address and port, with no remote end, to its last flow that could not keep that port.
+#[btf_map(name = "moved_ports")]
+pub static MOVED_PORTS: LruHashMap<Flow, Flow, SIZED_BY_AGENT> = LruHashMap::new();
+
+#[btf_map(name = "ipsec_control")]
+pub static IPSEC_CONTROL: Array<IpsecControl, 1> = Array::new();
+
+#[btf_map(name = "ipsec_policies")]
+pub static IPSEC_POLICIES: Array<IpsecPolicy, { 2 * MAX_IPSEC_POLICIES }> = Array::new();
 
 /// Nanoseconds on the monotonic clock, before which no mapping opens. Any release may write it, so its layout is
 /// fixed for good.
 #[btf_map(name = "nat_paused_until")]
 pub static NAT_PAUSED_UNTIL: Array<u64, 1> = Array::new();
 
-/// UDP flows opened from outside, and when each was last seen. The next request restores an evicted one.
-#[btf_map(name = "inbound")]
-pub static INBOUND: LruHashMap<Flow, u32, 32768> = LruHashMap::new();
-
 #[btf_map(name = "fragments")]
-pub static FRAGMENTS: LruHashMap<FragmentKey, Fragment, 8192> = LruHashMap::new();
+pub static FRAGMENTS: LruHashMap<FragmentKey, Fragment, SIZED_BY_AGENT> = LruHashMap::new();
 
-/// An LRU, since a lost entry costs only speed. The kernel lends each CPU 128 entries, so none is much smaller.
-pub type FlowTable<A> = LruHashMap<Crossing<A>, Shortcut<A>, 32768>;
+/// An LRU, since a lost entry costs only speed.
+pub type FlowTable<A> = LruHashMap<Crossing<A>, Shortcut<A>, SIZED_BY_AGENT>;
 
 #[btf_map(name = "flows")]
 pub static FLOWS: FlowTable<V4> = LruHashMap::new();
@@ -109,16 +127,9 @@ pub static FLOWS: FlowTable<V4> = LruHashMap::new();
 #[btf_map(name = "ipv6_flows")]
 pub static IPV6_FLOWS: FlowTable<V6> = LruHashMap::new();
 
-#[btf_map(name = "young_flows")]
-pub static YOUNG_FLOWS: LruHashMap<Flow, YoungFlow, 32768> = LruHashMap::new();
-
-/// Not an LRU: an idle connection's reset must still be seen. The agent sweeps it.
-#[btf_map(name = "once_cached")]
-pub static ONCE_CACHED: HashMap<Flow, OnceCached, 32768, ON_DEMAND> = HashMap::new();
-
-/// Keys of `once_cached` that have just been reset.
-#[btf_map(name = "resets")]
-pub static RESETS: RingBuf<Flow, 65536> = RingBuf::new();
+/// The records of TCP connections whose conntrack entries the agent must prepare or correct.
+#[btf_map(name = "cache_requests")]
+pub static CACHE_REQUESTS: RingBuf<RecordKey, 262_144> = RingBuf::new();
 
 #[btf_map(name = "cache_control")]
 static CACHE_CONTROL: Array<CacheControl, 1> = Array::new();
@@ -228,10 +239,10 @@ pub fn owned_address<A: Version>(address: A) -> Option<&'static OwnedAddress> {
     unsafe { ADDRESSES.get(&key) }.filter(|owned| owned.used_by == AddressUse::Pods)
 }
 
-/// Whether `address` is in neither the VPC nor an excluded range. In IPv6 a pod's own address will do anywhere.
+/// Why pods reach `address` under their own addresses, if they do. In IPv6 a pod's own address will do anywhere.
 #[inline(always)]
-pub fn is_outside<A: Version>(address: A) -> bool {
-    !A::IS_IPV6 && DIRECT.get(&Key::new(128, address.widened())).is_none()
+pub fn direct<A: Version>(address: A) -> Option<Direct> {
+    if A::IS_IPV6 { Some(Direct::Vpc) } else { DIRECT.get(&Key::new(128, address.widened())).copied() }
 }
 
 #[inline(always)]

@@ -18,6 +18,7 @@ const ETHERTYPE_OUTER_VLAN: u16 = 0x88a8;
 pub const PACKET_HOST: u32 = 0;
 
 /// The end of a packet that is on this node: its source on the way out, its destination on the way in.
+#[repr(u32)]
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Side {
     Source,
@@ -97,6 +98,18 @@ impl<A: Version> Ip<A> {
     #[inline(always)]
     pub fn is_later_fragment(&self) -> bool {
         A::datagram(&self.raw, &self.rest).is_later_fragment
+    }
+
+    #[inline(always)]
+    pub fn has_more_fragments(&self) -> bool {
+        A::datagram(&self.raw, &self.rest).has_more_fragments
+    }
+
+    /// The offset of a fragment's data in its datagram, and the length of that data.
+    #[inline(always)]
+    pub fn fragment_range(&self) -> (u32, u32) {
+        let datagram = A::datagram(&self.raw, &self.rest);
+        (datagram.fragment_offset, self.end.saturating_sub(self.payload) + datagram.fragmented_headers)
     }
 
     /// Fills `into`, unless the payload ends before it would.

@@ -6,32 +6,16 @@ use aya_ebpf::programs::TcContext;
 use eniac_common::{DropReason, Flow, Protocol};
 
 use crate::packet::{self, Ip, Side};
+use crate::sctp;
 use crate::transport::{Kind, Transport};
+use crate::verifier::global_function;
 use crate::version::Version;
 
 const IP_CHECKSUM: u32 = 10;
 const ICMP_CHECKSUM: u32 = 2;
+const ICMP_IDENTIFIER: u32 = 4;
 /// An echo reply may be nothing but zeros, and then only 0xffff is its checksum.
 const NEVER_ZERO: u32 = BPF_F_MARK_MANGLED_0 | BPF_F_MARK_ENFORCE;
-
-#[repr(align(4))]
-#[derive(Clone, Copy)]
-pub struct Endpoint<A> {
-    pub address: A,
-    pub port: u16,
-}
-
-impl<A: Version> Endpoint<A> {
-    #[inline(always)]
-    pub fn local_of(flow: &Flow) -> Self {
-        Self { address: A::narrowed(&flow.local), port: flow.local_port }
-    }
-
-    #[inline(always)]
-    pub fn is_local_of(&self, flow: &Flow) -> bool {
-        self.address.is_same(&A::narrowed(&flow.local)) && self.port == flow.local_port
-    }
-}
 
 /// Changes the address in the IP header alone.
 #[inline(always)]
@@ -70,32 +54,96 @@ fn difference(old: u32, new: u32) -> u32 {
     fold(u32::from(fold(!old)) + u32::from(fold(new))).into()
 }
 
-/// Changes address and port.
+/// Changes the packet's flow, or the flow that it quotes, to `transport.translated`. `local` is its end on this node.
 #[inline(always)]
-pub fn endpoint<A: Version>(
+pub fn flow<A: Version>(
     ctx: &TcContext,
     ip: &Ip<A>,
-    (kind, transport): (Kind, &Transport<A>),
-    side: Side,
-    to: &Endpoint<A>,
+    kind: Kind,
+    transport: &Transport<A>,
+    local: Side,
 ) -> Result<(), DropReason> {
-    let protocol = if kind == Kind::Error { Protocol::Icmp } else { transport.flow.protocol };
-    let change = difference(ip.address(side).sum(), to.address.sum());
+    let is_done = match kind {
+        Kind::Error => rewrite_error(ctx.skb.skb, local, ip, transport),
+        _ => rewrite_packet(ctx.skb.skb, local, ip, transport),
+    };
+    (is_done != 0).then_some(()).ok_or(DropReason::RewriteFailed)
+}
+
+global_function! {
+    rewrite_packet(skb: *mut __sk_buff, local: Side; ip: &Ip<A>, transport: &Transport<A>) -> u32
+        = change_packet as rewrite_ipv4_packet, rewrite_ipv6_packet
+}
+
+global_function! {
+    rewrite_error(skb: *mut __sk_buff, local: Side; ip: &Ip<A>, transport: &Transport<A>) -> u32
+        = change_error as rewrite_ipv4_error, rewrite_ipv6_error
+}
+
+#[inline(always)]
+fn change_packet<A: Version>(skb: *mut __sk_buff, local: Side, ip: &Ip<A>, transport: &Transport<A>) -> bool {
+    let (ctx, Transport { flow, translated, .. }) = (&TcContext::new(skb), transport);
+    let rewrite = || {
+        if let Some(change) = PortChange::between(flow, translated, local) {
+            match flow.protocol {
+                Protocol::Sctp => sctp::change_port(ctx, ip, change.offset, change.old, change.new)?,
+                _ => change_port::<A>(ctx, ip, flow.protocol, &change)?,
+            }
+        }
+        change_address(ctx, ip, flow.protocol, local, &A::narrowed(&translated.local))
+    };
+    rewrite().is_ok()
+}
+
+#[inline(always)]
+fn change_error<A: Version>(skb: *mut __sk_buff, local: Side, ip: &Ip<A>, transport: &Transport<A>) -> bool {
+    let (ctx, address) = (&TcContext::new(skb), &A::narrowed(&transport.translated.local));
+    change_quote(ctx, ip, transport, local.opposite(), address)
+        .and_then(|()| change_address(ctx, ip, Protocol::Icmp, local, address))
+        .is_ok()
+}
+
+/// The one port in which two forms of a flow differ. The numbers are in network order.
+struct PortChange {
+    /// Where the port is in the transport header.
+    offset: u32,
+    old: u16,
+    new: u16,
+}
+
+impl PortChange {
+    /// `local` is the packet's end that is on this node.
+    #[inline(always)]
+    fn between(flow: &Flow, translated: &Flow, local: Side) -> Option<Self> {
+        let (side, old, new) = match flow.remote_port == translated.remote_port {
+            true => (local, flow.local_port, translated.local_port),
+            false => (local.opposite(), flow.remote_port, translated.remote_port),
+        };
+        let offset = if flow.protocol == Protocol::Icmp { ICMP_IDENTIFIER } else { side.pick(0, 2) };
+        (old != new).then_some(Self { offset, old: old.to_be(), new: new.to_be() })
+    }
+}
+
+#[inline(always)]
+fn change_address<A: Version>(
+    ctx: &TcContext,
+    ip: &Ip<A>,
+    protocol: Protocol,
+    side: Side,
+    to: &A,
+) -> Result<(), DropReason> {
+    let change = difference(ip.address(side).sum(), to.sum());
     if covers_addresses::<A>(protocol) {
-        let checksum = ip.payload + offsets(protocol, side).1;
+        let checksum = ip.payload + checksum_offset(protocol);
         adjust_in_place(ctx, checksum, 0, change, zero_means_none(protocol) | BPF_F_PSEUDO_HDR)?;
     }
     note_header_change::<A>(ctx, change);
-    match kind {
-        Kind::Error => quote(ctx, ip, transport, side.opposite(), to)?,
-        _ => port(ctx, ip, &transport.flow, side, to.port)?,
-    }
-    replace_address(ctx, ip, side, &to.address)
+    replace_address(ctx, ip, side, to)
 }
 
 #[inline(always)]
 fn covers_addresses<A: Version>(protocol: Protocol) -> bool {
-    A::IS_IPV6 || protocol != Protocol::Icmp
+    matches!(protocol, Protocol::Tcp | Protocol::Udp) || (A::IS_IPV6 && protocol == Protocol::Icmp)
 }
 
 #[inline(always)]
@@ -103,45 +151,50 @@ fn zero_means_none(protocol: Protocol) -> u32 {
     if protocol == Protocol::Udp { BPF_F_MARK_MANGLED_0 } else { 0 }
 }
 
-/// Where the port and the checksum are in the transport header.
+/// Where the checksum is in the header of TCP, UDP or ICMP.
 #[inline(always)]
-fn offsets(protocol: Protocol, side: Side) -> (u32, u32) {
+fn checksum_offset(protocol: Protocol) -> u32 {
     match protocol {
-        Protocol::Tcp => (side.pick(0, 2), 16),
-        Protocol::Udp => (side.pick(0, 2), 6),
-        Protocol::Icmp => (4, ICMP_CHECKSUM),
+        Protocol::Tcp => 16,
+        Protocol::Udp => 6,
+        _ => ICMP_CHECKSUM,
     }
 }
 
 /// The helper knows whether the checksum is whole, or still left to the device.
 #[inline(always)]
-fn port<A: Version>(ctx: &TcContext, ip: &Ip<A>, flow: &Flow, side: Side, to: u16) -> Result<(), DropReason> {
-    let (port, checksum) = offsets(flow.protocol, side);
-    let (old, new) = (flow.local_port.to_be(), to.to_be());
-    let zero = if covers_addresses::<A>(flow.protocol) { zero_means_none(flow.protocol) } else { NEVER_ZERO };
-    adjust_in_place(ctx, ip.payload + checksum, old.into(), new.into(), zero | 2)?;
-    store(ctx, ip.payload + port, &new)
+fn change_port<A: Version>(
+    ctx: &TcContext,
+    ip: &Ip<A>,
+    protocol: Protocol,
+    &PortChange { offset, old, new }: &PortChange,
+) -> Result<(), DropReason> {
+    let zero = if covers_addresses::<A>(protocol) { zero_means_none(protocol) } else { NEVER_ZERO };
+    adjust_in_place(ctx, ip.payload + checksum_offset(protocol), old.into(), new.into(), zero | 2)?;
+    store(ctx, ip.payload + offset, &new)
 }
 
 /// Changes the packet that an ICMP error quotes. The ICMP checksum absorbs every change, so a sum that
-/// the device made stays right.
+/// the device made stays right. A quoted SCTP packet keeps its CRC, which no receiver of an error checks.
 #[inline(always)]
-fn quote<A: Version>(
+fn change_quote<A: Version>(
     ctx: &TcContext,
     ip: &Ip<A>,
     transport: &Transport<A>,
     side: Side,
-    to: &Endpoint<A>,
+    address: &A,
 ) -> Result<(), DropReason> {
-    let Transport { flow, quote, .. } = transport;
-    let (port, checksum) = offsets(flow.protocol, side);
-    let (old_port, new_port) = (flow.local_port.to_be(), to.port.to_be());
-    let (old_address, new_address) = (quote.address(side).sum(), to.address.sum());
+    let Transport { flow, translated, quote, .. } = transport;
+    let (checksum, port) = (checksum_offset(flow.protocol), PortChange::between(flow, translated, side));
+    let (old_address, new_address) = (quote.address(side).sum(), address.sum());
 
     // The quote may end before TCP's checksum.
     let mut old = 0u16;
-    if quote.read_payload(ctx, checksum, &mut old) && (old != 0 || flow.protocol != Protocol::Udp) {
-        let mut new = adjust(old, old_port.into(), new_port.into());
+    if matches!(flow.protocol, Protocol::Tcp | Protocol::Udp | Protocol::Icmp)
+        && quote.read_payload(ctx, checksum, &mut old)
+        && (old != 0 || flow.protocol != Protocol::Udp)
+    {
+        let mut new = port.as_ref().map_or(old, |port| adjust(old, port.old.into(), port.new.into()));
         if covers_addresses::<A>(flow.protocol) {
             new = adjust(new, old_address, new_address);
         }
@@ -151,13 +204,15 @@ fn quote<A: Version>(
         adjust_in_place(ctx, ip.payload + ICMP_CHECKSUM, old.into(), new.into(), 2)?;
         store(ctx, quote.payload + checksum, &new)?;
     }
-    adjust_in_place(ctx, ip.payload + ICMP_CHECKSUM, old_port.into(), new_port.into(), 2)?;
-    store(ctx, quote.payload + port, &new_port)?;
+    if let Some(PortChange { offset, old, new }) = port {
+        adjust_in_place(ctx, ip.payload + ICMP_CHECKSUM, old.into(), new.into(), 2)?;
+        store(ctx, quote.payload + offset, &new)?;
+    }
     // In IPv4, the quoted address and its header's checksum change by amounts that cancel out.
     if A::IS_IPV6 {
         adjust_in_place(ctx, ip.payload + ICMP_CHECKSUM, old_address, new_address, 4)?;
     }
-    replace_address(ctx, quote, side, &to.address)
+    replace_address(ctx, quote, side, address)
 }
 
 /// RFC 1624: the checksum after `old` is replaced by `new` in the data that it covers.

@@ -17,7 +17,7 @@ pub enum Stage {
     Routed = 0,
     /// It has been sent on to the right ENI, to be translated there.
     Redirected = 0x0200,
-    /// It has been sent on to the right ENI, and is to stay as it is.
+    /// It has been sent on to the right ENI, and needs no more translation.
     Steered = 0x0400,
     /// Nothing is left to do, as after a hit of the cache.
     Hit = 0x0600,
@@ -33,6 +33,16 @@ impl Tag {
     #[inline(always)]
     pub fn noted(serial: u8) -> Self {
         Self(OURS | NOTED | u16::from(serial))
+    }
+
+    #[inline(always)]
+    pub fn from_bits(bits: u16) -> Self {
+        Self(bits)
+    }
+
+    #[inline(always)]
+    pub fn bits(self) -> u16 {
+        self.0
     }
 
     /// Removes the tag, so that it goes no further than it is meant to.

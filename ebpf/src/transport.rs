@@ -1,14 +1,19 @@
 //! What follows the IP header, and the flow that it belongs to.
 
+use aya_ebpf::bindings::__sk_buff;
 use aya_ebpf::programs::TcContext;
-use eniac_common::{Flow, Protocol};
+use eniac_common::{Flow, Protocol, Segment};
 
 use crate::packet::{Ip, Side};
 use crate::plain::Plain;
+use crate::verifier::global_function;
 use crate::version::Version;
 
 const TCP: u8 = Protocol::Tcp as u8;
 const UDP: u8 = Protocol::Udp as u8;
+const GRE: u8 = Protocol::Gre as u8;
+const SCTP: u8 = Protocol::Sctp as u8;
+const HEAD_LEN: u32 = size_of::<Head>() as u32;
 
 /// The eight bytes that an ICMP error is sure to quote. For ICMP they are type and code, sum, id and sequence.
 #[repr(C)]
@@ -29,21 +34,13 @@ impl Head {
     }
 }
 
-/// TCP's header. For other protocols no flag is set.
-#[repr(C)]
-#[derive(Clone, Copy, Default)]
-pub struct Control {
-    head: Head,
-    tail: TcpTail,
-}
-
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct TcpTail {
     pub acknowledgement: u32,
     pub length: u8,
     pub flags: u8,
-    window: u16,
+    pub window: u16,
     checksum: u16,
     urgent: u16,
 }
@@ -51,37 +48,11 @@ pub struct TcpTail {
 // SAFETY: it is all integers.
 unsafe impl Plain for TcpTail {}
 
-impl Control {
-    pub const FIN: u8 = 0x01;
-    pub const SYN: u8 = 0x02;
-    pub const RST: u8 = 0x04;
-    pub const ACK: u8 = 0x10;
-
+impl TcpTail {
+    /// In bytes, with any options.
     #[inline(always)]
-    pub fn of(flags: u8, sequence: u32) -> Self {
-        let mut control = Self::default();
-        (control.tail.flags, control.head.sequence) = (flags, sequence.to_be());
-        control
-    }
-
-    #[inline(always)]
-    pub fn has(&self, any_of: u8) -> bool {
-        self.tail.flags & any_of != 0
-    }
-
-    #[inline(always)]
-    pub fn is_bare_syn(&self) -> bool {
-        self.tail.flags & (Self::FIN | Self::SYN | Self::RST | Self::ACK) == Self::SYN
-    }
-
-    #[inline(always)]
-    pub fn sequence(&self) -> u32 {
-        u32::from_be(self.head.sequence)
-    }
-
-    #[inline(always)]
-    pub fn acknowledgement(&self) -> u32 {
-        u32::from_be(self.tail.acknowledgement)
+    pub fn header_length(&self) -> u32 {
+        u32::from(self.length >> 4) * 4
     }
 }
 
@@ -98,45 +69,100 @@ pub enum Kind {
 pub struct Transport<A: Version> {
     /// The packet's own flow, or that of the packet which it quotes.
     pub flow: Flow,
-    pub control: Control,
+    /// The flow as it is to be after translation. It is the same as `flow` until a record says otherwise.
+    pub translated: Flow,
+    /// All zero for any protocol but TCP.
+    pub segment: Segment,
+    /// Only for ICMP.
+    pub icmp_type_and_code: [u8; 2],
     pub quote: Ip<A>,
+    head: Head,
+    tail: TcpTail,
 }
 
 impl<A: Version> Transport<A> {
-    /// This CPU's, with nothing read into it.
+    /// Reads the packet into this CPU's copy. `local` is the packet's end on this node.
     #[inline(always)]
-    pub fn blank() -> Option<&'static mut Self> {
-        let (transport, nowhere) = (&mut A::rooms()?.transport, A::UNSPECIFIED.widened());
-        transport.flow =
-            Flow { protocol: Protocol::Icmp, local: nowhere, remote: nowhere, local_port: 0, remote_port: 0 };
-        transport.control = Control::default();
-        Some(transport)
+    pub fn read(ctx: &TcContext, ip: &Ip<A>, local: Side) -> Option<(Kind, &'static mut Self)> {
+        let kind = match read_transport(ctx.skb.skb, local, ip) {
+            kind if kind == Kind::Flow as u32 => Kind::Flow,
+            kind if kind == Kind::Error as u32 => Kind::Error,
+            _ => Kind::Opaque,
+        };
+        Some((kind, &mut A::rooms()?.transport))
     }
 
     #[inline(always)]
-    pub fn read(&mut self, ctx: &TcContext, ip: &Ip<A>, local: Side) -> Kind {
-        const HEAD_LEN: u32 = size_of::<Head>() as u32;
-        let Self { flow, control, quote } = self;
-        if !ip.read_head(ctx, &mut control.head) {
+    fn parse(&mut self, skb: *mut __sk_buff, ip: &Ip<A>, local: Side) -> Kind {
+        let nowhere = A::UNSPECIFIED.widened();
+        self.flow =
+            Flow { protocol: Protocol::Icmp, local: nowhere, remote: nowhere, local_port: 0, remote_port: 0 };
+        self.segment = Segment::default();
+        let (ctx, Self { flow, segment, icmp_type_and_code, quote, head, tail, .. }) =
+            (&TcContext::new(skb), &mut *self);
+        if !ip.read_identifiers(ctx, head) {
             return Kind::Opaque;
         }
-        let icmp_type = control.head.icmp_type();
-        if ip.protocol() == A::ICMP && A::is_icmp_error(icmp_type) {
+        *icmp_type_and_code = head.source_port.to_ne_bytes();
+        let kind = if ip.protocol() == A::ICMP && A::is_icmp_error(head.icmp_type()) {
             let is_about_flow = quote.read_at(ctx, ip.payload + HEAD_LEN, ip.end)
                 && ip.goes_to_sender_of(quote)
-                && quote.read_head(ctx, &mut control.head)
-                && quote.name_flow(&control.head, local.opposite(), flow);
-            return if is_about_flow { Kind::Error } else { Kind::Opaque };
-        }
-        let is_whole = ip.protocol() != TCP || ip.read_payload(ctx, HEAD_LEN, &mut control.tail);
-        if is_whole && ip.name_flow(&control.head, local, flow) { Kind::Flow } else { Kind::Opaque }
+                && quote.read_identifiers(ctx, head)
+                && quote.name_flow(head, local.opposite(), flow);
+            if is_about_flow { Kind::Error } else { Kind::Opaque }
+        } else {
+            if ip.protocol() == TCP {
+                if !ip.read_payload(ctx, HEAD_LEN, tail) {
+                    return Kind::Opaque;
+                }
+                *segment = Segment {
+                    sequence: u32::from_be(head.sequence),
+                    acknowledgement: u32::from_be(tail.acknowledgement),
+                    data_length: (ip.end - ip.payload).saturating_sub(tail.header_length()),
+                    window: u16::from_be(tail.window),
+                    flags: tail.flags,
+                };
+            }
+            if ip.name_flow(head, local, flow) { Kind::Flow } else { Kind::Opaque }
+        };
+        self.translated = self.flow;
+        kind
     }
+
+    #[inline(always)]
+    pub fn is_translated(&self) -> bool {
+        let (flow, translated) = (&self.flow, &self.translated);
+        flow.local_port != translated.local_port
+            || flow.remote_port != translated.remote_port
+            || !A::narrowed(&flow.local).is_same(&A::narrowed(&translated.local))
+    }
+}
+
+global_function! {
+    read_transport(skb: *mut __sk_buff, local: Side; ip: &Ip<A>) -> u32
+        = read_into_scratch as read_ipv4_transport, read_ipv6_transport
+}
+
+#[inline(always)]
+fn read_into_scratch<A: Version>(skb: *mut __sk_buff, local: Side, ip: &Ip<A>) -> Kind {
+    A::rooms().map_or(Kind::Opaque, |rooms| rooms.transport.parse(skb, ip, local))
 }
 
 impl<A: Version> Ip<A> {
     #[inline(always)]
     pub fn read_head(&self, ctx: &TcContext, head: &mut Head) -> bool {
         !self.is_later_fragment() && self.read_payload(ctx, 0, head)
+    }
+
+    /// Reads the ports or the ICMP header. Any other protocol's flow is named by the IP header alone.
+    #[inline(always)]
+    fn read_identifiers(&self, ctx: &TcContext, head: &mut Head) -> bool {
+        match self.protocol() {
+            protocol if matches!(protocol, TCP | UDP | SCTP) || protocol == A::ICMP => {
+                self.read_head(ctx, head)
+            }
+            protocol => !self.is_later_fragment() && !A::is_unread_extension(protocol),
+        }
     }
 
     /// As every true error does. Without this, one in IPv6 could name a flow of IPv4 by its mapped addresses.
@@ -150,19 +176,28 @@ impl<A: Version> Ip<A> {
     fn name_flow(&self, head: &Head, local: Side, flow: &mut Flow) -> bool {
         self.address(local).store_in(&mut flow.local);
         self.address(local.opposite()).store_in(&mut flow.remote);
-        match self.protocol() {
-            protocol @ (TCP | UDP) => {
-                flow.protocol = if protocol == TCP { Protocol::Tcp } else { Protocol::Udp };
-                flow.local_port = u16::from_be(local.pick(head.source_port, head.destination_port));
-                flow.remote_port = u16::from_be(local.pick(head.destination_port, head.source_port));
-                true
+        flow.protocol = match self.protocol() {
+            TCP => Protocol::Tcp,
+            UDP => Protocol::Udp,
+            SCTP => Protocol::Sctp,
+            GRE => Protocol::Gre,
+            icmp if icmp == A::ICMP => {
+                // Only a query that this node began is a flow.
+                let Some(query) = A::icmp_query(head.icmp_type(), local == Side::Source) else {
+                    return false;
+                };
+                (flow.local_port, flow.remote_port) = ((u32::from_be(head.sequence) >> 16) as u16, query);
+                return true;
             }
-            // Only an echo that this node began is a flow.
-            icmp if icmp == A::ICMP && head.icmp_type() == local.pick(A::ECHO_REQUEST, A::ECHO_REPLY) => {
-                flow.local_port = (u32::from_be(head.sequence) >> 16) as u16;
-                true
+            other => {
+                flow.remote_port = other.into();
+                Protocol::Other
             }
-            _ => false,
+        };
+        if flow.protocol.has_ports() {
+            flow.local_port = u16::from_be(local.pick(head.source_port, head.destination_port));
+            flow.remote_port = u16::from_be(local.pick(head.destination_port, head.source_port));
         }
+        true
     }
 }

@@ -12,13 +12,13 @@ const NAME: &str = "other-layout";
 const EDITS: &[(&str, &str, &str)] = &[
     // A key's fields change places.
     (
-        "common/src/nat.rs",
+        "common/src/flow.rs",
         "    pub local: Address,\n    pub remote: Address,\n",
         "    pub remote: Address,\n    pub local: Address,\n",
     ),
     // A value grows, and its variants get other numbers.
-    ("common/src/nat.rs", "#[repr(u16)]", "#[repr(u32)]"),
-    ("common/src/nat.rs", "Established = 1", "Established = 9"),
+    ("common/src/connection/mod.rs", "#[repr(u16)]", "#[repr(u32)]"),
+    ("common/src/connection/mod.rs", "Established = 1", "Established = 9"),
     ("common/src/node.rs", "pub struct Config {", "pub struct Config { pub added: u64,"),
     ("common/src/node.rs", "pub struct Eni {", "pub struct Eni { pub added: u32,"),
     ("common/src/node.rs", "pub struct Pod {", "pub struct Pod { pub added: u32,"),

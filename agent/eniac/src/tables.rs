@@ -28,7 +28,7 @@ mod tests {
     use super::*;
 
     /// An end-to-end test holds the maps to this.
-    const LAYOUTS: &str = include_str!("../../../tests/e2e/fixtures/maps-v1.txt");
+    const LAYOUTS: &str = include_str!("../../../tests/e2e/fixtures/maps-v2.txt");
     const MOST_ENIS: usize = 192;
     const MOST_VPC_RANGES: usize = 50;
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use eniac_common::Now;
 use nix::time::{ClockId, clock_gettime};
 
 use crate::error::{Doing, Error};
@@ -12,4 +13,8 @@ pub(crate) fn monotonic() -> Result<Duration, Error> {
 
 pub(crate) fn nanoseconds() -> Result<u64, Error> {
     Ok(monotonic()?.as_nanos() as u64)
+}
+
+pub(crate) fn now() -> Result<Now, Error> {
+    nanoseconds().map(Now::from_nanoseconds)
 }

@@ -16,22 +16,98 @@ use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 
 use crate::raw_netlink::{RawNetlink, Request};
 
-const TCP_CLOSE: u8 = 8;
-/// With this flag on a closed connection, a SYN from either end begins a new one.
-const CLOSE_INIT: u8 = 0x04;
 /// `IPCTNL_MSG_CT_NEW`, which is 0, of its subsystem.
 const MESSAGE_OF_AN_ENTRY: u16 = (libc::NFNL_SUBSYS_CTNETLINK as u16) << 8;
 const HEADER_LEN: usize = 4;
 const CTA_TUPLE_ORIG: u16 = 1;
 const CTA_TUPLE_REPLY: u16 = 2;
+const CTA_PROTOINFO: u16 = 4;
 const CTA_TIMEOUT: u16 = 7;
 const CTA_ZONE: u16 = 18;
 const CTA_MARK_MASK: u16 = 21;
+const CTA_PROTOINFO_TCP: u16 = 1;
+const CTA_PROTOINFO_TCP_STATE: u16 = 1;
+const CTA_PROTOINFO_TCP_FLAGS: [u16; 2] = [4, 5];
+
+/// A value of the kernel's `enum tcp_conntrack`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd)]
+pub(crate) struct TcpState(u8);
+
+impl TcpState {
+    pub const ESTABLISHED: Self = Self(3);
+    pub const CLOSE_WAIT: Self = Self(5);
+    pub const CLOSE: Self = Self(8);
+}
+
+/// The kernel's `IP_CT_TCP_FLAG_*`, which it keeps for each direction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct TcpFlags(u8);
+
+impl TcpFlags {
+    pub const NONE: Self = Self(0);
+    /// On a closed connection, this lets a SYN from either end begin a new one.
+    const CLOSE_INIT: Self = Self(0x04);
+    /// A segment outside the window is accepted, and not taken for INVALID.
+    pub const BE_LIBERAL: Self = Self(0x08);
+    pub const DATA_UNACKNOWLEDGED: Self = Self(0x10);
+    /// A reset is checked against the highest acknowledgement that conntrack has seen.
+    pub const MAXACK_SET: Self = Self(0x20);
+
+    pub const fn and(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
+    pub fn has(self, any_of: Self) -> bool {
+        self.0 & any_of.0 != 0
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct TcpEntry {
+    pub state: TcpState,
+    pub seconds_left: u32,
+    pub flags: [TcpFlags; 2],
+}
+
+impl TcpEntry {
+    fn parse(protocol_info: &[u8], seconds_left: u32) -> Option<Self> {
+        let find = |attributes: &[u8], kind| {
+            let found = NlasIterator::new(attributes).map_while(Result::ok).find(|it| it.kind() == kind);
+            found.map(|it| it.value().to_vec())
+        };
+        let tcp = find(protocol_info, CTA_PROTOINFO_TCP)?;
+        let byte = |kind| find(&tcp, kind)?.first().copied();
+        let [original, reply] = CTA_PROTOINFO_TCP_FLAGS.map(|kind| byte(kind).map(TcpFlags));
+        Some(Self {
+            state: TcpState(byte(CTA_PROTOINFO_TCP_STATE)?),
+            seconds_left,
+            flags: [original?, reply?],
+        })
+    }
+}
+
+/// A change to one entry. The flags are those of both directions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct TcpChange {
+    pub state: Option<TcpState>,
+    pub seconds_left: Option<u32>,
+    pub set: TcpFlags,
+    pub clear: TcpFlags,
+}
+
+impl TcpChange {
+    pub const NONE: Self =
+        Self { state: None, seconds_left: None, set: TcpFlags::NONE, clear: TcpFlags::NONE };
+    /// The entry goes after a second of silence. Were it deleted now, packets in flight would be INVALID.
+    pub const CLOSE: Self =
+        Self { state: Some(TcpState::CLOSE), seconds_left: Some(1), set: TcpFlags::CLOSE_INIT, ..Self::NONE };
+}
 
 /// One direction of a connection.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Tuple {
-    protocol: Option<Protocol>,
+    /// IP's number for it.
+    protocol: u8,
     pub source: IpAddr,
     pub destination: IpAddr,
     source_port: u16,
@@ -41,13 +117,8 @@ pub(crate) struct Tuple {
 impl Tuple {
     fn parse(parts: &[conntrack::Tuple]) -> Self {
         let nowhere = Ipv4Addr::UNSPECIFIED.into();
-        let mut tuple = Self {
-            protocol: None,
-            source: nowhere,
-            destination: nowhere,
-            source_port: 0,
-            destination_port: 0,
-        };
+        let mut tuple =
+            Self { protocol: 0, source: nowhere, destination: nowhere, source_port: 0, destination_port: 0 };
         for part in parts {
             match part {
                 conntrack::Tuple::Ip(fields) => fields.iter().for_each(|field| match field {
@@ -56,8 +127,7 @@ impl Tuple {
                     _ => {}
                 }),
                 conntrack::Tuple::Proto(fields) => fields.iter().for_each(|field| match field {
-                    ProtoTuple::Protocol(conntrack::Protocol::Tcp) => tuple.protocol = Some(Protocol::Tcp),
-                    ProtoTuple::Protocol(conntrack::Protocol::Udp) => tuple.protocol = Some(Protocol::Udp),
+                    ProtoTuple::Protocol(protocol) => tuple.protocol = (*protocol).into(),
                     ProtoTuple::SourcePort(port) => tuple.source_port = *port,
                     ProtoTuple::DestinationPort(port) => tuple.destination_port = *port,
                     _ => {}
@@ -68,14 +138,23 @@ impl Tuple {
         tuple
     }
 
-    /// The TCP or UDP flow whose packets reach this node in this form.
+    /// The flow whose packets reach this node in this form. ICMP has none, since its entries last only seconds.
     pub fn as_arriving_flow(&self) -> Option<Flow> {
+        let ports = (self.destination_port, self.source_port);
+        let (protocol, (local_port, remote_port)) = match self.protocol.into() {
+            libc::IPPROTO_TCP => (Protocol::Tcp, ports),
+            libc::IPPROTO_UDP => (Protocol::Udp, ports),
+            libc::IPPROTO_SCTP => (Protocol::Sctp, ports),
+            libc::IPPROTO_GRE => (Protocol::Gre, (0, 0)),
+            libc::IPPROTO_ICMP | libc::IPPROTO_ICMPV6 => return None,
+            _ => (Protocol::Other, (0, self.protocol.into())),
+        };
         Some(Flow {
-            protocol: self.protocol?,
+            protocol,
             local: self.destination.into(),
             remote: self.source.into(),
-            local_port: self.destination_port,
-            remote_port: self.source_port,
+            local_port,
+            remote_port,
         })
     }
 }
@@ -83,6 +162,7 @@ impl Tuple {
 pub(crate) struct Entry {
     pub original: Tuple,
     pub reply: Tuple,
+    pub tcp: Option<TcpEntry>,
     seconds_left: u32,
     /// The attributes that name it to the kernel.
     name: Vec<ConntrackAttribute>,
@@ -92,9 +172,10 @@ impl Entry {
     /// Reads only the attributes that it needs, so that no other can hide the entry.
     fn parse(message: &[u8]) -> Option<Self> {
         let (mut original, mut reply, mut seconds_left, mut name) = (None, None, 0, Vec::new());
-        let all = NlasIterator::new(message.get(HEADER_LEN..)?).map_while(Result::ok);
+        let attributes = message.get(HEADER_LEN..)?;
+        let all = || NlasIterator::new(attributes).map_while(Result::ok);
         for raw in
-            all.filter(|it| [CTA_TUPLE_ORIG, CTA_TUPLE_REPLY, CTA_TIMEOUT, CTA_ZONE].contains(&it.kind()))
+            all().filter(|it| [CTA_TUPLE_ORIG, CTA_TUPLE_REPLY, CTA_TIMEOUT, CTA_ZONE].contains(&it.kind()))
         {
             let attribute = ConntrackAttribute::parse(&raw).ok()?;
             match &attribute {
@@ -108,12 +189,15 @@ impl Entry {
                 _ => {}
             }
         }
-        Some(Self { original: original?, reply: reply?, seconds_left, name })
+        let tcp = all()
+            .find(|it| it.kind() == CTA_PROTOINFO)
+            .and_then(|it| TcpEntry::parse(it.value(), seconds_left));
+        Some(Self { original: original?, reply: reply?, tcp, seconds_left, name })
     }
 
-    /// Conntrack gives a connection that is opening or closing two minutes at most.
+    /// Conntrack gives a TCP connection that is opening or closing two minutes at most.
     pub fn is_lasting(&self) -> bool {
-        self.seconds_left > 120 || self.original.protocol == Some(Protocol::Udp)
+        self.seconds_left > 120 || self.original.protocol != Protocol::Tcp as u8
     }
 
     pub fn addresses(&self) -> [IpAddr; 4] {
@@ -132,6 +216,17 @@ impl Conntrack {
             Err(Some(libc::EPROTONOSUPPORT | libc::EOPNOTSUPP | libc::EINVAL)) => Ok(()),
             _ => dump,
         }
+    }
+
+    /// As [`Self::for_each`], but visits no entry after one that fails.
+    pub fn try_for_each(mut visit: impl FnMut(&Entry) -> io::Result<()>) -> io::Result<()> {
+        let mut outcome = Ok(());
+        Self::for_each(|entry| {
+            if outcome.is_ok() {
+                outcome = visit(entry);
+            }
+        })?;
+        outcome
     }
 
     pub fn remove_where(matches: impl Fn(&Entry) -> bool) -> io::Result<()> {
@@ -170,33 +265,25 @@ impl Conntrack {
         let nowhere = Ipv4Addr::UNSPECIFIED.into();
         let flow =
             Flow { protocol: Protocol::Tcp, local: nowhere, remote: nowhere, local_port: 0, remote_port: 0 };
-        Self::connect()?.seconds_left(&flow).map(drop)
+        Self::connect()?.tcp_entry(&flow).map(drop)
     }
 
-    /// How long the entry of a TCP flow will last, if there is one.
-    pub fn seconds_left(&self, flow: &Flow) -> io::Result<Option<u32>> {
-        let mut left = None;
+    /// `flow` is the connection as either of its ends sends it.
+    pub fn tcp_entry(&self, flow: &Flow) -> io::Result<Option<TcpEntry>> {
+        let mut found = None;
         let request = ConntrackMessage::Get(vec![name_of(flow)]);
-        unless_gone(self.exchange(request, NLM_F_ACK, |entry| left = Some(entry.seconds_left)))?;
-        Ok(left)
+        unless_gone(self.exchange(request, NLM_F_ACK, |entry| found = entry.tcp))?;
+        Ok(found)
     }
 
-    pub fn set_seconds_left(&self, flow: &Flow, seconds: u32) -> io::Result<()> {
-        self.change(vec![name_of(flow), ConntrackAttribute::CtaTimeout(seconds)])
-    }
-
-    /// The entry goes after a second of silence. Were it deleted now, packets in flight would be INVALID.
-    pub fn close(&self, flow: &Flow) -> io::Result<()> {
-        let flags = TCPFlags::parse(&[CLOSE_INIT, CLOSE_INIT]).map_err(io::Error::other)?;
-        let state = ProtoInfo::TCP(vec![ProtoInfoTCP::State(TCP_CLOSE), ProtoInfoTCP::OriginalFlags(flags)]);
-        self.change(vec![
-            name_of(flow),
-            ConntrackAttribute::CtaTimeout(1),
-            ConntrackAttribute::CtaProtoInfo(vec![state]),
-        ])
-    }
-
-    fn change(&self, attributes: Vec<ConntrackAttribute>) -> io::Result<()> {
+    /// Does nothing if there is no such entry.
+    pub fn change_tcp(&self, flow: &Flow, change: TcpChange) -> io::Result<()> {
+        let flags =
+            || TCPFlags::parse(&[change.set.0, change.set.and(change.clear).0]).map_err(io::Error::other);
+        let mut tcp = vec![ProtoInfoTCP::OriginalFlags(flags()?), ProtoInfoTCP::ReplyFlags(flags()?)];
+        tcp.extend(change.state.map(|state| ProtoInfoTCP::State(state.0)));
+        let mut attributes = vec![name_of(flow), ConntrackAttribute::CtaProtoInfo(vec![ProtoInfo::TCP(tcp)])];
+        attributes.extend(change.seconds_left.map(ConntrackAttribute::CtaTimeout));
         unless_gone(self.exchange(ConntrackMessage::New(attributes), NLM_F_ACK, |_| {}))
     }
 

@@ -6,7 +6,7 @@ use aya::maps::ProgramArray;
 use aya::programs::{Program, ProgramError};
 use aya::{Ebpf, EbpfLoader};
 use aya_log::{EbpfLogger, Level};
-use eniac_common::{LAYOUT_VERSION, Timeouts};
+use eniac_common::{LAYOUT_VERSION, SlotPage, Timeouts};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -14,9 +14,10 @@ use crate::attach::Programs;
 use crate::error::{Doing, Error};
 use crate::maps::typed;
 use crate::pins::{self, IPV6_MAPS, MAPS, Pins};
-use crate::{AttachMode, guard};
+use crate::{AttachMode, guard, records};
 
 const HAS_IPV6: &str = "HAS_IPV6";
+const MAX_MOVED_HOST_FLOWS: u32 = 65_536;
 const PROGRAMS: [Programs; 2] = [Programs::OF_ENIS, Programs::OF_PODS];
 /// In the order of `ipv6_programs`, by which the others hand them their packets.
 const IPV6_PROGRAMS: [&str; 4] = ["from_eni_ipv6", "to_eni_ipv6", "from_pod_ipv6", "to_pod_ipv6"];
@@ -50,10 +51,33 @@ pub struct Options {
 pub fn try_programs(with_ipv6: bool) -> Result<(), Error> {
     let (mut loader, has_ipv6) = (EbpfLoader::new(), u8::from(with_ipv6));
     loader.btf(None).override_global(HAS_IPV6, &has_ipv6, true);
-    for name in ["addresses", "inbound", "fragments", "flows", "ipv6_flows", "young_flows", "once_cached"] {
-        loader.map_max_entries(name, 1);
-    }
+    loader.map_max_entries("addresses", 1);
     verify(&mut loader.load(Object::BUILT_IN.elf).doing("create the maps")?, with_ipv6)
+}
+
+/// The machine's CPUs, whichever of them the agent may run on.
+pub fn cpu_count() -> u32 {
+    aya::util::online_cpus().map_or(1, |cpus| cpus.len() as u32)
+}
+
+/// The sizes that follow from the settings and the number of CPUs.
+fn map_sizes(Options { nat_entries, host_nat_entries, .. }: Options, cpus: u32) -> [(&'static str, u32); 8] {
+    // Each CPU keeps up to 128 free entries of an LRU for itself. In a small one, the CPUs would evict live entries
+    // while others have free ones.
+    let lru = |least: u32, per_cpu: u32| least.max(cpus.saturating_mul(per_cpu));
+    // CPUs that add a slot at the same moment may go past the table's size.
+    let pages = |entries: u32| (entries + cpus).div_ceil(SlotPage::SLOTS);
+    [
+        ("nat", nat_entries),
+        ("host_nat", host_nat_entries),
+        // A flow of the node has an entry only if its port had to move.
+        ("nat_index", nat_entries + host_nat_entries.min(MAX_MOVED_HOST_FLOWS)),
+        ("nat_slots", pages(nat_entries) + pages(host_nat_entries)),
+        ("moved_ports", lru(4096, 256)),
+        ("fragments", lru(8192, 256)),
+        ("flows", lru(32_768, 512)),
+        ("ipv6_flows", lru(32_768, 512)),
+    ]
 }
 
 /// Makes and pins the maps that `pins` lacks.
@@ -63,13 +87,10 @@ pub(crate) fn create_maps(object: Object<'_>, pins: &Pins, options: Options) -> 
     let level = if options.log_drops { Level::Debug as u8 } else { 0 };
     let mut loader = EbpfLoader::new();
     // The programs use no kernel types, so the kernel's own BTF is not needed.
-    loader
-        .btf(None)
-        .override_global(aya_log::LEVEL, &level, true)
-        .override_global(HAS_IPV6, &has_ipv6, true)
-        .map_max_entries("nat", options.nat_entries)
-        .map_max_entries("host_nat", options.host_nat_entries)
-        .map_max_entries("nat_index", options.nat_entries.saturating_add(options.host_nat_entries));
+    loader.btf(None).override_global(aya_log::LEVEL, &level, true).override_global(HAS_IPV6, &has_ipv6, true);
+    for (name, entries) in map_sizes(options, cpu_count()) {
+        loader.map_max_entries(name, entries);
+    }
     for (name, ..) in MAPS {
         loader.map_pin_path(name, pins.path(name));
     }
@@ -104,7 +125,7 @@ pub(crate) fn load(object: Object<'_>, pins: &Pins, options: Options) -> Result<
 }
 
 fn program_names() -> impl Iterator<Item = &'static str> {
-    PROGRAMS.into_iter().flat_map(|kind| kind.names).chain([guard::PROGRAM])
+    PROGRAMS.into_iter().flat_map(|kind| kind.names).chain([guard::PROGRAM, records::EDIT_PROGRAM])
 }
 
 fn verify(ebpf: &mut Ebpf, with_ipv6: bool) -> Result<(), Error> {
@@ -116,9 +137,10 @@ fn verify(ebpf: &mut Ebpf, with_ipv6: bool) -> Result<(), Error> {
         };
         match loaded {
             Err(ProgramError::LoadError { io_error, verifier_log }) => {
-                // The log can run to megabytes, and gives the reason at its end.
+                // The log can run to megabytes, and gives the reason at its end, before any statistics.
                 let log = verifier_log.to_string();
-                let end: Vec<_> = log.lines().skip(log.lines().count().saturating_sub(12)).collect();
+                let lines: Vec<_> = log.lines().filter(|line| !line.starts_with("subprog ")).collect();
+                let end = &lines[lines.len().saturating_sub(12)..];
                 return Err(Error::Failed {
                     action: format!("load {name}"),
                     reason: format!("{io_error}\n{}", end.join("\n")),

@@ -16,7 +16,7 @@ use crate::error::{Doing, Error};
 use crate::mirror::{Mirror, Ranges};
 use crate::netlink::Link;
 use crate::pins::Pins;
-use crate::{Limiting, Wanted, WantedEni, WantedPod};
+use crate::{Limiting, Wanted, WantedEni, WantedPod, clock};
 
 /// Totals over all CPUs since the maps were made, by label.
 #[derive(Clone, Debug, Default)]
@@ -232,6 +232,7 @@ impl Maps {
         trunk_ifindex: u32,
     ) -> Result<(), Error> {
         let config = Config {
+            pickup_from: self.pickup_from(wanted)?,
             node_address: wanted.node_address.into(),
             primary_ifindex,
             trunk_ifindex,
@@ -249,6 +250,18 @@ impl Maps {
             self.written_config = Some(config);
         }
         Ok(())
+    }
+
+    /// Pods that are older than the records may have inbound connections without one. Each of those has had a packet,
+    /// and so got its record, or has expired, once the established timeout has passed.
+    fn pickup_from(&self, wanted: &Wanted<'_>) -> Result<u32, Error> {
+        let known =
+            self.written_config.map_or_else(|| self.config.get(&0, 0).doing("read the map config"), Ok)?;
+        Ok(match known.pickup_from {
+            0 if wanted.pods.is_empty() => 1,
+            0 => clock::now()?.seconds.saturating_add(wanted.snat.timeouts.tcp),
+            second => second,
+        })
     }
 
     pub fn counters(&self, cards: impl Iterator<Item = CardIndex>) -> Result<Counters, Error> {

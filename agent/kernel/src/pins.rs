@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 
 use aya::maps::{MapData, MapInfo};
 use eniac_common::{
-    Address, CacheControl, Card, Config, Crossing, Direct, DroppedFlow, Eni, Families, Flow, Fragment,
-    FragmentKey, LAYOUT_VERSION, Lanes, LinkKind, Mapping, Meter, NatLoad, OnceCached, Outside, OwnedAddress,
-    Pod, Shortcut, Tally, VlanRouter, YoungFlow,
+    Address, CacheControl, Card, Config, Connection, Crossing, Direct, DroppedFlow, Eni, Families, Flow,
+    Fragment, FragmentKey, IpsecControl, IpsecPolicy, LAYOUT_VERSION, Lanes, LinkKind, Meter, NatLoad,
+    Outside, OwnedAddress, Pod, Shortcut, SlotPage, Tally, VlanRouter,
 };
 use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
@@ -25,7 +25,7 @@ pub(crate) const POD_LINKS: &str = "pod_links";
 pub(crate) const PROGRAMS: &str = "programs";
 
 /// Each pinned map, with the sizes of its key and value.
-pub(crate) const MAPS: [(&str, usize, usize); 33] = [
+pub(crate) const MAPS: [(&str, usize, usize); 35] = [
     layout::<u32, Config>("config"),
     layout::<u32, Families>("families"),
     layout::<u32, u32>("ipv6_programs"),
@@ -40,18 +40,20 @@ pub(crate) const MAPS: [(&str, usize, usize); 33] = [
     layout::<(u32, Address), Direct>("direct"),
     layout::<(u32, Address), u32>("striped"),
     layout::<u32, Lanes>("lanes"),
-    layout::<Flow, Mapping>("nat"),
-    layout::<Flow, Mapping>("host_nat"),
+    layout::<Flow, Connection>("nat"),
+    layout::<Flow, Connection>("host_nat"),
     layout::<Flow, Outside>("nat_index"),
+    layout::<u32, SlotPage>("nat_slots"),
+    layout::<u32, u32>("nat_slot_counts"),
     layout::<Address, i64>("nat_shares"),
     layout::<u32, NatLoad>("nat_load"),
     layout::<u32, u64>("nat_paused_until"),
-    layout::<Flow, u32>("inbound"),
+    layout::<Flow, Flow>("moved_ports"),
+    layout::<u32, IpsecControl>("ipsec_control"),
+    layout::<u32, IpsecPolicy>("ipsec_policies"),
     layout::<FragmentKey, Fragment>("fragments"),
     layout::<Crossing, Shortcut>("flows"),
-    layout::<Flow, YoungFlow>("young_flows"),
-    layout::<Flow, OnceCached>("once_cached"),
-    layout::<(), ()>("resets"),
+    layout::<(), ()>("cache_requests"),
     layout::<u32, CacheControl>("cache_control"),
     layout::<u32, LinkKind>("cache_links"),
     layout::<u32, u64>("cache_counts"),

@@ -24,11 +24,6 @@ impl<K: Plain, V: Plain> RawMap<K, V> {
         Ok(Self { map, types: PhantomData })
     }
 
-    /// A key as a program has sent it.
-    pub fn key_from(&self, bytes: &[u8]) -> Option<K> {
-        from_bytes(bytes)
-    }
-
     pub fn capacity(&self) -> u32 {
         self.map.info.capacity
     }
@@ -40,6 +35,17 @@ impl<K: Plain, V: Plain> RawMap<K, V> {
                 visit(&key, &value);
             }
         })
+    }
+
+    /// As [`Self::for_each`], but visits no entry after one that fails.
+    pub fn try_for_each(&self, mut visit: impl FnMut(&K, &V) -> io::Result<()>) -> io::Result<()> {
+        let mut outcome = Ok(());
+        self.for_each(|key, value| {
+            if outcome.is_ok() {
+                outcome = visit(key, value);
+            }
+        })?;
+        outcome
     }
 
     pub fn get(&self, key: &K) -> io::Result<Option<V>> {
@@ -81,12 +87,12 @@ impl<K: Plain, V: Plain> RawMap<K, V> {
     }
 }
 
-fn from_bytes<T: Plain>(bytes: &[u8]) -> Option<T> {
+pub(crate) fn from_bytes<T: Plain>(bytes: &[u8]) -> Option<T> {
     // SAFETY: the length is right, and the bytes are those of a `T` that the programs or the agent wrote.
     (bytes.len() == size_of::<T>()).then(|| unsafe { bytes.as_ptr().cast::<T>().read_unaligned() })
 }
 
-fn bytes_of<T: Plain>(value: &T) -> &[u8] {
+pub(crate) fn bytes_of<T: Plain>(value: &T) -> &[u8] {
     // SAFETY: a `Plain` type has no padding, so all of its bytes are initialised.
     unsafe { std::slice::from_raw_parts(std::ptr::from_ref(value).cast(), size_of::<T>()) }
 }

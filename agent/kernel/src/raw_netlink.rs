@@ -77,6 +77,16 @@ impl RawNetlink {
         }
     }
 
+    /// Drops the notifications that have come and not been read.
+    pub fn discard_waiting(&self) -> io::Result<()> {
+        loop {
+            match self.0.recv(&mut Vec::with_capacity(HEADER_LEN), nix::libc::MSG_DONTWAIT) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(()),
+                received => received?,
+            };
+        }
+    }
+
     /// Visits the messages of one datagram.
     pub fn receive(&self, mut visit: impl FnMut(u16, &[u8])) -> io::Result<()> {
         // The kernel puts at most 32 KiB into one.

@@ -12,6 +12,7 @@ use crate::tc::Side;
 
 const OBJ_PIN: u32 = 6;
 const OBJ_GET: u32 = 7;
+const PROG_TEST_RUN: u32 = 10;
 const OBJ_GET_INFO_BY_FD: u32 = 15;
 const PROG_QUERY: u32 = 16;
 const BTF_GET_FD_BY_ID: u32 = 19;
@@ -67,6 +68,24 @@ pub(crate) fn count_tcx(ifindex: u32, side: Side) -> io::Result<u32> {
     // SAFETY: with no room for ids, the kernel writes only into the arguments themselves.
     let is_known = unsafe { bpf(PROG_QUERY, &mut arguments) }?;
     Ok(if is_known { arguments.count } else { 0 })
+}
+
+/// Runs a tc program on a frame that goes nowhere, and returns what the program returned.
+pub(crate) fn run_program(program: BorrowedFd<'_>, frame: &[u8]) -> io::Result<u32> {
+    /// `bpf_attr` as a test run reads it. The kernel writes into the tail too.
+    #[repr(C)]
+    #[derive(Default)]
+    struct Arguments {
+        program: u32,
+        result: u32,
+        sizes: [u32; 2],
+        frame: u64,
+        tail: [u64; 7],
+    }
+    let (program, sizes) = (program.as_raw_fd() as u32, [frame.len() as u32, 0]);
+    let mut arguments = Arguments { program, sizes, frame: frame.as_ptr() as u64, ..Arguments::default() };
+    // SAFETY: the kernel only reads the frame, and with no other pointer writes only into the arguments.
+    unsafe { call(PROG_TEST_RUN, &mut arguments) }.map(|_| arguments.result)
 }
 
 /// `Ok(false)` is ENOENT: no such entry, or no more of them.

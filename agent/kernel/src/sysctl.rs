@@ -35,11 +35,14 @@ const IPV6_OF_AN_ENI: [Setting; 3] = [
 ];
 /// On a link without an address, no pod can then send as another.
 const OF_A_VETH: Setting = ("rp_filter", "1");
-const LENIENT: [Setting; 2] = [
-    // Otherwise a packet beyond the window that conntrack last saw is INVALID, and kube-proxy drops it.
-    ("netfilter/nf_conntrack_tcp_be_liberal", "1"),
-    // Otherwise so is a reset whose sequence number has moved on by 2 GiB.
-    ("netfilter/nf_conntrack_tcp_ignore_invalid_rst", "1"),
+/// Linux's default for conntrack's timeouts `unacknowledged` and `max_retrans`.
+pub(crate) const DEFAULT_UNACKNOWLEDGED_TIMEOUT: u32 = 300;
+/// The conntrack sysctls that the cache of map layout 1 raised, with Linux's defaults.
+const CONNTRACK_DEFAULTS: [(&str, u32); 4] = [
+    ("netfilter/nf_conntrack_tcp_timeout_unacknowledged", DEFAULT_UNACKNOWLEDGED_TIMEOUT),
+    ("netfilter/nf_conntrack_tcp_timeout_max_retrans", DEFAULT_UNACKNOWLEDGED_TIMEOUT),
+    ("netfilter/nf_conntrack_tcp_be_liberal", 0),
+    ("netfilter/nf_conntrack_tcp_ignore_invalid_rst", 0),
 ];
 
 /// A sysctl that eniac has set, as it is now.
@@ -91,19 +94,16 @@ pub(crate) fn mend_veth(link: &str) -> Result<bool, Error> {
     if is_off { prepare_veth(link).map(|()| true) } else { Ok(false) }
 }
 
-/// What conntrack needs in order to bear missing most of a connection's packets. None of it is ever undone.
-pub(crate) fn make_conntrack_lenient() -> Result<(), Error> {
-    ensure_all(&LENIENT, str::to_owned)?;
-    // Otherwise an idle connection expires early if the last that conntrack understood of it was data without an
-    // acknowledgement, or a closed window.
-    let established = conntrack_established_timeout().doing("read conntrack's timeouts")?;
-    for name in ["unacknowledged", "max_retrans"].map(|it| format!("netfilter/nf_conntrack_tcp_timeout_{it}"))
-    {
-        if number(&name).doing("read conntrack's timeouts")? < established {
-            ensure(&name, &established.to_string())?;
-        }
-    }
-    Ok(())
+/// Whether the cache of map layout 1 has changed conntrack's sysctls, and they are not all restored yet.
+///
+/// This asks for the one that is restored last, which unlike `tcp_be_liberal` no kube-proxy sets.
+pub(crate) fn is_conntrack_relaxed() -> bool {
+    let [.., (name, default)] = CONNTRACK_DEFAULTS;
+    number(name).is_ok_and(|value| value != default)
+}
+
+pub(crate) fn restore_conntrack_defaults() -> Result<(), Error> {
+    CONNTRACK_DEFAULTS.iter().try_for_each(|(name, default)| ensure(name, &default.to_string()).map(drop))
 }
 
 /// Those of a link that has gone are left out.
@@ -113,11 +113,9 @@ pub fn readings(tables: &Tables) -> Vec<Reading> {
     let veths: BTreeSet<_> = tables.pods.values().map(|pod| &pod.veth).collect();
     let of_links = (enis.chain(veths.into_iter().map(|veth| (veth, OF_A_VETH))))
         .map(|(link, (name, value))| (of_link(&characters(link).collect::<String>(), name), value));
-    let lenient = LENIENT.into_iter().filter(|_| tables.cached_links.is_some());
     let of_node = [FORWARDING]
         .into_iter()
         .chain(tables.families.has_ipv6.then_some(IPV6_FORWARDING))
-        .chain(lenient)
         .map(|(name, value)| (name.to_owned(), value));
     let read = |(name, wanted): (String, _)| {
         let value = fs::read_to_string(path_of(&name)).ok()?.trim().to_owned();

@@ -5,14 +5,15 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use aya::maps::Array;
 use eniac_common::{
-    Address, CacheControl, CacheMode, Config, Eni, EniKind, EniRole, Family, Flow, Mapping, OwnedAddress,
-    Pod, State, VlanRouter,
+    Address, CacheControl, CacheMode, Config, Connection, Eni, EniKind, EniRole, Family, Flow, OwnedAddress,
+    Owner, Pod, VlanRouter,
 };
 use eniac_ipam::{Branch, Mac, Slot, VlanId};
 use rtnetlink::packet_route::route::{RouteAttribute, RouteMessage};
 
 use crate::attach::{self, Programs, Target};
 use crate::aws_node::{self, routing};
+use crate::cache::CachedConnections;
 use crate::conntrack::Conntrack;
 use crate::converge::fallback_metric;
 use crate::error::{Doing, Error};
@@ -179,12 +180,12 @@ impl Installation {
         };
         self.pods = links.into_iter().filter_map(running).collect();
 
-        let now = clock::monotonic()?.as_secs() as u32;
-        let flows = RawMap::<Flow, Mapping>::open(&self.pins, "nat")?.for_each(|flow, mapping| {
-            let is_open = !matches!(mapping.state, State::Closed | State::Reset);
+        let now = clock::now()?.seconds;
+        let flows = RawMap::<Flow, Connection>::open(&self.pins, "nat")?.for_each(|flow, record| {
+            let is_open = record.holds_node_port(Owner::Pod, flow) && !record.is_closed();
             let is_nodes = flow.local == config.node_address || IpAddr::from(flow.local).is_ipv6();
             *(if is_nodes { &mut self.translated_flows } else { &mut self.striped_flows }) +=
-                usize::from(is_open && mapping.is_alive(flow.protocol, config.timeouts, now));
+                usize::from(is_open && record.is_alive(flow.protocol, config.timeouts, now));
         });
         flows.doing("read the map nat")
     }
@@ -237,6 +238,10 @@ impl Installation {
 
     /// Removes every program, fallback route and pin. The pins go last, so that this can be run again.
     pub async fn remove(self, empty_clsact: EmptyClsact) -> Result<(), Error> {
+        // Conntrack's entries of cached connections must be right for good. Without the maps there are none to find.
+        if let Ok(mut cached) = CachedConnections::find(&self.pins) {
+            cached.correct_all().doing("correct conntrack's entries of cached connections")?;
+        }
         let fallbacks: Vec<_> = (self.enis.iter())
             .map(|eni| {
                 [RouteAttribute::Oif(eni.ifindex), RouteAttribute::Priority(fallback_metric(eni.slot))]

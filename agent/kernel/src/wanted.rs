@@ -1,9 +1,9 @@
 //! The state that the kernel should be in.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{Ipv4Addr, Ipv6Addr};
 
-use eniac_common::{Card, Direct, EniRole, PortRange, Timeouts};
+use eniac_common::{Address, Card, Direct, EniRole, PortRange, Timeouts};
 use eniac_ipam::{Branch, CardIndex, EniId, EniKind, Held};
 use ipnet::Ipv4Net;
 
@@ -33,6 +33,16 @@ pub struct Wanted<'a> {
 }
 
 impl Wanted<'_> {
+    /// The addresses that the outside may see in place of a pod's.
+    pub(crate) fn translated_addresses(&self) -> BTreeSet<Address> {
+        let lanes = self.enis.iter().filter(|eni| eni.role != EniRole::Foreign).map(|eni| eni.address);
+        lanes
+            .chain([self.node_address])
+            .map(Address::from)
+            .chain(self.ipv6_egress.map(Address::from))
+            .collect()
+    }
+
     pub(crate) fn trunk(&self) -> Option<&WantedEni<'_>> {
         self.enis.iter().find(|eni| eni.held.eni.kind == EniKind::Trunk && eni.role != EniRole::Foreign)
     }

@@ -8,6 +8,7 @@ use aya_ebpf::programs::TcContext;
 use eniac_common::{DropReason, Shortcut};
 
 use super::sample::{Headers, Macs, Sample};
+use super::tcp::MAX_UNREPORTED_BYTES;
 use crate::clock;
 use crate::packet::{self, ETHERNET_LEN};
 use crate::rewrite::{self, fold};
@@ -33,7 +34,9 @@ fn is_leased<A: Version>(shortcut: &mut Shortcut<A>) -> bool {
     let tick = clock::tick();
     if tick != shortcut.leased_tick {
         cold_path();
-        if clock::nanoseconds() >= shortcut.expires_ns {
+        let bytes = shortcut.acked.wrapping_add(shortcut.end).wrapping_sub(shortcut.first_progress);
+        // A retransmission takes `bytes` below zero, and so ends the lease early too.
+        if clock::nanoseconds() >= shortcut.expires_ns || bytes >= MAX_UNREPORTED_BYTES {
             return false;
         }
         shortcut.leased_tick = tick;
@@ -74,7 +77,7 @@ fn has_drained<A: Version>(shortcut: &mut Shortcut<A>, sample: &Sample<A>) -> bo
     // SAFETY: the entry's memory outlives this run.
     let answers = || unsafe { A::flows().get(shortcut.out.reversed()) };
     let has_drained = now > shortcut.queued_ns + DRAINED_NS
-        || (sample.is_tcp() && sample.has_data && answers().is_some_and(|it| it.acked == sample.sequence));
+        || (sample.data_length != 0 && answers().is_some_and(|it| it.acked == sample.sequence));
     shortcut.queued_ns = if has_drained { 0 } else { now };
     has_drained
 }

@@ -1,68 +1,79 @@
 //! Comparing a packet that leaves with how it came in, and keeping the difference.
 
+use aya_ebpf::bindings::__sk_buff;
 use aya_ebpf::programs::TcContext;
 use eniac_common::{
-    CacheControl, CacheCount, CacheMode, Crossing, DropReason, Flow, LEASE_SECONDS, LinkKind, SECOND_NS,
-    Shortcut,
+    CacheControl, CacheCount, CacheMode, Connection, Crossing, DropReason, End, Flow, LEASE_SECONDS,
+    LinkKind, Now, Owner, SECOND_NS, Segment, Shortcut, State,
 };
 
 use super::note::Note;
 use super::sample::{Sample, Shape};
-use super::{age, connection, route};
+use super::{age, record, route, tcp};
 use crate::rewrite::fold;
 use crate::version::Version;
-use crate::{clock, maps, nat, packet};
+use crate::{clock, maps, packet};
 
 /// No link of a node has a smaller MTU.
 const SMALLEST_MTU: u16 = 576;
+const DNS_PORT: u16 = 53;
 
 #[repr(C)]
 pub struct Lesson<A> {
     out: Sample<A>,
-    flow: Flow,
+    answers: Crossing<A>,
+    segment: Segment,
+    key: Flow,
     shortcut: Shortcut<A>,
 }
 
 /// A packet's way through the stack.
 pub struct Transit<'a, A> {
     pub came: &'a Sample<A>,
-    pub out: &'a Crossing<A>,
+    pub out: &'a Sample<A>,
+    /// How the other direction's packets come in.
+    pub answers: &'a Crossing<A>,
+    pub segment: &'a Segment,
+    /// The key of the flow's record: the flow as it crosses its ENI, or as the lower of two pods sees it.
+    pub key: &'a Flow,
+    pub control: &'a CacheControl,
+    pub now_ns: u64,
+    pub now: Now,
+    /// A digest of the flow as it crosses the link by which it is not keyed.
+    pub far_end: u32,
     pub from: LinkKind,
     pub to: LinkKind,
-    /// The key of `young_flows` and `once_cached`, which both directions share.
-    pub flow: &'a Flow,
-    pub is_from_local: bool,
-    pub far_end: u32,
-    pub now: u64,
-    pub control: &'a CacheControl,
+    /// The end of the record from which the packet is.
+    pub sender: End,
 }
 
 impl<A: Version> Transit<'_, A> {
     #[inline(always)]
-    pub fn is_attended(&self) -> bool {
-        self.now < self.control.attended_until_ns
+    pub fn may_learn(&self) -> bool {
+        self.control.mode == CacheMode::On && self.now_ns < self.control.attended_until_ns
     }
 
     #[inline(always)]
-    pub fn may_learn(&self) -> bool {
-        self.control.mode == CacheMode::On && self.is_attended()
+    pub fn is_between_pods(&self) -> bool {
+        self.from == self.to
     }
 
     #[inline(always)]
     pub fn has_admitted_links(&self) -> bool {
-        maps::may_cache_on(self.came.crossing.ifindex) && maps::may_cache_on(self.out.ifindex)
+        maps::may_cache_on(self.came.crossing.ifindex) && maps::may_cache_on(self.out.crossing.ifindex)
     }
 
     #[inline(always)]
     pub fn drop_both_directions(&self) {
         let _ = A::flows().remove(&self.came.crossing);
-        let _ = A::flows().remove(self.out.reversed());
+        let _ = A::flows().remove(self.answers);
     }
 }
 
 #[inline(always)]
 pub fn observe<A: Version>(ctx: &TcContext, to: LinkKind, serial: u8) -> Result<CacheCount, DropReason> {
-    let Some(Lesson { out, flow, shortcut }) = A::rooms().map(|rooms| &mut rooms.lesson) else {
+    let Some(Lesson { out, answers, segment, key, shortcut }) = A::rooms().map(|rooms| &mut rooms.lesson)
+    else {
         return Ok(CacheCount::OtherPacket);
     };
     *out = Sample::empty();
@@ -78,39 +89,53 @@ pub fn observe<A: Version>(ctx: &TcContext, to: LinkKind, serial: u8) -> Result<
         return Ok(CacheCount::OtherPacket);
     }
     let (came, from) = (&note.sample, note.from);
-    let is_from_local = match (from, to) {
+    if is_dns(&came.crossing) || is_dns(&out.crossing) {
+        return Ok(CacheCount::Dns);
+    }
+    let (sender, is_keyed_as_it_came) = match (from, to) {
         (LinkKind::Eni, LinkKind::Eni) => return Ok(CacheCount::NoPod),
+        (LinkKind::Eni, LinkKind::Pod) => (End::Remote, true),
+        (LinkKind::Pod, LinkKind::Eni) => (End::Local, false),
         (LinkKind::Pod, LinkKind::Pod) => {
-            rank(came.crossing.source, came.crossing.source_port)
-                < rank(out.crossing.destination, out.crossing.destination_port)
+            let is_from_lower = rank(came.crossing.source, came.crossing.source_port)
+                < rank(out.crossing.destination, out.crossing.destination_port);
+            (if is_from_lower { End::Local } else { End::Remote }, is_from_lower)
         }
-        _ => from == LinkKind::Pod,
     };
-    *flow =
-        if is_from_local { came.crossing.as_sender_sees_it() } else { out.crossing.as_receiver_sees_it() };
-    let transit = Transit {
-        came,
-        out: &out.crossing,
-        from,
-        to,
-        flow,
-        is_from_local,
-        far_end: digest(if is_from_local { &out.crossing } else { &came.crossing }),
-        now: clock::nanoseconds(),
-        control,
-    };
+    let (keyed, far) =
+        if is_keyed_as_it_came { (&came.crossing, &out.crossing) } else { (&out.crossing, &came.crossing) };
+    name_flow(keyed, sender, key);
+    (*answers, *segment) = (out.crossing.reversed(), came.segment());
+    let now_ns = clock::nanoseconds();
+    let (now, far_end) = (Now::from_nanoseconds(now_ns), digest(far));
+    let transit =
+        Transit { came, out, answers, segment, key, control, now_ns, now, far_end, from, to, sender };
 
-    let obstacle = match age::find(&transit) {
-        Some(young) => age::follow(young, &transit),
-        None => match connection::find(&transit) {
-            Some(connection) => connection::follow(connection, &transit)?,
-            None => Some(age::begin(&transit)),
-        },
+    let Some((owner, record)) = record::follow(&transit)? else {
+        return Ok(match transit.may_learn() {
+            false => CacheCount::Paused,
+            true if came.is_routine() => CacheCount::TableFull,
+            true => CacheCount::OpeningOrClosing,
+        });
     };
-    Ok(match obstacle {
+    let of_tcp = if came.is_tcp() { tcp::follow(owner, record, &transit) } else { None };
+    Ok(match age::follow(&mut record.cache, &transit).or(of_tcp) {
         Some(reason) => reason,
-        None => learn(ctx, &transit, out, note.generation, shortcut),
+        None => {
+            shortcut.generation = note.generation;
+            learn(ctx.skb.skb, &transit, owner, record, shortcut)
+        }
     })
+}
+
+#[inline(always)]
+fn is_dns<A>(crossing: &Crossing<A>) -> bool {
+    crossing.source_port == DNS_PORT || crossing.destination_port == DNS_PORT
+}
+
+#[inline(never)]
+fn name_flow<A: Version>(crossing: &Crossing<A>, sender: End, flow: &mut Flow) {
+    *flow = if sender == End::Local { crossing.as_sender_sees_it() } else { crossing.as_receiver_sees_it() };
 }
 
 #[inline(always)]
@@ -130,15 +155,17 @@ fn digest<A: Version>(crossing: &Crossing<A>) -> u32 {
         .wrapping_add(mix(crossing.destination, crossing.destination_port))
 }
 
-#[inline(always)]
+/// `shortcut` is scratch memory, in which the caller has set the generation.
+#[inline(never)]
 fn learn<A: Version>(
-    ctx: &TcContext,
+    skb: *mut __sk_buff,
     transit: &Transit<A>,
-    out: &Sample<A>,
-    generation: u32,
+    owner: Owner,
+    record: &mut Connection,
     shortcut: &mut Shortcut<A>,
 ) -> CacheCount {
-    let (came, skb) = (transit.came, packet::skb(ctx));
+    let ctx = &TcContext::new(skb);
+    let (came, out, skb) = (transit.came, transit.out, packet::skb(ctx));
     if !transit.may_learn() {
         return CacheCount::Paused;
     }
@@ -161,13 +188,15 @@ fn learn<A: Version>(
     let Some(&mut [destination_mac, source_mac]) = packet::in_place::<[[u8; 6]; 2]>(ctx, 0) else {
         return CacheCount::OtherPacket;
     };
-    if came.is_tcp() && !connection::begin(transit) {
-        return CacheCount::TableFull;
+    if came.is_tcp()
+        && let Some(reason) = tcp::require_conntrack(owner, transit.key, record)
+    {
+        return reason;
     }
 
     let (before, after) = (&came.crossing, &out.crossing);
     let expires_ns =
-        transit.control.attended_until_ns.min(transit.now + u64::from(LEASE_SECONDS) * SECOND_NS);
+        transit.control.attended_until_ns.min(transit.now_ns + u64::from(LEASE_SECONDS) * SECOND_NS);
     // SAFETY: the entry's memory outlives this run.
     let of_same_list = unsafe { A::flows().get(before) }.filter(|earlier| earlier.expires_ns == expires_ns);
     let known_to_fit = of_same_list.map_or(SMALLEST_MTU, |earlier| earlier.largest);
@@ -175,9 +204,11 @@ fn learn<A: Version>(
         key_digest: before.digest(),
         expires_ns,
         leased_tick: 0,
-        queued_ns: transit.now,
-        generation,
+        queued_ns: transit.now_ns,
+        generation: shortcut.generation,
         acked: came.acknowledgement,
+        end: came.end(),
+        first_progress: came.acknowledgement.wrapping_add(came.end()),
         // Only a packet can show the MTU of the route, whatever chose it. A larger one takes the stack.
         largest: known_to_fit.max(came.size.min(u16::MAX.into()) as u16),
         dscp: came.dscp(),
@@ -195,15 +226,11 @@ fn learn<A: Version>(
         return CacheCount::TableFull;
     }
     // A FIN or RST on another CPU may have looked for this entry a moment too early.
-    if came.is_tcp() && !connection::find(transit).is_some_and(|connection| connection.is_open()) {
+    if came.is_tcp() && core::hint::black_box(&*record).state != State::Established {
         let _ = A::flows().remove(before);
         return CacheCount::OpeningOrClosing;
     }
-    if transit.to == LinkKind::Eni {
-        nat::keep_for_a_lease::<A>(&after.as_sender_sees_it());
-    } else if transit.from == LinkKind::Eni {
-        nat::keep_for_a_lease::<A>(&before.as_receiver_sees_it());
-    }
+    record.note_lease(transit.sender, transit.now.seconds);
     CacheCount::Learned
 }
 

@@ -3,12 +3,13 @@
 //! [`enter`] runs where a packet comes in, and [`leave`] where it goes out.
 
 mod age;
-mod connection;
 mod hit;
 mod learn;
 mod note;
+mod record;
 mod route;
 mod sample;
+mod tcp;
 
 use core::hint::cold_path;
 
@@ -38,13 +39,13 @@ pub fn enter<A: Version>(ctx: &TcContext, from: LinkKind) -> Result<i32, DropRea
         && let Some(shortcut) = find(sample.crossing)
     {
         if sample.is_routine() && hit::applies(shortcut, &sample, generation) {
-            shortcut.acked = sample.acknowledgement;
+            (shortcut.acked, shortcut.end) = (sample.acknowledgement, sample.end());
             maps::count_cache(CacheCount::Hit);
             return hit::forward(ctx, shortcut, &sample);
         }
         cold_path();
-        if sample.acknowledges() {
-            shortcut.acked = sample.acknowledgement;
+        if sample.is_routine() {
+            (shortcut.acked, shortcut.end) = (sample.acknowledgement, sample.end());
         }
         end_lease(shortcut);
     }

@@ -14,18 +14,23 @@ use crate::version::Version;
 pub fn leads_here<A: Version>(ctx: &TcContext, transit: &Transit<A>) -> bool {
     // SAFETY: zero is valid for every field.
     let mut lookup: Lookup = unsafe { core::mem::zeroed() };
-    lookup.l4_protocol = transit.out.protocol as u8;
+    lookup.l4_protocol = transit.out.crossing.protocol as u8;
     (lookup.sport, lookup.dport) =
-        (transit.came.crossing.source_port.to_be(), transit.out.destination_port.to_be());
+        (transit.came.crossing.source_port.to_be(), transit.out.crossing.destination_port.to_be());
     lookup.ifindex = transit.came.crossing.ifindex;
     // With a length, the helper leaves the packet's own alone.
     lookup.__bindgen_anon_1.tot_len = 1;
-    A::set_route(&mut lookup, &transit.came.crossing.source, &transit.out.destination, transit.came.tos);
+    A::set_route(
+        &mut lookup,
+        &transit.came.crossing.source,
+        &transit.out.crossing.destination,
+        transit.came.tos,
+    );
     // SAFETY: the helper reads and writes only the structure that it is given.
     let found = unsafe { bpf_fib_lookup(ctx.skb.skb.cast(), &raw mut lookup, size_of::<Lookup>() as i32, 0) };
     [BPF_FIB_LKUP_RET_SUCCESS, BPF_FIB_LKUP_RET_NO_NEIGH].contains(&(found as u32))
         && match transit.to {
-            LinkKind::Pod => lookup.ifindex == transit.out.ifindex,
+            LinkKind::Pod => lookup.ifindex == transit.out.crossing.ifindex,
             LinkKind::Eni => maps::eni(lookup.ifindex).is_some(),
         }
 }

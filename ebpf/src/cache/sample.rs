@@ -3,11 +3,11 @@
 use core::hint::cold_path;
 
 use aya_ebpf::programs::TcContext;
-use eniac_common::{Crossing, Protocol};
+use eniac_common::{Crossing, Protocol, Segment};
 
 use crate::packet::{self, ETHERNET_LEN, PACKET_HOST};
 use crate::plain::Plain;
-use crate::transport::{Control, Head, TcpTail};
+use crate::transport::{Head, TcpTail};
 use crate::version::{Header, Version};
 
 const UDP_LEN: u32 = size_of::<Head>() as u32;
@@ -42,12 +42,14 @@ pub struct Sample<A> {
     pub acknowledgement: u32,
     /// The size on the wire, from the IP header on. A GSO packet has that of its segments.
     pub size: u32,
+    /// The bytes of TCP data.
+    pub data_length: u32,
+    pub window: u16,
     pub stated_length: u16,
     pub id: u16,
     pub tos: u8,
     pub ttl: u8,
     pub flags: u8,
-    pub has_data: bool,
 }
 
 /// Whether an arriving frame is one that the stack would route.
@@ -80,12 +82,13 @@ impl<A: Version> Sample<A> {
             sequence: 0,
             acknowledgement: 0,
             size: 0,
+            data_length: 0,
+            window: 0,
             stated_length: 0,
             id: 0,
             tos: 0,
             ttl: 0,
             flags: 0,
-            has_data: false,
         }
     }
 
@@ -119,10 +122,10 @@ impl<A: Version> Sample<A> {
                 cold_path();
                 return Shape::Unusual;
             };
-            headers = ip_length + u32::from(tail.length >> 4) * 4;
+            headers = ip_length + tail.header_length();
             self.sequence = u32::from_be(head.sequence);
             self.acknowledgement = u32::from_be(tail.acknowledgement);
-            self.flags = tail.flags;
+            (self.flags, self.window) = (tail.flags, u16::from_be(tail.window));
         }
         let stated = ip.stated_length();
         (self.stated_length, self.id) = (stated as u16, ip.token());
@@ -131,7 +134,7 @@ impl<A: Version> Sample<A> {
         let (present, segment) = (skb.len - ETHERNET_LEN, skb.gso_size);
         let length = if stated == 0 && segment != 0 { present } else { stated };
         self.size = if segment == 0 { length } else { headers + segment };
-        self.has_data = length > headers;
+        self.data_length = if is_tcp { length.wrapping_sub(headers) } else { 0 };
         if headers <= length && length <= present { Shape::Plain } else { Shape::Unusual }
     }
 
@@ -140,21 +143,22 @@ impl<A: Version> Sample<A> {
         self.crossing.protocol == Protocol::Tcp
     }
 
+    /// The sequence number that follows a routine segment, or 0 for UDP.
     #[inline(always)]
-    pub fn has(&self, any_of: u8) -> bool {
-        self.flags & any_of != 0
+    pub fn end(&self) -> u32 {
+        self.sequence.wrapping_add(self.data_length)
     }
 
     #[inline(always)]
-    pub fn acknowledges(&self) -> bool {
-        self.has(Control::ACK)
+    pub fn segment(&self) -> Segment {
+        let Self { sequence, acknowledgement, data_length, window, flags, .. } = *self;
+        Segment { sequence, acknowledgement, data_length, window, flags }
     }
 
     /// Whether it is UDP, or TCP that changes no connection's state.
     #[inline(always)]
     pub fn is_routine(&self) -> bool {
-        const DECISIVE: u8 = Control::FIN | Control::SYN | Control::RST | Control::ACK;
-        !self.is_tcp() || self.flags & DECISIVE == Control::ACK
+        !self.is_tcp() || self.segment().is_plain_ack()
     }
 
     /// Without the ECN bits, which change from packet to packet.

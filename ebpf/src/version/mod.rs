@@ -27,10 +27,14 @@ pub trait Version: Family + Plain + 'static {
     const SOURCE_OFFSET: u32;
     const DESTINATION_OFFSET: u32 = Self::SOURCE_OFFSET + size_of::<Self>() as u32;
     const ICMP: u8;
-    const ECHO_REQUEST: u8;
-    const ECHO_REPLY: u8;
 
     fn is_icmp_error(icmp_type: u8) -> bool;
+
+    /// The kind of query of which this type is the request, or else the reply. Echo is 0.
+    fn icmp_query(icmp_type: u8, is_request: bool) -> Option<u16>;
+
+    /// Whether `protocol` names a header that [`Self::find_payload`] has stopped at, and not a payload.
+    fn is_unread_extension(protocol: u8) -> bool;
 
     /// Returns its offset in the frame, for a header at the offset `at`.
     fn find_payload(ctx: &TcContext, at: u32, header: &Self::Header, rest: &mut Self::Extensions) -> u32;
@@ -97,4 +101,9 @@ pub struct Datagram {
     pub protocol: u8,
     pub is_fragment: bool,
     pub is_later_fragment: bool,
+    pub has_more_fragments: bool,
+    /// Where a fragment's data belongs in its datagram.
+    pub fragment_offset: u32,
+    /// The bytes of extension headers that lie before the payload and yet are part of a fragment's data.
+    pub fragmented_headers: u32,
 }

@@ -11,9 +11,13 @@ use crate::rewrite::fold;
 use crate::scratch::{self, IPV4_ROOMS, Rooms};
 
 const AF_INET: u8 = 2;
+const ECHO_REPLY: u8 = 0;
 const UNREACHABLE: u8 = 3;
+const ECHO_REQUEST: u8 = 8;
 const TIME_EXCEEDED: u8 = 11;
 const PARAMETER_PROBLEM: u8 = 12;
+const TIMESTAMP_REQUEST: u8 = 13;
+const TIMESTAMP_REPLY: u8 = 14;
 /// What a TTL that is one less adds to the header's sum.
 const TTL_CHANGE: u16 = !0x0100u16.to_be();
 
@@ -112,8 +116,20 @@ impl Version for V4 {
     const ETHERTYPE: u16 = 0x0800;
     const SOURCE_OFFSET: u32 = 12;
     const ICMP: u8 = Protocol::Icmp as u8;
-    const ECHO_REQUEST: u8 = 8;
-    const ECHO_REPLY: u8 = 0;
+
+    #[inline(always)]
+    fn icmp_query(icmp_type: u8, is_request: bool) -> Option<u16> {
+        match (icmp_type, is_request) {
+            (ECHO_REQUEST, true) | (ECHO_REPLY, false) => Some(0),
+            (TIMESTAMP_REQUEST, true) | (TIMESTAMP_REPLY, false) => Some(TIMESTAMP_REQUEST.into()),
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
+    fn is_unread_extension(_: u8) -> bool {
+        false
+    }
 
     #[inline(always)]
     fn is_icmp_error(icmp_type: u8) -> bool {
@@ -132,6 +148,9 @@ impl Version for V4 {
             protocol: header.protocol,
             is_fragment: header.is_fragment(),
             is_later_fragment: header.is_later_fragment(),
+            has_more_fragments: u16::from_be(header.fragment) & 0x2000 != 0,
+            fragment_offset: u32::from(u16::from_be(header.fragment) & 0x1fff) * 8,
+            fragmented_headers: 0,
         }
     }
 

@@ -12,8 +12,12 @@ use crate::scratch::{self, IPV6_ROOMS, Rooms};
 
 const AF_INET6: u8 = 10;
 const HOP_BY_HOP: u8 = 0;
+const ROUTING: u8 = 43;
 const FRAGMENT: u8 = 44;
+const NO_NEXT_HEADER: u8 = 59;
 const DESTINATION_OPTIONS: u8 = 60;
+const ECHO_REQUEST: u8 = 128;
+const ECHO_REPLY: u8 = 129;
 /// A packet with more is of no flow. So is one with a routing header, whose checksum covers another destination.
 const MOST_EXTENSIONS: usize = 4;
 /// What a hop limit that is one less adds to the header's sum.
@@ -50,6 +54,8 @@ unsafe impl Plain for Extension {}
 pub struct Extensions {
     last: Extension,
     id: u32,
+    /// The bytes of the extension headers that follow the fragment header.
+    after_fragment_header: u32,
     offset_and_flags: u16,
     protocol: u8,
 }
@@ -133,8 +139,16 @@ impl Version for V6 {
     const ETHERTYPE: u16 = 0x86dd;
     const SOURCE_OFFSET: u32 = 8;
     const ICMP: u8 = 58;
-    const ECHO_REQUEST: u8 = 128;
-    const ECHO_REPLY: u8 = 129;
+
+    #[inline(always)]
+    fn icmp_query(icmp_type: u8, is_request: bool) -> Option<u16> {
+        (icmp_type == if is_request { ECHO_REQUEST } else { ECHO_REPLY }).then_some(0)
+    }
+
+    #[inline(always)]
+    fn is_unread_extension(protocol: u8) -> bool {
+        is_extension(protocol) || matches!(protocol, ROUTING | NO_NEXT_HEADER)
+    }
 
     #[inline(always)]
     fn is_icmp_error(icmp_type: u8) -> bool {
@@ -155,6 +169,9 @@ impl Version for V6 {
             protocol: rest.protocol,
             is_fragment: rest.offset_and_flags & 0xfff9u16.to_be() != 0,
             is_later_fragment: rest.is_later_fragment(),
+            has_more_fragments: u16::from_be(rest.offset_and_flags) & 1 != 0,
+            fragment_offset: (u16::from_be(rest.offset_and_flags) & 0xfff8).into(),
+            fragmented_headers: rest.after_fragment_header,
         }
     }
 
@@ -222,7 +239,10 @@ fn walk(skb: *mut __sk_buff, mut offset: u32, rest: &mut Extensions) -> u32 {
             (rest.id, rest.offset_and_flags, rest.last.length) =
                 (rest.last.id, rest.last.offset_and_flags, 0);
         }
-        offset += 8 + 8 * u32::from(rest.last.length);
+        let length = 8 + 8 * u32::from(rest.last.length);
+        rest.after_fragment_header =
+            if rest.protocol == FRAGMENT { 0 } else { rest.after_fragment_header.wrapping_add(length) };
+        offset += length;
         rest.protocol = rest.last.next_header;
     }
     offset

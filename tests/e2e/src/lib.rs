@@ -14,6 +14,7 @@ mod pod;
 mod pool;
 pub mod runtime;
 mod signals;
+pub mod snat;
 mod stepping;
 pub mod stopwatch;
 mod tap;

@@ -1,15 +1,19 @@
 //! Why the flow cache is doing less than it could. Packets still get through, so these are notices.
 
 use eniac_cni::protocol::Problem;
-use eniac_kernel::{CacheReport, LinkCaching};
+use eniac_kernel::{CacheObstacle, CacheReport, LinkCaching};
 
 /// A pod with a filter of someone else's is nothing unusual, and gets none.
 pub fn cache_notices(report: &CacheReport, is_eni: impl Fn(&str) -> bool) -> Vec<Problem> {
-    let obstacle = report.obstacle.iter().map(|obstacle| {
-        Problem::new(
-            format!("the flow cache is off, since conntrack would drop its flows: {obstacle}"),
-            "Load nf_conntrack and make /proc/sys/net writable for eniac, or set ENIAC_FLOW_CACHE=false.",
-        )
+    let obstacle = report.obstacle.iter().map(|obstacle| match obstacle {
+        CacheObstacle::Unreachable(error) => Problem::new(
+            format!("the flow cache is off, since eniac {error}"),
+            "Load the module nf_conntrack_netlink, or set ENIAC_FLOW_CACHE=false.",
+        ),
+        CacheObstacle::PerPacketRule { extension, place } => Problem::new(
+            format!("the flow cache is off, so that a rule with `{extension}` in {place} sees every forwarded packet"),
+            "Nothing is lost but speed. To have the cache back, remove that rule or move it to INPUT or OUTPUT.",
+        ),
     });
     let keeps_trying =
         |cause| Problem::new(cause, "eniac keeps trying. If this lasts, set ENIAC_FLOW_CACHE=false.");

@@ -2,6 +2,7 @@
 
 mod cache;
 mod cards;
+mod ipsec;
 mod no_slot;
 mod trunk;
 
@@ -12,6 +13,7 @@ pub use cards::{barred_cards, ena_express, lane_notice, limiting_notices, no_car
 use eniac_cloud::{Identity, ImdsError};
 use eniac_cni::protocol::Problem;
 use eniac_ipam::{Action, CallError, Failure, Ipam, Shortage, Time};
+pub use ipsec::ipsec_notices;
 pub use trunk::{branch_fault, no_trunk, pod_eni_is_off, trunk_notice};
 
 use crate::cluster::Intent;

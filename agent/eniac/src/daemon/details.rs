@@ -68,10 +68,12 @@ impl Daemon {
             unavailable: ipam.marks(self.clock.now()).map(|(scope, mark)| unavailable(scope, mark)).collect(),
             nat: Nat {
                 enabled: self.settings.snat.enabled,
-                pod_flows: usage.pod_flows,
-                pod_capacity: usage.pod_capacity,
-                host_flows: usage.host_flows,
-                host_capacity: usage.host_capacity,
+                pod_flows: usage.pods.flows,
+                pod_established: usage.pods.established,
+                pod_capacity: usage.pods.capacity,
+                host_flows: usage.host.flows,
+                host_established: usage.host.established,
+                host_capacity: usage.host.capacity,
             },
             flow_cache: FlowCache {
                 enabled: cache.is_on,

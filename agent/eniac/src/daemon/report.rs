@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use eniac_cni::protocol::{Problem, Response};
+use eniac_common::DropReason;
 use eniac_ipam::{Held, Scope, Shortage, Time};
 use serde::Serialize;
 use tokio::sync::oneshot;
@@ -183,6 +184,8 @@ impl Daemon {
         of_cards.extend(advice::lane_notice(&self.ipam, self.clock.now()));
         of_cards.extend(advice::trunk_notice(&self.ipam, self.clock.now()));
         let of_policy = Vec::from_iter(self.admission.notice());
+        let details = self.details(cache);
+        let dropped = details.drops.get(DropReason::IpsecPolicy.label()).copied().unwrap_or(0);
         Status {
             version: Status::VERSION,
             ready,
@@ -193,9 +196,10 @@ impl Daemon {
                 of_cache,
                 of_cards,
                 of_policy,
+                advice::ipsec_notices(&self.kernel.ipsec_report(), dropped),
             ]
             .concat(),
-            details: Some(self.details(cache)),
+            details: Some(details),
         }
     }
 }

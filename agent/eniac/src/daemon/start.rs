@@ -109,11 +109,11 @@ async fn start_and_serve(settings: Settings) -> Result<(), Problem> {
         false => Vec::new(),
     };
     let nat_usage = kernel.nat().empty_usage();
-    if (nat_usage.pod_capacity, nat_usage.host_capacity) != (flags.nat_entries, flags.host_nat_entries) {
+    if (nat_usage.pods.capacity, nat_usage.host.capacity) != (flags.nat_entries, flags.host_nat_entries) {
         lobby.notice(Problem::new(
             format!(
                 "the pinned NAT tables keep their sizes of {} and {}",
-                nat_usage.pod_capacity, nat_usage.host_capacity
+                nat_usage.pods.capacity, nat_usage.host.capacity
             ),
             "A smaller ENIAC_NAT_ENTRIES or ENIAC_HOST_NAT_ENTRIES takes effect when the node next boots.",
         ));

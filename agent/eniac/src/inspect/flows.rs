@@ -116,13 +116,14 @@ fn mapping(translation: &Translation, node: &Node) -> Mapping {
     Mapping {
         pod: node.pod_at(inside.local).map(|pod| pod.name.clone()),
         of_node: translation.is_nodes,
-        protocol: protocol_name(inside.protocol as u32),
+        protocol: protocol_name(inside.protocol_number()),
         inside: End::new(inside.local, inside.local_port),
         outside: End::new(outside.local, outside.local_port),
-        remote: End::new(inside.remote, inside.remote_port),
+        remote: End::new(outside.remote, if outside.protocol.has_ports() { outside.remote_port } else { 0 }),
         state: match translation.state {
             State::Opening => "opening",
             State::Established => "established",
+            State::Retransmitting => "retransmitting",
             State::ClosedInside => "closed-inside",
             State::ClosedOutside => "closed-outside",
             State::Closed => "closed",

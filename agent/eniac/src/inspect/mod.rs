@@ -155,8 +155,13 @@ impl fmt::Display for End {
 }
 
 const ICMPV6: u32 = 58;
-const PROTOCOLS: [(Protocol, &str); 3] =
-    [(Protocol::Icmp, "icmp"), (Protocol::Tcp, "tcp"), (Protocol::Udp, "udp")];
+const PROTOCOLS: [(Protocol, &str); 5] = [
+    (Protocol::Icmp, "icmp"),
+    (Protocol::Tcp, "tcp"),
+    (Protocol::Udp, "udp"),
+    (Protocol::Gre, "gre"),
+    (Protocol::Sctp, "sctp"),
+];
 
 /// IP's number stands for a protocol that eniac does not translate.
 fn protocol_name(number: u32) -> String {

@@ -70,6 +70,11 @@ impl Page {
             of_nat(nat.pod_flows, nat.host_flows),
         );
         self.gauges(
+            "nat_established_flows",
+            "Flows in a NAT table that cannot be evicted, at the last sweep",
+            of_nat(nat.pod_established, nat.host_established),
+        );
+        self.gauges(
             "nat_capacity",
             "Flows that a NAT table can hold",
             of_nat(nat.pod_capacity, nat.host_capacity),

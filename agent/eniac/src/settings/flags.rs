@@ -5,8 +5,8 @@ use std::path::PathBuf;
 
 use clap::builder::{BoolishValueParser, PathBufValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{Args, value_parser};
-use eniac_common::PortRange;
-use eniac_kernel::AttachMode;
+use eniac_common::{MAX_TABLE_ENTRIES, PortRange, default_host_entries, default_pod_entries};
+use eniac_kernel::{AttachMode, cpu_count};
 
 use super::cards::CardFlags;
 use super::typed::{Tidy, socket_address};
@@ -63,19 +63,16 @@ pub struct Flags {
     #[arg(value_parser = Tidy(PossibleValuesParser::new(["auto", "tcx", "clsact"]).map(attach_mode)), ignore_case = true)]
     pub attach: AttachMode,
 
-    /// How many translated flows the pods can have.
-    #[arg(long, env = "ENIAC_NAT_ENTRIES", value_name = "ENIAC_NAT_ENTRIES", default_value = "98304")]
-    #[arg(value_parser = Tidy(value_parser!(u32).range(16..=1 << 24)))]
+    /// How many connections of pods are recorded. The default is 36,864 for each CPU, and at least 147,456.
+    #[arg(long, env = "ENIAC_NAT_ENTRIES", value_name = "ENIAC_NAT_ENTRIES")]
+    #[arg(default_value_t = default_pod_entries(cpu_count()), hide_default_value = true)]
+    #[arg(value_parser = Tidy(value_parser!(u32).range(16..=i64::from(MAX_TABLE_ENTRIES))))]
     pub nat_entries: u32,
 
-    /// How many flows of the node itself to outside are recorded.
-    #[arg(
-        long,
-        env = "ENIAC_HOST_NAT_ENTRIES",
-        value_name = "ENIAC_HOST_NAT_ENTRIES",
-        default_value = "32768"
-    )]
-    #[arg(value_parser = Tidy(value_parser!(u32).range(16..=1 << 24)))]
+    /// How many connections of the node itself are recorded. The default is 32,768 for each CPU, and at least 131,072.
+    #[arg(long, env = "ENIAC_HOST_NAT_ENTRIES", value_name = "ENIAC_HOST_NAT_ENTRIES")]
+    #[arg(default_value_t = default_host_entries(cpu_count()), hide_default_value = true)]
+    #[arg(value_parser = Tidy(value_parser!(u32).range(16..=i64::from(MAX_TABLE_ENTRIES))))]
     pub host_nat_entries: u32,
 
     /// The ports of the node's address that translated flows are given.
@@ -98,8 +95,8 @@ pub struct Flags {
     #[arg(value_parser = Tidy(value_parser!(u32).range(1..)))]
     pub nat_tcp_timeout: u32,
 
-    /// Idle seconds after which an answered UDP flow is forgotten.
-    #[arg(long, env = "ENIAC_NAT_UDP_TIMEOUT", value_name = "ENIAC_NAT_UDP_TIMEOUT", default_value = "180")]
+    /// Idle seconds after which a UDP flow that is answered and has lasted 2 s is forgotten.
+    #[arg(long, env = "ENIAC_NAT_UDP_TIMEOUT", value_name = "ENIAC_NAT_UDP_TIMEOUT", default_value = "120")]
     #[arg(value_parser = Tidy(value_parser!(u32).range(1..)))]
     pub nat_udp_timeout: u32,
 

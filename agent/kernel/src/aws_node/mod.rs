@@ -5,7 +5,6 @@ mod nftables;
 pub(crate) mod routing;
 mod vlans;
 mod xtables;
-mod xtables_entries;
 
 use std::collections::HashSet;
 use std::net::{IpAddr, Ipv4Addr};

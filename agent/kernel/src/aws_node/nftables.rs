@@ -5,37 +5,27 @@
 use std::io;
 
 use nix::libc;
-use rtnetlink::packet_core::{DefaultNla, NLM_F_CREATE, NLM_F_DUMP, NlasIterator};
-use rtnetlink::sys::protocols::NETLINK_NETFILTER;
+use rtnetlink::packet_core::{DefaultNla, NLM_F_CREATE};
 
 use super::marks::{TABLES, is_its_chain, is_its_rule};
 use crate::error::{Doing, Error};
-use crate::raw_netlink::{RawNetlink, Request, encode, nested, text};
+use crate::netfilter::nftables::{
+    self, Attributes, CHAIN_NAME, RULE_CHAIN, RULE_EXPRESSIONS, RULE_HANDLE, TABLE, transact,
+};
+use crate::raw_netlink::{Request, nested, text};
 
 const AWS_TABLE: &str = "aws-cni";
 const HOLD_TABLE: &str = "eniac-take-over";
 const HOLD_CHAIN: &str = "keeps-conntrack-on";
 
-/// The attributes that name things. A table's name is first in all three kinds of message.
-const TABLE: u16 = 1;
-const RULE_CHAIN: u16 = 2;
-const CHAIN_NAME: u16 = 3;
-const RULE_HANDLE: u16 = 3;
-const RULE_EXPRESSIONS: u16 = 4;
+const IPV4: u8 = libc::NFPROTO_IPV4 as u8;
 
-const IPV4_HEADER: [u8; 4] = [libc::NFPROTO_IPV4 as u8, 0, 0, 0];
-
-struct Object(Vec<u8>);
+/// A chain or a rule.
+struct Object(Attributes);
 
 impl Object {
-    fn attribute(&self, kind: u16) -> Vec<u8> {
-        let attributes = NlasIterator::new(self.0.get(IPV4_HEADER.len()..).unwrap_or_default());
-        let found = attributes.map_while(Result::ok).find(|attribute| attribute.kind() == kind);
-        found.map(|attribute| attribute.value().to_vec()).unwrap_or_default()
-    }
-
     fn name(&self, kind: u16) -> String {
-        String::from_utf8_lossy(&self.attribute(kind)).trim_end_matches('\0').into()
+        self.0.name(kind)
     }
 
     fn is_of_iptables(&self) -> bool {
@@ -44,7 +34,11 @@ impl Object {
 
     /// A request that names this object by some of its attributes.
     fn request(&self, command: i32, kinds: &[u16]) -> Request {
-        request(command, 0, kinds.iter().map(|kind| DefaultNla::new(*kind, self.attribute(*kind))).collect())
+        request(
+            command,
+            0,
+            kinds.iter().map(|kind| DefaultNla::new(*kind, self.0.get(*kind).bytes().into())).collect(),
+        )
     }
 }
 
@@ -61,7 +55,7 @@ impl Ruleset {
             [AWS_TABLE, HOLD_TABLE, "kube-proxy"].contains(&table.as_str())
                 || (chain.is_of_iptables() && (is_its_chain(&name) || name == "KUBE-POSTROUTING"))
         });
-        let rules = dump(libc::NFT_MSG_GETRULE, |rule| rule.is_of_iptables() && is_its_rule(&rule.0));
+        let rules = dump(libc::NFT_MSG_GETRULE, |rule| rule.is_of_iptables() && is_its_rule(rule.0.bytes()));
         Ok(Self {
             chains: chains.doing("list netfilter's chains")?,
             aws_rules: rules.doing("list netfilter's rules")?,
@@ -131,32 +125,11 @@ pub fn release_conntrack() -> Result<(), Error> {
 }
 
 fn request(command: i32, flags: u16, attributes: Vec<DefaultNla>) -> Request {
-    let kind = (libc::NFNL_SUBSYS_NFTABLES << 8 | command) as u16;
-    Request { kind, flags, body: [&IPV4_HEADER[..], &encode(&attributes)].concat() }
+    nftables::request(IPV4, command, flags, &attributes)
 }
 
-/// A kernel without nftables has nothing to show.
 fn dump(command: i32, is_wanted: impl Fn(&Object) -> bool) -> io::Result<Vec<Object>> {
     let mut objects = Vec::new();
-    let keep = |_, body: &[u8]| objects.extend(Some(Object(body.to_vec())).filter(&is_wanted));
-    let listed = RawNetlink::connect(NETLINK_NETFILTER)
-        .and_then(|netlink| netlink.exchange(&[request(command, NLM_F_DUMP, Vec::new())], keep));
-    match listed.as_ref().map_err(io::Error::raw_os_error) {
-        Err(Some(libc::EPROTONOSUPPORT | libc::EOPNOTSUPP | libc::EINVAL)) => Ok(Vec::new()),
-        _ => listed.map(|()| objects),
-    }
-}
-
-fn transact(mut requests: Vec<Request>) -> io::Result<()> {
-    // Errors are always reported, and in order, so one acknowledgement at the end is enough.
-    let Some(last) = requests.last_mut() else { return Ok(()) };
-    last.flags |= rtnetlink::packet_core::NLM_F_ACK;
-    let frame = |kind: i32| Request {
-        kind: kind as u16,
-        flags: 0,
-        body: vec![0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8],
-    };
-    requests.insert(0, frame(libc::NFNL_MSG_BATCH_BEGIN));
-    requests.push(frame(libc::NFNL_MSG_BATCH_END));
-    RawNetlink::connect(NETLINK_NETFILTER)?.exchange(&requests, |_, _| {})
+    nftables::dump(IPV4, command, &[], |_, it| objects.extend(Some(Object(it)).filter(&is_wanted)))?;
+    Ok(objects)
 }

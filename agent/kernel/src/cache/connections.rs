@@ -1,127 +1,180 @@
-//! Conntrack has lost track of a once-cached connection's sequence numbers. It believes no reset of one, and
-//! cannot see that data went unacknowledged, so the agent tells it of both.
+//! Keeping conntrack's entries of cached TCP connections correct.
+//!
+//! Conntrack sees about one packet a second of a cached connection, and so loses track of its sequence numbers. The
+//! connection's record does not. This thread relaxes the checks of that one entry before the connection is cached,
+//! and afterwards gives the entry the state and the timeout that the record shows.
 
+use std::collections::HashMap;
 use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use aya::maps::{MapData, RingBuf};
-use eniac_common::{CacheMode, Flow, OnceCached, Reset, Timeouts};
+use eniac_common::{
+    CacheMode, CacheStage, Connection, Edit, Flow, Owner, Protocol, Purpose, RecordKey, State, Timeouts,
+};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::CacheUsage;
 use super::gate::{Shared, Worker};
 use super::tables::{CachedFlow, FlowTables};
-use crate::conntrack::Conntrack;
+use crate::conntrack::{Conntrack, TcpChange, TcpEntry, TcpFlags, TcpState};
 use crate::error::{Doing, Error};
 use crate::maps::typed;
 use crate::pins::Pins;
-use crate::raw_map::RawMap;
+use crate::raw_map::from_bytes;
+use crate::records::Records;
 use crate::{clock, sysctl};
 
 const SWEEP_PERIOD: Duration = Duration::from_secs(2);
-/// How often conntrack is asked whether it still has each idle connection.
-const AUDIT_PERIOD: Duration = Duration::from_secs(60);
-/// Seconds in which a live peer answers.
-const ANSWER_TIME: u32 = 2;
-/// Seconds for which a closed connection's record keeps its stragglers out of the cache.
-const LINGER: u32 = 10;
-/// Linux's own timeout for unacknowledged data, which the cache has had to raise.
-const UNANSWERED_TIMEOUT: u32 = 300;
+/// An entry's timeout is left alone if it is within so many seconds of the right one.
+const TIMEOUT_TOLERANCE: u32 = 3;
+/// What conntrack last knew before it lost track. By the first it would give an idle connection only five minutes,
+/// and by the second reject a reset after 2 GiB.
+const STALE_FLAGS: TcpFlags = TcpFlags::DATA_UNACKNOWLEDGED.and(TcpFlags::MAXACK_SET);
 
-#[derive(Debug, PartialEq, Eq)]
-enum Step {
-    Keep,
-    Close,
-    /// Have conntrack give up in [`UNANSWERED_TIMEOUT`], unless another packet comes.
-    Hasten,
-    /// Older kernels leave an entry 10 s after any reset, even one that they do not believe.
-    Prolong,
-    /// Forget it if conntrack has.
-    Audit,
-    Forget,
+/// The change that makes a conntrack entry agree with the record of a cached connection, if one is needed.
+fn correction(record: &Connection, entry: &TcpEntry, established: u32, now: u32) -> Option<TcpChange> {
+    let state = match record.state {
+        State::Reset => return Some(TcpChange::CLOSE),
+        State::Opening | State::Closed => return None,
+        State::Established | State::Retransmitting => TcpState::ESTABLISHED,
+        State::ClosedInside | State::ClosedOutside => TcpState::CLOSE_WAIT,
+    };
+    let timeout = record.timeout(Protocol::Tcp, Timeouts { tcp: established, udp: 0 });
+    let seconds_left = timeout.saturating_sub(now.saturating_sub(record.last_seen)).max(1);
+    let change = TcpChange {
+        // A relaxed entry takes any reset for true.
+        state: (entry.state == TcpState::CLOSE).then_some(state),
+        seconds_left: (entry.seconds_left.abs_diff(seconds_left) > TIMEOUT_TOLERANCE).then_some(seconds_left),
+        set: TcpFlags::BE_LIBERAL,
+        clear: STALE_FLAGS,
+    };
+    let has_right_flags =
+        entry.flags.iter().all(|flags| flags.has(TcpFlags::BE_LIBERAL) && !flags.has(STALE_FLAGS));
+    (change.state.is_some() || change.seconds_left.is_some() || !has_right_flags).then_some(change)
 }
 
-fn idle_seconds(connection: &OnceCached, now: u32) -> u32 {
-    now.saturating_sub(connection.local.last_seen.max(connection.remote.last_seen))
-}
-
-fn next_step(connection: &OnceCached, now: u32, is_audit: bool) -> Step {
-    let (OnceCached { local, remote, reset, .. }, idle) = (connection, idle_seconds(connection, now));
-    let is_unanswered = (local.unanswered || remote.unanswered) && idle >= ANSWER_TIME;
-    match reset {
-        Reset::Pending => Step::Close,
-        Reset::Likely if is_unanswered => Step::Close,
-        _ if *reset == Reset::Done || (local.sent_fin && remote.sent_fin) => {
-            if idle >= LINGER {
-                Step::Forget
-            } else {
-                Step::Keep
-            }
-        }
-        _ if is_unanswered => Step::Hasten,
-        Reset::Doubted if idle < LINGER && !local.unanswered && !remote.unanswered => Step::Prolong,
-        _ if is_audit && idle >= LINGER => Step::Audit,
-        _ => Step::Keep,
+/// The flow as one of its ends sends it to the node, which is one of the two tuples of its conntrack entry.
+fn as_sent(key: &Flow, record: &Connection) -> Flow {
+    match record.purpose {
+        Purpose::CacheBetweenPods => *key,
+        Purpose::Nat | Purpose::Cache => record.inside_flow(key).reversed(),
     }
 }
 
-pub struct Connections {
+fn needs_upkeep(record: &Connection) -> bool {
+    matches!(record.cache.stage, CacheStage::Requested | CacheStage::Allowed) && record.state != State::Closed
+}
+
+/// The cached connections, each with the second in which its conntrack entry was last corrected.
+pub(crate) struct CachedConnections {
+    records: Records,
+    corrected_at: HashMap<RecordKey, u32>,
+}
+
+impl CachedConnections {
+    /// Finds those that the tables have now.
+    pub fn find(pins: &Pins) -> Result<Self, Error> {
+        let (records, mut corrected_at) = (Records::open(pins)?, HashMap::new());
+        for owner in Owner::ALL {
+            let note = |flow: &Flow, record: &Connection| {
+                corrected_at
+                    .extend(needs_upkeep(record).then_some((RecordKey { flow: *flow, owner, _pad: 0 }, 0)));
+            };
+            records.table(owner).for_each(note).doing("find the cached connections")?;
+        }
+        Ok(Self { records, corrected_at })
+    }
+
+    /// Corrects the entries of all that have had a packet since their last correction.
+    pub fn correct_all(&mut self) -> io::Result<()> {
+        self.correct(self.corrected_at.keys().copied().collect())
+    }
+
+    fn correct(&mut self, keys: Vec<RecordKey>) -> io::Result<()> {
+        if keys.is_empty() {
+            return Ok(());
+        }
+        let (conntrack, established) = (Conntrack::connect()?, sysctl::conntrack_established_timeout()?);
+        for key in keys {
+            let now = clock::now().map_err(io::Error::other)?.seconds;
+            let Some(record) = self.records.table(key.owner).get(&key.flow)?.filter(needs_upkeep) else {
+                self.corrected_at.remove(&key);
+                continue;
+            };
+            // The programs' clock may be a tick behind.
+            let last_packet = record.last_seen.max(record.cache.last_packet);
+            if self.corrected_at.get(&key).is_some_and(|at| last_packet + 1 < *at) {
+                continue;
+            }
+            let tuple = as_sent(&key.flow, &record);
+            let entry = conntrack.tcp_entry(&tuple)?;
+            if let Some(change) = entry.and_then(|entry| correction(&record, &entry, established, now)) {
+                conntrack.change_tcp(&tuple, change)?;
+            }
+            let edit = match record.cache.stage {
+                // If conntrack is in use, the entry may be in another zone, where it cannot be relaxed.
+                CacheStage::Requested if entry.is_none() && sysctl::conntrack_use()?.0 != 0 => {
+                    Some(Edit::RefuseCaching)
+                }
+                CacheStage::Requested => Some(Edit::AllowCaching),
+                _ => (record.state == State::Reset).then_some(Edit::ConfirmReset),
+            };
+            if let Some(edit) = edit {
+                self.records.edit(key.owner, &key.flow, edit)?;
+            }
+            self.corrected_at.insert(key, now);
+        }
+        Ok(())
+    }
+}
+
+pub struct Upkeep {
     shared: Arc<Shared>,
-    records: RawMap<Flow, OnceCached>,
-    resets: RingBuf<MapData>,
+    connections: CachedConnections,
+    requests: RingBuf<MapData>,
     flows: FlowTables,
     nat_timeouts: Timeouts,
 }
 
-impl Connections {
+impl Upkeep {
     pub fn open(pins: &Pins, nat_timeouts: Timeouts, shared: Arc<Shared>) -> Result<Self, Error> {
-        let (records, flows) = (RawMap::open(pins, "once_cached")?, FlowTables::open(pins)?);
-        Ok(Self { shared, records, resets: typed(pins, "resets")?, flows, nat_timeouts })
+        let (connections, flows) = (CachedConnections::find(pins)?, FlowTables::open(pins)?);
+        Ok(Self { shared, connections, requests: typed(pins, "cache_requests")?, flows, nat_timeouts })
     }
 
     pub fn run(mut self) {
-        let mut last_audit = Instant::now();
         loop {
-            let is_audit = last_audit.elapsed() >= AUDIT_PERIOD;
-            if is_audit {
-                last_audit = Instant::now();
-            }
-            let swept = self.sweep(is_audit);
+            let swept = self.sweep();
             self.shared.lock().note(Worker::Sweeper, swept);
             let next_sweep = Instant::now() + SWEEP_PERIOD;
             while let Some(left) = next_sweep.checked_duration_since(Instant::now()) {
                 let timeout =
                     PollTimeout::try_from(left + Duration::from_millis(1)).unwrap_or(PollTimeout::MAX);
-                let _ = poll(&mut [PollFd::new(self.resets.as_fd(), PollFlags::POLLIN)], timeout);
+                let _ = poll(&mut [PollFd::new(self.requests.as_fd(), PollFlags::POLLIN)], timeout);
                 // The sweep tries again, and reports the failure.
-                let _ = self.close_those_reset();
+                let _ = self.serve_requests();
             }
         }
     }
 
-    fn close_those_reset(&mut self) -> io::Result<()> {
-        let mut reset = Vec::new();
-        while let Some(event) = self.resets.next() {
-            reset.extend(self.records.key_from(&event));
+    fn serve_requests(&mut self) -> io::Result<()> {
+        let mut keys: Vec<RecordKey> = Vec::new();
+        while let Some(request) = self.requests.next() {
+            keys.extend(from_bytes::<RecordKey>(&request));
         }
-        self.attend_to(&reset, false)
+        self.connections.corrected_at.extend(keys.iter().map(|key| (*key, 0)));
+        self.connections.correct(keys)
     }
 
-    fn sweep(&mut self, is_audit: bool) -> Result<(), Error> {
+    fn sweep(&mut self) -> Result<(), Error> {
         let (was_draining, now) = (self.shared.lock().mode() == CacheMode::Draining, clock::monotonic()?);
-        let (mut connections, mut due) = (0, Vec::new());
-        let listed = self.records.for_each(|flow, connection| {
-            connections += 1;
-            due.extend(
-                (next_step(connection, now.as_secs() as u32, is_audit) != Step::Keep).then_some(*flow),
-            );
-        });
-        listed.and_then(|()| self.attend_to(&due, is_audit)).doing("tell conntrack of ended connections")?;
+        self.connections.correct_all().doing("correct conntrack's entries of cached connections")?;
 
-        // A TCP entry stays past its lease, since it holds the acknowledgement by which a reset is judged. It
-        // goes before a NAT mapping could.
+        // A TCP entry stays past its lease, since it holds the sequence numbers by which a reset is judged. It
+        // goes before its connection's record could.
         let mut entries = 0;
         let has_lapsed = |flow: &CachedFlow| {
             let kept = if flow.is_tcp() { self.nat_timeouts.tcp.saturating_sub(1) } else { 0 };
@@ -130,86 +183,58 @@ impl Connections {
         };
         self.flows.remove_where(has_lapsed).doing("remove lapsed flows")?;
 
+        let connections = self.connections.corrected_at.len() as u32;
+        let connection_capacity = self.connections.records.table(Owner::Pod).capacity();
         let mut gate = self.shared.lock();
-        let (capacity, connection_capacity) = (self.flows.capacity(), self.records.capacity());
-        gate.usage = CacheUsage { entries, capacity, connections, connection_capacity };
+        gate.usage =
+            CacheUsage { entries, capacity: self.flows.capacity(), connections, connection_capacity };
         if was_draining && connections == 0 { gate.finish_draining() } else { Ok(()) }
     }
-
-    /// Reads each record afresh, since a packet may have come meanwhile.
-    fn attend_to(&self, flows: &[Flow], is_audit: bool) -> io::Result<()> {
-        if flows.is_empty() {
-            return Ok(());
-        }
-        let (conntrack, established) = (Conntrack::connect()?, sysctl::conntrack_established_timeout()?);
-        for flow in flows {
-            let Some(connection) = self.records.get(flow)? else { continue };
-            let now = clock::monotonic().map_err(io::Error::other)?.as_secs() as u32;
-            let is_over = match next_step(&connection, now, is_audit) {
-                Step::Keep => false,
-                Step::Close => {
-                    conntrack.close(flow)?;
-                    self.records.replace(flow, &OnceCached { reset: Reset::Done, ..connection })?;
-                    false
-                }
-                Step::Hasten => hasten(&conntrack, flow, idle_seconds(&connection, now), established)?,
-                Step::Prolong => {
-                    if conntrack.seconds_left(flow)?.is_some_and(|left| left <= LINGER) {
-                        conntrack.set_seconds_left(flow, established)?;
-                    }
-                    false
-                }
-                Step::Audit => conntrack.seconds_left(flow)?.is_none(),
-                Step::Forget => true,
-            };
-            if is_over {
-                self.records.remove_if(flow, |current| *current == connection)?;
-            }
-        }
-        Ok(())
-    }
-}
-
-/// Returns whether conntrack has no such connection.
-fn hasten(conntrack: &Conntrack, flow: &Flow, idle: u32, established: u32) -> io::Result<bool> {
-    let Some(left) = conntrack.seconds_left(flow)? else { return Ok(true) };
-    // If conntrack has seen a later packet than the programs, a foreign filter is hiding packets from them.
-    let agrees = established.saturating_sub(left) + 1 >= idle;
-    if agrees && left > UNANSWERED_TIMEOUT {
-        conntrack.set_seconds_left(flow, UNANSWERED_TIMEOUT.saturating_sub(idle).max(1))?;
-    }
-    Ok(false)
 }
 
 #[cfg(test)]
 mod tests {
-    use eniac_common::Party;
+    use eniac_common::{Address, End, Now};
 
     use super::*;
 
     #[test]
-    fn a_connection_is_closed_only_on_a_reset_that_its_peer_took() {
-        let seen = Party { last_seen: 100, ..Party::default() };
-        let (unanswered, finished) = (Party { unanswered: true, ..seen }, Party { sent_fin: true, ..seen });
-        for (reset, local, remote, idle, step) in [
-            (Reset::No, seen, seen, 9, Step::Keep),
-            (Reset::No, seen, seen, 86_400, Step::Audit),
-            (Reset::No, unanswered, seen, 1, Step::Keep),
-            (Reset::No, seen, unanswered, 2, Step::Hasten),
-            (Reset::No, finished, seen, 10, Step::Audit),
-            (Reset::No, finished, finished, 9, Step::Keep),
-            (Reset::No, finished, finished, 10, Step::Forget),
-            (Reset::Doubted, unanswered, seen, 2, Step::Hasten),
-            (Reset::Doubted, seen, seen, 9, Step::Prolong),
-            (Reset::Likely, unanswered, seen, 1, Step::Keep),
-            (Reset::Likely, unanswered, seen, 2, Step::Close),
-            (Reset::Likely, seen, seen, 5, Step::Keep),
-            (Reset::Pending, seen, seen, 0, Step::Close),
-            (Reset::Done, unanswered, seen, 9, Step::Keep),
-            (Reset::Done, unanswered, seen, 10, Step::Forget),
+    fn an_entry_is_changed_only_where_it_disagrees_with_the_record() {
+        let address = Address::v4([10, 0, 16, 5]);
+        let flow =
+            Flow { protocol: Protocol::Tcp, local: address, remote: address, local_port: 1, remote_port: 2 };
+        let opening = Connection::new(&flow, End::Local, Purpose::Nat, Now { seconds: 100, milliseconds: 0 });
+        let open = Connection { state: State::Established, unassured: false, ..opening };
+        let mut unanswered = open;
+        unanswered.local.unacknowledged = true;
+        let right =
+            TcpEntry { state: TcpState::ESTABLISHED, seconds_left: 86_390, flags: [TcpFlags::BE_LIBERAL; 2] };
+        let flags_only =
+            TcpChange { state: None, seconds_left: None, set: TcpFlags::BE_LIBERAL, clear: STALE_FLAGS };
+
+        for (record, entry, change) in [
+            (open, right, None),
+            (open, TcpEntry { flags: [TcpFlags::NONE; 2], ..right }, Some(flags_only)),
+            (
+                open,
+                TcpEntry { flags: [right.flags[0], STALE_FLAGS.and(right.flags[1])], ..right },
+                Some(flags_only),
+            ),
+            (
+                open,
+                TcpEntry { seconds_left: 290, ..right },
+                Some(TcpChange { seconds_left: Some(86_390), ..flags_only }),
+            ),
+            (unanswered, right, Some(TcpChange { seconds_left: Some(290), ..flags_only })),
+            (
+                open,
+                TcpEntry { state: TcpState::CLOSE, ..right },
+                Some(TcpChange { state: Some(TcpState::ESTABLISHED), ..flags_only }),
+            ),
+            (Connection { state: State::Reset, ..open }, right, Some(TcpChange::CLOSE)),
+            (Connection { state: State::Closed, ..open }, right, None),
         ] {
-            let connection = OnceCached { far_end: 0, reset, local, remote };
-            assert_eq!(next_step(&connection, 100 + idle, true), step, "{connection:?} after {idle} s");
+            assert_eq!(correction(&record, &entry, 86_400, 110), change, "{record:?} with {entry:?}");
         }
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use aya::maps::{Array, HashMap, MapData};
 use eniac_common::{CacheControl, CacheMode, LinkKind};
 
-use super::{CacheReport, CacheUsage, Candidate, LinkCaching};
+use super::{CacheObstacle, CacheReport, CacheUsage, Candidate, LinkCaching};
 use crate::clock;
 use crate::error::{Doing, Error};
 use crate::maps::typed;
@@ -32,8 +32,7 @@ pub struct Gate {
     wanted: Option<Arc<Wanted>>,
     /// What has happened since the keeper last looked.
     changes: Changes,
-    /// Why conntrack cannot bear a cache.
-    obstacle: Option<String>,
+    obstacle: Option<CacheObstacle>,
     pub verdicts: BTreeMap<String, LinkCaching>,
     /// The veths that have got their programs back, until the event loop has counted them.
     pub restored: Vec<String>,
@@ -133,10 +132,14 @@ impl Gate {
         self.written.mode
     }
 
+    pub fn is_enabled(&self) -> bool {
+        self.wanted.as_ref().is_some_and(|wanted| wanted.is_enabled)
+    }
+
     /// Turns the cache on if it is wanted and nothing is in the way, and otherwise lets it drain.
-    pub fn set_obstacle(&mut self, obstacle: Option<String>) -> Result<(), Error> {
+    pub fn set_obstacle(&mut self, obstacle: Option<CacheObstacle>) -> Result<(), Error> {
         self.obstacle = obstacle;
-        if self.obstacle.is_none() && self.wanted.as_ref().is_some_and(|wanted| wanted.is_enabled) {
+        if self.obstacle.is_none() && self.is_enabled() {
             return self.write(CacheControl { mode: CacheMode::On, ..self.written });
         }
         self.withdraw(|_, _| true)?;
@@ -177,7 +180,7 @@ impl Gate {
         self.expel(&unfit.map(|(index, _)| *index).collect::<Vec<_>>())
     }
 
-    /// A new generation voids every entry in one step. Other links' flows pay one packet through the stack.
+    /// Other links' flows pay one packet through the stack.
     fn expel(&mut self, indices: &[u32]) -> Result<(), Error> {
         if indices.is_empty() {
             return Ok(());
@@ -189,6 +192,11 @@ impl Gate {
             }
             self.admitted.remove(index);
         }
+        self.void_entries()
+    }
+
+    /// A new generation voids every entry in one step.
+    pub fn void_entries(&mut self) -> Result<(), Error> {
         self.write(CacheControl { generation: self.written.generation.wrapping_add(1), ..self.written })
     }
 
@@ -207,7 +215,7 @@ impl Gate {
     }
 
     pub fn report(&self) -> CacheReport {
-        let is_enabled = self.wanted.as_ref().is_some_and(|wanted| wanted.is_enabled);
+        let is_enabled = self.is_enabled();
         let admitted: BTreeSet<_> = self.admitted.values().collect();
         let caching = |link: &Candidate| match self.verdicts.get(&link.name) {
             _ if admitted.contains(link) => LinkCaching::On,

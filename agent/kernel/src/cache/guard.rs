@@ -10,6 +10,7 @@ use rtnetlink::sys::protocols::NETLINK_ROUTE;
 use super::gate::{Shared, Worker};
 use crate::error::{Doing, Error};
 use crate::raw_netlink::RawNetlink;
+use crate::threads;
 
 const HEARTBEAT_MS: u16 = 250;
 /// What a filter of a block that several links share has in place of a link's index.
@@ -21,9 +22,8 @@ pub fn subscribe() -> io::Result<RawNetlink> {
 
 /// On a failure the sign of life is withheld, so the cache lapses rather than hide packets from a filter.
 pub fn run(notifications: &RawNetlink, shared: &Shared) {
-    // Until this thread runs, a new filter misses packets. Without the right to hurry, it takes its turn.
-    // SAFETY: the call takes no pointers, and on Linux affects this thread alone.
-    unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, -20) };
+    // Until this thread runs, a new filter misses packets.
+    threads::raise_priority();
     let mut has_failed = false;
     loop {
         let caught_up = if has_failed { shared.distrust(None) } else { Ok(()) };

@@ -10,12 +10,13 @@ use nix::net::if_::if_nametoindex;
 use super::foreign::{self, Survey};
 use super::gate::{Changes, Shared, Wanted, Worker};
 use super::tables::{CachedFlow, FlowTables};
-use super::{Candidate, LinkCaching};
+use super::{CacheObstacle, Candidate, LinkCaching};
+use crate::AttachMode;
 use crate::attach::{Attacher, Programs, Target};
 use crate::conntrack::Conntrack;
 use crate::error::{Doing, Error};
+use crate::netfilter::per_packet::{PerPacketRule, Scanner};
 use crate::pins::Pins;
-use crate::{AttachMode, sysctl};
 
 const PERIOD: Duration = Duration::from_secs(1);
 /// How soon a link that is waiting is looked at again.
@@ -53,6 +54,9 @@ pub struct Keeper {
     mode: AttachMode,
     has_tcx: bool,
     flows: FlowTables,
+    rules: Scanner,
+    /// The result of the last check of netfilter, if there has been one since the cache was turned on.
+    obstacle: Option<Option<CacheObstacle>>,
     links: BTreeMap<Candidate, Link>,
     last_arrival: Instant,
     /// The links that entries may name, as of the last purge.
@@ -64,7 +68,7 @@ struct Pass {
     began: Instant,
     is_on: bool,
     survey: Option<Survey>,
-    /// tcx is polled once a period, however often links change.
+    /// tcx and netfilter are polled once a period, however often links change.
     polls_tcx: bool,
 }
 
@@ -76,6 +80,8 @@ impl Keeper {
             mode,
             has_tcx: AttachMode::best() == AttachMode::Tcx,
             flows: FlowTables::open(pins)?,
+            rules: Scanner::default(),
+            obstacle: None,
             links: BTreeMap::new(),
             last_arrival: Instant::now(),
             in_use: None,
@@ -109,7 +115,7 @@ impl Keeper {
                 (link.inspected, link.changed) = (None, Instant::now());
             }
         }
-        let is_on = self.prepare_conntrack(wanted);
+        let is_on = self.check_netfilter(wanted, polls_tcx);
         let mut pass =
             Pass { began: Instant::now(), is_on: matches!(is_on, Ok(true)), survey: None, polls_tcx };
         for (candidate, link) in &mut links {
@@ -129,17 +135,29 @@ impl Keeper {
         is_on.map(drop)
     }
 
-    /// Returns whether the cache is on. The sysctls stay for as long as a connection may rely on them.
-    fn prepare_conntrack(&self, wanted: &Wanted) -> Result<bool, Error> {
-        let is_needed = wanted.is_enabled || self.shared.lock().mode() != CacheMode::Off;
-        let prepare = || {
-            sysctl::make_conntrack_lenient()
-                .and_then(|()| Conntrack::probe().doing("reach conntrack by netlink"))
-        };
-        let obstacle = is_needed.then(prepare).and_then(Result::err);
+    /// Returns whether the cache is on.
+    fn check_netfilter(&mut self, wanted: &Wanted, is_due: bool) -> Result<bool, Error> {
+        if !wanted.is_enabled {
+            self.obstacle = None;
+        } else if is_due || self.obstacle.is_none() {
+            self.obstacle = Some(self.find_obstacle());
+        }
         let mut gate = self.shared.lock();
-        gate.set_obstacle(obstacle.map(|error| error.to_string()))?;
+        // The cache may have been turned on since `wanted` was read. It then waits for the check of the next pass.
+        if self.obstacle.is_some() || !gate.is_enabled() {
+            gate.set_obstacle(self.obstacle.clone().flatten())?;
+        }
         Ok(gate.mode() == CacheMode::On)
+    }
+
+    fn find_obstacle(&mut self) -> Option<CacheObstacle> {
+        match Conntrack::probe().doing("reach conntrack by netlink").and_then(|()| self.rules.find()) {
+            Ok(None) => None,
+            Ok(Some(PerPacketRule { extension, place })) => {
+                Some(CacheObstacle::PerPacketRule { extension, place })
+            }
+            Err(error) => Some(CacheObstacle::Unreachable(error.to_string())),
+        }
     }
 
     fn keep(

@@ -17,13 +17,15 @@ use std::sync::Arc;
 use aya::maps::{MapData, PerCpuArray};
 use eniac_common::{CacheCount, LinkKind};
 
-use self::connections::Connections;
+pub(crate) use self::connections::CachedConnections;
+use self::connections::Upkeep;
 use self::gate::Shared;
 use self::keeper::Keeper;
 use crate::Options;
 use crate::error::{Doing, Error};
 use crate::maps::typed;
 use crate::pins::Pins;
+use crate::threads::spawn;
 
 /// A link that cached flows could use.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -65,11 +67,20 @@ impl LinkCaching {
     }
 }
 
+/// Why nothing is cached, although the cache is wanted.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum CacheObstacle {
+    /// The agent cannot reach conntrack, or cannot read the netfilter rules.
+    Unreachable(String),
+    /// A netfilter rule judges each packet, and a cached flow would hide most of them from it.
+    PerPacketRule { extension: String, place: String },
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct CacheReport {
     pub is_on: bool,
     /// Why it is not, although it is wanted.
-    pub obstacle: Option<String>,
+    pub obstacle: Option<CacheObstacle>,
     pub failures: Vec<String>,
     /// By the link's name.
     pub links: BTreeMap<String, LinkCaching>,
@@ -101,11 +112,11 @@ impl FlowCache {
         let shared = Arc::new(Shared::open(pins)?);
         let notifications = guard::subscribe().doing("watch links and filters")?;
         let keeper = Keeper::open(pins, options.attach, Arc::clone(&shared))?;
-        let connections = Connections::open(pins, options.nat_timeouts, Arc::clone(&shared))?;
+        let upkeep = Upkeep::open(pins, options.nat_timeouts, Arc::clone(&shared))?;
         let guarded = Arc::clone(&shared);
         spawn("cache-guard", move || guard::run(&notifications, &guarded))?;
         spawn("cache-keeper", move || keeper.run())?;
-        spawn("cache-sweeper", move || connections.run())?;
+        spawn("cache-sweeper", move || upkeep.run())?;
         Ok(Self { shared, counts: typed(pins, "cache_counts")? })
     }
 
@@ -117,6 +128,12 @@ impl FlowCache {
     /// Stops caching on a link until it has been looked at again.
     pub fn distrust(&self, index: u32) -> Result<(), Error> {
         self.shared.distrust(Some(index))
+    }
+
+    /// Returns a function that voids every entry, for another thread to call.
+    pub fn invalidator(&self) -> impl Fn() -> Result<(), Error> + Send + use<> {
+        let shared = Arc::clone(&self.shared);
+        move || shared.lock().void_entries()
     }
 
     /// The veths that someone had stripped of the programs, and that have got them back since the last call.
@@ -136,8 +153,4 @@ impl FlowCache {
         report.learned = total(CacheCount::Learned)?;
         Ok(report)
     }
-}
-
-fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<(), Error> {
-    std::thread::Builder::new().name(name.into()).spawn(work).map(drop).doing("start a thread")
 }

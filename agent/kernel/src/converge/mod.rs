@@ -16,13 +16,14 @@ use crate::attach::{Attacher, Programs, Target};
 use crate::branches::{self, Branches};
 use crate::cache::{Candidate, FlowCache};
 use crate::guard::Guards;
+use crate::ipsec::IpsecPolicies;
 use crate::maps::Maps;
 use crate::netlink::{Link, Netlink};
 use crate::pins::{self, Pins};
 use crate::repair::HeldPins;
 use crate::{
-    BranchFault, CacheReport, Changes, Counters, Error, LinkChanges, NatTables, Object, Options, Part,
-    PodLink, Veth, Wanted, WantedEni, WantedPod, sysctl, upgrade,
+    BranchFault, CacheReport, Changes, Counters, Error, IpsecReport, LinkChanges, NatTables, Object, Options,
+    Part, PodLink, Veth, Wanted, WantedEni, WantedPod, sysctl, upgrade,
 };
 
 pub struct Kernel {
@@ -38,6 +39,7 @@ pub struct Kernel {
     maps: Maps,
     nat: Arc<NatTables>,
     cache: FlowCache,
+    ipsec: IpsecPolicies,
     links: BTreeMap<EniId, Link>,
     limiting: BTreeMap<EniId, Limiting>,
     in_order: InOrder,
@@ -66,6 +68,7 @@ impl Kernel {
         let (netlink, changes) = (Netlink::connect()?, Netlink::watch_links()?);
         let (maps, nat) = (Maps::open(&pins)?, Arc::new(NatTables::open(&pins)?));
         let cache = FlowCache::start(&pins, options)?;
+        let ipsec = IpsecPolicies::start(&pins, cache.invalidator())?;
         let (branches, may_route_strictly) = (Branches::open(&pins, options.attach)?, true);
         let (guards, links, limiting) = (Guards::open(&pins)?, BTreeMap::new(), BTreeMap::new());
         Ok((
@@ -81,6 +84,7 @@ impl Kernel {
                 maps,
                 nat,
                 cache,
+                ipsec,
                 links,
                 limiting,
                 in_order: InOrder::default(),
@@ -95,6 +99,7 @@ impl Kernel {
         self.restore_pins()?;
         self.find_links(wanted).await?;
         self.attacher.prune(|_| false)?;
+        self.ipsec.cover(wanted.translated_addresses())?;
         self.maps.sync(wanted, &self.links, &self.limiting)?;
         let is_first_start = !self.pins.are_current();
         if is_first_start {
@@ -143,6 +148,7 @@ impl Kernel {
     }
 
     fn sync(&mut self, wanted: &Wanted<'_>, is_review: bool) -> Result<(), Error> {
+        self.ipsec.cover(wanted.translated_addresses())?;
         self.maps.sync(wanted, &self.links, &self.limiting)?;
         if self.maps.has_new_egress {
             self.nat.seed(wanted)?;
@@ -232,6 +238,10 @@ impl Kernel {
 
     pub fn cache_report(&self) -> Result<CacheReport, Error> {
         self.cache.report()
+    }
+
+    pub fn ipsec_report(&self) -> IpsecReport {
+        self.ipsec.report()
     }
 
     pub fn nat(&self) -> Arc<NatTables> {

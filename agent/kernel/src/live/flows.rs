@@ -1,12 +1,13 @@
 //! The entries of the NAT tables and of the flow cache that are in force.
 
-use eniac_common::{CacheControl, Config, Flow, Mapping, State};
+use eniac_common::{CacheControl, Config, Connection, Flow, Owner, State};
 
 use super::Live;
 use crate::cache::tables::{CachedFlow, FlowTables};
 use crate::clock;
 use crate::error::{Doing, Error};
 use crate::raw_map::RawMap;
+use crate::records::table_name;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Translation {
@@ -20,15 +21,19 @@ pub struct Translation {
 impl Live {
     pub fn translations(&self) -> Result<Vec<Translation>, Error> {
         let Config { timeouts, .. } = self.element("config", 0)?;
-        let (now, mut found) = (clock::monotonic()?.as_secs() as u32, Vec::new());
-        for (map, is_nodes) in [("nat", false), ("host_nat", true)] {
-            let note = |outside: &Flow, mapping: &Mapping| {
-                found.extend(mapping.is_alive(outside.protocol, timeouts, now).then(|| Translation {
-                    inside: mapping.inside_flow(outside),
-                    outside: *outside,
-                    is_nodes,
-                    state: mapping.state,
-                    idle_seconds: now.saturating_sub(mapping.last_seen),
+        let (now, mut found) = (clock::now()?.seconds, Vec::new());
+        for owner in Owner::ALL {
+            let (map, is_nodes) = (table_name(owner), owner == Owner::Host);
+            let note = |outside: &Flow, record: &Connection| {
+                let is_listed = record.holds_node_port(owner, outside);
+                found.extend((is_listed && record.is_alive(outside.protocol, timeouts, now)).then(|| {
+                    Translation {
+                        inside: record.inside_flow(outside),
+                        outside: *outside,
+                        is_nodes,
+                        state: record.state,
+                        idle_seconds: now.saturating_sub(record.last_seen),
+                    }
                 }));
             };
             RawMap::open(&self.pins, map)?.for_each(note).doing(format!("read the map {map}"))?;
@@ -38,9 +43,9 @@ impl Live {
 
     /// The pod's side of a flow that the outside sees in this form.
     pub fn inside_of(&self, outside: &Flow) -> Result<Option<Flow>, Error> {
-        let mapping =
-            RawMap::<Flow, Mapping>::open(&self.pins, "nat")?.get(outside).doing("read the map nat")?;
-        Ok(mapping.map(|mapping| mapping.inside_flow(outside)))
+        let record =
+            RawMap::<Flow, Connection>::open(&self.pins, "nat")?.get(outside).doing("read the map nat")?;
+        Ok(record.map(|record| record.inside_flow(outside)))
     }
 
     pub fn cached_flows(&self) -> Result<Vec<CachedFlow>, Error> {

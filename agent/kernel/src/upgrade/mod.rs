@@ -1,10 +1,11 @@
 //! Succeeding the programs of another release, later or earlier, while they carry traffic.
 //!
-//! Each pinned map describes itself in BTF, so no release needs to know another's layout. A map that will do is
-//! shared, and the others are converted. All of that happens in a draft folder, and changes nothing until the new
+//! Each pinned map describes itself in BTF, so a map that keeps its name needs no code of its own: one that will do
+//! is shared, and the others are converted. All of that happens in a draft folder, and changes nothing until the new
 //! programs have passed the verifier.
 
 mod btf;
+mod layout1;
 mod shape;
 mod transfer;
 
@@ -54,7 +55,11 @@ pub fn load_or_upgrade(object: Object<'_>, mut options: Options) -> Result<(), E
         // Before the old `ipv6_programs` loses its pin, and with that its contents.
         swap(&pins, options, &[Programs::OF_ENIS, Programs::OF_STRICT_PODS, Programs::OF_PODS], |_| true)?;
         catch_up(&mut transfers).unwrap_or_else(|error| tracing::warn!("{error}"));
-        others.into_iter().try_for_each(Pins::remove)?;
+        for other in others {
+            layout1::copy_inbound_flows(&other, &pins)?;
+            layout1::restore_conntrack(&other, &pins)?;
+            other.remove()?;
+        }
     }
     // A start that was killed may have left it on.
     drop(Pause::of(&pins));
@@ -78,7 +83,8 @@ fn succeed(object: Object<'_>, former: &Pins, pins: &Pins, options: Options) -> 
             pause = Pause::begin(former)?;
         }
         catch_up(&mut transfers)?;
-        require_every_flow(&transfers)
+        require_every_flow(&transfers)?;
+        layout1::copy_inbound_flows(former, &draft)
     };
     if let Err(error) = prepare() {
         // The next start would remove it otherwise.

@@ -22,6 +22,7 @@ mod repair;
 mod restart;
 mod rig;
 mod scale;
+mod snat;
 mod tools;
 mod upgrade;
 mod vlan_devices;

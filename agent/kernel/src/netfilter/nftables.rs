@@ -1,0 +1,97 @@
+//! The messages of nftables, on which iptables runs too unless it is the legacy one.
+
+use std::io;
+
+use nix::libc;
+use rtnetlink::packet_core::{DefaultNla, NLM_F_ACK, NLM_F_DUMP, NlasIterator};
+use rtnetlink::sys::protocols::NETLINK_NETFILTER;
+
+use crate::raw_netlink::{RawNetlink, Request, encode};
+
+/// The attributes that name things. A table's name is first in the messages of tables, chains and rules.
+pub const TABLE: u16 = 1;
+pub const RULE_CHAIN: u16 = 2;
+pub const CHAIN_NAME: u16 = 3;
+pub const RULE_HANDLE: u16 = 3;
+pub const RULE_EXPRESSIONS: u16 = 4;
+
+const HEADER_LEN: usize = 4;
+const GENERATION_ID: u16 = 1;
+
+/// The attributes of a message, or those that are nested in an attribute.
+#[derive(Clone, Default)]
+pub struct Attributes(Vec<u8>);
+
+impl Attributes {
+    /// Each attribute's kind and value.
+    pub fn all(&self) -> impl Iterator<Item = (u16, Self)> {
+        NlasIterator::new(&self.0).map_while(Result::ok).map(|it| (it.kind(), Self(it.value().to_vec())))
+    }
+
+    /// An absent attribute is empty.
+    pub fn get(&self, kind: u16) -> Self {
+        self.all().find(|(found, _)| *found == kind).map(|(_, value)| value).unwrap_or_default()
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    pub fn name(&self, kind: u16) -> String {
+        String::from_utf8_lossy(&self.get(kind).0).trim_end_matches('\0').into()
+    }
+
+    pub fn number(&self, kind: u16) -> Option<u32> {
+        Some(u32::from_be_bytes(*self.get(kind).0.first_chunk()?))
+    }
+}
+
+pub fn request(family: u8, command: i32, flags: u16, attributes: &[DefaultNla]) -> Request {
+    let kind = (libc::NFNL_SUBSYS_NFTABLES << 8 | command) as u16;
+    Request { kind, flags, body: [&[family, 0, 0, 0], &encode(attributes)[..]].concat() }
+}
+
+/// Visits the family and the attributes of each reply. A kernel without nftables has nothing to show.
+fn ask(request: Request, mut visit: impl FnMut(u8, Attributes)) -> io::Result<()> {
+    let asked = RawNetlink::connect(NETLINK_NETFILTER).and_then(|netlink| {
+        netlink.exchange(&[request], |_, body| {
+            if let Some(([family, ..], attributes)) = body.split_first_chunk::<HEADER_LEN>() {
+                visit(*family, Attributes(attributes.to_vec()));
+            }
+        })
+    });
+    match asked.as_ref().map_err(io::Error::raw_os_error) {
+        Err(Some(libc::EPROTONOSUPPORT | libc::EOPNOTSUPP | libc::EINVAL)) => Ok(()),
+        _ => asked,
+    }
+}
+
+/// Lists the objects that match `filter`. The family `NFPROTO_UNSPEC` stands for all.
+pub fn dump(
+    family: u8,
+    command: i32,
+    filter: &[DefaultNla],
+    visit: impl FnMut(u8, Attributes),
+) -> io::Result<()> {
+    ask(request(family, command, NLM_F_DUMP, filter), visit)
+}
+
+/// A number that changes with every change of the ruleset.
+pub fn generation() -> io::Result<Option<u32>> {
+    let (mut id, request) = (None, request(libc::NFPROTO_UNSPEC as u8, libc::NFT_MSG_GETGEN, NLM_F_ACK, &[]));
+    ask(request, |_, attributes| id = attributes.number(GENERATION_ID)).map(|()| id)
+}
+
+pub fn transact(mut requests: Vec<Request>) -> io::Result<()> {
+    // Errors are always reported, and in order, so one acknowledgement at the end is enough.
+    let Some(last) = requests.last_mut() else { return Ok(()) };
+    last.flags |= NLM_F_ACK;
+    let frame = |kind: i32| Request {
+        kind: kind as u16,
+        flags: 0,
+        body: vec![0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8],
+    };
+    requests.insert(0, frame(libc::NFNL_MSG_BATCH_BEGIN));
+    requests.push(frame(libc::NFNL_MSG_BATCH_END));
+    RawNetlink::connect(NETLINK_NETFILTER)?.exchange(&requests, |_, _| {})
+}

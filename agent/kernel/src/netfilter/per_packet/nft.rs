@@ -1,0 +1,176 @@
+//! The search in nftables. It reads only the chains that a forwarded packet can reach. The numbers are those of
+//! `linux/netfilter/nf_tables.h`.
+
+use std::collections::HashSet;
+use std::io;
+
+use nix::libc;
+
+use super::{LOGGING_TARGETS, PER_PACKET_EXTENSIONS, PerPacketRule};
+use crate::netfilter::nftables::{self, Attributes, CHAIN_NAME, RULE_CHAIN, RULE_EXPRESSIONS, TABLE};
+use crate::raw_netlink::text;
+
+const CHAIN_HOOK: u16 = 4;
+const CHAIN_TYPE: u16 = 7;
+const HOOK_NUMBER: u16 = 1;
+const EXPRESSION_NAME: u16 = 1;
+const EXPRESSION_DATA: u16 = 2;
+/// In the data of `match` and `target`.
+const EXTENSION_NAME: u16 = 1;
+/// In the data of `meta` and `ct`.
+const KEY: u16 = 2;
+const PAYLOAD_BASE: u16 = 2;
+const PAYLOAD_OFFSET: u16 = 3;
+const PAYLOAD_LOAD_REGISTER: u16 = 1;
+const IMMEDIATE_DATA: u16 = 2;
+const CMP_OPERATOR: u16 = 2;
+const CMP_DATA: u16 = 3;
+const DATA_VALUE: u16 = 1;
+const DATA_VERDICT: u16 = 2;
+const VERDICT_CHAIN: u16 = 2;
+const LOOKUP_SET: u16 = 1;
+const LOOKUP_RESULT_REGISTER: u16 = 3;
+const SET_NAME: u16 = 2;
+const SET_ELEMENTS: u16 = 3;
+const ELEMENT_DATA: u16 = 2;
+const OBJECT_TYPE: u16 = 1;
+const OBJECT_QUOTA: u32 = 2;
+const OBJECT_LIMIT: u32 = 4;
+const DYNSET_EXPRESSION: u16 = 7;
+const DYNSET_EXPRESSIONS: u16 = 10;
+
+const PAYLOAD_NETWORK_HEADER: u32 = 1;
+const PAYLOAD_TRANSPORT_HEADER: u32 = 2;
+const PAYLOAD_INNER: u32 = 3;
+/// The offsets in a transport header that say the same of every cached packet: the ports, and TCP's flags.
+const STEADY_TRANSPORT_OFFSETS: [u32; 6] = [0, 1, 2, 3, 12, 13];
+/// The offsets of the length in the headers of IPv4 and IPv6.
+const LENGTH_OFFSETS: [u32; 2] = [2, 4];
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Chain {
+    family: u8,
+    table: String,
+    name: String,
+}
+
+pub fn find() -> io::Result<Option<PerPacketRule>> {
+    let mut unread = Vec::new();
+    nftables::dump(libc::NFPROTO_UNSPEC as u8, libc::NFT_MSG_GETCHAIN, &[], |family, chain| {
+        let hook = chain.get(CHAIN_HOOK).number(HOOK_NUMBER);
+        if chain.name(CHAIN_TYPE) != "nat" && hook.is_some_and(|hook| sees_forwarded_packets(family, hook)) {
+            unread.push(Chain { family, table: chain.name(TABLE), name: chain.name(CHAIN_NAME) });
+        }
+    })?;
+    let (mut read, mut read_maps) = (HashSet::new(), HashSet::new());
+    while let Some(chain) = unread.pop() {
+        if !read.insert(chain.clone()) {
+            continue;
+        }
+        let (mut rules, filter) = (Vec::new(), [text(TABLE, &chain.table), text(RULE_CHAIN, &chain.name)]);
+        nftables::dump(chain.family, libc::NFT_MSG_GETRULE, &filter, |_, rule| {
+            rules.push(expressions(&rule))
+        })?;
+        if let Some(extension) = rules.iter().find_map(|rule| per_packet_extension(rule)) {
+            let place = format!("the chain {} of the table {}", chain.name, chain.table);
+            return Ok(Some(PerPacketRule { extension, place }));
+        }
+        for (name, data) in rules.iter().flatten() {
+            let targets = match name.as_str() {
+                "immediate" => vec![jump_target(&data.get(IMMEDIATE_DATA))],
+                "lookup" if data.number(LOOKUP_RESULT_REGISTER) == Some(libc::NFT_REG_VERDICT as u32) => {
+                    let map = Chain { name: data.name(LOOKUP_SET), ..chain.clone() };
+                    if read_maps.insert(map.clone()) { targets_of_verdict_map(&map)? } else { Vec::new() }
+                }
+                _ => Vec::new(),
+            };
+            let targets = targets.into_iter().filter(|name| !name.is_empty());
+            unread.extend(targets.map(|name| Chain { name, ..chain.clone() }));
+        }
+    }
+    Ok(None)
+}
+
+fn sees_forwarded_packets(family: u8, hook: u32) -> bool {
+    match i32::from(family) {
+        libc::NFPROTO_NETDEV => true,
+        libc::NFPROTO_INET | libc::NFPROTO_IPV4 | libc::NFPROTO_IPV6 => {
+            ![libc::NF_INET_LOCAL_IN, libc::NF_INET_LOCAL_OUT].contains(&hook.cast_signed())
+        }
+        _ => false,
+    }
+}
+
+fn expression(attributes: &Attributes) -> (String, Attributes) {
+    (attributes.name(EXPRESSION_NAME), attributes.get(EXPRESSION_DATA))
+}
+
+fn expressions(rule: &Attributes) -> Vec<(String, Attributes)> {
+    rule.get(RULE_EXPRESSIONS).all().map(|(_, it)| expression(&it)).collect()
+}
+
+/// Empty unless `data` is a verdict that leads to another chain.
+fn jump_target(data: &Attributes) -> String {
+    data.get(DATA_VERDICT).name(VERDICT_CHAIN)
+}
+
+fn targets_of_verdict_map(map: &Chain) -> io::Result<Vec<String>> {
+    let (mut targets, filter) = (Vec::new(), [text(TABLE, &map.table), text(SET_NAME, &map.name)]);
+    let listed = nftables::dump(map.family, libc::NFT_MSG_GETSETELEM, &filter, |_, list| {
+        targets
+            .extend(list.get(SET_ELEMENTS).all().map(|(_, element)| jump_target(&element.get(ELEMENT_DATA))));
+    });
+    match listed {
+        // The ruleset has changed, and will be read again.
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(targets),
+        listed => listed.map(|()| targets),
+    }
+}
+
+fn per_packet_extension(rule: &[(String, Attributes)]) -> Option<String> {
+    let logs = |(name, data): &(String, Attributes)| {
+        name == "log" || (name == "target" && LOGGING_TARGETS.contains(&data.name(EXTENSION_NAME).as_str()))
+    };
+    if rule.iter().rfind(|(name, _)| name != "counter").is_some_and(logs) || is_for_uncached_protocol(rule) {
+        return None;
+    }
+    rule.iter().find_map(|(name, data)| match name.as_str() {
+        "match" | "target" => {
+            Some(data.name(EXTENSION_NAME)).filter(|it| PER_PACKET_EXTENSIONS.contains(&it.as_str()))
+        }
+        _ => varies_within_flow(name, data).then(|| name.clone()),
+    })
+}
+
+/// Whether the rule matches only a protocol that is never cached, such as ICMP.
+fn is_for_uncached_protocol(rule: &[(String, Attributes)]) -> bool {
+    rule.array_windows().any(|[(load, loaded), (compare, compared)]| {
+        let protocol = compared.get(CMP_DATA).get(DATA_VALUE);
+        (load == "meta" && loaded.number(KEY) == Some(libc::NFT_META_L4PROTO as u32))
+            && (compare == "cmp" && compared.number(CMP_OPERATOR) == Some(libc::NFT_CMP_EQ as u32))
+            && matches!(protocol.bytes(), [number] if ![libc::IPPROTO_TCP, libc::IPPROTO_UDP].contains(&i32::from(*number)))
+    })
+}
+
+fn varies_within_flow(name: &str, data: &Attributes) -> bool {
+    let key_is = |keys: &[i32]| data.number(KEY).is_some_and(|key| keys.contains(&key.cast_signed()));
+    match name {
+        "queue" | "limit" | "quota" | "numgen" => true,
+        "meta" => key_is(&[libc::NFT_META_LEN, libc::NFT_META_PRANDOM]),
+        "ct" => key_is(&[libc::NFT_CT_PKTS, libc::NFT_CT_BYTES, libc::NFT_CT_AVGPKT]),
+        "objref" => matches!(data.number(OBJECT_TYPE), Some(OBJECT_QUOTA | OBJECT_LIMIT)),
+        "dynset" => {
+            let several = data.get(DYNSET_EXPRESSIONS);
+            let mut inner = several.all().map(|(_, it)| it).chain([data.get(DYNSET_EXPRESSION)]);
+            inner.any(|it| matches!(expression(&it).0.as_str(), "limit" | "quota"))
+        }
+        "payload" if data.number(PAYLOAD_LOAD_REGISTER).is_some() => {
+            match (data.number(PAYLOAD_BASE), data.number(PAYLOAD_OFFSET)) {
+                (Some(PAYLOAD_NETWORK_HEADER), Some(offset)) => LENGTH_OFFSETS.contains(&offset),
+                (Some(PAYLOAD_TRANSPORT_HEADER), Some(offset)) => !STEADY_TRANSPORT_OFFSETS.contains(&offset),
+                (base, _) => base == Some(PAYLOAD_INNER),
+            }
+        }
+        _ => false,
+    }
+}

@@ -1,0 +1,193 @@
+//! The block of entries that makes up a legacy iptables table, and cutting some out of it.
+
+use std::ops::Range;
+
+/// Within a match or a target.
+const EXTENSION_NAME: usize = 2;
+const EXTENSION_DATA: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    Ipv4,
+    Ipv6,
+}
+
+impl Family {
+    pub fn program(self) -> &'static str {
+        if self == Self::Ipv4 { "iptables-legacy" } else { "ip6tables-legacy" }
+    }
+
+    /// Where an `ipt_entry` or an `ip6t_entry` has the offset of its target. That of the next entry follows.
+    fn target_field(self) -> usize {
+        if self == Self::Ipv4 { 88 } else { 140 }
+    }
+
+    /// Where an entry's matches begin.
+    fn header_len(self) -> usize {
+        if self == Self::Ipv4 { 112 } else { 168 }
+    }
+}
+
+pub struct Entry {
+    offset: u32,
+    bytes: Vec<u8>,
+    matches: usize,
+    target: usize,
+}
+
+impl Entry {
+    fn text_at(&self, start: usize) -> &str {
+        let text = self.bytes.get(start..).and_then(|bytes| bytes.split(|byte| *byte == 0).next());
+        text.and_then(|text| str::from_utf8(text).ok()).unwrap_or_default()
+    }
+
+    /// Empty for a verdict or a jump.
+    pub fn target_name(&self) -> &str {
+        self.text_at(self.target + EXTENSION_NAME)
+    }
+
+    /// The names of its matches and of its target.
+    pub fn extensions(&self) -> impl Iterator<Item = &str> {
+        let next = |start: &usize| {
+            let size = usize::from(u16::from_ne_bytes(*self.bytes.get(*start..)?.first_chunk()?));
+            Some(start + size).filter(|next| size != 0 && *next <= self.target)
+        };
+        std::iter::successors(Some(self.matches), next).map(|start| self.text_at(start + EXTENSION_NAME))
+    }
+
+    /// The name of the chain that this entry heads. One named `ERROR` ends the table.
+    fn heads(&self) -> Option<&str> {
+        (self.target_name() == "ERROR").then(|| self.text_at(self.target + EXTENSION_DATA))
+    }
+
+    /// The offset at which it goes on. A rule with no target has that of the next.
+    fn jump(&self) -> Option<u32> {
+        let verdict = i32::from_ne_bytes(*self.bytes.get(self.target + EXTENSION_DATA..)?.first_chunk()?);
+        verdict.try_into().ok().filter(|_| self.target_name().is_empty())
+    }
+}
+
+pub struct Entries(Vec<Entry>);
+
+impl Entries {
+    pub fn split(family: Family, block: &[u8]) -> Option<Self> {
+        let (mut entries, mut offset) = (Vec::new(), 0);
+        while offset < block.len() {
+            let field = |at| Some(usize::from(u16::from_ne_bytes(*block.get(offset + at..)?.first_chunk()?)));
+            let (length, matches) = (field(family.target_field() + 2)?, family.header_len());
+            let target =
+                field(family.target_field()).filter(|at| *at >= matches && at + EXTENSION_DATA <= length)?;
+            entries.push(Entry {
+                offset: offset as u32,
+                bytes: block.get(offset..offset + length)?.to_vec(),
+                matches,
+                target,
+            });
+            offset += length;
+        }
+        Some(Self(entries))
+    }
+
+    pub fn has_chain(&self, name: &str) -> bool {
+        self.0.iter().any(|entry| entry.heads() == Some(name))
+    }
+
+    /// The entries that a packet can reach from built-in chains, each given by its first offset and its last.
+    pub fn reachable_from(&self, chains: impl Iterator<Item = (u32, u32)>) -> Vec<&Entry> {
+        let (mut unread, mut is_reached): (Vec<_>, _) = (chains.collect(), vec![false; self.0.len()]);
+        while let Some((first, last)) = unread.pop() {
+            let start = self.0.partition_point(|entry| entry.offset < first);
+            for (index, entry) in self.0.iter().enumerate().skip(start) {
+                if entry.offset > last
+                    || entry.heads().is_some()
+                    || std::mem::replace(&mut is_reached[index], true)
+                {
+                    break;
+                }
+                // A rule with no target leads to the next entry, which this loop reaches anyway.
+                let next = entry.offset + entry.bytes.len() as u32;
+                unread.extend(entry.jump().filter(|jump| *jump != next).map(|jump| (jump, u32::MAX)));
+            }
+        }
+        self.0.iter().zip(is_reached).filter_map(|(entry, is_reached)| is_reached.then_some(entry)).collect()
+    }
+
+    /// For each entry, whether it is a chosen rule, is in a chosen chain, or jumps to one.
+    pub fn select(&self, is_its_chain: fn(&str) -> bool, is_its_rule: fn(&[u8]) -> bool) -> Vec<bool> {
+        let mut is_inside = false;
+        let mut in_its_chain = |entry: &Entry| {
+            is_inside = entry.heads().map_or(is_inside, is_its_chain);
+            is_inside
+        };
+        let inside: Vec<_> = self.0.iter().map(&mut in_its_chain).collect();
+        let leads_inside =
+            |offset| self.0.binary_search_by_key(&offset, |it| it.offset).is_ok_and(|at| inside[at]);
+        let entries = self.0.iter().zip(&inside);
+        entries
+            .map(|(entry, inside)| {
+                *inside || is_its_rule(&entry.bytes) || entry.jump().is_some_and(leads_inside)
+            })
+            .collect()
+    }
+
+    /// The block without the entries that `is_gone` marks. Jumps lead where they did.
+    pub fn without(&self, is_gone: &[bool]) -> (Vec<u8>, Cuts) {
+        let marked =
+            |mark| self.0.iter().zip(is_gone).filter(move |(_, gone)| **gone == mark).map(|(it, _)| it);
+        let cuts = Cuts(marked(true).map(|it| it.offset..it.offset + it.bytes.len() as u32).collect());
+        let mut block = Vec::new();
+        for entry in marked(false) {
+            let verdict = block.len() + entry.target + EXTENSION_DATA;
+            block.extend(&entry.bytes);
+            if let Some(jump) = entry.jump() {
+                block[verdict..verdict + 4].copy_from_slice(&cuts.moved(jump).to_ne_bytes());
+            }
+        }
+        (block, cuts)
+    }
+}
+
+/// The parts of a block that were cut out.
+pub struct Cuts(Vec<Range<u32>>);
+
+impl Cuts {
+    /// Where an offset is now. One inside a cut leads to what followed that.
+    pub fn moved(&self, offset: u32) -> u32 {
+        offset - self.0.iter().map(|cut| offset.clamp(cut.start, cut.end) - cut.start).sum::<u32>()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LEN: u32 = 152;
+    const TARGET_OFFSET: usize = 88;
+    const NEXT_OFFSET: usize = 90;
+    const ENTRY_LEN: usize = 112;
+
+    fn rule(target: u16, jump: u32) -> Vec<u8> {
+        let mut bytes = vec![0; LEN as usize];
+        bytes[TARGET_OFFSET..][..2].copy_from_slice(&target.to_ne_bytes());
+        bytes[NEXT_OFFSET..][..2].copy_from_slice(&(LEN as u16).to_ne_bytes());
+        bytes[ENTRY_LEN + EXTENSION_DATA..][..4].copy_from_slice(&jump.to_ne_bytes());
+        bytes
+    }
+
+    #[test]
+    fn a_jump_to_or_into_a_cut_entry_leads_to_the_next() {
+        for (jump, moved) in [(0, 0), (4, 0), (LEN, 0), (2 * LEN, LEN)] {
+            let entries =
+                Entries::split(Family::Ipv4, &[rule(112, 0), rule(112, jump), rule(112, 0)].concat())
+                    .unwrap();
+            assert_eq!(entries.without(&[true, false, false]).0, [rule(112, moved), rule(112, 0)].concat());
+        }
+    }
+
+    #[test]
+    fn a_target_outside_its_place_is_refused() {
+        for target in [0, 56, 111, 121, u16::MAX] {
+            assert!(Entries::split(Family::Ipv4, &rule(target, 0)).is_none(), "{target}");
+        }
+    }
+}

@@ -1,0 +1,35 @@
+//! Which source port a translated flow may get.
+
+use crate::{Config, PortRange, Protocol};
+
+/// Netfilter keeps a privileged port privileged, since servers such as NFS take that for a credential.
+const BELOW_512: PortRange = PortRange { first: 1, last: 511 };
+const BELOW_1024: PortRange = PortRange { first: 600, last: 1023 };
+const FIRST_UNPRIVILEGED: u16 = 1024;
+
+impl PortRange {
+    /// The range from which netfilter draws a replacement for `port`.
+    #[inline(always)]
+    pub fn of_same_class(port: u16) -> Self {
+        match port {
+            ..512 => BELOW_512,
+            512..FIRST_UNPRIVILEGED => BELOW_1024,
+            _ => Self { first: FIRST_UNPRIVILEGED, last: u16::MAX },
+        }
+    }
+}
+
+impl Config {
+    /// Whether a flow from `own_port` keeps a privileged port. A narrowed `ports` holds for every flow, as a port
+    /// range in a netfilter rule does.
+    #[inline(always)]
+    pub fn keeps_privilege(&self, protocol: Protocol, own_port: u16) -> bool {
+        protocol.has_ports() && own_port < FIRST_UNPRIVILEGED && self.ports.first <= FIRST_UNPRIVILEGED
+    }
+
+    /// The range from which a flow from `own_port` draws its port.
+    #[inline(always)]
+    pub fn ports_for(&self, protocol: Protocol, own_port: u16) -> PortRange {
+        if self.keeps_privilege(protocol, own_port) { PortRange::of_same_class(own_port) } else { self.ports }
+    }
+}

@@ -1,0 +1,40 @@
+//! The changes that the agent makes to a record.
+//!
+//! The agent runs this with `BPF_PROG_TEST_RUN`, where a packet may interrupt it. So it uses no per-CPU scratch memory.
+
+use core::mem::MaybeUninit;
+
+use aya_ebpf::helpers::bpf_skb_load_bytes;
+use aya_ebpf::programs::TcContext;
+use eniac_common::{CacheStage, Edit, EditRequest, State};
+
+use crate::packet::ETHERNET_LEN;
+
+/// Carries out the request that follows the frame's Ethernet header. Returns whether it changed anything.
+#[inline(always)]
+pub fn apply(ctx: &TcContext) -> bool {
+    let mut request = MaybeUninit::<EditRequest>::zeroed();
+    // SAFETY: the helper writes exactly the request. Zeros are a valid one, and so is what the agent sends.
+    let EditRequest { flow, owner, edit } = unsafe {
+        let length = size_of::<EditRequest>() as u32;
+        if bpf_skb_load_bytes(ctx.skb.skb.cast(), ETHERNET_LEN, request.as_mut_ptr().cast(), length) != 0 {
+            return false;
+        }
+        request.assume_init_ref()
+    };
+    let Some(record) = super::get(*owner, flow) else { return false };
+    record.cache.stage = match (edit, record.cache.stage) {
+        (Edit::RemoveIfExpired, _) if super::is_alive(record, flow.protocol) => return false,
+        (Edit::RemoveIfFinished, _) if !record.is_finished() => return false,
+        (Edit::Remove | Edit::RemoveIfExpired | Edit::RemoveIfFinished, _) => {
+            return super::remove(*owner, flow, record);
+        }
+        (Edit::AllowCaching, CacheStage::Requested) | (Edit::AdoptCached, _) => CacheStage::Allowed,
+        (Edit::RefuseCaching, CacheStage::Requested) => CacheStage::Refused,
+        (Edit::ConfirmReset, CacheStage::Allowed) if record.state == State::Reset => {
+            CacheStage::ResetConfirmed
+        }
+        _ => return false,
+    };
+    true
+}

@@ -1,0 +1,144 @@
+//! Making room for a new record, without the agent's help.
+//!
+//! Each record's key is also in a slot of `nat_slots`. A new flow probes a few slots at random, and takes one whose
+//! record has gone or expired. So expired records are removed as fast as new ones come, and slots are added only
+//! while the table grows. In a table under pressure the flow probes on, and evicts a record that may give way.
+
+use core::ffi::c_void;
+
+use aya_ebpf::bindings::BPF_NOEXIST;
+use aya_ebpf::btf_maps::Array;
+use aya_ebpf::helpers::{bpf_get_prandom_u32, bpf_loop};
+use aya_ebpf::macros::btf_map;
+use eniac_common::{Connection, DropReason, Event, EvictionRank, Flow, Owner, Purpose, SlotPage};
+
+use super::new::{Need, NewRecord};
+use super::shares;
+use crate::maps::{self, NAT_SLOT_COUNTS, NAT_SLOTS};
+use crate::verifier::bpf_loop_verdict;
+use crate::{atomic, clock};
+
+/// After so many probes without a free slot, a slot is added if the table has room.
+const PROBES_BEFORE_GROWING: u32 = 4;
+/// The probes after which a record of the next [`EvictionRank`] may be evicted too.
+const PROBES_FOR_CLOSED: u32 = 8;
+const PROBES_FOR_IDLE: u32 = 32;
+/// If one record in 25 may give way, fewer than 1 search in 30,000 fails.
+const MAX_PROBES: u32 = 256;
+/// A prime above any table's size, so that the probes of one search visit different slots.
+pub const STRIDE: u64 = 2_654_435_761;
+
+/// Nothing writes it. A new page is too large for the stack.
+#[btf_map(name = "blank_slots")]
+static BLANK_PAGE: Array<SlotPage, 1> = Array::new();
+
+#[repr(C)]
+pub struct SlotSearch {
+    /// A copy of the probed slot, which another CPU may overwrite.
+    probed: Flow,
+    start: u32,
+    slots: u32,
+    can_grow: bool,
+    /// The table is under pressure, and no record has given way yet.
+    needs_victim: bool,
+    is_within_share: bool,
+}
+
+#[inline(always)]
+fn page_key(owner: Owner, slot: u32) -> u32 {
+    slot / SlotPage::SLOTS * 2 + owner as u32
+}
+
+#[inline(always)]
+pub fn key_in(owner: Owner, slot: u32) -> Option<&'static mut Flow> {
+    // SAFETY: a page is never removed, and any mixture of two keys is a key.
+    let page = unsafe { &mut *NAT_SLOTS.get_ptr_mut(page_key(owner, slot))? };
+    page.flows.get_mut(core::hint::black_box(slot % SlotPage::SLOTS) as usize)
+}
+
+/// Gives the new record a slot. Fails if its pod holds more than its share, and no record could give way.
+#[inline(always)]
+pub fn find_room(new: &mut NewRecord) -> Result<(), DropReason> {
+    let owner = new.owner;
+    let (Some(load), Some(count)) = (shares::load(owner), NAT_SLOT_COUNTS.get_ptr_mut(owner as u32)) else {
+        return Ok(());
+    };
+    let search = &mut new.slot_search;
+    // SAFETY: the count is in a map, and the helper takes no arguments.
+    (search.slots, search.start) = unsafe { (count.read_volatile(), bpf_get_prandom_u32()) };
+    search.can_grow = i64::from(search.slots) < load.capacity;
+    search.needs_victim = load.is_under_pressure();
+    search.is_within_share = owner == Owner::Host || load.is_within_share(new.held);
+    let probes = if new.need == Need::Optional { PROBES_FOR_CLOSED } else { MAX_PROBES };
+    // SAFETY: `probe` has the signature that the helper calls, and needs no context.
+    unsafe { bpf_loop(probes, probe as *mut c_void, core::ptr::null_mut(), 0) };
+
+    let new = NewRecord::current().ok_or(DropReason::NatTableFull)?;
+    let search = &new.slot_search;
+    if search.needs_victim && load.is_under_pressure() {
+        if load.used >= load.capacity {
+            return Err(DropReason::NatTableFull);
+        }
+        // The reserve is kept for flows that cannot do without a record.
+        if !search.is_within_share || new.record.purpose != Purpose::Nat {
+            return Err(DropReason::NatShareSpent);
+        }
+    }
+    if new.record.slot == 0 && search.can_grow {
+        // SAFETY: the count is in a map.
+        let slot = unsafe { atomic::fetch_add(count, 1) };
+        if let (None, Some(blank)) = (key_in(owner, slot), BLANK_PAGE.get(0)) {
+            // A record that gets no slot is left to the agent's sweep.
+            let _ = NAT_SLOTS.insert(page_key(owner, slot), blank, BPF_NOEXIST.into());
+        }
+        new.record.slot = slot + 1;
+    }
+    Ok(())
+}
+
+/// Looks at one slot. Returns 1 to end the search.
+extern "C" fn probe(attempt: u32) -> i64 {
+    let Some(new) = NewRecord::current() else { return 1 };
+    let (owner, search) = (new.owner, &mut new.slot_search);
+    if search.slots == 0 || (attempt >= PROBES_BEFORE_GROWING && search.can_grow && !search.needs_victim) {
+        return 1;
+    }
+    let slot = ((u64::from(search.start) + u64::from(attempt) * STRIDE) % u64::from(search.slots)) as u32;
+    let Some(key) = key_in(owner, slot) else { return 0 };
+    search.probed = *key;
+    if let Some(record) = super::get(owner, &search.probed).filter(|record| record.slot == slot + 1)
+        && !evict(owner, search, record, attempt)
+    {
+        return 0;
+    }
+    new.record.slot = slot + 1;
+    bpf_loop_verdict(!search.needs_victim)
+}
+
+/// Removes the probed record if it may give way, and returns whether it did.
+#[inline(always)]
+fn evict(owner: Owner, search: &mut SlotSearch, record: &mut Connection, attempt: u32) -> bool {
+    let (Some(config), Some(load)) = (maps::config(), shares::load(owner)) else { return false };
+    let rank = record.eviction_rank(search.probed.protocol, config.timeouts, clock::seconds());
+    let highest_rank = match attempt {
+        _ if !search.needs_victim => EvictionRank::Expired,
+        ..PROBES_FOR_CLOSED => EvictionRank::Closed,
+        ..PROBES_FOR_IDLE => EvictionRank::Idle,
+        _ => EvictionRank::Unassured,
+    };
+    if rank > highest_rank {
+        return false;
+    }
+    // A pod that is within its share loses no record to another pod.
+    let frees_room = owner == Owner::Host
+        || record.purpose != Purpose::Nat
+        || !load.is_within_share(shares::held_by(&record.inside));
+    if !(frees_room || rank == EvictionRank::Expired) || !super::remove(owner, &search.probed, record) {
+        return false;
+    }
+    if rank != EvictionRank::Expired {
+        maps::count(Event::RecordEvicted);
+    }
+    search.needs_victim &= !(frees_room || search.is_within_share);
+    true
+}

@@ -1,0 +1,55 @@
+//! Asking the kernel whether a flow has a socket.
+
+use aya_ebpf::bindings::{__sk_buff, bpf_sock_tuple};
+use aya_ebpf::btf_maps::PerCpuArray;
+use aya_ebpf::helpers::{bpf_sk_lookup_tcp, bpf_sk_lookup_udp, bpf_sk_release};
+use aya_ebpf::macros::btf_map;
+use eniac_common::{Flow, Protocol};
+
+use crate::scratch;
+use crate::version::Version;
+
+/// In place of a namespace's id: that of the link which the packet is on.
+pub const THIS_NAMESPACE: i32 = -1;
+
+/// The helpers' `bpf_sock_tuple`, of either family. They tell the family by its size.
+#[repr(C)]
+struct Tuple<A> {
+    source: A,
+    destination: A,
+    source_port: u16,
+    destination_port: u16,
+}
+
+#[btf_map(name = "socket_tuple")]
+static TUPLE: PerCpuArray<[u32; size_of::<bpf_sock_tuple>() / 4], 1> = PerCpuArray::new();
+
+/// Whether a socket in the namespace `netns` is connected from the flow's local end to its remote end.
+#[inline(always)]
+pub fn is_connected<A: Version>(skb: *mut __sk_buff, flow: &Flow, netns: i32) -> bool {
+    let Some(room) = scratch::of_this_cpu(&TUPLE) else { return false };
+    let (tuple, length) = (room.as_mut_ptr().cast::<Tuple<A>>(), size_of::<Tuple<A>>() as u32);
+    // SAFETY: the room is as large as the tuple of either family, and aligned for it. The helpers only read the
+    // tuple, and the socket is read only until it is released.
+    unsafe {
+        // The tuple is that of a packet which the socket would receive.
+        *tuple = Tuple {
+            source: A::narrowed(&flow.remote),
+            destination: A::narrowed(&flow.local),
+            source_port: flow.remote_port.to_be(),
+            destination_port: flow.local_port.to_be(),
+        };
+        let socket = match flow.protocol {
+            Protocol::Tcp => bpf_sk_lookup_tcp(skb.cast(), tuple.cast(), length, netns as u64, 0),
+            Protocol::Udp => bpf_sk_lookup_udp(skb.cast(), tuple.cast(), length, netns as u64, 0),
+            _ => return false,
+        };
+        if socket.is_null() {
+            return false;
+        }
+        // A socket that listens, or is not connected, matches any peer.
+        let is_connected = (*socket).dst_port != 0;
+        bpf_sk_release(socket.cast());
+        is_connected
+    }
+}

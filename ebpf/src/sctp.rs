@@ -1,0 +1,55 @@
+//! Changing a port of an SCTP packet, whose checksum no helper can update.
+
+use core::ffi::c_void;
+
+use aya_ebpf::bindings::BPF_F_RECOMPUTE_CSUM;
+use aya_ebpf::btf_maps::PerCpuArray;
+use aya_ebpf::helpers::bpf_loop;
+use aya_ebpf::macros::btf_map;
+use aya_ebpf::programs::TcContext;
+use eniac_common::{CrcChange, DropReason};
+
+use crate::packet::Ip;
+use crate::scratch;
+use crate::version::Version;
+
+const CHECKSUM: u32 = 8;
+
+#[btf_map(name = "crc_change")]
+static CRC_CHANGE: PerCpuArray<CrcChange, 1> = PerCpuArray::new();
+
+/// `offset` is that of the port in the SCTP header, and the ports are in network order.
+///
+/// The new CRC depends on the packet's length, which a first fragment does not give. SCTP avoids IP fragments.
+#[inline(always)]
+pub fn change_port<A: Version>(
+    ctx: &TcContext,
+    ip: &Ip<A>,
+    offset: u32,
+    old: u16,
+    new: u16,
+) -> Result<(), DropReason> {
+    let (mut crc, flags) = (0u32, BPF_F_RECOMPUTE_CSUM.into());
+    if ip.is_fragment() || !ip.read_payload(ctx, CHECKSUM, &mut crc) {
+        return Err(DropReason::RewriteFailed);
+    }
+    // The field is zero while the checksum is left to the device, and must stay so.
+    if crc != 0 {
+        let difference = u32::from(old ^ new) << (8 * offset);
+        let change = || scratch::of_this_cpu(&CRC_CHANGE).ok_or(DropReason::RewriteFailed);
+        *change()? = CrcChange::new(difference, ip.end - ip.payload);
+        // SAFETY: `step` has the signature that the helper calls, and needs no context.
+        unsafe { bpf_loop(CrcChange::STEPS, step as *mut c_void, core::ptr::null_mut(), 0) };
+        crc ^= change()?.result();
+    }
+    ctx.store((ip.payload + CHECKSUM) as usize, &crc, flags)
+        .and_then(|()| ctx.store((ip.payload + offset) as usize, &new, flags))
+        .map_err(|_| DropReason::RewriteFailed)
+}
+
+extern "C" fn step(_index: u32) -> i64 {
+    if let Some(change) = scratch::of_this_cpu(&CRC_CHANGE) {
+        change.step();
+    }
+    0
+}
