@@ -34,6 +34,8 @@ const KERNEL_SAMPLE: &[&str] = &[
     "ipv6::packets::a_pod_cannot_send",
     "loading::a_foreign_filter",
     "loading::killing_and_restarting",
+    "snat::capacity::closed_connections_give_way_without_the_agent::ipv4",
+    "snat::fragments::a_datagram_arrives_in_every_order_of_its_fragments::ipv6",
     KERNEL_ONLY,
 ];
 /// The other tests whose outcome depends on the kernel. `test kernel` adds them to the sample.
@@ -47,6 +49,14 @@ const KERNEL_REST: &[&str] = &[
     "operator::monitor::",
     "packets::",
     "repair::",
+    "snat::cache::conn",
+    "snat::capacity::closed_",
+    "snat::fragments::",
+    "snat::ipsec::",
+    "snat::migration::",
+    "snat::node::",
+    "snat::ports::",
+    "snat::protocols::",
     "upgrade::",
 ];
 /// These need 8021q, which the guest is sure to have and this machine is not.

@@ -166,8 +166,8 @@ fn a_record_that_missed_packets_follows_the_local_end() {
 fn a_record_of_layout_1_keeps_its_timeout_and_learns_the_numbers() {
     let mut it = Conversation::new(Protocol::Tcp, Local);
     (it.record.state, it.record.unassured) = (State::Established, false);
-    it.inject(Remote, Segment { flags: RST, ..Segment::default() })
-        .inject(Remote, it.segment(Remote, FIN, 0));
+    let fin = it.segment(Remote, FIN, 0);
+    it.inject(Remote, Segment { flags: RST, ..Segment::default() }).inject(Remote, fin);
     assert_eq!(it.standing(), (State::Established, 86_400));
     assert_eq!(it.send(Local, ACK, 0).send(Remote, RST, 0).standing().0, State::Reset);
 }

@@ -94,7 +94,7 @@ groups:
             {{ $labels.kind }}, so its pool may not grow. Run `eniac doctor` on the node.
 
       - alert: EniacNatTableFilling
-        expr: eniac_nat_flows / eniac_nat_capacity > 0.8
+        expr: eniac_nat_established_flows / eniac_nat_capacity > 0.8
         for: 10m
         labels:
           severity: warning

@@ -47,7 +47,7 @@ fn scope<A: Version>(local: A, remote: A, config: &Config) -> Scope {
     match maps::direct(remote) {
         Some(Direct::Vpc) => Scope::Vpc,
         None if config.snat => Scope::Translated,
-        None | Some(Direct::Excluded) => Scope::Untranslated,
+        _ => Scope::Untranslated,
     }
 }
 

@@ -1,5 +1,6 @@
 //! What the simulator, the agent and the maps say of a lab.
 
+use std::collections::BTreeSet;
 use std::io::{Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -151,6 +152,26 @@ impl Lab {
         let entries: Vec<Value> = serde_json::from_str(&dump).unwrap();
         let remaining = entries.iter().filter(|entry| entry["value"]["error"].is_null());
         remaining.map(|entry| entry.get("formatted").expect("the map has BTF").clone()).collect()
+    }
+
+    /// The memory that the kernel counts for the maps of the node's programs, pinned or not.
+    pub fn maps_mib(&self) -> f64 {
+        let show = |script: &str| -> Vec<Value> {
+            serde_json::Deserializer::from_str(&self.node().run(script))
+                .into_iter()
+                .map(Result::unwrap)
+                .collect()
+        };
+        let folder = "cd /sys/fs/bpf/eniac/current";
+        let pinned =
+            show(&format!("{folder}; for pin in *; do [ -d $pin ] || bpftool -j map show pinned $pin; done"));
+        let programs =
+            show(&format!("{folder}; for pin in programs/*; do bpftool -j prog show pinned $pin; done"));
+        let used = programs.iter().flat_map(|program| program["map_ids"].as_array().unwrap());
+        let ids: BTreeSet<_> =
+            used.chain(pinned.iter().map(|map| &map["id"])).map(Value::to_string).collect();
+        let maps = show(&ids.iter().map(|id| format!("bpftool -j map show id {id}\n")).collect::<String>());
+        maps.iter().map(|map| map["bytes_memlock"].as_f64().unwrap()).sum::<f64>() / f64::from(1 << 20)
     }
 
     /// How many packets the programs dropped for a reason.

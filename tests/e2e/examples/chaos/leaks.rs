@@ -48,7 +48,7 @@ fn in_kernel(lab: &Lab) -> Vec<String> {
             && enis.iter().all(|eni| !eni.holds(address_in(&entry["key"])))
     });
     let entries =
-        ["pods", "nat", "nat_shares", "inbound"].into_iter().flat_map(entries).chain(links).chain(not_held);
+        ["pods", "nat", "nat_index", "nat_shares"].into_iter().flat_map(entries).chain(links).chain(not_held);
     listed
         .lines()
         .map(String::from)

@@ -44,7 +44,7 @@ fn main() {
     compare("add", "ms", step("Timing ADDs", || adds(&nodes, Deletions::Afterwards)));
     compare("churning_add", "ms", step("Timing ADDs amid DELs", || adds(&nodes, Deletions::AfterEach)));
     compare("rss", "mib", nodes.each_ref().map(Node::rss_mib));
-    compare("maps", "mib", nodes.each_ref().map(Node::maps_mib));
+    compare("maps", "mib", nodes.each_ref().map(|node| node.lab.maps_mib()));
     compare("restart", "seconds", step("Timing restarts", || restarts(&nodes)));
     let repairs =
         step("Timing repairs", || repairs::slowest(&nodes[1], &Node::with_pods(PODS[0], 2, "clsact")));

@@ -1,13 +1,13 @@
 //! A node that is filled with pods and flows, and what its agent then takes.
 
 use std::fs::{self, File};
+use std::net::UdpSocket;
 use std::ops::Range;
 use std::thread;
 
 use eniac_e2e::runtime::{Plugin, Sandbox, folder_on_disk, sandboxes};
 use eniac_e2e::{Datagrams, Lab, Plan, Pod, eventually};
 use nix::sched::{CloneFlags, setns, unshare};
-use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::shared::interrupt;
@@ -61,7 +61,7 @@ impl Node {
         });
     }
 
-    /// Translated UDP flows, each of which has had an answer.
+    /// Translated TCP connections would need a descriptor each, so these are UDP flows that count as streams.
     pub fn open_flows(&self) {
         let (internet, count) = (self.lab.host("internet"), self.pod_count() * FLOWS_A_POD);
         let servers: Vec<_> = (5000..5010).map(|port| (internet.udp(port), internet.at(port))).collect();
@@ -69,16 +69,17 @@ impl Node {
             for pod in &self.pods[..TALKERS] {
                 interrupt::check();
                 pod.join();
-                for (port, (server, address)) in (10000..).zip(servers.iter().cycle()).take(count / TALKERS) {
-                    Datagrams::through(
-                        std::net::UdpSocket::bind(("0.0.0.0", port)).unwrap(),
-                        *address,
-                        server,
-                    );
-                }
+                let open = |(port, (server, address)): (u16, &(UdpSocket, _))| {
+                    Datagrams::through(UdpSocket::bind(("0.0.0.0", port)).unwrap(), *address, server)
+                };
+                (10000..).zip(servers.iter().cycle()).take(count / TALKERS).for_each(|flow| drop(open(flow)));
             }
         };
-        thread::scope(|scope| scope.spawn(talk).join()).unwrap();
+        // A flow becomes a stream when it is used again after two seconds.
+        for pause in [0, 3] {
+            thread::sleep(std::time::Duration::from_secs(pause));
+            thread::scope(|scope| scope.spawn(talk).join()).unwrap();
+        }
         eventually("the agent has counted them", || self.flow_count() >= count as u64);
     }
 
@@ -119,15 +120,6 @@ impl Node {
 
     pub fn descriptors(&self) -> usize {
         fs::read_dir(format!("/proc/{}/fd", self.agent())).unwrap().count()
-    }
-
-    pub fn maps_mib(&self) -> f64 {
-        let show =
-            "for pin in /sys/fs/bpf/eniac/current/*; do [ -d $pin ] || bpftool -j map show pinned $pin; done";
-        let maps = self.lab.node().run(show);
-        let bytes =
-            |map: &str| serde_json::from_str::<Value>(map).unwrap()["bytes_memlock"].as_f64().unwrap();
-        maps.lines().map(bytes).sum::<f64>() / 1048576.0
     }
 }
 

@@ -211,6 +211,12 @@ impl Packet {
         self.layout().1
     }
 
+    /// Whether it is a fragment without the transport header. In IPv6 the fragment header must come first.
+    pub fn is_later_fragment(&self) -> bool {
+        let field = |at: usize| u16::from_be_bytes([self.0[at], self.0[at + 1]]);
+        if self.is_ipv6() { self.0[6] == FRAGMENT && field(42) >> 3 != 0 } else { field(6) & 0x1fff != 0 }
+    }
+
     pub fn ttl(&self) -> u8 {
         self.0[if self.is_ipv6() { 7 } else { 8 }]
     }

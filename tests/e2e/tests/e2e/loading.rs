@@ -96,22 +96,24 @@ fn killing_and_restarting_the_agent_loses_no_packet() {
 fn a_pin_of_another_layout_is_refused_and_traffic_goes_on() {
     let rig = Rig::new();
     rig.lab.kill_agent();
-    rig.node.run("cd /sys/fs/bpf/eniac/v1; rm cards; bpftool map create $PWD/cards type hash key 8 value 8 entries 1 name cards");
-    assert_mentions(&rig.lab.start_doomed_agent(&[]), &["/sys/fs/bpf/eniac/v1/cards", "Remove that pin"]);
+    rig.node.run("cd /sys/fs/bpf/eniac/v2; rm cards; bpftool map create $PWD/cards type hash key 8 value 8 entries 1 name cards");
+    assert_mentions(&rig.lab.start_doomed_agent(&[]), &["/sys/fs/bpf/eniac/v2/cards", "Remove that pin"]);
     rig.assert_pod_works();
-    rig.node.run("rm /sys/fs/bpf/eniac/v1/cards");
+    rig.node.run("rm /sys/fs/bpf/eniac/v2/cards");
     rig.lab.start_agent(&[]);
 }
 
 #[test]
 fn maps_that_were_pinned_without_ipv6_are_used_as_they_are() {
-    let lab = Rig::plan().with_ipv6().up_without_agent();
+    // The tables' default sizes depend on the machine.
+    let plan = Rig::plan().env("ENIAC_NAT_ENTRIES=147456").env("ENIAC_HOST_NAT_ENTRIES=131072");
+    let lab = plan.with_ipv6().up_without_agent();
     let layouts =
-        include_str!("../../fixtures/maps-v1.txt").lines().map(|line| line.split_once(' ').unwrap());
-    let (mut create, mut show) = (String::from("mkdir -p /sys/fs/bpf/eniac/v1\n"), String::new());
+        include_str!("../../fixtures/maps-v2.txt").lines().map(|line| line.split_once(' ').unwrap());
+    let (mut create, mut show) = (String::from("mkdir -p /sys/fs/bpf/eniac/v2\n"), String::new());
     for (name, layout) in layouts {
-        create += &format!("bpftool map create /sys/fs/bpf/eniac/v1/{name} {layout} name {name}\n");
-        show += &format!("bpftool map show pinned /sys/fs/bpf/eniac/v1/{name} | head -n 1\n");
+        create += &format!("bpftool map create /sys/fs/bpf/eniac/v2/{name} {layout} name {name}\n");
+        show += &format!("bpftool map show pinned /sys/fs/bpf/eniac/v2/{name} | head -n 1\n");
     }
     lab.node().run(&create);
     let ids = lab.node().run(&show);

@@ -57,13 +57,13 @@ fn a_changed_layout_is_taken_up_and_rolled_back_under_traffic() {
 
         losing_nothing(&rig, || drop(rig.node.run(&other_release(&other_object()))));
         assert_eq!(folders(&rig), "current v99 v99");
-        assert_mentions(&show("nat"), &["value 32B"]);
+        assert_mentions(&show("nat"), &["value 100B"]);
         assert_eq!(rig.lab.map("pods")[0]["value"]["added"], 0);
         works();
         let second_program = program_id(&rig);
 
         losing_nothing(&rig, || rig.lab.start_agent(&[]));
-        assert_eq!(folders(&rig), "current v1 v1");
+        assert_eq!(folders(&rig), "current v2 v2");
         assert_eq!((id_of("addresses"), rig.lab.map("pods").len()), (shared, pods.len()));
         works();
         assert!(
@@ -115,7 +115,7 @@ fn a_layout_that_cannot_hold_an_open_flow_is_refused() {
 
     let refusal = rig.node.run(&format!("! {} 2>&1", other_release(poorer.path())));
     assert_mentions(&refusal, &["cannot hold", "of the open flows"]);
-    assert_eq!(folders(&rig), "current v1 v1");
+    assert_eq!(folders(&rig), "current v2 v2");
     quiet.exchange();
     rig.assert_pod_works();
 }
@@ -126,11 +126,11 @@ fn an_upgrade_that_is_killed_at_any_point_is_undone_by_the_next_start() {
     let mut quiet = Connection::open(&rig.pod, &rig.internet);
     // A pin that has just appeared, and where `current` points.
     let stages = [
-        ("next/nat", "v1"),
-        ("next/programs/guard_eni", "v1"),
-        ("passing0", "v1"),
-        ("v99", "v1"),
-        ("draft", "v1"),
+        ("next/nat", "v2"),
+        ("next/programs/guard_eni", "v2"),
+        ("passing0", "v2"),
+        ("v99", "v2"),
+        ("draft", "v2"),
         ("v99", "v99"),
     ];
     for (pin, current) in stages {
@@ -142,10 +142,10 @@ fn an_upgrade_that_is_killed_at_any_point_is_undone_by_the_next_start() {
             pins.join(pin).exists() && pins.join("current").read_link().is_ok_and(|it| it == *current)
         });
         upgrade.kill();
-        assert!(rig.node.succeeds("[ -e /sys/fs/bpf/eniac/v1 ]"), "the upgrade ran to its end");
+        assert!(rig.node.succeeds("[ -e /sys/fs/bpf/eniac/v2 ]"), "the upgrade ran to its end");
         quiet.exchange();
         rig.lab.start_agent(&[]);
-        assert_eq!(folders(&rig), "current v1 v1", "{pin} with {current}");
+        assert_eq!(folders(&rig), "current v2 v2", "{pin} with {current}");
         quiet.exchange();
         rig.assert_pod_works();
     }
@@ -160,7 +160,7 @@ fn a_start_ends_the_pause_and_removes_the_link_that_a_killed_upgrade_left() {
          bpftool map update pinned current/nat_paused_until key 0 0 0 0 value 0 0 0 0 0 0 0 127",
     );
     rig.lab.start_agent(&[]);
-    assert_eq!(folders(&rig), "current v1 v1");
+    assert_eq!(folders(&rig), "current v2 v2");
     rig.assert_pod_works();
     assert_eq!(rig.lab.drops("nat_moving"), 0);
 }
@@ -170,7 +170,7 @@ fn the_nat_tables_grow_under_traffic_and_do_not_shrink() {
     let rig = Rig::from(Rig::plan().env("ENIAC_NAT_ENTRIES=10000"));
     let capacity = || rig.lab.status()["nat"]["pod_capacity"].take();
     losing_nothing(&rig, || rig.lab.restart_agent(&["ENIAC_NAT_ENTRIES=20000"]));
-    assert_eq!((capacity(), folders(&rig)), (20000.into(), "current v1 v1".into()));
+    assert_eq!((capacity(), folders(&rig)), (20000.into(), "current v2 v2".into()));
     rig.lab.restart_agent(&[]);
     assert_eq!(capacity(), 20000);
     assert_mentions(&rig.node.run("eniac status"), &["keep their sizes of 20000"]);

@@ -68,10 +68,10 @@ fn a_reset_that_comes_while_the_agent_is_down_is_swept_up() {
     abort(connection.client);
     assert_eq!(rig.tracked(20000).unwrap().0, "ESTABLISHED");
     // As if the ring had been full.
-    rig.node.run("rm /sys/fs/bpf/eniac/current/resets");
+    rig.node.run("rm /sys/fs/bpf/eniac/current/cache_requests");
     rig.lab.start_agent(&[]);
     rig.await_untracked(20000);
-    eventually("its record is gone too", || rig.lab.map("once_cached").is_empty());
+    eventually("its record is gone too", || rig.lab.map("nat").is_empty());
 }
 
 #[test]
@@ -97,7 +97,12 @@ fn a_reset_after_more_than_2_gib_gets_through_and_ends_the_mapping() {
     rig.warm(|| flow.exchange());
     sleep(PAST_A_LEASE);
     flow.exchange();
-    flow.skip(SERVER, 5 << 29);
+    // The agent is told of each step, and makes conntrack forget the last acknowledgement that it saw.
+    for _ in 0..5 {
+        flow.skip(SERVER, 1 << 29);
+        sleep(PAST_A_LEASE);
+        flow.exchange();
+    }
     flow.send(SERVER, RST, 0);
     assert_eq!(rig.lab.map("nat")[0]["value"]["state"], "Reset");
     rig.await_untracked(20000);

@@ -10,8 +10,6 @@ use super::crafted::{CLIENT, Crafted, SERVER};
 use super::{Cached, PAST_A_LEASE};
 use crate::datapath::Rig;
 
-const SYSCTL: &str = "net.netfilter.nf_conntrack_tcp";
-
 #[test]
 fn bulk_flows_run_and_close_also_after_the_cache_is_turned_off() {
     let rig = Cached::new();
@@ -29,52 +27,40 @@ fn bulk_flows_run_and_close_also_after_the_cache_is_turned_off() {
     rig.warm(|| connections.iter_mut().for_each(Connection::exchange));
     run(&mut connections);
 
-    // Conntrack never catches up, so the settings are put back even though nothing is cached any more.
-    rig.lab.kill_agent();
-    rig.node.run(&format!("sysctl {SYSCTL}_be_liberal=0 {SYSCTL}_timeout_established=500000"));
-    rig.lab.start_agent(&["ENIAC_FLOW_CACHE=false"]);
-    eventually("they are back", || {
-        rig.node.run(&format!("sysctl -n {SYSCTL}_be_liberal {SYSCTL}_timeout_unacknowledged"))
-            == "1\n500000\n"
-    });
+    // Conntrack never catches up, so these entries must stay relaxed though nothing is cached any more.
+    rig.lab.restart_agent(&["ENIAC_FLOW_CACHE=false"]);
     run(&mut connections);
     connections.into_iter().for_each(Connection::close);
     rig.assert_nothing_dropped();
 }
 
 #[test]
-fn nothing_is_cached_while_conntrack_cannot_be_set() {
-    let lab = Rig::plan().up_without_agent();
-    let (node, folder) = (lab.node(), "/proc/sys/net/netfilter");
-    // In the node's own mount namespace.
-    node.run(&format!(
-        "iptables -A FORWARD -m conntrack --ctstate INVALID -j DROP; mount --bind -o ro {folder} {folder}"
-    ));
-    lab.start_agent(&[]);
-    let mut connection = Connection::open(&lab.add_pod("web"), &lab.host("peer"));
-    for _ in 0..3 {
-        connection.upload(8);
-        sleep(PAST_A_LEASE);
-    }
-    let status = lab.status();
-    assert_mentions(&status["notices"].to_string(), &["flow cache is off", "tcp_be_liberal", "writable"]);
-    assert_eq!([&status["flow_cache"]["enabled"], &status["ready"]], [false, true]);
-    assert!(lab.map("flows").is_empty());
-
-    node.run(&format!("umount {folder}"));
-    eventually("it caches", || {
-        connection.exchange();
-        !lab.map("flows").is_empty()
+fn a_connection_is_not_cached_until_the_agent_has_prepared_conntrack() {
+    let rig = Cached::new();
+    // The agent looks for entries in the default zone only.
+    rig.node.run(
+        "for way in --sport --dport; do iptables -t raw -A PREROUTING -p tcp $way 20000 -j CT --zone 7; done",
+    );
+    let listener = rig.peer.listen(443);
+    let [mut zoned, mut plain] =
+        [20000, 20001].map(|port| Connection::through(&rig.pod, port, rig.peer.at(443), &listener));
+    rig.warm(|| plain.exchange());
+    eventually("it is refused", || {
+        (0..40).for_each(|_| zoned.exchange());
+        rig.not_cached("conntrack_unprepared") > 400
     });
+    rig.assert_never_cached(|| zoned.exchange());
+    zoned.upload(8);
+    rig.assert_nothing_dropped();
 }
 
 #[test]
 fn an_idle_connection_lasts_though_conntrack_missed_its_last_acknowledgement() {
     let rig = Cached::new();
     let mut flow = Crafted::tcp((&rig.pod, 20000), rig.service(), &rig.backend);
-    flow.send(SERVER, ACK, 0);
+    rig.warm(|| flow.exchange());
     sleep(PAST_A_LEASE);
-    // The server speaks first. These two are learned from, and the third is a hit.
+    // These two are learned from, and the third is a hit.
     flow.send(CLIENT, ACK, 0);
     flow.send(SERVER, ACK, 4);
     flow.send(CLIENT, ACK, 0);
@@ -89,31 +75,27 @@ fn an_idle_connection_lasts_though_conntrack_missed_its_last_acknowledgement() {
 fn an_idle_connection_lasts_though_conntrack_missed_its_window_opening() {
     let rig = Cached::new();
     let mut flow = Crafted::tcp((&rig.pod, 20000), rig.service(), &rig.backend);
-    flow.send(SERVER, ACK, 0);
+    rig.warm(|| flow.exchange());
     sleep(PAST_A_LEASE);
     let stalled = flow.packet(CLIENT, ACK, &[]).with_closed_window();
     flow.ends[CLIENT].wire.send(&stalled);
     flow.ends[SERVER].wire.expect(eniac_e2e::wire::TCP);
     flow.send(CLIENT, ACK, 0);
-    assert_eq!(rig.lab.map("flows").len(), 1);
+    sleep(Duration::from_secs(5));
     assert!(rig.tracked(20000).unwrap().1 > 86_000);
 }
 
 #[test]
 fn a_connection_is_not_cached_without_room_to_follow_it() {
-    let lab = Rig::plan().up_without_agent();
-    lab.node().run(
-        "mkdir -p /sys/fs/bpf/eniac/v1
-         bpftool map create /sys/fs/bpf/eniac/v1/once_cached type hash key 40 value 32 entries 1 name once_cached",
-    );
-    lab.start_agent(&[]);
-    let (pod, peer) = (lab.add_pod("web"), lab.host("peer"));
-    let mut connections = [(); 2].map(|()| Connection::open(&pod, &peer));
-    eventually("one of the two is refused", || {
-        connections.iter_mut().for_each(Connection::exchange);
-        lab.status()["flow_cache"]["not_cached"]["table_full"].as_u64() > Some(10)
+    let rig = Cached::from(Rig::plan().env("ENIAC_NAT_ENTRIES=18"));
+    let mut connections: Vec<_> = (0..24).map(|_| Connection::open(&rig.pod, &rig.peer)).collect();
+    eventually("some are refused", || {
+        (0..20).for_each(|_| connections.iter_mut().for_each(Connection::exchange));
+        rig.not_cached("table_full") > 10 && !rig.lab.map("flows").is_empty()
     });
-    assert_eq!(lab.map("flows").len(), 2);
+    assert!(rig.lab.map("flows").len() <= 2 * 18);
+    // The cache does not take the room that translation needs.
+    rig.assert_pod_works();
 }
 
 #[test]

@@ -21,7 +21,7 @@ fn what_netfilter_mangles_or_copies_is_not_learned() {
             let rule = &rules[usize::from(index)];
             rig.node.run(&format!("iptables -t mangle -A FORWARD -p udp {way} {} {rule}", 20000 + index));
         }
-        Datagrams::through(rig.pod.udp(20000 + index), rig.peer.at(53 + index), &rig.peer.udp(53 + index))
+        Datagrams::through(rig.pod.udp(20000 + index), rig.peer.at(5000 + index), &rig.peer.udp(5000 + index))
     });
     rig.assert_never_cached(|| flows.iter().for_each(|flow| flow.exchange(4)));
     assert!(rig.lab.map("flows").is_empty() && rig.not_cached("mangled") >= 320);
@@ -52,11 +52,11 @@ fn a_flow_that_netfilter_mirrors_reaches_both_receivers() {
 #[test]
 fn a_mirrors_copy_is_not_learned_where_the_packet_itself_stays_on_the_node() {
     let rig = Cached::new();
-    let rule = format!("udp dport 53 dup to {}", rig.backend.address);
+    let rule = format!("udp dport 5000 dup to {}", rig.backend.address);
     rig.node.run(&format!(
         "nft 'table ip tee {{ chain copy {{ type filter hook prerouting priority 0; {rule}; }}; }}'"
     ));
-    let flow = Datagrams::through(rig.pod.udp(0), rig.node.at(53), &rig.node.udp(53));
+    let flow = Datagrams::through(rig.pod.udp(0), rig.node.at(5000), &rig.node.udp(5000));
     let clock = Datagrams::open(&rig.pod, &rig.internet);
     rig.warm(|| [&flow, &clock].into_iter().for_each(|it| it.exchange(4)));
     assert!(rig.not_cached("other_packet") > 0);
@@ -87,7 +87,7 @@ fn a_tunnel_is_not_taken_for_a_translation() {
     };
     rig.node.run(&tunnel(peer, 1));
     rig.peer.run(&format!("{}; ip route add {pod} via 192.168.7.1", tunnel(node, 2)));
-    let address = "192.168.7.2:53".parse().unwrap();
+    let address = "192.168.7.2:5000".parse().unwrap();
     let server = rig.peer.enter(|| std::net::UdpSocket::bind(address)).unwrap();
     let flow = Datagrams::through(rig.pod.udp(0), address, &server);
     rig.assert_never_cached(|| flow.exchange(100));
@@ -97,9 +97,9 @@ fn a_tunnel_is_not_taken_for_a_translation() {
 #[test]
 fn a_pod_cannot_send_on_another_pods_cached_flow() {
     let rig = Cached::new();
-    let flow = Datagrams::through(rig.pod.udp(20000), rig.peer.at(53), &rig.peer.udp(53));
+    let flow = Datagrams::through(rig.pod.udp(20000), rig.peer.at(5000), &rig.peer.udp(5000));
     let (forger, forged) =
-        (Wire::open(&rig.backend), Packet::udp(rig.pod.at(20000), rig.peer.at(53), b"fake"));
+        (Wire::open(&rig.backend), Packet::udp(rig.pod.at(20000), rig.peer.at(5000), b"fake"));
     rig.warm(|| flow.exchange(4));
     std::thread::sleep(PAST_A_LEASE);
     flow.exchange(4);
@@ -114,8 +114,8 @@ fn packets_that_expire_or_do_not_fit_get_their_errors() {
         "sysctl net.ipv4.icmp_ratelimit=0; ip route add {} via 10.0.128.1 mtu 1300",
         rig.peer.address()
     ));
-    let flow = Datagrams::through(rig.pod.udp(20000), rig.peer.at(53), &rig.peer.udp(53));
-    let packet = |bytes| Packet::udp(rig.pod.at(20000), rig.peer.at(53), &vec![0; bytes]);
+    let flow = Datagrams::through(rig.pod.udp(20000), rig.peer.at(5000), &rig.peer.udp(5000));
+    let packet = |bytes| Packet::udp(rig.pod.at(20000), rig.peer.at(5000), &vec![0; bytes]);
     let expiring = packet(4).with_header(|header| header[8] = 1);
     let oversize = packet(1273).with_header(|header| header[6] = 0x40);
     rig.warm(|| flow.exchange(1272));
@@ -158,7 +158,7 @@ fn checksums_that_are_left_to_the_device_are_right() {
 #[test]
 fn every_whole_udp_checksum_is_translated_right() {
     let rig = Cached::new();
-    let mut flow = Crafted::udp((&rig.pod, 20000), rig.internet.at(53), &rig.internet);
+    let mut flow = Crafted::udp((&rig.pod, 20000), rig.internet.at(5000), &rig.internet);
     rig.warm(|| flow.exchange());
     let (inside, outside) = (&flow.ends[CLIENT], &flow.ends[SERVER]);
     // As data, these make the sum zero before the translation, between its two steps, and after it.

@@ -122,48 +122,10 @@ fn entries_and_counts_can_be_read() {
     assert_eq!(count(&counts["misses"]), rig.forwarded());
 }
 
-/// The kernel's header of a hash table's element, and a bucket.
-const ELEMENT: u64 = 48;
-const BUCKET: u64 = 16;
-
 #[test]
-fn all_maps_together_fit_in_64_mib_when_full() {
-    assert_maps_fit(&Rig::new(), 64.0);
-}
-
-#[test]
-fn with_ipv6_they_fit_in_72_mib() {
-    assert_maps_fit(&Rig::from(crate::ipv6::dual(Rig::plan())), 72.0);
-}
-
-fn assert_maps_fit(rig: &Rig, most_mebibytes: f64) {
-    let listed = rig.node.run(
-        "cd /sys/fs/bpf/eniac/current; for map in *; do [ -d $map ] || bpftool -j map show pinned $map; done",
-    );
-    let maps = serde_json::Deserializer::from_str(&listed).into_iter::<serde_json::Value>();
-    let full_size = |map: serde_json::Value| {
-        let [key, value, entries, flags] =
-            ["bytes_key", "bytes_value", "max_entries", "flags"].map(|key| map[key].as_u64().unwrap());
-        let element = ELEMENT + key.next_multiple_of(8) + value.next_multiple_of(8);
-        let buckets = entries.next_power_of_two() * BUCKET;
-        match (map["type"].as_str().unwrap(), flags & 1 == 1) {
-            // Elements that are allocated on demand have a link in front, and come in fixed sizes.
-            ("hash", true) => {
-                buckets + entries * [96, 128, 192, 256].iter().find(|it| **it >= element + 8).unwrap()
-            }
-            ("hash" | "lru_hash", _) => buckets + entries * element,
-            // With as many inner nodes as leaves.
-            ("lpm_trie", _) => entries * 2 * 96,
-            ("ringbuf", _) => entries,
-            // On a node of 192 CPUs.
-            ("percpu_hash" | "percpu_array", _) => buckets + entries * (element + 192 * value),
-            ("array", _) => entries * value,
-            ("prog_array", _) => entries * 8,
-            (other, _) => panic!("the size of a {other} is not known"),
-        }
-    };
-    let sizes: Vec<u64> = maps.map(|map| full_size(map.unwrap())).collect();
-    let mebibytes = sizes.iter().sum::<u64>() as f64 / f64::from(1 << 20);
-    println!("{} maps take {mebibytes:.1} MiB when full", sizes.len());
-    assert!(sizes.len() >= 20 && mebibytes <= most_mebibytes, "{sizes:?}");
+fn an_idle_nodes_maps_take_at_most_32_mib_with_the_tables_of_two_cpus() {
+    let plan = Rig::plan().env("ENIAC_NAT_ENTRIES=147456").env("ENIAC_HOST_NAT_ENTRIES=131072");
+    let mebibytes = Rig::from(crate::ipv6::dual(plan)).lab.maps_mib();
+    println!("the maps take {mebibytes:.1} MiB");
+    assert!((8.0..=32.0).contains(&mebibytes), "{mebibytes}");
 }

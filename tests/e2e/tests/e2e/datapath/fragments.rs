@@ -1,7 +1,7 @@
 //! Fragments, of which only the first has ports.
 
 use eniac_e2e::wire::{Packet, Wire};
-use eniac_e2e::{Datagrams, eventually, moment, patience, receive, v4};
+use eniac_e2e::{Datagrams, patience, receive, v4};
 
 use super::Rig;
 
@@ -22,28 +22,6 @@ fn big_datagrams_and_pings_are_reassembled_and_answered() {
         }
     }
     assert_eq!((rig.lab.drops("orphan_fragment"), rig.lab.events("early_fragment")), (0, 0));
-    rig.lab.assert_vpc_dropped_nothing();
-}
-
-#[test]
-fn fragments_may_come_in_any_order_after_the_first() {
-    let rig = Rig::new();
-    let flow = Datagrams::open(&rig.pod, &rig.internet);
-    let (inside, outside) = (v4(flow.client.local_addr().unwrap()), v4(flow.client.peer_addr().unwrap()));
-    let data = [7; 3000];
-    let ways = [
-        (Wire::open(&rig.pod), Packet::udp(inside, outside, &data), &flow.server),
-        (Wire::open(&rig.internet), Packet::udp(outside, flow.seen, &data), &flow.client),
-    ];
-    for (wire, datagram, receiver) in &ways {
-        [0, 3, 1, 2].iter().for_each(|index| wire.send(&datagram.fragments(1, 800)[*index]));
-        assert_eq!(receive(receiver, patience()).unwrap().0, data);
-        [1, 0, 2, 3].iter().for_each(|index| wire.send(&datagram.fragments(2, 800)[*index]));
-        assert_eq!(receive(receiver, moment()), None);
-    }
-    eventually("both misses are counted", || {
-        (rig.lab.drops("orphan_fragment"), rig.lab.events("early_fragment")) == (1, 1)
-    });
     rig.lab.assert_vpc_dropped_nothing();
 }
 

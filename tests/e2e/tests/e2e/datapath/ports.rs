@@ -105,12 +105,14 @@ fn nor_can_one_that_chooses_its_ports() {
 }
 
 #[test]
-fn one_pod_cannot_fill_the_table_and_gets_its_share_back() {
-    let rig = Rig::from(Rig::plan().env("ENIAC_NAT_ENTRIES=90").env("ENIAC_NAT_UDP_TIMEOUT=5"));
+fn a_pod_that_floods_the_table_evicts_only_its_own_flows() {
+    let rig = Rig::from(Rig::plan().env("ENIAC_NAT_ENTRIES=90").env("ENIAC_NAT_UDP_TIMEOUT=8"));
     let (modest, _sink) = (rig.lab.add_pod("modest"), rig.internet.udp(9));
-    let _greed = spray(&rig.pod, 100, rig.internet.at(9));
-    assert_eq!([rig.lab.drops("nat_share_spent"), rig.lab.drops("nat_table_full")], [20, 0]);
-    assert_eq!(modest.seen_by(&rig.internet), rig.node.address());
+    let unassured = Datagrams::open(&modest, &rig.internet);
+    let _flood = spray(&rig.pod, 400, rig.internet.at(9));
+    unassured.exchange(4);
+    assert!(rig.lab.events("record_evicted") >= 300);
+    let _open = Connection::open(&modest, &rig.internet);
     eventually("its flows have expired", || rig.lab.map("nat_shares").len() == 1);
     rig.assert_pod_works();
 }

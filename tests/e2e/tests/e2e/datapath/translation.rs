@@ -108,15 +108,19 @@ fn a_mapping_follows_its_connection_and_nothing_else() {
 fn a_full_table_refuses_pods_new_flows_and_spares_all_others() {
     let rig = Rig::from(Rig::plan().env("ENIAC_NAT_ENTRIES=32"));
     let mut quiet = Connection::open(&rig.pod, &rig.internet);
-    let (_sink, target) = (rig.internet.udp(9), rig.internet.at(9));
-    // Each is too modest for its share to run out first.
-    for pod in rig.lab.add_pods(0..7) {
-        for port in 20000..20007 {
-            pod.udp(port).send_to(b"x", target).unwrap();
-        }
+    let (listener, target, mut open) = (rig.internet.listen(443), rig.internet.at(443), Vec::new());
+    // No record of an open connection is evicted, and each pod is too modest for its share to run out first.
+    let pods = rig.lab.add_pods(0..8);
+    for pod in pods.iter().cycle().take(28) {
+        open.push(Connection::through(pod, 0, target, &listener));
     }
-    assert_eq!(rig.lab.drops("nat_table_full"), 49 - 31);
+    for name in ["x", "y", "z"] {
+        open.push(Connection::through(&rig.lab.add_pod(name), 0, target, &listener));
+    }
+    assert!(rig.lab.add_pod("late").dial(0, target, moment()).is_err());
+    assert!(rig.lab.drops("nat_table_full") >= 1);
     assert_eq!(rig.lab.map("nat_index").len(), 32);
+    open.iter_mut().for_each(Connection::exchange);
     quiet.exchange();
     assert_eq!(rig.node.seen_by(&rig.internet), rig.node.address());
     assert_eq!(rig.pod.seen_by(&rig.peer), rig.pod.address);
@@ -126,11 +130,12 @@ fn a_full_table_refuses_pods_new_flows_and_spares_all_others() {
 #[test]
 fn the_nodes_flows_go_out_when_its_own_table_is_full() {
     let rig = Rig::from(Rig::plan().env("ENIAC_HOST_NAT_ENTRIES=16"));
-    let (server, target) = (rig.internet.udp(53), rig.internet.at(53));
-    for port in 20000..20020 {
-        assert_eq!(Datagrams::through(rig.node.udp(port), target, &server).seen.port(), port);
-    }
-    assert_eq!(rig.lab.events("host_flow_untracked"), 4);
+    let (listener, target) = (rig.internet.listen(443), rig.internet.at(443));
+    let mut open: Vec<_> =
+        (20000..20020).map(|port| Connection::through(&rig.node, port, target, &listener)).collect();
+    assert!(open.iter().map(|it| it.seen.port()).eq(20000..20020));
+    assert!(rig.lab.events("host_flow_untracked") >= 4);
+    open.iter_mut().for_each(Connection::exchange);
     rig.assert_pod_works();
 }
 

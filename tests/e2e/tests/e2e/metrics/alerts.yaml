@@ -148,11 +148,11 @@ tests:
   - name: tables that are nearly full
     interval: 1m
     input_series:
-      - series: 'eniac_nat_flows{instance="node", table="pods"}'
+      - series: 'eniac_nat_established_flows{instance="node", table="pods"}'
         values: 50x40
       - series: 'eniac_nat_capacity{instance="node", table="pods"}'
         values: 100x40
-      - series: 'eniac_nat_flows{instance="node", table="host", node="gpu-1"}'
+      - series: 'eniac_nat_established_flows{instance="node", table="host", node="gpu-1"}'
         values: 85x40
       - series: 'eniac_nat_capacity{instance="node", table="host", node="gpu-1"}'
         values: 100x40

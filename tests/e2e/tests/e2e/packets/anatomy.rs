@@ -8,6 +8,11 @@ use eniac_e2e::wire::{DESTINATION_OPTIONS, FRAGMENT, HOP_BY_HOP, ICMP, ICMPV6, T
 pub const ETHERNET: usize = 14;
 pub const IPV4: u16 = 0x0800;
 pub const IPV6: u16 = 0x86dd;
+pub const SCTP: u8 = 132;
+pub const ROUTING: u8 = 43;
+pub const NO_NEXT_HEADER: u8 = 59;
+/// Request and reply, in IPv4.
+const TIMESTAMP_TYPES: [u8; 2] = [13, 14];
 pub const SOURCE: usize = 0;
 pub const DESTINATION: usize = 1;
 /// As many as the programs promise to read past.
@@ -32,7 +37,8 @@ pub enum Piece {
     Later,
 }
 
-/// An echo has its identifier as the local port, and 0 as the remote one.
+/// An ICMP query has its identifier as the local port, and an echo has 0 as the remote one. A protocol without ports
+/// has 0 for both.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Flow {
     pub protocol: u8,
@@ -52,6 +58,10 @@ pub struct Layer<'a> {
     pub protocol: u8,
     pub piece: Piece,
     pub id: u32,
+    /// Where a fragment's data begins in the frame, and where that lies in its datagram.
+    data: usize,
+    offset: usize,
+    has_more: bool,
 }
 
 /// The flow that a packet is of, or that it is an error about.
@@ -94,6 +104,9 @@ impl<'a> Layer<'a> {
             protocol,
             piece: piece(fragment & 0x1fff, fragment & 0x2000),
             id: id.into(),
+            data: start + length,
+            offset: 8 * usize::from(fragment & 0x1fff),
+            has_more: fragment & 0x2000 != 0,
         };
         for _ in 0..if is_ipv6 { MOST_EXTENSIONS } else { 0 } {
             let Some(extension) = frame.get(layer.payload..layer.payload + 8) else { break };
@@ -103,6 +116,9 @@ impl<'a> Layer<'a> {
                 FRAGMENT => {
                     layer.piece = piece(word(extension, 2) >> 3, word(extension, 2) & 1);
                     layer.id = u32::from_be_bytes(extension[4..].try_into().unwrap());
+                    (layer.offset, layer.has_more) =
+                        ((word(extension, 2) & !7).into(), extension[3] & 1 != 0);
+                    layer.data = layer.payload + 8;
                 }
                 _ => break,
             }
@@ -137,6 +153,17 @@ impl<'a> Layer<'a> {
         self.protocol == if self.is_ipv6 { ICMPV6 } else { ICMP }
     }
 
+    /// Whether a translation may change the flow's local port, which for ICMP is the identifier.
+    pub fn has_local_port(&self) -> bool {
+        self.is_icmp() || [TCP, UDP, SCTP].contains(&self.protocol)
+    }
+
+    /// The bytes of its datagram that a fragment holds, and the datagram's length if it is the last.
+    pub fn fragment_bytes(&self) -> (usize, Option<usize>) {
+        let length = self.end.max(self.payload) - self.data;
+        (length, (!self.has_more).then_some(self.offset + length))
+    }
+
     pub fn is_bare(&self) -> bool {
         self.payload == self.start + fixed_header(self.is_ipv6)
     }
@@ -149,6 +176,9 @@ impl<'a> Layer<'a> {
 
     /// `local` is the end of the packet that is on the node.
     pub fn subject(&self, local: usize) -> Option<Subject<'a>> {
+        if !self.has_local_port() {
+            return Some(Subject { flow: self.flow(local)?, quote: None });
+        }
         let head = self.transport(if self.protocol == TCP { 20 } else { 8 })?;
         if !self.is_icmp() || !error_types(self.is_ipv6).contains(&head[0]) {
             return Some(Subject { flow: self.flow(local)?, quote: None });
@@ -160,10 +190,19 @@ impl<'a> Layer<'a> {
     }
 
     fn flow(&self, local: usize) -> Option<Flow> {
+        if !self.has_local_port() {
+            let is_header = self.is_ipv6
+                && [HOP_BY_HOP, ROUTING, FRAGMENT, NO_NEXT_HEADER, DESTINATION_OPTIONS]
+                    .contains(&self.protocol);
+            let [local, remote] = [local, 1 - local].map(|end| (self.address(end), 0).into());
+            let flow = Flow { protocol: self.protocol, local, remote };
+            return (self.piece != Piece::Later && !is_header).then_some(flow);
+        }
         let head = self.transport(8)?;
         let remote_port = match self.protocol {
-            TCP | UDP => word(head, 2 * (1 - local)),
-            _ if self.is_icmp() && head[0] == echo_types(self.is_ipv6)[local] => 0,
+            TCP | UDP | SCTP => word(head, 2 * (1 - local)),
+            _ if head[0] == echo_types(self.is_ipv6)[local] => 0,
+            ICMP if head[0] == TIMESTAMP_TYPES[local] => TIMESTAMP_TYPES[0].into(),
             _ => return None,
         };
         Some(Flow {

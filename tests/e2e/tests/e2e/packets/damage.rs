@@ -3,15 +3,12 @@
 use eniac_e2e::wire::{DESTINATION_OPTIONS, FRAGMENT, HOP_BY_HOP, ICMP, ICMPV6, TCP, UDP};
 use fastrand::Rng;
 
-use super::anatomy::{fixed_header, set_word, word};
+use super::anatomy::{NO_NEXT_HEADER, ROUTING, SCTP, fixed_header, set_word, word};
 use super::draw::{bytes, number, one_in, pick};
 
-const ROUTING: u8 = 43;
 const GRE: u8 = 47;
 const ESP: u8 = 50;
 const AUTHENTICATION: u8 = 51;
-const NO_NEXT_HEADER: u8 = 59;
-const SCTP: u8 = 132;
 const UDP_LITE: u8 = 136;
 const EXTENSIONS: [u8; 5] = [HOP_BY_HOP, ROUTING, FRAGMENT, AUTHENTICATION, DESTINATION_OPTIONS];
 const PROTOCOLS: [u8; 9] = [ICMP, TCP, UDP, GRE, ESP, ICMPV6, NO_NEXT_HEADER, SCTP, UDP_LITE];

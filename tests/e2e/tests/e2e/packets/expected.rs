@@ -25,7 +25,9 @@ impl Checksum {
         let offset = match ip.protocol {
             TCP => 16,
             UDP => 6,
-            _ => 2,
+            _ if ip.is_icmp() => 2,
+            // No other protocol's checksum is adjusted. SCTP's does not cover the addresses.
+            _ => return None,
         };
         let (stated, is_udp) = (word(ip.transport(offset + 2)?, offset), ip.protocol == UDP);
         let addresses = ip.address_field(SOURCE).start..ip.address_field(DESTINATION).end;
@@ -92,5 +94,7 @@ pub fn set_address(frame: &mut [u8], ip: &Layer, end: usize, address: IpAddr) {
 
 pub fn set_endpoint(frame: &mut [u8], ip: &Layer, end: usize, endpoint: SocketAddr) {
     set_address(frame, ip, end, endpoint.ip());
-    set_word(frame, ip.port_field(end), endpoint.port());
+    if ip.has_local_port() {
+        set_word(frame, ip.port_field(end), endpoint.port());
+    }
 }

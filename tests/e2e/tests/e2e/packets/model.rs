@@ -2,14 +2,19 @@
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
 
 use eniac_e2e::wire::{ACK, FIN, RST, SYN, TCP};
 
-use super::anatomy::{DESTINATION, Flow, Layer, Piece, SOURCE, Subject, word};
+use super::anatomy::{DESTINATION, Flow, Layer, Piece, SCTP, SOURCE, Subject, word};
 use super::expected::{Expected, set_address, set_endpoint};
+
+const NODE_PORTS: RangeInclusive<u16> = 30000..=32767;
 
 pub enum Fate {
     Unchanged,
+    /// The fragment is kept until the first of its datagram comes.
+    Held,
     /// With the reason under which it is counted.
     Dropped(&'static str),
     Translated(Expected),
@@ -22,18 +27,63 @@ pub struct Mapping {
     pub outside: SocketAddr,
 }
 
+/// What has passed of a fragmented datagram.
+#[derive(Default)]
+struct Datagram {
+    /// The local address with which the first fragment went on. Until it has, later ones are held.
+    address: Option<IpAddr>,
+    passed: usize,
+    length: usize,
+}
+
 pub struct Model {
     node: IpAddr,
     /// The pod's address is of the family that it lacks, and must never be seen outside.
     goes_out_only: bool,
     pub mappings: Vec<Mapping>,
-    /// The local address with which each first fragment went on.
-    datagrams: HashMap<(IpAddr, IpAddr, u32, u8), IpAddr>,
+    /// TCP flows that have had a FIN or a reset, as their owners see them.
+    may_be_closed: Vec<Flow>,
+    datagrams: HashMap<(IpAddr, IpAddr, u32, u8), Datagram>,
 }
 
 impl Model {
     pub fn new(node: IpAddr, goes_out_only: bool) -> Self {
-        Self { node, goes_out_only, mappings: Vec::new(), datagrams: HashMap::new() }
+        Self {
+            node,
+            goes_out_only,
+            mappings: Vec::new(),
+            may_be_closed: Vec::new(),
+            datagrams: HashMap::new(),
+        }
+    }
+
+    /// Whether the packet's fate follows from the mappings alone, and shows in the frame. The tests in `snat` have
+    /// the other packets: a first fragment that releases held ones, a SYN that may reopen a closed connection, and
+    /// a clash that a new source port does not settle.
+    pub fn can_judge(&self, ip: &Layer, local: usize) -> bool {
+        if ip.piece == Piece::First && self.datagrams.get(&key_of(ip)).is_some_and(|it| it.address.is_none())
+        {
+            return false;
+        }
+        let Some(Subject { flow, quote: None }) = ip.subject(local) else { return true };
+        if local == DESTINATION {
+            return match self.owner_of(flow) {
+                Some(inside) => {
+                    flags(ip) != Some(SYN) || !self.may_be_closed.contains(&Flow { local: inside, ..flow })
+                }
+                None => self.outside_of(flow).is_none(),
+            };
+        }
+        let keeps_port = ip.protocol == SCTP || !ip.has_local_port();
+        let is_port_free = !NODE_PORTS.contains(&flow.local.port())
+            && self.owner_of(Flow { local: (self.node, flow.local.port()).into(), ..flow }).is_none();
+        !keeps_port || is_port_free || self.outside_of(flow).is_some()
+    }
+
+    /// Whether a later fragment from the node's side is rewritten.
+    pub fn translates_fragment(&self, ip: &Layer) -> bool {
+        ip.address(SOURCE) != self.node
+            && self.datagrams.get(&key_of(ip)).is_some_and(|it| it.address == Some(self.node))
     }
 
     /// Ports are drawn at random, so that of a new flow is read from the frame that `left`.
@@ -42,14 +92,21 @@ impl Model {
         let is_pods = source != self.node;
         let fate = match ip.piece {
             Piece::Later if !is_pods => Fate::Unchanged,
-            Piece::Later => self.follow_first(ip, SOURCE).unwrap_or(Fate::Dropped("orphan_fragment")),
+            Piece::Later => self.follow_first(ip, SOURCE),
             _ => {
                 let change = ip.subject(SOURCE).and_then(|subject| {
-                    let known = self.mappings.iter().find(|it| it.flow == subject.flow).map(|it| it.outside);
+                    let known = self.outside_of(subject.flow);
                     let outside = match subject.quote {
                         // The node may speak for a pod, but a pod only for itself.
                         Some(_) => known.filter(|_| !is_pods || subject.flow.local.ip() == source),
-                        None => known.or_else(|| self.open(ip, subject.flow, left)),
+                        None => {
+                            self.note_closing(ip, subject.flow);
+                            // A SYN may begin a new connection on the same ports.
+                            let has_moved = |known: &SocketAddr| {
+                                flags(ip) == Some(SYN) && word(left, ip.port_field(SOURCE)) != known.port()
+                            };
+                            known.filter(|it| !has_moved(it)).or_else(|| self.open(ip, subject.flow, left))
+                        }
                     };
                     Some((subject, outside?))
                 });
@@ -65,13 +122,28 @@ impl Model {
     /// For a packet to the node's address.
     pub fn inbound(&mut self, ip: &Layer) -> Fate {
         if ip.piece == Piece::Later {
-            return self.follow_first(ip, DESTINATION).unwrap_or(Fate::Unchanged);
+            return self.follow_first(ip, DESTINATION);
         }
         let change = ip.subject(DESTINATION).and_then(|subject| {
-            let inside = self.owner_of(subject.flow)?;
-            Some((subject, inside))
+            let (flow, inside) = (subject.flow, self.owner_of(subject.flow));
+            if subject.quote.is_none() {
+                self.note_closing(ip, Flow { local: inside.unwrap_or(flow.local), ..flow });
+                // A flow from outside holds the node's port too.
+                if inside.is_none() && can_open(ip) && !ip.is_icmp() {
+                    self.mappings.push(Mapping { flow, outside: flow.local });
+                }
+            }
+            Some((subject, inside?))
         });
         self.translate(ip, DESTINATION, change)
+    }
+
+    fn note_closing(&mut self, ip: &Layer, flow: Flow) {
+        self.may_be_closed.extend(flags(ip).is_some_and(|flags| flags & (FIN | RST) != 0).then_some(flow));
+    }
+
+    fn outside_of(&self, flow: Flow) -> Option<SocketAddr> {
+        self.mappings.iter().find(|it| it.flow == flow).map(|it| it.outside)
     }
 
     fn owner_of(&self, seen: Flow) -> Option<SocketAddr> {
@@ -80,17 +152,23 @@ impl Model {
 
     fn open(&mut self, ip: &Layer, flow: Flow, left: &[u8]) -> Option<SocketAddr> {
         let is_nodes = flow.local.ip() == self.node;
-        if flow.protocol == TCP {
-            let flags = ip.frame[ip.payload + 13] & (FIN | SYN | RST | ACK);
-            if flags & RST != 0 || (!is_nodes && flags != SYN) {
-                return None;
-            }
+        if !can_open(ip) {
+            return None;
         }
-        let mut outside = flow.local;
-        if !is_nodes || self.owner_of(flow).is_some() {
+        self.mappings.retain(|it| it.flow != flow);
+        let mut outside = SocketAddr::from((self.node, flow.local.port()));
+        if ip.has_local_port() && ip.protocol != SCTP && (!is_nodes || self.owner_of(flow).is_some()) {
             let port = word(left, ip.port_field(SOURCE));
-            outside = (self.node, port).into();
-            assert!(port >= 1024 && !(30000..=32767).contains(&port), "a new flow left from port {port}");
+            let allowed = match flow.local.port() {
+                ..512 if !ip.is_icmp() => 1..=511,
+                ..1024 if !ip.is_icmp() => 600..=1023,
+                _ => 1024..=u16::MAX,
+            };
+            assert!(
+                allowed.contains(&port) && !NODE_PORTS.contains(&port),
+                "a new flow left from port {port}"
+            );
+            outside.set_port(port);
             assert_eq!(self.owner_of(Flow { local: outside, ..flow }), None, "port {port} was taken");
         }
         self.mappings.push(Mapping { flow, outside });
@@ -100,7 +178,9 @@ impl Model {
     fn translate(&mut self, ip: &Layer, local: usize, change: Option<(Subject, SocketAddr)>) -> Fate {
         let change = change.filter(|(subject, to)| subject.flow.local != *to);
         if ip.piece == Piece::First {
-            self.datagrams.insert(datagram(ip), change.as_ref().map_or(ip.address(local), |(_, to)| to.ip()));
+            let address = Some(change.as_ref().map_or(ip.address(local), |(_, to)| to.ip()));
+            self.datagrams.insert(key_of(ip), Datagram { address, ..Datagram::default() });
+            self.count_passed(ip);
         }
         let Some((subject, to)) = change else { return Fate::Unchanged };
         Fate::Translated(match subject.quote {
@@ -112,17 +192,36 @@ impl Model {
         })
     }
 
-    fn follow_first(&self, ip: &Layer, local: usize) -> Option<Fate> {
-        let address = *self.datagrams.get(&datagram(ip))?;
-        Some(match address == ip.address(local) {
+    fn follow_first(&mut self, ip: &Layer, local: usize) -> Fate {
+        let Some(address) = self.datagrams.entry(key_of(ip)).or_default().address else { return Fate::Held };
+        self.count_passed(ip);
+        match address == ip.address(local) {
             true => Fate::Unchanged,
             false => {
                 Fate::Translated(Expected::after(&[*ip], |frame| set_address(frame, ip, local, address)))
             }
-        })
+        }
+    }
+
+    /// A complete datagram is forgotten, so that its id can be used again.
+    fn count_passed(&mut self, ip: &Layer) {
+        let (datagram, (bytes, length)) = (self.datagrams.get_mut(&key_of(ip)).unwrap(), ip.fragment_bytes());
+        (datagram.passed, datagram.length) = (datagram.passed + bytes, length.unwrap_or(datagram.length));
+        if datagram.passed == datagram.length {
+            self.datagrams.remove(&key_of(ip));
+        }
     }
 }
 
-fn datagram(ip: &Layer) -> (IpAddr, IpAddr, u32, u8) {
+/// For a packet that is of a flow.
+fn flags(ip: &Layer) -> Option<u8> {
+    (ip.protocol == TCP).then(|| ip.frame[ip.payload + 13] & (FIN | SYN | RST | ACK))
+}
+
+fn can_open(ip: &Layer) -> bool {
+    matches!(flags(ip), None | Some(SYN | ACK))
+}
+
+fn key_of(ip: &Layer) -> (IpAddr, IpAddr, u32, u8) {
     (ip.address(SOURCE), ip.address(DESTINATION), ip.id, if ip.is_ipv6 { 0 } else { ip.protocol })
 }

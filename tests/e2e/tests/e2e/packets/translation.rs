@@ -21,8 +21,8 @@ const ODDITIES: [&str; 6] = [
 ];
 
 fn assert_follows_the_model<A: Family>(plan: Plan, goes_out_only: bool) {
-    // A case opens two or three flows, and a full table is not what is tested here.
-    let room = 4096 + 3 * cases::count();
+    // A case opens a few flows, and a full table is not what is tested here.
+    let room = 4096 + 8 * cases::count();
     let rig = Rig::from(
         plan.env(&format!("ENIAC_NAT_ENTRIES={room}")).env(&format!("ENIAC_HOST_NAT_ENTRIES={room}")),
     );
@@ -43,11 +43,16 @@ fn assert_follows_the_model<A: Family>(plan: Plan, goes_out_only: bool) {
                 .map(|class| format!("{direction}, unchanged: {class}")),
         );
     }
-    tally.assert_has(["orphan_fragment", "the node's flow moved"]);
+    tally.assert_has([
+        "held",
+        "the node's flow moved",
+        "out, translated: SCTP",
+        "out, translated: without ports",
+    ]);
+    assert!(tally.of("not run") < cases::count() / 2, "{tally:?}");
     assert_eq!(tally.of("egress_only") > 0, goes_out_only);
-    for reason in ["orphan_fragment", "egress_only"] {
-        assert_eq!(rig.lab.drops(reason), tally.of(reason), "{reason}");
-    }
+    assert_eq!(rig.lab.drops("egress_only"), tally.of("egress_only"));
+    assert_eq!(rig.lab.events("early_fragment"), tally.of("held"));
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use eniac_e2e::Family;
 use eniac_e2e::wire::{TCP, UDP};
 
-use super::anatomy::{DESTINATION, ETHERNET, Layer, Piece, SOURCE, fixed_header};
+use super::anatomy::{DESTINATION, ETHERNET, Layer, Piece, SCTP, SOURCE, fixed_header};
 use super::cases::{Case, Tally};
 use super::draw::one_in;
 use super::model::{Fate, Model};
@@ -42,13 +42,19 @@ impl Translator {
     pub fn pass(&mut self, case: &mut Case, model: &mut Model, local: usize, frame: &[u8]) -> Vec<u8> {
         let headers = ETHERNET + fixed_header(self.node.is_ipv6());
         let linear = one_in(&mut case.rng, 4).then(|| headers + case.rng.usize(..60));
-        // The routing table may have chosen either ENI.
-        let is_detoured = local == SOURCE && one_in(&mut case.rng, 3);
+        let ip = Layer::of(frame);
+        if ip.is_some_and(|ip| !model.can_judge(&ip, local)) {
+            self.tally.add("not run");
+            return frame.to_vec();
+        }
+        // The routing table may have chosen either ENI. A test run loses the tag by which the second ENI would know
+        // that the first has already counted an untranslated fragment.
+        let counts_twice = ip.is_some_and(|ip| ip.piece == Piece::Later && !model.translates_fragment(&ip));
+        let is_detoured = local == SOURCE && !counts_twice && one_in(&mut case.rng, 3);
         let detour = is_detoured.then(|| case.run(&self.to_eni, self.secondary, frame, linear));
         let program = if local == SOURCE { &self.to_eni } else { &self.from_eni };
         let (verdict, after) = case.run(program, self.primary, frame, linear);
 
-        let ip = Layer::of(frame);
         let fate = match &ip {
             None => Fate::Unchanged,
             Some(ip) if local == SOURCE => model.outbound(ip, &after),
@@ -59,6 +65,10 @@ impl Translator {
             Fate::Dropped(reason) => {
                 (0..=u8::from(is_detoured)).for_each(|_| self.tally.add(reason));
                 ("dropped", Verdict::Drop, Verdict::Drop)
+            }
+            Fate::Held => {
+                self.tally.add("held");
+                ("held", Verdict::Drop, Verdict::Drop)
             }
             Fate::Translated(_) => ("translated", Verdict::Pass, Verdict::Redirect),
             Fate::Unchanged if source == Some(self.pod) => ("unchanged", Verdict::Redirect, Verdict::Pass),
@@ -91,7 +101,9 @@ fn classes(ip: &Layer, local: usize) -> Vec<&'static str> {
         _ if quote.is_some() => "error",
         (_, TCP) => "TCP",
         (_, UDP) => "UDP",
-        _ => "echo",
+        (_, SCTP) => "SCTP",
+        _ if ip.is_icmp() => "echo",
+        _ => "without ports",
     };
     let udp_checksum = ip.transport(8).filter(|_| ip.protocol == UDP).map(|header| &header[6..]);
     let traits = [

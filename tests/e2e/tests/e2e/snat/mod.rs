@@ -1,1 +1,117 @@
+//! Source translation, held to what netfilter does. Each test runs in both IP families.
 
+/// Declares a test for each family, from functions that are generic over it.
+macro_rules! in_both_families {
+    ($($test:ident),* $(,)?) => {$(
+        mod $test {
+            #[test]
+            fn ipv4() {
+                super::$test::<std::net::Ipv4Addr>();
+            }
+
+            #[test]
+            fn ipv6() {
+                super::$test::<std::net::Ipv6Addr>();
+            }
+        }
+    )*};
+}
+
+mod ageing;
+mod cache;
+mod capacity;
+mod differential;
+mod fragments;
+mod ipsec;
+mod lifetimes;
+mod migration;
+mod node;
+mod opener;
+mod ports;
+mod protocols;
+
+use std::net::{IpAddr, SocketAddr, TcpListener};
+
+use eniac_e2e::snat::{PortMode, Translator};
+use eniac_e2e::{Connection, Family, Host, Lab};
+use serde_json::Value;
+
+use crate::datapath::Rig;
+
+/// The conntrack sysctls that the cache of map layout 1 raised, after `nf_conntrack_tcp_`.
+const SYSCTLS: [&str; 4] =
+    ["be_liberal", "ignore_invalid_rst", "timeout_unacknowledged", "timeout_max_retrans"];
+const DEFAULT_SYSCTLS: [u32; 4] = [0, 0, 300, 300];
+
+/// A pod whose flows of the family `A` to the internet are translated, beside kube-proxy's rule.
+pub struct Snat<A: Family> {
+    pod: Host<A>,
+    node: Host<A>,
+    internet: Host<A>,
+    lab: Lab,
+}
+
+impl<A: Family> Snat<A> {
+    fn new(settings: &[&str]) -> Self {
+        Self::in_mode(PortMode::Prng, settings)
+    }
+
+    fn in_mode(mode: PortMode, settings: &[&str]) -> Self {
+        let plan = settings.iter().fold(Rig::plan(), |plan, setting| plan.env(setting));
+        let lab = Translator::Eniac.lab::<A>(plan, mode);
+        let (pod, node, internet) =
+            (lab.add_pod("web").over(), lab.node().over(), lab.host("internet").over());
+        lab.await_settled_veths();
+        // Neighbours are then known, and no later packet waits in a short queue for them.
+        assert!(pod.pings(internet.address(), ""));
+        Self { pod, node, internet, lab }
+    }
+
+    fn add_pod(&self, name: &str) -> Host<A> {
+        self.lab.add_pod(name).over()
+    }
+
+    /// A server on the internet, and its address.
+    fn listen(&self, port: u16) -> (TcpListener, A::Endpoint) {
+        (self.internet.listen(port), self.internet.at(port))
+    }
+
+    /// Opens and closes so many connections, one after the other. None may be refused or delayed by a drop.
+    fn churn(&self, from: &Host<A>, count: usize, (listener, address): &(TcpListener, A::Endpoint)) {
+        (0..count).for_each(|_| Connection::through(from, 0, *address, listener).close());
+    }
+
+    /// The records of pods' flows to a remote port.
+    fn records_to(&self, port: u16) -> Vec<Value> {
+        let records = self.lab.map("nat").into_iter().filter(|entry| entry["key"]["remote_port"] == port);
+        records.map(|mut entry| entry["value"].take()).collect()
+    }
+
+    fn conntrack_sysctls(&self) -> [u32; 4] {
+        SYSCTLS.map(|name| {
+            self.node.run(&format!("sysctl -n net.netfilter.nf_conntrack_tcp_{name}")).trim().parse().unwrap()
+        })
+    }
+
+    /// This reads the map, so that it works while the agent is down.
+    fn counter(&self, map: &str, name: &str) -> u64 {
+        let entry = self.lab.map(map).into_iter().find(|entry| entry["key"] == name).unwrap();
+        entry["values"].as_array().unwrap().iter().map(|cpu| cpu["value"].as_u64().unwrap()).sum()
+    }
+
+    #[track_caller]
+    fn assert_refused_nothing(&self) {
+        for reason in ["NatTableFull", "NatShareSpent", "NatPortsExhausted", "OrphanFragment"] {
+            assert_eq!(self.counter("drops", reason), 0, "{reason}");
+        }
+        self.lab.assert_vpc_dropped_nothing();
+    }
+}
+
+fn port_of(endpoint: impl Into<SocketAddr>) -> u16 {
+    endpoint.into().port()
+}
+
+fn address_of<A: Family>(host: &Host<A>) -> IpAddr {
+    host.address().into()
+}

@@ -1,0 +1,87 @@
+//! No translated packet leaves in the clear past an IPsec policy of the node.
+
+use eniac_e2e::wire::Wire;
+use eniac_e2e::{Connection, Datagrams, Family, assert_mentions, eventually, moment, receive_any};
+
+use super::{Snat, address_of};
+
+in_both_families! {
+    a_policy_holds_for_open_and_new_flows_and_for_every_fragment,
+    a_bypass_and_a_narrow_selector_spare_other_flows,
+}
+
+impl<A: Family> Snat<A> {
+    /// `selector` follows the addresses. The tunnel is not up, so the kernel itself sends nothing that it covers.
+    fn add_policy(&self, selector: &str, is_bypass: bool, policies_after: u64) {
+        let (node, far) = (self.node.address(), self.internet.address());
+        let template = if is_bypass {
+            String::new()
+        } else {
+            format!("tmpl src {node} dst {far} proto esp mode tunnel")
+        };
+        self.node.run(&format!("ip xfrm policy add src {node} dst {far} {selector} {template}"));
+        self.await_policies(policies_after);
+    }
+
+    fn await_policies(&self, count: u64) {
+        eventually("the programs have the policies", || {
+            self.lab.map("ipsec_control")[0]["value"]["count"] == count
+        });
+    }
+
+    fn reaches(&self, port: u16) -> bool {
+        let server = self.internet.udp(port);
+        self.pod.udp(0).send_to(b"private", self.internet.at(port).into()).unwrap();
+        receive_any(&server, moment()).is_some()
+    }
+}
+
+fn a_policy_holds_for_open_and_new_flows_and_for_every_fragment<A: Family>() {
+    let rig = Snat::<A>::new(&[]);
+    let (flow, mut cached) =
+        (Datagrams::open(&rig.pod, &rig.internet), Connection::open(&rig.pod, &rig.internet));
+    eventually("the connection is cached", || {
+        (0..20).for_each(|_| cached.exchange());
+        rig.lab.status()["flow_cache"]["hits"].as_u64() > Some(20)
+    });
+    assert!(!rig.lab.status()["notices"].to_string().contains("IPsec"));
+    rig.add_policy("dir out", false, 1);
+
+    let mut wire = Wire::open(&rig.internet);
+    std::io::Write::write_all(&mut cached.client, b"private").unwrap();
+    flow.client.send(&[7; 20_000]).unwrap();
+    assert!(!rig.reaches(514) && !rig.pod.pings(rig.internet.address(), ""));
+    let sources =
+        wire.frames().into_iter().map(|frame| eniac_e2e::wire::Packet(frame[14..].into()).ends()[0].ip());
+    assert_eq!(sources.filter(|source| *source == address_of(&rig.node)).count(), 0);
+    let named = format!("dst {}/", rig.internet.address());
+    assert_mentions(&rig.node.run("eniac status"), &["ipsec_policy", &named, "masquerades"]);
+
+    // The policy outlasts the agent, and one that is removed meanwhile is dropped at the next start.
+    rig.lab.kill_agent();
+    assert!(!rig.reaches(514));
+    rig.node.run("ip xfrm policy flush");
+    rig.lab.start_agent(&[]);
+    assert!(rig.reaches(514));
+    rig.lab.assert_vpc_dropped_nothing();
+}
+
+fn a_bypass_and_a_narrow_selector_spare_other_flows<A: Family>() {
+    let rig = Snat::<A>::new(&[]);
+    rig.add_policy("proto udp dport 514 dir out priority 10", false, 1);
+    assert_eq!([514, 515].map(|port| rig.reaches(port)), [false, true]);
+    Datagrams::open(&rig.pod, &rig.internet).exchange(20_000);
+    Connection::open(&rig.pod, &rig.internet);
+
+    rig.add_policy("proto udp dir out priority 30", false, 2);
+    rig.add_policy("proto udp dport 515 dir out priority 20", true, 3);
+    assert_eq!([514, 515, 516].map(|port| rig.reaches(port)), [false, true, false]);
+
+    // None of these covers a pod's packet.
+    rig.node.run("ip xfrm policy flush");
+    rig.await_policies(0);
+    rig.add_policy("dir in", false, 0);
+    rig.add_policy("dir out if_id 7", false, 0);
+    rig.add_policy("dir out mark 0x10 mask 0x10", false, 1);
+    assert!(rig.reaches(514));
+}

@@ -1,0 +1,71 @@
+//! How long a record lasts, and what happens to a connection that outlives it.
+
+use std::io::{ErrorKind, Read, Write};
+
+use eniac_e2e::{Connection, Datagrams, Family, eventually, moment, patience, receive_any, uninterrupted};
+
+use super::Snat;
+use super::ageing::age;
+
+in_both_families! {
+    one_exchange_lasts_30_seconds_and_a_stream_120,
+    a_silent_peer_holds_a_record_for_five_minutes,
+    a_write_after_the_record_has_expired_gets_a_reset,
+}
+
+fn one_exchange_lasts_30_seconds_and_a_stream_120<A: Family>() {
+    let rig = Snat::<A>::new(&[]);
+    // Each flow's port, whether it is a stream, the seconds for which it idles, and whether it lasts.
+    let cases = [
+        (5001, false, 10, true),
+        (5002, false, 32, false),
+        (5003, true, 100, true),
+        (5004, true, 122, false),
+    ];
+    let open = |port| Datagrams::<A>::between(rig.pod.udp(0), rig.internet.at(port), &rig.internet.udp(port));
+    let flows = cases.map(|(port, ..)| open(port));
+    age(&rig.lab, |port| [5003, 5004].contains(&port).then_some(3));
+    flows[2..].iter().for_each(|stream| stream.exchange(4));
+    age(&rig.lab, |port| cases.iter().find(|case| case.0 == port).map(|case| case.2));
+    for (flow, case @ (.., lasts)) in flows.iter().zip(cases) {
+        flow.server.send_to(b"late", flow.seen.into()).unwrap();
+        assert_eq!(
+            receive_any(&flow.client, if lasts { patience() } else { moment() }).is_some(),
+            lasts,
+            "{case:?}"
+        );
+    }
+}
+
+fn a_silent_peer_holds_a_record_for_five_minutes<A: Family>() {
+    let rig = Snat::<A>::new(&[]);
+    let [mut dead, mut idle] = [443, 444].map(|port| {
+        let (listener, address) = rig.listen(port);
+        Connection::through(&rig.pod, 0, address, &listener)
+    });
+    rig.internet.run(
+        "nft 'table inet dead { chain in { type filter hook input priority 0; tcp dport 443 drop; }; }'",
+    );
+    dead.client.write_all(b"anyone?").unwrap();
+    eventually("it is seen to retransmit", || rig.records_to(443)[0]["state"] == "Retransmitting");
+    // As if the pod had given up, which sends nothing.
+    rig.pod.run(
+        "nft 'table inet gone { chain out { type filter hook output priority 0; tcp dport 443 drop; }; }'",
+    );
+    age(&rig.lab, |port| [443, 444].contains(&port).then_some(302));
+    eventually("its record has gone", || rig.records_to(443).is_empty());
+    assert_eq!(rig.node.run("cat /proc/net/nf_conntrack | grep -c 'dport=443 ' || true"), "0\n");
+    idle.exchange();
+}
+
+fn a_write_after_the_record_has_expired_gets_a_reset<A: Family>() {
+    let rig = Snat::<A>::new(&["ENIAC_NAT_TCP_TIMEOUT=200"]);
+    let (listener, address) = rig.listen(443);
+    let mut connection = Connection::through(&rig.pod, 0, address, &listener);
+    eventually("all is acknowledged", || rig.records_to(443)[0]["remote"]["unacknowledged"] == false);
+    age(&rig.lab, |port| (port == 443).then_some(205));
+    connection.client.write_all(b"late").unwrap();
+    let heard = uninterrupted(|| connection.client.read(&mut [0]));
+    assert_eq!(heard.unwrap_err().kind(), ErrorKind::ConnectionReset);
+    rig.assert_refused_nothing();
+}

@@ -1,0 +1,91 @@
+//! Protocols other than TCP, UDP and echo. The kernel need not have them, so the packets are made by hand.
+
+use std::net::Ipv4Addr;
+
+use eniac_e2e::wire::{ICMP, ICMPV6, Packet, Wire};
+use eniac_e2e::{Family, moment};
+
+use super::{Snat, address_of};
+use crate::cache::crafted::deafen;
+
+in_both_families! {
+    a_protocol_without_ports_serves_one_pod_for_each_destination,
+    sctp_keeps_its_port_until_that_clashes,
+}
+
+const GRE: u8 = 47;
+const ESP: u8 = 50;
+const SCTP: u8 = 132;
+/// RFC 3692 sets it aside for tests.
+const EXPERIMENTAL: u8 = 253;
+
+fn a_protocol_without_ports_serves_one_pod_for_each_destination<A: Family>() {
+    let rig = Snat::<A>::new(&[]);
+    let second = rig.add_pod("second");
+    [&rig.pod, &rig.internet].into_iter().for_each(deafen);
+    let [pod, node, far] = [&rig.pod, &rig.node, &rig.internet].map(address_of);
+    let (mut inside, mut outside) = (Wire::open(&rig.pod), Wire::open(&rig.internet));
+    for (protocol, payload) in [(GRE, &[0, 0, 8, 0][..]), (ESP, &[1; 40]), (EXPERIMENTAL, &[2; 9])] {
+        inside.send(&Packet::ip(pod, far, protocol, payload));
+        let request = outside.expect(protocol);
+        assert_eq!((request.ends()[0].ip(), request.payload()), (node, payload));
+        outside.send(&Packet::ip(far, node, protocol, payload));
+        let answer = inside.expect(protocol);
+        assert!(answer.header_is_sound() && answer.payload() == payload);
+
+        let (icmp, too_big) =
+            if A::IS_IPV6 { (ICMPV6, [2, 0, 0, 0, 0, 0, 5, 0]) } else { (ICMP, [3, 4, 0, 0, 0, 0, 5, 0]) };
+        outside.send(&Packet::icmp(far, node, &[&too_big[..], &request.0].concat()));
+        let error =
+            std::iter::repeat_with(|| inside.expect(icmp)).find(|it| it.payload()[0] == too_big[0]).unwrap();
+        assert!(error.is_sound() && error.quote().header_is_sound() && error.quote().ends()[0].ip() == pod);
+
+        Wire::open(&second).send(&Packet::ip(address_of(&second), far, protocol, payload));
+        assert_eq!(outside.next(protocol, moment()), None);
+    }
+    assert_eq!(rig.lab.drops("nat_ports_exhausted"), 3);
+    rig.lab.assert_vpc_dropped_nothing();
+}
+
+/// An INIT or an INIT ACK, with a parameter that pads it to `length` bytes.
+fn sctp(ports: [u16; 2], is_answer: bool, length: u16) -> Vec<u8> {
+    let [high, low] = (length - 12).to_be_bytes();
+    let chunk = [1 + u8::from(is_answer), 0, high, low, 0, 0, 0, 77, 0, 0, 255, 255, 0, 1, 0, 1, 0, 0, 0, 1];
+    let tag = [0, 0, 0, if is_answer { 77 } else { 0 }];
+    let mut packet = [&ports.map(u16::to_be_bytes).concat()[..], &tag, &[0; 4], &chunk, &[0x80, 5]].concat();
+    packet.extend((length - 32).to_be_bytes());
+    packet.resize(length.into(), 0x5a);
+    let shift = |crc: u32, _| (crc >> 1) ^ if crc & 1 == 1 { 0x82f6_3b78 } else { 0 };
+    let crc = !packet.iter().fold(!0, |crc, byte| (0..8).fold(crc ^ u32::from(*byte), shift));
+    packet[8..12].copy_from_slice(&crc.to_le_bytes());
+    packet
+}
+
+fn sctp_keeps_its_port_until_that_clashes<A: Family>() {
+    let rig = Snat::<A>::new(&[]);
+    let (second, node, far) = (rig.add_pod("second"), address_of(&rig.node), address_of(&rig.internet));
+    [&rig.pod, &second, &rig.internet].into_iter().for_each(deafen);
+    let mut outside = Wire::open(&rig.internet);
+    for (pod, length, keeps_port) in [(&rig.pod, 40, true), (&second, 1200, false)] {
+        let mut inside = Wire::open(pod);
+        inside.send(&Packet::ip(address_of(pod), far, SCTP, &sctp([40_000, 3868], false, length)));
+        let request = outside.expect(SCTP);
+        let port = u16::from_be_bytes(*request.payload().first_chunk().unwrap());
+        assert_eq!((request.ends()[0].ip(), port == 40_000), (node, keeps_port));
+        assert_eq!(request.payload(), sctp([port, 3868], false, length));
+        outside.send(&Packet::ip(far, node, SCTP, &sctp([3868, port], true, length)));
+        assert_eq!(inside.expect(SCTP).payload(), sctp([3868, 40_000], true, length));
+    }
+    rig.assert_refused_nothing();
+}
+
+#[test]
+fn an_icmp_timestamp_request_is_answered() {
+    let rig = Snat::<Ipv4Addr>::new(&[]);
+    let (mut wire, request) =
+        (Wire::open(&rig.pod), [&[13, 0, 0, 0, 0x12, 0x34, 0, 1][..], &[0; 12]].concat());
+    wire.send(&Packet::icmp(address_of(&rig.pod), address_of(&rig.internet), &request));
+    let reply = wire.expect(ICMP);
+    assert!(reply.is_sound());
+    assert_eq!((reply.payload()[0], &reply.payload()[4..8]), (14, &request[4..8]));
+}
