@@ -1,4 +1,5 @@
-//! `cargo xtask release-check`: does what a user gets work, away from the checkout, and within its memory?
+//! `cargo xtask release-check`: does what a user gets work, away from the checkout and within its memory, and can a
+//! node that runs the last release be upgraded to it?
 
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -11,6 +12,7 @@ use crate::demo::lab::Lab;
 use crate::process::{self, Run, step};
 use crate::{cargo, dist, interrupt, root, setup};
 
+const RELEASED_COMMIT: &str = "cea1e84";
 const PODS: usize = 250;
 const MOST_MIB: f64 = 40.0;
 
@@ -39,8 +41,15 @@ pub fn run() -> Result<()> {
 
     step("Checking `cargo install --git`, which sees only what is committed");
     let prefix = tempfile::tempdir()?;
-    cargo_install(prefix.path(), dependencies_in(&programs)?.path())?;
-    check(&prefix.path().join("bin"))
+    cargo_install(prefix.path(), dependencies_in(&programs)?.path(), &[])?;
+    check(&prefix.path().join("bin"))?;
+
+    step(format!("Checking the upgrade from {RELEASED_COMMIT}, under traffic"));
+    let prefix = tempfile::tempdir()?;
+    cargo_install(prefix.path(), dependencies_in(&programs)?.path(), &["--rev", RELEASED_COMMIT])?;
+    let release = prefix.path().join("bin");
+    fs::copy(programs.join("eniac-sim"), release.join("eniac-sim"))?;
+    root::command(programs.join("examples/from_release")).arg(release).run()
 }
 
 /// A target folder that spares a second build of the SDK. In the checkout's own, cargo would take eniac's
@@ -58,7 +67,7 @@ fn dependencies_in(programs: &Path) -> Result<TempDir> {
 }
 
 /// As docs/install.md has it, with the linker on the PATH.
-fn cargo_install(prefix: &Path, target: &Path) -> Result<()> {
+fn cargo_install(prefix: &Path, target: &Path, options: &[&str]) -> Result<()> {
     let mut path = bpf_toolchain::tools().join("bin:").into_os_string();
     path.push(process::path());
     let mut install = cargo::bare();
@@ -68,6 +77,7 @@ fn cargo_install(prefix: &Path, target: &Path) -> Result<()> {
         .env("PATH", path)
         .args(["install", "--locked", "eniac", "eniac-cni", "--git"])
         .arg(format!("file://{}", bpf_toolchain::workspace().display()))
+        .args(options)
         .arg("--root")
         .arg(prefix)
         .arg("--target-dir")

@@ -14,7 +14,11 @@ fn count_tests(suite: &str, filter: &str) -> usize {
     let Some((_, root)) = SUITES.iter().find(|(name, _)| *name == suite) else { return 0 };
     let Some((module, start)) = filter.rsplit_once("::") else { return 0 };
     let path = bpf_toolchain::workspace().join(root).join(module.replace("::", "/")).with_extension("rs");
-    fs::read_to_string(path).unwrap_or_default().matches(&format!("#[test]\nfn {start}")).count()
+    let source = fs::read_to_string(path).unwrap_or_default();
+    let of_both_families =
+        source.split_once("in_both_families! {").and_then(|(_, rest)| rest.split_once('}'));
+    source.matches(&format!("#[test]\nfn {start}")).count()
+        + of_both_families.map_or(0, |(names, _)| names.matches(&format!(" {start}")).count())
 }
 
 #[test]

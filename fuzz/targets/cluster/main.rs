@@ -25,7 +25,7 @@ use eniac_fuzz::{Scratch, dispatch, pairs};
 use eniac_ipam::Network;
 use libfuzzer_sys::{Corpus, fuzz_target};
 use settings::Settings;
-use stand_ins::{AttachMode, EnaExpress, Snat};
+use stand_ins::{AttachMode, EnaExpress, Snat, cpu_count};
 
 const INSTANCE: &str = "i-0";
 const NODE: &str = "node1";

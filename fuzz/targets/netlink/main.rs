@@ -12,6 +12,8 @@ mod error;
 mod marks;
 #[path = "../../../agent/kernel/src/aws_node/nftables.rs"]
 mod nftables;
+#[path = "../../../agent/kernel/src/netfilter/nftables.rs"]
+pub(crate) mod nftables_messages;
 #[path = "../../../agent/kernel/src/repair/notification.rs"]
 mod notification;
 #[path = "../../../agent/kernel/src/repair/part.rs"]
@@ -21,7 +23,9 @@ mod raw_netlink;
 mod sys;
 #[path = "../../../agent/kernel/src/tc.rs"]
 mod tc;
-#[path = "../../../agent/kernel/src/aws_node/xtables_entries.rs"]
+#[path = "../../../agent/kernel/src/ipsec/xfrm.rs"]
+mod xfrm;
+#[path = "../../../agent/kernel/src/netfilter/xtables_entries.rs"]
 mod xtables_entries;
 
 use conntrack::Conntrack;
@@ -32,7 +36,11 @@ use netlink_packet_core::{self as packet_core, NlasIterator};
 use notification::Disturbance;
 use part::Part;
 use raw_netlink::RawNetlink;
-use xtables_entries::Entries;
+use xtables_entries::{Entries, Family};
+
+mod netfilter {
+    pub(crate) use crate::nftables_messages as nftables;
+}
 
 /// `error` quotes this number in its advice.
 mod attach {
@@ -53,6 +61,7 @@ fuzz_target!(|input: &[u8]| -> Corpus {
             ("nftables", Bytes(nftables)),
             ("notifications", Bytes(notifications)),
             ("tc", Bytes(tc)),
+            ("xfrm", Bytes(xfrm)),
             ("xtables", Bytes(xtables)),
         ],
     )
@@ -96,12 +105,24 @@ fn tc(datagram: &[u8]) {
     assert!(qdiscs.iter().map(|qdisc| 36 + qdisc.kind.len()).sum::<usize>() <= datagram.len());
 }
 
+fn xfrm(datagram: &[u8]) {
+    sys::answer(&[datagram]);
+    for policy in xfrm::outbound_policies().unwrap_or_default() {
+        xfrm::describe(&policy);
+    }
+}
+
 fn xtables(block: &[u8]) {
-    let Some(entries) = Entries::split(block) else { return };
+    let Some(entries) = Entries::split(Family::Ipv4, block) else { return };
     entries.has_chain("KUBE-POSTROUTING");
-    let is_its = entries.ownership();
+    let ownership = |entries: &Entries| entries.select(marks::is_its_chain, marks::is_its_rule);
+    let is_its = ownership(&entries);
+    entries.reachable_from([(0, block.len() as u32)].into_iter());
     assert_eq!(entries.without(&vec![false; is_its.len()]).0, block);
     let (rest, cuts) = entries.without(&is_its);
     assert_eq!(cuts.moved(block.len() as u32) as usize, rest.len());
-    assert_eq!(Entries::split(&rest).unwrap().ownership().len(), is_its.iter().filter(|its| !**its).count());
+    assert_eq!(
+        ownership(&Entries::split(Family::Ipv4, &rest).unwrap()).len(),
+        is_its.iter().filter(|its| !**its).count()
+    );
 }

@@ -11,6 +11,7 @@ use netlink_packet_core::NLMSG_DONE;
 
 pub mod protocols {
     pub const NETLINK_ROUTE: isize = 0;
+    pub const NETLINK_XFRM: isize = 6;
     pub const NETLINK_NETFILTER: isize = 12;
 }
 

@@ -16,7 +16,7 @@ use eniac_fuzz::{dispatch, pairs};
 use eniac_ipam::CardIndex;
 use libfuzzer_sys::{Corpus, fuzz_target};
 use settings::{CardRules, Settings, Values};
-use stand_ins::{AttachMode, EnaExpress, Snat};
+use stand_ins::{AttachMode, EnaExpress, Snat, cpu_count};
 
 fuzz_target!(|input: &[u8]| -> Corpus {
     dispatch(

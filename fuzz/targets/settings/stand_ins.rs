@@ -36,3 +36,7 @@ pub struct Snat {
     pub node_ports: PortRange,
     pub timeouts: Timeouts,
 }
+
+pub fn cpu_count() -> u32 {
+    2
+}

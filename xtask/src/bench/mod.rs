@@ -5,6 +5,7 @@ pub mod chaos;
 mod datapath;
 mod ipam;
 mod scale;
+mod snat;
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -35,6 +36,12 @@ pub enum Suite {
     Cards,
     /// A node of 2,500 pods and 200,000 flows beside one of a tenth, and 10,000 pod starts
     Scale,
+    /// New connections and DNS queries that fail under eniac's SNAT, beside netfilter's on the same load
+    Snat {
+        /// How long each of the four loads runs
+        #[arg(long, default_value_t = 180, value_parser = clap::value_parser!(u16).range(1..=3600))]
+        seconds: u16,
+    },
 }
 
 type Figures = Map<String, Value>;
@@ -99,6 +106,10 @@ pub fn run(suite: Suite, json: bool) -> Result<()> {
         Suite::Scale => {
             let figures = scale::measure(&examples)?;
             print(&figures, table(&figures, scale::BARS)?, json);
+        }
+        Suite::Snat { seconds } => {
+            let figures = snat::measure(&examples, seconds)?;
+            print(&figures, table(&figures, snat::BARS)?, json);
         }
         Suite::Datapath { chart, options } => {
             let figures = datapath::measure(&examples, &options)?;

@@ -103,7 +103,7 @@ fn a_reused_vlan_id_and_address_carry_nothing_of_their_earlier_owner() {
         let (lab, old) = (&rig.lab, branch_pod(&rig.lab, "old", "sg-open"));
         let former = lab.eni_of(old.address);
         rig.await_caching("old", "on");
-        let flow = Datagrams::through(old.udp(5000), rig.peer.at(53), &rig.peer.udp(53));
+        let flow = Datagrams::through(old.udp(5000), rig.peer.at(5300), &rig.peer.udp(5300));
         rig.warm(|| flow.exchange(4));
         // A Service's flow to the old pod, which conntrack would go on sending to its address.
         rig.node.run(&format!("iptables -t nat -I PREROUTING -d 172.20.9.9 -j DNAT --to {}", old.address));

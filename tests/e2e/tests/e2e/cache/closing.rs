@@ -140,6 +140,7 @@ fn a_reset_that_its_receiver_would_not_take_ends_nothing() {
     eventually("it is prolonged", || rig.tracked(20000).unwrap().1 > 86_000);
 
     // The challenge is not forgotten when the peer is next slow to answer.
+    sleep(2 * PAST_A_LEASE);
     flow.send(CLIENT, ACK, 4);
     eventually("it is given five minutes", || rig.tracked(20000).unwrap().1 <= 300);
     assert_eq!(rig.tracked(20000).unwrap().0, "ESTABLISHED");

@@ -94,8 +94,8 @@ fn a_connection_is_not_cached_without_room_to_follow_it() {
         rig.not_cached("table_full") > 10 && !rig.lab.map("flows").is_empty()
     });
     assert!(rig.lab.map("flows").len() <= 2 * 18);
-    // The cache does not take the room that translation needs.
-    rig.assert_pod_works();
+    // The cache leaves the table's reserve to translation.
+    assert_eq!(rig.backend.seen_by(&rig.internet), rig.node.address());
 }
 
 #[test]

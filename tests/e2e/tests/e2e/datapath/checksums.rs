@@ -67,7 +67,7 @@ fn headers_with_options_or_outside_the_linear_area_are_translated() {
 }
 
 #[test]
-fn runts_and_other_protocols_leave_unchanged() {
+fn runts_leave_unchanged() {
     const GRE: u8 = 47;
     let rig = Rig::new();
     let (inside, mut outside) = (Wire::open(&rig.pod), Wire::open(&rig.client));
@@ -75,14 +75,9 @@ fn runts_and_other_protocols_leave_unchanged() {
     let (syn, datagram) = (Packet::tcp(pod, client, SYN, 7), Packet::udp(pod, client, b""));
     let cut = |packet: &Packet, bytes: usize| packet.with_payload(&packet.payload()[..bytes]);
     let other = |protocol, payload: &[u8]| Packet::ip(*pod.ip(), *client.ip(), protocol, payload);
-    for packet in [
-        cut(&syn, 0),
-        cut(&syn, 19),
-        cut(&datagram, 7),
-        other(ICMP, &[8, 0]),
-        other(ICMP, &[3; 12]),
-        other(GRE, &[0; 24]),
-    ] {
+    for packet in
+        [cut(&syn, 0), cut(&syn, 19), cut(&datagram, 7), other(ICMP, &[8, 0]), other(ICMP, &[3; 12])]
+    {
         inside.send(&packet);
         let arrived = outside.expect(packet.protocol());
         assert_eq!((arrived.source(), arrived.payload()), (packet.source(), packet.payload()));

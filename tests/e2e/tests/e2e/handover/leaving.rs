@@ -35,7 +35,7 @@ fn programs(node: &Host) -> Vec<String> {
 #[track_caller]
 fn assert_gone(lab: &Lab, programs: &[String]) {
     let node = lab.node();
-    assert_eq!((programs.len(), node.run("ls /sys/fs/bpf | grep eniac || true")), (4, String::new()));
+    assert_eq!((programs.len(), node.run("ls /sys/fs/bpf | grep eniac || true")), (5, String::new()));
     let is_loaded = |id| node.succeeds(&format!("bpftool prog show id {id}"));
     eniac_e2e::eventually("no program is left", || !programs.iter().any(is_loaded));
     assert!(node.succeeds("eniac probe uninstalled"));

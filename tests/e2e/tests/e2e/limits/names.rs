@@ -84,8 +84,9 @@ fn a_hostile_name_is_refused_or_stays_text_everywhere() {
     assert_mentions(&lab.status()["pods"].to_string(), &["\u{202e}\u{2066}"]);
     let scrape = lab.scrape();
     assert!(scrape.contains("eniac_problems 1") && !scrape.contains("shop") && !scrape.contains("FORGED"));
-    assert_eq!(
-        node.run("ls -A /var/lib/eniac /run/eniac | grep -v :$ | xargs"),
-        "eniac.lock eniac.sock checkpoint.json\n"
-    );
+    // The journal goes two seconds after the last change.
+    eniac_e2e::eventually("no file is named after a pod", || {
+        node.run("ls -A /var/lib/eniac /run/eniac | grep -v :$ | xargs")
+            == "eniac.lock eniac.sock checkpoint.json\n"
+    });
 }

@@ -130,7 +130,11 @@ impl Way<'_> {
                 let is_translated =
                     self.program.name == "from_eni" && self.came[DESTINATION] != self.leaves[DESTINATION];
                 let kept = if is_translated { ETHERNET + 10 } else { frame.len() };
-                assert!(after[..kept] == frame[..kept], "a miss was changed");
+                // A first fragment is overwritten by those that were held for it.
+                let is_consumed = is_translated
+                    && verdict == Verdict::Drop
+                    && Layer::of(&frame).is_some_and(|ip| ip.piece == Piece::First);
+                assert!(is_consumed || after[..kept] == frame[..kept], "a miss was changed");
                 tally.add(obstacle);
             }
         }

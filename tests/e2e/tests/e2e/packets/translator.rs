@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use eniac_e2e::Family;
-use eniac_e2e::wire::{TCP, UDP};
+use eniac_e2e::wire::{SYN, TCP, UDP};
 
 use super::anatomy::{DESTINATION, ETHERNET, Layer, Piece, SCTP, SOURCE, fixed_header};
 use super::cases::{Case, Tally};
@@ -50,7 +50,13 @@ impl Translator {
         // The routing table may have chosen either ENI. A test run loses the tag by which the second ENI would know
         // that the first has already counted an untranslated fragment.
         let counts_twice = ip.is_some_and(|ip| ip.piece == Piece::Later && !model.translates_fragment(&ip));
-        let is_detoured = local == SOURCE && !counts_twice && one_in(&mut case.rng, 3);
+        // The node's packet is rewritten on the first ENI, and its SYN could get another port on the second.
+        let is_nodes = ip.is_some_and(|ip| ip.address(SOURCE) == self.node);
+        let is_syn = ip
+            .and_then(|ip| ip.transport(20).filter(|_| ip.protocol == TCP))
+            .is_some_and(|it| it[13] & SYN != 0);
+        let is_detoured =
+            local == SOURCE && !counts_twice && !(is_nodes && is_syn) && one_in(&mut case.rng, 3);
         let detour = is_detoured.then(|| case.run(&self.to_eni, self.secondary, frame, linear));
         let program = if local == SOURCE { &self.to_eni } else { &self.from_eni };
         let (verdict, after) = case.run(program, self.primary, frame, linear);
@@ -76,9 +82,10 @@ impl Translator {
             Fate::Unchanged => ("unchanged", Verdict::Pass, Verdict::Pass),
         };
         assert_eq!(verdict, on_primary, "it should be {outcome}");
-        if let Some((verdict, after)) = detour {
+        if let Some((verdict, detoured)) = detour {
             assert_eq!(verdict, on_secondary, "it should be {outcome}");
-            assert!(after == frame, "it was changed on an ENI that does not own the new source");
+            let expected = if is_nodes { &after } else { frame };
+            assert!(detoured == expected, "it was changed on an ENI that does not own the new source");
         }
         match fate {
             Fate::Translated(expected) => expected.assert_is(case, &after),

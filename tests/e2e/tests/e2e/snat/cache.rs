@@ -72,8 +72,8 @@ fn connections_to_a_dead_peer_leave_conntrack_within_five_minutes<A: Family>() {
 
     let mut cached = rig.crafted(20000);
     rig.await_cached(|| cached.exchange());
-    // The first is a hit, and the second is its retransmission.
-    for _ in 0..2 {
+    // The first is a hit. The record takes the second for new data, and the third for a retransmission.
+    for _ in 0..3 {
         cached.send(CLIENT, ACK, 4);
         cached.ends[CLIENT].next_sequence -= 4;
         sleep(Duration::from_millis(1100));

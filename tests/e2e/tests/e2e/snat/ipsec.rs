@@ -70,6 +70,8 @@ fn a_bypass_and_a_narrow_selector_spare_other_flows<A: Family>() {
     let rig = Snat::<A>::new(&[]);
     rig.add_policy("proto udp dport 514 dir out priority 10", false, 1);
     assert_eq!([514, 515].map(|port| rig.reaches(port)), [false, true]);
+    // No router fragments IPv6, so the pod must make its fragments small enough for the internet.
+    rig.pod.run("for link in $(ls /sys/class/net); do ip link set $link mtu 1400; done");
     Datagrams::open(&rig.pod, &rig.internet).exchange(20_000);
     Connection::open(&rig.pod, &rig.internet);
 

@@ -1,0 +1,120 @@
+//! Upgrades a node that runs an earlier release, under traffic, for `cargo xtask release-check`. Needs root, and
+//! takes a folder with that release's `eniac` and `eniac-cni` and with today's `eniac-sim`.
+#![expect(clippy::unwrap_used, reason = "like the rig, it reports failure by panicking")]
+
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::thread::sleep;
+use std::time::Duration;
+
+use eniac_e2e::{
+    Connection, Datagrams, Host, Lab, Plan, eventually, exchanges, patience, receive, repeating,
+};
+
+const SERVICE: &str = "172.20.0.10";
+/// This is longer than any flow takes to be cached.
+const WARM_UP: Duration = Duration::from_secs(5);
+const MAX_NEW_CONNECTIONS: usize = 4000;
+
+fn main() {
+    let release = PathBuf::from(std::env::args_os().nth(1).expect("this takes the release's folder"));
+    for attach in ["auto", "clsact"] {
+        let plan =
+            Plan::new("m5-routed-client").env("ENABLE_V6_EGRESS=true").env(&format!("ENIAC_ATTACH={attach}"));
+        let count = upgrade(&plan.up_without_agent(), &release);
+        println!("With ENIAC_ATTACH={attach}, all {count} connections outlasted the upgrade.");
+    }
+}
+
+/// Returns how many TCP connections there were.
+fn upgrade(lab: &Lab, release: &Path) -> usize {
+    // The simulator runs the programs that lie beside it.
+    assert!(
+        Command::new(release.join("eniac-sim"))
+            .args(["agent", "start", &lab.name])
+            .status()
+            .unwrap()
+            .success()
+    );
+    let [pod, backend] = ["web", "backend"].map(|name| lab.add_pod(name));
+    let [node, peer, client, internet] = ["node1", "peer", "client", "internet"].map(|name| lab.host(name));
+    node.run(&format!(
+        "for iptables in iptables ip6tables; do $iptables -A FORWARD -m conntrack --ctstate INVALID -j DROP; done
+         iptables -t nat -A PREROUTING -d {SERVICE} -j DNAT --to {}",
+        backend.address
+    ));
+    eventually("the release has relaxed conntrack", || conntrack_sysctls(&node) != DEFAULTS);
+    sleep(Duration::from_secs(2));
+
+    let service = backend.listen(8080);
+    let open_on_every_path = || {
+        let paths =
+            [(&*pod, &internet), (&pod, &peer), (&pod, &backend), (&client, &pod), (&node, &internet)];
+        let through_service =
+            Connection::through(&pod, 0, format!("{SERVICE}:8080").parse().unwrap(), &service);
+        paths.into_iter().map(|(from, to)| Connection::open(from, to)).chain([through_service]).collect()
+    };
+    let [mut idle, mut once_busy, mut busy]: [Vec<Connection>; 3] = [(); 3].map(|()| open_on_every_path());
+    let mut ipv6 = Connection::<Ipv6Addr>::open(&pod.ipv6(), &internet.ipv6());
+    let (outbound, inbound) = (Datagrams::open(&pod, &internet), Datagrams::<Ipv4Addr>::open(&client, &pod));
+    // Conntrack loses track of these, and then they fall idle.
+    repeating([|| transfer(&mut once_busy)], Duration::ZERO, || sleep(WARM_UP));
+
+    let (listener, address, mut opened) = (internet.listen(443), internet.at(443), Vec::new());
+    let keep_opening = || {
+        if opened.len() < MAX_NEW_CONNECTIONS {
+            opened.push(Connection::through(&pod, 0, address, &listener));
+        }
+    };
+    let rounds: [Box<dyn FnMut() + Send>; 6] = [
+        Box::new(|| transfer(&mut busy)),
+        Box::new(|| ipv6.upload(1)),
+        Box::new(keep_opening),
+        Box::new(exchanges(&pod, &internet)),
+        Box::new(exchanges(&client, &pod)),
+        Box::new(exchanges(&node, &internet)),
+    ];
+    repeating(rounds, Duration::from_millis(3), || {
+        sleep(WARM_UP);
+        lab.sim("agent stop", &[]);
+        lab.start_agent(&[]);
+        sleep(WARM_UP);
+    });
+
+    assert_eq!(
+        node.run("cd /sys/fs/bpf/eniac; echo *"),
+        format!("current v{}\n", eniac_common::LAYOUT_VERSION)
+    );
+    assert_eq!(conntrack_sysctls(&node), DEFAULTS);
+    for flow in [&outbound, &inbound] {
+        flow.server.send_to(b"push", flow.seen).unwrap();
+        assert!(receive(&flow.client, patience()).is_some(), "the idle UDP flow from {} broke", flow.seen);
+    }
+    [&mut idle, &mut once_busy, &mut busy].into_iter().for_each(|connections| transfer(connections));
+    opened.iter_mut().for_each(Connection::exchange);
+    let all: Vec<_> = [idle, once_busy, busy, opened].into_iter().flatten().collect();
+    let count = all.len() + 1;
+    all.into_iter().for_each(Connection::close);
+    ipv6.close();
+    lab.assert_vpc_dropped_nothing();
+    assert_eq!(lab.add_pod("new").seen_by(&internet), node.address());
+    count
+}
+
+const DEFAULTS: &str = "0\n0\n300\n300\n";
+
+fn conntrack_sysctls(node: &Host) -> String {
+    node.run(
+        "for name in be_liberal ignore_invalid_rst timeout_unacknowledged timeout_max_retrans; do
+           sysctl -n net.netfilter.nf_conntrack_tcp_$name
+         done",
+    )
+}
+
+fn transfer(connections: &mut [Connection]) {
+    for connection in connections {
+        connection.upload(2);
+        connection.download(2);
+    }
+}

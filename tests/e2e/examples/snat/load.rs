@@ -1,0 +1,95 @@
+//! Short flows at a steady rate, each from a new socket.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::time::{Duration, Instant};
+
+use eniac_e2e::{Pod, uninterrupted};
+use socket2::Domain;
+
+use crate::shared::{interrupt, tcp_socket};
+
+const PER_SECOND: u32 = 4000;
+/// One address and port has too few source ports for this rate, under any translator.
+const SERVER_PORTS: std::ops::Range<u16> = 5300..5308;
+/// A lost SYN is sent again after a second, so one lost packet is a failure.
+const TIMEOUT: Duration = Duration::from_millis(900);
+
+#[derive(Clone, Copy)]
+pub enum Kind {
+    /// A connection with one request and one reply, which the client closes.
+    Tcp,
+    /// One datagram and its answer.
+    Dns,
+}
+
+#[derive(Default)]
+pub struct Outcome {
+    pub attempts: u32,
+    pub failures: u32,
+}
+
+struct Server {
+    address: SocketAddr,
+    listener: TcpListener,
+    socket: UdpSocket,
+}
+
+/// The calling thread must be in the servers' namespace, and is left in a pod's.
+pub fn run(kind: Kind, pods: &[Pod], address: Ipv4Addr, length: Duration) -> Outcome {
+    let servers: Vec<_> = SERVER_PORTS.map(|port| Server::bind((address, port).into()).unwrap()).collect();
+    let mut pairs = servers.iter().flat_map(|server| pods.iter().map(move |pod| (pod, server))).cycle();
+    let (start, mut outcome) = (Instant::now(), Outcome::default());
+    while start.elapsed() < length && Duration::from_secs(outcome.attempts.into()) / PER_SECOND < length {
+        interrupt::check();
+        let due = Duration::from_secs(outcome.attempts.into()) / PER_SECOND;
+        if start.elapsed() < due {
+            std::thread::sleep(Duration::from_millis(2));
+            continue;
+        }
+        let (pod, server) = pairs.next().unwrap();
+        pod.join();
+        let result = match kind {
+            Kind::Tcp => server.connect(),
+            Kind::Dns => server.ask(outcome.attempts),
+        };
+        outcome.attempts += 1;
+        outcome.failures += u32::from(result.is_err());
+    }
+    outcome
+}
+
+impl Server {
+    fn bind(address: SocketAddr) -> io::Result<Self> {
+        let (listener, socket) = (tcp_socket(Domain::IPV4)?, UdpSocket::bind(address)?);
+        listener.set_read_timeout(Some(TIMEOUT))?;
+        listener.bind(&address.into())?;
+        listener.listen(128)?;
+        socket.set_read_timeout(Some(TIMEOUT))?;
+        Ok(Self { address, listener: listener.into(), socket })
+    }
+
+    fn connect(&self) -> io::Result<()> {
+        let client = tcp_socket(Domain::IPV4)?;
+        client.set_read_timeout(Some(TIMEOUT))?;
+        client.connect_timeout(&self.address.into(), TIMEOUT)?;
+        let (client, (mut server, _)) = (TcpStream::from(client), self.listener.accept()?);
+        for (mut from, mut to) in [(&client, &server), (&server, &client)] {
+            from.write_all(b"data")?;
+            to.read_exact(&mut [0; 4])?;
+        }
+        drop(client);
+        uninterrupted(|| server.read(&mut [0])).map(drop)
+    }
+
+    fn ask(&self, number: u32) -> io::Result<()> {
+        let (client, mut buffer) = (UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?, [0; 4]);
+        client.set_read_timeout(Some(TIMEOUT))?;
+        client.connect(self.address)?;
+        client.send(&number.to_be_bytes())?;
+        let (_, seen) = uninterrupted(|| self.socket.recv_from(&mut buffer))?;
+        self.socket.send_to(&buffer, seen)?;
+        uninterrupted(|| client.recv(&mut buffer))?;
+        if buffer == number.to_be_bytes() { Ok(()) } else { Err(ErrorKind::InvalidData.into()) }
+    }
+}
