@@ -162,10 +162,20 @@ impl Connection {
         if !local.seen && !remote.seen {
             return segment.is_plain_ack();
         }
+        if segment.has(Segment::FIN) && !self.follows_acknowledgement(segment.end()) {
+            return false;
+        }
         let sequence_fits = !remote.seen
             || is_within(segment.sequence, MAX_WINDOW + MAX_GAP, remote.end.wrapping_add(MAX_GAP));
         // The record sees only a sample of a cached connection's segments.
         (ack_fits && sequence_fits) || (segment.is_plain_ack() && self.cache.stage == CacheStage::Allowed)
+    }
+
+    /// Whether a number of the remote end is at or shortly after the last that the local end acknowledged. Unlike the
+    /// remote end's own numbers, that one cannot be moved by a forged segment.
+    #[inline(always)]
+    fn follows_acknowledgement(&self, number: u32) -> bool {
+        !self.local.seen || number.wrapping_sub(self.local.acked) <= MAX_GAP
     }
 
     /// A receiver takes a reset only at the exact sequence number, and challenges any other (RFC 5961).
@@ -177,16 +187,24 @@ impl Connection {
             State::Opening if !remote.seen => segment.has(Segment::ACK) && self.fits(segment),
             _ => {
                 (local.seen && sequence == local.acked)
-                    || (remote.seen && is_within(sequence, remote.sent_fin.into(), remote.end))
+                    || (remote.seen
+                        && is_within(sequence, remote.sent_fin.into(), remote.end)
+                        && self.follows_acknowledgement(remote.end))
             }
         };
         if is_exact {
             self.state = State::Reset;
-        } else if self.cache.stage == CacheStage::Allowed && sequence.wrapping_sub(local.acked) < MAX_GAP {
-            // The last acknowledgements may have been lost with a cache entry. A live end sends a challenge.
-            self.remote.retransmitting = true;
         }
         is_exact
+    }
+
+    /// For a reset that was not exact, on a connection whose last numbers were lost with its cache entries. If the
+    /// reset may be true, the record waits five minutes for the challenge that a live end would send.
+    #[inline(always)]
+    pub fn note_possible_reset(&mut self, segment: &Segment, now: Now) {
+        if self.local.seen && self.follows_acknowledgement(segment.sequence) {
+            (self.last_seen, self.remote.retransmitting) = (now.seconds, true);
+        }
     }
 
     #[inline(always)]

@@ -234,3 +234,28 @@ fn no_state_outlasts_the_established_one() {
     it.send(Local, FIN, 0).send(Remote, ACK, 0);
     assert_eq!(it.record.timeout(Protocol::Tcp, Timeouts { tcp: 5, udp: 120 }), 5);
 }
+
+#[test]
+fn a_forged_acknowledgement_opens_no_way_for_a_forged_end() {
+    for (distance, flags) in [(1 << 29, RST), (1 << 29, FIN), (-1000, FIN)] {
+        let mut it = Conversation::established(Local);
+        it.record.cache.stage = CacheStage::Allowed;
+        let true_ack = it.segment(Remote, ACK, 0);
+        let forged = Segment { sequence: true_ack.sequence.wrapping_add_signed(distance), ..true_ack };
+        it.inject(Remote, forged).inject(Remote, Segment { flags, ..forged });
+        assert_eq!(it.send(Local, ACK, 0).standing().0, State::Established, "{distance} away, flags {flags}");
+    }
+}
+
+#[test]
+fn an_inexact_reset_does_not_end_an_idle_connection_that_was_cached() {
+    let mut it = Conversation::established(Local);
+    it.record.cache.stage = CacheStage::Allowed;
+    let exact = it.segment(Remote, RST, 0);
+    let inexact = Segment { sequence: exact.sequence + 100_000, ..exact };
+    assert_eq!(it.wait(1_000_000).inject(Remote, inexact).standing(), (State::Established, 86_400));
+
+    it.record.note_possible_reset(&inexact, it.now());
+    assert_eq!((it.standing().1, it.rank()), (300, EvictionRank::Never));
+    assert_eq!(it.send(Local, ACK, 0).standing(), (State::Established, 86_400));
+}

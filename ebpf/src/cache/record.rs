@@ -37,6 +37,14 @@ pub fn follow<A: Version>(
     if record.purpose != Purpose::Nat || (ends_cached_connection && was_missed) {
         connections::track(record, key.protocol, sender, segment);
     }
+    // `catch_up` ends the lease where it finds the numbers.
+    if ends_cached_connection
+        && segment.has(Segment::RST)
+        && record.cache.leased_until != 0
+        && !record.is_closed()
+    {
+        record.note_possible_reset(segment, transit.now);
+    }
     Ok(Some((owner, record)))
 }
 
@@ -64,6 +72,9 @@ fn catch_up<A: Version>(record: &mut Connection, transit: &Transit<A>) {
             let (party, _) = record.parties(end);
             if !party.sent_fin {
                 (party.end, party.acked) = (shortcut.end, shortcut.acked);
+            }
+            if end == End::Local {
+                record.cache.leased_until = 0;
             }
         }
     }

@@ -23,11 +23,12 @@ pub fn apply(ctx: &TcContext) -> bool {
         request.assume_init_ref()
     };
     let Some(record) = super::get(*owner, flow) else { return false };
+    let last_seen = record.last_seen;
     record.cache.stage = match (edit, record.cache.stage) {
         (Edit::RemoveIfExpired, _) if super::is_alive(record, flow.protocol) => return false,
         (Edit::RemoveIfFinished, _) if !record.is_finished() => return false,
         (Edit::Remove | Edit::RemoveIfExpired | Edit::RemoveIfFinished, _) => {
-            return super::remove(*owner, flow, record);
+            return super::remove_unless_seen_since(*owner, flow, record, last_seen);
         }
         (Edit::AllowCaching, CacheStage::Requested) | (Edit::AdoptCached, _) => CacheStage::Allowed,
         (Edit::RefuseCaching, CacheStage::Requested) => CacheStage::Refused,

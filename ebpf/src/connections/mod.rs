@@ -46,10 +46,11 @@ extern "C" fn record_is_alive(record: *const Connection, protocol: Protocol) -> 
 #[inline(always)]
 pub fn live(owner: Owner, outside: &Flow) -> Option<&'static mut Connection> {
     let record = get(owner, outside)?;
+    let last_seen = record.last_seen;
     if is_alive(record, outside.protocol) {
         return Some(record);
     }
-    remove(owner, outside, record);
+    remove_unless_seen_since(owner, outside, record, last_seen);
     None
 }
 
@@ -121,31 +122,43 @@ extern "C" fn track_packet(
 /// that the faster one has just put in this one's place.
 #[inline(always)]
 pub fn remove(owner: Owner, outside: &Flow, record: &mut Connection) -> bool {
-    remove_record(owner, outside, record) != 0
+    remove_unless_seen_since(owner, outside, record, record.last_seen)
+}
+
+/// `last_seen` is what the caller read before it judged the record.
+#[inline(always)]
+fn remove_unless_seen_since(owner: Owner, outside: &Flow, record: &mut Connection, last_seen: u32) -> bool {
+    remove_record(owner, outside, record, last_seen) != 0
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn remove_record(owner: Owner, outside: *const Flow, record: *mut Connection) -> u32 {
+extern "C" fn remove_record(
+    owner: Owner,
+    outside: *const Flow,
+    record: *mut Connection,
+    last_seen: u32,
+) -> u32 {
     // SAFETY: the caller has made both pointers from references.
     let (Some(outside), Some(record)) = (unsafe { (outside.as_ref(), record.as_mut()) }) else { return 0 };
-    let last_seen = record.last_seen;
     // SAFETY: the record is in a map.
     if last_seen == 0 || !unsafe { atomic::replace(&raw mut record.last_seen, last_seen, 0) } {
         return 0;
     }
-    // One key on the stack serves for each of the three maps in turn.
-    let mut key = record.inside_flow(outside);
+    // Linux 6.1 takes a key only from the stack or a map. One key serves for each of the three maps in turn.
+    let mut key = *outside;
+    if get(owner, &key).is_none_or(|current| current.last_seen != 0) {
+        // Another CPU has removed the record, and its memory has just passed to a new one.
+        record.last_seen = clock::seconds();
+        return 0;
+    }
+    key = record.inside_flow(outside);
     if record.is_translated(outside) && indexed(&key).is_some_and(|entry| entry.leads_to(&key, outside)) {
         let _ = NAT_INDEX.remove(&key);
     }
-    let holder = key.local;
-    key = *core::hint::black_box(outside);
-    let is_removed = table(owner).remove(core::hint::black_box(&key)).is_ok();
-    if is_removed {
-        shares::count(owner, &holder, -1);
-    }
-    is_removed.into()
+    shares::count(owner, &record.inside, -1);
+    key = *outside;
+    table(owner).remove(&key).is_ok().into()
 }
 
 /// Removes the record of a connection whose ports a SYN is about to reuse.

@@ -123,7 +123,7 @@ fn evict(owner: Owner, search: &mut SlotSearch, record: &mut Connection, attempt
     let highest_rank = match attempt {
         _ if !search.needs_victim => EvictionRank::Expired,
         ..PROBES_FOR_CLOSED => EvictionRank::Closed,
-        ..PROBES_FOR_IDLE => EvictionRank::Idle,
+        PROBES_FOR_CLOSED..PROBES_FOR_IDLE => EvictionRank::Idle,
         _ => EvictionRank::Unassured,
     };
     if rank > highest_rank {

@@ -85,16 +85,35 @@ fn find_or_add<A: Version>(ip: &Ip<A>) -> Option<&'static mut Fragment> {
     get(&key)
 }
 
+/// Where a first fragment is on its way.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Pass {
+    Inbound,
+    /// It is about to be redirected to another ENI, and passes again there.
+    Redirected,
+    Leaving,
+}
+
 /// Records the local address with which a first fragment goes on. That of an untranslated datagram is recorded too,
 /// since it may reuse the id of a translated one.
-#[inline(always)]
-pub fn remember<A: Version>(first: &Ip<A>, address: &A, is_refused: bool, is_last_pass: bool) {
-    let Some(datagram) = find_or_add(first) else { return };
+///
+/// If other fragments wait for it, this sends a copy of it and then them, and returns true. The packet has then been
+/// overwritten. This is not inlined, since the callers have no stack to spare.
+#[inline(never)]
+pub fn admit_first<A: Version>(
+    skb: *mut __sk_buff,
+    first: &Ip<A>,
+    address: &A,
+    is_refused: bool,
+    pass: Pass,
+) -> bool {
+    let Some(datagram) = find_or_add(first) else { return false };
     (datagram.passed, datagram.length, datagram.is_refused) = (0, 0, is_refused);
     (datagram.address, datagram.last_seen) = (address.widened(), clock::seconds());
-    if is_last_pass {
+    if pass != Pass::Redirected {
         count_passed(first, datagram);
     }
+    release_fragments(skb, if pass == Pass::Inbound { Side::Destination } else { Side::Source }, first) != 0
 }
 
 /// Counts a fragment that leaves the programs, and forgets its datagram once that is complete.
@@ -172,13 +191,6 @@ struct Release {
     redirect_flags: u64,
 }
 
-/// For a first fragment. If others wait for it, this sends a copy of it and then them, and returns true. The packet
-/// has then been overwritten. `local` is the packet's end on this node.
-#[inline(always)]
-pub fn release_held<A: Version>(skb: *mut __sk_buff, first: &Ip<A>, local: Side) -> bool {
-    release_fragments(skb, local, first) != 0
-}
-
 global_function! {
     release_fragments(skb: *mut __sk_buff, local: Side; first: &Ip<A>) -> u32
         = release as release_ipv4_fragments, release_ipv6_fragments
@@ -187,9 +199,13 @@ global_function! {
 #[inline(always)]
 fn release<A: Version>(skb: *mut __sk_buff, local: Side, first: &Ip<A>) -> bool {
     let mut release = Release { key: key(first), skb, redirect_flags: local.pick(0, BPF_F_INGRESS.into()) };
-    if get(&release.key).is_none_or(|datagram| core::mem::take(&mut datagram.held) == 0) {
+    let Some(datagram) = get(&release.key) else { return false };
+    // SAFETY: the entry is in a map. As a barrier, this makes sure that a fragment which is being held on another CPU
+    // is either counted here or sees the address.
+    if unsafe { atomic::fetch_add(&raw mut datagram.held, 0) } == 0 {
         return false;
     }
+    datagram.held = 0;
     release.send_copy();
     // SAFETY: `send_if_held` has the signature that the helper calls, and the context outlives the call.
     unsafe { bpf_loop(MAX_HELD_FRAGMENTS as u32, send_if_held as *mut c_void, (&raw mut release).cast(), 0) };

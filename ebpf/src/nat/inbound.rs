@@ -3,7 +3,7 @@
 use aya_ebpf::programs::TcContext;
 use eniac_common::{Config, DropReason, End, Event, Flow, Owner, Purpose, Segment};
 
-use super::fragments::{self, Later};
+use super::fragments::{self, Later, Pass};
 use super::{Scope, can_open, is_picked_up, is_shared_with_pods, is_striped_flow, ports, scope};
 use crate::connections::new::{Insertion, Need, NewRecord};
 use crate::packet::Ip;
@@ -16,13 +16,8 @@ use crate::{CONSUMED, CONTINUE, Verdict, connections, maps, rewrite};
 #[inline(always)]
 pub fn translate<A: Version>(ctx: &TcContext, ip: &Ip<A>, addressee: Owner, config: &Config) -> Verdict {
     let follows_fragments = ip.is_fragment() && addressee == Owner::Host;
-    if follows_fragments {
-        if ip.is_later_fragment() {
-            return translate_later_fragment(ctx, ip, config);
-        }
-        if fragments::release_held(ctx.skb.skb, ip, Destination) {
-            return Ok(CONSUMED);
-        }
+    if follows_fragments && ip.is_later_fragment() {
+        return translate_later_fragment(ctx, ip, config);
     }
 
     let (kind, transport) = Transport::read(ctx, ip, Destination).ok_or(DropReason::RewriteFailed)?;
@@ -33,7 +28,9 @@ pub fn translate<A: Version>(ctx: &TcContext, ip: &Ip<A>, addressee: Owner, conf
     if follows_fragments {
         let address =
             if is_rewritten { A::narrowed(&transport.translated.local) } else { ip.address(Destination) };
-        fragments::remember(ip, &address, false, true);
+        if fragments::admit_first(ctx.skb.skb, ip, &address, false, Pass::Inbound) {
+            return Ok(CONSUMED);
+        }
     }
     if is_rewritten {
         rewrite::flow(ctx, ip, kind, transport, Destination)?;

@@ -5,7 +5,7 @@ use core::num::NonZeroU32;
 use aya_ebpf::programs::TcContext;
 use eniac_common::{Config, DropReason, End, Event, Family, Owner, Purpose};
 
-use super::fragments::{self, Later};
+use super::fragments::{self, Later, Pass};
 use super::{
     Scope, can_open, ipsec, is_nodes, is_picked_up, is_striped_flow, may_stand_in, ports, scope, stripe,
 };
@@ -37,13 +37,8 @@ pub fn translate<A: Version>(
 ) -> Result<Outcome, DropReason> {
     let source = ip.address(Source);
     let follows_fragments = ip.is_fragment() && owner == Owner::Pod;
-    if follows_fragments {
-        if ip.is_later_fragment() {
-            return translate_later_fragment(ctx, ip, config);
-        }
-        if fragments::release_held(ctx.skb.skb, ip, Source) {
-            return Ok(Outcome::Consumed);
-        }
+    if follows_fragments && ip.is_later_fragment() {
+        return translate_later_fragment(ctx, ip, config);
     }
 
     let (kind, transport) = Transport::read(ctx, ip, Source).ok_or(DropReason::RewriteFailed)?;
@@ -57,8 +52,9 @@ pub fn translate<A: Version>(
     let exit = if address.is_same(&source) { None } else { NonZeroU32::new(eni_of(address, config)?) };
     let is_refused = exit.is_some_and(|exit| ipsec::covers(ctx.skb.skb, ip, transport, kind, exit.get()));
     let is_last_pass = exit.is_none_or(|exit| exit.get() == packet::skb(ctx).ifindex);
-    if follows_fragments {
-        fragments::remember(ip, &address, is_refused, is_last_pass);
+    let pass = if is_last_pass { Pass::Leaving } else { Pass::Redirected };
+    if follows_fragments && fragments::admit_first(ctx.skb.skb, ip, &address, is_refused, pass) {
+        return Ok(Outcome::Consumed);
     }
     if is_refused {
         return Err(DropReason::IpsecPolicy);

@@ -94,8 +94,10 @@ fn search<A: Version>(skb: *mut __sk_buff) -> Insertion {
         return search.result;
     }
     if !connections::index(&new.inside, &new.key) {
-        // If another CPU has opened the same flow first, the caller finds that CPU's record.
-        new.withdraw();
+        // If another CPU has opened the same flow first, the caller finds that CPU's record. It may be this very one.
+        if !connections::indexed(&new.inside).is_some_and(|entry| entry.leads_to(&new.inside, &new.key)) {
+            new.withdraw();
+        }
         return Insertion::Done;
     }
     maps::count(if new.owner == Owner::Pod { Event::MappingOpened } else { Event::HostPortMoved });

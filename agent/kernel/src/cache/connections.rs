@@ -42,6 +42,10 @@ fn correction(record: &Connection, entry: &TcpEntry, established: u32, now: u32)
         State::Established | State::Retransmitting => TcpState::ESTABLISHED,
         State::ClosedInside | State::ClosedOutside => TcpState::CLOSE_WAIT,
     };
+    // A record that was migrated has no numbers by which to judge a reset, so conntrack's verdict stands.
+    if entry.state == TcpState::CLOSE && !record.local.seen {
+        return None;
+    }
     let timeout = record.timeout(Protocol::Tcp, Timeouts { tcp: established, udp: 0 });
     let seconds_left = timeout.saturating_sub(now.saturating_sub(record.last_seen)).max(1);
     let change = TcpChange {
@@ -204,7 +208,9 @@ mod tests {
         let flow =
             Flow { protocol: Protocol::Tcp, local: address, remote: address, local_port: 1, remote_port: 2 };
         let opening = Connection::new(&flow, End::Local, Purpose::Nat, Now { seconds: 100, milliseconds: 0 });
-        let open = Connection { state: State::Established, unassured: false, ..opening };
+        let migrated = Connection { state: State::Established, unassured: false, ..opening };
+        let mut open = migrated;
+        open.local.seen = true;
         let mut unanswered = open;
         unanswered.local.unacknowledged = true;
         let right =
@@ -214,6 +220,7 @@ mod tests {
 
         for (record, entry, change) in [
             (open, right, None),
+            (migrated, TcpEntry { state: TcpState::CLOSE, ..right }, None),
             (open, TcpEntry { flags: [TcpFlags::NONE; 2], ..right }, Some(flags_only)),
             (
                 open,

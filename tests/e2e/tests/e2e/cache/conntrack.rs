@@ -95,7 +95,7 @@ fn a_connection_is_not_cached_without_room_to_follow_it() {
     });
     assert!(rig.lab.map("flows").len() <= 2 * 18);
     // The cache leaves the table's reserve to translation.
-    assert_eq!(rig.backend.seen_by(&rig.internet), rig.node.address());
+    assert_eq!(*Connection::open(&rig.backend, &rig.internet).seen.ip(), rig.node.address());
 }
 
 #[test]

@@ -68,7 +68,6 @@ fn headers_with_options_or_outside_the_linear_area_are_translated() {
 
 #[test]
 fn runts_leave_unchanged() {
-    const GRE: u8 = 47;
     let rig = Rig::new();
     let (inside, mut outside) = (Wire::open(&rig.pod), Wire::open(&rig.client));
     let (pod, client) = (rig.pod.at(20000), rig.client.at(443));

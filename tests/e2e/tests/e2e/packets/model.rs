@@ -75,7 +75,9 @@ impl Model {
             };
         }
         let keeps_port = ip.protocol == SCTP || !ip.has_local_port();
-        let is_port_free = !NODE_PORTS.contains(&flow.local.port())
+        // A pod with many records keeps off the last sixteenth of the ports.
+        let is_port_free = flow.local.port() < 61_504
+            && !NODE_PORTS.contains(&flow.local.port())
             && self.owner_of(Flow { local: (self.node, flow.local.port()).into(), ..flow }).is_none();
         !keeps_port || is_port_free || self.outside_of(flow).is_some()
     }

@@ -1,7 +1,7 @@
 //! No translated packet leaves in the clear past an IPsec policy of the node.
 
-use eniac_e2e::wire::Wire;
-use eniac_e2e::{Connection, Datagrams, Family, assert_mentions, eventually, moment, receive_any};
+use eniac_e2e::wire::{Packet, Wire};
+use eniac_e2e::{Connection, Datagrams, Family, assert_mentions, eventually, moment, patience, receive_any};
 
 use super::{Snat, address_of};
 
@@ -51,8 +51,7 @@ fn a_policy_holds_for_open_and_new_flows_and_for_every_fragment<A: Family>() {
     std::io::Write::write_all(&mut cached.client, b"private").unwrap();
     flow.client.send(&[7; 20_000]).unwrap();
     assert!(!rig.reaches(514) && !rig.pod.pings(rig.internet.address(), ""));
-    let sources =
-        wire.frames().into_iter().map(|frame| eniac_e2e::wire::Packet(frame[14..].into()).ends()[0].ip());
+    let sources = wire.frames().into_iter().map(|frame| Packet(frame[14..].into()).ends()[0].ip());
     assert_eq!(sources.filter(|source| *source == address_of(&rig.node)).count(), 0);
     let named = format!("dst {}/", rig.internet.address());
     assert_mentions(&rig.node.run("eniac status"), &["ipsec_policy", &named, "masquerades"]);
@@ -70,9 +69,11 @@ fn a_bypass_and_a_narrow_selector_spare_other_flows<A: Family>() {
     let rig = Snat::<A>::new(&[]);
     rig.add_policy("proto udp dport 514 dir out priority 10", false, 1);
     assert_eq!([514, 515].map(|port| rig.reaches(port)), [false, true]);
-    // No router fragments IPv6, so the pod must make its fragments small enough for the internet.
-    rig.pod.run("for link in $(ls /sys/class/net); do ip link set $link mtu 1400; done");
-    Datagrams::open(&rig.pod, &rig.internet).exchange(20_000);
+    let (server, wire) = (rig.internet.udp(515), Wire::open(&rig.pod));
+    let datagram = Packet::udp(rig.pod.at(20000), rig.internet.at(515), &[7; 3000]);
+    datagram.fragments(1, 1232).iter().for_each(|fragment| wire.send(fragment));
+    assert!(receive_any(&server, patience()).is_some());
+    drop(server);
     Connection::open(&rig.pod, &rig.internet);
 
     rig.add_policy("proto udp dir out priority 30", false, 2);
