@@ -97,8 +97,8 @@ pub enum Pass {
 /// Records the local address with which a first fragment goes on. That of an untranslated datagram is recorded too,
 /// since it may reuse the id of a translated one.
 ///
-/// If other fragments wait for it, this sends a copy of it and then them, and returns true. The packet has then been
-/// overwritten. This is not inlined, since the callers have no stack to spare.
+/// A fragment may have been held on another CPU since [`release_held`] looked, so this looks again and returns its
+/// result. It is not inlined, since the callers have no stack to spare.
 #[inline(never)]
 pub fn admit_first<A: Version>(
     skb: *mut __sk_buff,
@@ -113,7 +113,7 @@ pub fn admit_first<A: Version>(
     if pass != Pass::Redirected {
         count_passed(first, datagram);
     }
-    release_fragments(skb, if pass == Pass::Inbound { Side::Destination } else { Side::Source }, first) != 0
+    release_held(skb, first, if pass == Pass::Inbound { Side::Destination } else { Side::Source })
 }
 
 /// Counts a fragment that leaves the programs, and forgets its datagram once that is complete.
@@ -189,6 +189,15 @@ struct Release {
     key: FragmentKey,
     skb: *mut __sk_buff,
     redirect_flags: u64,
+}
+
+/// For a first fragment. If others wait for it, this sends a copy of it and then them, and returns true. The packet
+/// has then been overwritten. `local` is the packet's end on this node.
+///
+/// The copy updates the flow's record, so this comes before the packet itself would.
+#[inline(always)]
+pub fn release_held<A: Version>(skb: *mut __sk_buff, first: &Ip<A>, local: Side) -> bool {
+    release_fragments(skb, local, first) != 0
 }
 
 global_function! {

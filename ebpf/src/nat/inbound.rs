@@ -19,6 +19,9 @@ pub fn translate<A: Version>(ctx: &TcContext, ip: &Ip<A>, addressee: Owner, conf
     if follows_fragments && ip.is_later_fragment() {
         return translate_later_fragment(ctx, ip, config);
     }
+    if follows_fragments && fragments::release_held(ctx.skb.skb, ip, Destination) {
+        return Ok(CONSUMED);
+    }
 
     let (kind, transport) = Transport::read(ctx, ip, Destination).ok_or(DropReason::RewriteFailed)?;
     if kind != Kind::Opaque {

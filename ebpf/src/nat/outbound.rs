@@ -40,6 +40,9 @@ pub fn translate<A: Version>(
     if follows_fragments && ip.is_later_fragment() {
         return translate_later_fragment(ctx, ip, config);
     }
+    if follows_fragments && fragments::release_held(ctx.skb.skb, ip, Source) {
+        return Ok(Outcome::Consumed);
+    }
 
     let (kind, transport) = Transport::read(ctx, ip, Source).ok_or(DropReason::RewriteFailed)?;
     match kind {

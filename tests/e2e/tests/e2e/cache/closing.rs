@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use eniac_e2e::wire::{ACK, FIN, Packet, RST, SYN, TCP};
 use eniac_e2e::{Connection, eventually, moment, uninterrupted};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
 use super::crafted::{CLIENT, Crafted, SERVER};
 use super::{Cached, PAST_A_LEASE};
@@ -66,7 +68,16 @@ fn a_reset_that_comes_while_the_agent_is_down_is_swept_up() {
     connection.download(8);
     rig.lab.kill_agent();
     abort(connection.client);
-    assert_eq!(rig.tracked(20000).unwrap().0, "ESTABLISHED");
+    // Conntrack leaves it so unless it happens to know the right sequence number.
+    let (pod, service, backend) = (rig.pod.address, rig.service(), rig.backend.address);
+    let entry = format!(
+        "-p tcp -s {pod} -d {} --sport 20000 --dport {} -r {backend} -q {pod} --reply-port-src 8080 --reply-port-dst 20000",
+        service.ip(),
+        service.port()
+    );
+    rig.node.run(&format!(
+        "conntrack -D {entry}; conntrack -I {entry} --state ESTABLISHED -u SEEN_REPLY,ASSURED --timeout 86400"
+    ));
     // As if the ring had been full.
     rig.node.run("rm /sys/fs/bpf/eniac/current/cache_requests");
     rig.lab.start_agent(&[]);
@@ -80,11 +91,19 @@ fn a_syn_waits_until_conntrack_has_heard_of_the_reset() {
     let mut flow = Crafted::tcp((&rig.pod, 20000), rig.service(), &rig.backend);
     rig.move_endpoint();
     rig.warm(|| flow.exchange());
-    // After data that is not acknowledged, the agent waits to see whether the reset is challenged.
-    flow.send(CLIENT, ACK, 4);
+    let agent = Pid::from_raw(rig.lab.state()["agents"]["node1"].as_i64().unwrap() as i32);
+    // A running agent would tell conntrack before the SYN could follow.
+    kill(agent, Signal::SIGSTOP).unwrap();
+    eventually("all its threads have stopped", || {
+        let threads = std::fs::read_dir(format!("/proc/{agent}/task")).unwrap();
+        threads
+            .flatten()
+            .all(|it| std::fs::read_to_string(it.path().join("stat")).is_ok_and(|stat| stat.contains(") T ")))
+    });
     flow.send(CLIENT, RST, 0);
     let syn = flow.packet(CLIENT, SYN, &[]);
     flow.ends[CLIENT].wire.send(&syn);
+    kill(agent, Signal::SIGCONT).unwrap();
     assert_eq!(flow.ends[SERVER].wire.next(TCP, moment()), None, "it went to the old endpoint");
     assert_eq!(rig.lab.drops("reset_pending"), 1);
     Crafted::tcp((&rig.pod, 20000), rig.service(), &rig.peer);

@@ -108,6 +108,8 @@ fn age_conntrack(lab: &Lab, seconds_of: &impl Fn(&[u16]) -> Option<u32>) {
         let timeout = encode(CTA_TIMEOUT, &left.saturating_sub(seconds).to_be_bytes());
         exchange(&socket, CT_NEW, libc::NLM_F_ACK, &[header, &tuple, &timeout].concat());
     }
+    // A dump removes the entries that have expired. Until then, netfilter would reuse their ports for their sockets.
+    exchange(&socket, CT_GET, libc::NLM_F_DUMP, &[0; 4]);
 }
 
 fn attribute(mut attributes: &[u8], kind: u16) -> Option<&[u8]> {

@@ -99,7 +99,7 @@ fn a_rule_that_judges_each_packet_sees_them_all<A: Family>() {
     for ((add, remove), name) in [
         (xtables("nft", "-j NFQUEUE --queue-bypass"), "NFQUEUE"),
         (xtables("legacy", "-p udp -m length --length 900:1100 -j DROP"), "length"),
-        (nft("limit rate over 100000/second drop"), "limit"),
+        (nft("limit rate over 100000/second burst 100000 packets drop"), "limit"),
         (nft("udp length > 900 drop"), ""),
     ] {
         rig.await_cached(|| flow.exchange(4));
