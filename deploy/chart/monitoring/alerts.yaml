@@ -117,7 +117,7 @@ groups:
 
       # The other reasons are expected: a pod has gone, a budget is spent, or the packet is sent again.
       - alert: EniacPacketsDropped
-        expr: rate(eniac_dropped_packets_total{reason=~"eni_down|no_vlan_router|orphan_fragment|rewrite_failed"}[5m]) > 0.1
+        expr: rate(eniac_dropped_packets_total{reason=~"eni_down|no_vlan_router|orphan_fragment|rewrite_failed|ipsec_policy"}[5m]) > 0.1
         for: 10m
         labels:
           severity: warning
