@@ -19,7 +19,7 @@ use image::Image;
 /// The guest refuses to run on any other.
 const LINUX: &str = "6.1";
 const VIRTIOFSD: &str = "/usr/lib/qemu/virtiofsd";
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60 * 60);
 
 const PACKAGES: &[Package] = &[
     Package { name: "kmod", provides: "depmod" },

@@ -84,7 +84,8 @@ fn the_operators_commands_know_both_families() {
     let (mut connection, _translated) =
         (Connection::open(&pod, &peer), Connection::open(&rig.pod, &rig.internet));
     eventually("both directions are listed", || {
-        connection.exchange();
+        // A slow connection is not cached.
+        (0..40).for_each(|_| connection.exchange());
         let listed = ask("flows web --table cache")["cache"].clone();
         listed[1]["comes"]["source"]["address"] == json!(pod.address())
             || listed[0]["comes"]["source"]["address"] == json!(pod.address())
