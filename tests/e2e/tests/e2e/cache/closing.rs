@@ -100,6 +100,11 @@ fn a_syn_waits_until_conntrack_has_heard_of_the_reset() {
             .flatten()
             .all(|it| std::fs::read_to_string(it.path().join("stat")).is_ok_and(|stat| stat.contains(") T ")))
     });
+    // Larger segments take the stack and renew the leases. The hits after them leave conntrack with stale numbers, so
+    // that it does not take the reset by itself.
+    flow.send(CLIENT, ACK, 700);
+    flow.send(SERVER, ACK, 700);
+    flow.exchange();
     flow.send(CLIENT, RST, 0);
     let syn = flow.packet(CLIENT, SYN, &[]);
     flow.ends[CLIENT].wire.send(&syn);
