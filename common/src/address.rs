@@ -41,6 +41,11 @@ impl Address {
         self
     }
 
+    #[inline(always)]
+    pub fn is_ipv4(&self) -> bool {
+        self.is(&Self::v4(self.ipv4))
+    }
+
     /// Whether this is an IPv6 address that no router forwards: link-local, multicast or unspecified.
     #[inline(always)]
     pub fn stays_on_link(&self) -> bool {
@@ -55,6 +60,12 @@ impl Address {
         let [a, b, c, d] = self.words();
         let [w, x, y, z] = other.words();
         (a ^ w) | (b ^ x) | (c ^ y) | (d ^ z) == 0
+    }
+
+    #[inline(always)]
+    pub fn from_words(words: [u32; 4]) -> Self {
+        // SAFETY: both types are 16 bytes without padding, and any bytes are valid in either.
+        unsafe { core::mem::transmute(words) }
     }
 
     #[inline(always)]
@@ -187,7 +198,7 @@ pub type Text<const N: usize> = [i8; N];
 pub fn text<const N: usize>(name: &str) -> Text<N> {
     let mut text = [0; N];
     for (slot, byte) in text.iter_mut().take(N - 1).zip(name.bytes()) {
-        *slot = if byte.is_ascii_graphic() { byte } else { b'?' } as i8;
+        *slot = if byte.is_ascii_graphic() || byte == b' ' { byte } else { b'?' } as i8;
     }
     text
 }

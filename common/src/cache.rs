@@ -9,6 +9,10 @@ pub const SECOND_NS: u64 = 1_000_000_000;
 /// How long a cache entry is used before it expires, and a packet must take the stack path again.
 pub const CACHE_LIFETIME_SECONDS: u32 = 1;
 
+/// The age from which a TCP connection may be cached. Most connections end sooner, and the agent then never has to
+/// change their conntrack entries.
+pub const MIN_CACHED_TCP_AGE_MS: u32 = 1000;
+
 /// The only entry of the map `cache_control`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

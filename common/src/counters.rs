@@ -94,7 +94,7 @@ counters! {
         NoVlanRouter = 10, no_vlan_router;
         /// A strict-mode pod sent a packet that cannot go through the VPC: anything but unicast from its own address.
         Fenced = 11, fenced;
-        /// A pod sent IPv6 from an address that is not its own.
+        /// A pod sent from an address that is not its own. IPv4 is counted only on a node with network policy.
         ForgedSource = 12, forged_source;
         /// The packet is to an egress-only address (a pod's address in the IP family that it otherwise lacks), or is
         /// from such an address and cannot be translated.
@@ -110,6 +110,17 @@ counters! {
         InexactReset = 17, inexact_reset;
         /// Netfilter translated a packet to or from a strict-mode pod, so it would bypass the pod's security groups.
         BypassesGroups = 18, bypasses_groups;
+        /// Network policy does not let the server's pod accept the connection.
+        PolicyIngress = 19, policy_ingress;
+        /// Network policy does not let the client's pod open the connection.
+        PolicyEgress = 20, policy_egress;
+    }
+}
+
+impl DropReason {
+    #[inline(always)]
+    pub fn is_policy(self) -> bool {
+        matches!(self, Self::PolicyIngress | Self::PolicyEgress)
     }
 }
 
@@ -130,6 +141,10 @@ counters! {
         RecordEvicted = 6, record_evicted;
         /// The remote port of a flow from outside was rewritten, because a translated flow had the same ports.
         RemotePortMoved = 7, remote_port_moved;
+        /// In the mode `audit`, a connection was forwarded that would have been dropped as `policy_ingress`.
+        PolicyIngressAudited = 8, policy_ingress_audited;
+        /// In the mode `audit`, a connection was forwarded that would have been dropped as `policy_egress`.
+        PolicyEgressAudited = 9, policy_egress_audited;
     }
 }
 

@@ -19,18 +19,20 @@ mod fragment;
 mod ipsec;
 mod monitor;
 mod node;
+mod policy;
 mod ports;
 
 pub use address::{Address, Family, IPV6_GATEWAY, Text, characters, text};
 pub use branch::{Branch, MAX_VLANS, STRICT_MARK, VlanGateway};
 pub use cache::{
     CACHE_LIFETIME_SECONDS, CacheControl, CacheMode, CacheStage, CacheState, FlowAction, FlowKey, LinkKind,
-    RecordKey, SECOND_NS,
+    MIN_CACHED_TCP_AGE_MS, RecordKey, SECOND_NS,
 };
 pub use capacity::{MAX_TABLE_ENTRIES, NatLoad, SlotPage, default_host_entries, default_pod_entries};
 pub use card::{Card, Guard, Lanes, MAX_CARDS, MAX_LANES, Meter};
 pub use connection::{
-    Connection, Edit, EditRequest, End, EvictionRank, Now, Purpose, Segment, State, TcpPeer, Timeouts,
+    Connection, Edit, EditRequest, End, EvictionRank, Now, PolicyState, PolicyVerdict, Purpose, Segment,
+    State, TcpPeer, Timeouts,
 };
 pub use counters::{CacheCount, CacheCounts, DropReason, Event};
 pub use crc32c::CrcChange;
@@ -42,12 +44,17 @@ pub use ipsec::{
 };
 pub use monitor::{DropStats, DroppedFlow, MAX_DROPPED_FLOWS};
 pub use node::{AddressUse, Config, Direct, Eni, EniKind, EniRole, Families, OwnedAddress, Pod, PortRange};
+pub use policy::{
+    ClusterPolicies, Decision, MAX_POLICY_NAMES, MAX_POLICY_PEERS, MAX_POLICY_RULES, PeerKey, PolicyAction,
+    PolicyControl, PolicyDirection, PolicyLink, PolicyMode, PolicyPod, PolicyQuery, PolicyTables, RuleKey,
+    RuleName, RuleSet, judge,
+};
 
 /// The version of the maps' byte layouts, which names the directory in which the maps are pinned.
 ///
 /// An agent that finds maps of another version converts them field by field, by name, and fills new fields with zeros.
 /// So in a new field, zero must select the behaviour from before the field existed.
-pub const LAYOUT_VERSION: u32 = 3;
+pub const LAYOUT_VERSION: u32 = 4;
 
 /// Implements `aya::Pod` (plain old data, not a Kubernetes pod), so that the agent can read and write these types.
 #[cfg(feature = "user")]
@@ -66,9 +73,11 @@ mod pod {
 
     impl_aya_pod! {
         Address = 16, CacheControl = 16, Card = 64, Config = 48, Connection = 96, FlowKey = 20,
-        FlowKey<Address> = 44, Direct = 4, DropReason = 4, DroppedFlow = 48, EditRequest = 48, Eni = 88, Event = 4,
+        FlowKey<Address> = 44, Direct = 4, DropReason = 4, DroppedFlow = 56, EditRequest = 48, Eni = 88, Event = 4,
         Families = 20, Flow = 40, IpsecControl = 16, IpsecPolicy = 88, Lanes = 132, LinkKind = 4, Meter = 64,
         NatLoad = 16, Outside = 20, OwnedAddress = 8, Pod = 184, RecordKey = 48, FlowAction = 88,
         FlowAction<Address> = 112, DropStats = 24, VlanGateway = 12, XfrmLayout = 64, CacheCounts = 128,
+        Decision = 8, PeerKey = 24, PolicyControl = 8, PolicyLink = 32, PolicyPod = 28, PolicyQuery = 40,
+        RuleKey = 12, RuleName = 440,
     }
 }

@@ -18,6 +18,12 @@ pub struct DroppedFlow {
     pub destination: Address,
     pub source_port: u16,
     pub destination_port: u16,
+    /// For a denial by network policy, the rule's key in the map `policy_names`. The source and the destination are
+    /// then the connection's client and server, whichever of them sent the packet.
+    pub rule: u32,
+    /// The packet was forwarded, because network policy is in the mode `audit`.
+    pub audited: bool,
+    pub _pad: [u8; 3],
 }
 
 /// How many packets of a flow were dropped, and when, on the monotonic clock. This is the value of the map

@@ -66,7 +66,7 @@ dashboard:
   labels:
     grafana_dashboard: "1"
 
-# AWS's network policy agent, as a second container.
+# AWS's network policy agent, as a second container. eniac then leaves network policy to it.
 networkPolicyAgent:
   enabled: false
   # Required: the whole reference, as in aws-node's container aws-eks-nodeagent.

@@ -4,7 +4,7 @@
 
 use core::hint::cold_path;
 
-use aya_ebpf::bindings::__sk_buff;
+use aya_ebpf::bindings::{__sk_buff, TC_ACT_SHOT};
 use aya_ebpf::programs::TcContext;
 use eniac_common::{Config, DropReason, LinkKind};
 
@@ -14,7 +14,9 @@ use crate::tag::{Stage, Tag};
 use crate::verdict::{CONTINUE, Verdict};
 use crate::verifier::global_function;
 use crate::version::{Version, has_ipv6};
-use crate::{branch, budget, cache, egress, guard, ingress, maps, packet_scratch, redirect, source_check};
+use crate::{
+    branch, budget, cache, egress, guard, ingress, maps, packet_scratch, policy, redirect, source_check,
+};
 
 /// If a packet is redirected to another ENI, `to_eni` runs again there, and the packet's [`Tag`] says which stages to
 /// skip.
@@ -25,9 +27,16 @@ pub fn to_eni<A: Version>(ctx: &TcContext) -> i32 {
         return egress_budget_and_vlan::<A>(ctx);
     }
     cold_path();
+    let checks_policy = tag.is_at(Stage::Routed) && policy::is_on();
     let mut verdict = if tag.is_at(Stage::Routed) { CONTINUE } else { redirect::check_macs::<A>(ctx, tag) };
+    if checks_policy {
+        verdict = policy_to_eni::<A>(ctx.skb.skb, tag.bits());
+    }
     if verdict == CONTINUE && !tag.is_at(Stage::Steered) {
         verdict = select_eni_and_snat::<A>(ctx.skb.skb, tag.bits());
+    }
+    if checks_policy && verdict != TC_ACT_SHOT && policy_after_snat(ctx.skb.skb) != CONTINUE {
+        return TC_ACT_SHOT;
     }
     if verdict == CONTINUE {
         verdict = cache_learn_if_missed::<A>(ctx, LinkKind::Eni, tag);
@@ -43,8 +52,11 @@ pub fn from_eni<A: Version>(ctx: &TcContext) -> i32 {
         return verdict;
     }
     // An inlined IPv6 lookup would leave its large key on the BPF stack while the later stages run.
-    let verdict =
+    let mut verdict =
         if A::IS_IPV6 { cache_lookup_not_inlined::<A>(ctx.skb.skb) } else { cache_lookup::<A>(ctx) };
+    if verdict == CONTINUE && policy::is_on() {
+        verdict = policy_from_eni::<A>(ctx.skb.skb);
+    }
     if verdict == CONTINUE { reverse_snat::<A>(ctx.skb.skb) } else { verdict }
 }
 
@@ -53,19 +65,29 @@ fn cache_lookup<A: Version>(ctx: &TcContext) -> i32 {
     to_tc_action(ctx, cache::lookup::<A>(ctx, LinkKind::Eni))
 }
 
-/// A cache hit needs no source check. Entries are learned only from packets that passed the check, and an entry's key
-/// includes the link.
+/// A cache hit needs no source check and no verdict. Entries are learned only from packets that passed both, an entry's
+/// key includes the link, and the agent invalidates every entry when network policy changes.
 #[inline(always)]
 pub fn from_pod<A: Version>(ctx: &TcContext) -> i32 {
-    match cache::lookup::<A>(ctx, LinkKind::Pod) {
-        Ok(CONTINUE) if A::IS_IPV6 || has_branches() || has_ipv6() => check_source::<A>(ctx.skb.skb),
-        verdict => to_tc_action(ctx, verdict),
+    // A pod with CAP_NET_ADMIN can put a tag on its packets.
+    Tag::take_from(ctx);
+    let mut verdict = to_tc_action(ctx, cache::lookup::<A>(ctx, LinkKind::Pod));
+    if verdict == CONTINUE && policy::is_on() {
+        verdict = policy_from_pod::<A>(ctx.skb.skb);
     }
+    if verdict == CONTINUE && (A::IS_IPV6 || has_branches() || has_ipv6()) {
+        verdict = check_source::<A>(ctx.skb.skb);
+    }
+    verdict
 }
 
 #[inline(always)]
 pub fn to_pod<A: Version>(ctx: &TcContext) -> i32 {
     let tag = Tag::take_from(ctx);
+    if policy::is_on() && policy_to_pod::<A>(ctx.skb.skb, tag.bits()) != CONTINUE {
+        return TC_ACT_SHOT;
+    }
+    let tag = tag.without_policy();
     let trunk = maps::config().map_or(0, |config| config.trunk_ifindex);
     // A pod can forge the tag, but not the link on which a packet came in.
     let is_from_trunk = || packet::skb(ctx).ingress_ifindex() == trunk;
@@ -193,6 +215,53 @@ global_function! {
 fn cache_learn_body<A: Version>(skb: *mut __sk_buff, to: LinkKind, serial: u8) -> i32 {
     let ctx = TcContext::new(skb);
     to_tc_action(&ctx, cache::learn_from::<A>(&ctx, to, serial).map(|()| CONTINUE))
+}
+
+global_function! {
+    policy_from_pod(skb: *mut __sk_buff) -> i32
+        = policy_from_pod_body as policy_from_pod_ipv4, policy_from_pod_ipv6
+}
+
+#[inline(always)]
+fn policy_from_pod_body<A: Version>(skb: *mut __sk_buff) -> i32 {
+    let ctx = TcContext::new(skb);
+    to_tc_action(&ctx, policy::from_pod::<A>(&ctx).map(|()| CONTINUE))
+}
+
+global_function! {
+    policy_from_eni(skb: *mut __sk_buff) -> i32
+        = policy_from_eni_body as policy_from_eni_ipv4, policy_from_eni_ipv6
+}
+
+#[inline(always)]
+fn policy_from_eni_body<A: Version>(skb: *mut __sk_buff) -> i32 {
+    with_ip_header::<A>(skb, |ctx, ip, config| policy::from_eni(ctx, ip, config).map(|()| CONTINUE))
+}
+
+global_function! {
+    policy_to_eni(skb: *mut __sk_buff, tag: u16) -> i32
+        = policy_to_eni_body as policy_to_eni_ipv4, policy_to_eni_ipv6
+}
+
+#[inline(always)]
+fn policy_to_eni_body<A: Version>(skb: *mut __sk_buff, tag: u16) -> i32 {
+    policy::forget_new_connection();
+    with_ip_header::<A>(skb, |ctx, ip, _| policy::to_eni(ctx, ip, Tag::from_bits(tag)).map(|()| CONTINUE))
+}
+
+#[inline(always)]
+fn policy_after_snat(skb: *mut __sk_buff) -> i32 {
+    to_tc_action(&TcContext::new(skb), policy::record_new_connection().map(|()| CONTINUE))
+}
+
+global_function! {
+    policy_to_pod(skb: *mut __sk_buff, tag: u16) -> i32
+        = policy_to_pod_body as policy_to_pod_ipv4, policy_to_pod_ipv6
+}
+
+#[inline(always)]
+fn policy_to_pod_body<A: Version>(skb: *mut __sk_buff, tag: u16) -> i32 {
+    with_ip_header::<A>(skb, |ctx, ip, config| policy::to_pod(ctx, ip, config, Tag::from_bits(tag)))
 }
 
 /// Parses the IP header into scratch memory and runs `stage`. A packet that is not of version `A` continues unchanged.

@@ -11,20 +11,25 @@
 //! | Program     | Hook              | Stage                                         | Module             |
 //! |-------------|-------------------|-----------------------------------------------|--------------------|
 //! | `from_pod`  | host veth ingress | 1. Look up the flow cache                     | `cache`            |
-//! |             |                   | 2. Check the source, and enforce strict mode  | `source_check`     |
-//! | `to_eni`    | ENI egress        | 1. Select the ENI, and apply SNAT             | `egress`, `nat`    |
-//! |             |                   | 2. Learn a flow cache entry                   | `cache`            |
-//! |             |                   | 3. Enforce the egress budget                  | `budget`           |
-//! |             |                   | 4. Add a branch pod's VLAN tag                | `branch`           |
+//! |             |                   | 2. Recognise a reply, for network policy      | `policy`           |
+//! |             |                   | 3. Check the source, and enforce strict mode  | `source_check`     |
+//! | `to_eni`    | ENI egress        | 1. Enforce network policy                     | `policy`           |
+//! |             |                   | 2. Select the ENI, and apply SNAT             | `egress`, `nat`    |
+//! |             |                   | 3. Learn a flow cache entry                   | `cache`            |
+//! |             |                   | 4. Enforce the egress budget                  | `budget`           |
+//! |             |                   | 5. Add a branch pod's VLAN tag                | `branch`           |
 //! | `guard_eni` | ENI XDP           | Run the guard, and enforce the ingress budget | `guard`, `budget`  |
 //! | `from_eni`  | ENI ingress       | 1. Do the same, unless `guard_eni` has        | `guard`, `budget`  |
 //! |             |                   | 2. Remove a branch pod's VLAN tag             | `branch`           |
 //! |             |                   | 3. Look up the flow cache                     | `cache`            |
-//! |             |                   | 4. Reverse SNAT                               | `ingress`, `nat`   |
-//! | `to_pod`    | host veth egress  | 1. Enforce strict mode                        | `branch::strict`   |
-//! |             |                   | 2. Learn a flow cache entry                   | `cache`            |
+//! |             |                   | 4. Recognise a reply, for network policy      | `policy`           |
+//! |             |                   | 5. Reverse SNAT                               | `ingress`, `nat`   |
+//! | `to_pod`    | host veth egress  | 1. Enforce network policy                     | `policy`           |
+//! |             |                   | 2. Enforce strict mode                        | `branch::strict`   |
+//! |             |                   | 3. Learn a flow cache entry                   | `cache`            |
+//! | `to_node`   | socket lookup     | Enforce network policy                        | `policy`           |
 //!
-//! A cache hit skips the stack path. It is redirected to the destination pod, or to stage 3 of `to_eni`.
+//! A cache hit skips the stack path. It is redirected to the destination pod, or to stage 4 of `to_eni`.
 #![no_std]
 #![no_main]
 #![feature(core_intrinsics)]
@@ -49,8 +54,10 @@ mod monitor;
 mod nat;
 mod packet;
 mod packet_scratch;
+mod policy;
 mod redirect;
 mod rewrite;
+mod route;
 mod scratch;
 mod sctp;
 mod source_check;
@@ -62,9 +69,9 @@ mod version;
 
 use core::hint::cold_path;
 
-use aya_ebpf::bindings::xdp_action;
-use aya_ebpf::macros::{classifier, xdp};
-use aya_ebpf::programs::{TcContext, XdpContext};
+use aya_ebpf::bindings::{sk_action, xdp_action};
+use aya_ebpf::macros::{classifier, sk_lookup, xdp};
+use aya_ebpf::programs::{SkLookupContext, TcContext, XdpContext};
 
 use crate::version::{V4, V6, has_ipv6};
 
@@ -102,13 +109,20 @@ program! {
 }
 
 program! {
-    /// Runs on the ingress of a pod's host veth, for the flow cache, the source check and strict mode.
+    /// Runs on the ingress of a pod's host veth, for the flow cache, network policy, the source check and strict mode.
     from_pod, from_pod_ipv6, 2
 }
 
 program! {
-    /// Runs on the egress of a pod's host veth, for the flow cache and strict mode.
+    /// Runs on the egress of a pod's host veth, for the flow cache, network policy and strict mode.
     to_pod, to_pod_ipv6, 3
+}
+
+/// Runs when the node looks for a socket that would accept a new TCP connection or a UDP datagram. It enforces network
+/// policy on pods' connections to the node, which leave by no link.
+#[sk_lookup]
+pub fn to_node(ctx: SkLookupContext) -> u32 {
+    if policy::is_on() && !policy::to_node(&ctx) { sk_action::SK_DROP } else { sk_action::SK_PASS }
 }
 
 /// Changes a connection record for the agent, which runs this program directly. Returns 1 if anything changed.

@@ -17,10 +17,12 @@ use aya_ebpf::btf_maps::{
 };
 use aya_ebpf::macros::btf_map;
 use eniac_common::{
-    Address, AddressUse, CacheControl, CacheCount, CacheCounts, Card, Config, Connection, Direct, DropReason,
-    DropStats, DroppedFlow, Eni, Event, Families, Family, Flow, FlowAction, FlowKey, Fragment, FragmentKey,
-    IpsecControl, IpsecPolicy, Lanes, LinkKind, MAX_CARDS, MAX_DROPPED_FLOWS, MAX_IPSEC_POLICIES, MAX_VLANS,
-    Meter, NatLoad, Outside, OwnedAddress, Pod, RecordKey, SlotPage, VlanGateway,
+    Address, AddressUse, CacheControl, CacheCount, CacheCounts, Card, Config, Connection, Decision, Direct,
+    DropReason, DropStats, DroppedFlow, Eni, Event, Families, Family, Flow, FlowAction, FlowKey, Fragment,
+    FragmentKey, IpsecControl, IpsecPolicy, Lanes, LinkKind, MAX_CARDS, MAX_DROPPED_FLOWS,
+    MAX_IPSEC_POLICIES, MAX_POLICY_NAMES, MAX_POLICY_PEERS, MAX_POLICY_RULES, MAX_VLANS, Meter, NatLoad,
+    Outside, OwnedAddress, PeerKey, Pod, PolicyControl, PolicyLink, PolicyPod, PolicyQuery, RecordKey,
+    RuleKey, RuleName, SlotPage, VlanGateway,
 };
 
 /// The flag that makes a large map allocate memory as it fills, and not up front.
@@ -155,6 +157,29 @@ static CACHE_LINKS: HashMap<u32, LinkKind, 8192, ON_DEMAND> = HashMap::new();
 #[btf_map(name = "cache_counts")]
 static CACHE_COUNTS: PerCpuArray<CacheCounts, 1> = PerCpuArray::new();
 
+#[btf_map(name = "policy_control")]
+static POLICY_CONTROL: Array<PolicyControl, 1> = Array::new();
+
+/// The veths that have the programs, on a node with network policy.
+#[btf_map(name = "policy_links")]
+static POLICY_LINKS: HashMap<u32, PolicyLink, 8192, ON_DEMAND> = HashMap::new();
+
+#[btf_map(name = "policy_pods")]
+static POLICY_PODS: HashMap<Address, PolicyPod, 8192, ON_DEMAND> = HashMap::new();
+
+#[btf_map(name = "policy_peers")]
+pub static POLICY_PEERS: LpmTrie<PeerKey, u32, MAX_POLICY_PEERS> = LpmTrie::new();
+
+#[btf_map(name = "policy_rules")]
+pub static POLICY_RULES: LpmTrie<RuleKey, Decision, MAX_POLICY_RULES> = LpmTrie::new();
+
+#[btf_map(name = "policy_names")]
+static POLICY_NAMES: HashMap<u32, RuleName, MAX_POLICY_NAMES, ON_DEMAND> = HashMap::new();
+
+/// The real client and server of each record that has `policy.has_origin`, by the record's key.
+#[btf_map(name = "policy_origins")]
+pub static POLICY_ORIGINS: LruHashMap<Flow, PolicyQuery, SIZED_BY_AGENT> = LruHashMap::new();
+
 #[btf_map(name = "drops")]
 static DROPS: PerCpuHashMap<DropReason, u64, 64> = PerCpuHashMap::new();
 
@@ -183,6 +208,24 @@ pub fn families() -> Option<&'static Families> {
 #[inline(always)]
 pub fn cache_control() -> Option<&'static CacheControl> {
     CACHE_CONTROL.get(0)
+}
+
+#[inline(always)]
+pub fn policy_control() -> Option<&'static PolicyControl> {
+    POLICY_CONTROL.get(0)
+}
+
+#[inline(always)]
+pub fn policy_link(ifindex: u32) -> Option<&'static PolicyLink> {
+    // SAFETY: as in `eni`.
+    unsafe { POLICY_LINKS.get(ifindex) }
+}
+
+/// Returns the policy of a local pod, or `None` if no policy selects it.
+#[inline(always)]
+pub fn policy_pod(address: &Address) -> Option<&'static PolicyPod> {
+    // SAFETY: as in `eni`.
+    unsafe { POLICY_PODS.get(address) }
 }
 
 #[inline(always)]

@@ -3,7 +3,7 @@
 use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_ebpf::btf_maps::PerCpuArray;
 use aya_ebpf::macros::btf_map;
-use eniac_common::{Address, DropReason, DropStats, DroppedFlow, Protocol};
+use eniac_common::{Address, DropReason, DropStats, DroppedFlow, PolicyQuery, Protocol};
 
 use crate::ethernet::ETHERNET_LEN;
 use crate::maps::{DROPPED_FLOWS, MONITORED_UNTIL};
@@ -24,18 +24,41 @@ struct DropScratch {
     words: [u16; 2],
 }
 
-/// Adds a drop to the map `dropped_flows`, if a monitor is running.
+/// Adds a drop to the map `dropped_flows`, if a monitor is running. Network policy calls [`record_denial`] instead.
 #[inline(always)]
 pub fn record(frame: &impl Frame, reason: DropReason) {
+    if !reason.is_policy() {
+        record_with(|record| record.parse(frame, reason));
+    }
+}
+
+/// Adds a connection that network policy denies to the map `dropped_flows`, if a monitor is running.
+#[inline(always)]
+pub fn record_denial(query: &PolicyQuery, ifindex: u32, reason: DropReason, rule: u32, audited: bool) {
+    record_with(|DropScratch { flow, .. }| {
+        flow.reason = reason;
+        flow.ifindex = ifindex;
+        flow.protocol = query.protocol;
+        flow.source = query.client;
+        flow.destination = query.server;
+        flow.source_port = query.client_port;
+        flow.destination_port = query.server_port;
+        flow.rule = rule;
+        flow.audited = audited;
+    });
+}
+
+#[inline(always)]
+fn record_with(describe_flow: impl FnOnce(&mut DropScratch)) {
     let now = clock::nanoseconds();
     let is_monitored = MONITORED_UNTIL.get(0).is_some_and(|until| now < *until);
     if !is_monitored {
         return;
     }
-    // SAFETY: only this function borrows the map. `parse` writes `flow.reason`, for which zero is not valid, before
-    // anything reads it.
+    // SAFETY: only this function borrows the map. `describe_flow` writes `flow.reason`, for which zero is not valid,
+    // before anything reads it.
     let Some(record) = (unsafe { scratch::of_this_cpu(&DROP_SCRATCH) }) else { return };
-    record.parse(frame, reason);
+    describe_flow(record);
     if DROPPED_FLOWS.get_ptr(&record.flow).is_none() {
         record.tally = DropStats { packets: 0, first_ns: now, last_ns: now };
         // The insert fails while the map is full, which limits the rate of recording.
@@ -58,6 +81,8 @@ impl DropScratch {
         let ifindex = frame.ifindex();
         flow.reason = reason;
         flow.ifindex = ifindex;
+        flow.rule = 0;
+        flow.audited = false;
         flow.protocol = 0;
         flow.source_port = 0;
         flow.destination_port = 0;

@@ -88,6 +88,11 @@ impl<A: Version> Ip<A> {
         side.pick(self.raw.source(), self.raw.destination())
     }
 
+    #[inline(always)]
+    pub fn tos(&self) -> u8 {
+        self.raw.tos()
+    }
+
     /// Returns the id that the fragments of a datagram share.
     #[inline(always)]
     pub fn id(&self) -> u32 {

@@ -5,10 +5,11 @@ use aya_ebpf::programs::TcContext;
 
 use crate::packet;
 
-/// The top five bits of every tag. Another tc classifier may store a class id in the same field, so tags use a range
+/// The bits that every tag has. Another tc classifier may store a class id in the same field, so tags use a range
 /// that class ids are unlikely to use.
 const MAGIC: u16 = 0xe800;
-const MAGIC_MASK: u16 = 0xf800;
+/// Set if network policy has already allowed the packet, so that the link by which it leaves need not judge it.
+const ALLOWED_BY_POLICY: u16 = 0x1000;
 /// The bits that hold the [`Stage`].
 const STAGE_MASK: u16 = 0x0600;
 /// Set if the packet missed the flow cache. The low byte is then the serial number of its ingress snapshot: the saved
@@ -38,6 +39,11 @@ impl Tag {
     pub const FROM_VLAN: Self = Self(MAGIC | Stage::Steered as u16);
     /// The tag of a packet that a strict-mode pod of this node has sent to the node through the VPC.
     pub const FROM_STRICT_POD: Self = Self(MAGIC | 1);
+    /// The tags of an IPv6 fragment from an ENI and from a pod, on a node with network policy. When the kernel has
+    /// reassembled a datagram and fragments it again, it may lose the link on which the datagram came in, but keeps the
+    /// tag: see `ip6_copy_metadata()` in net/ipv6/ip6_output.c.
+    pub const FRAGMENT_FROM_ENI: Self = Self(MAGIC);
+    pub const FRAGMENT_FROM_POD: Self = Self(MAGIC | 2);
 
     #[inline(always)]
     pub fn with_snapshot(self, serial: u8) -> Self {
@@ -65,7 +71,7 @@ impl Tag {
     pub fn take_from(ctx: &TcContext) -> Self {
         let skb = packet::skb(ctx);
         let found = skb.tc_index() as u16;
-        if found & MAGIC_MASK != MAGIC {
+        if found & MAGIC != MAGIC {
             return Self::NONE;
         }
         skb.set_tc_index(0);
@@ -75,6 +81,28 @@ impl Tag {
     #[inline(always)]
     pub fn put_on(self, ctx: &TcContext) {
         packet::skb(ctx).set_tc_index(self.0.into());
+    }
+
+    /// Like [`Self::put_on`], but keeps what network policy has decided about the packet.
+    #[inline(always)]
+    pub fn replace_on(self, ctx: &TcContext) {
+        Self(self.0 | Self::take_from(ctx).0 & ALLOWED_BY_POLICY).put_on(ctx);
+    }
+
+    /// Adds to the packet's tag that network policy has allowed the packet.
+    #[inline(always)]
+    pub fn add_allowed_by_policy(ctx: &TcContext) {
+        Self(Self::take_from(ctx).0 | MAGIC | ALLOWED_BY_POLICY).put_on(ctx);
+    }
+
+    #[inline(always)]
+    pub fn is_allowed_by_policy(self) -> bool {
+        self.0 & ALLOWED_BY_POLICY != 0
+    }
+
+    #[inline(always)]
+    pub fn without_policy(self) -> Self {
+        Self(self.0 & !ALLOWED_BY_POLICY)
     }
 
     #[inline(always)]

@@ -19,7 +19,11 @@ const EDITS: &[(&str, &str, &str)] = &[
         "    pub remote: Address,\n    pub local: Address,\n",
     ),
     // Map values grow, and enum variants are added or renumbered.
-    ("common/src/connection/record.rs", "#[repr(u16)]", "#[repr(u32)]"),
+    (
+        "common/src/connection/record.rs",
+        "#[repr(u8)]\n#[derive(Clone, Copy, Debug, PartialEq, Eq)]\npub enum State",
+        "#[repr(u32)]\n#[derive(Clone, Copy, Debug, PartialEq, Eq)]\npub enum State",
+    ),
     ("common/src/connection/record.rs", "Established = 1", "Established = 9"),
     ("common/src/node.rs", "pub struct Config {", "pub struct Config { pub added: u64,"),
     ("common/src/node.rs", "pub struct Eni {", "pub struct Eni { pub added: u32,"),

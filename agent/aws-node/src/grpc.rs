@@ -3,7 +3,7 @@
 use std::net::Ipv6Addr;
 
 use eniac_model::Identity;
-use eniac_model::settings::{NodeSettings, PolicyMode};
+use eniac_model::settings::{NodeSettings, PolicyAgentMode};
 use tonic::service::Routes;
 use tonic::{Request, Response, Status};
 use tonic_health::ServingStatus;
@@ -18,7 +18,7 @@ pub async fn services(settings: &NodeSettings, identity: &Identity, ipv6: Option
     let (reporter, health) = tonic_health::server::health_reporter();
     reporter.set_service_status("grpc.health.v1.aws-node", ServingStatus::Serving).await;
     let config = PolicyConfig {
-        network_policy_mode: settings.policy_mode.map_or("none", PolicyMode::name).into(),
+        network_policy_mode: settings.policy_agent_mode.map_or("none", PolicyAgentMode::name).into(),
         multi_nic_enabled: settings.multi_nic,
         node_ipv4: identity.address.to_string(),
         node_ipv6: ipv6.map(|address| address.to_string()).unwrap_or_default(),

@@ -16,6 +16,7 @@ pub mod metrics;
 pub mod names;
 pub mod nftables;
 mod policy_agent;
+mod policy_filters;
 mod restorer;
 mod routing;
 mod take_over;
@@ -30,4 +31,5 @@ mod rpc {
 pub use cleanup::remove_rules;
 pub use lease_writer::LeaseWriter;
 pub use policy_agent::PolicyAgent;
+pub use policy_filters::remove_policy_filters;
 pub use take_over::adopt_pods;

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use eniac_model::Problem;
-use eniac_model::settings::{NodeSettings, PolicyMode};
+use eniac_model::settings::{NodeSettings, PolicyAgentMode};
 use tonic::Code;
 use tonic::transport::{Channel, Endpoint};
 
@@ -25,7 +25,7 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Clone)]
 pub struct PolicyAgent {
-    mode: PolicyMode,
+    mode: PolicyAgentMode,
     /// Whether pods must wait for the policy agent.
     ///
     /// aws-node's manifest (config/master/aws-k8s-cni.yaml) sets the mode `standard` whether or not network policy is
@@ -37,8 +37,9 @@ pub struct PolicyAgent {
 impl PolicyAgent {
     /// `None` if network policy is off.
     pub fn new(settings: &NodeSettings) -> Option<Self> {
-        let mode = settings.policy_mode?;
-        let is_expected = mode == PolicyMode::Strict || settings.has_api_server() || Self::has_enforced();
+        let mode = settings.policy_agent_mode?;
+        let is_expected =
+            mode == PolicyAgentMode::Strict || settings.has_api_server() || Self::has_enforced();
         Some(Self { mode, is_expected: Arc::new(is_expected.into()) })
     }
 
@@ -54,8 +55,8 @@ impl PolicyAgent {
 
     pub fn notice(&self) -> Option<Problem> {
         let cause = format!(
-            "NETWORK_POLICY_ENFORCING_MODE asks for network policy, but there is no API server and no policy agent \
-             at {SOCKET}, so pods start without any"
+            "NETWORK_POLICY_ENFORCING_MODE asks for AWS's policy agent, but there is no API server and no policy \
+             agent at {SOCKET}, so pods start without it"
         );
         (!self.is_expected()).then(|| Problem::new(cause, "Start the policy agent, or remove the setting."))
     }

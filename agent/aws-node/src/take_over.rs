@@ -7,7 +7,8 @@ use eniac_datapath::{Installation, sysctls};
 use eniac_linux::netlink::Netlink;
 use eniac_model::Problem;
 use eniac_model::branch::BranchEni;
-use eniac_model::settings::NodeSettings;
+use eniac_model::policy::PolicyMode;
+use eniac_model::settings::{NodeSettings, ObjectSource};
 use eniac_model::veth::{self, VethOwner};
 
 use crate::checkpoints::{self, Allocation};
@@ -80,14 +81,20 @@ pub async fn adopt_pods(settings: &NodeSettings) -> Result<Vec<Problem>, Problem
 /// Refuses a take-over that would end network policy enforcement unnoticed. The policy agent runs in aws-node's pod, so
 /// it has stopped too, and its filters protect only the existing pods.
 fn check_enforcement_continues(settings: &NodeSettings) -> Result<(), Problem> {
-    let is_decided = settings.policy_mode.is_some() || settings.policy_may_end || Installation::exists();
+    let eniac_enforces =
+        settings.network_policy == PolicyMode::Enforce && settings.object_source != ObjectSource::Nowhere;
+    let is_decided = eniac_enforces
+        || settings.policy_agent_mode.is_some()
+        || settings.policy_may_end
+        || Installation::exists();
     if is_decided || !PolicyAgent::has_enforced() {
         return Ok(());
     }
     Err(Problem::new(
         "AWS's network policy agent has been enforcing policy on this node, and a take-over would end that",
-        "Run that agent beside eniac, with the chart's networkPolicyAgent.enabled. Or set \
-         NETWORK_POLICY_ENFORCING_MODE=none, and new pods start without network policy.",
+        "Let eniac enforce it, with ENIAC_NETWORK_POLICY=enforce and an API server. Or run that agent beside eniac, with \
+         the chart's networkPolicyAgent.enabled. Or set NETWORK_POLICY_ENFORCING_MODE=none, and new pods start without \
+         network policy.",
     ))
 }
 

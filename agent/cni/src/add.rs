@@ -98,8 +98,13 @@ fn ask_for_addresses(targets: &[Target], selectors: Vec<CardSelector>) -> Result
     let interfaces = is_multi_nic.then_some(targets.len() as u16);
     let mut pending = Vec::new();
     for (target, cards) in targets.iter().zip(selectors) {
-        let request =
-            Request::Add { owner: target.owner.clone(), veth: target.veth.clone(), cards, interfaces };
+        let request = Request::Add {
+            owner: target.owner.clone(),
+            veth: target.veth.clone(),
+            cards,
+            interfaces,
+            uid: target.pod_uid.clone(),
+        };
         pending.push(Client::connect()?.send(request, WAIT_TIMEOUT)?);
     }
     let addresses = pending.into_iter().map(|pending| match pending.wait()? {

@@ -8,6 +8,7 @@ use clap::builder::{BoolishValueParser, EnumValueParser, PathBufValueParser, Pos
 use clap::{Args, ValueEnum, value_parser};
 use eniac_common::{MAX_TABLE_ENTRIES, PortRange};
 use eniac_model::datapath::AttachMode;
+use eniac_model::policy::PolicyMode;
 
 use crate::cards::CardFlags;
 use crate::parsers::{Trimmed, socket_address};
@@ -22,9 +23,31 @@ pub(crate) enum Attach {
     Clsact,
 }
 
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub(crate) enum NetworkPolicy {
+    /// Drop what the policies deny.
+    Enforce,
+    /// Count and report what the policies deny, and forward it.
+    Audit,
+    /// Ignore the policies.
+    // YAML 1.1, which Helm reads, turns an unquoted `off` into `false`.
+    #[value(alias = "false")]
+    Off,
+}
+
+impl From<NetworkPolicy> for PolicyMode {
+    fn from(setting: NetworkPolicy) -> Self {
+        match setting {
+            NetworkPolicy::Enforce => Self::Enforce,
+            NetworkPolicy::Audit => Self::Audit,
+            NetworkPolicy::Off => Self::Off,
+        }
+    }
+}
+
 #[derive(Args, Clone, Debug)]
 pub struct Flags {
-    /// Watch this folder's YAML files for ENIConfig, Node and Pod objects.
+    /// Watch this folder's YAML files for Nodes, Pods, ENIConfigs, Namespaces and network policies.
     #[arg(long, env = "ENIAC_MANIFESTS", value_name = "ENIAC_MANIFESTS")]
     #[arg(value_parser = Trimmed(PathBufValueParser::new()))]
     pub manifests: Option<PathBuf>,
@@ -113,6 +136,16 @@ pub struct Flags {
     #[arg(long, env = "ENIAC_FLOW_CACHE", value_name = "ENIAC_FLOW_CACHE", default_value = "true")]
     #[arg(value_parser = Trimmed(BoolishValueParser::new()), action = clap::ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
     pub flow_cache: bool,
+
+    /// What to do with NetworkPolicy and ClusterNetworkPolicy objects.
+    #[arg(
+        long,
+        env = "ENIAC_NETWORK_POLICY",
+        value_name = "ENIAC_NETWORK_POLICY",
+        default_value = "enforce"
+    )]
+    #[arg(value_parser = Trimmed(EnumValueParser::<NetworkPolicy>::new()), ignore_case = true)]
+    pub(crate) network_policy: NetworkPolicy,
 
     #[command(flatten)]
     pub cards: CardFlags,

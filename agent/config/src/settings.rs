@@ -6,7 +6,7 @@ use std::time::Duration;
 use eniac_common::Timeouts;
 use eniac_model::cluster::Values;
 use eniac_model::datapath::Snat;
-use eniac_model::settings::{NodeSettings, PolicyMode};
+use eniac_model::settings::{NodeSettings, PolicyAgentMode};
 use eniac_model::{Families, Problem, aws_node, veth};
 use ipnet::Ipv4Net;
 
@@ -80,10 +80,10 @@ impl Settings {
         let object_source = kubernetes::object_source(&flags, source);
         let annotates_pods = source.flag("ANNOTATE_POD_IP").unwrap_or(false);
         let policy_name = source.choice("NETWORK_POLICY_ENFORCING_MODE", &["standard", "strict", "none"]);
-        let policy_mode = [PolicyMode::Standard, PolicyMode::Strict]
+        let policy_agent_mode = [PolicyAgentMode::Standard, PolicyAgentMode::Strict]
             .into_iter()
             .find(|mode| Some(mode.name()) == policy_name);
-        if policy_mode.is_some() && stack.families == Families::Dual {
+        if policy_agent_mode.is_some() && stack.families == Families::Dual {
             source.problems.push(Problem::new(
                 "AWS's network policy agent enforces one IP family and lets the other through, but pods are configured to have both",
                 "Turn off ENABLE_IPv4 or ENABLE_IPv6, or set NETWORK_POLICY_ENFORCING_MODE=none.",
@@ -92,7 +92,7 @@ impl Settings {
         let multi_nic = source.flag("ENABLE_MULTI_NIC").unwrap_or(false);
         unneeded::read(source);
         let mut notices = kubernetes::notices(&object_source, annotates_pods);
-        if policy_mode.is_some() && veth_prefix != "eni" {
+        if policy_agent_mode.is_some() && veth_prefix != "eni" {
             let cause =
                 format!("AWS's network policy agent cannot find veths with the prefix {veth_prefix:?}");
             notices.push(Problem::new(cause, "Unset AWS_VPC_K8S_CNI_VETHPREFIX."));
@@ -107,7 +107,9 @@ impl Settings {
             eniconfig_label: source.text("ENI_CONFIG_LABEL_DEF").unwrap_or_else(|| ENICONFIG_KEY.into()),
             annotates_pods,
             manages_cordoned: source.flag("AWS_MANAGE_ENIS_NON_SCHEDULABLE").unwrap_or(false),
-            policy_mode,
+            network_policy: flags.network_policy.into(),
+            has_policy_agent: policy_agent_mode.is_some(),
+            policy_agent_mode,
             policy_may_end: policy_name == Some("none"),
             stack,
             snat: Snat {

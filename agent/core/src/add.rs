@@ -47,6 +47,7 @@ impl Core {
         veth: String,
         cards: CardSelector,
         interfaces: u16,
+        uid: Option<String>,
     ) {
         self.abort_add(&owner.sandbox(), problems::add_repeated());
         // If a lease already names this veth or VLAN, the new sandbox has replaced the pod's previous sandbox, or the
@@ -63,10 +64,11 @@ impl Core {
         let span = tracing::error_span!("add", %request, pod = ?owner.pod, interface = ?owner.interface);
         tracing::debug!(parent: &span, container = ?owner.container_id, ?veth, "received");
         let cannot_stripe = owner.striped && self.cluster.effective.cards.stripe_cidrs.is_empty();
-        let needs_link = owner.striped || owner.branch.is_some() || self.host.has_ipv6;
+        let needs_link =
+            owner.striped || owner.branch.is_some() || self.host.has_ipv6 || self.policy_needs_veths();
         let step = if needs_link { AddStep::FindVeth } else { AddStep::Allocate };
         let add =
-            PendingAdd { request, step, cards, interfaces, since: self.now, created_lease: false, span };
+            PendingAdd { request, step, cards, interfaces, uid, since: self.now, created_lease: false, span };
         self.endpoints.insert(Endpoint { owner, veth, link: None, state: EndpointState::Adding(add) });
         if cannot_stripe {
             self.refuse_add(request, Refusal::InvalidPod, problems::no_stripe_destinations());
@@ -175,12 +177,22 @@ impl Core {
     }
 
     /// Continues an ADD after the attempt to write its lease to the checkpoint and the maps, which may have failed.
+    /// The ADD stays at this step while the pod's network policy is not in the maps.
     pub(crate) fn on_programmed(&mut self, request: RequestId, key: Ipv4Addr) {
         let Some((endpoint, add)) = self.endpoints.pending_add(request) else { return };
         let address = self.main_address_at(key);
         let fault = || Some(problems::branch_fault(address, self.host.branch_faults.get(&key)?));
         if let Some(problem) = self.health.why_adds_are_refused().cloned().or_else(fault) {
             return self.finish_add(request, Err(problem));
+        }
+        // The first policy may have arrived after this ADD. The next pass then finds the veth.
+        let lacks_programs = self.policy.compiler.is_on() && endpoint.link.is_none();
+        let missing = self.why_policy_is_missing(&endpoint.owner.pod, add.uid.as_deref());
+        if let Some(problem) = missing.or_else(|| lacks_programs.then(problems::veth_gone)) {
+            if self.now.since(add.since) >= self.settings.add_timeout {
+                self.finish_add(request, Err(problem));
+            }
+            return;
         }
         if !self.registers_pods() || nic_number(&endpoint.owner.interface) > 0 {
             return self.finish_add(request, Ok(()));
@@ -199,7 +211,7 @@ impl Core {
 
     /// Whether the network policy agent must be told of each pod, or each pod is annotated with its address.
     pub(crate) fn registers_pods(&self) -> bool {
-        self.settings.policy_mode.is_some()
+        self.settings.policy_agent_mode.is_some()
             || (self.settings.annotates_pods && self.settings.has_api_server())
     }
 

@@ -64,7 +64,7 @@ impl Core {
     /// (`getInterfaceCountFromBackupFile` in its `pkg/ebpf/bpf_client.go`). On such a node an ADD must wait until those
     /// checkpoints are written.
     pub(crate) fn policy_agent_reads_checkpoint(&self) -> bool {
-        self.settings.multi_nic && self.settings.policy_mode.is_some()
+        self.settings.multi_nic && self.settings.policy_agent_mode.is_some()
     }
 
     /// Writes the leases to aws-node's checkpoints. If aws-node is then started without a hand-back, it gives no

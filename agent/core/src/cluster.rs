@@ -7,6 +7,8 @@ use eniac_model::settings::{CardRules, LiveSettings, NodeSettings, ObjectSource}
 use eniac_model::text::{did_you_mean, list};
 use eniac_model::{GroupId, Network, PoolConfig, Problem, SubnetId};
 
+use crate::policy::PolicyObjects;
+
 const EXTERNAL_ENICONFIG_LABEL: &str = "vpc.amazonaws.com/externalEniConfig";
 
 /// The agent's cache of the Kubernetes objects that it watches.
@@ -20,6 +22,7 @@ pub struct ClusterStore {
     problems: Vec<Problem>,
     /// Why the objects of a kind may be out of date or missing.
     outages: BTreeMap<Kind, Problem>,
+    pub(crate) policy: PolicyObjects,
 }
 
 /// The result of combining the agent's settings, the Node and its ENIConfig.
@@ -36,8 +39,9 @@ pub struct EffectiveSettings {
 }
 
 impl ClusterStore {
-    /// Returns whether the event may change [`Self::effective_settings`]. A Pod never does.
+    /// Returns whether the event may change [`Self::effective_settings`]. A Pod or a policy never does.
     pub fn apply(&mut self, event: ClusterEvent) -> bool {
+        let Some(event) = self.policy.apply(event) else { return false };
         match event {
             ClusterEvent::Applied(Object::Pod(pod)) => {
                 self.pods.insert(pod.name.clone(), pod);
@@ -55,6 +59,7 @@ impl ClusterStore {
             ClusterEvent::Deleted(Kind::EniConfig, name) => {
                 self.eniconfigs.remove(&name);
             }
+            ClusterEvent::Applied(_) | ClusterEvent::Deleted(..) => return false,
             ClusterEvent::Outage(kind, Some(problem)) => {
                 self.outages.insert(kind, problem);
             }
@@ -85,6 +90,15 @@ impl ClusterStore {
         let has_uid =
             |pod: &&Pod| pod.uids.is_empty() || uid.is_none_or(|uid| pod.uids.iter().any(|own| own == uid));
         self.pods.get(name).filter(has_uid)
+    }
+
+    pub(crate) fn pods(&self) -> &BTreeMap<String, Pod> {
+        &self.pods
+    }
+
+    /// Returns the problem of an object or a manifest file that cannot be read.
+    pub(crate) fn unreadable(&self) -> Option<&Problem> {
+        self.problems.first()
     }
 
     pub fn why_pods_are_unknown(&self) -> Option<&Problem> {

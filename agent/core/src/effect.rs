@@ -1,13 +1,15 @@
 //! The outputs of the core: the work that it asks the daemon to do.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::sync::Arc;
 
 use eniac_model::aws_node::CleanupScope;
-use eniac_model::cluster::{CniNodeFeatures, EniConfig, Node, NodeStatus};
-use eniac_model::datapath::{Part, VethRepair};
+use eniac_model::cluster::{CniNodeFeatures, EniConfig, Kind, Node, NodeStatus};
+use eniac_model::datapath::{Part, PolicyUpdate, VethRepair};
 use eniac_model::link::LinkId;
 use eniac_model::metrics::Observation;
+use eniac_model::policy::Policy;
 use eniac_model::protocol::Response;
 use eniac_model::{EGRESS_RANGE, EniId, Mac, SubnetId, ec2, is_ipv6_egress};
 use ipnet::Ipv6Net;
@@ -47,6 +49,12 @@ pub enum Effect {
         ipv6: Vec<Ipv6Addr>,
     },
     CleanUpAwsNode(CleanupScope),
+    /// Remove the filters of AWS's network policy agent from these veths.
+    RemovePolicyAgentFilters(Vec<String>),
+    /// Watch exactly these of the kinds that network policy needs only at times.
+    WatchOnDemand(BTreeSet<Kind>),
+    /// Report the parts of a policy that eniac cannot enforce as written.
+    ReportPolicy(Arc<Policy>),
     /// Store the Node and the ENIConfigs in `cluster.json`, for a start during an outage of the API server.
     SaveCluster(Node, Vec<EniConfig>),
     PublishNodeStatus(NodeStatus),
@@ -77,6 +85,8 @@ pub enum Operation {
     /// Bring every link and map to [`Core::desired_state`](crate::Core::desired_state).
     ReconcileLinks,
     SaveCheckpoint,
+    /// Change the maps of network policy. An update that turns policy on also needs the desired state.
+    UpdatePolicy(PolicyUpdate),
     /// Add [`Core::desired_pod`](crate::Core::desired_pod) of each address to the maps, and change nothing else.
     AddPods(Vec<Ipv4Addr>),
     /// Bring the maps to [`Core::desired_state`](crate::Core::desired_state).

@@ -54,6 +54,8 @@ pub struct PendingAdd {
     pub cards: CardSelector,
     /// How many interfaces the sandbox has.
     pub interfaces: u16,
+    /// The pod's UID, if the runtime passed it.
+    pub uid: Option<String>,
     pub since: Time,
     /// Whether this ADD created the endpoint's lease. The pod has then never used the address.
     pub created_lease: bool,
@@ -66,12 +68,12 @@ pub struct PendingAdd {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AddStep {
     /// The veth's ifindex and peer namespace are being looked up. Only striped and branch pods, and pods on a node with
-    /// IPv6, need them.
+    /// IPv6 or network policy, need them.
     FindVeth,
     /// The ADD waits for an address. A striped pod then waits for its lanes, and a branch pod for its gateway's MAC
     /// address.
     Allocate,
-    /// The lease is being written to the checkpoint and the maps.
+    /// The lease is being written to the checkpoint and the maps, and so is the pod's network policy.
     Program(Ipv4Addr),
     /// The network policy agent is being told of the pod, or the pod is being annotated.
     Register(Ipv4Addr),

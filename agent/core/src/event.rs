@@ -64,6 +64,7 @@ pub enum Outcome {
     HostInspected(Result<HostReport, Problem>),
     LinksReconciled(Result<LinksReport, Problem>),
     CheckpointSaved(Result<(), Problem>),
+    PolicyUpdated(Result<(), Problem>),
     /// The addresses of the pods that are in the maps now. Any other requested pod needs
     /// [`Operation::SyncMaps`](crate::Operation::SyncMaps).
     PodsAdded(Vec<Ipv4Addr>),

@@ -9,6 +9,8 @@ use eniac_model::Problem;
 pub enum HealthCheck {
     Checkpoint,
     Maps,
+    /// Writing network policy to the maps.
+    Policy,
     /// Writing aws-node's checkpoints on a node where the network policy agent reads them during an ADD.
     PolicyAgentCheckpoint,
     Links,
@@ -22,6 +24,8 @@ pub enum HealthCheck {
     AwsNodeCleanup,
     Imds,
     PolicyAgent,
+    /// Removing the filters that AWS's network policy agent has left on the veths.
+    PolicyAgentFilters,
     PodAnnotation,
     /// Writing `cluster.json`.
     ClusterFile,
@@ -51,6 +55,7 @@ impl HealthCheck {
         match self {
             Self::Checkpoint
             | Self::Maps
+            | Self::Policy
             | Self::PolicyAgentCheckpoint
             | Self::Links
             | Self::FirstVethList => Impact::RefusesAdds,
@@ -61,6 +66,7 @@ impl HealthCheck {
             | Self::AwsNodeCleanup
             | Self::Imds
             | Self::PolicyAgent
+            | Self::PolicyAgentFilters
             | Self::PodAnnotation
             | Self::ClusterFile
             | Self::NodeStatus

@@ -32,6 +32,8 @@ pub struct Host {
     pub awaits_rename: bool,
     pub branch_faults: BranchFaults,
     pub nat_usage: NatUsage,
+    /// See [`HostReport::policy_enforcer`](eniac_model::datapath::HostReport::policy_enforcer).
+    pub policy_enforcer: Option<String>,
     /// The name of each card's EFA device. sysfs shows a card only through its ENIs, so a card that never had an ENI is
     /// missing both here and from `numa_nodes`.
     pub efa_devices: BTreeMap<CardIndex, String>,

@@ -87,6 +87,7 @@ impl Core {
         all.extend(ipam.enis().filter_map(|attached| self.link_problem(attached)));
         all.extend(self.pod_without_eni());
         all.extend(self.cluster.effective.problems.iter().cloned());
+        all.extend(self.policy_problems());
         all.extend(self.branch_problems());
         all.extend(problems::no_ipv6_egress(ipam));
         all.extend(problems::trunk_problem(ipam, *now));

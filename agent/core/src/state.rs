@@ -1,11 +1,11 @@
 //! The core's state. The other modules each add the methods for one job.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::net::{IpAddr, Ipv4Addr};
 
 use eniac_ipam::{Instance, Ipam, Record};
-use eniac_model::cluster::CniNodeFeatures;
-use eniac_model::datapath::NatUsage;
+use eniac_model::cluster::{CniNodeFeatures, Kind};
+use eniac_model::datapath::{NatUsage, PreviousPolicy};
 use eniac_model::metrics::Observation;
 use eniac_model::protocol::{Addresses, Response};
 use eniac_model::settings::{LiveSettings, NodeSettings};
@@ -19,6 +19,7 @@ use crate::endpoint::{Endpoint, EndpointState, Endpoints};
 use crate::event::RequestId;
 use crate::health::Health;
 use crate::host::Host;
+use crate::policy::{Compiler, MAX_RULE_ENTRIES};
 use crate::repair_queue::RepairQueue;
 
 /// What the daemon has found out before the core starts.
@@ -35,6 +36,7 @@ pub struct Startup {
     pub previous_pool: Vec<IpAddr>,
     pub has_ipv6: bool,
     pub nat_usage: NatUsage,
+    pub previous_policy: PreviousPolicy,
     /// The seed of ipam's random jitter.
     pub seed: u64,
 }
@@ -50,6 +52,7 @@ pub struct Core {
     pub(crate) queries: Vec<PodQuery>,
     pub(crate) imds: ImdsState,
     pub(crate) host: Host,
+    pub(crate) policy: NetworkPolicy,
     pub(crate) repairs: RepairQueue,
     pub(crate) health: Health,
     pub(crate) availability: AvailabilityTracker,
@@ -143,6 +146,7 @@ pub(crate) enum Stage {
     FindVeths,
     ReconcileLinks,
     Allocate,
+    SyncPolicy,
     AddPlainPods,
     PlanPool,
     SyncMaps,
@@ -152,6 +156,27 @@ pub(crate) enum Stage {
     StartBackgroundWork,
     ReconcileCniConfig,
     Report,
+}
+
+pub(crate) struct NetworkPolicy {
+    pub compiler: Compiler,
+    /// The earliest time for the next compilation outside a reconcile pass.
+    pub not_before: Time,
+    /// The kinds that the daemon has been asked to watch on demand.
+    pub watched: BTreeSet<Kind>,
+    /// Whether the filters of AWS's network policy agent have been removed, or are being removed.
+    pub has_replaced_aws_filters: bool,
+}
+
+impl NetworkPolicy {
+    pub fn new(settings: &NodeSettings, previous: PreviousPolicy) -> Self {
+        Self {
+            compiler: Compiler::new(previous, settings.has_api_server(), MAX_RULE_ENTRIES),
+            not_before: Time::default(),
+            watched: BTreeSet::new(),
+            has_replaced_aws_filters: false,
+        }
+    }
 }
 
 impl Core {
@@ -173,6 +198,7 @@ impl Core {
         }
         Self {
             availability: AvailabilityTracker::new(settings.add_timeout),
+            policy: NetworkPolicy::new(&settings, startup.previous_policy),
             settings,
             identity,
             cluster: ClusterState { store, live_settings, effective, has_changed: true, cni_node: None },

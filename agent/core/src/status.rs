@@ -22,6 +22,7 @@ impl Core {
         }
         notices.extend(problems::prefix_notices(&self.ipam));
         notices.append(&mut stats.notices);
+        notices.extend(self.policy_notices());
         notices.extend(problems::lane_notice(&self.ipam, self.now));
         notices.extend(problems::trunk_notice(&self.ipam, self.now));
         notices.extend(problems::withheld_addresses(&self.ipam));
@@ -77,6 +78,7 @@ impl Core {
                 host_capacity: usage.host.capacity,
             },
             flow_cache: stats.flow_cache,
+            network_policy: self.policy_status(),
             drops: stats.drops,
             events: stats.events,
             repairs: stats.repairs,
@@ -102,6 +104,7 @@ impl Core {
             container_id: lease.sandbox.container_id.clone(),
             flow_cache: stats.link_caching.get(&lease.veth).copied().unwrap_or("waiting").into(),
             branch: lease.branch,
+            network_policy: self.restricted_directions(&lease.pod),
             lanes: lease.striped.then(lanes),
         }
     }

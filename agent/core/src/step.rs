@@ -20,16 +20,19 @@ const RESYNC_INTERVAL: Duration = Duration::from_secs(10);
 /// The eBPF programs learn the MAC address of a branch's gateway from ARP but raise no event, so the core polls for
 /// that address at this interval. The core also polls while it waits for udev to rename a link.
 const LINK_POLL_INTERVAL: Duration = Duration::from_millis(20);
+/// How often an ADD that waits for its network policy is checked for its timeout.
+const POLICY_POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// How often the first listing of the veths is retried. No pod gets an address until that listing succeeds.
 const FIRST_LIST_RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The stages of a reconcile pass. In this order, the checkpoint records each lease before its pod gets the address,
 /// and each change before EC2 is asked for it. No pod starts before it is in the maps.
-const STAGES: [Stage; 13] = [
+const STAGES: [Stage; 14] = [
     Stage::ListVeths,
     Stage::FindVeths,
     Stage::ReconcileLinks,
     Stage::Allocate,
+    Stage::SyncPolicy,
     Stage::AddPlainPods,
     Stage::PlanPool,
     Stage::SyncMaps,
@@ -56,7 +59,8 @@ impl Core {
 
     /// Returns when the core needs an [`Event::Tick`] if no other event comes.
     pub fn next_tick(&self) -> Time {
-        self.repairs.next_due(self.now).map_or(self.pass.next_pass, |due| due.min(self.pass.next_pass))
+        let others = self.repairs.next_due(self.now).into_iter().chain(self.next_policy_sync());
+        others.fold(self.pass.next_pass, Time::min)
     }
 
     fn handle(&mut self, event: Event) {
@@ -106,14 +110,16 @@ impl Core {
                 matches!(request, Request::Add { .. } | Request::Del { .. } | Request::Collect)
             }
             Event::Host(event) => self.is_about_an_eni(event),
+            // A large cluster's pods change all the time. Unless an ADD waits, only network policy needs to know.
+            Event::Cluster(event) if event.is_for_policy() => self.endpoints.pending_adds().next().is_some(),
             _ => true,
         }
     }
 
     fn handle_request(&mut self, id: RequestId, request: Request) {
         let response = match request {
-            Request::Add { owner, veth, cards, interfaces } => {
-                return self.begin_add(id, owner, veth, cards, interfaces.unwrap_or(1));
+            Request::Add { owner, veth, cards, interfaces, uid } => {
+                return self.begin_add(id, owner, veth, cards, interfaces.unwrap_or(1), uid);
             }
             Request::Del { owner } => return self.del(id, &owner),
             Request::Collect => {
@@ -152,21 +158,37 @@ impl Core {
         let drifted_veths = self.take_due_drift();
         if self.now >= self.pass.next_pass {
             self.begin_pass();
+        } else if self.next_policy_sync().is_some_and(|due| self.now >= due) {
+            self.sync_policy_without_pass();
         }
         if !drifted_veths.is_empty() {
             self.run(Operation::NameLinks(drifted_veths));
         }
     }
 
+    /// While the programs do no work for network policy, the next update may turn that on, which affects every veth
+    /// and so needs a whole pass.
+    fn sync_policy_without_pass(&mut self) {
+        if self.policy.compiler.is_on() && self.health.failure(HealthCheck::Policy).is_none() {
+            self.pass.stages = [Stage::SyncPolicy].into();
+        } else {
+            self.begin_pass();
+        }
+    }
+
     fn begin_pass(&mut self) {
         self.pass.stages = STAGES.into();
         self.pass.has_granted = false;
+        // The programs are attached by ifindex, which is not looked up for a plain pod in a cluster without policies.
+        self.pass.needs_veth_list |= self.policy_needs_veths() && self.lacks_a_link();
         if self.now >= self.pass.next_resync {
             self.pass.next_resync = self.now + RESYNC_INTERVAL;
             self.pass.needs_veth_list = true;
             self.host.reconciled_for = None;
             self.progress.has_cni_config = false;
             self.retry_aws_node_cleanup();
+            self.policy.has_replaced_aws_filters &=
+                self.health.failure(HealthCheck::PolicyAgentFilters).is_none();
             self.resync_pool();
         }
     }
@@ -179,6 +201,7 @@ impl Core {
             Stage::FindVeths => self.find_veths(),
             Stage::ReconcileLinks => self.begin_link_reconciliation(),
             Stage::Allocate => self.allocate(),
+            Stage::SyncPolicy => self.sync_policy(),
             Stage::AddPlainPods => self.add_plain_pods(),
             Stage::PlanPool => {
                 self.pass.planned_calls = self.ipam.plan(self.now);
@@ -203,6 +226,7 @@ impl Core {
             Stage::WriteAwsCheckpoint => self.write_aws_checkpoint(),
             Stage::StartBackgroundWork => {
                 self.start_aws_node_cleanup();
+                self.replace_aws_filters();
                 self.publish_cni_node();
                 self.start_flush();
             }
@@ -227,6 +251,7 @@ impl Core {
             Outcome::CheckpointSaved(result) => {
                 self.health.record(HealthCheck::Checkpoint, result);
             }
+            Outcome::PolicyUpdated(result) => self.on_policy_updated(result),
             Outcome::PodsAdded(keys) => self.on_plain_pods_added(&keys),
             Outcome::MapsSynced(result) => {
                 if let Some(faults) = self.health.record(HealthCheck::Maps, result) {
@@ -249,6 +274,9 @@ impl Core {
             .pending_adds()
             .any(|(endpoint, add)| add.step == AddStep::Allocate && endpoint.owner.branch.is_some());
         self.pass.next_pass = self.ipam.next_wake(self.now);
+        if !self.endpoints.being_programmed().is_empty() {
+            self.pass.next_pass = self.pass.next_pass.min(self.now + POLICY_POLL_INTERVAL);
+        }
         if awaits_gateway || self.host.awaits_rename {
             self.pass.next_pass = self.pass.next_pass.min(self.now + LINK_POLL_INTERVAL);
         }

@@ -40,7 +40,7 @@ pub async fn start(
         Err(error) => {
             let fix = "Stop aws-node on this node, and let eniac write to /var/run/aws-node.";
             let problem = cannot_serve("gRPC", &socket, error, fix);
-            if settings.node.policy_mode.is_some() {
+            if settings.node.policy_agent_mode.is_some() {
                 return Err(problem);
             }
             notices.push(problem);

@@ -1,5 +1,7 @@
 //! Starting the tasks that read Kubernetes objects, and those that write to the API server and to `cluster.json`.
 
+use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use eniac_config::Settings;
@@ -7,9 +9,10 @@ use eniac_core::{ClusterStore, HealthCheck};
 use eniac_kube::{Api, Folder, NodeStatusPublisher, Watches, cni_node, node_name};
 use eniac_linux::threads;
 use eniac_model::Problem;
-use eniac_model::cluster::{ClusterEvent, CniNodeFeatures, EniConfig, Node, NodeStatus};
+use eniac_model::cluster::{ClusterEvent, CniNodeFeatures, EniConfig, Kind, Node, NodeStatus};
+use eniac_model::policy::{Policy, PolicyMode};
 use eniac_model::settings::{ApiAccess, LiveSettings, ObjectSource};
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 
 use crate::cluster_file::ClusterFile;
 use crate::inbox::{Inbox, Message};
@@ -23,6 +26,7 @@ const FOLDER_POLL_INTERVAL: Duration = Duration::from_millis(200);
 #[derive(Default)]
 pub struct ClusterWriters {
     pub api: Option<Api>,
+    on_demand: Option<mpsc::UnboundedSender<BTreeSet<Kind>>>,
     node_status: watch::Sender<NodeStatus>,
     cni_node: watch::Sender<Option<CniNodeFeatures>>,
     file: watch::Sender<Option<(Node, Vec<EniConfig>)>>,
@@ -35,6 +39,22 @@ impl ClusterWriters {
 
     pub fn publish_cni_node(&self, features: CniNodeFeatures) {
         self.cni_node.send_replace(Some(features));
+    }
+
+    pub fn watch_on_demand(&self, kinds: BTreeSet<Kind>) {
+        if let Some(on_demand) = &self.on_demand {
+            // The receiver runs until the process ends.
+            let _ = on_demand.send(kinds);
+        }
+    }
+
+    pub fn report_policy(&self, policy: Arc<Policy>) {
+        if let Some(problem) = policy.problem() {
+            tracing::warn!("{problem}");
+        }
+        if let Some(api) = self.api.clone() {
+            tokio::spawn(async move { api.report_policy(&policy).await });
+        }
     }
 
     pub fn save(&self, node: Node, eniconfigs: Vec<EniConfig>) {
@@ -67,7 +87,9 @@ pub async fn read_once(settings: &Settings) -> ClusterStore {
         ObjectSource::Api(access) => {
             let name = node_name(&settings.node).unwrap_or_default();
             // Each watch either lists its objects or fails within its own timeout.
-            Watches::start(&Api::new(access.clone()), &name, Vec::new()).first_changes(Duration::MAX).await
+            Watches::start(&Api::new(access.clone()), &name, Vec::new(), false)
+                .first_changes(Duration::MAX)
+                .await
         }
         ObjectSource::Folder(path) => Folder::new(path.clone(), settings.node.node_name.clone()).poll(),
         ObjectSource::Nowhere => Vec::new(),
@@ -113,7 +135,9 @@ async fn start_api_tasks(
     let api = writers.api.insert(Api::new(access.clone())).clone();
     let file = ClusterFile::open(&settings.flags.state_dir, instance_id, &name);
     let mut events = file.events();
-    let mut watches = Watches::start(&api, &name, file.eniconfig_names());
+    let watches_policies = settings.node.network_policy != PolicyMode::Off && !settings.node.has_policy_agent;
+    let mut watches = Watches::start(&api, &name, file.eniconfig_names(), watches_policies);
+    writers.on_demand = Some(watches.on_demand.clone());
 
     let publisher = NodeStatusPublisher::new(api.clone(), name.clone(), settings.flags.taint);
     tokio::spawn(publisher.run(

@@ -155,6 +155,20 @@ impl EventLoop {
                     inbox.event(Event::AwsNodeCleanedUp(result.map_err(Problem::from)));
                 });
             }
+            Effect::RemovePolicyAgentFilters(veths) => {
+                let report = self.inbox.reporter(HealthCheck::PolicyAgentFilters);
+                tokio::task::spawn_blocking(move || {
+                    let removed = eniac_aws_node::remove_policy_filters(&veths);
+                    if let Ok(count @ 1..) = removed {
+                        tracing::info!(
+                            "took network policy over from AWS's agent, and removed {count} of its filters"
+                        );
+                    }
+                    report(removed.map(drop).map_err(Problem::from));
+                });
+            }
+            Effect::WatchOnDemand(kinds) => cluster.watch_on_demand(kinds),
+            Effect::ReportPolicy(policy) => cluster.report_policy(policy),
             Effect::SaveCluster(node, eniconfigs) => cluster.save(node, eniconfigs),
             Effect::PublishNodeStatus(status) => cluster.publish_node_status(status),
             Effect::PublishCniNode(features) => cluster.publish_cni_node(features),
@@ -197,6 +211,9 @@ impl EventLoop {
             Operation::SaveCheckpoint => {
                 Outcome::CheckpointSaved(checkpoint.save(core.ipam().record(), self.clock.now()))
             }
+            Operation::UpdatePolicy(update) => Outcome::PolicyUpdated(
+                datapath.update_policy(&update, || core.desired_state()).map_err(Problem::from),
+            ),
             Operation::AddPods(mut keys) => {
                 // A write that fails here is repeated by `SyncMaps`, which reports the error.
                 keys.retain(|key| {

@@ -15,6 +15,7 @@ use eniac_kube::Reporter;
 use eniac_linux::hardware::Sysfs;
 use eniac_linux::lock;
 use eniac_metrics::Metrics;
+use eniac_model::settings::NodeSettings;
 use eniac_model::{Identity, Limits, Problem};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -120,10 +121,12 @@ async fn start(
     responder.add_notices(aws_node_servers::start(&settings, &identity, node_ipv6, &inbox).await?);
     let (store, cluster) = cluster::start(&settings, &identity.instance_id, &inbox).await?;
     let pod_api = cluster.api.clone().filter(|_| settings.node.annotates_pods);
+    let policy_agent = PolicyAgent::new(&settings.node);
+    let has_policy_agent = policy_agent.as_ref().is_some_and(PolicyAgent::is_expected);
     let tasks = Tasks {
         cloud: Cloud { ec2, imds, primary: identity.mac, metrics: metrics.clone(), inbox: inbox.clone() },
         records: RecordTasks::start(datapath.nat(), settings.node.snat.timeouts, inbox.clone())?,
-        registrar: Registrar::new(PolicyAgent::new(&settings.node), pod_api, inbox.clone()),
+        registrar: Registrar::new(policy_agent, pod_api, inbox.clone()),
         cluster,
     };
     tasks.cloud.start_polling_imds();
@@ -133,7 +136,7 @@ async fn start(
 
     tracing::info!(instance = %identity.instance_id, r#type = %identity.instance_type, cards = limits.cards.len(), "running");
     let startup = Startup {
-        settings: settings.node.clone(),
+        settings: NodeSettings { has_policy_agent, ..settings.node.clone() },
         live_settings: cluster::live_settings(&settings, &store),
         cluster: store,
         identity,
@@ -143,6 +146,7 @@ async fn start(
         previous_pool,
         has_ipv6: datapath.has_ipv6(),
         nat_usage: datapath.nat().empty_usage(),
+        previous_policy: datapath.previous_policy(),
         seed: fastrand::u64(..),
     };
     let aws_checkpoint = LeaseWriter::new(settings.node.aws_checkpoint.clone());

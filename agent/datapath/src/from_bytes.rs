@@ -8,8 +8,8 @@ use std::mem::offset_of;
 use eniac_common::{
     Address, AddressUse, Branch, CacheStage, CacheState, Card, Connection, DropReason, DropStats,
     DroppedFlow, End, Eni, EniKind, EniRole, Flow, FlowAction, FlowKey, Guard, IpsecControl, IpsecPolicy,
-    Lanes, LinkKind, Meter, NatLoad, Outside, OwnedAddress, Owner, Pod, Protocol, Purpose, RecordKey, State,
-    TcpPeer, VlanGateway, XfrmVersion,
+    Lanes, LinkKind, Meter, NatLoad, Outside, OwnedAddress, Owner, Pod, PolicyQuery, PolicyState,
+    PolicyVerdict, Protocol, Purpose, RecordKey, State, TcpPeer, VlanGateway, XfrmVersion,
 };
 
 /// A type whose bytes can be validated.
@@ -108,8 +108,9 @@ impl_for_enums! {
     Guard { Off, Xdp, Tc }
     LinkKind { Pod, Eni }
     Owner { Pod, Host }
+    PolicyVerdict { Unseen, Adopted, Allowed, Audited, Denied, FromNode }
     Protocol { Other, Icmp, Tcp, Udp, Gre, Sctp }
-    Purpose { Nat, Cache, CacheBetweenPods }
+    Purpose { Nat, Cache, CacheBetweenPods, PolicyOnEni, PolicyOnVeth }
     State { Opening, Established, ClosedInside, ClosedOutside, Closed, Reset, Retransmitting }
 }
 
@@ -126,10 +127,10 @@ impl_for_structs! {
     }
     Connection {
         inside, inside_port, state, last_seen, opened_ms, slot, inside_remote_port, opener, purpose,
-        unassured, _pad, local, remote, cache
+        unassured, policy, local, remote, cache
     }
     DropStats { packets, first_ns, last_ns }
-    DroppedFlow { reason, ifindex, protocol, source, destination, source_port, destination_port }
+    DroppedFlow { reason, ifindex, protocol, source, destination, source_port, destination_port, rule, audited, _pad }
     Eni { id, link, card, device, kind, role, up, guard, address, gateway, mac, mtu }
     Flow { protocol, local, remote, local_port, remote_port }
     FlowAction<A> {
@@ -148,6 +149,8 @@ impl_for_structs! {
     Outside { local, local_port, remote_port }
     OwnedAddress { eni_ifindex, used_by }
     Pod { name, veth, eni, eni_ifindex, card, device, striped_netns, next_lane, branch }
+    PolicyQuery { client, server, client_port, server_port, protocol }
+    PolicyState { generation, verdict, has_origin }
     RecordKey { flow, owner, _pad }
     TcpPeer { end, acked, window, repeats, seen, sent_fin, unacknowledged, retransmitting, zero_window }
     VlanGateway { mac, branch_mac }
@@ -177,7 +180,7 @@ mod tests {
         assert!(from_bytes::<Connection>(bytes_of(&record)).is_some());
         for (offset, byte) in [
             (offset_of!(Connection, state), 99),
-            (offset_of!(Connection, state) + size_of::<State>() - 1, 99),
+            (offset_of!(Connection, policy.verdict), 99),
             (offset_of!(Connection, unassured), 2),
             (offset_of!(Connection, remote.zero_window), 2),
             (offset_of!(Connection, cache.stage), 99),

@@ -20,6 +20,7 @@ mod nat;
 mod pacing;
 mod pin_watch;
 mod pins;
+mod policy;
 mod programs;
 mod reconcile;
 mod record_count;

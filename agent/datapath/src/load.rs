@@ -16,7 +16,7 @@ use tokio::io::unix::AsyncFd;
 use crate::ipsec::XFRM_LAYOUT;
 use crate::pins::{self, IPV6_MAPS, MAPS, Pins};
 use crate::programs::{Programs, guard};
-use crate::records;
+use crate::{policy, records};
 
 // The names of two global variables of the programs, which the loader sets.
 const HAS_IPV6: &str = "HAS_IPV6";
@@ -70,7 +70,7 @@ pub fn cpu_count() -> u32 {
 }
 
 /// Returns the capacity of each map whose capacity depends on the settings and the number of CPUs.
-fn map_sizes(Options { nat_entries, host_nat_entries, .. }: Options, cpus: u32) -> [(&'static str, u32); 8] {
+fn map_sizes(Options { nat_entries, host_nat_entries, .. }: Options, cpus: u32) -> [(&'static str, u32); 9] {
     // Each CPU reserves up to 128 free entries of an LRU map (`LOCAL_FREE_TARGET` in kernel/bpf/bpf_lru_list.c). In a
     // small map, one CPU would evict live entries while other CPUs still have free entries.
     let lru = |min: u32, per_cpu: u32| min.max(cpus.saturating_mul(per_cpu));
@@ -84,6 +84,7 @@ fn map_sizes(Options { nat_entries, host_nat_entries, .. }: Options, cpus: u32) 
         ("nat_index", nat_entries + host_nat_entries.min(MAX_MOVED_HOST_FLOWS)),
         ("nat_slots", pages(nat_entries) + pages(host_nat_entries)),
         ("moved_ports", lru(4096, 256)),
+        ("policy_origins", lru(4096, 256)),
         ("fragments", lru(8192, 256)),
         ("flows", lru(32_768, 512)),
         ("ipv6_flows", lru(32_768, 512)),
@@ -141,7 +142,11 @@ pub(crate) fn load(object: Object<'_>, pins: &Pins, options: Options) -> Result<
 }
 
 fn program_names() -> impl Iterator<Item = &'static str> {
-    PROGRAMS.into_iter().flat_map(|kind| kind.names).chain([guard::PROGRAM, records::EDIT_PROGRAM])
+    PROGRAMS.into_iter().flat_map(|kind| kind.names).chain([
+        guard::PROGRAM,
+        records::EDIT_PROGRAM,
+        policy::NODE_PROGRAM,
+    ])
 }
 
 fn verify(ebpf: &mut Ebpf, with_ipv6: bool) -> Result<(), Error> {
@@ -149,6 +154,7 @@ fn verify(ebpf: &mut Ebpf, with_ipv6: bool) -> Result<(), Error> {
         let loaded = match program(ebpf, name)? {
             Program::SchedClassifier(program) => program.load(),
             Program::Xdp(program) => program.load(),
+            Program::SkLookup(program) => program.load(),
             _ => Err(ProgramError::UnexpectedProgramType),
         };
         match loaded {

@@ -12,7 +12,7 @@ use std::io;
 use std::net::IpAddr;
 
 use eniac_common::{
-    Address, Connection, Edit, End, EvictionRank, NatLoad, Outside, Owner, Purpose, State, Timeouts,
+    Address, Connection, Edit, End, EvictionRank, Flow, NatLoad, Outside, Owner, Purpose, State, Timeouts,
 };
 use eniac_linux::conntrack::{Conntrack, Entry};
 use eniac_linux::{Context, Error};
@@ -154,7 +154,7 @@ impl NatTables {
         // The programs look for a record to evict by random probes. If over three quarters of the table is established,
         // the probes would miss the few records of finished connections, so remove those here.
         if usage.established > usage.capacity / 4 * 3 {
-            self.remove_where(owner, Edit::RemoveIfFinished, Connection::is_finished)?;
+            self.remove_where(owner, Edit::RemoveIfFinished, |_, record| record.is_finished())?;
         }
         Ok(usage)
     }
@@ -203,7 +203,11 @@ impl NatTables {
     /// Removes the connection records and conntrack entries of released addresses, so that the next pod with such an
     /// address inherits no flow.
     pub fn flush(&self, is_released: impl Fn(IpAddr) -> bool) -> Result<(), Error> {
-        self.remove_where(Owner::Pod, Edit::Remove, |record| is_released(record.inside.into()))
+        // The record of a connection between two pods has one of them as its remote end.
+        let is_of_released = |flow: &Flow, record: &Connection| {
+            is_released(record.inside.into()) || is_released(flow.remote.into())
+        };
+        self.remove_where(Owner::Pod, Edit::Remove, is_of_released)
             .context("remove an address's connections")?;
         Conntrack::remove_where(|entry| entry.addresses().into_iter().any(&is_released))
             .context("remove an address's conntrack entries")
@@ -213,10 +217,10 @@ impl NatTables {
         &self,
         owner: Owner,
         edit: Edit,
-        matches: impl Fn(&Connection) -> bool,
+        matches: impl Fn(&Flow, &Connection) -> bool,
     ) -> io::Result<()> {
         self.records.table(owner).try_for_each(|flow, record| {
-            if matches(record) {
+            if matches(flow, record) {
                 self.records.edit(owner, flow, edit)?;
             }
             Ok(())

@@ -8,7 +8,7 @@ use eniac_linux::bpf::syscall;
 use eniac_linux::{Context, Error};
 use eniac_model::datapath::{DriftEvent, Part};
 
-use crate::pins::{ENI_LINKS, POD_LINKS, PROGRAMS, Pins, device_of};
+use crate::pins::{ENI_LINKS, NODE_LINKS, POD_LINKS, PROGRAMS, Pins, device_of};
 
 /// Open descriptors of the pinned maps and programs. BPF links are not held open, since removing a link's pin must
 /// detach it.
@@ -52,17 +52,18 @@ impl PinWatch {
     /// Returns a drift event for each pin that was intact at the last check, and is now missing or detached.
     pub fn find_lost(&mut self) -> Vec<DriftEvent> {
         let pins = &self.pins;
-        // Only the ENIs' BPF links are opened. There are too many on pods' veths to open at each check.
+        // The BPF links on pods' veths are not opened. There are too many to open at each check.
         let is_attached = |pin: &PathBuf| {
             syscall::open_pin(&pins.path(pin))
                 .and_then(|link| syscall::is_attached(link.as_fd()))
                 .unwrap_or(false)
         };
-        let present: HashSet<_> =
-            (["", PROGRAMS, POD_LINKS].into_iter().flat_map(|folder| pins.list(folder)))
-                .chain(pins.list(ENI_LINKS).into_iter().filter(is_attached))
-                .chain(pins.are_current().then(|| Path::new("../current").into()))
-                .collect();
+        let present: HashSet<_> = (["", PROGRAMS, POD_LINKS]
+            .into_iter()
+            .flat_map(|folder| pins.list(folder)))
+        .chain([ENI_LINKS, NODE_LINKS].into_iter().flat_map(|folder| pins.list(folder)).filter(is_attached))
+        .chain(pins.are_current().then(|| Path::new("../current").into()))
+        .collect();
         let drift = |pin: &PathBuf| {
             device_of(pin).map_or(DriftEvent::OnNode, |index| DriftEvent::OnLink(index, Part::Pin))
         };

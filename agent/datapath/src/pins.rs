@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 
 use aya::maps::{Map, MapData, MapError, MapInfo};
 use eniac_common::{
-    Address, CacheControl, CacheCounts, Card, Config, Connection, Direct, DropStats, DroppedFlow, Eni,
-    Families, Flow, FlowAction, FlowKey, Fragment, FragmentKey, IpsecControl, IpsecPolicy, LAYOUT_VERSION,
-    Lanes, LinkKind, Meter, NatLoad, Outside, OwnedAddress, Pod, SlotPage, VlanGateway,
+    Address, CacheControl, CacheCounts, Card, Config, Connection, Decision, Direct, DropStats, DroppedFlow,
+    Eni, Families, Flow, FlowAction, FlowKey, Fragment, FragmentKey, IpsecControl, IpsecPolicy,
+    LAYOUT_VERSION, Lanes, LinkKind, Meter, NatLoad, Outside, OwnedAddress, PeerKey, Pod, PolicyControl,
+    PolicyLink, PolicyPod, PolicyQuery, RuleKey, RuleName, SlotPage, VlanGateway,
 };
 use eniac_linux::{Context, Error};
 use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
@@ -22,10 +23,12 @@ const DRAFT_NAME: &str = "draft";
 /// The folders of the BPF links that attach the programs to ENIs and to veths.
 pub(crate) const ENI_LINKS: &str = "links";
 pub(crate) const POD_LINKS: &str = "pod_links";
+/// The folder of the BPF link that attaches a program to the node's socket lookup.
+pub(crate) const NODE_LINKS: &str = "node_links";
 pub(crate) const PROGRAMS: &str = "programs";
 
 /// Each pinned map, with the sizes of its key and value.
-pub(crate) const MAPS: [(&str, usize, usize); 35] = [
+pub(crate) const MAPS: [(&str, usize, usize); 42] = [
     layout::<u32, Config>("config"),
     layout::<u32, Families>("families"),
     layout::<u32, u32>("ipv6_programs"),
@@ -57,6 +60,13 @@ pub(crate) const MAPS: [(&str, usize, usize); 35] = [
     layout::<u32, CacheControl>("cache_control"),
     layout::<u32, LinkKind>("cache_links"),
     layout::<u32, CacheCounts>("cache_counts"),
+    layout::<u32, PolicyControl>("policy_control"),
+    layout::<u32, PolicyLink>("policy_links"),
+    layout::<Address, PolicyPod>("policy_pods"),
+    layout::<(u32, PeerKey), u32>("policy_peers"),
+    layout::<(u32, RuleKey), Decision>("policy_rules"),
+    layout::<u32, RuleName>("policy_names"),
+    layout::<Flow, PolicyQuery>("policy_origins"),
     layout::<u32, u64>("drops"),
     layout::<u32, u64>("events"),
     layout::<u32, u64>("monitored_until"),
@@ -129,7 +139,7 @@ impl Pins {
 
     pub fn create(&self) -> Result<(), Error> {
         require_bpffs()?;
-        for folder in [ENI_LINKS, POD_LINKS, PROGRAMS].map(|name| self.path(name)) {
+        for folder in [ENI_LINKS, POD_LINKS, NODE_LINKS, PROGRAMS].map(|name| self.path(name)) {
             fs::create_dir_all(&folder).context(format!("create {}", folder.display()))?;
         }
         Ok(())

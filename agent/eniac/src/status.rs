@@ -45,6 +45,11 @@ fn overview(details: &Details) -> Rows {
     } else {
         "off".into()
     };
+    let policy = &details.network_policy;
+    let policies = match policy.mode.as_str() {
+        "off" => "off".into(),
+        mode => format!("{mode}; {} in the cluster, restricting {} pods here", policy.policies, policy.pods),
+    };
     let lines = [
         (
             "Node",
@@ -67,6 +72,7 @@ fn overview(details: &Details) -> Rows {
         ),
         ("SNAT", translation),
         ("Cache", caching),
+        ("Policy", policies),
         ("Dropped", join_or_none(drops)),
     ];
     lines.into_iter().map(|(label, text)| vec![label.to_owned(), text]).collect()

@@ -9,19 +9,17 @@ use eniac_model::settings::{ApiAccess, NodeSettings};
 use http::header::USER_AGENT;
 use http::{HeaderValue, StatusCode, Uri};
 use hyper_util::client::proxy::matcher::Matcher;
-use kube::api::PatchParams;
+use kube::api::{PatchParams, PostParams};
 use kube::client::ClientBuilder;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
+use serde_json::Value;
 use tokio::sync::Mutex;
 use tower::limit::RateLimitLayer;
 use tower::timeout::TimeoutLayer;
 
 /// How long the API server may take to answer a request, or to begin a watch.
 pub(crate) const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
-/// The most requests that one watch may make in a period. kube-runtime renews an ended watch at once, so the limit
-/// protects a server or proxy that ends every watch immediately.
-const MAX_WATCH_REQUESTS: (u64, Duration) = (3, Duration::from_secs(3));
 /// Error messages are cut to this length, since a proxy may answer with a whole web page.
 const MAX_MESSAGE_BYTES: usize = 400;
 /// The advice for an API server that cannot be reached.
@@ -109,11 +107,26 @@ impl Api {
         Err(failure)
     }
 
-    /// Returns a new client for one watch, with the server's URL.
-    pub(crate) async fn watch_client(&self) -> Result<(Client, Uri), Problem> {
+    /// Succeeds too if the Event exists already, as it does after an earlier attempt that got no answer.
+    pub(crate) async fn create_event(&self, namespace: &str, event: &Value) -> Result<(), Failure> {
+        let create = async |client: Client| {
+            let events = kube::core::Request::new(format!("/api/v1/namespaces/{}/events", escape(namespace)));
+            let request = events.create(&PostParams::default(), event.to_string().into());
+            client.request::<Value>(request.map_err(kube::Error::BuildRequest)?).await
+        };
+        match self.call(create).await {
+            Ok(_) | Err(Failure { code: Some(StatusCode::CONFLICT), .. }) => Ok(()),
+            Err(failure) => Err(failure),
+        }
+    }
+
+    /// Returns a new client for one watch, with the server's URL. It makes at most `requests` requests in `period`.
+    pub(crate) async fn watch_client(
+        &self,
+        (requests, period): (u64, Duration),
+    ) -> Result<(Client, Uri), Problem> {
         let config = self.config().await?;
         let url = config.cluster_url.clone();
-        let (requests, period) = MAX_WATCH_REQUESTS;
         let builder = ClientBuilder::try_from(config).map_err(|error| self.credentials_problem(&error))?;
         let builder = builder.with_layer(&TimeoutLayer::new(REQUEST_TIMEOUT));
         Ok((builder.with_layer(&RateLimitLayer::new(requests, period)).build(), url))

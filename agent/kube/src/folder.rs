@@ -92,27 +92,29 @@ impl Folder {
                     .push(Problem::new(cause, "Correct it. Until then eniac uses its last valid contents."));
             }
             for object in &file.objects {
-                match object {
-                    Object::EniConfig(config) => {
-                        let first = objects
-                            .entry((Kind::EniConfig, config.name.clone()))
-                            .or_insert_with(|| object.clone());
-                        if first != object {
-                            let cause = format!(
-                                "{} defines ENIConfig {:?} a second time",
-                                path.display(),
-                                config.name
-                            );
-                            problems.push(Problem::new(
-                                cause,
-                                "Remove one definition. Until then eniac uses the one whose file name sorts first.",
-                            ));
-                        }
+                let mut define_once = |kind: Kind, name: &str| {
+                    if objects.entry((kind, name.to_owned())).or_insert_with(|| object.clone()) != object {
+                        problems.push(Problem::new(
+                            format!("{} defines {} {name:?} a second time", path.display(), kind.name()),
+                            "Remove one definition. Until then eniac uses the one whose file name sorts first.",
+                        ));
                     }
+                };
+                match object {
+                    Object::EniConfig(config) => define_once(Kind::EniConfig, &config.name),
+                    Object::Policy(policy) => define_once(Kind::Policy(policy.kind), &policy.name),
+                    Object::Namespace(namespace) => define_once(Kind::Namespace, &namespace.name),
                     Object::Pod(pod) if node_name.is_none_or(|name| *name == pod.node) => {
                         objects.insert((Kind::Pod, pod.name.clone()), object.clone());
                     }
-                    Object::Pod(_) | Object::Node(_) => {}
+                    Object::Pod(pod) => {
+                        objects
+                            .insert((Kind::PeerPod, pod.name.clone()), Object::PeerPod(pod.clone().into()));
+                    }
+                    Object::PeerNode(node) => {
+                        objects.insert((Kind::PeerNode, node.name.clone()), object.clone());
+                    }
+                    Object::Node(_) | Object::PeerPod(_) => {}
                 }
             }
         }

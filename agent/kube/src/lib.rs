@@ -1,4 +1,5 @@
-//! Reads the Node, the ENIConfigs and this node's Pods from the API server or from a folder of manifests.
+//! Reads Kubernetes objects from the API server or from a folder of manifests: the Node, the ENIConfigs, this node's
+//! Pods, and the network policies with what they select.
 //!
 //! It also makes eniac's few writes to the API server. Each task reports through a callback, and knows nothing of the
 //! event loop.
@@ -8,12 +9,16 @@ mod api;
 mod backoff;
 pub mod cni_node;
 mod folder;
+mod identity;
+mod known;
 pub mod manifest;
 mod node_status;
 mod node_view;
 mod objects;
 mod pod_address;
+mod policy;
 mod reporter;
+mod scalars;
 mod slim;
 mod watch;
 

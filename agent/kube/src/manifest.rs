@@ -3,14 +3,26 @@
 use std::io::Read;
 
 use eniac_model::cluster::{Kind, Object};
+use eniac_model::policy::PolicyKind;
 use eniac_model::text::did_you_mean;
 use serde_json::Value;
 
 use crate::objects::{self, FIELDS};
+use crate::policy;
 
 const MAX_MIB: u64 = 16;
+/// The kinds that are read. A Node is read twice, since it may be both this node and a policy's peer.
+const KINDS: [Kind; 7] = [
+    Kind::Node,
+    Kind::PeerNode,
+    Kind::EniConfig,
+    Kind::Pod,
+    Kind::Namespace,
+    Kind::Policy(PolicyKind::Network),
+    Kind::Policy(PolicyKind::Cluster),
+];
 
-/// Returns the ENIConfigs, Nodes and Pods in the file. Objects of other kinds are skipped.
+/// Returns the objects in the file. Objects of kinds that eniac does not use are skipped.
 pub fn read(file: impl Read) -> Result<Vec<Object>, String> {
     let mut objects = Vec::new();
     for mut document in eniac_documents::read::<Value>(file, MAX_MIB)? {
@@ -35,12 +47,34 @@ fn collect_objects(value: &Value, implied: Option<&str>, objects: &mut Vec<Objec
         let implied = if item_kind.is_empty() { None } else { Some(item_kind) };
         return collect_objects(&value["items"], implied, objects);
     }
-    if let Some(kind) = Kind::ALL.into_iter().find(|kind| kind.name().eq_ignore_ascii_case(&written)) {
-        objects.extend(objects::read(kind, value)?);
-    } else if let Some(meant) = did_you_mean(&written, Kind::ALL.map(Kind::name), 1 + written.len() / 8) {
+    let kinds: Vec<_> = KINDS.into_iter().filter(|kind| kind.name().eq_ignore_ascii_case(&written)).collect();
+    if kinds.is_empty()
+        && let Some(meant) = did_you_mean(&written, KINDS.map(Kind::name), 1 + written.len() / 7)
+    {
         return Err(format!("there is no kind {written:?}: did you mean {meant}?"));
     }
+    for kind in kinds {
+        objects.extend(objects::read(kind_in_group(kind, value)?, value)?);
+    }
     Ok(())
+}
+
+/// Several projects have kinds with the names of policies, and only `apiVersion` tells them apart.
+fn kind_in_group(kind: Kind, object: &Value) -> Result<Kind, String> {
+    let (Kind::Policy(_), Some(version)) = (kind, object["apiVersion"].as_str()) else { return Ok(kind) };
+    let candidates = || PolicyKind::ALL.into_iter().filter(|candidate| candidate.name() == kind.name());
+    let group = version.trim().split('/').next().unwrap_or_default();
+    candidates().find(|candidate| candidate.group().eq_ignore_ascii_case(group)).map(Kind::Policy).ok_or_else(
+        || {
+            let known: Vec<_> =
+                candidates().map(|known| format!("{}/{}", known.group(), known.version())).collect();
+            format!(
+                "a {} has the apiVersion {version:?}: eniac enforces only {}",
+                kind.name(),
+                known.join(" and ")
+            )
+        },
+    )
 }
 
 /// Corrects the case of field names. Otherwise `Labels:` would be ignored, and the node would silently get another
@@ -51,9 +85,9 @@ fn normalize_field_names(value: &mut Value) -> Result<(), String> {
     }
     let Value::Object(fields) = value else { return Ok(()) };
     for (key, mut value) in std::mem::take(fields) {
-        let field = FIELDS.iter().find(|field| key.eq_ignore_ascii_case(field));
+        let field = FIELDS.iter().chain(policy::FIELDS).find(|field| key.eq_ignore_ascii_case(field));
         // The keys of labels and annotations are names, in which case matters.
-        if field.is_some_and(|field| !["labels", "annotations"].contains(field)) {
+        if field.is_some_and(|field| !["labels", "annotations", "matchLabels"].contains(field)) {
             normalize_field_names(&mut value)?;
         }
         if fields.insert(field.map_or(key, |field| (*field).into()), value).is_some() {

@@ -8,8 +8,7 @@ use std::time::Duration;
 use eniac_model::Problem;
 use eniac_model::cluster::{Availability, CAPACITY_ANNOTATION, NodeStatus};
 use http::StatusCode;
-use kube::Client;
-use kube::api::{ListParams, Patch, PostParams};
+use kube::api::{ListParams, Patch};
 use serde_json::{Value, json};
 use tokio::sync::watch::Receiver;
 
@@ -142,19 +141,9 @@ impl NodeStatusPublisher {
 
     async fn create_event(&mut self) -> Result<(), Failure> {
         let Some(event) = &self.unsent_event else { return Ok(()) };
-        let create = async |client: Client| {
-            let events = kube::core::Request::new("/api/v1/namespaces/default/events");
-            let request = events.create(&PostParams::default(), event.to_string().into());
-            client.request::<Value>(request.map_err(kube::Error::BuildRequest)?).await
-        };
-        match self.api.call(create).await {
-            // The Event exists already if an earlier attempt succeeded without an answer.
-            Ok(_) | Err(Failure { code: Some(StatusCode::CONFLICT), .. }) => {
-                self.unsent_event = None;
-                Ok(())
-            }
-            Err(failure) => Err(failure),
-        }
+        self.api.create_event("default", event).await?;
+        self.unsent_event = None;
+        Ok(())
     }
 
     /// Returns the patch for the taint and the capacity annotation, or `None` if both are up to date.

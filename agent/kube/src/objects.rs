@@ -1,16 +1,20 @@
-//! The few fields of ENIConfig, Node and Pod objects that eniac reads, from YAML or JSON.
+//! The few fields of Kubernetes objects that eniac reads, from YAML or JSON.
 
 use std::collections::BTreeMap;
 
 use eniac_model::annotations::{opt_out_of_cache, relevant};
 use eniac_model::branch::POD_ENI;
-use eniac_model::cluster::{EXTRA_SUBNETS_ANNOTATION, EniConfig, Kind, Node, Object, Pod, Values};
+use eniac_model::cluster::{EXTRA_SUBNETS_ANNOTATION, EniConfig, Kind, Node, Object, Pod};
+use eniac_model::policy::{Namespace, Peer};
 use eniac_model::text::list;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-/// The name of every field that is read. In a manifest file, these names are accepted in any case.
+use crate::scalars::{scalar, scalars};
+use crate::{identity, policy};
+
+/// With [`policy::FIELDS`], the name of every field that is read. In a manifest file, these names are accepted in any case.
 pub const FIELDS: &[&str] = &[
     "kind",
     "items",
@@ -34,6 +38,17 @@ pub const FIELDS: &[&str] = &[
     "pods",
     "phase",
     "podIP",
+    "podIPs",
+    "ip",
+    "apiVersion",
+    "creationTimestamp",
+    "initContainers",
+    "restartPolicy",
+    "ports",
+    "containerPort",
+    "protocol",
+    "addresses",
+    "address",
 ];
 
 #[derive(Deserialize)]
@@ -55,13 +70,22 @@ struct EniConfigSpec {
 }
 
 /// Parses one object. Returns `None` for a pod that needs no address: it has no node, or uses the host's network.
+/// A pod of the kind `PeerPod` is returned as a [`Pod`] too, since only the caller knows which node is its own.
 pub fn read(kind: Kind, item: &Value) -> Result<Option<Object>, String> {
     let metadata: Metadata = field(item, "metadata")?;
     let name = scalar(&metadata.name)
         .filter(|name| !name.is_empty())
         .ok_or("metadata.name is empty, or not text")?;
     let annotations = scalars(metadata.annotations)?;
+    let labels = scalars(metadata.labels)?;
+    let namespace = metadata.namespace.as_deref().unwrap_or("default");
     Ok(match kind {
+        Kind::Policy(kind) => Some(Object::Policy(policy::read(kind, namespace, &name, item)?.into())),
+        Kind::Namespace => Some(Object::Namespace(Namespace { name, labels: labels.iter().collect() })),
+        Kind::PeerNode => {
+            let identity = identity::of_node(item, &labels);
+            (!identity.addresses.is_empty()).then_some(Object::PeerNode(Peer { name, identity }))
+        }
         Kind::EniConfig => {
             let spec: EniConfigSpec = field(item, "spec")?;
             let security_groups =
@@ -77,17 +101,15 @@ pub fn read(kind: Kind, item: &Value) -> Result<Option<Object>, String> {
             };
             let is_cordoned = is_set(&item["spec"], "unschedulable")?;
             let name = name.to_lowercase();
-            let labels = scalars(metadata.labels)?;
             Some(Object::Node(Node { name, labels, annotations, pod_capacity, is_cordoned }))
         }
-        Kind::Pod => {
+        Kind::Pod | Kind::PeerPod => {
             let spec = &item["spec"];
             let status = &item["status"];
             let is_pending =
                 status["phase"].as_str().is_none_or(|phase| phase.eq_ignore_ascii_case("Pending"))
                     && status["podIP"].is_null();
             let node = if is_set(spec, "hostNetwork")? { None } else { spec["nodeName"].as_str() };
-            let namespace = metadata.namespace.as_deref().unwrap_or("default");
             let name = format!("{namespace}/{name}");
             let opts_out_of_cache = opt_out_of_cache(&annotations);
             // The runtime knows a static pod by the UID in its mirror Pod's annotation, not by `metadata.uid`
@@ -111,6 +133,7 @@ pub fn read(kind: Kind, item: &Value) -> Result<Option<Object>, String> {
                     wants_branch,
                     branch,
                     annotations: relevant(&annotations),
+                    identity: identity::of_pod(item, &labels),
                 })
             })
         }
@@ -152,24 +175,4 @@ fn count(value: &Value) -> Option<usize> {
     let text = scalar(value)?;
     text.strip_suffix('k')
         .map_or_else(|| text.parse().ok(), |thousands| thousands.parse::<usize>().ok()?.checked_mul(1000))
-}
-
-/// Returns any scalar as text, because people leave the quotes off numbers and booleans.
-fn scalar(value: &Value) -> Option<String> {
-    match value {
-        Value::String(text) => Some(text.clone()),
-        Value::Number(number) => Some(number.to_string()),
-        Value::Bool(flag) => Some(flag.to_string()),
-        Value::Null => Some(String::new()),
-        _ => None,
-    }
-}
-
-fn scalars(values: Option<BTreeMap<String, Value>>) -> Result<Values, String> {
-    let entry = |(key, value): (String, Value)| {
-        scalar(&value)
-            .ok_or_else(|| format!("the value of {key} is not text: put it in quotes"))
-            .map(|text| (key, text))
-    };
-    values.into_iter().flatten().map(entry).collect()
 }

@@ -7,6 +7,7 @@ use std::borrow::Cow;
 use std::marker::PhantomData;
 
 use eniac_model::cluster::{Kind, Object};
+use eniac_model::policy::PolicyKind::{Cluster, EksCluster, Network};
 use kube::Resource;
 use kube::api::ObjectMeta;
 use kube::core::DynamicResourceScope;
@@ -19,35 +20,35 @@ use crate::objects;
 /// Where the API server serves a kind of object.
 pub trait ResourceKind: Clone + std::fmt::Debug + Send + Sync + 'static {
     const KIND: Kind;
-    const GROUP: &str = "";
-    const VERSION: &str = "v1";
+    const GROUP: &str;
+    const VERSION: &str;
     const PLURAL: &str;
 }
 
-#[derive(Clone, Debug)]
-pub struct Nodes;
+macro_rules! resource_kinds {
+    ($($name:ident: $kind:expr, $plural:literal, $group:expr, $version:expr;)*) => {$(
+        #[derive(Clone, Debug)]
+        pub struct $name;
 
-impl ResourceKind for Nodes {
-    const KIND: Kind = Kind::Node;
-    const PLURAL: &str = "nodes";
+        impl ResourceKind for $name {
+            const KIND: Kind = $kind;
+            const GROUP: &str = $group;
+            const VERSION: &str = $version;
+            const PLURAL: &str = $plural;
+        }
+    )*};
 }
 
-#[derive(Clone, Debug)]
-pub struct Pods;
-
-impl ResourceKind for Pods {
-    const KIND: Kind = Kind::Pod;
-    const PLURAL: &str = "pods";
-}
-
-#[derive(Clone, Debug)]
-pub struct EniConfigs;
-
-impl ResourceKind for EniConfigs {
-    const KIND: Kind = Kind::EniConfig;
-    const GROUP: &str = "crd.k8s.amazonaws.com";
-    const VERSION: &str = "v1alpha1";
-    const PLURAL: &str = "eniconfigs";
+resource_kinds! {
+    Nodes: Kind::Node, "nodes", "", "v1";
+    Pods: Kind::Pod, "pods", "", "v1";
+    EniConfigs: Kind::EniConfig, "eniconfigs", "crd.k8s.amazonaws.com", "v1alpha1";
+    Namespaces: Kind::Namespace, "namespaces", "", "v1";
+    PeerNodes: Kind::PeerNode, "nodes", "", "v1";
+    PeerPods: Kind::PeerPod, "pods", "", "v1";
+    NetworkPolicies: Kind::Policy(Network), "networkpolicies", Network.group(), Network.version();
+    ClusterPolicies: Kind::Policy(Cluster), "clusternetworkpolicies", Cluster.group(), Cluster.version();
+    EksClusterPolicies: Kind::Policy(EksCluster), "clusternetworkpolicies", EksCluster.group(), EksCluster.version();
 }
 
 /// A Kubernetes object of kind `K`, reduced to the fields that eniac uses.

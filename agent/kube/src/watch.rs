@@ -1,27 +1,31 @@
-//! Watches the Node, the ENIConfigs and this node's Pods with kube-runtime, and reports each object that changes.
+//! Watches objects with kube-runtime, and reports each object that changes.
 //!
 //! An *outage* of a kind of object is a problem because of which the agent's objects of that kind may be out of date or
 //! missing. `ClusterEvent::Outage` reports an outage, or with `None` its end.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use eniac_model::Problem;
 use eniac_model::cluster::{ClusterEvent, Kind};
+use eniac_model::policy::PolicyKind;
 use futures::StreamExt;
 use http::{StatusCode, Uri};
-use kube::runtime::reflector::store::Writer;
-use kube::runtime::reflector::{ObjectRef, Store};
+use kube::core::{ApiResource, DynamicObject, GroupVersionKind};
 use kube::runtime::watcher::{self, Event, watcher};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
 use crate::api::{Api, Failure, REQUEST_TIMEOUT};
 use crate::backoff::{backoff, wait};
+use crate::known::Known;
 use crate::node_view::NodeView;
-use crate::slim::{EniConfigs, Nodes, Pods, ResourceKind, Slim};
+use crate::slim::{
+    ClusterPolicies, EksClusterPolicies, EniConfigs, Namespaces, NetworkPolicies, Nodes, PeerNodes, PeerPods,
+    Pods, ResourceKind, Slim,
+};
 
 /// The range from which each watch request's timeout is chosen at random. A connection that has died silently is also
 /// detected at that timeout.
@@ -30,18 +34,36 @@ const WATCH_SECONDS: std::ops::Range<u32> = 120..180;
 const RECOVERY_DELAY: Duration = Duration::from_secs(1);
 /// A watch that has lasted this long resets the backoff.
 const STABLE_AFTER: Duration = Duration::from_secs(30);
+/// The most requests that one watch may make in a period. kube-runtime renews an ended watch at once, so the limit
+/// protects a server or proxy that ends every watch immediately.
+const MAX_WATCH_REQUESTS: (u64, Duration) = (3, Duration::from_secs(3));
+/// The same limit for a watch of all pods or nodes, whose list takes a request for every 500 objects.
+const MAX_PAGE_REQUESTS: (u64, Duration) = (20, Duration::from_secs(1));
+/// How often a kind of policy without a CRD is asked for, if the CRD cannot be watched.
+const CRD_POLL_INTERVAL: Duration = Duration::from_secs(5);
+/// A new CRD takes a few seconds to be served. After this many attempts, it is taken to serve other versions only.
+const MAX_MISSING_VERSION_COUNT: u32 = 6;
 
-/// The three watches. They run until the process ends.
+/// The watches. Those that do not run on demand run until the process ends.
 pub struct Watches {
     /// Each message holds the changes of one watch event, or of one list.
     pub changes: mpsc::UnboundedReceiver<Vec<ClusterEvent>>,
+    /// Takes the kinds that network policy needs now, of `Namespace`, `PeerPod` and `PeerNode`.
+    pub on_demand: mpsc::UnboundedSender<BTreeSet<Kind>>,
     pub(crate) node: watch::Receiver<Option<NodeView>>,
+    /// The kinds that are always watched.
+    kinds: Vec<Kind>,
 }
 
 impl Watches {
     /// `remembered_eniconfigs` names the ENIConfigs that the caller knows from an earlier run. Those that no longer
     /// exist are reported as deleted.
-    pub fn start(api: &Api, node_name: &str, remembered_eniconfigs: Vec<String>) -> Self {
+    pub fn start(
+        api: &Api,
+        node_name: &str,
+        remembered_eniconfigs: Vec<String>,
+        watches_policies: bool,
+    ) -> Self {
         let (sender, changes) = mpsc::unbounded_channel();
         let (node_sender, node) = watch::channel(None);
         let output = Output { changes: sender, node: node_sender, node_name: node_name.into() };
@@ -54,15 +76,24 @@ impl Watches {
         tokio::spawn(
             Watch::<EniConfigs>::new(api, watcher::Config::default(), &output, remembered_eniconfigs).run(),
         );
-        Self { changes, node }
+        let mut kinds = vec![Kind::Node, Kind::EniConfig, Kind::Pod];
+        if watches_policies {
+            tokio::spawn(Watch::<NetworkPolicies>::new(api, unpaged(), &output, Vec::new()).run());
+            tokio::spawn(Watch::<ClusterPolicies>::new(api, unpaged(), &output, Vec::new()).run());
+            tokio::spawn(Watch::<EksClusterPolicies>::new(api, unpaged(), &output, Vec::new()).run());
+            kinds.extend(PolicyKind::ALL.map(Kind::Policy));
+        }
+        let (on_demand, demands) = mpsc::unbounded_channel();
+        tokio::spawn(watch_on_demand(api.clone(), output, demands));
+        Self { changes, on_demand, node, kinds }
     }
 
     /// Returns the changes until every watch has listed its objects or failed, or until `limit` has passed.
     pub async fn first_changes(&mut self, limit: Duration) -> Vec<ClusterEvent> {
         let unanswered = Problem::new("the API server has not answered yet", "Wait a few seconds.");
-        let mut events =
-            Vec::from(Kind::ALL.map(|kind| ClusterEvent::Outage(kind, Some(unanswered.clone()))));
-        let mut awaited = Vec::from(Kind::ALL);
+        let mut awaited = self.kinds.clone();
+        let mut events: Vec<_> =
+            awaited.iter().map(|kind| ClusterEvent::Outage(*kind, Some(unanswered.clone()))).collect();
         let collect = async {
             while !awaited.is_empty()
                 && let Some(changes) = self.changes.recv().await
@@ -80,6 +111,43 @@ impl Watches {
     }
 }
 
+/// Lists all objects in one request, which the API server answers from its cache.
+fn unpaged() -> watcher::Config {
+    watcher::Config { page_size: None, ..watcher::Config::default() }
+}
+
+/// Starts and stops watches. A watch has reported its objects as deleted before the next watch of its kind starts.
+async fn watch_on_demand(api: Api, output: Output, mut demands: mpsc::UnboundedReceiver<BTreeSet<Kind>>) {
+    let mut running = BTreeMap::<Kind, (oneshot::Sender<()>, JoinHandle<()>)>::new();
+    while let Some(kinds) = demands.recv().await {
+        for (_, (stop, task)) in running.extract_if(.., |kind, _| !kinds.contains(kind)).collect::<Vec<_>>() {
+            drop(stop);
+            let _ = task.await;
+        }
+        for kind in kinds {
+            running.entry(kind).or_insert_with(|| {
+                let (stop, stopped) = oneshot::channel();
+                let paged = watcher::Config::default();
+                let task = match kind {
+                    Kind::PeerPod => {
+                        let config = paged.fields("status.phase!=Succeeded,status.phase!=Failed");
+                        tokio::spawn(
+                            Watch::<PeerPods>::new(&api, config, &output, Vec::new()).run_until(stopped),
+                        )
+                    }
+                    Kind::PeerNode => tokio::spawn(
+                        Watch::<PeerNodes>::new(&api, paged, &output, Vec::new()).run_until(stopped),
+                    ),
+                    _ => tokio::spawn(
+                        Watch::<Namespaces>::new(&api, unpaged(), &output, Vec::new()).run_until(stopped),
+                    ),
+                };
+                (stop, task)
+            });
+        }
+    }
+}
+
 #[derive(Clone)]
 struct Output {
     changes: mpsc::UnboundedSender<Vec<ClusterEvent>>,
@@ -91,9 +159,8 @@ struct Watch<K: ResourceKind> {
     api: Api,
     config: watcher::Config,
     output: Output,
-    writer: Writer<Slim<K>>,
-    store: Store<Slim<K>>,
-    /// The names of objects that the agent remembers from an earlier run, and that `store` does not have yet. The first
+    known: Known<K>,
+    /// The names of objects that the agent remembers from an earlier run, and that `known` does not have yet. The first
     /// list shows which still exist.
     remembered: Vec<String>,
     /// Whether an outage has been reported, and its end has not.
@@ -102,34 +169,95 @@ struct Watch<K: ResourceKind> {
 
 impl<K: ResourceKind> Watch<K> {
     fn new(api: &Api, config: watcher::Config, output: &Output, remembered: Vec<String>) -> Self {
-        let writer = Writer::default();
-        let store = writer.as_reader();
         Self {
             api: api.clone(),
             config,
             output: output.clone(),
-            writer,
-            store,
+            known: Known::new(),
             remembered,
             has_failed: false,
         }
     }
 
     async fn run(mut self) {
+        self.watch_for_ever().await;
+    }
+
+    /// Runs until `stop` is sent or dropped, and then reports every object as deleted.
+    async fn run_until(mut self, stop: oneshot::Receiver<()>) {
+        tokio::select! {
+            () = self.watch_for_ever() => {}
+            _ = stop => {}
+        }
+        self.known.apply(&Event::Init, "");
+        let deleted = self.known.apply(&Event::InitDone, "");
+        self.send(deleted);
+    }
+
+    async fn watch_for_ever(&mut self) {
         let mut delays = backoff();
+        let mut missing_version_count = 0;
         loop {
             let began = Instant::now();
             let Err(failure) = self.watch_until_failure().await;
-            self.report_failure(failure);
+            if failure.code == Some(StatusCode::NOT_FOUND) && matches!(K::KIND, Kind::Policy(_)) {
+                self.report_no_policies(missing_version_count >= MAX_MISSING_VERSION_COUNT);
+                let has_crd = self.wait_for_crd().await;
+                missing_version_count = if has_crd { missing_version_count + 1 } else { 0 };
+            } else {
+                self.report_failure(failure);
+            }
             if began.elapsed() > STABLE_AFTER {
                 delays = backoff();
+                missing_version_count = 0;
             }
             wait(&mut delays).await;
         }
     }
 
+    /// A cluster that does not serve a kind of policy has no such policies, unless it has them in another version.
+    fn report_no_policies(&mut self, has_other_version: bool) {
+        self.has_failed = has_other_version;
+        self.apply(&Event::Init);
+        self.apply(&Event::InitDone);
+        if has_other_version {
+            let problem = Problem::new(
+                format!(
+                    "the CRD {}.{} does not serve {}, so its policies are not enforced",
+                    K::PLURAL,
+                    K::GROUP,
+                    K::VERSION
+                ),
+                "Install a release of the CRD that serves that version, or upgrade eniac.",
+            );
+            self.send(vec![ClusterEvent::Outage(K::KIND, Some(problem))]);
+        }
+    }
+
+    /// Waits until this kind's CRD exists, and returns true. If CRDs cannot be watched, it returns false after a delay.
+    async fn wait_for_crd(&self) -> bool {
+        if let Ok((client, url)) = self.api.watch_client(MAX_WATCH_REQUESTS).await {
+            let crds = GroupVersionKind::gvk("apiextensions.k8s.io", "v1", "CustomResourceDefinition");
+            let crds = kube::Api::<DynamicObject>::all_with(client, &ApiResource::from_gvk(&crds));
+            let config =
+                watcher::Config::default().fields(&format!("metadata.name={}.{}", K::PLURAL, K::GROUP));
+            let mut events = watcher(crds, config.timeout(fastrand::u32(WATCH_SECONDS))).boxed();
+            while let Some(event) = events.next().await {
+                match event.map_err(|error| ignore_routine_error(error, &url)) {
+                    Ok(Event::InitApply(_) | Event::Apply(_)) => return true,
+                    Err(Err(_)) => break,
+                    Ok(_) | Err(Ok(())) => {}
+                }
+            }
+        }
+        tokio::time::sleep(CRD_POLL_INTERVAL).await;
+        false
+    }
+
     async fn watch_until_failure(&mut self) -> Result<Infallible, Failure> {
-        let (client, url) = self.api.watch_client().await?;
+        let is_paged = matches!(K::KIND, Kind::PeerPod | Kind::PeerNode);
+        let (client, url) =
+            self.api.watch_client(if is_paged { MAX_PAGE_REQUESTS } else { MAX_WATCH_REQUESTS }).await?;
         let config = self.config.clone().timeout(fastrand::u32(WATCH_SECONDS));
         let mut events = watcher(kube::Api::<Slim<K>>::all(client), config).boxed();
         let mut is_listing = true;
@@ -155,43 +283,40 @@ impl<K: ResourceKind> Watch<K> {
     }
 
     fn apply(&mut self, event: &Event<Slim<K>>) {
-        let before: Vec<_> = match event {
-            Event::Init | Event::InitApply(_) => return self.writer.apply_watcher_event(event),
-            Event::InitDone => self.store.state(),
-            Event::Apply(object) | Event::Delete(object) => {
-                Vec::from_iter(self.store.get(&ObjectRef::from_obj(object)))
-            }
-        };
-        self.writer.apply_watcher_event(event);
-        let after = match event {
-            Event::Apply(object) => Vec::from_iter(self.store.get(&ObjectRef::from_obj(object))),
-            Event::InitDone => self.store.state(),
-            _ => Vec::new(),
-        };
-        let mut changes = changes_between(&before, &after);
-        if let Some(view) = after.first().and_then(|node| node.node_view.as_deref()) {
+        let lacked_node = self.lacks_node();
+        let mut changes = self.known.apply(event, &self.output.node_name);
+        if matches!(event, Event::Init | Event::InitApply(_)) {
+            return self.send(changes);
+        }
+        if K::KIND == Kind::Node
+            && let Some(view) = self.known.objects().first().and_then(|node| node.node_view.as_deref())
+        {
             self.output.node.send_replace(Some(view.clone()));
         }
         let is_list = matches!(event, Event::InitDone);
         if is_list {
+            let listed = self.known.objects();
             let gone =
-                self.remembered.drain(..).filter(|name| after.iter().all(|object| object.key() != *name));
+                self.remembered.drain(..).filter(|name| listed.iter().all(|object| object.key() != *name));
             changes.extend(gone.map(|name| ClusterEvent::Deleted(K::KIND, name)));
         }
         // A watch event ends an outage. A successful list does not, since the watch that follows it may still be
         // forbidden.
         let has_recovered = !is_list && std::mem::take(&mut self.has_failed);
-        let node_came_or_went = K::KIND == Kind::Node && before.len() != after.len();
+        let node_came_or_went = lacked_node != self.lacks_node();
         if !self.has_failed && (is_list || has_recovered || node_came_or_went) {
             changes.push(self.outage());
         }
         self.send(changes);
     }
 
+    fn lacks_node(&self) -> bool {
+        K::KIND == Kind::Node && self.known.objects().is_empty()
+    }
+
     /// Returns the `Outage` event for a watch that works. It has no problem, unless this node's Node does not exist.
     fn outage(&self) -> ClusterEvent {
-        let lacks_node = K::KIND == Kind::Node && self.store.is_empty();
-        let problem = lacks_node.then(|| {
+        let problem = self.lacks_node().then(|| {
             Problem::new(
                 format!("the API server has no Node {:?}", self.output.node_name),
                 "Wait for kubelet to register it, or set MY_NODE_NAME to the name of this node's Node.",
@@ -236,34 +361,6 @@ fn ignore_routine_error(error: watcher::Error, url: &Uri) -> Result<(), Failure>
     Err(failure)
 }
 
-/// An invalid object is reported as a problem, and its last valid contents stay in force.
-fn changes_between<K: ResourceKind>(before: &[Arc<Slim<K>>], after: &[Arc<Slim<K>>]) -> Vec<ClusterEvent> {
-    let unreadable = |key: &str, fault: &str| {
-        Problem::new(
-            format!("the {} {key:?} cannot be used: {fault}", K::KIND.name()),
-            "Correct it. Until then eniac uses its last valid contents.",
-        )
-    };
-    let mut pairs = BTreeMap::<_, [Option<_>; 2]>::new();
-    for (side, objects) in [before, after].into_iter().enumerate() {
-        for slim in objects {
-            pairs.entry(slim.key()).or_default()[side] = Some(&slim.object);
-        }
-    }
-    let mut changes = Vec::new();
-    for (key, [old, new]) in pairs.into_iter().filter(|(_, [old, new])| old != new) {
-        if let Some(Err(fault)) = old {
-            changes.push(ClusterEvent::ProblemSolved(unreadable(&key, fault)));
-        }
-        changes.push(match new {
-            Some(Ok(Some(object))) => ClusterEvent::Applied(object.clone()),
-            Some(Err(fault)) => ClusterEvent::ProblemFound(unreadable(&key, fault)),
-            Some(Ok(None)) | None => ClusterEvent::Deleted(K::KIND, key),
-        });
-    }
-    changes
-}
-
 #[cfg(test)]
 mod tests {
     use eniac_model::cluster::Object;
@@ -288,6 +385,7 @@ mod tests {
     fn received(receiver: &mut mpsc::UnboundedReceiver<Vec<ClusterEvent>>) -> Vec<String> {
         let describe = |event| match event {
             ClusterEvent::Applied(Object::Pod(pod)) => format!("applied {}", pod.name),
+            ClusterEvent::Applied(Object::PeerPod(pod)) => format!("peer {}", pod.name),
             ClusterEvent::Applied(_) => "applied".into(),
             ClusterEvent::Deleted(_, name) => format!("deleted {name}"),
             ClusterEvent::Outage(_, problem) => problem.map_or("no outage".into(), |problem| problem.cause),
@@ -307,9 +405,9 @@ mod tests {
         list(&mut watch, &[pod("kept"), pod("missed")]);
         assert_eq!(received(&mut receiver), ["applied n/kept", "applied n/missed", "no outage"]);
 
-        let mut relabelled = pod("kept");
-        relabelled["metadata"]["labels"] = json!({ "not": "read" });
-        watch.apply(&Event::Apply(relabelled.into()));
+        let mut annotated = pod("kept");
+        annotated["metadata"]["annotations"] = json!({ "not": "read" });
+        watch.apply(&Event::Apply(annotated.into()));
         assert_eq!(received(&mut receiver), [""; 0]);
 
         list(&mut watch, &[pod("kept"), pod("new")]);
@@ -318,6 +416,25 @@ mod tests {
             received(&mut receiver),
             ["deleted n/missed", "applied n/new", "no outage", "deleted n/new"]
         );
+    }
+
+    #[test]
+    fn a_peer_is_a_running_pod_of_another_node() {
+        let on = |name: &str, node: &str, phase: &str| {
+            let mut pod = pod(name);
+            pod["spec"]["nodeName"] = node.into();
+            pod["status"] = json!({ "phase": phase, "podIP": "10.0.0.5" });
+            pod
+        };
+        let (mut watch, mut receiver) = watch::<PeerPods>(&[]);
+        list(
+            &mut watch,
+            &[on("own", "node1", "Running"), on("a", "node2", "Running"), on("b", "node2", "Running")],
+        );
+        assert_eq!(received(&mut receiver), ["peer n/a", "peer n/b", "no outage"]);
+        watch.apply(&Event::Apply(on("a", "node2", "Succeeded").into()));
+        list(&mut watch, &[]);
+        assert_eq!(received(&mut receiver), ["deleted n/a", "deleted n/b", "no outage"]);
     }
 
     #[test]
@@ -344,8 +461,10 @@ mod tests {
     #[tokio::test]
     async fn the_first_changes_include_the_answer_for_every_kind() {
         let (sender, changes) = mpsc::unbounded_channel();
-        let mut watches = Watches { changes, node: watch::channel(None).1 };
-        let answers = Kind::ALL.map(|kind| ClusterEvent::Outage(kind, None));
+        let kinds = [Kind::Node, Kind::Pod, Kind::Policy(PolicyKind::Network)];
+        let on_demand = mpsc::unbounded_channel().0;
+        let mut watches = Watches { changes, on_demand, node: watch::channel(None).1, kinds: kinds.into() };
+        let answers = kinds.map(|kind| ClusterEvent::Outage(kind, None));
         for answer in &answers {
             sender.send(vec![answer.clone()]).unwrap();
         }

@@ -2,7 +2,7 @@
 
 use eniac_linux::hardware::Sysfs;
 use eniac_model::ec2::BlockKind;
-use eniac_model::status::{Details, FlowCache, Status, Unavailable};
+use eniac_model::status::{Details, FlowCache, NetworkPolicy, Status, Unavailable};
 
 use crate::cards::Readings;
 use crate::counts::Counts;
@@ -22,6 +22,7 @@ pub fn page(status: &Status, counts: &Counts, sysfs: &Sysfs) -> Page {
         page.cards(details, &Readings::take(details, sysfs));
         page.datapath(details);
         page.flow_cache(&details.flow_cache);
+        page.network_policy(&details.network_policy);
     }
     page
 }
@@ -102,6 +103,15 @@ impl Page {
             "part",
             repairs,
         );
+    }
+
+    fn network_policy(&mut self, policy: &NetworkPolicy) {
+        let modes = ["enforce", "audit", "off"].map(|mode| (by("mode", &mode), (policy.mode == mode).into()));
+        self.gauges("network_policy_mode", "Whether eniac applies network policy in this mode", modes);
+        self.gauge("network_policies", "Network policies in the cluster", policy.policies);
+        self.gauge("network_policy_pods", "Pods of this node that a network policy restricts", policy.pods);
+        self.gauge("network_policy_entries", "Entries of the compiled rules", policy.entries);
+        self.gauge("network_policy_capacity", "Entries that the rules in use may have", policy.capacity);
     }
 
     fn flow_cache(&mut self, cache: &FlowCache) {

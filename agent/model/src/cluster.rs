@@ -1,10 +1,12 @@
 //! The Kubernetes objects that eniac reads, cut down to the fields that it uses, and what it writes back.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use crate::Problem;
+use crate::policy::{Identity, Namespace, Peer, Policy, PolicyKind};
 
 /// The annotation by which an ENIConfig names more subnets than the one in its spec.
 pub const EXTRA_SUBNETS_ANNOTATION: &str = "eniac.io/extra-subnets";
@@ -18,18 +20,30 @@ pub type Values = BTreeMap<String, String>;
 pub enum Kind {
     Node,
     EniConfig,
+    /// A pod of this node.
     Pod,
+    Policy(PolicyKind),
+    Namespace,
+    /// A pod of another node.
+    PeerPod,
+    /// Any node, as a policy's peer.
+    PeerNode,
 }
 
 impl Kind {
-    pub const ALL: [Self; 3] = [Self::Node, Self::EniConfig, Self::Pod];
-
-    pub fn name(self) -> &'static str {
+    pub const fn name(self) -> &'static str {
         match self {
-            Self::Node => "Node",
+            Self::Node | Self::PeerNode => "Node",
             Self::EniConfig => "ENIConfig",
-            Self::Pod => "Pod",
+            Self::Pod | Self::PeerPod => "Pod",
+            Self::Policy(kind) => kind.name(),
+            Self::Namespace => "Namespace",
         }
+    }
+
+    /// Whether only network policy uses objects of this kind.
+    pub fn is_for_policy(self) -> bool {
+        !matches!(self, Self::Node | Self::EniConfig | Self::Pod)
     }
 }
 
@@ -38,6 +52,10 @@ pub enum Object {
     EniConfig(EniConfig),
     Node(Node),
     Pod(Pod),
+    Policy(Arc<Policy>),
+    Namespace(Namespace),
+    PeerPod(Peer),
+    PeerNode(Peer),
 }
 
 /// A pod that is bound to a node and does not use the host's network.
@@ -57,6 +75,13 @@ pub struct Pod {
     pub branch: Option<String>,
     /// The annotations that the plugin reads.
     pub annotations: Values,
+    pub identity: Identity,
+}
+
+impl From<Pod> for Peer {
+    fn from(pod: Pod) -> Self {
+        Self { name: pod.name, identity: pod.identity }
+    }
 }
 
 /// An ENIConfig object. The serialised form is part of `cluster.json`, the agent's file of the objects last seen.
@@ -90,6 +115,19 @@ pub enum ClusterEvent {
     /// An object or a file cannot be read. Its last valid contents stay in force.
     ProblemFound(Problem),
     ProblemSolved(Problem),
+}
+
+impl ClusterEvent {
+    /// Whether only network policy is affected.
+    pub fn is_for_policy(&self) -> bool {
+        match self {
+            Self::Applied(object) => {
+                !matches!(object, Object::Node(_) | Object::EniConfig(_) | Object::Pod(_))
+            }
+            Self::Deleted(kind, _) => kind.is_for_policy(),
+            Self::Outage(..) | Self::ProblemFound(_) | Self::ProblemSolved(_) => false,
+        }
+    }
 }
 
 /// What the Node object should show. A field that is `None` is not known yet, and the Node keeps its present value.

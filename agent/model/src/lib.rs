@@ -19,6 +19,7 @@ mod lease;
 mod limits;
 pub mod link;
 pub mod metrics;
+pub mod policy;
 mod pool_config;
 mod problem;
 pub mod protocol;

@@ -40,6 +40,9 @@ pub enum Request {
         /// The total number of interfaces of a multi-NIC pod.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         interfaces: Option<u16>,
+        /// The pod's UID, which distinguishes its Pod object from that of an earlier pod with the same name.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        uid: Option<String>,
     },
     /// Announces that a repeated ADD is about to replace the sandbox's veth. The lease must be kept while there is no
     /// veth.

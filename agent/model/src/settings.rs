@@ -7,6 +7,7 @@ use std::time::Duration;
 use ipnet::Ipv4Net;
 
 use crate::datapath::Snat;
+use crate::policy::PolicyMode;
 use crate::{CardIndex, Cards, Families, PoolConfig, Problem};
 
 /// The settings that stay the same for as long as the agent runs.
@@ -21,8 +22,12 @@ pub struct NodeSettings {
     pub annotates_pods: bool,
     /// Whether the pool grows and shrinks while the Node is cordoned.
     pub manages_cordoned: bool,
-    /// The mode of AWS's network policy agent, if it runs beside eniac.
-    pub policy_mode: Option<PolicyMode>,
+    /// The mode in which eniac applies network policy, unless another program enforces it.
+    pub network_policy: PolicyMode,
+    /// Whether AWS's network policy agent enforces the policies. The daemon finds that out as it starts.
+    pub has_policy_agent: bool,
+    /// The mode of AWS's network policy agent, if it is to run beside eniac.
+    pub policy_agent_mode: Option<PolicyAgentMode>,
     /// Whether the operator has set the mode `none`, and so allows a take-over to end network policy enforcement.
     pub policy_may_end: bool,
     pub stack: Stack,
@@ -68,12 +73,12 @@ pub struct ApiAccess {
 
 /// The enforcing mode of AWS's network policy agent. It is unrelated to a branch pod's strict mode.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum PolicyMode {
+pub enum PolicyAgentMode {
     Standard,
     Strict,
 }
 
-impl PolicyMode {
+impl PolicyAgentMode {
     pub fn name(self) -> &'static str {
         match self {
             Self::Standard => "standard",

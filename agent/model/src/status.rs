@@ -37,6 +37,7 @@ pub struct Details {
     pub unavailable: Vec<Unavailable>,
     pub nat: Nat,
     pub flow_cache: FlowCache,
+    pub network_policy: NetworkPolicy,
     pub drops: BTreeMap<String, u64>,
     pub events: BTreeMap<String, u64>,
     pub repairs: BTreeMap<String, u64>,
@@ -145,6 +146,8 @@ pub struct Pod {
     pub lanes: Option<Vec<Ipv4Addr>>,
     /// The branch ENI of a pod that has its own security groups. `eni` is then the trunk.
     pub branch: Option<Branch>,
+    /// `ingress` and `egress`, if a network policy restricts the pod in that direction.
+    pub network_policy: Vec<String>,
 }
 
 /// An offering that has failed recently. A field that is null matches any value.
@@ -187,4 +190,18 @@ pub struct FlowCache {
     pub misses: u64,
     pub learned: u64,
     pub not_cached: BTreeMap<String, u64>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct NetworkPolicy {
+    /// `enforce`, `audit` or `off`. It is `off` while another program enforces network policy.
+    pub mode: String,
+    /// The number of policies in the cluster.
+    pub policies: usize,
+    /// The number of this node's pods that a policy restricts.
+    pub pods: usize,
+    /// The entries of the compiled rules, and how many the rules in use may have.
+    pub entries: usize,
+    pub capacity: usize,
+    pub watches_all_pods: bool,
 }

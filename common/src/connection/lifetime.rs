@@ -107,7 +107,7 @@ impl Connection {
             EvictionRank::Expired
         } else if self.is_finished() {
             EvictionRank::Closed
-        } else if self.purpose != Purpose::Nat && self.cache.stage != CacheStage::Allowed {
+        } else if self.purpose.is_only_for_cache() && self.cache.stage != CacheStage::Allowed {
             EvictionRank::Idle
         } else if self.unassured || self.state == State::Closed {
             if idle >= UNASSURED_EVICTION_DELAY { EvictionRank::Idle } else { EvictionRank::Unassured }

@@ -14,8 +14,10 @@ mod tcp;
 #[cfg(test)]
 mod tests;
 mod track;
+mod verdict;
 
 pub use edit::{Edit, EditRequest};
 pub use lifetime::{EvictionRank, Timeouts};
 pub use record::{Connection, End, Now, Purpose, State};
 pub use segment::{Segment, TcpPeer};
+pub use verdict::{PolicyState, PolicyVerdict};

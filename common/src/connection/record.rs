@@ -1,7 +1,7 @@
 //! The fields of a connection record. The [parent module](super) defines *owner*, *inside*, *outside* and *assured*.
 
 use super::segment::TcpPeer;
-use crate::{Address, CACHE_LIFETIME_SECONDS, CacheState, Flow, Owner, SECOND_NS};
+use crate::{Address, CACHE_LIFETIME_SECONDS, CacheState, Flow, Owner, PolicyState, SECOND_NS};
 
 /// A reading of the monotonic clock.
 #[derive(Clone, Copy, Debug)]
@@ -37,9 +37,27 @@ pub enum Purpose {
     /// Like `Cache`, for a flow between two pods of this node. The local end is the pod whose address and port sort
     /// lower.
     CacheBetweenPods = 2,
+    /// Network policy needs the record of a flow that a pod opened through an ENI. `to_eni` and `from_eni` update it.
+    PolicyOnEni = 3,
+    /// Network policy needs the record of a flow to a pod, or from a pod to the node or to a link that eniac does not
+    /// manage. `to_pod` and `from_pod` update it.
+    PolicyOnVeth = 4,
 }
 
-#[repr(u16)]
+impl Purpose {
+    /// Whether the flow would still be forwarded correctly without its record.
+    #[inline(always)]
+    pub fn is_only_for_cache(self) -> bool {
+        matches!(self, Self::Cache | Self::CacheBetweenPods)
+    }
+
+    #[inline(always)]
+    pub fn is_for_policy(self) -> bool {
+        matches!(self, Self::PolicyOnEni | Self::PolicyOnVeth)
+    }
+}
+
+#[repr(u8)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
     /// The flow has had no reply yet, or TCP's handshake is not complete.
@@ -65,7 +83,8 @@ pub struct Connection {
     /// The local address and port as the owner sees them.
     pub inside: Address,
     pub inside_port: u16,
-    pub state: State,
+    /// The remote port that the owner sees, if the real port clashes with another flow. Otherwise 0.
+    pub inside_remote_port: u16,
     /// When a packet was last seen, in seconds on the monotonic clock. A cached flow counts as seen until its cache
     /// entry expires. A CPU that removes the record first sets this to 0 atomically, so that only one CPU removes it.
     pub last_seen: u32,
@@ -73,14 +92,13 @@ pub struct Connection {
     pub opened_ms: u32,
     /// One more than the record's index in the map `nat_slots`, or 0 if that map does not list the record.
     pub slot: u32,
-    /// The remote port that the owner sees, if the real port clashes with another flow. Otherwise 0.
-    pub inside_remote_port: u16,
+    pub state: State,
     /// The end that sent the first packet.
     pub opener: End,
     pub purpose: Purpose,
     /// True until conntrack would call the connection assured. While this is true, the record may be evicted.
     pub unassured: bool,
-    pub _pad: [u8; 3],
+    pub policy: PolicyState,
     pub local: TcpPeer,
     pub remote: TcpPeer,
     pub cache: CacheState,
@@ -101,7 +119,7 @@ impl Connection {
             opener,
             purpose,
             unassured: true,
-            _pad: [0; 3],
+            policy: PolicyState::default(),
             local: TcpPeer::default(),
             remote: TcpPeer::default(),
             cache: CacheState::default(),

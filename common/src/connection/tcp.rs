@@ -6,7 +6,7 @@
 
 use super::record::{Connection, End, Now, State};
 use super::segment::{Segment, TcpPeer};
-use crate::{CacheStage, CacheState};
+use crate::{CacheStage, CacheState, MIN_CACHED_TCP_AGE_MS};
 
 /// How many bytes a remote segment may be ahead of the previous segment, because the segments between were lost.
 const MAX_GAP: u32 = 1 << 26;
@@ -64,6 +64,40 @@ impl Connection {
             self.update_state(from, segment);
         }
         true
+    }
+
+    /// Whether the flow cache may be forwarding this connection under another record, so that this record misses most
+    /// of its segments. That is so for network policy's record of a translated connection, or of one between two pods.
+    #[inline(always)]
+    pub(super) fn sees_only_samples(&self, now: Now) -> bool {
+        self.purpose.is_for_policy()
+            && self.cache.last_packet == 0
+            && self.state != State::Opening
+            && now.milliseconds.wrapping_sub(self.opened_ms) >= MIN_CACHED_TCP_AGE_MS
+    }
+
+    /// Follows a connection by its flags alone, because the sequence numbers cannot be checked after missed segments.
+    /// The local end answers a forged reset with a challenge ACK, which makes the connection established again.
+    #[inline(always)]
+    pub(super) fn track_sample(&mut self, from: End, segment: &Segment) {
+        if segment.has(Segment::RST) {
+            self.state = State::Reset;
+            return;
+        }
+        if self.state == State::Reset && !(from == End::Local && segment.is_plain_ack()) {
+            return;
+        }
+        let (sender, receiver) = self.sender_and_receiver(from);
+        sender.seen = true;
+        sender.end = segment.end();
+        sender.acked = segment.acknowledgement;
+        sender.sent_fin |= segment.has(Segment::FIN);
+        for peer in [sender, receiver] {
+            peer.unacknowledged = false;
+            peer.retransmitting = false;
+            peer.zero_window = false;
+        }
+        self.update_state(from, segment);
     }
 
     /// Whether the numbers of a segment from the remote end fit the connection.

@@ -14,6 +14,8 @@ impl Connection {
     pub fn track(&mut self, protocol: Protocol, from: End, segment: &Segment, now: Now) {
         if protocol != Protocol::Tcp {
             self.track_datagram(protocol, from, now);
+        } else if self.sees_only_samples(now) {
+            self.track_sample(from, segment);
         } else if !self.track_segment(from, segment, now) {
             return;
         }

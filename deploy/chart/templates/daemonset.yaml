@@ -7,7 +7,7 @@
 {{- end }}
 {{- $_ := set $env "NETWORK_POLICY_ENFORCING_MODE" $policy.enforcingMode }}
 {{- else if has (toString $env.NETWORK_POLICY_ENFORCING_MODE) (list "standard" "strict") }}
-{{- fail "env.NETWORK_POLICY_ENFORCING_MODE makes every new pod wait for AWS's policy agent, which is off: set networkPolicyAgent.enabled, or remove the variable if the cluster uses no network policy" }}
+{{- fail "env.NETWORK_POLICY_ENFORCING_MODE makes every new pod wait for AWS's policy agent, which is off: set networkPolicyAgent.enabled, or remove the variable to let eniac enforce network policy" }}
 {{- end -}}
 apiVersion: apps/v1
 kind: DaemonSet

@@ -122,7 +122,7 @@ pub fn check_not_masqueraded<A: Version>(ctx: &TcContext, ip: &Ip<A>) -> Result<
 pub fn tag_if_to_node<A: Version>(ctx: &TcContext, ip: &Ip<A>) {
     let is_strict = maps::pod(ip.address(Side::Source)).is_some_and(|pod| pod.branch.strict_veth != 0);
     if is_strict && is_any_node_address(ip.address(Side::Destination)) {
-        Tag::FROM_STRICT_POD.put_on(ctx);
+        Tag::FROM_STRICT_POD.replace_on(ctx);
     }
 }
 

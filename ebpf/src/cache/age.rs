@@ -1,13 +1,10 @@
 //! Decides whether a flow is old enough to cache. Conntrack must see every packet of a short flow.
 
-use eniac_common::{CacheCount, CacheState, End, Now};
+use eniac_common::{CacheCount, CacheState, End, MIN_CACHED_TCP_AGE_MS, Now};
 
 use super::forwarded::ForwardedPacket;
 use crate::version::Version;
 
-/// The age from which a TCP connection may be cached. Most connections end sooner, and the agent then never has to
-/// change their conntrack entries.
-const MIN_TCP_AGE_MS: u32 = 1000;
 /// The age from which a UDP flow may be cached. Conntrack gives a UDP flow its long timeout only when it sees a packet
 /// after 2 s: see `nf_conntrack_udp_packet()` in net/netfilter/nf_conntrack_proto_udp.c.
 const MIN_UDP_AGE_MS: u32 = 3000;
@@ -45,7 +42,7 @@ pub fn track<A: Version>(cache: &mut CacheState, forwarded: &ForwardedPacket<A>)
     // UDP may be one-way. One-way TCP would mean that the programs do not see the other direction.
     let age = milliseconds.wrapping_sub(cache.since_ms);
     let is_old_enough = if is_tcp {
-        age >= MIN_TCP_AGE_MS && cache.local_spoke && cache.remote_spoke
+        age >= MIN_CACHED_TCP_AGE_MS && cache.local_spoke && cache.remote_spoke
     } else {
         age >= MIN_UDP_AGE_MS
     };

@@ -63,6 +63,8 @@ pub fn forward<A: Version>(
         skb.set_priority(action.priority.into());
         skb.clear_queue_mapping();
         Tag::HIT.put_on(ctx);
+    } else if !skips_veth {
+        Tag::add_allowed_by_policy(ctx);
     }
     // An LRU map reuses an evicted entry's memory at once. If this CPU was stalled, the entry may now belong to another
     // flow, and the packet would be sent to that flow's destination.

@@ -7,8 +7,8 @@ use crate::connections::new::{Need, NewRecord};
 use crate::version::Version;
 use crate::{connections, maps};
 
-/// Returns the flow's record, and creates it if the cache needs one. The SNAT stages update a record whose purpose is
-/// `Nat`, and this function updates all others.
+/// Returns the flow's record, and creates it if the cache needs one. This function updates a record that only the cache
+/// uses. The stages of SNAT and network policy update their own.
 ///
 /// # Safety
 /// As for [`connections::get`].
@@ -20,7 +20,7 @@ pub unsafe fn find_and_update<A: Version>(
     // SAFETY: this reference is either returned, or is last used before `open` looks the record up again.
     let (owner, record) = match unsafe { connections::by_outside(Owner::Pod, key) } {
         Some((owner, record))
-            if record.purpose == Purpose::Nat || !record.is_replaced_by(sender, segment) =>
+            if !record.purpose.is_only_for_cache() || !record.is_replaced_by(sender, segment) =>
         {
             (owner, record)
         }
@@ -34,17 +34,17 @@ pub unsafe fn find_and_update<A: Version>(
             opened
         }
     };
-    // The SNAT stage checked this segment against sequence numbers that cache hits have made stale, so the segment is
+    // SNAT or network policy checked this segment against sequence numbers that cache hits have made stale, so the segment is
     // tracked again with the current numbers.
     let ends_cached_connection =
         record.cache.stage == CacheStage::Allowed && segment.has(Segment::FIN | Segment::RST);
     if ends_cached_connection && !record.is_closed() {
         copy_sequence_numbers(record, forwarded);
     }
-    // `was_missed` means that the SNAT stage may have ignored this segment: it is an RST, or a FIN that the record does
+    // `was_missed` means that the earlier stage may have ignored this segment: it is an RST, or a FIN that the record does
     // not show yet.
     let was_missed = segment.has(Segment::RST) || !record.sender_and_receiver(sender).0.sent_fin;
-    if record.purpose != Purpose::Nat || (ends_cached_connection && was_missed) {
+    if record.purpose.is_only_for_cache() || (ends_cached_connection && was_missed) {
         connections::track(record, key.protocol, sender, segment);
     }
     // `copy_sequence_numbers` has set `cached_until` to 0 if it found the local end's numbers.

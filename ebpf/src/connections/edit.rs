@@ -7,9 +7,10 @@ use core::mem::MaybeUninit;
 
 use aya_ebpf::helpers::bpf_skb_load_bytes;
 use aya_ebpf::programs::TcContext;
-use eniac_common::{CacheStage, Edit, EditRequest, State};
+use eniac_common::{CacheStage, Connection, Edit, EditRequest, Flow, Owner, PolicyState, Purpose, State};
 
 use crate::ethernet::ETHERNET_LEN;
+use crate::maps;
 
 /// Carries out the request that follows the frame's Ethernet header. Returns whether it changed anything.
 ///
@@ -29,12 +30,20 @@ pub unsafe fn apply(ctx: &TcContext) -> bool {
     // SAFETY: this is the program's only reference to a record.
     let Some(record) = (unsafe { super::get(*owner, flow) }) else { return false };
     let last_seen = record.last_seen;
+    if record.adopt_for_policy(*edit) {
+        return true;
+    }
     record.cache.stage = match (edit, record.cache.stage) {
         (Edit::RemoveIfExpired, _) if super::is_alive(record, flow.protocol) => return false,
         (Edit::RemoveIfFinished, _) if !record.is_finished() => return false,
         (Edit::Remove | Edit::RemoveIfExpired | Edit::RemoveIfFinished, _) => {
             return super::remove_unless_seen_since(*owner, flow, record, last_seen);
         }
+        (Edit::MarkOrigin, _) => {
+            record.policy.has_origin = true;
+            return true;
+        }
+        (Edit::ReleaseFromPolicy, _) => return release_from_policy(*owner, flow, record),
         (Edit::AllowCaching, CacheStage::Requested) | (Edit::AdoptCached, _) => CacheStage::Allowed,
         (Edit::RefuseCaching, CacheStage::Requested) => CacheStage::Refused,
         (Edit::ConfirmReset, CacheStage::Allowed) if record.state == State::Reset => {
@@ -42,5 +51,19 @@ pub unsafe fn apply(ctx: &TcContext) -> bool {
         }
         _ => return false,
     };
+    true
+}
+
+#[inline(always)]
+fn release_from_policy(owner: Owner, flow: &Flow, record: &mut Connection) -> bool {
+    record.policy = PolicyState::default();
+    if !record.purpose.is_for_policy() {
+        return true;
+    }
+    if record.cache.last_packet == 0 {
+        return super::remove(owner, flow, record);
+    }
+    let is_between_pods = record.purpose == Purpose::PolicyOnVeth && maps::pod_at(&flow.remote).is_some();
+    record.purpose = if is_between_pods { Purpose::CacheBetweenPods } else { Purpose::Cache };
     true
 }

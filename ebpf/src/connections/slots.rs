@@ -12,7 +12,7 @@ use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_ebpf::btf_maps::Array;
 use aya_ebpf::helpers::{bpf_get_prandom_u32, bpf_loop};
 use aya_ebpf::macros::btf_map;
-use eniac_common::{Connection, DropReason, Event, EvictionRank, Flow, Owner, Protocol, Purpose, SlotPage};
+use eniac_common::{Connection, DropReason, Event, EvictionRank, Flow, Owner, Protocol, SlotPage};
 
 use super::draft::{Need, NewRecord, SlotSearch};
 use super::shares;
@@ -84,7 +84,7 @@ pub fn find_slot() -> Result<(), DropReason> {
             return Err(DropReason::NatTableFull);
         }
         // The reserve (the last ninth of the table) is kept for flows that cannot do without a record.
-        if !search.is_within_share || new.record.purpose != Purpose::Nat {
+        if !search.is_within_share || new.record.purpose.is_only_for_cache() {
             return Err(DropReason::NatShareSpent);
         }
     }
@@ -141,7 +141,7 @@ fn evict(owner: Owner, search: &mut SlotSearch, record: &mut Connection, attempt
     let Some(load) = shares::load(owner) else { return false };
     // A pod that is within its share loses no record to another pod.
     let frees_space = owner == Owner::Host
-        || record.purpose != Purpose::Nat
+        || record.purpose.is_only_for_cache()
         || !load.is_within_share(shares::records_of(&record.inside));
     if !(frees_space || rank == EvictionRank::Expired) || !super::remove(owner, &search.probed, record) {
         return false;

@@ -47,7 +47,7 @@ pub enum LaterFragment {
 }
 
 #[inline(always)]
-fn key<A: Version>(ip: &Ip<A>) -> FragmentKey {
+pub fn key<A: Version>(ip: &Ip<A>) -> FragmentKey {
     FragmentKey {
         source: ip.address(Side::Source).to_address(),
         destination: ip.address(Side::Destination).to_address(),

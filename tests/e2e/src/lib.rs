@@ -14,6 +14,7 @@ mod lab;
 mod observe;
 mod plan;
 mod pod;
+pub mod policy;
 mod pool;
 mod process;
 pub mod real_aws_node;

@@ -40,6 +40,16 @@ pub fn sandboxes(numbers: Range<usize>) -> Vec<Sandbox> {
     thread::spawn(move || numbers.map(make).collect()).join().unwrap()
 }
 
+/// Moves the calling thread into the namespaces of a process.
+pub fn join_namespaces(process: u64) {
+    unshare(CloneFlags::CLONE_FS).unwrap();
+    let open = |kind| File::open(format!("/proc/{process}/ns/{kind}")).unwrap();
+    let mounts = open("mnt");
+    let network = open("net");
+    setns(mounts, CloneFlags::CLONE_NEWNS).unwrap();
+    setns(network, CloneFlags::CLONE_NEWNET).unwrap();
+}
+
 pub struct Plugin {
     pub program: PathBuf,
     config: String,

@@ -3,6 +3,7 @@
 #![expect(clippy::unwrap_used, reason = "a test harness reports failure by panicking")]
 
 mod cluster;
+mod host_agent;
 mod workloads;
 
 use std::path::{Path, PathBuf};
@@ -10,6 +11,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 pub use cluster::{Cluster, NODES};
+pub use host_agent::HostAgent;
 pub use workloads::{PORT, Pod, Service};
 
 /// A path in the checkout.

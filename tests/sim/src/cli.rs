@@ -112,6 +112,12 @@ pub enum Pod {
     Add {
         #[command(flatten)]
         target: PodTarget,
+        /// The pod's Kubernetes namespace. A pod's name must still be unique in the lab [default: default]
+        #[arg(long)]
+        namespace: Option<String>,
+        /// Label the pod
+        #[arg(long, value_name = "K=V", value_parser = parse_pair)]
+        label: Vec<Pair>,
         /// Annotate the pod
         #[arg(long, value_name = "K=V", value_parser = parse_pair)]
         annotation: Vec<Pair>,

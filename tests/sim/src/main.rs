@@ -56,9 +56,23 @@ fn run(cli: Cli) -> Result<ExitCode> {
             }
         }
         Cli::Down { lab } => lifecycle::down(&lab)?,
-        Cli::Pod(Pod::Add { target, annotation, port, security_groups, branch_delay_ms, bound_only }) => {
-            let sandbox =
-                Sandbox { annotations: annotation.into_iter().collect(), ports: port, ..target.sandbox() };
+        Cli::Pod(Pod::Add {
+            target,
+            namespace,
+            label,
+            annotation,
+            port,
+            security_groups,
+            branch_delay_ms,
+            bound_only,
+        }) => {
+            let sandbox = Sandbox {
+                namespace,
+                labels: label.into_iter().collect(),
+                annotations: annotation.into_iter().collect(),
+                ports: port,
+                ..target.sandbox()
+            };
             if !bound_only {
                 let delay = branch_delay_ms.map(|delay| Duration::from_millis(delay.into()));
                 return print_cni_outcome(pod::add(&target.lab, sandbox, &security_groups, delay)?);

@@ -73,8 +73,9 @@ pub fn branch_fault(address: IpAddr, fault: &BranchFault) -> Problem {
             format!("ARP cannot be sent for the branch ENI with {address}: {error}"),
             "The trunk's link must be up, and eniac must have CAP_NET_RAW.",
         ),
-        BranchFault::NoSourceCheck(Problem { cause, fix }) => {
-            Problem::new(format!("the source check for the pod at {address} cannot be set up: {cause}"), fix)
-        }
+        BranchFault::NoSourceCheck(Problem { cause, fix }) => Problem::new(
+            format!("the programs that check the packets of the pod at {address} cannot be set up: {cause}"),
+            fix,
+        ),
     }
 }

@@ -5,5 +5,6 @@
 mod health;
 mod life_cycle;
 mod model;
+mod policy;
 mod property;
 mod sizing;

@@ -8,7 +8,7 @@ use eniac_linux::bpf::syscall;
 use eniac_linux::tc::{Direction, Tc, TcHandle};
 
 use super::state::LinkCaching;
-use crate::programs::HANDLE;
+use crate::programs::{HANDLE, Programs};
 
 /// Returns the hooks that a cache hit skips. A cached packet that leaves by an ENI still passes the ENI's egress hook
 /// and qdisc.
@@ -42,14 +42,17 @@ impl QdiscSnapshot {
         Ok(Self { tc, qdiscs })
     }
 
-    /// `priority` is the priority of eniac's own filters on this kind of link.
-    pub fn inspect(&self, index: u32, kind: LinkKind, priority: u16) -> io::Result<Findings> {
+    pub fn inspect(&self, index: u32, kind: LinkKind) -> io::Result<Findings> {
+        let own_priorities: &[u16] = match kind {
+            LinkKind::Pod => &[Programs::FOR_PODS.priority, Programs::REQUIRED_FOR_PODS.priority],
+            LinkKind::Eni => &[Programs::FOR_ENIS.priority],
+        };
         let mut ours = 0;
         let mut foreign = 0;
         let hooks = skipped_hooks(kind);
         for direction in hooks {
             for filter in self.tc.filters(index, *direction)? {
-                match (filter.priority == priority && filter.kind == b"bpf", filter.handle) {
+                match (own_priorities.contains(&filter.priority) && filter.kind == b"bpf", filter.handle) {
                     // The kernel lists one entry without a handle for each priority (`tcf_chain_dump()` in
                     // net/sched/cls_api.c). That entry is not a filter.
                     (true, TcHandle::UNSPEC) => {}

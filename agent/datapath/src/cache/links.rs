@@ -17,7 +17,7 @@ use super::foreign::{self, QdiscSnapshot};
 use super::state::{CacheObstacle, Candidate, LinkCaching};
 use super::tables::{CachedFlow, FlowTables};
 use crate::pins::Pins;
-use crate::programs::{LinkPrograms, LinkRef, Optional, Programs, best_attach_mode};
+use crate::programs::{LinkPrograms, LinkRef, Optional, best_attach_mode};
 
 /// How often tcx programs and netfilter rules are checked for changes.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
@@ -236,13 +236,7 @@ impl LinkManager {
             Some(qdiscs) => qdiscs,
             none => none.insert(QdiscSnapshot::take().context("list qdiscs")?),
         };
-        let priority = match kind {
-            LinkKind::Pod if candidate.has_required_programs => Programs::FOR_STRICT_PODS.priority,
-            LinkKind::Pod => Programs::FOR_PODS.priority,
-            LinkKind::Eni => Programs::FOR_ENIS.priority,
-        };
-        let findings =
-            qdiscs.inspect(index, *kind, priority).context(format!("list the filters of {name}"))?;
+        let findings = qdiscs.inspect(index, *kind).context(format!("list the filters of {name}"))?;
         if programs == Some(Optional::Attached)
             && !findings.has_our_filters
             && !self.programs.has_tcx_link(index, *kind)

@@ -3,6 +3,7 @@
 mod flows;
 mod monitor;
 mod network;
+mod policy;
 mod route;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -21,6 +22,7 @@ pub use flows::Translation;
 use ipnet::Ipv4Net;
 pub use monitor::{Dropped, Drops, Monitor};
 pub use network::describe_network;
+pub use policy::PolicyView;
 pub use route::Route;
 
 pub use crate::cache::tables::CachedFlow;

@@ -75,7 +75,8 @@ impl Monitor {
         });
         read.context("read the map dropped_flows")?;
 
-        let recorded: u64 = flows.iter().map(|(_, dropped)| dropped.packets).sum();
+        let drops = flows.iter().filter(|(_, dropped)| !dropped.flow.audited);
+        let recorded: u64 = drops.map(|(_, dropped)| dropped.packets).sum();
         self.unrecorded += counted.saturating_sub(self.counted) as i64 - recorded as i64;
         self.counted = counted;
         let unrecorded = self.unrecorded.max(0);

@@ -4,7 +4,7 @@
 //! ifindex. To *swap* a program is to replace an attached one atomically.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use eniac_linux::bpf::syscall::{self, TcxOrder};
@@ -41,7 +41,7 @@ impl Programs {
         folder: pins::POD_LINKS,
     };
     /// The same programs as `FOR_PODS`, for a veth on which no other program may run before them.
-    pub const FOR_STRICT_PODS: Self = Self { priority: 1, order: TcxOrder::First, ..Self::FOR_PODS };
+    pub const REQUIRED_FOR_PODS: Self = Self { priority: 1, order: TcxOrder::First, ..Self::FOR_PODS };
 
     fn pin(&self, pins: &Pins, index: u32, name: &str) -> PathBuf {
         pins.link(self.folder, index, name)
@@ -97,7 +97,9 @@ impl Attacher {
             let pin = self.kind.pin(&self.pins, link.index, hook.name);
             // A link keeps the attach mode that it first had. Switching modes would leave a gap, or translate packets
             // twice.
-            if swap_tcx(hook, &pin)? || (!has_ingress_qdisc && self.swap_filter(hook, link)?) {
+            if swap_pinned_link(hook.program.as_fd(), &pin)?
+                || (!has_ingress_qdisc && self.swap_filter(hook, link)?)
+            {
                 continue;
             }
             was_missing = true;
@@ -118,7 +120,7 @@ impl Attacher {
     pub fn swap(&self, link: LinkRef<'_>) -> Result<bool, Error> {
         self.hooks.iter().try_fold(true, |both, hook| {
             let pin = self.kind.pin(&self.pins, link.index, hook.name);
-            Ok((swap_tcx(hook, &pin)? || self.swap_filter(hook, link)?) && both)
+            Ok((swap_pinned_link(hook.program.as_fd(), &pin)? || self.swap_filter(hook, link)?) && both)
         })
     }
 
@@ -175,9 +177,9 @@ pub(super) fn remove_filters(link: LinkRef<'_>, kind: Programs) -> Result<bool, 
     Ok([Direction::Egress, Direction::Ingress].map(remove).contains(&true))
 }
 
-/// Replaces the program of the tcx link that is pinned at `pin`. Returns false if no such link is attached.
-fn swap_tcx(hook: &Hook, pin: &Path) -> Result<bool, Error> {
-    match syscall::open_pin(pin).and_then(|link| syscall::update_link(link.as_fd(), hook.program.as_fd())) {
+/// Replaces the program of the BPF link that is pinned at `pin`. Returns false if no such link is attached.
+pub(crate) fn swap_pinned_link(program: BorrowedFd<'_>, pin: &Path) -> Result<bool, Error> {
+    match syscall::open_pin(pin).and_then(|link| syscall::update_link(link.as_fd(), program)) {
         Ok(()) => Ok(true),
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
         // Another program has detached the BPF link, or its device is gone.

@@ -3,7 +3,7 @@
 //! An ENI's link always has the programs. A pod's veth has them for one of two reasons:
 //!
 //! - They are *required* where they enforce something: on a strict branch pod's veth, and on every veth of a node with
-//!   IPv6. They are attached before the pod starts, and run before any other filter.
+//!   IPv6 or network policy. They are attached before the pod starts, and run before any other filter.
 //! - They are *optional* where they only serve the flow cache. They are attached later, and run after other filters.
 
 mod attach;
@@ -21,7 +21,7 @@ use eniac_model::datapath::AttachMode;
 use nix::net::if_::if_nameindex;
 
 use self::attach::Attacher;
-pub(crate) use self::attach::{HANDLE, LinkRef, Programs};
+pub(crate) use self::attach::{HANDLE, LinkRef, Programs, swap_pinned_link};
 use crate::pins::Pins;
 
 /// Returns tcx where the kernel has it, which is from Linux 6.6.
@@ -45,6 +45,9 @@ pub(crate) struct LinkPrograms {
     required: Attacher,
     optional: Attacher,
     veths: Mutex<Veths>,
+    /// Held while programs are attached to a veth. The programs must never be on a veth twice, as they would be if they
+    /// became required while the flow cache's thread attached them as optional.
+    attaching: Mutex<()>,
 }
 
 /// The state of the programs on each veth that this agent has handled, by ifindex.
@@ -60,9 +63,10 @@ impl LinkPrograms {
     pub fn open(pins: &Pins, mode: AttachMode) -> Result<Self, Error> {
         Ok(Self {
             on_enis: Attacher::open(pins, Programs::FOR_ENIS, mode)?,
-            required: Attacher::open(pins, Programs::FOR_STRICT_PODS, mode)?,
+            required: Attacher::open(pins, Programs::REQUIRED_FOR_PODS, mode)?,
             optional: Attacher::open(pins, Programs::FOR_PODS, mode)?,
             veths: Mutex::default(),
+            attaching: Mutex::default(),
         })
     }
 
@@ -87,9 +91,14 @@ impl LinkPrograms {
 
     /// Attaches the programs as required ones. On a veth that has had them, this checks and repairs them.
     pub fn attach_required(&self, veth: LinkRef<'_>) -> Result<(), Error> {
+        let _attaching = self.attaching.lock().unwrap_or_else(PoisonError::into_inner);
         let had_programs = self.veths().required.remove(&veth.index);
         let was_missing = self.attach_first(veth, had_programs)?;
+        if !had_programs && !self.required.has_tcx_link(veth.index) {
+            attach::remove_filters(veth, Programs::FOR_PODS)?;
+        }
         let mut veths = self.veths();
+        veths.optional.remove(&veth.index);
         veths.required.insert(veth.index);
         if had_programs && was_missing {
             veths.restored.push(veth.name.into());
@@ -107,13 +116,14 @@ impl LinkPrograms {
         self.veths().required.retain(|index| is_in_use(*index));
     }
 
-    /// Replaces any optional programs that an earlier agent left on the veth. The kernel reports a replacement as a
-    /// change of the link, so each veth's programs are replaced only once.
+    /// Replaces any programs that an earlier agent left on the veth, or that were required while the node had network
+    /// policy. The kernel reports a replacement as a change of the link, so each veth's programs are replaced only once.
     pub fn adopt_optional(&self, veth: LinkRef<'_>) -> Result<Optional, Error> {
         if let Some(state) = self.veths().optional.get(&veth.index) {
             return Ok(*state);
         }
-        let state = if self.optional.swap(veth)? { Optional::Attached } else { Optional::Absent };
+        let has_programs = self.optional.swap(veth)? || self.required.swap(veth)?;
+        let state = if has_programs { Optional::Attached } else { Optional::Absent };
         self.veths().optional.insert(veth.index, state);
         Ok(state)
     }
@@ -123,6 +133,10 @@ impl LinkPrograms {
     }
 
     pub fn attach_optional(&self, veth: LinkRef<'_>) -> Result<(), Error> {
+        let _attaching = self.attaching.lock().unwrap_or_else(PoisonError::into_inner);
+        if self.has_required(veth.index) {
+            return Ok(());
+        }
         self.optional.ensure(veth, false)?;
         let mut veths = self.veths();
         if veths.optional.insert(veth.index, Optional::Attached) == Some(Optional::Removed) {
@@ -165,7 +179,7 @@ impl LinkPrograms {
         let qdiscs = tc.qdiscs().context(action())?;
         let has_ingress_qdisc = qdiscs.iter().any(|qdisc| qdisc.is_ingress_qdisc_of(veth.index));
         // Of two filters with one priority, the newer runs first (`cls_bpf_change` in net/sched/cls_bpf.c).
-        attach::remove_filters(veth, Programs::FOR_STRICT_PODS)?;
+        attach::remove_filters(veth, Programs::REQUIRED_FOR_PODS)?;
         self.required.ensure(veth, has_ingress_qdisc)
     }
 }
@@ -204,7 +218,7 @@ pub(crate) fn replace_all(
 /// Removes all of eniac's filters from a link, and returns whether it had any. An uninstall calls this.
 pub(crate) fn remove_filters(link: LinkRef<'_>) -> Result<bool, Error> {
     let mut had_filters = false;
-    for kind in [Programs::FOR_PODS, Programs::FOR_STRICT_PODS, Programs::FOR_ENIS] {
+    for kind in [Programs::FOR_PODS, Programs::REQUIRED_FOR_PODS, Programs::FOR_ENIS] {
         had_filters |= attach::remove_filters(link, kind)?;
     }
     Ok(had_filters)

@@ -2,6 +2,7 @@
 
 mod enis;
 mod pods;
+mod policy;
 mod queries;
 mod repair;
 
@@ -27,6 +28,7 @@ use crate::maps::Maps;
 use crate::nat::NatTables;
 use crate::pin_watch::HeldPins;
 use crate::pins::{self, Pins};
+use crate::policy::PolicyMaps;
 use crate::programs::LinkPrograms;
 use crate::programs::guard::Guards;
 use crate::repairs::Changes;
@@ -43,6 +45,7 @@ pub struct Datapath {
     gateways: VlanGateways,
     strict_routing: StrictRouting,
     maps: Maps,
+    policy: PolicyMaps,
     nat: Arc<NatTables>,
     cache: FlowCache,
     ipsec: IpsecPolicies,
@@ -103,6 +106,7 @@ impl Datapath {
             gateways: VlanGateways::open(&pins)?,
             strict_routing: StrictRouting::Unknown,
             maps: Maps::open(&pins)?,
+            policy: PolicyMaps::open(&pins)?,
             nat: Arc::new(NatTables::open(&pins)?),
             ipsec: IpsecPolicies::start(&pins, cache.invalidator())?,
             cache,
@@ -130,7 +134,9 @@ impl Datapath {
         let mut node_sysctls = Changes::of(Part::Sysctl, sysctls::enable_forwarding()?);
         // The source checks are attached before the trunk gets its programs, because those programs leave strict pods'
         // packets to the main table.
-        self.attach_source_checks(&desired.pods, false);
+        self.attach_required_programs(&desired.pods, self.policy.is_on(), false)?;
+        self.repairs
+            .add_repairs(Changes::of(Part::Filter, self.policy.repair_node_hook()?), "the socket lookup");
         // IPv6 has no reverse path filter, so forwarding is turned on only after the source checks are in place.
         if self.has_ipv6 {
             let primary = desired.enis.iter().find(|eni| eni.role == EniRole::Primary);
@@ -167,7 +173,7 @@ impl Datapath {
         self.maps.sync_cards(desired, &self.limiting)?;
         let trunk = desired.trunk().and_then(|trunk| self.links.get(&trunk.eni.id));
         let mut faults = self.gateways.resolve(&desired.pods, trunk.map(|link| link.index));
-        faults.extend(self.attach_source_checks(&desired.pods, recheck_veths));
+        faults.extend(self.attach_required_programs(&desired.pods, self.policy.is_on(), recheck_veths)?);
         self.count_restored_programs();
         self.cache.control.set_desired(desired.flow_cache, self.cache_candidates(desired))?;
         Ok(faults)

@@ -1,4 +1,4 @@
-//! What pods need beyond their entries in the maps: the source check, a branch's gateway, and the flow cache.
+//! What pods need beyond their entries in the maps: the programs on their veths, a branch's gateway, and the flow cache.
 
 use std::collections::HashSet;
 
@@ -19,7 +19,17 @@ impl Datapath {
     /// Returns false for a pod that needs more than its own entry, and so needs [`Self::sync_maps`].
     pub fn add_pod(&mut self, pod: &DesiredPod<'_>) -> Result<bool, Error> {
         let is_plain = !self.has_ipv6 && pod.ipv6.is_none() && pod.branch.is_none() && !pod.is_striped;
-        Ok(is_plain && self.maps.add_plain_pod(pod)?)
+        if !is_plain {
+            return Ok(false);
+        }
+        if self.policy.is_on() {
+            let Some(LinkId { index, .. }) = pod.link else { return Ok(false) };
+            if !self.programs.has_required(index) {
+                self.programs.attach_required(LinkRef { index, name: pod.veth })?;
+            }
+            self.policy.add_link(pod)?;
+        }
+        self.maps.add_plain_pod(pod)
     }
 
     /// Moves the source check ahead of the filters that the network policy agent has just added to a veth.
@@ -33,10 +43,15 @@ impl Datapath {
 
     /// Attaches the programs to each veth that requires them. With `recheck`, it also checks and repairs the veths that
     /// have them already.
-    pub(super) fn attach_source_checks(&self, pods: &[DesiredPod<'_>], recheck: bool) -> BranchFaults {
+    pub(super) fn attach_required_programs(
+        &mut self,
+        pods: &[DesiredPod<'_>],
+        has_policy: bool,
+        recheck: bool,
+    ) -> Result<BranchFaults, Error> {
         let mut faults = BranchFaults::new();
         let mut in_use = HashSet::new();
-        for pod in pods.iter().filter(|pod| self.needs_source_check(pod)) {
+        for pod in pods.iter().filter(|pod| has_policy || self.needs_source_check(pod)) {
             let Some(LinkId { index, .. }) = pod.link else { continue };
             in_use.insert(index);
             if self.programs.has_required(index) && !recheck {
@@ -50,7 +65,12 @@ impl Datapath {
             }
         }
         self.programs.retain_required(|index| in_use.contains(&index));
-        faults
+        if has_policy {
+            let has_programs =
+                |pod: &&DesiredPod<'_>| pod.link.is_some_and(|link| self.programs.has_required(link.index));
+            self.policy.sync_links(pods.iter().filter(has_programs))?;
+        }
+        Ok(faults)
     }
 
     pub(super) async fn add_missing_routes(&self, pods: &[DesiredPod<'_>]) {
@@ -104,7 +124,7 @@ impl Datapath {
             address: pod.address,
             kind: LinkKind::Pod,
             opts_out: pod.opts_out_of_cache,
-            has_required_programs: self.needs_source_check(pod),
+            has_required_programs: self.policy.is_on() || self.needs_source_check(pod),
         });
         enis.chain(pods).collect()
     }

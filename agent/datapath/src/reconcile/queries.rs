@@ -5,15 +5,15 @@ use std::sync::Arc;
 
 use eniac_common::DropReason;
 use eniac_linux::Error;
-use eniac_model::CardIndex;
 use eniac_model::datapath::{DatapathStats, HostReport};
 use eniac_model::link::{LinkId, RoutedLink};
+use eniac_model::{CardIndex, Problem};
 use nix::net::if_::if_indextoname;
 
 use super::Datapath;
 use crate::ipsec::notices::ipsec_notices;
-use crate::limiting;
 use crate::nat::NatTables;
+use crate::{limiting, policy};
 
 impl Datapath {
     /// Whether the node has had IPv6 since it booted. If so, every pod's veth requires the programs.
@@ -31,7 +31,11 @@ impl Datapath {
     }
 
     pub async fn inspect_host(&self) -> Result<HostReport, Error> {
-        Ok(HostReport { addresses: self.netlink.addresses().await?, efa_devices: self.sysfs.efa_devices() })
+        Ok(HostReport {
+            addresses: self.netlink.addresses().await?,
+            efa_devices: self.sysfs.efa_devices(),
+            policy_enforcer: policy::find_other_enforcer().map_err(Problem::from),
+        })
     }
 
     /// Lists every link. A link that is named in `expected` is missing from the list only if it does not exist.

@@ -19,7 +19,7 @@ use self::transfer::{DescribedMap, Transfer};
 use crate::clock;
 use crate::load::{self, Object, Options};
 use crate::meters::Meters;
-use crate::pins::{self, ENI_LINKS, POD_LINKS, Pins};
+use crate::pins::{self, ENI_LINKS, NODE_LINKS, POD_LINKS, Pins};
 use crate::programs::{self, Programs};
 use crate::typed_map::TypedMap;
 
@@ -58,7 +58,7 @@ pub fn load_or_upgrade(object: Object<'_>, mut options: Options) -> Result<(), E
         programs::replace_all(
             &pins,
             options.attach,
-            &[Programs::FOR_ENIS, Programs::FOR_STRICT_PODS, Programs::FOR_PODS],
+            &[Programs::FOR_ENIS, Programs::REQUIRED_FOR_PODS, Programs::FOR_PODS],
             |_| true,
         )?;
         if let Err(error) = catch_up(&mut transfers) {
@@ -84,7 +84,7 @@ fn upgrade(object: Object<'_>, former: &Pins, pins: &Pins, options: Options) -> 
         drop(load::create_maps(object, &draft, options)?);
         transfers = share_maps(former, &draft)?;
         load::load(object, &draft, options)?;
-        for link in [ENI_LINKS, POD_LINKS].into_iter().flat_map(|folder| former.list(folder)) {
+        for link in [ENI_LINKS, POD_LINKS, NODE_LINKS].into_iter().flat_map(|folder| former.list(folder)) {
             share(former, &draft, &link)?;
         }
         catch_up(&mut transfers)?;

@@ -3,6 +3,7 @@
 pub mod explain;
 pub mod flows;
 pub mod monitor;
+mod policy;
 mod trace;
 
 use std::collections::BTreeMap;

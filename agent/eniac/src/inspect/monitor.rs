@@ -7,12 +7,13 @@ use anstyle::AnsiColor;
 use clap::builder::PossibleValuesParser;
 use clap::{Args, value_parser};
 use eniac_common::{Address, DropReason, DroppedFlow, Flow};
-use eniac_datapath::live::{Dropped, Live};
+use eniac_datapath::live::{Dropped, Live, PolicyView};
 use eniac_model::Problem;
 use jiff::Timestamp;
 use serde::Serialize;
 use tokio::time::{Instant, sleep};
 
+use super::policy::RuleName;
 use super::{End, Node, PROTOCOLS, Pod, VERSION, protocol_name};
 use crate::text::{self, printable};
 
@@ -23,6 +24,7 @@ const EXAMPLES: &str = "\
 Examples:
   eniac monitor
   eniac monitor default/web --reason nat_ports_exhausted
+  eniac monitor --reason policy_ingress,policy_egress
   eniac monitor --seconds 10 --json
 
 Each line counts the packets of one flow that were dropped since that flow's previous line.
@@ -60,6 +62,8 @@ struct Line {
 #[serde(tag = "event", rename_all = "kebab-case")]
 enum Event {
     Drop(FlowDrops),
+    /// Connections that network policy would deny, and that were forwarded because its mode is `audit`.
+    Audit(FlowDrops),
     /// The drops that are not shown. `beyond_rate` counts the packets of the flows that exceeded `--rate`. `unrecorded`
     /// counts the packets, of any pod and reason, whose flow did not fit in the eBPF map that records drops.
     Omitted {
@@ -79,6 +83,8 @@ struct FlowDrops {
     protocol: Option<String>,
     source: Option<End>,
     destination: Option<End>,
+    #[serde(flatten)]
+    denied_by: Option<RuleName>,
 }
 
 impl Flags {
@@ -87,6 +93,7 @@ impl Flags {
         let mut node = Node::read(&live).await?;
         let selected_pod =
             self.pod.as_deref().map(|pod| node.find(pod)).transpose()?.map(|pod| pod.name.clone());
+        let policy = live.policy()?;
         let mut monitor = live.monitor()?;
         text::note("Watching for drops.");
 
@@ -104,15 +111,18 @@ impl Flags {
                 node = Node::read(&live).await?;
             }
             let mut events = Vec::new();
-            let described = drops.flows.iter().map(|dropped| describe(dropped, &node, &live));
-            for drop in described.filter(|drop| self.is_selected(drop, &selected_pod)) {
+            for dropped in &drops.flows {
+                let drop = describe(dropped, &node, &live, &policy);
+                if !self.is_selected(&drop, &selected_pod) {
+                    continue;
+                }
                 has_seen_any = true;
                 if lines_left == 0 {
                     beyond_rate += drop.packets;
                     continue;
                 }
                 lines_left -= 1;
-                events.push(Event::Drop(drop));
+                events.push(if dropped.flow.audited { Event::Audit(drop) } else { Event::Drop(drop) });
             }
             unrecorded += drops.unrecorded;
             if is_over || window_start.elapsed() >= SECOND {
@@ -142,7 +152,10 @@ impl Flags {
             return text::printable_json(&serde_json::to_string(&line).unwrap_or_default()) + "\n";
         }
         let description = match line.event {
-            Event::Drop(drop) => render(&drop),
+            Event::Drop(drop) => format!("{}  {}", text::paint(AnsiColor::Red, drop.reason), render(&drop)),
+            Event::Audit(drop) => {
+                format!("{} (audit)  {}", text::paint(AnsiColor::Yellow, drop.reason), render(&drop))
+            }
             Event::Omitted { beyond_rate, unrecorded } => format!(
                 "not shown: {beyond_rate} packets beyond --rate, and {unrecorded} whose flows did not fit in the map of drops"
             ),
@@ -151,7 +164,7 @@ impl Flags {
     }
 }
 
-fn describe(Dropped { flow, packets }: &Dropped, node: &Node, live: &Live) -> FlowDrops {
+fn describe(Dropped { flow, packets }: &Dropped, node: &Node, live: &Live, policy: &PolicyView) -> FlowDrops {
     let is_ip = flow.source != Address::NONE;
     let source = (flow.source, flow.source_port);
     let destination = (flow.destination, flow.destination_port);
@@ -170,6 +183,7 @@ fn describe(Dropped { flow, packets }: &Dropped, node: &Node, live: &Live) -> Fl
         protocol: is_ip.then(|| protocol_name(flow.protocol)),
         source: is_ip.then(|| End::new(source.0, source.1)),
         destination: is_ip.then(|| End::new(destination.0, destination.1)),
+        denied_by: flow.reason.is_policy().then(|| RuleName::of(policy, flow.rule)),
     }
 }
 
@@ -195,13 +209,17 @@ fn render(drop: &FlowDrops) -> String {
         format!("{}{pod}", end.map_or("?".into(), |end| end.to_string()))
     };
     format!(
-        "{}  {} {} > {} on {}, {} packet{}",
-        text::paint(AnsiColor::Red, drop.reason),
+        "{} {} > {} on {}, {} packet{}{}",
         drop.protocol.as_deref().unwrap_or("not IP:"),
         end(drop.source, &drop.from_pod),
         end(drop.destination, &drop.to_pod),
         printable(&drop.link),
         drop.packets,
         if drop.packets == 1 { "" } else { "s" },
+        drop.denied_by
+            .as_ref()
+            .and_then(RuleName::describe)
+            .map(|rule| format!(" ({})", printable(&rule)))
+            .unwrap_or_default(),
     )
 }

@@ -28,6 +28,8 @@ pub enum Path {
     /// The packet leaves through a link that eniac does not manage.
     OtherLink,
     Service,
+    /// The packet comes from the node or from elsewhere, and goes to a pod of this node.
+    Inbound,
     Dropped,
 }
 
@@ -63,6 +65,18 @@ pub struct Packet<'a> {
 impl Packet<'_> {
     pub fn is_strict(&self) -> bool {
         self.entry.branch.strict_veth != 0
+    }
+}
+
+impl Trace {
+    pub fn without_exits(path: Path, reasons: Vec<String>) -> Self {
+        Self { path, exits: Vec::new(), drop_reason: None, reasons }
+    }
+
+    pub fn drop_as(&mut self, reason: DropReason) {
+        self.path = Path::Dropped;
+        self.exits.clear();
+        self.drop_reason = Some(reason.label());
     }
 }
 

@@ -48,6 +48,14 @@ pub fn attach_tcx(
     }
 }
 
+/// Attaches a program to the socket lookup of a network namespace, and returns the BPF link.
+pub fn attach_socket_lookup(program: BorrowedFd<'_>, namespace: BorrowedFd<'_>) -> io::Result<OwnedFd> {
+    /// `BPF_SK_LOOKUP`, from `enum bpf_attach_type`.
+    const SOCKET_LOOKUP: i32 = 36;
+    // SAFETY: the arguments are four integers, and the kernel treats the omitted fields as zero.
+    unsafe { open(LINK_CREATE, &mut [program.as_raw_fd(), namespace.as_raw_fd(), SOCKET_LOOKUP, 0]) }
+}
+
 /// Replaces a BPF link's program atomically.
 pub fn update_link(link: BorrowedFd<'_>, program: BorrowedFd<'_>) -> io::Result<()> {
     // SAFETY: the arguments are two descriptors and two words of zero.
@@ -140,9 +148,9 @@ pub unsafe fn describe<T>(object: BorrowedFd<'_>, info: &mut T) -> io::Result<()
     unsafe { call(OBJ_GET_INFO_BY_FD, &mut arguments) }.map(drop)
 }
 
-/// Whether a tcx or XDP link is still on its device.
+/// Whether a tcx or XDP link is still on its device, or a socket lookup's link on its network namespace.
 pub fn is_attached(link: BorrowedFd<'_>) -> io::Result<bool> {
-    // `bpf_link_info`: for both kinds, the fifth word is the ifindex.
+    // `bpf_link_info`: the fifth word is the ifindex, or the namespace's inode.
     let mut info = [0u32; 6];
     // SAFETY: `info` holds only integers.
     unsafe { describe(link, &mut info) }.map(|()| info[4] != 0)

@@ -85,6 +85,25 @@ pub fn dump(
     query(request(family, command, NLM_F_DUMP, filter), visit)
 }
 
+/// Whether any family has a table of this name.
+pub fn has_table(name: &str) -> io::Result<bool> {
+    let mut is_found = false;
+    let visit = |_, table: Attributes| is_found |= table.name(TABLE) == name;
+    dump(libc::NFPROTO_UNSPEC as u8, libc::NFT_MSG_GETTABLE, &[], visit).map(|()| is_found)
+}
+
+/// Whether a table has a chain of this name. The other chains are not listed, since kube-proxy may have thousands.
+pub fn has_chain(family: u8, table: &str, chain: &str) -> io::Result<bool> {
+    let text = |kind, name: &str| DefaultNla::new(kind, [name.as_bytes(), &[0]].concat());
+    let request =
+        request(family, libc::NFT_MSG_GETCHAIN, NLM_F_ACK, &[text(TABLE, table), text(CHAIN_NAME, chain)]);
+    let mut is_found = false;
+    match query(request, |_, found| is_found |= found.name(CHAIN_NAME) == chain) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+        outcome => outcome.map(|()| is_found),
+    }
+}
+
 /// A number that changes with every change of the ruleset.
 pub fn generation() -> io::Result<Option<u32>> {
     let mut id = None;

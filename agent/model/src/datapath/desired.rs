@@ -108,7 +108,7 @@ pub struct DesiredPod<'a> {
     pub is_striped: bool,
     pub branch: Option<Branch>,
     /// The veth's ifindex and peer namespace. They are known for striped and branch pods, and for every pod on a node
-    /// with IPv6.
+    /// with IPv6 or network policy.
     pub link: Option<LinkId>,
     /// Whether the main table lacks a route to the pod. aws-node adds none for a strict branch pod.
     pub lacks_route: bool,

@@ -3,11 +3,16 @@
 
 mod desired;
 mod drift;
+mod policy;
 mod reports;
 
 pub use desired::{DesiredCard, DesiredEni, DesiredPod, DesiredState, Snat};
 pub use drift::{DriftEvent, HostEvent, Part, VethRepair};
-pub use eniac_common::{Direct, EniRole, Guard, PortRange, Timeouts};
+pub use eniac_common::{
+    ClusterPolicies, Decision, Direct, EniRole, Guard, MAX_POLICY_RULES, PolicyAction, PolicyPod, PortRange,
+    RuleKey, RuleSet, Timeouts,
+};
+pub use policy::{PolicyChanges, PolicyUpdate, PreviousPolicy, RuleLabel, RulePrefix};
 pub use reports::{
     BranchFault, BranchFaults, CardStats, DatapathStats, HostReport, LinkReport, LinksReport, NatUsage,
     TableUsage,

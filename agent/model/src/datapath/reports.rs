@@ -10,12 +10,14 @@ use crate::status::FlowCache;
 use crate::{CardIndex, EniId, Mac, Problem};
 
 /// The facts about the node that the desired state depends on.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct HostReport {
     /// The IPv4 addresses of the node's own links.
     pub addresses: BTreeSet<Ipv4Addr>,
     /// The EFA devices, by the MAC of their ENI.
     pub efa_devices: BTreeMap<Mac, EfaDevice>,
+    /// Another program that enforces network policy on the node, followed by what shows that it does.
+    pub policy_enforcer: Result<Option<String>, Problem>,
 }
 
 /// The result of reconciling every ENI's link.
@@ -51,7 +53,7 @@ pub enum BranchFault {
     NoGateway,
     /// The ARP request could not be sent, for this reason.
     CannotSendArp(String),
-    /// The programs that enforce strict mode, or check the IPv6 source address, are not on the pod's veth.
+    /// The programs that enforce strict mode or network policy, or check the IPv6 source address, are not on the pod's veth.
     NoSourceCheck(Problem),
 }
 

@@ -96,8 +96,12 @@ fn adds(nodes: &[Node; 2], deletions: Deletions) -> [f64; 2] {
         unshare_descriptors(3);
         let sandboxes = sandboxes(FIRST_SHORT_LIVED..FIRST_SHORT_LIVED + 2 * ADDS);
         let mut adds = [Vec::new(), Vec::new()];
-        let alternating =
-            || sandboxes.iter().zip([0, 1].into_iter().cycle()).inspect(|pair| node::join(agents[pair.1]));
+        let alternating = || {
+            sandboxes
+                .iter()
+                .zip([0, 1].into_iter().cycle())
+                .inspect(|pair| eniac_e2e::runtime::join_namespaces(agents[pair.1]))
+        };
         for (sandbox, side) in alternating() {
             let add = nodes[side].plugin.add(sandbox);
             add.outcome.as_ref().unwrap();

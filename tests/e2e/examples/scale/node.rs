@@ -1,13 +1,12 @@
 //! A node that is filled with pods and flows, and the resources that its agent then uses.
 
-use std::fs::{self, File};
+use std::fs;
 use std::net::UdpSocket;
 use std::ops::Range;
 use std::thread;
 
-use eniac_e2e::runtime::{Plugin, Sandbox, folder_on_disk, sandboxes};
+use eniac_e2e::runtime::{Plugin, Sandbox, folder_on_disk, join_namespaces, sandboxes};
 use eniac_e2e::{Lab, Plan, Pod, UdpFlow, eventually};
-use nix::sched::{CloneFlags, setns, unshare};
 use tempfile::TempDir;
 
 use crate::shared::interrupt;
@@ -107,7 +106,7 @@ impl Node {
                 let numbers = numbers.clone().skip(first).step_by(THREADS);
                 let work = &work;
                 scope.spawn(move || {
-                    join(agent);
+                    join_namespaces(agent);
                     for number in numbers {
                         interrupt::check();
                         work(number);
@@ -131,14 +130,4 @@ impl Node {
     pub fn descriptors(&self) -> usize {
         fs::read_dir(format!("/proc/{}/fd", self.agent())).unwrap().count()
     }
-}
-
-/// Moves the calling thread into the namespaces of a process.
-pub fn join(process: u64) {
-    unshare(CloneFlags::CLONE_FS).unwrap();
-    let open = |kind| File::open(format!("/proc/{process}/ns/{kind}")).unwrap();
-    let mounts = open("mnt");
-    let network = open("net");
-    setns(mounts, CloneFlags::CLONE_NEWNS).unwrap();
-    setns(network, CloneFlags::CLONE_NEWNET).unwrap();
 }

@@ -94,7 +94,7 @@ fn without_custom_networking_karpenters_efas_are_adopted() {
 #[test]
 fn a_g5_with_stock_settings_fills_up_and_then_says_so() {
     let lab = Lab::up("g5-stock-settings");
-    assert_mentions(&lab.log(), &["NETWORK_POLICY_ENFORCING_MODE asks for network policy"]);
+    assert_mentions(&lab.log(), &["NETWORK_POLICY_ENFORCING_MODE asks for AWS's policy agent"]);
     fill(&lab, 56, "subnet-node");
     let error = lab.try_add_pod("extra", &[]).unwrap_err();
     assert_mentions(

@@ -19,6 +19,7 @@ mod mistakes;
 mod neighbours;
 mod operator;
 mod packets;
+mod policy;
 mod pool;
 mod real_aws_node;
 mod repair;

@@ -13,12 +13,12 @@ use crate::ipv6;
 use crate::loading::{attach_modes, program_id};
 
 /// The eBPF object of the other release, which xtask/src/other_layout.rs builds.
-fn other_object() -> PathBuf {
+pub fn other_object() -> PathBuf {
     program("examples").join("other-layout")
 }
 
 /// The command that upgrades the node to `object`, as map layout 99.
-fn other_release(object: &Path) -> String {
+pub fn other_release(object: &Path) -> String {
     format!("{} {} 99", program("examples").join("other_release").display(), object.display())
 }
 
@@ -78,7 +78,7 @@ fn a_changed_layout_is_applied_and_rolled_back_under_traffic() {
         let second_program = program_id(&testbed);
 
         assert_no_packet_loss(&testbed, || testbed.lab.start_agent(&[]));
-        assert_eq!(folders(&testbed), "current v3 v3");
+        assert_eq!(folders(&testbed), "current v4 v4");
         assert_eq!((id_of("addresses"), testbed.lab.map("pods").len()), (shared, pods.len()));
         works();
         assert!(
@@ -132,7 +132,7 @@ fn a_layout_that_cannot_hold_an_open_flow_is_refused() {
 
     let refusal = testbed.node.run(&format!("! {} 2>&1", other_release(incompatible.path())));
     assert_mentions(&refusal, &["cannot hold", "of the open flows"]);
-    assert_eq!(folders(&testbed), "current v3 v3");
+    assert_eq!(folders(&testbed), "current v4 v4");
     quiet.exchange();
     testbed.assert_pod_works();
 }
@@ -145,11 +145,11 @@ fn an_upgrade_that_is_killed_at_any_point_is_undone_by_the_next_start() {
     // folder is first called `next`, then `passing0`, and finally `v99`. `draft` is the symlink that replaces
     // `current`.
     let stages = [
-        ("next/nat", "v3"),
-        ("next/programs/guard_eni", "v3"),
-        ("passing0", "v3"),
-        ("v99", "v3"),
-        ("draft", "v3"),
+        ("next/nat", "v4"),
+        ("next/programs/guard_eni", "v4"),
+        ("passing0", "v4"),
+        ("v99", "v4"),
+        ("draft", "v4"),
         ("v99", "v99"),
     ];
     for (pin, current) in stages {
@@ -161,10 +161,10 @@ fn an_upgrade_that_is_killed_at_any_point_is_undone_by_the_next_start() {
             pins.join(pin).exists() && pins.join("current").read_link().is_ok_and(|it| it == *current)
         });
         upgrade.kill();
-        assert!(testbed.node.succeeds("[ -e /sys/fs/bpf/eniac/v3 ]"), "the upgrade ran to its end");
+        assert!(testbed.node.succeeds("[ -e /sys/fs/bpf/eniac/v4 ]"), "the upgrade ran to its end");
         quiet.exchange();
         testbed.lab.start_agent(&[]);
-        assert_eq!(folders(&testbed), "current v3 v3", "{pin} with {current}");
+        assert_eq!(folders(&testbed), "current v4 v4", "{pin} with {current}");
         quiet.exchange();
         testbed.assert_pod_works();
     }
@@ -180,7 +180,7 @@ fn a_start_ends_the_pause_and_removes_the_link_that_a_killed_upgrade_left() {
          bpftool map update pinned current/nat_paused_until key 0 0 0 0 value 0 0 0 0 0 0 0 127",
     );
     testbed.lab.start_agent(&[]);
-    assert_eq!(folders(&testbed), "current v3 v3");
+    assert_eq!(folders(&testbed), "current v4 v4");
     testbed.assert_pod_works();
     assert_eq!(testbed.lab.drops("nat_moving"), 0);
 }
@@ -190,7 +190,7 @@ fn the_nat_tables_grow_under_traffic_and_do_not_shrink() {
     let testbed = Testbed::from(Testbed::plan().env("ENIAC_NAT_ENTRIES=10000"));
     let capacity = || testbed.lab.status()["nat"]["pod_capacity"].take();
     assert_no_packet_loss(&testbed, || testbed.lab.restart_agent(&["ENIAC_NAT_ENTRIES=20000"]));
-    assert_eq!((capacity(), folders(&testbed)), (20000.into(), "current v3 v3".into()));
+    assert_eq!((capacity(), folders(&testbed)), (20000.into(), "current v4 v4".into()));
     testbed.lab.restart_agent(&[]);
     assert_eq!(capacity(), 20000);
     assert_mentions(&testbed.node.run("eniac status"), &["keep their sizes of 20000"]);

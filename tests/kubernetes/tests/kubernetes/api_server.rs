@@ -1,13 +1,13 @@
 //! Tests what eniac watches and writes in the API server, and what it does while the API server is unreachable.
 
 use std::net::{Shutdown, SocketAddrV4, TcpStream};
-use std::process::{Child, Stdio};
 use std::sync::{Arc, Mutex};
 use std::thread::{sleep, spawn};
 use std::time::Duration;
 
+use eniac_e2e::policy::{Route, isolating, port};
 use eniac_e2e::{Connection, Host, assert_mentions, wait_timeout};
-use eniac_kubernetes::{Cluster, Pod, checkout, eventually};
+use eniac_kubernetes::{Cluster, HostAgent, PORT, Pod, checkout, eventually};
 use serde_json::{Value, json};
 
 const RELAY_PORT: u16 = 7443;
@@ -118,6 +118,21 @@ fn pods_start_during_an_outage_and_follow_the_eniconfig_afterwards() {
         assert_eq!(pod.seen_by(&first), pod.address);
     }
     connection.exchange();
+
+    // Network policy is enforced through an outage, also by an agent that starts meanwhile.
+    let peer = cluster.host("peer");
+    cluster.apply(&isolating("first", json!([{ "ports": port(PORT) }]), json!([{}])).to_string());
+    let denied = Route::direct(&peer, &first, PORT + 1);
+    eventually("the policy applies", || !denied.connects());
+    relay.cut();
+    cluster.kubectl(&["--namespace=kube-system", "rollout", "restart", "daemonset/eniac"]);
+    eventually("a new agent runs", || status(&cluster)["network_policy"]["policies"] == 0);
+    denied.assert_denied();
+    Route::direct(&peer, &first, PORT).assert_allowed();
+    connection.exchange();
+    cluster.kubectl(&["delete", "networkpolicy", "first"]);
+    relay.restore();
+    eventually("the policy has gone", || denied.connects());
 }
 
 #[test]
@@ -145,27 +160,6 @@ fn pods_are_annotated_and_a_cordon_freezes_the_pool() {
 
     cluster.kubectl(&["delete", "pod", "kept", "--wait=false"]);
     eventually("the annotation is blank", || annotation("kept") == "");
-}
-
-/// An agent that runs outside any pod, as a systemd service would, with the KUBECONFIG that `eniac-sim exec` sets.
-struct HostAgent(Child);
-
-impl HostAgent {
-    fn start(cluster: &Cluster, settings: &[&str]) -> Self {
-        let mut command = cluster.node().command();
-        Self(command.arg("env").args(settings).args(["eniac", "run"]).stderr(Stdio::null()).spawn().unwrap())
-    }
-
-    fn resident_kibibytes(&self) -> u64 {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.0.id())).unwrap();
-        status.split_once("VmRSS:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
-    }
-}
-
-impl Drop for HostAgent {
-    fn drop(&mut self) {
-        let _ = (self.0.kill(), self.0.wait());
-    }
 }
 
 #[test]
@@ -236,7 +230,7 @@ fn with_a_kubeconfig_the_agent_waits_for_the_node_and_the_crd_and_uses_little_me
     let pods: Vec<_> = (0..250).map(pod).collect();
     cluster.apply(&json!({ "apiVersion": "v1", "kind": "List", "items": pods }).to_string());
     cluster.add_pods(0..250);
-    let watched = agent.resident_kibibytes();
+    let watched = agent.memory_mib("VmRSS");
 
     let capacity = status(&cluster)["addresses"]["capacity"].to_string();
     let written = || {
@@ -261,7 +255,7 @@ fn with_a_kubeconfig_the_agent_waits_for_the_node_and_the_crd_and_uses_little_me
     sleep(Duration::from_secs(8));
     assert_eq!(written(), before, "a restart wrote to the API server");
 
-    let listed = agent.resident_kibibytes();
-    println!("RSS with 250 pods: {watched} KiB as they came, {listed} KiB after a restart");
-    assert!(watched.max(listed) <= 45 << 10);
+    let listed = agent.memory_mib("VmRSS");
+    println!("RSS with 250 pods: {watched:.1} MiB as they came, {listed:.1} MiB after a restart");
+    assert!(watched.max(listed) <= 45.0);
 }

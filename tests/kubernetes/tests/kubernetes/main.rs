@@ -9,5 +9,6 @@ mod chart;
 mod iam;
 mod packages;
 mod paths;
+mod policy;
 mod unit;
 mod upgrade;

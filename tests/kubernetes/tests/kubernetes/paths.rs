@@ -6,12 +6,16 @@ use eniac_e2e::{Connection, Family, Host, UdpFlow, quiet_period};
 use eniac_kubernetes::{Cluster, NODES, PORT, Pod, eventually, under_traffic};
 use serde_json::json;
 
+use crate::policy::{assert_cluster_policies_apply, assert_connectivity_matrix};
+
 const HOST_PORT: u16 = 8000;
 
 #[test]
 fn pods_and_services_work_beside_kube_proxy_in_iptables_mode() {
     let cluster = Cluster::with_eniac("iptables", &[]);
-    every_path_works::<Ipv4Addr>(&cluster, &start_pods(&cluster), "iptables-save | grep -q KUBE-SVC");
+    let pods = start_pods(&cluster);
+    every_path_works::<Ipv4Addr>(&cluster, &pods, "iptables-save | grep -q KUBE-SVC");
+    assert_cluster_policies_apply(&cluster, &pods);
 }
 
 #[test]
@@ -30,6 +34,14 @@ fn pods_and_services_work_in_an_ipv6_cluster() {
 }
 
 #[test]
+fn network_policy_holds_in_a_dual_stack_cluster_in_iptables_mode() {
+    let cluster = Cluster::with_ipv6("dual", "iptables");
+    let pods = start_pods(&cluster);
+    assert_connectivity_matrix::<Ipv4Addr>(&cluster, &pods);
+    assert_connectivity_matrix::<Ipv6Addr>(&cluster, &pods);
+}
+
+#[test]
 fn pods_and_services_work_in_both_families_of_a_dual_stack_cluster() {
     let cluster = Cluster::with_ipv6("dual", "nftables");
     let pods = start_pods(&cluster);
@@ -41,7 +53,8 @@ fn pods_and_services_work_in_both_families_of_a_dual_stack_cluster() {
 /// Starts two pods on the p5, the first with a host port, and one pod on the m5.
 fn start_pods(cluster: &Cluster) -> [Pod; 3] {
     let mut web = Pod::manifest("web", "node1");
-    web["spec"]["containers"][0]["ports"] = json!([{ "containerPort": PORT, "hostPort": HOST_PORT }]);
+    web["spec"]["containers"][0]["ports"] =
+        json!([{ "name": "served", "containerPort": PORT, "hostPort": HOST_PORT }]);
     let pods = cluster.start_pods([web, Pod::manifest("near", "node1"), Pod::manifest("far", "node2")]);
     assert_addresses_follow_the_eniconfig(cluster, &pods[0], &pods[2]);
     pods
@@ -94,7 +107,7 @@ fn every_path_works<A: Family>(cluster: &Cluster, pods: &[Pod; 3], shows_mode: &
         connection
     });
     let datagrams = UdpFlow::<A>::between(far.udp(0), anywhere.cluster_ip, &web.udp(PORT));
-    let _listener = web.listen(PORT);
+    let listener = web.listen(PORT);
     assert!(
         peer.dial(0, node2.at(local.node_port), quiet_period()).is_err(),
         "a node without the pod answers"
@@ -115,6 +128,8 @@ fn every_path_works<A: Family>(cluster: &Cluster, pods: &[Pod; 3], shows_mode: &
         connection.download(4);
         connection.close();
     }
+    drop((listener, datagrams));
+    assert_connectivity_matrix::<A>(cluster, pods);
 
     for pod in cluster.list(&["pods", "--all-namespaces"]) {
         let container = &pod["status"]["containerStatuses"][0];

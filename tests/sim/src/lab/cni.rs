@@ -9,7 +9,6 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::manifests::POD_NAMESPACE;
 use super::sandbox::Sandbox;
 use super::{Node, program_folder};
 use crate::os::{file_names_in, tools};
@@ -106,8 +105,9 @@ impl Chain {
         let program = self.find(plugin)?;
         let container = sandbox.container_id();
         let arguments = format!(
-            "IgnoreUnknown=1;K8S_POD_NAMESPACE={POD_NAMESPACE};K8S_POD_NAME={};\
+            "IgnoreUnknown=1;K8S_POD_NAMESPACE={};K8S_POD_NAME={};\
              K8S_POD_INFRA_CONTAINER_ID={container};K8S_POD_UID={}",
+            sandbox.namespace(),
             sandbox.pod,
             sandbox.pod_uid()
         );

@@ -14,8 +14,6 @@ use crate::controller::POD_ENI;
 use crate::os::{file_names_in, ignore_not_found, write_atomically};
 use crate::scenario::{Pairs, REGION};
 
-pub const POD_NAMESPACE: &str = "default";
-
 /// The Node's labels: those that kubelet and AWS's cloud provider would set, plus the scenario's labels.
 pub fn labels(node: &Node) -> Pairs {
     let zone = node.config.scenario.subnet(&node.spec.subnet).map_or("", |subnet| &subnet.zone);
@@ -84,7 +82,8 @@ pub fn write_pod(node: &Node, sandbox: &Sandbox) -> Result<()> {
         "kind": "Pod",
         "metadata": {
             "name": sandbox.pod,
-            "namespace": POD_NAMESPACE,
+            "namespace": sandbox.namespace(),
+            "labels": sandbox.labels,
             "uid": sandbox.pod_uid(),
             "annotations": sandbox.annotations,
         },

@@ -20,6 +20,9 @@ pub struct Sandbox {
     /// The container ID from `--sandbox`, if one was given.
     pub id: Option<String>,
     pub node: Option<String>,
+    /// The pod's Kubernetes namespace, unless it is `default`.
+    pub namespace: Option<String>,
+    pub labels: Pairs,
     pub annotations: Pairs,
     pub ports: Vec<PortMapping>,
     /// The cached result of the ADD.
@@ -59,6 +62,10 @@ impl Sandbox {
         self.id.as_ref().map_or_else(|| self.pod.clone(), |id| format!("{}-{id}", self.pod))
     }
 
+    pub fn namespace(&self) -> &str {
+        self.namespace.as_deref().unwrap_or("default")
+    }
+
     pub fn container_id(&self) -> String {
         self.id.clone().unwrap_or_else(|| digest(&self.pod, "sandbox"))
     }
@@ -70,6 +77,7 @@ impl Sandbox {
 
     pub(super) fn check(&self, config: &Config) -> Result<()> {
         check_name("pod", &self.pod)?;
+        check_name("namespace", self.namespace())?;
         if let Some(id) = &self.id {
             check_name("sandbox", id)?;
         }

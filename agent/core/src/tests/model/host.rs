@@ -11,6 +11,7 @@ use eniac_model::veth::VethOwner;
 use eniac_model::{Lease, Problem};
 
 use super::ec2::Ec2;
+use crate::policy::tests::maps::Maps;
 
 /// An operation that a test can make fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -35,6 +36,7 @@ pub struct Host {
     pub veths: BTreeMap<String, Veth>,
     /// The `pods` map, which gives the veth of each address.
     pub pods_map: BTreeMap<Ipv4Addr, String>,
+    pub policy: Maps,
     pub checkpoint: Record,
     /// The leases in `checkpoint`.
     pub saved_leases: BTreeMap<Ipv4Addr, Lease>,
@@ -63,7 +65,11 @@ impl Host {
             Operation::ListLinks { .. } => {
                 Outcome::LinksListed(self.check(Fault::ListVeths).map(|()| self.list_veths()))
             }
-            Operation::InspectHost => Outcome::HostInspected(Ok(HostReport::default())),
+            Operation::InspectHost => Outcome::HostInspected(Ok(HostReport {
+                addresses: BTreeSet::new(),
+                efa_devices: BTreeMap::new(),
+                policy_enforcer: Ok(None),
+            })),
             Operation::ReconcileLinks => Outcome::LinksReconciled(self.reconcile_links(core, ec2)),
             Operation::SaveCheckpoint => Outcome::CheckpointSaved(self.save_checkpoint(core)),
             Operation::AddPods(_) if self.faults.contains(&Fault::Maps) => Outcome::PodsAdded(Vec::new()),
@@ -71,6 +77,16 @@ impl Host {
                 let pods = addresses.iter().filter_map(|address| core.desired_pod(*address));
                 self.pods_map.extend(pods.map(|pod| (pod.address, pod.veth.to_owned())));
                 Outcome::PodsAdded(addresses)
+            }
+            Operation::FindVeths(veths) => {
+                let find = |name: &String| {
+                    Ok(self.veths.get(name).map(|veth| LinkId { index: veth.index, peer_netns: None }))
+                };
+                Outcome::VethsFound(veths.into_iter().map(|(id, name)| (id, find(&name))).collect())
+            }
+            Operation::UpdatePolicy(update) => {
+                self.policy.update(&update, |_| ());
+                Outcome::PolicyUpdated(Ok(()))
             }
             Operation::SyncMaps => Outcome::MapsSynced(self.sync_maps(core)),
             Operation::WriteAwsCheckpoint => {

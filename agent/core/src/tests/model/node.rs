@@ -8,8 +8,9 @@ use crate::{Core, Effect, Event, RequestId};
 use eniac_ipam::Record;
 use eniac_model::annotations::CardSelector;
 use eniac_model::aws_node::CleanupReport;
-use eniac_model::cluster::{self, Availability, ClusterEvent, Object};
-use eniac_model::datapath::VethRepair;
+use eniac_model::cluster::{self, Availability, ClusterEvent, Kind, Object};
+use eniac_model::datapath::{PreviousPolicy, VethRepair};
+use eniac_model::policy::PolicyKind;
 use eniac_model::protocol::{Request, Response};
 use eniac_model::veth::VethOwner;
 use eniac_model::{PoolConfig, Problem, Time, ec2};
@@ -51,6 +52,8 @@ pub struct Node {
     pub ec2_calls: Vec<ec2::Request>,
     pub repairs: Vec<VethRepair>,
     pub availability: Option<Availability>,
+    /// What the watches report when the agent starts, in place of their lists.
+    pub api_outage: Option<Problem>,
     pool: PoolConfig,
     replies: BTreeMap<RequestId, Response>,
     /// The requests that the agent has received and not answered.
@@ -82,7 +85,7 @@ impl Node {
         let ec2 = Ec2::new();
         let mut node = Self {
             now: START,
-            core: Core::new(startup(&pool, &ec2, Record::default()), START),
+            core: Core::new(startup(&pool, &ec2, Record::default(), PreviousPolicy::default()), START),
             ec2,
             host: Host::default(),
             pending_adds: BTreeMap::new(),
@@ -90,6 +93,7 @@ impl Node {
             ec2_calls: Vec::new(),
             repairs: Vec::new(),
             availability: None,
+            api_outage: None,
             pool,
             replies: BTreeMap::new(),
             unanswered: BTreeSet::new(),
@@ -114,12 +118,16 @@ impl Node {
                 let _ = self.ec2.call(&request);
             }
         }
-        let mut startup = startup(&self.pool, &self.ec2, self.host.checkpoint.clone());
+        let mut startup =
+            startup(&self.pool, &self.ec2, self.host.checkpoint.clone(), self.host.policy.control);
         if startup.record == Record::default() {
             startup.previous_pool = self.ec2.pod_addresses().into_iter().map(IpAddr::V4).collect();
         }
         let node = cluster::Node { name: NODE.into(), ..cluster::Node::default() };
         startup.cluster.apply(ClusterEvent::Applied(Object::Node(node)));
+        for kind in PolicyKind::ALL.map(Kind::Policy).into_iter().chain([Kind::Pod]) {
+            startup.cluster.apply(ClusterEvent::Outage(kind, self.api_outage.clone()));
+        }
         self.core = Core::new(startup, self.now);
         self.step(Event::Tick);
     }
@@ -166,7 +174,10 @@ impl Node {
         self.host.veths.insert(veth.clone(), Veth { owner: owner.clone(), index, address: None });
         self.pending_adds.insert(id, veth.clone());
         let cards = CardSelector::default();
-        self.send(Event::Request(id, Request::Add { owner: owner.clone(), veth, cards, interfaces: None }));
+        self.send(Event::Request(
+            id,
+            Request::Add { owner: owner.clone(), veth, cards, interfaces: None, uid: None },
+        ));
     }
 
     /// Runs an ADD until it has its reply.

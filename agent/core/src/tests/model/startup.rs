@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use crate::{ClusterStore, Startup};
 use eniac_ipam::Record;
-use eniac_model::datapath::{NatUsage, PortRange, Snat, Timeouts};
+use eniac_model::datapath::{NatUsage, PortRange, PreviousPolicy, Snat, Timeouts};
+use eniac_model::policy::PolicyMode;
 use eniac_model::settings::{ApiAccess, LiveSettings, NodeSettings, ObjectSource, Stack};
 use eniac_model::{CardIndex, CardLimits, Families, Identity, ImdsSnapshot, Limits, PoolConfig};
 
@@ -14,7 +15,7 @@ pub const NODE: &str = "node1";
 pub const SLOTS: u16 = 4;
 pub const ADD_TIMEOUT: Duration = Duration::from_secs(40);
 
-pub fn startup(pool: &PoolConfig, ec2: &Ec2, record: Record) -> Startup {
+pub fn startup(pool: &PoolConfig, ec2: &Ec2, record: Record, previous_policy: PreviousPolicy) -> Startup {
     let primary = ec2.attached().next().expect("the primary ENI is the oldest");
     let card = CardLimits { slots: SLOTS, carries_ip: true, group: CardIndex(0), ip_mbps: 10_000 };
     Startup {
@@ -40,6 +41,7 @@ pub fn startup(pool: &PoolConfig, ec2: &Ec2, record: Record) -> Startup {
         },
         record,
         previous_pool: Vec::new(),
+        previous_policy,
         has_ipv6: false,
         nat_usage: NatUsage::default(),
         seed: 1,
@@ -59,7 +61,9 @@ fn node_settings() -> NodeSettings {
         // Annotating pods gives an ADD a step that waits for the API server, during which other events arrive.
         annotates_pods: true,
         manages_cordoned: false,
-        policy_mode: None,
+        network_policy: PolicyMode::Enforce,
+        has_policy_agent: false,
+        policy_agent_mode: None,
         policy_may_end: false,
         stack: Stack { families: Families::Ipv4, egress: false },
         snat: Snat {

@@ -51,7 +51,7 @@ impl CacheTestbed {
     /// `rules` returns the script that installs kube-proxy's rules, given the backend and the internet host.
     pub fn under(plan: Plan, rules: fn(&Pod, &Host) -> String) -> Self {
         let testbed = Testbed::from(plan);
-        let backend = testbed.lab.try_add_pod("backend", &["--port", "8000:8080"]).unwrap();
+        let backend = testbed.lab.add_app("backend", &["--port", "8000:8080", "--port", "8000:8080/udp"]);
         testbed.node.run(&rules(&backend, &testbed.internet));
         testbed.node.run(
             "nft 'table inet tally { chain through { type filter hook forward priority -10; counter; }; }'",

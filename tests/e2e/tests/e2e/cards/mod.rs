@@ -4,7 +4,7 @@ pub mod budgets;
 mod failures;
 mod guard;
 mod hardware;
-mod nics;
+pub mod nics;
 mod placement;
 mod striping;
 

@@ -35,7 +35,7 @@ impl Testbed {
     pub fn from(plan: Plan) -> Self {
         let lab = plan.up();
         let [peer, client, internet] = ["peer", "client", "internet"].map(|name| lab.host(name));
-        let pod = lab.add_pod("web");
+        let pod = lab.add_app("web", &[]);
         let node = lab.node();
         let by_clsact = node.run("ls /sys/fs/bpf/eniac/current/links").is_empty();
         if by_clsact {

@@ -11,9 +11,14 @@ impl OldNode {
     /// Asserts that the agent fails to start with a message that mentions `words`, and changes nothing on the node.
     #[track_caller]
     fn assert_refused(&self, words: &[&str]) {
+        self.assert_refused_with(&[], words);
+    }
+
+    #[track_caller]
+    fn assert_refused_with(&self, settings: &[&str], words: &[&str]) {
         let state = || self.lab.node().run("ip rule; ip link; nft -s list ruleset; ls /sys/fs/bpf");
         let before = state();
-        assert_mentions(&self.lab.start_failing_agent(&[]), words);
+        assert_mentions(&self.lab.start_failing_agent(settings), words);
         assert_eq!(state(), before);
     }
 }
@@ -73,6 +78,11 @@ fn eniac_ends_aws_network_policy_enforcement_only_if_the_operator_says_so() {
         "mkdir -p /sys/fs/bpf/globals/aws/maps; cd /sys/fs/bpf/globals/aws/maps
          bpftool map create global_aws_conntrack_map type hash key 4 value 4 entries 1 name conntrack",
     );
-    old.assert_refused(&["has been enforcing policy", "NETWORK_POLICY_ENFORCING_MODE=none"]);
-    old.lab.start_agent(&["NETWORK_POLICY_ENFORCING_MODE=none"]);
+    for mode in ["ENIAC_NETWORK_POLICY=audit", "ENIAC_NETWORK_POLICY=off"] {
+        old.assert_refused_with(
+            &[mode],
+            &["has been enforcing policy", "NETWORK_POLICY_ENFORCING_MODE=none"],
+        );
+    }
+    old.lab.start_agent(&["ENIAC_NETWORK_POLICY=off", "NETWORK_POLICY_ENFORCING_MODE=none"]);
 }

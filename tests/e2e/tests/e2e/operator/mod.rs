@@ -3,27 +3,27 @@
 mod doctor;
 mod explain;
 mod flows;
-mod monitor;
+pub mod monitor;
 mod verify;
 
 use eniac_e2e::Lab;
 use serde_json::Value;
 
-struct CommandResult {
-    code: i32,
-    out: String,
-    errors: String,
+pub struct CommandResult {
+    pub code: i32,
+    pub out: String,
+    pub errors: String,
 }
 
 impl CommandResult {
     #[track_caller]
-    fn json(&self) -> Value {
+    pub fn json(&self) -> Value {
         serde_json::from_str(&self.out).unwrap_or_else(|error| panic!("{error}: {}{}", self.out, self.errors))
     }
 }
 
 /// Runs a script on the node, and returns the result even if the script fails.
-fn run(lab: &Lab, script: &str) -> CommandResult {
+pub fn run(lab: &Lab, script: &str) -> CommandResult {
     let output = lab.node().command().args(["sh", "-c", script]).output().unwrap();
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
     CommandResult {

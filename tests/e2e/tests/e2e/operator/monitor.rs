@@ -11,14 +11,14 @@ use super::run;
 use crate::cards::p4d;
 use crate::datapath::Testbed;
 
-struct Monitor {
+pub struct Monitor {
     process: Child,
     lines: Receiver<String>,
 }
 
 impl Monitor {
     /// Returns once the monitor is watching.
-    fn start(lab: &Lab, arguments: &str) -> Self {
+    pub fn start(lab: &Lab, arguments: &str) -> Self {
         let mut command = lab.node().command();
         command.args(["eniac", "monitor"]).args(arguments.split_whitespace());
         let mut process = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
@@ -31,11 +31,11 @@ impl Monitor {
         Self { process, lines }
     }
 
-    fn line(&self) -> String {
+    pub fn line(&self) -> String {
         self.lines.recv_timeout(wait_timeout()).unwrap()
     }
 
-    fn event(&self) -> Value {
+    pub fn event(&self) -> Value {
         serde_json::from_str(&self.line()).unwrap()
     }
 

@@ -12,6 +12,6 @@ mod guard;
 mod hits;
 mod model;
 mod parse;
-mod program;
+pub mod program;
 mod translation;
 mod translator;

@@ -14,6 +14,7 @@ const PROG_GET_FD_BY_ID: i32 = 13;
 const CHECKSUM_COMPLETE: u32 = 1 << 2;
 
 /// Indices of words in `__sk_buff`.
+const INGRESS_IFINDEX: usize = 9;
 const IFINDEX: usize = 10;
 const DATA_END: usize = 20;
 
@@ -102,6 +103,17 @@ impl Program {
         } else {
             self.test_run(frame, &sk_buff(link.index, linear), self.flags)
         };
+        self.outcome_of(result)
+    }
+
+    /// Runs a tc program on a frame that the node forwards from the link `from` to the link `to`.
+    pub fn run_forwarded(&self, from: Link, to: Link, frame: &[u8]) -> Verdict {
+        let mut context = sk_buff(to.index, 0);
+        context[INGRESS_IFINDEX] = from.index;
+        self.outcome_of(self.test_run(frame, &context, 0)).0
+    }
+
+    fn outcome_of(&self, result: io::Result<(i32, Vec<u8>)>) -> (Verdict, Vec<u8>) {
         let (verdict, frame) = result.unwrap_or_else(|error| match error.raw_os_error() {
             Some(libc::EBADMSG) => panic!("{} left the device's sum of the packet wrong", self.name),
             _ => panic!("{} did not run: {error}", self.name),

@@ -1,6 +1,6 @@
 //! What tools written for aws-node rely on, and the probes of the DaemonSet.
 
-mod fake_policy_agent;
+pub mod fake_policy_agent;
 pub mod grpc;
 mod health;
 mod introspection;

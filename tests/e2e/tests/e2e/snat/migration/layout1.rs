@@ -9,7 +9,7 @@ use eniac_e2e::{Host, Lab};
 
 const LAYOUTS: &str = include_str!("../../../../fixtures/maps-v1.txt");
 const FOLDER: &str = "/sys/fs/bpf/eniac/v1";
-/// These maps have different contents in layout 3.
+/// These maps have different contents in layout 4.
 const CHANGED: &[&str] = &[
     "cache_counts",
     "config",
@@ -40,7 +40,7 @@ impl Layout1 {
         let layouts = || LAYOUTS.lines().map(|line| line.split_once(' ').unwrap());
         let kept: Vec<_> = layouts().map(|it| it.0).filter(|name| !CHANGED.contains(name)).collect();
         node.run(&format!(
-            "cd /sys/fs/bpf/eniac; mv v3 v1; rm current; ln -s v1 current; cd v1
+            "cd /sys/fs/bpf/eniac; mv v4 v1; rm current; ln -s v1 current; cd v1
              for pin in *; do [ -d $pin ] || case $pin in {}|families|ipv6_programs) ;; *) rm $pin;; esac; done",
             kept.join("|")
         ));

@@ -1,0 +1,169 @@
+//! Network policy where a packet leaves the network stack by a link: `to_eni` and `to_pod`.
+
+use aya_ebpf::programs::TcContext;
+use eniac_common::{Address, AddressUse, Config, DropReason, Owner, PolicyVerdict, Protocol, Segment};
+
+use super::check::{Check, Contents, Place};
+use super::fragments;
+use super::record::{self, Relation};
+use crate::maps;
+use crate::packet::{self, Ip, Side};
+use crate::tag::{Stage, Tag};
+use crate::verdict::{CONSUMED, CONTINUE, Verdict};
+use crate::version::Version;
+
+/// Judges a pod's packet before SNAT. For a new connection, [`record_new_connection`] must run after SNAT.
+#[inline(always)]
+pub fn to_eni<A: Version>(ctx: &TcContext, ip: &Ip<A>, tag: Tag) -> Result<(), DropReason> {
+    let sender = sending_pod::<A>(ctx);
+    let is_from_pod_address = maps::pod(ip.address(Side::Source)).is_some();
+    if sender.is_none() && !is_from_pod_address && tag != Tag::FRAGMENT_FROM_POD {
+        return Ok(());
+    }
+    if !is_allowed_already(ctx, tag) && read_and_judge(ctx, ip, Side::Source, Place::EniEgress, sender, tag)?
+    {
+        // SAFETY: the borrow lasts for one write.
+        unsafe { Check::current() }?.awaits_record = true;
+    }
+    note_first_fragment(ip);
+    Ok(())
+}
+
+/// Discards a connection that `to_eni` allowed, and whose packet the SNAT stage then dropped.
+#[inline(always)]
+pub fn forget_new_connection() {
+    // SAFETY: the borrow lasts for one write.
+    if let Ok(check) = unsafe { Check::current() } {
+        check.awaits_record = false;
+    }
+}
+
+/// Stores the verdict on a connection that [`to_eni`] has just allowed. The SNAT stage has run since, and has created
+/// the record if it needs one, so that the connection has only one record.
+#[inline(always)]
+pub fn record_new_connection() -> Result<(), DropReason> {
+    // SAFETY: the borrow ends before `store` runs.
+    let awaits_record = core::mem::take(&mut unsafe { Check::current() }?.awaits_record);
+    if awaits_record { record::store() } else { Ok(()) }
+}
+
+#[inline(always)]
+pub fn to_pod<A: Version>(ctx: &TcContext, ip: &Ip<A>, config: &Config, tag: Tag) -> Verdict {
+    if is_from_node(ctx, ip, config, tag) {
+        return from_node(ctx, ip);
+    }
+    if !is_allowed_already(ctx, tag)
+        && read_and_judge(ctx, ip, Side::Destination, Place::Veth, sending_pod::<A>(ctx), tag)?
+    {
+        record::store()?;
+    }
+    note_first_fragment(ip);
+    Ok(CONTINUE)
+}
+
+/// Returns the address of the pod by whose veth the packet came in. Netfilter may have masqueraded the source since.
+#[inline(always)]
+fn sending_pod<A: Version>(ctx: &TcContext) -> Option<&'static Address> {
+    let link = maps::policy_link(packet::skb(ctx).ingress_ifindex())?;
+    Some(if A::IS_IPV6 { &link.ipv6 } else { &link.ipv4 })
+}
+
+/// Whether `from_pod` or `from_eni` has allowed the packet. A tag from any other link could be forged.
+#[inline(always)]
+fn is_allowed_already(ctx: &TcContext, tag: Tag) -> bool {
+    let ifindex = packet::skb(ctx).ingress_ifindex();
+    tag.is_allowed_by_policy()
+        && (ifindex == 0 || maps::eni(ifindex).is_some() || maps::policy_link(ifindex).is_some())
+}
+
+/// Fails if the packet is denied. Returns true if it opens a connection, whose verdict the caller must store.
+#[inline(always)]
+fn read_and_judge<A: Version>(
+    ctx: &TcContext,
+    ip: &Ip<A>,
+    local: Side,
+    place: Place,
+    sender: Option<&Address>,
+    tag: Tag,
+) -> Result<bool, DropReason> {
+    // SAFETY: the reference is not used once `follow` has run.
+    let check = unsafe { Check::current() }?;
+    if ip.is_later_fragment() {
+        check.query.client = sender.copied().unwrap_or(ip.address(Side::Source).to_address());
+        return fragments::check_later(ip, &check.query.client).map(|()| false);
+    }
+    check.read(ctx, ip, local, place)?;
+    match sender {
+        Some(sender) if !sender.is(&check.query.client) => {
+            check.query.client = *sender;
+            check.state.has_origin = true;
+            if place == Place::EniEgress {
+                check.owner = Owner::Host;
+            }
+        }
+        // The fragment is from some pod, but has been masqueraded and has lost its link, so its policy is unknown.
+        None if tag == Tag::FRAGMENT_FROM_POD && maps::pod_at(&check.query.client).is_none() => {
+            return Err(DropReason::PolicyEgress);
+        }
+        _ => {}
+    }
+    if record::follow()? != Relation::New {
+        return Ok(false);
+    }
+    record::judge_new().map(|()| true)
+}
+
+#[inline(always)]
+fn note_first_fragment<A: Version>(ip: &Ip<A>) {
+    if ip.is_fragment() && !ip.is_later_fragment() {
+        fragments::allow_rest(ip);
+    }
+}
+
+/// Whether the node itself sent the packet. A NodePort's client has the node's address too once it is masqueraded, but
+/// its packets came in by a link.
+#[inline(always)]
+fn is_from_node<A: Version>(ctx: &TcContext, ip: &Ip<A>, config: &Config, tag: Tag) -> bool {
+    let ingress_ifindex = packet::skb(ctx).ingress_ifindex();
+    if ingress_ifindex != 0 {
+        // A packet with the node's address reaches a strict-mode pod through the VPC, and was judged before it left.
+        return ingress_ifindex == config.trunk_ifindex && tag.is_at(Stage::Hit);
+    }
+    let has_node_address = || {
+        maps::owned_address(ip.address(Side::Source)).is_some_and(|owned| owned.used_by == AddressUse::Node)
+    };
+    tag == Tag::NONE && (!A::IS_IPV6 || !ip.is_fragment() || has_node_address())
+}
+
+/// Lets the node open any connection to a pod, and records it so that the pod can reply. The node's replies to a
+/// connection that the pod opened depend on that connection's verdict.
+#[inline(always)]
+fn from_node<A: Version>(ctx: &TcContext, ip: &Ip<A>) -> Verdict {
+    if ip.is_later_fragment() || !ip.address(Side::Destination).is_unicast() {
+        return Ok(CONTINUE);
+    }
+    // SAFETY: the reference is not used once `follow` has run.
+    let check = unsafe { Check::current() }?;
+    check.read(ctx, ip, Side::Destination, Place::Veth)?;
+    // The kernel answers a packet that `to_node` refuses as if the port were closed. A denied packet gets no answer.
+    let is_rejection = check.contents == Contents::Error || check.segment.has(Segment::RST);
+    if check.has_refused_last
+        && is_rejection
+        && check.flow.local.is(&check.last_from_pod.local)
+        && check.flow.local_port == check.last_from_pod.local_port
+    {
+        check.has_refused_last = false;
+        return Ok(CONSUMED);
+    }
+    if record::follow()? != Relation::New {
+        return Ok(CONTINUE);
+    }
+    // SAFETY: the earlier reference is no longer in use, and this one is not used once `store` has run.
+    let check = unsafe { Check::current() }?;
+    let is_known = check.state.verdict == PolicyVerdict::FromNode;
+    if is_known || check.flow.protocol != Protocol::Tcp || check.segment.is_bare_syn() {
+        check.state.verdict = PolicyVerdict::FromNode;
+        record::store()?;
+    }
+    Ok(CONTINUE)
+}

@@ -1,0 +1,30 @@
+//! Network policy. `docs/internals/network-policy.md` describes the design.
+//!
+//! A connection is judged where its first packet *leaves* the network stack, because netfilter has applied any DNAT by
+//! then. The verdict is stored in the connection record, whose key is the flow at that place. A reply has the same
+//! flow where it *enters* the network stack, so it is recognised there, and gets a tag that lets it leave.
+//!
+//! ```text
+//! first packet   client ─▶ entry ─▶ netfilter ─▶ exit: judge, and create the record ─▶ server
+//! reply          client ◀─ exit ◀─ netfilter ◀─ entry: find the record, and tag ◀───── server
+//! ```
+
+mod check;
+mod entry;
+mod exit;
+mod fragments;
+mod node;
+mod record;
+mod rules;
+
+use eniac_common::PolicyMode;
+
+pub use self::entry::{from_eni, from_pod};
+pub use self::exit::{forget_new_connection, record_new_connection, to_eni, to_pod};
+pub use self::node::to_node;
+use crate::maps;
+
+#[inline(always)]
+pub fn is_on() -> bool {
+    maps::policy_control().is_some_and(|control| control.mode != PolicyMode::Off)
+}
