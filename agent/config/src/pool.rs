@@ -22,7 +22,7 @@ pub fn read(source: &mut Source<'_>) -> PoolConfig {
         },
         // In aws-node, 0 or less means no limit (MAX_ENI in its README), and the default is -1.
         max_enis_per_card: source
-            .number("MAX_ENI", -1..=1024)
+            .number("MAX_ENI", i32::MIN..=1024)
             .and_then(|max: i32| max.try_into().ok())
             .filter(|max| *max > 0),
         cooldown: source

@@ -306,6 +306,13 @@ fn a_mistyped_variable_gets_a_notice_that_suggests_the_right_name() {
 }
 
 #[test]
+fn max_eni_sets_no_limit_unless_it_is_positive() {
+    for value in ["0", "-1", "-2", "-100000"] {
+        assert_eq!(effect(read(&[("MAX_ENI", value)]).unwrap()), effect(read(&[]).unwrap()), "{value}");
+    }
+}
+
+#[test]
 fn the_word_none_leaves_a_numeric_setting_unset() {
     let pasted = read(&[("MAX_ENI", "None"), ("WARM_IP_TARGET", "none"), ("MINIMUM_IP_TARGET", "NONE")]);
     assert_eq!(effect(pasted.unwrap()), effect(read(&[]).unwrap()));
