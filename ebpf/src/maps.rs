@@ -178,7 +178,7 @@ static POLICY_NAMES: HashMap<u32, RuleName, MAX_POLICY_NAMES, ON_DEMAND> = HashM
 
 /// The real client and server of each record that has `policy.has_origin`, by the record's key.
 #[btf_map(name = "policy_origins")]
-pub static POLICY_ORIGINS: LruHashMap<Flow, PolicyQuery, SIZED_BY_AGENT> = LruHashMap::new();
+pub static POLICY_ORIGINS: HashMap<Flow, PolicyQuery, SIZED_BY_AGENT, ON_DEMAND> = HashMap::new();
 
 #[btf_map(name = "drops")]
 static DROPS: PerCpuHashMap<DropReason, u64, 64> = PerCpuHashMap::new();

@@ -96,11 +96,6 @@ impl ClusterStore {
         &self.pods
     }
 
-    /// Returns the problem of an object or a manifest file that cannot be read.
-    pub(crate) fn unreadable(&self) -> Option<&Problem> {
-        self.problems.first()
-    }
-
     pub fn why_pods_are_unknown(&self) -> Option<&Problem> {
         self.outages.get(&Kind::Pod)
     }

@@ -103,6 +103,12 @@ impl Core {
             )];
         }
         let mut notices = Vec::new();
+        if self.policy.compiler.keeps_previous_rules() {
+            notices.push(Problem::new(
+                "the previous agent's network policy rules are in force, until this agent knows every policy and peer",
+                "If this persists, solve the problems that are listed.",
+            ));
+        }
         if mode == PolicyMode::Audit && policies.len() > 0 {
             notices.push(Problem::new(
                 "network policy is only audited, so no connection is denied",

@@ -12,6 +12,7 @@ use eniac_model::settings::ObjectSource;
 use eniac_model::{Problem, Time};
 
 use crate::effect::{Effect, Operation};
+use crate::endpoint::Endpoints;
 use crate::health::HealthCheck;
 use crate::policy::{LocalPod, namespace_of};
 use crate::policy_report::cannot_apply;
@@ -64,15 +65,20 @@ impl Core {
         if mode != PolicyMode::Off {
             self.report_unsupported_policies();
         }
-        let mut objects = std::mem::take(&mut self.cluster.store.policy);
         // A file that cannot be read may hold a policy that the previous agent enforced.
         let lacks_files = mode != PolicyMode::Off && self.unreadable_manifest().is_some();
-        let Self { policy, ipam, cluster, .. } = self;
+        let mut objects = std::mem::take(&mut self.cluster.store.policy);
+        let Self { policy, ipam, cluster, endpoints, .. } = self;
         let update = if lacks_files && policy.compiler.keeps_previous_rules() {
             objects.clear_changes();
             policy.compiler.keep_previous(mode)
         } else {
-            policy.compiler.compile(mode, &mut objects, || local_pods(ipam, cluster.store.pods()), self.now)
+            policy.compiler.compile(
+                mode,
+                &mut objects,
+                || local_pods(ipam, endpoints, cluster.store.pods()),
+                self.now,
+            )
         };
         self.cluster.store.policy = objects;
 
@@ -100,8 +106,21 @@ impl Core {
         self.effects.extend(current.cloned().map(Effect::ReportPolicy));
     }
 
+    /// Returns the problem of a manifest that may hold a policy, and that this agent has never been able to read.
     fn unreadable_manifest(&self) -> Option<&Problem> {
-        self.cluster.store.unreadable().filter(|_| !self.settings.has_api_server())
+        self.cluster.store.policy.outages.values().next().filter(|_| !self.settings.has_api_server())
+    }
+
+    /// Returns why no pod may start, if some of the cluster's policies are not known.
+    pub(crate) fn why_policies_are_unknown(&self) -> Option<Problem> {
+        if self.policy_mode() != PolicyMode::Enforce {
+            return None;
+        }
+        let compiler = &self.policy.compiler;
+        match compiler.unlisted_policies(&self.cluster.store.policy) {
+            Some(kind) => (!compiler.previously_had_no_policies()).then(|| self.awaited_list(kind)),
+            None => self.unreadable_manifest().map(cannot_apply),
+        }
     }
 
     /// Returns why a pod must not start yet, if its policy is not in the maps.
@@ -111,11 +130,8 @@ impl Core {
         }
         let compiler = &self.policy.compiler;
         let objects = &self.cluster.store.policy;
-        if let Some(kind) = compiler.unlisted_policies(objects) {
-            return (!compiler.previously_had_no_policies()).then(|| self.awaited_list(kind));
-        }
-        if let Some(problem) = self.unreadable_manifest().filter(|_| compiler.keeps_previous_rules()) {
-            return Some(cannot_apply(problem));
+        if compiler.unlisted_policies(objects).is_some() || self.unreadable_manifest().is_some() {
+            return self.why_policies_are_unknown();
         }
         if objects.policies().len() == 0 {
             return None;
@@ -126,7 +142,8 @@ impl Core {
         // A sandbox that Kubernetes did not start has no policy.
         let subject = compiler.subject(pod)?;
         let (labels, _) = objects.peers.namespace(namespace_of(pod));
-        let may_be_selected = objects.policies_of(namespace_of(pod), &labels).next().is_some();
+        let may_be_peer = self.policy.watched.contains(&Kind::PeerPod);
+        let may_be_selected = may_be_peer || objects.policies_of(namespace_of(pod), &labels).next().is_some();
         if !subject.is_up_to_date() {
             Some(self.awaited_object(Kind::Namespace, namespace_of(pod)))
         } else if may_be_selected && self.cluster.store.pod(pod, uid).is_none() {
@@ -165,7 +182,11 @@ impl Core {
 
 /// Returns the pods that have an address, and those that are about to ask for one. Compiling the policy of the latter
 /// early keeps that work out of their ADDs.
-fn local_pods<'a>(ipam: &'a Ipam, objects: &'a BTreeMap<String, Pod>) -> BTreeMap<&'a str, LocalPod<'a>> {
+fn local_pods<'a>(
+    ipam: &'a Ipam,
+    endpoints: &Endpoints,
+    objects: &'a BTreeMap<String, Pod>,
+) -> BTreeMap<&'a str, LocalPod<'a>> {
     let pending = objects.values().filter(|pod| pod.is_pending);
     let mut pods: BTreeMap<_, _> = pending
         .map(|pod| (pod.name.as_str(), LocalPod { object: Some(&pod.identity), ..LocalPod::default() }))
@@ -184,6 +205,8 @@ fn local_pods<'a>(ipam: &'a Ipam, objects: &'a BTreeMap<String, Pod>) -> BTreeMa
         }
         let pod = pods.entry(name.as_str()).or_default();
         pod.object = object.map(|pod| &pod.identity);
+        pod.is_being_added |=
+            endpoints.get(&lease.sandbox).is_some_and(|endpoint| endpoint.pending_add().is_some());
         for address in [IpAddr::V4(*key)].into_iter().chain(lease.ipv6.map(IpAddr::V6)) {
             if is_egress_only(address) { &mut pod.egress_addresses } else { &mut pod.addresses }
                 .push(address);

@@ -12,13 +12,13 @@ use crate::state::Core;
 impl Core {
     /// Whether a pod would get an address now.
     pub(crate) fn is_ready(&self) -> bool {
-        self.progress.has_cni_config && self.health.why_not_ready().is_none() && self.ipam.is_ready()
+        self.progress.has_cni_config && self.why_not_ready().is_none() && self.ipam.is_ready()
     }
 
     /// Answers CNI's STATUS. A runtime treats a failure as a broken node, so a pool that is merely growing passes.
     pub(crate) fn why_adds_would_fail(&self) -> Option<Problem> {
         let is_growing = self.ipam.shortage().is_none() && !self.ipam.leases().is_empty();
-        if self.is_ready() || (is_growing && self.health.why_not_ready().is_none()) {
+        if self.is_ready() || (is_growing && self.why_not_ready().is_none()) {
             return None;
         }
         Some(self.why_no_address().unwrap_or_else(problems::starting))
@@ -29,12 +29,16 @@ impl Core {
         if self.host.links.is_empty() {
             return Some(self.why_no_address().unwrap_or_else(problems::starting));
         }
-        self.health.why_not_ready().cloned()
+        self.why_not_ready()
+    }
+
+    fn why_not_ready(&self) -> Option<Problem> {
+        self.health.why_not_ready().cloned().or_else(|| self.why_policies_are_unknown())
     }
 
     /// Returns the likeliest reason that a pod gets no address.
     pub(crate) fn why_no_address(&self) -> Option<Problem> {
-        self.health.why_not_ready().cloned().or_else(|| self.problems().into_iter().next())
+        self.why_not_ready().or_else(|| self.problems().into_iter().next())
     }
 
     /// The Node becomes Ready when the CNI config appears, so the config is first written when a pod could be served.

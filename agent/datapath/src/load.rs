@@ -84,7 +84,8 @@ fn map_sizes(Options { nat_entries, host_nat_entries, .. }: Options, cpus: u32) 
         ("nat_index", nat_entries + host_nat_entries.min(MAX_MOVED_HOST_FLOWS)),
         ("nat_slots", pages(nat_entries) + pages(host_nat_entries)),
         ("moved_ports", lru(4096, 256)),
-        ("policy_origins", lru(4096, 256)),
+        // Few connections need an entry, and a missing entry matters only for a connection to the node.
+        ("policy_origins", nat_entries.div_ceil(5)),
         ("fragments", lru(8192, 256)),
         ("flows", lru(32_768, 512)),
         ("ipv6_flows", lru(32_768, 512)),

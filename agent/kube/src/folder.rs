@@ -2,17 +2,20 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, Metadata};
-use std::io;
+use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use eniac_model::Problem;
 use eniac_model::cluster::{ClusterEvent, Kind, Node, Object};
+use eniac_model::policy::PolicyKind;
 
 use crate::manifest;
 
 /// The folder's size is limited because every entry is checked five times a second.
 const MAX_ENTRIES: usize = 10_000;
+/// Every kind of policy has this in its name.
+const POLICY_WORD: &[u8] = b"networkpolic";
 
 /// A file's inode, size and change time. One of them changes whenever the contents do.
 type Stamp = (u64, u64, i64, i64);
@@ -23,6 +26,8 @@ struct File {
     /// The objects from the last time that the file could be read, so that a mistake in an edit changes nothing.
     objects: Vec<Object>,
     fault: Option<String>,
+    /// The file has been unreadable since the agent started, and may hold a policy that was enforced until then.
+    hides_policies: bool,
 }
 
 /// The objects in the folder that concern this node, and the problems with them.
@@ -30,6 +35,8 @@ struct File {
 struct Contents {
     objects: BTreeMap<(Kind, String), Object>,
     problems: Vec<Problem>,
+    /// The problem because of which some policies may be missing.
+    policy_outage: Option<Problem>,
 }
 
 pub struct Folder {
@@ -39,6 +46,8 @@ pub struct Folder {
     files: BTreeMap<PathBuf, File>,
     /// Why the folder itself could not be read the last time.
     fault: Option<String>,
+    /// Whether the folder has ever been listed.
+    is_listed: bool,
     /// This node's Node. It is kept while its file is missing, as happens for a moment when some editors save.
     node: Option<Node>,
     /// The contents as of the last poll, against which the next poll finds its changes.
@@ -52,6 +61,7 @@ impl Folder {
             node_name,
             files: BTreeMap::new(),
             fault: None,
+            is_listed: false,
             node: None,
             reported: Contents::default(),
         }
@@ -79,6 +89,7 @@ impl Folder {
             let cause = format!("the folder of manifests {} cannot be read: {fault}", self.path.display());
             problems.push(Problem::new(cause, "Create it, or correct --manifests."));
         }
+        let mut policy_outage = problems.first().filter(|_| !self.is_listed).cloned();
         let node_problem = self.find_node().err();
         let node_name = self.node_name.as_ref().or(self.node.as_ref().map(|node| &node.name));
         let mut objects = BTreeMap::new();
@@ -88,8 +99,15 @@ impl Folder {
         for (path, file) in &self.files {
             if let Some(fault) = &file.fault {
                 let cause = format!("{} cannot be used: {fault}", path.display());
-                problems
-                    .push(Problem::new(cause, "Correct it. Until then eniac uses its last valid contents."));
+                let fix = if file.objects.is_empty() {
+                    "Correct it, or remove it."
+                } else {
+                    "Correct it. Until then eniac uses its last valid contents."
+                };
+                problems.push(Problem::new(cause, fix));
+                if file.hides_policies {
+                    policy_outage = problems.last().cloned();
+                }
             }
             for object in &file.objects {
                 let mut define_once = |kind: Kind, name: &str| {
@@ -119,7 +137,7 @@ impl Folder {
             }
         }
         problems.extend(node_problem);
-        Contents { objects, problems }
+        Contents { objects, problems, policy_outage }
     }
 
     fn find_node(&mut self) -> Result<(), Problem> {
@@ -158,18 +176,44 @@ impl Folder {
             let stamp = (metadata.ino(), metadata.len(), metadata.ctime(), metadata.ctime_nsec());
             if file.stamp != stamp {
                 has_changed = true;
-                match fs::File::open(&path).map_err(|error| error.to_string()).and_then(manifest::read) {
-                    Ok(objects) => file = File { stamp, objects, fault: None },
-                    Err(fault) => file = File { stamp, fault: Some(fault), ..file },
-                }
+                file = match file.read(&path, &metadata) {
+                    Ok(objects) => File { stamp, objects, ..File::default() },
+                    Err(fault) => {
+                        let hides_policies =
+                            file.hides_policies || (!self.is_listed && may_hold_policy(&path));
+                        File { stamp, fault: Some(fault), hides_policies, ..file }
+                    }
+                };
             }
             files.insert(path, file);
         }
         // Any file that is still in `self.files` is no longer in the folder.
         has_changed |= !self.files.is_empty();
         self.files = files;
+        self.is_listed = true;
         Ok(has_changed)
     }
+}
+
+impl File {
+    fn read(&self, path: &Path, metadata: &Metadata) -> Result<Vec<Object>, String> {
+        let had_policies =
+            self.hides_policies || self.objects.iter().any(|object| matches!(object, Object::Policy(_)));
+        // A shell empties a file before the command that writes it has even started.
+        if metadata.len() == 0 && had_policies {
+            return Err("it had network policies, and is now empty: delete the file to remove them".into());
+        }
+        fs::File::open(path).map_err(|error| error.to_string()).and_then(manifest::read)
+    }
+}
+
+fn may_hold_policy(path: &Path) -> bool {
+    let mut bytes = Vec::new();
+    let read =
+        fs::File::open(path).and_then(|file| file.take(manifest::MAX_MIB << 20).read_to_end(&mut bytes));
+    // Leaving out all but letters finds the word in UTF-16 too.
+    bytes.retain(u8::is_ascii_alphabetic);
+    read.is_err() || bytes.windows(POLICY_WORD.len()).any(|word| word.eq_ignore_ascii_case(POLICY_WORD))
 }
 
 impl Contents {
@@ -178,10 +222,12 @@ impl Contents {
         let applied = self.objects.iter().filter(|(key, object)| earlier.objects.get(key) != Some(object));
         let solved = earlier.problems.iter().filter(|problem| !self.problems.contains(problem));
         let found = self.problems.iter().filter(|problem| !earlier.problems.contains(problem));
+        let outage = || ClusterEvent::Outage(Kind::Policy(PolicyKind::Network), self.policy_outage.clone());
         (deleted.map(|(kind, name)| ClusterEvent::Deleted(*kind, name.clone())))
             .chain(applied.map(|(_, object)| ClusterEvent::Applied(object.clone())))
             .chain(solved.cloned().map(ClusterEvent::ProblemSolved))
             .chain(found.cloned().map(ClusterEvent::ProblemFound))
+            .chain((self.policy_outage != earlier.policy_outage).then(outage))
             .collect()
     }
 }

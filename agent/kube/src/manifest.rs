@@ -10,7 +10,7 @@ use serde_json::Value;
 use crate::objects::{self, FIELDS};
 use crate::policy;
 
-const MAX_MIB: u64 = 16;
+pub const MAX_MIB: u64 = 16;
 /// The kinds that are read. A Node is read twice, since it may be both this node and a policy's peer.
 const KINDS: [Kind; 7] = [
     Kind::Node,
@@ -52,6 +52,13 @@ fn collect_objects(value: &Value, implied: Option<&str>, objects: &mut Vec<Objec
         && let Some(meant) = did_you_mean(&written, KINDS.map(Kind::name), 1 + written.len() / 7)
     {
         return Err(format!("there is no kind {written:?}: did you mean {meant}?"));
+    }
+    let group = value["apiVersion"].as_str().unwrap_or_default().split('/').next();
+    let is_in_policy_group = PolicyKind::ALL.iter().any(|kind| Some(kind.group()) == group);
+    if kinds.is_empty() && is_in_policy_group && (written.contains("policy") || !written.is_ascii()) {
+        return Err(format!(
+            "eniac does not enforce the kind {written:?}: use NetworkPolicy or ClusterNetworkPolicy"
+        ));
     }
     for kind in kinds {
         objects.extend(objects::read(kind_in_group(kind, value)?, value)?);

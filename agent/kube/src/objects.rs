@@ -78,10 +78,13 @@ pub fn read(kind: Kind, item: &Value) -> Result<Option<Object>, String> {
         .ok_or("metadata.name is empty, or not text")?;
     let annotations = scalars(metadata.annotations)?;
     let labels = scalars(metadata.labels)?;
-    let namespace = metadata.namespace.as_deref().unwrap_or("default");
+    let namespace = metadata.namespace.unwrap_or_default().trim().to_lowercase();
+    let namespace = if namespace.is_empty() { "default" } else { &namespace };
     Ok(match kind {
         Kind::Policy(kind) => Some(Object::Policy(policy::read(kind, namespace, &name, item)?.into())),
-        Kind::Namespace => Some(Object::Namespace(Namespace { name, labels: labels.iter().collect() })),
+        Kind::Namespace => {
+            Some(Object::Namespace(Namespace { name: name.to_lowercase(), labels: labels.iter().collect() }))
+        }
         Kind::PeerNode => {
             let identity = identity::of_node(item, &labels);
             (!identity.addresses.is_empty()).then_some(Object::PeerNode(Peer { name, identity }))

@@ -200,10 +200,9 @@ impl<K: ResourceKind> Watch<K> {
         loop {
             let began = Instant::now();
             let Err(failure) = self.watch_until_failure().await;
-            if failure.code == Some(StatusCode::NOT_FOUND) && matches!(K::KIND, Kind::Policy(_)) {
-                self.report_no_policies(missing_version_count >= MAX_MISSING_VERSION_COUNT);
-                let has_crd = self.wait_for_crd().await;
-                missing_version_count = if has_crd { missing_version_count + 1 } else { 0 };
+            let needs_crd = matches!(K::KIND, Kind::Policy(kind) if kind != PolicyKind::Network);
+            if needs_crd && failure.code == Some(StatusCode::NOT_FOUND) {
+                self.handle_missing_kind(&mut missing_version_count).await;
             } else {
                 self.report_failure(failure);
             }
@@ -212,6 +211,24 @@ impl<K: ResourceKind> Watch<K> {
                 missing_version_count = 0;
             }
             wait(&mut delays).await;
+        }
+    }
+
+    /// A proxy may answer 404 during an outage. So policies are taken to be gone only if the API server says so too, by
+    /// listing no CRD for them or by refusing that list.
+    async fn handle_missing_kind(&mut self, missing_version_count: &mut u32) {
+        match self.wait_for_crd().await {
+            Ok(()) => {
+                *missing_version_count += 1;
+                if *missing_version_count >= MAX_MISSING_VERSION_COUNT {
+                    self.report_no_policies(true);
+                }
+            }
+            Err(failure) if failure.code == Some(StatusCode::FORBIDDEN) => {
+                self.report_no_policies(false);
+                tokio::time::sleep(CRD_POLL_INTERVAL).await;
+            }
+            Err(failure) => self.report_failure(failure),
         }
     }
 
@@ -234,24 +251,22 @@ impl<K: ResourceKind> Watch<K> {
         }
     }
 
-    /// Waits until this kind's CRD exists, and returns true. If CRDs cannot be watched, it returns false after a delay.
-    async fn wait_for_crd(&self) -> bool {
-        if let Ok((client, url)) = self.api.watch_client(MAX_WATCH_REQUESTS).await {
-            let crds = GroupVersionKind::gvk("apiextensions.k8s.io", "v1", "CustomResourceDefinition");
-            let crds = kube::Api::<DynamicObject>::all_with(client, &ApiResource::from_gvk(&crds));
-            let config =
-                watcher::Config::default().fields(&format!("metadata.name={}.{}", K::PLURAL, K::GROUP));
-            let mut events = watcher(crds, config.timeout(fastrand::u32(WATCH_SECONDS))).boxed();
-            while let Some(event) = events.next().await {
-                match event.map_err(|error| ignore_routine_error(error, &url)) {
-                    Ok(Event::InitApply(_) | Event::Apply(_)) => return true,
-                    Err(Err(_)) => break,
-                    Ok(_) | Err(Ok(())) => {}
-                }
+    /// Returns once this kind's CRD exists. If it does not exist yet, this reports that there are no such policies.
+    async fn wait_for_crd(&mut self) -> Result<(), Failure> {
+        let (client, url) = self.api.watch_client(MAX_WATCH_REQUESTS).await?;
+        let crds = GroupVersionKind::gvk("apiextensions.k8s.io", "v1", "CustomResourceDefinition");
+        let crds = kube::Api::<DynamicObject>::all_with(client, &ApiResource::from_gvk(&crds));
+        let config = watcher::Config::default().fields(&format!("metadata.name={}.{}", K::PLURAL, K::GROUP));
+        let mut events = watcher(crds, config.timeout(fastrand::u32(WATCH_SECONDS))).boxed();
+        while let Some(event) = events.next().await {
+            match event {
+                Ok(Event::InitApply(_) | Event::Apply(_)) => break,
+                Ok(Event::InitDone) => self.report_no_policies(false),
+                Ok(Event::Init | Event::Delete(_)) => {}
+                Err(error) => ignore_routine_error(error, &url)?,
             }
         }
-        tokio::time::sleep(CRD_POLL_INTERVAL).await;
-        false
+        Ok(())
     }
 
     async fn watch_until_failure(&mut self) -> Result<Infallible, Failure> {

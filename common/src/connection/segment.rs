@@ -85,6 +85,13 @@ pub struct TcpPeer {
 }
 
 impl TcpPeer {
+    #[inline(always)]
+    pub(super) fn stop_waiting(&mut self) {
+        self.unacknowledged = false;
+        self.retransmitting = false;
+        self.zero_window = false;
+    }
+
     /// Whether this end expects a segment soon. If none arrives, the other end is gone or unreachable.
     #[inline(always)]
     pub fn is_waiting(&self) -> bool {

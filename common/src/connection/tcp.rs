@@ -92,11 +92,8 @@ impl Connection {
         sender.end = segment.end();
         sender.acked = segment.acknowledgement;
         sender.sent_fin |= segment.has(Segment::FIN);
-        for peer in [sender, receiver] {
-            peer.unacknowledged = false;
-            peer.retransmitting = false;
-            peer.zero_window = false;
-        }
+        sender.stop_waiting();
+        receiver.stop_waiting();
         self.update_state(from, segment);
     }
 

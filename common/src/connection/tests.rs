@@ -282,3 +282,40 @@ fn an_inexact_reset_does_not_end_an_idle_connection_that_was_cached() {
     assert_eq!((tcp.state_and_timeout().1, tcp.rank()), (300, EvictionRank::Never));
     assert_eq!(tcp.send(Local, ACK, 0).state_and_timeout(), (State::Established, 86_400));
 }
+
+/// Network policy's record of a connection that the flow cache has forwarded under another record for a while.
+fn sampled_connection() -> TestConnection {
+    let mut tcp = TestConnection::established(Remote);
+    tcp.record.purpose = Purpose::PolicyOnVeth;
+    tcp.wait(5000).next = [1 << 30, 3 << 30];
+    tcp
+}
+
+#[test]
+fn a_record_that_has_missed_most_segments_still_follows_its_connection_to_the_end() {
+    let mut tcp = sampled_connection();
+    tcp.send(Remote, ACK, 100);
+    assert_eq!(tcp.state_and_timeout(), (State::Established, TIMEOUTS.tcp));
+    assert_eq!(tcp.record.last_seen, tcp.now().seconds);
+    tcp.send(Remote, FIN, 0).send(Local, FIN, 0).send(Remote, ACK, 0);
+    assert_eq!(tcp.rank(), EvictionRank::Closed);
+}
+
+#[test]
+fn a_forged_reset_of_such_a_record_is_undone_by_the_challenge_ack() {
+    let mut tcp = sampled_connection();
+    tcp.send(Remote, RST, 0).send(Remote, ACK, 0);
+    assert_eq!(tcp.record.state, State::Reset);
+    tcp.send(Local, ACK, 0);
+    assert_eq!(tcp.state_and_timeout(), (State::Established, TIMEOUTS.tcp));
+}
+
+#[test]
+fn a_denied_connection_keeps_its_record_although_its_data_is_never_acknowledged() {
+    let mut tcp = TestConnection::established(Remote);
+    tcp.send(Local, ACK, 100).wait(1000);
+    assert_eq!(tcp.state_and_timeout().1, 300);
+    let now = tcp.now().seconds;
+    tcp.record.keep_while_denied(now);
+    assert!(tcp.record.is_alive(Protocol::Tcp, TIMEOUTS, now + TIMEOUTS.tcp));
+}

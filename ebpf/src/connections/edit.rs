@@ -56,6 +56,7 @@ pub unsafe fn apply(ctx: &TcContext) -> bool {
 
 #[inline(always)]
 fn release_from_policy(owner: Owner, flow: &Flow, record: &mut Connection) -> bool {
+    let _ = maps::POLICY_ORIGINS.remove(flow);
     record.policy = PolicyState::default();
     if !record.purpose.is_for_policy() {
         return true;

@@ -14,7 +14,7 @@ mod slots;
 use aya_ebpf::bindings::BPF_NOEXIST;
 use eniac_common::{CacheStage, Connection, DropReason, End, Flow, Outside, Owner, Protocol, Segment, State};
 
-use crate::maps::{self, ConnectionTable, HOST_NAT, NAT, NAT_INDEX};
+use crate::maps::{self, ConnectionTable, HOST_NAT, NAT, NAT_INDEX, POLICY_ORIGINS};
 use crate::{atomic, clock};
 
 /// For this many seconds after a cached connection's reset, a SYN on the same ports is dropped until the agent has
@@ -205,6 +205,9 @@ unsafe extern "C" fn remove_record(
     }
     shares::count(owner, &record.inside, -1);
     key = *outside;
+    if record.policy.has_origin {
+        let _ = POLICY_ORIGINS.remove(&key);
+    }
     table(owner).remove(&key).is_ok().into()
 }
 

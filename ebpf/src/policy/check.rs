@@ -62,6 +62,8 @@ pub struct Check {
     pub query: PolicyQuery,
     /// The flow of the last packet that `from_pod` saw on this CPU, before any DNAT.
     pub last_from_pod: Flow,
+    /// The TCP flags of that packet.
+    pub last_flags: u8,
     pub segment: Segment,
     pub ifindex: u32,
     /// The table in which to look for the record first, and in which to create it.

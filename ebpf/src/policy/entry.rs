@@ -83,6 +83,7 @@ pub fn from_pod<A: Version>(ctx: &TcContext) -> Result<(), DropReason> {
         check.state.has_origin = true;
     }
     check.last_from_pod = check.flow;
+    check.last_flags = check.segment.flags;
     check.has_refused_last = false;
     match record::follow()? {
         Relation::Reply => Tag::add_allowed_by_policy(ctx),
@@ -118,7 +119,8 @@ fn will_be_judged_later<A: Version>(skb: *mut __sk_buff, ip: &Ip<A>) -> bool {
         tos: ip.tos(),
     };
     let route = route::look_up(&TcContext::new(skb), query);
-    if !destination.is_unicast() || route.is_tunnel() {
+    // `to_node` cannot tell a link-local source from a Service's address.
+    if !ip.address(Side::Source).is_unicast() || !destination.is_unicast() || route.is_tunnel() {
         return false;
     }
     if !route.is_local() {

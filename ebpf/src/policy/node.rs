@@ -68,23 +68,25 @@ pub fn to_node(ctx: &SkLookupContext) -> bool {
 /// seen. That flow is the one that `from_pod` has just seen, unless the packet has waited in a queue since.
 #[inline(always)]
 fn describe_flow(check: &mut Check) {
-    let Check { query, flow, last_from_pod, .. } = check;
+    let Check { query, flow, last_from_pod, last_flags, .. } = check;
     let is_tcp = query.protocol == Protocol::Tcp as u32;
     flow.protocol = if is_tcp { Protocol::Tcp } else { Protocol::Udp };
     flow.local = query.client;
     flow.local_port = query.client_port;
     flow.remote = query.server;
     flow.remote_port = query.server_port;
+    // The kernel looks for a listening socket only for a segment that belongs to no open connection.
+    let mut flags = Segment::SYN;
     if last_from_pod.protocol == flow.protocol
         && last_from_pod.local_port == flow.local_port
         && last_from_pod.local.is(&flow.local)
     {
         *flow = *last_from_pod;
+        flags = *last_flags;
     }
     let has_origin = flow.remote_port != query.server_port || !flow.remote.is(&query.server);
     check.state = PolicyState { has_origin, ..PolicyState::default() };
-    // The kernel looks for a listening socket only for a segment that belongs to no open connection.
-    check.segment = Segment { flags: if is_tcp { Segment::SYN } else { 0 }, ..Segment::default() };
+    check.segment = Segment { flags: if is_tcp { flags } else { 0 }, ..Segment::default() };
     check.contents = Contents::Flow;
     check.place = Place::Socket;
     check.sender = End::Local;

@@ -1,13 +1,15 @@
 //! Finds and stores the verdict in the record of the connection that is being checked. Each function here borrows the
 //! [`Check`].
 
-use eniac_common::{Connection, DropReason, Owner, PolicyVerdict, Protocol, Purpose, State};
+use eniac_common::{
+    Connection, DropReason, End, Owner, PolicyState, PolicyVerdict, Protocol, Purpose, State,
+};
 
 use super::check::{Check, Contents, Place, from_code, to_code};
 use super::rules;
-use crate::connections;
 use crate::connections::new::{Insertion, Need, NewRecord};
 use crate::maps::{self, POLICY_ORIGINS};
+use crate::{clock, connections};
 
 /// How a packet relates to the connections that network policy has allowed.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -62,7 +64,13 @@ fn find_relation() -> Result<Relation, DropReason> {
         check.state.verdict = verdict;
         return Ok(Relation::New);
     }
-    renew_verdict(check, record)?;
+    let is_tcp = check.flow.protocol == Protocol::Tcp;
+    if let Err(reason) = renew_verdict(check, record) {
+        if is_tcp {
+            record.keep_while_denied(clock::seconds());
+        }
+        return Err(reason);
+    }
     // SAFETY: the earlier reference is no longer in use.
     track(unsafe { Check::current() }?, record);
     Ok(if is_reply { Relation::Reply } else { Relation::Request })
@@ -83,7 +91,13 @@ fn renew_verdict(check: &mut Check, record: &mut Connection) -> Result<(), DropR
         // SAFETY: the entry's memory is valid until the program returns.
         match unsafe { POLICY_ORIGINS.get(&check.key) } {
             Some(origin) => check.query = *origin,
-            // The origin was evicted. The last verdict stands until the client's next packet, which shows the origin.
+            // The map was full. No later segment of a connection to the node shows its real server, so no rule can
+            // allow it.
+            None if record.purpose == Purpose::PolicyOnVeth && record.opener == End::Local => {
+                check.query.set_from_record(&check.key, record);
+                check.contents = Contents::Unreadable;
+            }
+            // The last verdict stands until the client's next packet, which shows the origin.
             None if state.verdict == PolicyVerdict::Denied => return Err(DropReason::PolicyEgress),
             None => return Ok(()),
         }
@@ -119,7 +133,10 @@ extern "C" fn note_denial() -> u32 {
         && record.opener == check.sender
     {
         if record.policy.verdict != PolicyVerdict::Unseen {
-            record.policy = check.state;
+            record.policy = PolicyState { has_origin: record.policy.has_origin, ..check.state };
+            if check.flow.protocol == Protocol::Tcp && !check.segment.is_bare_syn() {
+                record.keep_while_denied(clock::seconds());
+            }
         } else if record.state == State::Opening {
             // `from_eni` created the record before policy saw the packet. A denied connection must hold no record.
             connections::remove(check.owner, &check.key, record);
@@ -171,8 +188,10 @@ fn store_in_record(check: &mut Check) -> Result<(), DropReason> {
         }
     };
     if check.state.has_origin {
-        // An LRU map evicts an entry when it is full.
+        // `renew_verdict` handles a missing entry.
         let _ = POLICY_ORIGINS.insert(&check.key, &check.query, 0);
+    } else if record.policy.has_origin {
+        let _ = POLICY_ORIGINS.remove(&check.key);
     }
     record.set_policy(check.sender, check.place.purpose(), check.state);
     track(check, record);

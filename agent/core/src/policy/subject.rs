@@ -19,6 +19,7 @@ pub struct LocalPod<'a> {
     pub addresses: Vec<IpAddr>,
     /// The addresses that the pod only sends from.
     pub egress_addresses: Vec<IpAddr>,
+    pub is_being_added: bool,
 }
 
 /// What applies to one direction of a pod.
@@ -57,15 +58,16 @@ impl Subject {
         objects: &mut PolicyObjects,
         needs_namespace_object: bool,
     ) {
-        let has_new_object = pod.object.is_some() && pod.object != self.object.as_ref();
+        let has_new_object =
+            pod.object.is_some() && pod.object != self.object.as_ref() && !self.is_of_earlier_pod(&pod);
         if has_new_object {
             self.object = pod.object.cloned();
         }
         if has_new_object || pod.addresses != self.addresses {
             let addresses = pod.addresses.as_slice().into();
-            objects
-                .peers
-                .set_local_pod(name, self.object.clone().map(|object| Identity { addresses, ..object }));
+            // A pod whose object is not known is still a member of its namespace.
+            let identity = Identity { addresses, ..self.object.clone().unwrap_or_default() };
+            objects.peers.set_local_pod(name, Some(identity));
         }
         self.addresses = pod.addresses;
         self.egress_addresses = pod.egress_addresses;
@@ -88,6 +90,15 @@ impl Subject {
                 selections_in(&wanted).flat_map(|selection| selection.needed_kinds()).collect();
             self.wanted = Some(wanted);
         }
+    }
+
+    /// Whether the sandbox belongs to a pod that was deleted by force, and `pod.object` to a new pod of the same name.
+    fn is_of_earlier_pod(&self, pod: &LocalPod<'_>) -> bool {
+        let Some((old, new)) = self.object.as_ref().zip(pod.object) else { return false };
+        old.created != new.created
+            && !pod.is_being_added
+            && !pod.addresses.is_empty()
+            && !pod.addresses.iter().any(|address| new.addresses.contains(address))
     }
 
     fn select(

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use eniac_model::cluster::{ClusterEvent, Kind, Object, Pod};
 use eniac_model::policy::{Identity, Namespace};
+use eniac_model::protocol::{Request, Response};
 use eniac_model::{PoolConfig, Problem};
 
 use super::model::{Node, sandbox};
@@ -64,6 +65,7 @@ fn without_the_api_server_a_new_agent_keeps_the_rules_and_starts_no_pod() {
     let problem = node.add(&sandbox(2, 0)).unwrap_err();
     assert!(problem.cause.contains("the API server is down"), "{problem}");
     assert_eq!(node.host.policy.pods, before);
+    assert!(matches!(node.ask(Request::Serving), Response::Refused(_)), "a rollout would go on");
 }
 
 #[test]
@@ -72,4 +74,20 @@ fn without_the_api_server_a_new_agent_starts_pods_if_the_cluster_had_no_policy()
     node.api_outage = Some(Problem::new("the API server is down", "Start it."));
     node.restart();
     node.add(&sandbox(1, 0)).unwrap();
+}
+
+#[test]
+fn a_sandbox_keeps_its_labels_when_a_new_pod_takes_its_name() {
+    let mut node = node_with_policy();
+    apply(&mut node, web_pod(1));
+    node.add(&sandbox(1, 0)).unwrap();
+    let identity = Identity { created: 1, ..Identity::default() };
+    apply(
+        &mut node,
+        Object::Pod(Pod { name: "default/pod1".into(), is_pending: true, identity, ..Pod::default() }),
+    );
+    node.wait(1);
+    assert_eq!(node.host.policy.pods.len(), 1);
+    node.add(&sandbox(1, 1)).unwrap();
+    assert!(node.host.policy.pods.is_empty());
 }

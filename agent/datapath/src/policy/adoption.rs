@@ -7,9 +7,12 @@ use std::collections::HashSet;
 use std::io;
 use std::net::IpAddr;
 
-use eniac_common::{Connection, Edit, End, Flow, Now, Owner, PolicyQuery, PolicyVerdict, Purpose, State};
+use eniac_common::{
+    Connection, Edit, End, Family, Flow, Now, Owner, PolicyQuery, PolicyVerdict, Purpose, State,
+};
 use eniac_linux::conntrack::{Conntrack, Entry};
 use eniac_linux::{Context, Error};
+use eniac_model::EGRESS_RANGE;
 use eniac_model::datapath::DesiredState;
 use nix::ifaddrs::getifaddrs;
 
@@ -52,7 +55,7 @@ impl Adoption {
         let mut uses_conntrack = false;
         let adopted = Conntrack::try_for_each(|entry| {
             uses_conntrack = true;
-            self.adopt_entry(entry, &local, now)
+            self.adopt_entry(entry, desired, &local, now)
         });
         adopted.context("record the connections that conntrack has")?;
         if uses_conntrack {
@@ -62,7 +65,13 @@ impl Adoption {
         }
     }
 
-    fn adopt_entry(&self, entry: &Entry, local: &LocalAddresses, now: Now) -> io::Result<()> {
+    fn adopt_entry(
+        &self,
+        entry: &Entry,
+        desired: &DesiredState<'_>,
+        local: &LocalAddresses,
+        now: Now,
+    ) -> io::Result<()> {
         let (Some(original), Some(reply)) = (arriving_flow(&entry.original), arriving_flow(&entry.reply))
         else {
             return Ok(());
@@ -73,6 +82,14 @@ impl Adoption {
             for owner in Owner::ALL {
                 self.records.edit(owner, flow, Edit::ReleaseFromPolicy)?;
             }
+        }
+        // A flow that SNAT handles has its record already, unless it was denied or has expired. A record that is added
+        // here would make SNAT leave the flow untranslated.
+        let is_for_snat = placement.edit == Edit::AdoptOutbound
+            && placement.owner == Owner::Pod
+            && needs_snat(&placement.flow, desired);
+        if is_for_snat && self.records.index.get(&placement.flow)?.is_none() {
+            return self.records.edit(Owner::Pod, &placement.flow, placement.edit).map(drop);
         }
         let key = self.adopt(&placement, entry.is_lasting(), now)?;
         if placement.has_origin {
@@ -166,6 +183,25 @@ fn place(entry: &Entry, sent: Flow, reply: Flow, local: &LocalAddresses) -> Opti
     } else {
         None
     }
+}
+
+/// Whether the programs translate a new flow from a pod.
+fn needs_snat(flow: &Flow, desired: &DesiredState<'_>) -> bool {
+    let (IpAddr::V4(source), IpAddr::V4(destination)) = (flow.local.into(), flow.remote.into()) else {
+        return flow.local.is_egress_only();
+    };
+    let is_direct = desired.direct.iter().any(|(range, _)| range.contains(&destination));
+    let is_to_striped = desired.striped.iter().any(|range| range.contains(&destination));
+    if is_direct && !is_to_striped {
+        return EGRESS_RANGE.contains(&source);
+    }
+    desired.pods.iter().find(|pod| pod.address == source).is_some_and(|pod| {
+        let is_strict = pod.branch.is_some_and(|branch| branch.strict);
+        !is_strict
+            && ((desired.snat.enabled && !is_direct)
+                || (pod.is_striped && is_to_striped)
+                || EGRESS_RANGE.contains(&source))
+    })
 }
 
 fn node_addresses() -> Result<HashSet<IpAddr>, Error> {

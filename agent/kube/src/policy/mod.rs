@@ -13,7 +13,7 @@ mod tests;
 use eniac_model::policy::{Action, PodSelector, Policy, PolicyDirection, PolicyKind, Rule, Selector, Tier};
 use serde_json::Value;
 
-use self::fields::{selector, unknown_field};
+use self::fields::{list, selector, unknown_field};
 use crate::scalars::{items, scalar};
 
 /// The name of every field of a policy that is read, other than those that other kinds have too.
@@ -63,6 +63,11 @@ pub fn read(kind: PolicyKind, namespace: &str, name: &str, object: &Value) -> Re
     if !spec.is_object() {
         return Err(format!("the {} {name:?} has no spec", kind.name()));
     }
+    if let Some(field) =
+        network::SPEC_FIELDS.iter().chain(cluster::SPEC_FIELDS).find(|field| object.get(field).is_some())
+    {
+        return Err(format!("the {} {name:?} has {field} outside its spec: indent it", kind.name()));
+    }
     let mut policy = Policy {
         kind,
         name: name.to_owned(),
@@ -89,10 +94,12 @@ pub fn read(kind: PolicyKind, namespace: &str, name: &str, object: &Value) -> Re
 /// Reads what the policy applies to, and returns its directions.
 fn read_scope(policy: &mut Policy, namespace: &str, spec: &Value) -> Result<Vec<PolicyDirection>, String> {
     let known = if policy.kind == PolicyKind::Network { network::SPEC_FIELDS } else { cluster::SPEC_FIELDS };
-    policy
-        .unsupported
-        .extend(unknown_field(spec, known).map(|fault| format!("in spec, {fault}, and ignores it")));
+    let unknown = unknown_field(spec, known);
+    policy.unsupported.extend(unknown.iter().map(|fault| format!("in spec, {fault}, and ignores it")));
     if policy.kind == PolicyKind::Network {
+        if let Some(fault) = unknown.filter(|_| spec["podSelector"].is_null()) {
+            return Err(format!("its spec has no podSelector, and {fault}"));
+        }
         policy.name = format!("{namespace}/{}", policy.name);
         let pods = selector(&spec["podSelector"]).map_err(|fault| format!("spec.podSelector: {fault}"))?;
         policy.subject = PodSelector { namespaces: Selector::of_namespace(namespace), pods };
@@ -110,7 +117,11 @@ fn read_scope(policy: &mut Policy, namespace: &str, spec: &Value) -> Result<Vec<
 fn read_rules(policy: &mut Policy, namespace: &str, spec: &Value, direction: PolicyDirection) -> Vec<Rule> {
     let peers_field = if direction == PolicyDirection::Ingress { "from" } else { "to" };
     let mut rules = Vec::new();
-    for (index, value) in items(&spec[direction.label()]).iter().enumerate() {
+    let listed = list(direction.label(), &spec[direction.label()]).unwrap_or_else(|fault| {
+        policy.unsupported.push(format!("it has no {} rules, because {fault}", direction.label()));
+        &[]
+    });
+    for (index, value) in listed.iter().enumerate() {
         let mut name = format!("{}[{index}]", direction.label());
         if let Some(own_name) = value["name"].as_str() {
             name = format!("{name} ({own_name})");

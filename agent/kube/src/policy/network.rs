@@ -3,7 +3,7 @@
 use eniac_model::policy::{Action, PeerSelector, PodSelector, PolicyDirection, PortSelector, Rule, Selector};
 use serde_json::Value;
 
-use super::fields::{fields, port_name, port_range, protocol, range, selector, word};
+use super::fields::{fields, list, port_name, port_range, protocol, range, selector, word};
 use crate::scalars::items;
 
 pub const SPEC_FIELDS: &[&str] = &["podSelector", "policyTypes", "ingress", "egress"];
@@ -21,7 +21,8 @@ pub fn directions(spec: &Value) -> Result<Vec<PolicyDirection>, String> {
 
 /// An empty list of peers or ports matches all of them.
 pub fn rule(value: &Value, name: String, peers_field: &str, namespace: &str) -> Result<Rule, String> {
-    let [peers, ports] = fields(value, [peers_field, "ports"])?.map(items);
+    let [peers, ports] = fields(value, [peers_field, "ports"])?;
+    let (peers, ports) = (list(peers_field, peers)?, list("ports", ports)?);
     let peers: Vec<_> = peers.iter().map(|value| peer(value, namespace)).collect::<Result<_, _>>()?;
     let ports: Vec<_> = ports.iter().map(port).collect::<Result<_, _>>()?;
     Ok(Rule {

@@ -83,6 +83,7 @@ fn every_spelling_gives_the_same_policy() {
         ("'5432'", "5432"),
         ("port: 5432", "Port: '5432'"),
         ("UDP", "udp"),
+        ("namespace: shop", "namespace: Shop"),
         ("[Ingress, Egress]", "[ingress, EGRESS]"),
         ("  policyTypes: [Ingress, Egress]\n", ""),
         ("10.0.0.0/8", "' 10.2.3.4/8'"),
@@ -133,6 +134,9 @@ fn a_policy_whose_pods_or_order_are_unclear_is_refused() {
         (NETWORK, "Egress]", "Egres]", "one of Ingress, Egress"),
         (NETWORK, "networking.k8s.io/v1", "projectcalico.org/v3", "apiVersion"),
         (NETWORK, "kind: NetworkPolicy", "kind: NetworkPolicies", "did you mean NetworkPolicy?"),
+        (NETWORK, "  policyTypes", "policyTypes: [Egress]\nstatus:\n  policyTypes", "outside its spec"),
+        (NETWORK, "  podSelector:\n", "  podSelectors:\n", "did you mean podSelector?"),
+        (CLUSTER, "kind: Cluster", "kind: BaselineAdmin", "does not enforce the kind"),
         (CLUSTER, "Admin", "Tenant", "one of Admin, Baseline"),
         (CLUSTER, "  priority: 7\n", "", "spec.priority"),
         (CLUSTER, "{namespaces: {}}", "{}", "spec.subject"),
@@ -165,5 +169,17 @@ fn an_unimplemented_peer_fails_closed_as_the_api_says() {
             assert_eq!((rule.action, &rule.peers, &rule.ports), (Action::Deny, &None, &None));
             assert!(policy.problem().unwrap().cause.contains("denies everything"));
         }
+    }
+}
+
+#[test]
+fn an_empty_map_in_place_of_a_list_allows_nothing() {
+    for ingress in ["{}", "[{from: {}}]", "[{ports: {}}]"] {
+        let text = format!(
+            "kind: NetworkPolicy\nmetadata: {{name: deny, namespace: ''}}\nspec: {{ingress: {ingress}}}"
+        );
+        let policy = read(&text).unwrap();
+        assert_eq!((policy.name.as_str(), &policy.ingress), ("default/deny", &Some(Vec::new())), "{ingress}");
+        assert!(policy.problem().unwrap().cause.contains("must be a list"));
     }
 }

@@ -1,12 +1,15 @@
 //! A pod with CAP_NET_ADMIN and CAP_NET_RAW cannot get around its policy.
 
+use std::net::{SocketAddrV6, UdpSocket};
+
 use eniac_e2e::policy::{Route, app, isolating};
 use eniac_e2e::wire::{ACK, Packet, TCP, UDP, Wire};
-use eniac_e2e::{Family, quiet_period};
+use eniac_e2e::{Family, quiet_period, receive_any, wait_timeout};
 use serde_json::json;
 
-use super::{CLOSED, SERVED, deny_all};
+use super::{CLOSED, SERVED, deny_all, only_served_port};
 use crate::cache::CacheTestbed;
+use crate::datapath::Testbed;
 
 #[test]
 fn a_forged_tag_or_mark_skips_nothing() {
@@ -61,4 +64,21 @@ fn forged_sources_replies_and_vlan_headers_do_not_get_through() {
         assert!(wire.frames().is_empty());
     }
     flow.exchange(4);
+}
+
+#[test]
+fn a_link_local_source_does_not_reach_the_node() {
+    let Testbed { lab, pod, node, .. } = &Testbed::from(crate::ipv6::dual_stack(Testbed::plan()));
+    lab.apply_policies(&[only_served_port("web")]);
+    pod.run("ip address add fe80::99/64 dev eth0 nodad");
+    let index = pod.run("ip -o link show eth0 | cut -d: -f1").trim().parse().unwrap();
+    let client =
+        pod.enter(|| UdpSocket::bind(SocketAddrV6::new("fe80::99".parse().unwrap(), 0, 0, index))).unwrap();
+    let node = node.ipv6();
+    let arrives = |port, timeout| {
+        let server = node.udp(port);
+        client.send_to(b"ping", node.at(port)).unwrap();
+        receive_any(&server, timeout).is_some()
+    };
+    assert!(arrives(SERVED, wait_timeout()) && !arrives(CLOSED, quiet_period()));
 }

@@ -149,3 +149,29 @@ fn a_policy_that_does_not_fit_the_maps_denies_and_says_so() {
     Route::direct(&testbed.peer, &testbed.pod, SERVED).assert_allowed();
     eventually("the problem has gone", || lab.status()["problems"] == json!([]));
 }
+
+#[test]
+fn a_flow_that_was_denied_earlier_is_translated_once_it_is_allowed() {
+    let testbed = CacheTestbed::new();
+    let (lab, internet) = (&testbed.lab, &testbed.internet);
+    lab.apply_policies(&[deny_all("web")]);
+    testbed.pod.udp(4000).send_to(b"ping", internet.at(SERVED)).unwrap();
+    lab.apply_policies(&[]);
+    lab.apply_policies(&[only_served_port("web")]);
+    eniac_e2e::UdpFlow::through(testbed.pod.udp(4000), internet.at(SERVED), &internet.udp(SERVED));
+    testbed.assert_nothing_dropped();
+}
+
+#[test]
+fn a_late_reply_to_the_node_is_no_denial_and_gets_its_reset() {
+    let Testbed { lab, pod, node, .. } = &Testbed::new();
+    lab.apply_policies(&[deny_all("web")]);
+    node.run("sysctl net.ipv4.tcp_fin_timeout=1");
+    let Connection { client, mut server, .. } = Connection::open(node, pod);
+    drop(client);
+    eventually("the node has no socket left", || {
+        node.run("ss -Htn state fin-wait-1 state fin-wait-2").is_empty()
+    });
+    eventually("the pod gets a reset", || std::io::Write::write(&mut server, b"late").is_err());
+    assert_eq!(lab.drops("policy_egress"), 0);
+}

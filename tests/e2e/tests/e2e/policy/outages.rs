@@ -1,9 +1,12 @@
 //! Enforcement goes on without the agent, through its restart and through an upgrade.
 
+use std::io::{Read, Write};
+use std::process::Stdio;
 use std::time::Duration;
 
 use eniac_e2e::policy::Route;
-use eniac_e2e::{eventually, quiet_period, receive, repeat_during, under_traffic};
+use eniac_e2e::{assert_mentions, eventually, quiet_period, receive, repeat_during, under_traffic};
+use serde_json::json;
 
 use super::changes::routes;
 use super::{CLOSED, SERVED, only_served_port};
@@ -83,11 +86,20 @@ fn a_policy_file_that_cannot_be_read_opens_nothing() {
     let Testbed { lab, pod, peer, .. } = &Testbed::new();
     lab.apply_policies(&[only_served_port("web")]);
     assert_nothing_gets_through(pod, &[peer], || {
-        lab.write_manifest("policies.json", "{ \"kind\": ");
+        lab.write_manifest("policies.json", "");
+        lab.await_problem("is now empty");
+        lab.write_manifest("policies.json", r#"{ "kind": "NetworkPolicy", "#);
+        lab.write_manifest("kustomization.yaml", "resources: []");
+        lab.await_problem("kustomization.yaml cannot be used");
+        lab.kill_agent();
+        lab.start_unready_agent(&["ENIAC_ADD_TIMEOUT=1"]);
         lab.await_problem("policies.json cannot be used");
-        lab.restart_agent(&[]);
-        lab.await_problem("policies.json cannot be used");
+        assert_mentions(&lab.try_add_pod("early", &[]).unwrap_err().cause, &["policies.json cannot be used"]);
+        lab.write_manifest("policies.json", "");
+        lab.await_problem("is now empty");
+        lab.apply_policies(&[only_served_port("web")]);
     });
+    lab.add_pod("late");
     Route::direct(peer, pod, SERVED).assert_allowed();
 }
 
@@ -109,4 +121,57 @@ fn policy_holds_with_the_flow_cache_off_and_its_programs_are_repaired() {
         eventually("the programs are back", || denied.iter().all(|route| !route.connects()));
         denied.iter().for_each(Route::assert_denied);
     }
+}
+
+#[test]
+fn a_sandbox_whose_pod_object_is_gone_is_still_a_member_of_its_namespace() {
+    let Testbed { lab, pod, .. } = &Testbed::new();
+    let tenant = lab.add_app("tenant", &["--namespace", "tenant"]);
+    let named = |name| json!({ "namespaces": { "matchLabels": { "kubernetes.io/metadata.name": name } } });
+    let rule = json!({ "action": "Deny", "from": [named("tenant")] });
+    lab.apply_policies(&[json!({
+        "apiVersion": "policy.networking.k8s.io/v1alpha2", "kind": "ClusterNetworkPolicy", "metadata": { "name": "guard" },
+        "spec": { "tier": "Admin", "priority": 1, "subject": named("default"), "ingress": [rule] },
+    })]);
+    std::fs::remove_file(lab.path("manifests").join("pod-tenant.yaml")).unwrap();
+    lab.restart_agent(&[]);
+    Route::direct(&tenant, pod, SERVED).assert_denied();
+}
+
+#[test]
+fn a_proxy_that_answers_404_in_place_of_the_api_server_opens_nothing() {
+    let Testbed { lab, pod, peer, node, .. } = &Testbed::new();
+    lab.apply_policies(&[only_served_port("web")]);
+    lab.kill_agent();
+    let listener = peer.listen(6443);
+    listener.set_nonblocking(true).unwrap();
+    let answer = || {
+        for mut stream in listener.incoming().map_while(Result::ok) {
+            let _ = stream.read(&mut [0; 4096]);
+            let _ = stream.write_all(
+                b"HTTP/1.1 404 Not Found\r\nConnection: close\r\nContent-Length: 10\r\n\r\nno backend",
+            );
+        }
+    };
+    let kubeconfig = json!({
+        "current-context": "lab", "contexts": [{ "name": "lab", "context": { "cluster": "lab", "user": "lab" } }],
+        "clusters": [{ "name": "lab", "cluster": { "server": format!("http://{}", peer.at(6443)) } }],
+        "users": [{ "name": "lab", "user": { "token": "dummy" } }],
+    });
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, kubeconfig.to_string()).unwrap();
+    repeat_during([answer], Duration::from_millis(10), || {
+        let mut command = node.command();
+        command.args(["eniac", "run", "--kubeconfig"]).arg(file.path()).stderr(Stdio::null());
+        let mut agent = command.spawn().unwrap();
+        let is_settled =
+            || node.run("eniac status || true").contains("previous agent's network policy rules");
+        assert_nothing_gets_through(pod, &[peer], || {
+            eventually("the agent keeps the previous rules", is_settled);
+            std::thread::sleep(4 * quiet_period());
+            assert!(is_settled());
+        });
+        agent.kill().unwrap();
+        agent.wait().unwrap();
+    });
 }

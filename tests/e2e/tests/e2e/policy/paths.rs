@@ -135,7 +135,16 @@ fn a_service_whose_endpoint_is_the_node_is_judged_by_the_endpoint() {
     route.assert_denied();
     testbed.lab.apply_policies(&[only_served_port("web")]);
     route.assert_allowed();
-    let connection = route.open_tcp();
+    // Later connections must not make the programs forget an earlier one's endpoint.
+    let mut connection = route.open_tcp();
+    let _receiver = node.udp(SERVED);
+    testbed.pod.enter(|| {
+        for port in 10_000..20_000 {
+            std::net::UdpSocket::bind(("0.0.0.0", port)).unwrap().send_to(b"ping", dialled).unwrap();
+        }
+    });
+    testbed.lab.apply_policies(&[only_served_port("web")]);
+    connection.exchange();
     testbed.lab.apply_policies(&[deny_all("web")]);
     connection.assert_cut();
 }
