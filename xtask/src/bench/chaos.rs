@@ -24,6 +24,13 @@ const GOALS: &[Goal] = &[
         limit: AtMost(0.0),
         description: "Connections that were reset, or silent for 30 s",
     },
+    Goal { key: "policy_changes", limit: AtLeast(1.0), description: "Changes of the network policies" },
+    Goal {
+        key: "denied_packets_sent",
+        limit: AtLeast(1.0),
+        description: "Datagrams that every policy denies",
+    },
+    Goal { key: "packets_let_through", limit: AtMost(0.0), description: "Those datagrams that arrived" },
     Goal { key: "crashes", limit: AtMost(0.0), description: "Unexpected exits of the agent" },
 ];
 

@@ -7,6 +7,7 @@ mod datapath;
 mod figures;
 mod goals;
 mod ipam;
+mod policy;
 mod scale;
 mod snat;
 
@@ -44,6 +45,8 @@ pub enum Suite {
     Cards,
     /// Compare a node of 2,500 pods and 200,000 flows with a node a tenth that size, and run 10,000 pod starts
     Scale,
+    /// Measure network policy against a real API server with 50,000 pods and 5,000 policies
+    Policy,
     /// Count the new connections and DNS queries that fail under eniac's SNAT and under netfilter's
     Snat {
         /// How long each of the four loads runs
@@ -75,6 +78,10 @@ pub fn run(suite: Suite, json: bool) -> Result<()> {
         Suite::Cards => {
             let figures = cards::measure(&examples)?;
             print(&figures, table(&figures, cards::GOALS)?, json);
+        }
+        Suite::Policy => {
+            let figures = policy::measure(&examples)?;
+            print(&figures, table(&figures, policy::GOALS)?, json);
         }
         Suite::Scale => {
             let figures = scale::measure(&examples)?;

@@ -13,6 +13,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::Value;
 
+use crate::policy::Prober;
 use crate::run::Run;
 
 /// The limit for each churning thread. Together the threads need up to three ENIs, so ENIs are created and deleted
@@ -24,6 +25,7 @@ pub struct Pod {
     address: Ipv4Addr,
     /// One connection within the VPC, and one that is translated.
     connections: Vec<Connection>,
+    prober: Prober,
 }
 
 pub fn start_long_lived(run: &Run, count: usize) -> Vec<Pod> {
@@ -34,6 +36,7 @@ pub fn start_long_lived(run: &Run, count: usize) -> Vec<Pod> {
 pub fn keep_busy(run: &Run, mut long_lived: Vec<Pod>) {
     while run.is_running() {
         long_lived.iter_mut().for_each(|pod| pod.use_connections(run));
+        run.receivers.check(run);
         sleep(Duration::from_millis(20));
     }
     long_lived.into_iter().for_each(|pod| pod.stop(run, None));
@@ -76,6 +79,8 @@ fn start(run: &Run, name: String, kill_after: Option<Duration>) -> Option<Pod> {
     if let Some(other) = run.holders.lock().unwrap().insert(address, name.clone()) {
         run.fail("duplicates", &format!("{name} and {other} have {address}"));
     }
+    let prober = Prober::new(&run.lab.host(&name), address);
+    prober.probe(run);
     let open = |far: &str| {
         let connection = Connection::open(&run.lab.host(&name), &run.lab.host(far));
         assert_eq!(*connection.seen.ip() == address, far == "peer", "{far} sees {}", connection.seen);
@@ -83,11 +88,12 @@ fn start(run: &Run, name: String, kill_after: Option<Duration>) -> Option<Pod> {
     };
     let connections =
         ["peer", "internet"].into_iter().filter_map(|far| unless_broken(run, &name, || open(far)));
-    Some(Pod { connections: connections.collect(), name, address })
+    Some(Pod { connections: connections.collect(), name, address, prober })
 }
 
 impl Pod {
     fn use_connections(&mut self, run: &Run) {
+        self.prober.probe(run);
         self.connections.retain_mut(|connection| {
             !run.has_broken() && unless_broken(run, &self.name, || connection.exchange()).is_some()
         });

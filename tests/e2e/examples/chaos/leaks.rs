@@ -53,11 +53,21 @@ fn in_kernel(lab: &Lab) -> Vec<String> {
         entry["value"]["used_by"] != "Broadcast"
             && enis.iter().all(|eni| !eni.holds(address_in(&entry["key"])))
     });
-    let entries = ["pods", "nat", "nat_index", "nat_shares"]
-        .into_iter()
-        .flat_map(entries)
-        .chain(links)
-        .chain(unassigned);
+    let entries = [
+        "pods",
+        "nat",
+        "nat_index",
+        "nat_shares",
+        "policy_pods",
+        "policy_links",
+        "policy_rules",
+        "policy_peers",
+        "policy_origins",
+    ]
+    .into_iter()
+    .flat_map(entries)
+    .chain(links)
+    .chain(unassigned);
     listed
         .lines()
         .map(String::from)

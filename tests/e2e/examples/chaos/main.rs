@@ -7,6 +7,7 @@ mod faults;
 #[path = "../shared/interrupt.rs"]
 mod interrupt;
 mod leaks;
+mod policy;
 mod run;
 
 use std::thread;
@@ -15,6 +16,7 @@ use std::time::Duration;
 use eniac_e2e::Plan;
 use fastrand::Rng;
 
+use crate::policy::Policies;
 use crate::run::Run;
 
 /// The number of threads that start and stop pods.
@@ -32,15 +34,19 @@ fn main() {
     let plan = Plan::new("p5-card0-full").env("IP_COOLDOWN_PERIOD=2");
     let lab = plan.env(&format!("WARM_IP_TARGET={SPARE_ADDRESSES}")).up_without_agent();
     faults::give_small_disk(&lab);
+    // The seed fixes each thread's choices, but not how the threads interleave.
+    let mut rng = Rng::with_seed(seed);
+    let policies = Policies::new(&lab);
+    policies.change(&mut rng);
     lab.start_agent(&[]);
     let run = Run::new(lab, Duration::from_secs_f64(60.0 * minutes));
 
-    // The seed fixes each thread's choices, but not how the threads interleave.
-    let mut rng = Rng::with_seed(seed);
     let long_lived = churn::start_long_lived(&run, LONG_LIVED_PODS);
     thread::scope(|scope| {
         let run = &run;
         scope.spawn(move || churn::keep_busy(run, long_lived));
+        let mut policy_rng = rng.fork();
+        scope.spawn(move || policies.keep_changing(run, &mut policy_rng));
         for number in 0..CHURNERS {
             let rng = rng.fork();
             scope.spawn(move || churn::churn(run, number, rng));
@@ -55,6 +61,7 @@ fn main() {
         }
     });
 
+    run.receivers.check(&run);
     eprintln!("    Waiting for all addresses and ENIs to be released");
     for leak in leaks::await_cleanup(&run.lab, SPARE_ADDRESSES) {
         run.fail("leaks", &leak);

@@ -9,11 +9,14 @@ use eniac_e2e::Lab;
 use serde_json::{Value, json};
 
 use crate::interrupt;
+use crate::policy::Receivers;
 
 /// These counters are reported even if they are zero.
-const KEYS: [&str; 6] = ["pod_starts", "kills", "duplicates", "leaks", "broken_connections", "crashes"];
+const KEYS: [&str; 7] =
+    ["pod_starts", "kills", "duplicates", "leaks", "broken_connections", "packets_let_through", "crashes"];
 
 pub struct Run {
+    pub receivers: Receivers,
     pub lab: Lab,
     /// The pod that holds each address, from the end of its ADD to the start of its DEL.
     pub holders: Mutex<HashMap<Ipv4Addr, String>>,
@@ -24,7 +27,13 @@ pub struct Run {
 impl Run {
     pub fn new(lab: Lab, length: Duration) -> Self {
         let counts = Mutex::new(KEYS.map(|key| (key, 0)).into());
-        Self { lab, holders: Mutex::default(), counts, end: Instant::now() + length }
+        Self {
+            receivers: Receivers::new(&lab),
+            lab,
+            holders: Mutex::default(),
+            counts,
+            end: Instant::now() + length,
+        }
     }
 
     pub fn is_running(&self) -> bool {

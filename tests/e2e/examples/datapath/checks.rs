@@ -9,7 +9,7 @@ use eniac_e2e::stopwatch;
 use crate::contender::{Contender, Name};
 use crate::flow::Workload;
 use crate::namespace::Namespace;
-use crate::{far, interrupt};
+use crate::{far, interrupt, policy};
 
 /// The fraction of a long-lived flow's packets that must be cache hits. The remaining packets take the stack path to
 /// renew cache entries.
@@ -18,7 +18,10 @@ const MIN_HIT_SHARE: f64 = 0.97;
 pub fn await_cache(contender: &Contender) {
     let Some(lab) = contender.agent() else { return };
     lab.await_ready();
-    let (Name::Cache(count) | Name::Ipv6Cache(count)) = contender.name else { return };
+    if matches!(contender.name, Name::Policy(_)) {
+        policy::assert_is_enforced(contender, lab);
+    }
+    let (Name::Cache(count) | Name::Policy(count) | Name::Ipv6Cache(count)) = contender.name else { return };
     eventually(&format!("all pods of {} are cached", contender.name), || {
         interrupt::check();
         let status = lab.status();
@@ -101,7 +104,7 @@ impl<'a> Tally<'a> {
         let hits = now.hits - self.hits;
         let packets = now.packets - self.packets;
         match name {
-            Name::Cache(_) | Name::Ipv6Cache(_) => assert!(
+            Name::Cache(_) | Name::Policy(_) | Name::Ipv6Cache(_) => assert!(
                 !workload.is_long_lived() || hits as f64 >= MIN_HIT_SHARE * packets as f64,
                 "{name} had only {hits} hits for {packets} packets of {workload}"
             ),

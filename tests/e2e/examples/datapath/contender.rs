@@ -11,7 +11,7 @@ use ipnet::{Ipv4AddrRange, Ipv4Net};
 
 use crate::case::{self, Case, INTERNET, PEER, Version};
 use crate::namespace::Namespace;
-use crate::{far, kube_proxy};
+use crate::{far, kube_proxy, policy};
 
 /// The scenario's name. The constants below repeat values from the scenario.
 const SCENARIO: &str = "m5-metal-prefixes";
@@ -32,6 +32,8 @@ pub enum Name {
     Stack(usize),
     /// eniac with the flow cache on.
     Cache(usize),
+    /// Like `Cache`, with network policy.
+    Policy(usize),
     Ipv6Bare,
     Ipv6Cache(usize),
 }
@@ -39,7 +41,13 @@ pub enum Name {
 impl Name {
     pub fn parse(word: &str) -> Option<Self> {
         let with_pods = (2..=MAX_PODS).flat_map(|pods| {
-            [Self::Rules(pods), Self::Stack(pods), Self::Cache(pods), Self::Ipv6Cache(pods)]
+            [
+                Self::Rules(pods),
+                Self::Stack(pods),
+                Self::Cache(pods),
+                Self::Policy(pods),
+                Self::Ipv6Cache(pods),
+            ]
         });
         with_pods.chain([Self::Bare, Self::Ipv6Bare]).find(|name| name.to_string() == word)
     }
@@ -50,6 +58,7 @@ impl Name {
             Self::Rules(pods) => ("rules", Some(pods)),
             Self::Stack(pods) => ("stack", Some(pods)),
             Self::Cache(pods) | Self::Ipv6Cache(pods) => ("cache", Some(pods)),
+            Self::Policy(pods) => ("policy", Some(pods)),
         }
     }
 
@@ -118,9 +127,12 @@ impl Contender {
             Name::Bare | Name::Ipv6Bare => return Self::bare(name),
             Name::Rules(pods) => aws_node(pods),
             Name::Stack(pods) => eniac(pods, Plan::new(SCENARIO).env("ENIAC_FLOW_CACHE=false")),
-            Name::Cache(pods) => eniac(pods, Plan::new(SCENARIO)),
+            Name::Cache(pods) | Name::Policy(pods) => eniac(pods, Plan::new(SCENARIO)),
             Name::Ipv6Cache(pods) => eniac(pods, Plan::new(SCENARIO).env("ENABLE_IPv6=true")),
         };
+        if matches!(name, Name::Policy(_)) {
+            policy::apply(&lab);
+        }
         Self::with_node(name, lab, pods)
     }
 

@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 
 use crate::case::Case;
 use crate::contender::Contender;
-use crate::contender::Name::{self, Bare, Cache, Ipv6Bare, Ipv6Cache, Rules, Stack};
+use crate::contender::Name::{self, Bare, Cache, Ipv6Bare, Ipv6Cache, Policy, Rules, Stack};
 use crate::flow::Workload::{self, Bulk, Connect, Request};
 use crate::rounds::Series;
 use crate::{kube_proxy, shared};
@@ -38,6 +38,12 @@ pub fn report(contenders: &[Contender], all: &[Series]) -> Value {
         ("rules110_vs_connect", Connect, Rules(110)),
     ] {
         add_ratio(&mut figures, key, |case| of_cache(&|cache| ratio(all, workload, case, rules, cache)));
+    }
+    for (key, workload) in [("policy_request_vs_none", Request), ("policy_connect_vs_none", Connect)] {
+        add_ratio(&mut figures, key, |case| {
+            let against_cache = |policy| of_cache(&|cache| ratio(all, workload, case, policy, cache));
+            median_ratio(|name| matches!(name, Policy(_)), &against_cache)
+        });
     }
     add_ratio(&mut figures, "rules110_vs_stack", |case| ratio(all, Request, case, Rules(110), Stack(110)));
     add_ratio(&mut figures, "cache737_vs_cache10", |case| ratio(all, Request, case, Cache(737), Cache(10)));

@@ -11,6 +11,7 @@ mod flow;
 mod kube_proxy;
 mod namespace;
 mod options;
+mod policy;
 mod rounds;
 #[path = "../shared/mod.rs"]
 mod shared;

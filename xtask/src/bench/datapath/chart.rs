@@ -49,7 +49,7 @@ fn bar(row: usize, contender: &Contender, cost: f64, scale: f64) -> String {
         Kind::Bare => "#8b949e",
         Kind::Rules => "#d9822b",
         Kind::Stack => "#7fb0e0",
-        Kind::Cache => "#2f7fd8",
+        Kind::Cache | Kind::Policy => "#2f7fd8",
     };
     let top = TOP_MARGIN + ROW_HEIGHT * row;
     let length = (cost * scale).round() as usize;

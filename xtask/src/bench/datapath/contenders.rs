@@ -19,6 +19,8 @@ pub enum Kind {
     Stack,
     /// eniac with the flow cache on.
     Cache,
+    /// Like `Cache`, with 1,000 rules of network policy in each direction.
+    Policy,
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -55,6 +57,7 @@ impl Contender {
             Kind::Rules => "aws-node's rules",
             Kind::Stack => "eniac, cache off",
             Kind::Cache => "eniac",
+            Kind::Policy => "eniac with policy",
         };
         let pods = self.pods.map(|pods| format!(", {pods} pods")).unwrap_or_default();
         format!("{kind}{}{pods}", if self.ip_version == 6 { ", IPv6" } else { "" })

@@ -45,6 +45,16 @@ pub const GOALS: &[Goal] = &[
         description: "CPU for a new connection, with 110 pods: aws-node's rules / eniac",
     },
     Goal {
+        key: "policy_request_vs_none",
+        limit: AtMost(1.03),
+        description: "CPU for a request and reply: 1,000 rules of network policy / no policy",
+    },
+    Goal {
+        key: "policy_connect_vs_none",
+        limit: AtMost(1.1),
+        description: "CPU for a new connection: 1,000 rules of network policy / no policy",
+    },
+    Goal {
         key: "bulk_cache_vs_rules",
         limit: AtLeast(1.0),
         description: "Bulk throughput: flow cache / the best result of aws-node's rules",
