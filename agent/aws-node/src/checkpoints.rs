@@ -1,5 +1,6 @@
 //! aws-node's checkpoints: `ipam.json` for card 0, and `ipam-nic-N.json` beside it for each other card.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::{Path, PathBuf};
@@ -21,12 +22,12 @@ const MAX_MIB: u64 = 4;
 const UNKNOWN: &str = "unknown";
 
 #[derive(Serialize, Deserialize)]
-struct File {
+struct File<'a> {
     version: String,
     /// Marks a file as written by eniac. aws-node neither reads nor writes this field.
     #[serde(default)]
     writer: String,
-    allocations: Option<Vec<Allocation>>,
+    allocations: Option<Vec<Cow<'a, Allocation>>>,
 }
 
 /// One entry of aws-node's checkpoint: an address, and the sandbox that has it.
@@ -138,12 +139,12 @@ pub fn written_by_aws_node(path: &Path) -> Option<SystemTime> {
 
 /// Returns a checkpoint's entries. The error says what is wrong with the file.
 pub fn read(path: &Path) -> Result<Vec<Allocation>, String> {
-    Ok(parse(path)?.allocations.unwrap_or_default())
+    Ok(parse(path)?.allocations.into_iter().flatten().map(Cow::into_owned).collect())
 }
 
-fn parse(path: &Path) -> Result<File, String> {
+fn parse(path: &Path) -> Result<File<'static>, String> {
     let bytes = files::read(path, MAX_MIB).map_err(|error| error.to_string())?;
-    let file: File = serde_json::from_slice(&bytes).map_err(|error| error.to_string())?;
+    let file: File<'_> = serde_json::from_slice(&bytes).map_err(|error| error.to_string())?;
     if file.version != VERSION {
         return Err(format!("it has version {:?}, not {VERSION}", file.version));
     }
@@ -151,20 +152,29 @@ fn parse(path: &Path) -> Result<File, String> {
 }
 
 /// Replaces the checkpoints of all cards, since the files that aws-node last wrote are out of date.
-pub fn write(first: &Path, allocations: Vec<(CardIndex, Allocation)>) -> io::Result<()> {
+pub fn write<'a>(
+    first: &Path,
+    allocations: impl Iterator<Item = &'a (CardIndex, Allocation)> + Clone,
+) -> io::Result<()> {
+    let mut extra_nics = BTreeMap::<&str, u32>::new();
+    for (_, allocation) in allocations.clone().filter(|(_, allocation)| nic_number(&allocation.if_name) > 0) {
+        *extra_nics.entry(&allocation.container_id).or_default() += 1;
+    }
     // Every interface of a multi-NIC pod is listed under the name of the pod's first interface.
-    let mut pods = BTreeMap::<_, (u32, Option<_>)>::new();
-    for (_, Allocation { container_id, if_name, .. }) in &allocations {
-        let (extra_nics, first) = pods.entry(container_id.clone()).or_default();
-        if nic_number(if_name) > 0 { *extra_nics += 1 } else { *first = Some(if_name.clone()) }
+    let mut multi_nic_pods = BTreeMap::new();
+    for (_, Allocation { container_id, if_name, .. }) in allocations.clone() {
+        if let Some(extra) = extra_nics.get(container_id.as_str()).filter(|_| nic_number(if_name) == 0) {
+            multi_nic_pods.insert(container_id, (extra + 1, if_name));
+        }
     }
     let mut cards = BTreeMap::from([(CardIndex(0), Vec::new())]);
-    for (card, mut allocation) in allocations {
-        if let Some((extra_nics @ 1.., Some(first))) = pods.get(&allocation.container_id) {
-            allocation.metadata.interfaces_count = extra_nics + 1;
-            allocation.if_name = first.clone();
+    for (card, allocation) in allocations {
+        let mut allocation = Cow::Borrowed(allocation);
+        if let Some((count, first_name)) = multi_nic_pods.get(&allocation.container_id) {
+            allocation.to_mut().metadata.interfaces_count = *count;
+            allocation.to_mut().if_name.clone_from(first_name);
         }
-        cards.entry(card).or_default().push(allocation);
+        cards.entry(*card).or_default().push(allocation);
     }
     let current: Vec<_> = cards.keys().map(|card| path_of(first, *card)).collect();
     for (path, allocations) in current.iter().zip(cards.into_values()) {
@@ -214,8 +224,8 @@ mod tests {
     fn writing_replaces_every_cards_file() {
         let folder = tempfile::tempdir().unwrap();
         let first = folder.path().join("ipam.json");
-        write(&first, vec![(CardIndex(3), Allocation::default())]).unwrap();
-        write(&first, vec![(CardIndex(7), Allocation::default())]).unwrap();
+        write(&first, [(CardIndex(3), Allocation::default())].iter()).unwrap();
+        write(&first, [(CardIndex(7), Allocation::default())].iter()).unwrap();
         let found: Vec<_> = paths(&first).map(|path| (read(&path).unwrap().len(), path)).collect();
         assert_eq!(found, [(0, first.clone()), (1, folder.path().join("ipam-nic-7.json"))]);
 

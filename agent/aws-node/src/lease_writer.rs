@@ -12,14 +12,21 @@ use crate::checkpoints::{self, Allocation};
 
 pub struct LeaseWriter {
     path: PathBuf,
-    /// The leases as of the last successful write.
-    written: Option<BTreeMap<Ipv4Addr, Lease>>,
+    /// An entry is kept for as long as its lease, because building thousands of them again would slow the next ADD.
+    entries: BTreeMap<Ipv4Addr, Entry>,
+    /// Whether the files hold `entries`.
+    is_written: bool,
+}
+
+struct Entry {
+    lease: Lease,
+    allocation: (CardIndex, Allocation),
 }
 
 impl LeaseWriter {
     /// `path` is the path of card 0's checkpoint.
     pub fn new(path: PathBuf) -> Self {
-        Self { path, written: None }
+        Self { path, entries: BTreeMap::new(), is_written: false }
     }
 
     /// Writes the checkpoints if the leases have changed. aws-node does not list branch pods there.
@@ -28,26 +35,64 @@ impl LeaseWriter {
         leases: &BTreeMap<Ipv4Addr, Lease>,
         card_of: impl Fn(&EniId) -> Option<CardIndex>,
     ) -> Result<(), Problem> {
-        if self.written.as_ref() == Some(leases) {
+        let card = |lease: &Lease| lease.eni.as_ref().and_then(&card_of).unwrap_or(CardIndex(0));
+        self.entries.retain(|key, entry| {
+            let is_current =
+                leases.get(key) == Some(&entry.lease) && card(&entry.lease) == entry.allocation.0;
+            self.is_written &= is_current;
+            is_current
+        });
+        for (key, lease) in leases.iter().filter(|(_, lease)| lease.branch.is_none()) {
+            self.entries.entry(*key).or_insert_with(|| {
+                self.is_written = false;
+                let owner = Some(VethOwner::of_lease(*key, lease));
+                let allocation =
+                    Allocation::new(lease.main_address(*key), &lease.veth, owner, jiff::Timestamp::now());
+                Entry { lease: lease.clone(), allocation: (card(lease), allocation) }
+            });
+        }
+        if self.is_written {
             return Ok(());
         }
-        let allocation = |(key, lease): (&Ipv4Addr, &Lease)| {
-            let card = lease.eni.as_ref().and_then(&card_of).unwrap_or(CardIndex(0));
-            let owner = VethOwner::of_lease(*key, lease);
-            (
-                card,
-                Allocation::new(lease.main_address(*key), &lease.veth, Some(owner), jiff::Timestamp::now()),
-            )
-        };
-        let allocations = leases.iter().filter(|(_, lease)| lease.branch.is_none()).map(allocation);
-        checkpoints::write(&self.path, allocations.collect()).map_err(|error| {
+        let allocations = self.entries.values().map(|entry| &entry.allocation);
+        checkpoints::write(&self.path, allocations).map_err(|error| {
             let path = self.path.display();
             let cause = format!(
                 "{path}, which aws-node and its network policy agent read, cannot be written: {error}"
             );
             Problem::new(cause, "Make that folder writable.")
         })?;
-        self.written = Some(leases.clone());
+        self.is_written = true;
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn the_files_follow_the_leases_and_are_written_only_after_a_change() {
+        let folder = tempfile::tempdir().unwrap();
+        let first = folder.path().join("ipam.json");
+        let mut writer = LeaseWriter::new(first.clone());
+        let lease = |name| Lease { eni: Some(EniId("eni-1".into())), ..Lease::placeholder(name) };
+        let mut leases = BTreeMap::from([(Ipv4Addr::from(1), lease("web"))]);
+        let mut write = |leases: &_, card| {
+            writer.write(leases, |_| Some(CardIndex(card))).unwrap();
+            checkpoints::paths(&first).map(|path| checkpoints::read(&path).unwrap()).collect::<Vec<_>>()
+        };
+
+        let web = write(&leases, 0)[0][0].clone();
+        fs::remove_file(&first).unwrap();
+        assert!(write(&leases, 0).is_empty());
+
+        leases.insert(Ipv4Addr::from(2), lease("db"));
+        let both = write(&leases, 0).remove(0);
+        assert_eq!((both.len(), &both[0]), (2, &web));
+        assert_eq!(write(&leases, 3).iter().map(Vec::len).collect::<Vec<_>>(), [0, 2]);
+        assert_eq!(write(&BTreeMap::new(), 3), [[]]);
     }
 }

@@ -96,8 +96,7 @@ impl Core {
         }
     }
 
-    /// Gives addresses to the waiting ADDs, oldest first, and passes ipam the number of ADDs that still have no
-    /// address.
+    /// Gives addresses to the waiting ADDs, oldest first, and counts the ADDs that still have no address.
     pub(crate) fn allocate(&mut self) {
         let mut demand = Demand::default();
         for request in self.endpoints.waiting_for_address() {
@@ -110,7 +109,7 @@ impl Core {
                 Err(problem) => self.refuse_add(request, Refusal::NodeFault, problem),
             }
         }
-        self.announce_demand(demand);
+        self.pass.demand = demand;
         if self.can_add_plain_pods() {
             self.run(Operation::SaveCheckpoint);
         }

@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 
-use eniac_ipam::{Demand, TrunkState};
+use eniac_ipam::TrunkState;
 use eniac_model::ec2::{CallError, Failure, Reply, Request};
 use eniac_model::metrics::Observation;
 use eniac_model::{ImdsSnapshot, Problem};
@@ -29,9 +29,10 @@ impl Core {
         }
     }
 
-    /// Tells ipam how many pods need an address. `demand` counts the waiting ADDs, and this method adds the pods that
-    /// are scheduled to the node but have no lease yet.
-    pub(crate) fn announce_demand(&mut self, mut demand: Demand) {
+    /// Tells ipam how many pods need an address. These are the waiting ADDs, and the pods that are scheduled to the
+    /// node but have no lease yet.
+    pub(crate) fn announce_demand(&mut self) {
+        let mut demand = std::mem::take(&mut self.pass.demand);
         let mut expected: BTreeSet<_> = self.cluster.store.pending_pods().collect();
         for lease in self.ipam.leases().values() {
             expected.remove(&lease.pod);

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::net::{IpAddr, Ipv4Addr};
 
-use eniac_ipam::{Instance, Ipam, Record};
+use eniac_ipam::{Demand, Instance, Ipam, Record};
 use eniac_model::cluster::{CniNodeFeatures, Kind};
 use eniac_model::datapath::{NatUsage, PreviousPolicy};
 use eniac_model::metrics::Observation;
@@ -133,6 +133,8 @@ pub(crate) struct Pass {
     pub needs_veth_list: bool,
     /// Whether any ADD has got its address in this pass.
     pub has_granted: bool,
+    /// The ADDs that have got no address in this pass.
+    pub demand: Demand,
     /// The EC2 calls that are made once the checkpoint has been written.
     pub planned_calls: Vec<ec2::Request>,
     /// The CNI DEL and GC requests that are answered once their pods have been removed from the maps.

@@ -204,6 +204,7 @@ impl Core {
             Stage::SyncPolicy => self.sync_policy(),
             Stage::AddPlainPods => self.add_plain_pods(),
             Stage::PlanPool => {
+                self.announce_demand();
                 self.pass.planned_calls = self.ipam.plan(self.now);
                 self.run(Operation::SaveCheckpoint);
             }

@@ -1,34 +1,66 @@
 //! The active leases, indexed so that adding or removing one pod does not have to read every other lease.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::net::Ipv4Addr;
 use std::ops::Deref;
 
 use eniac_model::{EniId, Lease, Sandbox};
+use ipnet::{Ipv4AddrRange, Ipv4Net};
 use serde::{Deserialize, Serialize, Serializer};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(from = "BTreeMap<Ipv4Addr, Lease>")]
 pub(crate) struct LeaseTable {
     leases: BTreeMap<Ipv4Addr, Lease>,
-    /// The digest of each lease. Digests are contiguous in memory, so scanning them is many times faster than
-    /// scanning the leases' strings.
-    digests: BTreeMap<Ipv4Addr, Digest>,
+    /// A summary of each /28 that has leases, by its first address.
+    summaries: BTreeMap<Ipv4Addr, Summary>,
+    by_sandbox: Index,
+    by_veth: Index,
     /// The number of leases on each ENI. An ENI without leases has no entry.
     counts: BTreeMap<EniId, usize>,
 }
 
-/// Hashes of a lease and of its parts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Digest {
-    whole: u64,
-    sandbox: u64,
-    veth: u64,
+/// The hash of one field of each lease, with that lease's address.
+type Index = BTreeSet<(u64, Ipv4Addr)>;
+
+/// The leases of one /28, which is the size of a delegated prefix.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+struct Summary {
+    count: usize,
+    /// The XOR of the leases' hashes, which changes whenever one of the leases does.
+    digest: u64,
+}
+
+const SUMMARY_PREFIX_LENGTH: u8 = 28;
+
+fn prefix_of(address: Ipv4Addr) -> Ipv4Net {
+    Ipv4Net::new_assert(address, SUMMARY_PREFIX_LENGTH).trunc()
 }
 
 fn hash(value: impl Hash) -> u64 {
     BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
+}
+
+/// Returns every key at which the maps differ. Walking both maps in order is several times faster than looking up each
+/// key.
+pub(crate) fn differing_keys<V: PartialEq>(
+    one: &BTreeMap<Ipv4Addr, V>,
+    other: &BTreeMap<Ipv4Addr, V>,
+) -> Vec<Ipv4Addr> {
+    let mut keys = Vec::new();
+    let mut others = other.iter().peekable();
+    for (key, value) in one {
+        while let Some((skipped, _)) = others.next_if(|(other_key, _)| *other_key < key) {
+            keys.push(*skipped);
+        }
+        let same_key = others.next_if(|(other_key, _)| *other_key == key);
+        if same_key.is_none_or(|(_, other_value)| other_value != value) {
+            keys.push(*key);
+        }
+    }
+    keys.extend(others.map(|(key, _)| *key));
+    keys
 }
 
 impl LeaseTable {
@@ -37,15 +69,24 @@ impl LeaseTable {
         if let Some(eni) = &lease.eni {
             *self.counts.entry(eni.clone()).or_default() += 1;
         }
-        let digest = Digest { whole: hash(&lease), sandbox: hash(&lease.sandbox), veth: hash(&lease.veth) };
-        self.digests.insert(address, digest);
+        let summary = self.summaries.entry(prefix_of(address).addr()).or_default();
+        summary.count += 1;
+        summary.digest ^= hash((address, &lease));
+        self.by_sandbox.insert((hash(&lease.sandbox), address));
+        self.by_veth.insert((hash(&lease.veth), address));
         self.leases.insert(address, lease);
         previous
     }
 
     pub fn remove(&mut self, address: &Ipv4Addr) -> Option<Lease> {
         let lease = self.leases.remove(address)?;
-        self.digests.remove(address);
+        let prefix = prefix_of(*address).addr();
+        if let Some(Summary { count: count @ 2.., digest }) = self.summaries.remove(&prefix) {
+            self.summaries
+                .insert(prefix, Summary { count: count - 1, digest: digest ^ hash((address, &lease)) });
+        }
+        self.by_sandbox.remove(&(hash(&lease.sandbox), *address));
+        self.by_veth.remove(&(hash(&lease.veth), *address));
         if let Some(eni) = &lease.eni
             && let Some(count @ 2..) = self.counts.remove(eni)
         {
@@ -62,28 +103,31 @@ impl LeaseTable {
     }
 
     pub fn address_of(&self, sandbox: &Sandbox) -> Option<Ipv4Addr> {
-        let expected = hash(sandbox);
-        self.find(|digest| digest.sandbox == expected, |lease| lease.sandbox == *sandbox)
+        self.find(&self.by_sandbox, hash(sandbox), |lease| lease.sandbox == *sandbox)
     }
 
     pub fn address_of_veth(&self, veth: &str) -> Option<Ipv4Addr> {
-        let expected = hash(veth);
-        self.find(|digest| digest.veth == expected, |lease| lease.veth == veth)
+        self.find(&self.by_veth, hash(veth), |lease| lease.veth == veth)
     }
 
-    fn find(
-        &self,
-        digest_matches: impl Fn(&Digest) -> bool,
-        lease_matches: impl Fn(&Lease) -> bool,
-    ) -> Option<Ipv4Addr> {
-        let mut candidates =
-            self.digests.iter().filter(|(_, digest)| digest_matches(digest)).map(|(address, _)| *address);
-        candidates.find(|address| self.leases.get(address).is_some_and(&lease_matches))
+    fn find(&self, index: &Index, hash: u64, matches: impl Fn(&Lease) -> bool) -> Option<Ipv4Addr> {
+        let candidates = index.range((hash, Ipv4Addr::UNSPECIFIED)..=(hash, Ipv4Addr::BROADCAST));
+        candidates.map(|(_, address)| *address).find(|address| self.leases.get(address).is_some_and(&matches))
     }
 
-    /// A lease's digest changes whenever the lease does, so comparing digests finds the changed leases.
-    pub fn digests(&self) -> &BTreeMap<Ipv4Addr, Digest> {
-        &self.digests
+    /// Returns the addresses whose leases differ from those in `other`.
+    pub fn differences(&self, other: &Self) -> BTreeSet<Ipv4Addr> {
+        let prefixes = differing_keys(&self.summaries, &other.summaries).into_iter().map(prefix_of);
+        let addresses = prefixes.flat_map(|prefix| Ipv4AddrRange::new(prefix.network(), prefix.broadcast()));
+        addresses.filter(|address| self.leases.get(address) != other.leases.get(address)).collect()
+    }
+
+    pub fn count_in(&self, block: Ipv4Net) -> usize {
+        if block.prefix_len() == SUMMARY_PREFIX_LENGTH {
+            self.summaries.get(&block.network()).map_or(0, |summary| summary.count)
+        } else {
+            self.leases.range(block.network()..=block.broadcast()).count()
+        }
     }
 
     pub fn count_on(&self, eni: &EniId) -> usize {
@@ -138,6 +182,22 @@ mod tests {
     }
 
     #[test]
+    fn counts_and_differences_follow_the_leases_of_each_prefix() {
+        let address = |last| Ipv4Addr::new(10, 0, 0, last);
+        let table_of = |leases: &[(u8, &str)]| {
+            let leases = leases.iter().map(|(last, name)| (address(*last), Lease::placeholder(name)));
+            LeaseTable::from(leases.collect::<BTreeMap<_, _>>())
+        };
+        let before = table_of(&[(0, "a"), (15, "b"), (16, "c"), (17, "d")]);
+        let counts = ["10.0.0.0/28", "10.0.0.32/28", "10.0.0.16/32"]
+            .map(|block| before.count_in(block.parse().unwrap()));
+        assert_eq!(counts, [2, 0, 1]);
+        // Two pods have swapped their addresses, one is unchanged, one has gone and one is new.
+        let after = table_of(&[(0, "b"), (15, "a"), (16, "c"), (40, "e")]);
+        assert_eq!(after.differences(&before), [0, 15, 17, 40].map(address).into());
+    }
+
+    #[test]
     fn a_lease_is_found_by_its_sandbox_or_its_veth_until_it_is_removed() {
         let lease = Lease { veth: "eni1".into(), ..Lease::placeholder("web") };
         let address = Ipv4Addr::from(2);
@@ -149,7 +209,7 @@ mod tests {
         assert_eq!(found(&table), [Some(address); 2]);
         let before = table.clone();
         table.change(address, |lease| lease.striped = true);
-        assert_ne!(table.digests(), before.digests());
+        assert_eq!(table.differences(&before), [address].into());
         table.remove(&address);
         assert_eq!(found(&table), [None; 2]);
     }

@@ -7,7 +7,7 @@ use eniac_model::{Lease, Time, addresses_of};
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
-use crate::lease_table::LeaseTable;
+use crate::lease_table::{LeaseTable, differing_keys};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Leases {
@@ -37,26 +37,6 @@ pub struct LeaseChange {
     cooling_ipv6: Option<Ipv6Addr>,
 }
 
-/// Adds to `changed` every key at which the maps differ. Walking both maps in order is several times faster than
-/// looking up each key.
-fn collect_differences<V: PartialEq>(
-    one: &BTreeMap<Ipv4Addr, V>,
-    other: &BTreeMap<Ipv4Addr, V>,
-    changed: &mut BTreeSet<Ipv4Addr>,
-) {
-    let mut others = other.iter().peekable();
-    for (key, value) in one {
-        while let Some((skipped, _)) = others.next_if(|(other_key, _)| *other_key < key) {
-            changed.insert(*skipped);
-        }
-        let same_key = others.next_if(|(other_key, _)| *other_key == key);
-        if same_key.is_none_or(|(_, other_value)| other_value != value) {
-            changed.insert(*key);
-        }
-    }
-    changed.extend(others.map(|(key, _)| *key));
-}
-
 impl Leases {
     pub fn is_free(&self, address: Ipv4Addr) -> bool {
         !self.is_leased_or_cooling(address) && !self.on_host.contains(&address)
@@ -70,17 +50,15 @@ impl Leases {
         let range = block.network()..=block.broadcast();
         let cooling =
             self.cooling.range(range.clone()).filter(|(address, _)| !self.active.contains_key(address));
-        let on_host =
-            self.on_host.range(range.clone()).filter(|address| !self.is_leased_or_cooling(**address));
-        addresses_of(block).count() - self.active.range(range).count() - cooling.count() - on_host.count()
+        let on_host = self.on_host.range(range).filter(|address| !self.is_leased_or_cooling(**address));
+        addresses_of(block).count() - self.active.count_in(block) - cooling.count() - on_host.count()
     }
 
     /// The changes that turn `earlier` into `self`.
     pub fn changes_since(&self, earlier: &Self) -> Vec<LeaseChange> {
-        let mut changed = BTreeSet::new();
-        collect_differences(self.active.digests(), earlier.active.digests(), &mut changed);
-        collect_differences(&self.cooling, &earlier.cooling, &mut changed);
-        collect_differences(&self.cooling_ipv6, &earlier.cooling_ipv6, &mut changed);
+        let mut changed = self.active.differences(&earlier.active);
+        changed.extend(differing_keys(&self.cooling, &earlier.cooling));
+        changed.extend(differing_keys(&self.cooling_ipv6, &earlier.cooling_ipv6));
         let change = |address| LeaseChange {
             address,
             active: self.active.get(&address).cloned(),
