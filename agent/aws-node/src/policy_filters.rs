@@ -10,7 +10,8 @@ use crate::policy_agent::PolicyAgent;
 const PRIORITY: u16 = 1;
 const HANDLE: TcHandle = TcHandle { major: 0, minor: 1 };
 
-/// Returns how many filters were removed. Nothing is removed on a node where the policy agent has never enforced policy.
+/// Returns how many filters were removed. Nothing is removed on a node where the policy agent has never enforced
+/// policy.
 pub fn remove_policy_filters(veths: &[String]) -> Result<usize, Error> {
     if !PolicyAgent::has_enforced() {
         return Ok(0);

@@ -28,7 +28,8 @@ impl Core {
     pub(crate) fn on_host_inspected(&mut self, report: Result<HostReport, Problem>) {
         let Some(report) = self.health.record(HealthCheck::Links, report) else { return };
         self.host.record_efas(&self.ipam, report.efa_devices);
-        // Reading legacy iptables fails if a table changes meanwhile. The last finding then stands until the next resync.
+        // Reading legacy iptables fails if a table changes meanwhile. The last finding then stands until the next
+        // resync.
         match report.policy_enforcer {
             Ok(enforcer) => self.host.policy_enforcer = enforcer,
             Err(problem) => tracing::debug!("{problem}"),

@@ -41,7 +41,7 @@ impl Core {
 
     /// Returns when network policy has work to do, if it has any.
     pub(crate) fn next_policy_sync(&self) -> Option<Time> {
-        // Until the links are known, so is no other program that enforces policy.
+        // Before the links are reconciled, the agent has not looked for another program that enforces policy.
         if self.host.links.is_empty() {
             return None;
         }
@@ -208,8 +208,11 @@ fn local_pods<'a>(
         pod.is_being_added |=
             endpoints.get(&lease.sandbox).is_some_and(|endpoint| endpoint.pending_add().is_some());
         for address in [IpAddr::V4(*key)].into_iter().chain(lease.ipv6.map(IpAddr::V6)) {
-            if is_egress_only(address) { &mut pod.egress_addresses } else { &mut pod.addresses }
-                .push(address);
+            if is_egress_only(address) {
+                pod.egress_addresses.push(address);
+            } else {
+                pod.addresses.push(address);
+            }
         }
     }
     pods

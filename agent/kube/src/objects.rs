@@ -14,7 +14,8 @@ use serde_json::Value;
 use crate::scalars::{scalar, scalars};
 use crate::{identity, policy};
 
-/// With [`policy::FIELDS`], the name of every field that is read. In a manifest file, these names are accepted in any case.
+/// With [`policy::FIELDS`], the name of every field that is read. In a manifest file, these names are accepted in any
+/// case.
 pub const FIELDS: &[&str] = &[
     "kind",
     "items",

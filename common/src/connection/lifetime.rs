@@ -93,8 +93,8 @@ impl Connection {
         self.last_seen != 0 && now <= self.last_seen.saturating_add(self.timeout(protocol, timeouts))
     }
 
-    /// Keeps the record of an established connection whose segment network policy has dropped. If the record expired, the
-    /// server's next retransmission would be taken for a new connection, which the server's egress rules may allow.
+    /// Keeps the record of an established connection whose segment network policy has dropped. If the record expired,
+    /// the server's next retransmission would be taken for a new connection, which the server's egress rules may allow.
     #[inline(always)]
     pub fn keep_while_denied(&mut self, now: u32) {
         if self.last_seen != 0 && !self.is_finished() {

@@ -34,15 +34,15 @@ pub unsafe fn find_and_update<A: Version>(
             opened
         }
     };
-    // SNAT or network policy checked this segment against sequence numbers that cache hits have made stale, so the segment is
-    // tracked again with the current numbers.
+    // SNAT or network policy checked this segment against sequence numbers that cache hits have made stale, so the
+    // segment is tracked again with the current numbers.
     let ends_cached_connection =
         record.cache.stage == CacheStage::Allowed && segment.has(Segment::FIN | Segment::RST);
     if ends_cached_connection && !record.is_closed() {
         copy_sequence_numbers(record, forwarded);
     }
-    // `was_missed` means that the earlier stage may have ignored this segment: it is an RST, or a FIN that the record does
-    // not show yet.
+    // `was_missed` means that the earlier stage may have ignored this segment: it is an RST, or a FIN that the record
+    // does not show yet.
     let was_missed = segment.has(Segment::RST) || !record.sender_and_receiver(sender).0.sent_fin;
     if record.purpose.is_only_for_cache() || (ends_cached_connection && was_missed) {
         connections::track(record, key.protocol, sender, segment);

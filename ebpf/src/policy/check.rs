@@ -138,7 +138,8 @@ impl Check {
         ip: &Ip<A>,
         local: Side,
     ) -> Result<PacketKind, DropReason> {
-        // SAFETY: the reference ends with this function, and no stage that is running has borrowed the transport header.
+        // SAFETY: the reference ends with this function, and no stage that is running has borrowed the transport
+        // header.
         let (kind, transport) =
             unsafe { packet_scratch::parse_transport(ctx, ip, local) }.ok_or(DropReason::RewriteFailed)?;
         self.flow = transport.flow;

@@ -22,8 +22,8 @@ pub enum Relation {
     Reply = 0x102,
 }
 
-/// Finds the packet's connection and updates its record. A verdict from an earlier generation is reached again, and
-/// this fails if the connection is no longer allowed.
+/// Finds the packet's connection and updates its record. If the policies have changed since its verdict, the
+/// connection is judged again, and the function fails if it is no longer allowed.
 #[inline(always)]
 pub fn follow() -> Result<Relation, DropReason> {
     match follow_connection() {
@@ -55,8 +55,8 @@ fn find_relation() -> Result<Relation, DropReason> {
         return Ok(if verdict == PolicyVerdict::Denied { Relation::New } else { Relation::Reply });
     }
     let is_reply = check.sender != record.opener;
-    // The packet shows the real client or server, which may not be the one that the record was created for. So does
-    // a datagram to a Service whose endpoint has changed, once netfilter has translated it.
+    // Netfilter can give another client or server the record's key, by masquerading or by choosing a new endpoint for a
+    // UDP Service. The node's address can be a masqueraded client's too. Such a request is judged again.
     let may_have_changed = check.state.has_origin
         || verdict == PolicyVerdict::FromNode
         || (record.policy.has_origin && check.flow.protocol == Protocol::Udp);

@@ -248,7 +248,8 @@ impl Compiler {
         }
         let unlisted: Vec<_> = needed.into_iter().filter(|kind| !self.is_listed(objects, *kind)).collect();
         for subject in self.subjects.values_mut() {
-            // A pod keeps its former rules until its new rules know all their peers, or allowed connections would break.
+            // A pod keeps its former rules until its new rules know all their peers, or allowed connections would
+            // break.
             let has_peers = !subject.needed_kinds.iter().any(|kind| unlisted.contains(kind));
             if has_peers && subject.wanted.is_some() && !subject.is_up_to_date() {
                 subject.enforced.clone_from(&subject.wanted);

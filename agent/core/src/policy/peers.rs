@@ -294,8 +294,8 @@ impl Peers {
         !self.changed.is_empty()
     }
 
-    /// Returns the ranges whose signatures may have changed since the last call. A range has no signature if it needs no
-    /// entry of its own, because the entry of a wider range, or the lack of one, gives the same result.
+    /// Returns the ranges whose signatures may have changed since the last call. A range has no signature if it needs
+    /// no entry of its own, because the entry of a wider range, or the lack of one, gives the same result.
     pub fn take_changes(&mut self) -> impl Iterator<Item = (IpNet, Option<Signature>)> {
         let changed = std::mem::take(&mut self.changed);
         changed.into_iter().map(|range| (range, self.signature(range)))

@@ -33,7 +33,8 @@ impl Selection {
         };
         let mut revisions: Vec<_> =
             objects.policies_of(namespace, namespace_labels).filter(applies).cloned().collect();
-        // A NetworkPolicy decides every connection that the Admin tier leaves open, so the Baseline tier is not reached.
+        // A NetworkPolicy decides every connection that the Admin tier leaves open, so the Baseline tier is not
+        // reached.
         if revisions.iter().any(|revision| revision.policy.tier == Tier::NetworkPolicy) {
             revisions.retain(|revision| revision.policy.tier != Tier::Baseline);
         }

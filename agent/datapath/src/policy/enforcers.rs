@@ -1,6 +1,6 @@
 //! Detects another program that enforces network policy on this node.
 //!
-//! The evidence is what that program keeps in the kernel. Unlike its pod, that stays while the program restarts.
+//! The evidence is that program's links, rules and maps, because they stay in the kernel while its pod restarts.
 
 use std::fs;
 

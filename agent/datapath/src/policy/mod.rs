@@ -26,7 +26,7 @@ pub(crate) struct PolicyMaps {
     rules: RuleMaps,
     adoption: Adoption,
     node_hook: NodeHook,
-    /// Whether the open connections have their records. A start that was interrupted may have left some without.
+    /// Whether the open connections have their records. An agent that was killed may have left some without one.
     has_adopted: bool,
 }
 

@@ -117,7 +117,8 @@ impl LinkPrograms {
     }
 
     /// Replaces any programs that an earlier agent left on the veth, or that were required while the node had network
-    /// policy. The kernel reports a replacement as a change of the link, so each veth's programs are replaced only once.
+    /// policy. The kernel reports a replacement as a change of the link, so each veth's programs are replaced only
+    /// once.
     pub fn adopt_optional(&self, veth: LinkRef<'_>) -> Result<Optional, Error> {
         if let Some(state) = self.veths().optional.get(&veth.index) {
             return Ok(*state);

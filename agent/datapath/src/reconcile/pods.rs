@@ -1,4 +1,5 @@
-//! What pods need beyond their entries in the maps: the programs on their veths, a branch's gateway, and the flow cache.
+//! What pods need beyond their entries in the maps: the programs on their veths, a branch's gateway, and the flow
+//! cache.
 
 use std::collections::HashSet;
 

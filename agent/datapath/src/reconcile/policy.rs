@@ -46,8 +46,8 @@ impl Datapath {
         self.policy.remove_unused(changes)
     }
 
-    /// A cached packet is not judged, so the cache is invalidated too. That comes second, or an entry could be learned
-    /// from a packet that was let through on its old verdict.
+    /// A cached packet is not judged, so the cache is invalidated too. The new generation must begin first.
+    /// Otherwise the cache could learn an entry from a packet that was let through on its old verdict.
     fn judge_connections_again(&mut self, mode: PolicyMode) -> Result<(), Error> {
         self.policy.begin_generation(mode)?;
         self.cache.control.lock().invalidate_entries()

@@ -19,7 +19,8 @@ pub fn fields<'a, const N: usize>(object: &'a Value, names: [&str; N]) -> Result
     unknown_field(object, &names).map_or(Ok(names.map(|name| &object[name])), Err)
 }
 
-/// Like [`items`], but refuses `{}`. People write that for an empty list, and as the only item it would match everything.
+/// Like [`items`], but refuses `{}`. People write that for an empty list, and as the only item it would match
+/// everything.
 pub fn list<'a>(field: &str, value: &'a Value) -> Result<&'a [Value], String> {
     if value.as_object().is_some_and(|fields| fields.is_empty()) {
         return Err(format!("{field} is {{}}, and must be a list such as []"));

@@ -53,7 +53,8 @@ pub enum BranchFault {
     NoGateway,
     /// The ARP request could not be sent, for this reason.
     CannotSendArp(String),
-    /// The programs that enforce strict mode or network policy, or check the IPv6 source address, are not on the pod's veth.
+    /// The programs that enforce strict mode or network policy, or check the IPv6 source address, are not on the pod's
+    /// veth.
     NoSourceCheck(Problem),
 }
 

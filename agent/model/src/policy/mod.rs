@@ -65,8 +65,8 @@ pub struct Policy {
     /// Within a tier, a lower priority is evaluated first. It is 0 for a NetworkPolicy.
     pub priority: u16,
     pub subject: PodSelector,
-    /// The rules of a direction, or `None` if the policy does not apply to it. A NetworkPolicy isolates its pods in each
-    /// direction to which it applies, even without rules.
+    /// The rules of a direction, or `None` if the policy does not apply to it. A NetworkPolicy isolates its pods in
+    /// each direction to which it applies, even without rules.
     pub ingress: Option<Vec<Rule>>,
     pub egress: Option<Vec<Rule>>,
     /// A sentence for each part that eniac cannot enforce as written. The rules already fail closed for these.

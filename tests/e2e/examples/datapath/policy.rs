@@ -12,8 +12,8 @@ const POLICIES: usize = 20;
 /// A port that no rule allows.
 const DENIED_PORT: u16 = 7;
 
-/// Isolates every pod in both directions. Each rule has its own peer and ports, and the rules that allow the benchmark's
-/// connections are in the middle.
+/// Isolates every pod in both directions. Each rule has its own peer and ports, and the rules that allow the
+/// benchmark's connections are in the middle.
 pub fn apply(lab: &Lab) {
     let rule = |number: usize, peers_field: &str| {
         let peer = match Case::ALL.get(number.wrapping_sub(RULES_PER_DIRECTION / 2)) {

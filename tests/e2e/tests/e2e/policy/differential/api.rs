@@ -1,4 +1,5 @@
-//! Decides a connection from the objects' JSON, as the API's documentation describes it. This shares no code with eniac.
+//! Decides a connection from the objects' JSON, as the API's documentation describes it. This shares no code with
+//! eniac.
 
 use std::net::IpAddr;
 

@@ -29,7 +29,8 @@ struct Generator<'a> {
     addresses: Vec<IpAddr>,
 }
 
-/// `local` has the addresses of the pods `local0`, `local1` and so on, which alternate between the first two namespaces.
+/// `local` has the addresses of the pods `local0`, `local1` and so on, which alternate between the first two
+/// namespaces.
 pub fn objects(rng: &mut Rng, local: &[[IpAddr; 2]]) -> Vec<Value> {
     let remote = REMOTE_ADDRESSES.map(|pair| pair.map(|address| address.parse::<IpAddr>().unwrap()));
     let mut generator = Generator { rng, addresses: [local, &remote].concat().concat() };
