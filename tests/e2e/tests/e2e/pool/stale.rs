@@ -29,6 +29,9 @@ fn an_eni_that_reads_omit_keeps_its_pods_through_a_restart_and_a_shrink() {
     lab.start_agent(&["WARM_IP_TARGET=14"]);
     let pods = lab.add_pods(0..16);
     lab.await_pod_addresses(PODS, 30);
+    // The count includes an ENI that is still being attached. If the restart lost that call's reply, only a read could
+    // tell the agent the attachment's id, without which it cannot detach the ENI.
+    lab.await_agent_matches_ec2();
     let mut connections: Vec<_> =
         pods.iter().map(|pod| Connection::open(pod, &lab.host("internet"))).collect();
 
