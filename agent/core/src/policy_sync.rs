@@ -136,7 +136,7 @@ impl Core {
         if objects.policies().len() == 0 {
             return None;
         }
-        if let Some(kind) = compiler.awaited_kind(objects, pod) {
+        if let Some(kind) = compiler.awaited_kind(objects, Some(pod)) {
             return Some(self.awaited_list(kind));
         }
         // A sandbox that Kubernetes did not start has no policy.
@@ -167,7 +167,7 @@ impl Core {
         let compiler = &self.policy.compiler;
         let objects = &self.cluster.store.policy;
         let is_compiled = objects.policies().len() == 0
-            || (compiler.awaited_kind(objects, "").is_none()
+            || (compiler.awaited_kind(objects, None).is_none()
                 && compiler.subjects().all(|(_, subject)| subject.is_up_to_date()));
         if is_compiled
             && compiler.unlisted_policies(objects).is_none()

@@ -116,9 +116,12 @@ impl Compiler {
         PolicyKind::ALL.map(Kind::Policy).into_iter().find(|kind| !self.is_listed(objects, *kind))
     }
 
-    /// Returns a kind of object whose list the policy of the pod `name` waits for.
-    pub fn awaited_kind(&self, objects: &PolicyObjects, name: &str) -> Option<Kind> {
-        let waiting = self.subjects.iter().filter(|(other, _)| *other == name || self.keeps_previous_rules());
+    /// Returns a kind of object whose list every pod's policy waits for, or the policy of the pod `name` does.
+    pub fn awaited_kind(&self, objects: &PolicyObjects, name: Option<&str>) -> Option<Kind> {
+        let waiting = self
+            .subjects
+            .iter()
+            .filter(|(other, _)| Some(other.as_str()) == name || self.keeps_previous_rules());
         let needed = waiting.flat_map(|(_, subject)| &subject.needed_kinds).copied();
         [Kind::Pod, Kind::Namespace].into_iter().chain(needed).find(|kind| !self.is_listed(objects, *kind))
     }
