@@ -45,9 +45,9 @@ pub use ipsec::{
 pub use monitor::{DropStats, DroppedFlow, MAX_DROPPED_FLOWS};
 pub use node::{AddressUse, Config, Direct, Eni, EniKind, EniRole, Families, OwnedAddress, Pod, PortRange};
 pub use policy::{
-    ClusterPolicies, Decision, MAX_POLICY_NAMES, MAX_POLICY_PEERS, MAX_POLICY_RULES, PeerKey, PolicyAction,
-    PolicyControl, PolicyDirection, PolicyLink, PolicyMode, PolicyPod, PolicyQuery, PolicyTables, RuleKey,
-    RuleName, RuleSet, judge,
+    ClusterPolicies, Decision, LinkHeader, MAX_POLICY_NAMES, MAX_POLICY_PEERS, MAX_POLICY_RULES, PeerKey,
+    PolicyAction, PolicyControl, PolicyDirection, PolicyLink, PolicyMode, PolicyPod, PolicyQuery,
+    PolicyTables, RuleKey, RuleName, RuleSet, judge,
 };
 
 /// The version of the maps' byte layouts, which names the directory in which the maps are pinned.
@@ -74,10 +74,10 @@ mod pod {
     impl_aya_pod! {
         Address = 16, CacheControl = 16, Card = 64, Config = 48, Connection = 96, FlowKey = 20,
         FlowKey<Address> = 44, Direct = 4, DropReason = 4, DroppedFlow = 56, EditRequest = 48, Eni = 88, Event = 4,
-        Families = 20, Flow = 40, IpsecControl = 16, IpsecPolicy = 88, Lanes = 132, LinkKind = 4, Meter = 64,
+        Families = 36, Flow = 40, IpsecControl = 16, IpsecPolicy = 88, Lanes = 132, LinkKind = 4, Meter = 64,
         NatLoad = 16, Outside = 20, OwnedAddress = 8, Pod = 184, RecordKey = 48, FlowAction = 88,
         FlowAction<Address> = 112, DropStats = 24, VlanGateway = 12, XfrmLayout = 64, CacheCounts = 128,
         Decision = 8, PeerKey = 24, PolicyControl = 8, PolicyLink = 32, PolicyPod = 28, PolicyQuery = 40,
-        RuleKey = 12, RuleName = 440,
+        RuleKey = 12, RuleName = 440, LinkHeader = 4,
     }
 }

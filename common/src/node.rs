@@ -42,6 +42,8 @@ pub struct Config {
 pub struct Families {
     /// The node's IPv6 address, or zero while no pod has an egress-only IPv6 address.
     pub ipv6_egress: Address,
+    /// The node's IPv6 address, or zero if it has none.
+    pub ipv6_node: Address,
     /// Whether pods send from egress-only IPv4 addresses.
     pub ipv4_egress: bool,
     pub has_ipv6: bool,

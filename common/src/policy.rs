@@ -64,6 +64,15 @@ pub struct PolicyLink {
     pub ipv6: Address,
 }
 
+/// What precedes the IP header on a link that is neither an ENI nor a pod's veth. This is the value of the map
+/// `third_party_links`, which is keyed by ifindex.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LinkHeader {
+    Ethernet = 0,
+    Other = 1,
+}
+
 /// The policy of a pod that some policy selects. This is the value of the map `policy_pods`, which is keyed by
 /// address. Replacing the entry replaces the pod's whole policy atomically.
 #[repr(C)]

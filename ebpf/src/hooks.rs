@@ -6,14 +6,14 @@ use core::hint::cold_path;
 
 use aya_ebpf::bindings::{__sk_buff, TC_ACT_SHOT};
 use aya_ebpf::programs::TcContext;
-use eniac_common::{Config, DropReason, LinkKind};
+use eniac_common::{Config, DropReason, LinkHeader, LinkKind};
 
 use crate::drops::to_tc_action;
 use crate::packet::{self, Ip};
 use crate::tag::{Stage, Tag};
 use crate::verdict::{CONTINUE, Verdict};
 use crate::verifier::global_function;
-use crate::version::{Version, has_ipv6};
+use crate::version::{V4, V6, Version, has_ipv6};
 use crate::{
     branch, budget, cache, egress, guard, ingress, maps, packet_scratch, policy, redirect, source_check,
 };
@@ -98,6 +98,31 @@ pub fn to_pod<A: Version>(ctx: &TcContext) -> i32 {
         enforce_strict_mode::<A>(ctx.skb.skb, trusted_tag.bits())
     };
     if verdict == CONTINUE { cache_learn_if_missed::<A>(ctx, LinkKind::Pod, tag) } else { verdict }
+}
+
+#[inline(always)]
+pub fn from_link(ctx: &TcContext) -> i32 {
+    let Some(link_header) = third_party_link_header(ctx) else { return CONTINUE };
+    if has_ipv6() && packet::has_ethertype::<V6>(ctx) {
+        policy_from_link::<V6>(ctx.skb.skb, link_header)
+    } else {
+        policy_from_link::<V4>(ctx.skb.skb, link_header)
+    }
+}
+
+#[inline(always)]
+pub fn to_link(ctx: &TcContext) -> i32 {
+    let Some(link_header) = third_party_link_header(ctx) else { return CONTINUE };
+    if has_ipv6() && packet::has_ethertype::<V6>(ctx) {
+        policy_to_link::<V6>(ctx.skb.skb, link_header)
+    } else {
+        policy_to_link::<V4>(ctx.skb.skb, link_header)
+    }
+}
+
+#[inline(always)]
+fn third_party_link_header(ctx: &TcContext) -> Option<LinkHeader> {
+    maps::third_party_link(packet::skb(ctx).ifindex()).copied().filter(|_| policy::is_on())
 }
 
 /// Runs the flow cache's learning stage if the packet missed the cache when it came in.
@@ -262,6 +287,18 @@ global_function! {
 #[inline(always)]
 fn policy_to_pod_body<A: Version>(skb: *mut __sk_buff, tag: u16) -> i32 {
     with_ip_header::<A>(skb, |ctx, ip, config| policy::to_pod(ctx, ip, config, Tag::from_bits(tag)))
+}
+
+#[inline(never)]
+fn policy_from_link<A: Version>(skb: *mut __sk_buff, link_header: LinkHeader) -> i32 {
+    let ctx = TcContext::new(skb);
+    to_tc_action(&ctx, policy::from_link::<A>(&ctx, link_header).map(|()| CONTINUE))
+}
+
+#[inline(never)]
+fn policy_to_link<A: Version>(skb: *mut __sk_buff, link_header: LinkHeader) -> i32 {
+    let ctx = TcContext::new(skb);
+    to_tc_action(&ctx, policy::to_link::<A>(&ctx, link_header).map(|()| CONTINUE))
 }
 
 /// Parses the IP header into scratch memory and runs `stage`. A packet that is not of version `A` continues unchanged.

@@ -28,6 +28,8 @@
 //! |             |                   | 2. Enforce strict mode                        | `branch::strict`   |
 //! |             |                   | 3. Learn a flow cache entry                   | `cache`            |
 //! | `to_node`   | socket lookup     | Enforce network policy                        | `policy`           |
+//! | `to_link`   | any other egress  | Enforce network policy                        | `policy`           |
+//! | `from_link` | any other ingress | Recognise a reply, for network policy         | `policy`           |
 //!
 //! A cache hit skips the stack path. It is redirected to the destination pod, or to stage 4 of `to_eni`.
 #![no_std]
@@ -123,6 +125,18 @@ program! {
 #[sk_lookup]
 pub fn to_node(ctx: SkLookupContext) -> u32 {
     if policy::is_on() && !policy::to_node(&ctx) { sk_action::SK_DROP } else { sk_action::SK_PASS }
+}
+
+/// Runs on the ingress of each link that is neither an ENI nor a pod's veth, while the node has network policy.
+#[classifier]
+pub fn from_link(ctx: TcContext) -> i32 {
+    hooks::from_link(&ctx)
+}
+
+/// Runs on the egress of the links that have `from_link`. It enforces network policy on pods' packets.
+#[classifier]
+pub fn to_link(ctx: TcContext) -> i32 {
+    hooks::to_link(&ctx)
 }
 
 /// Changes a connection record for the agent, which runs this program directly. Returns 1 if anything changed.

@@ -19,7 +19,7 @@ use aya_ebpf::macros::btf_map;
 use eniac_common::{
     Address, AddressUse, CacheControl, CacheCount, CacheCounts, Card, Config, Connection, Decision, Direct,
     DropReason, DropStats, DroppedFlow, Eni, Event, Families, Family, Flow, FlowAction, FlowKey, Fragment,
-    FragmentKey, IpsecControl, IpsecPolicy, Lanes, LinkKind, MAX_CARDS, MAX_DROPPED_FLOWS,
+    FragmentKey, IpsecControl, IpsecPolicy, Lanes, LinkHeader, LinkKind, MAX_CARDS, MAX_DROPPED_FLOWS,
     MAX_IPSEC_POLICIES, MAX_POLICY_NAMES, MAX_POLICY_PEERS, MAX_POLICY_RULES, MAX_VLANS, Meter, NatLoad,
     Outside, OwnedAddress, PeerKey, Pod, PolicyControl, PolicyLink, PolicyPod, PolicyQuery, RecordKey,
     RuleKey, RuleName, SlotPage, VlanGateway,
@@ -164,6 +164,10 @@ static POLICY_CONTROL: Array<PolicyControl, 1> = Array::new();
 #[btf_map(name = "policy_links")]
 static POLICY_LINKS: HashMap<u32, PolicyLink, 8192, ON_DEMAND> = HashMap::new();
 
+/// The links that are neither ENIs nor pods' veths, and that have `from_link` and `to_link`.
+#[btf_map(name = "third_party_links")]
+static THIRD_PARTY_LINKS: HashMap<u32, LinkHeader, 4096, ON_DEMAND> = HashMap::new();
+
 #[btf_map(name = "policy_pods")]
 static POLICY_PODS: HashMap<Address, PolicyPod, 8192, ON_DEMAND> = HashMap::new();
 
@@ -219,6 +223,12 @@ pub fn policy_control() -> Option<&'static PolicyControl> {
 pub fn policy_link(ifindex: u32) -> Option<&'static PolicyLink> {
     // SAFETY: as in `eni`.
     unsafe { POLICY_LINKS.get(ifindex) }
+}
+
+#[inline(always)]
+pub fn third_party_link(ifindex: u32) -> Option<&'static LinkHeader> {
+    // SAFETY: as in `eni`.
+    unsafe { THIRD_PARTY_LINKS.get(ifindex) }
 }
 
 /// Returns the policy of a local pod, or `None` if no policy selects it.

@@ -23,6 +23,7 @@ impl Core {
         let needs_ipv6_egress = (stack.egress && stack.families.has_ipv4()) || has_ipv6_egress_pod;
         DesiredState {
             node_address: self.identity.address,
+            node_ipv6_address: ipam.primary().and_then(|primary| primary.eni.ipv6_address),
             mtu: settings.eni_mtu,
             snat: settings.snat,
             flow_cache: self.cluster.effective.flow_cache,

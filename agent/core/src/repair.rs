@@ -13,12 +13,16 @@ use crate::state::Core;
 
 impl Core {
     /// Most link events are about pods' veths, and need no reconcile pass.
-    pub(crate) fn is_about_an_eni(&self, event: &HostEvent) -> bool {
-        matches!(event, HostEvent::LinkChanged(mac) if self.ipam.enis().any(|attached| attached.eni.mac == *mac))
+    pub(crate) fn needs_reconciling(&self, event: &HostEvent) -> bool {
+        match event {
+            HostEvent::LinkChanged(mac) => self.ipam.enis().any(|attached| attached.eni.mac == *mac),
+            HostEvent::ThirdPartyLinkChanged => true,
+            HostEvent::Drift(_) => false,
+        }
     }
 
     pub(crate) fn on_host_event(&mut self, event: HostEvent) {
-        if self.is_about_an_eni(&event) {
+        if self.needs_reconciling(&event) {
             self.host.reconciled_for = None;
         }
         if let HostEvent::Drift(events) = event {

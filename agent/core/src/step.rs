@@ -109,7 +109,7 @@ impl Core {
             Event::Request(_, request) => {
                 matches!(request, Request::Add { .. } | Request::Del { .. } | Request::Collect)
             }
-            Event::Host(event) => self.is_about_an_eni(event),
+            Event::Host(event) => self.needs_reconciling(event),
             // A large cluster's pods change all the time. Unless an ADD waits, only network policy needs to know.
             Event::Cluster(event) if event.is_for_policy() => self.endpoints.pending_adds().next().is_some(),
             _ => true,

@@ -212,7 +212,7 @@ impl EventLoop {
                 Outcome::CheckpointSaved(checkpoint.save(core.ipam().record(), self.clock.now()))
             }
             Operation::UpdatePolicy(update) => Outcome::PolicyUpdated(
-                datapath.update_policy(&update, || core.desired_state()).map_err(Problem::from),
+                datapath.update_policy(&update, || core.desired_state()).await.map_err(Problem::from),
             ),
             Operation::AddPods(mut keys) => {
                 // A write that fails here is repeated by `SyncMaps`, which reports the error.

@@ -200,9 +200,12 @@ fn open_datapath(
         ipv6: settings.node.stack.uses_ipv6(),
     };
     let inbox = inbox.clone();
-    let datapath = Datapath::open(options, Sysfs(flags.cards.sysfs.clone()), move |event| {
-        inbox.event(Event::Host(event))
-    })?;
+    let datapath = Datapath::open(
+        options,
+        Sysfs(flags.cards.sysfs.clone()),
+        &settings.node.veth_prefix,
+        move |event| inbox.event(Event::Host(event)),
+    )?;
     let usage = datapath.nat().empty_usage();
     if usage.pods.capacity != options.nat_entries || usage.host.capacity != options.host_nat_entries {
         responder.add_notices([Problem::new(

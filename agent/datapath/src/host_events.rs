@@ -13,6 +13,7 @@ use eniac_model::datapath::{DriftEvent, HostEvent, Part};
 use crate::cache::{SharedControl, Worker};
 use crate::pin_watch::PinWatch;
 use crate::pins::Pins;
+use crate::policy::ThirdPartyLinkWatch;
 
 /// The programs use the flow cache only while this thread writes a heartbeat.
 const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(250);
@@ -27,10 +28,17 @@ pub fn start(
     subscription: Subscription,
     pins: &Pins,
     cache: Arc<SharedControl>,
+    third_party_links: Arc<ThirdPartyLinkWatch>,
     notify: Notify,
 ) -> Result<(), Error> {
-    let listener =
-        Listener { subscription, cache, notify: Arc::clone(&notify), batch: Vec::new(), batch_due: None };
+    let listener = Listener {
+        subscription,
+        cache,
+        third_party_links,
+        notify: Arc::clone(&notify),
+        batch: Vec::new(),
+        batch_due: None,
+    };
     threads::spawn("link-events", move || listener.run())?;
     let mut pin_watch = PinWatch::new(pins.clone());
     threads::spawn("pin-watch", move || {
@@ -47,6 +55,7 @@ pub fn start(
 struct Listener {
     subscription: Subscription,
     cache: Arc<SharedControl>,
+    third_party_links: Arc<ThirdPartyLinkWatch>,
     notify: Notify,
     batch: Vec<DriftEvent>,
     batch_due: Option<Instant>,
@@ -90,7 +99,15 @@ impl Listener {
 
     fn handle(&mut self, notification: Notification) -> Result<(), Error> {
         if let Some(drift) = drift_of(notification) {
-            self.batch.push(drift);
+            self.batch.push(match drift {
+                // The event loop repairs single links only if they are ENIs or pods' veths.
+                DriftEvent::OnLink(link, Part::Filter) | DriftEvent::NewFilter(link)
+                    if self.third_party_links.has_programs(link) =>
+                {
+                    DriftEvent::OnNode
+                }
+                drift => drift,
+            });
             self.batch_due.get_or_insert_with(|| Instant::now() + BATCH_DELAY);
         }
         match notification {
@@ -99,10 +116,16 @@ impl Listener {
                 if let Some(mac) = mac {
                     (self.notify)(HostEvent::LinkChanged(mac));
                 }
+                if self.third_party_links.needs_sync(link) {
+                    (self.notify)(HostEvent::ThirdPartyLinkChanged);
+                }
                 suspended
             }
             Notification::Tc { link, .. } => self.cache.suspend(link),
-            Notification::Overrun => self.cache.suspend(None),
+            Notification::Overrun => {
+                (self.notify)(HostEvent::ThirdPartyLinkChanged);
+                self.cache.suspend(None)
+            }
             _ => Ok(()),
         }
     }

@@ -26,6 +26,7 @@ mod reconcile;
 mod record_count;
 mod records;
 mod repairs;
+mod route;
 mod synced_map;
 pub mod sysctls;
 mod tuples;

@@ -23,7 +23,7 @@ const HAS_IPV6: &str = "HAS_IPV6";
 const XFRM_LAYOUT_NAME: &str = "XFRM_LAYOUT";
 /// The most entries that `nat_index` gets for the node's own flows whose source port had to be changed.
 const MAX_MOVED_HOST_FLOWS: u32 = 65_536;
-const PROGRAMS: [Programs; 2] = [Programs::FOR_ENIS, Programs::FOR_PODS];
+const PROGRAMS: [Programs; 3] = [Programs::FOR_ENIS, Programs::FOR_PODS, Programs::FOR_THIRD_PARTY_LINKS];
 /// The IPv6 programs, in the order of the map `ipv6_programs`, through which the other programs tail-call them.
 const IPV6_PROGRAMS: [&str; 4] = ["from_eni_ipv6", "to_eni_ipv6", "from_pod_ipv6", "to_pod_ipv6"];
 

@@ -65,7 +65,8 @@ impl PinWatch {
         .chain(pins.are_current().then(|| Path::new("../current").into()))
         .collect();
         let drift = |pin: &PathBuf| {
-            device_of(pin).map_or(DriftEvent::OnNode, |index| DriftEvent::OnLink(index, Part::Pin))
+            let eni_or_veth = device_of(pin).filter(|_| !pin.starts_with(NODE_LINKS));
+            eni_or_veth.map_or(DriftEvent::OnNode, |index| DriftEvent::OnLink(index, Part::Pin))
         };
         let lost = self.known.difference(&present).map(drift).collect();
         self.known = present;

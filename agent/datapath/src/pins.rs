@@ -8,8 +8,8 @@ use aya::maps::{Map, MapData, MapError, MapInfo};
 use eniac_common::{
     Address, CacheControl, CacheCounts, Card, Config, Connection, Decision, Direct, DropStats, DroppedFlow,
     Eni, Families, Flow, FlowAction, FlowKey, Fragment, FragmentKey, IpsecControl, IpsecPolicy,
-    LAYOUT_VERSION, Lanes, LinkKind, Meter, NatLoad, Outside, OwnedAddress, PeerKey, Pod, PolicyControl,
-    PolicyLink, PolicyPod, PolicyQuery, RuleKey, RuleName, SlotPage, VlanGateway,
+    LAYOUT_VERSION, Lanes, LinkHeader, LinkKind, Meter, NatLoad, Outside, OwnedAddress, PeerKey, Pod,
+    PolicyControl, PolicyLink, PolicyPod, PolicyQuery, RuleKey, RuleName, SlotPage, VlanGateway,
 };
 use eniac_linux::{Context, Error};
 use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
@@ -23,12 +23,12 @@ const DRAFT_NAME: &str = "draft";
 /// The folders of the BPF links that attach the programs to ENIs and to veths.
 pub(crate) const ENI_LINKS: &str = "links";
 pub(crate) const POD_LINKS: &str = "pod_links";
-/// The folder of the BPF link that attaches a program to the node's socket lookup.
+/// The folder of the BPF links that attach network policy's programs to the socket lookup and third-party links.
 pub(crate) const NODE_LINKS: &str = "node_links";
 pub(crate) const PROGRAMS: &str = "programs";
 
 /// Each pinned map, with the sizes of its key and value.
-pub(crate) const MAPS: [(&str, usize, usize); 42] = [
+pub(crate) const MAPS: [(&str, usize, usize); 43] = [
     layout::<u32, Config>("config"),
     layout::<u32, Families>("families"),
     layout::<u32, u32>("ipv6_programs"),
@@ -62,6 +62,7 @@ pub(crate) const MAPS: [(&str, usize, usize); 42] = [
     layout::<u32, CacheCounts>("cache_counts"),
     layout::<u32, PolicyControl>("policy_control"),
     layout::<u32, PolicyLink>("policy_links"),
+    layout::<u32, LinkHeader>("third_party_links"),
     layout::<Address, PolicyPod>("policy_pods"),
     layout::<(u32, PeerKey), u32>("policy_peers"),
     layout::<(u32, RuleKey), Decision>("policy_rules"),

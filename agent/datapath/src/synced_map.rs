@@ -35,6 +35,10 @@ impl<K: Plain + Eq + Hash, V: Plain + PartialEq> SyncedMap<K, V> {
         self.known.get(key)?.0.as_ref()
     }
 
+    pub fn keys(&self) -> impl Iterator<Item = K> {
+        self.known.keys().copied()
+    }
+
     /// Makes the map equal to `desired`. An existing entry is neither changed nor removed if `should_keep` is true for
     /// its key. If a key is repeated, its first value is used.
     pub fn sync(

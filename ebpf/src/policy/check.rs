@@ -32,9 +32,9 @@ pub enum Contents {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Place {
     Veth,
-    /// On an ENI's egress, before SNAT.
+    /// On an ENI's egress, before SNAT, or on a third-party link's.
     EniEgress,
-    /// On an ENI's ingress, before SNAT is reversed.
+    /// On an ENI's ingress, before SNAT is reversed, or on a third-party link's.
     EniIngress,
     /// In the node's socket lookup, after `from_pod` has seen the packet.
     Socket,
@@ -166,11 +166,6 @@ impl Check {
             self.flow.local_port = self.key.remote_port;
             self.flow.remote_port = self.key.local_port;
         }
-    }
-
-    #[inline(always)]
-    pub fn is_tcp_or_udp(&self) -> bool {
-        self.contents == Contents::Flow && matches!(self.flow.protocol, Protocol::Tcp | Protocol::Udp)
     }
 }
 

@@ -2,9 +2,9 @@
 
 use aya_ebpf::bindings::__sk_buff;
 use aya_ebpf::programs::TcContext;
-use eniac_common::{AddressUse, Config, DropReason, Owner, Pod};
+use eniac_common::{AddressUse, Config, DropReason, Owner, Protocol};
 
-use super::check::{Check, Place};
+use super::check::{Check, Contents, Place};
 use super::record::{self, Relation};
 use crate::packet::{self, Ip, Side};
 use crate::route::{self, RouteQuery};
@@ -19,6 +19,21 @@ const LINK_MAINTENANCE: core::ops::RangeInclusive<u8> = 130..=143;
 /// Tags a reply to a connection that a pod opened through an ENI.
 #[inline(always)]
 pub fn from_eni<A: Version>(ctx: &TcContext, ip: &Ip<A>, config: &Config) -> Result<(), DropReason> {
+    let is_to_node = nat::is_snat_address(ip.address(Side::Destination), config);
+    let owner = if is_to_node { Owner::Host } else { Owner::Pod };
+    from_outside(ctx, ip, owner, |source| {
+        config.trunk_ifindex != 0 && maps::pod(source).is_some_and(|pod| pod.branch.strict_veth != 0)
+    })
+}
+
+/// Tags a reply that comes from outside the node. `owner` says whether its destination is a pod or the node.
+#[inline(always)]
+pub fn from_outside<A: Version>(
+    ctx: &TcContext,
+    ip: &Ip<A>,
+    owner: Owner,
+    is_strict_pod: impl FnOnce(A) -> bool,
+) -> Result<(), DropReason> {
     let tag = Tag::take_from(ctx).without_policy();
     let is_untagged_fragment = A::IS_IPV6 && ip.is_fragment() && tag == Tag::NONE;
     if is_untagged_fragment { Tag::FRAGMENT_FROM_ENI } else { tag }.put_on(ctx);
@@ -28,17 +43,11 @@ pub fn from_eni<A: Version>(ctx: &TcContext, ip: &Ip<A>, config: &Config) -> Res
     // SAFETY: the reference is not used once `follow` has run.
     let check = unsafe { Check::current() }?;
     check.read(ctx, ip, Side::Destination, Place::EniIngress)?;
-    if nat::is_snat_address(ip.address(Side::Destination), config) {
-        check.owner = Owner::Host;
-    }
+    check.owner = owner;
     let mut relation = record::follow()?;
     // A strict-mode pod answers another pod of this node through the VPC. That connection was judged at the strict-mode
     // pod's veth, so its record has the sender as its local end.
-    let is_strict = |pod: &Pod| pod.branch.strict_veth != 0;
-    if relation == Relation::New
-        && config.trunk_ifindex != 0
-        && maps::pod(ip.address(Side::Source)).is_some_and(is_strict)
-    {
+    if relation == Relation::New && is_strict_pod(ip.address(Side::Source)) {
         // SAFETY: the earlier reference is no longer in use, and the borrow ends before `follow` runs.
         unsafe { Check::current() }?.swap_ends();
         relation = record::follow()?;
@@ -103,7 +112,7 @@ fn is_link_maintenance<A: Version>(ctx: &TcContext, ip: &Ip<A>) -> bool {
     ip.protocol() == A::ICMP && ip.read_head(ctx, &mut head) && LINK_MAINTENANCE.contains(&head.icmp_type())
 }
 
-/// Whether the packet will reach `to_eni`, `to_pod` or `to_node`. This borrows the [`Check`].
+/// Whether the packet will reach `to_eni`, `to_pod`, `to_link` or `to_node`. This borrows the [`Check`].
 #[inline(never)]
 fn will_be_judged_later<A: Version>(skb: *mut __sk_buff, ip: &Ip<A>) -> bool {
     // SAFETY: nothing that this function calls borrows the check.
@@ -124,13 +133,17 @@ fn will_be_judged_later<A: Version>(skb: *mut __sk_buff, ip: &Ip<A>) -> bool {
         return false;
     }
     if !route.is_local() {
-        return !route
-            .leads_to(|ifindex| maps::eni(ifindex).is_none() && maps::policy_link(ifindex).is_none());
+        return !route.leads_to(|ifindex| !super::has_programs(ifindex));
     }
     // Only unicast TCP and UDP pass the socket lookup. A strict-mode pod reaches the node's ENIs through the VPC.
     match maps::owned_address(destination).map(|owned| owned.used_by) {
         Some(AddressUse::Broadcast) => false,
         Some(AddressUse::Node) if maps::strict_pod_by_veth(check.ifindex).is_some() => false,
-        _ => check.is_tcp_or_udp(),
+        _ if check.contents != Contents::Flow => false,
+        // A NodePort leads to an endpoint. If that is the node itself, `to_pod` judges the node's answer.
+        _ if check.flow.protocol == Protocol::Sctp => {
+            maps::config().is_some_and(|config| config.node_ports.contains(check.query.server_port))
+        }
+        _ => matches!(check.flow.protocol, Protocol::Tcp | Protocol::Udp),
     }
 }

@@ -4,8 +4,8 @@ use aya_ebpf::programs::TcContext;
 use eniac_common::{Address, AddressUse, Config, DropReason, Owner, PolicyVerdict, Protocol, Segment};
 
 use super::check::{Check, Contents, Place};
-use super::fragments;
 use super::record::{self, Relation};
+use super::{fragments, sctp_to_node};
 use crate::maps;
 use crate::packet::{self, Ip, Side};
 use crate::tag::{Stage, Tag};
@@ -68,12 +68,11 @@ fn sending_pod<A: Version>(ctx: &TcContext) -> Option<&'static Address> {
     Some(if A::IS_IPV6 { &link.ipv6 } else { &link.ipv4 })
 }
 
-/// Whether `from_pod` or `from_eni` has allowed the packet. A tag from any other link could be forged.
+/// Whether the packet was allowed where it came in. A tag from a link without the programs could be forged.
 #[inline(always)]
 fn is_allowed_already(ctx: &TcContext, tag: Tag) -> bool {
     let ifindex = packet::skb(ctx).ingress_ifindex();
-    tag.is_allowed_by_policy()
-        && (ifindex == 0 || maps::eni(ifindex).is_some() || maps::policy_link(ifindex).is_some())
+    tag.is_allowed_by_policy() && (ifindex == 0 || super::has_programs(ifindex))
 }
 
 /// Fails if the packet is denied. Returns true if it opens a connection, whose verdict the caller must store.
@@ -161,7 +160,17 @@ fn from_node<A: Version>(ctx: &TcContext, ip: &Ip<A>) -> Verdict {
     // SAFETY: the earlier reference is no longer in use, and this one is not used once `store` has run.
     let check = unsafe { Check::current() }?;
     let is_known = check.state.verdict == PolicyVerdict::FromNode;
-    if is_known || check.flow.protocol != Protocol::Tcp || check.segment.is_bare_syn() {
+    let opens_connection = match check.flow.protocol {
+        Protocol::Tcp => check.segment.is_bare_syn(),
+        Protocol::Sctp if check.contents == Contents::Flow => match sctp_to_node::first_chunk(ctx, ip) {
+            sctp_to_node::INIT_ACK if !is_known => {
+                return sctp_to_node::judge_init_ack(ctx, ip).map(|()| CONTINUE);
+            }
+            chunk_type => chunk_type == sctp_to_node::INIT,
+        },
+        _ => true,
+    };
+    if is_known || opens_connection {
         check.state.verdict = PolicyVerdict::FromNode;
         record::store()?;
     }

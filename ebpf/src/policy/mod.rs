@@ -16,15 +16,26 @@ mod fragments;
 mod node;
 mod record;
 mod rules;
+mod sctp_to_node;
+mod third_party_link;
 
 use eniac_common::PolicyMode;
 
 pub use self::entry::{from_eni, from_pod};
 pub use self::exit::{forget_new_connection, record_new_connection, to_eni, to_pod};
 pub use self::node::to_node;
+pub use self::third_party_link::{from_link, to_link};
 use crate::maps;
 
 #[inline(always)]
 pub fn is_on() -> bool {
     maps::policy_control().is_some_and(|control| control.mode != PolicyMode::Off)
+}
+
+/// Whether the link has network policy's programs.
+#[inline(always)]
+fn has_programs(ifindex: u32) -> bool {
+    maps::eni(ifindex).is_some()
+        || maps::policy_link(ifindex).is_some()
+        || maps::third_party_link(ifindex).is_some()
 }

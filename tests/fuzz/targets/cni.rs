@@ -119,6 +119,7 @@ fn message(line: &[u8]) {
 fn link(name: &str) -> Link {
     let mac = Some(Mac([2; 6]));
     Link {
+        class: eniac_linux::netlink::LinkClass::Ethernet,
         index: 2,
         name: name.into(),
         mac,

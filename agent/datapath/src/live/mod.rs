@@ -9,6 +9,7 @@ mod route;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
+pub use crate::route::Route;
 use aya::Pod as Plain;
 use aya::maps::{Array, LpmTrie};
 use eniac_common::{
@@ -23,7 +24,6 @@ use ipnet::Ipv4Net;
 pub use monitor::{Dropped, Drops, Monitor};
 pub use network::describe_network;
 pub use policy::PolicyView;
-pub use route::Route;
 
 pub use crate::cache::tables::CachedFlow;
 use crate::from_bytes::FromBytes;

@@ -180,6 +180,7 @@ impl Maps {
     fn sync_ipv6(&mut self, desired: &DesiredState<'_>) -> Result<(), Error> {
         let families = Families {
             ipv6_egress: desired.ipv6_egress.map_or(Address::NONE, Address::from),
+            ipv6_node: desired.node_ipv6_address.map_or(Address::NONE, Address::from),
             ipv4_egress: desired.ipv4_egress,
             has_ipv6: self.ipv6_links.is_some(),
             _pad: [0; 2],

@@ -3,7 +3,7 @@
 //! A packet does not show which end opened its connection. Without a record, a reply would be judged as a new
 //! connection in the other direction, and an allowed connection would break.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::net::IpAddr;
 
@@ -14,6 +14,7 @@ use eniac_linux::conntrack::{Conntrack, Entry};
 use eniac_linux::{Context, Error};
 use eniac_model::EGRESS_RANGE;
 use eniac_model::datapath::DesiredState;
+use eniac_model::link::LinkId;
 use nix::ifaddrs::getifaddrs;
 
 use crate::clock;
@@ -27,9 +28,16 @@ pub(super) struct Adoption {
     origins: TypedMap<Flow, PolicyQuery>,
 }
 
+/// Tells whether a packet with this source and destination, which comes in by the veth with this ifindex, leaves by a
+/// link that is neither an ENI nor a pod's veth.
+pub(crate) trait ThirdPartyRouteCheck: AsyncFn(u32, (IpAddr, IpAddr)) -> Result<bool, Error> {}
+
+impl<F: AsyncFn(u32, (IpAddr, IpAddr)) -> Result<bool, Error>> ThirdPartyRouteCheck for F {}
+
 /// The addresses on this node.
 struct LocalAddresses {
-    pods: HashSet<IpAddr>,
+    /// Each pod's addresses, with its veth if that is known.
+    pods: HashMap<IpAddr, Option<LinkId>>,
     node: HashSet<IpAddr>,
 }
 
@@ -47,17 +55,35 @@ impl Adoption {
         Ok(Self { records: Records::open(pins)?, origins: TypedMap::open(pins, "policy_origins")? })
     }
 
-    pub fn adopt_open_connections(&self, desired: &DesiredState<'_>) -> Result<(), Error> {
-        let pods =
-            desired.pods.iter().flat_map(|pod| [Some(IpAddr::V4(pod.address)), pod.ipv6.map(IpAddr::V6)]);
-        let local = LocalAddresses { pods: pods.flatten().collect(), node: node_addresses()? };
+    pub async fn adopt_open_connections(
+        &self,
+        desired: &DesiredState<'_>,
+        leaves_by_third_party_link: impl ThirdPartyRouteCheck,
+    ) -> Result<(), Error> {
+        let pods = desired.pods.iter().flat_map(|pod| {
+            let addresses = [IpAddr::V4(pod.address)].into_iter().chain(pod.ipv6.map(IpAddr::V6));
+            addresses.map(|address| (address, pod.link))
+        });
+        let local = LocalAddresses { pods: pods.collect(), node: node_addresses()? };
         let now = clock::now()?;
         let mut uses_conntrack = false;
+        let mut untranslated = Vec::new();
         let adopted = Conntrack::try_for_each(|entry| {
             uses_conntrack = true;
-            self.adopt_entry(entry, desired, &local, now)
+            let placement = self.adopt_entry(entry, desired, &local, now)?;
+            untranslated.extend(placement.map(|placement| (placement, entry.is_lasting())));
+            Ok(())
         });
         adopted.context("record the connections that conntrack has")?;
+        // eniac translates only on ENIs, so a flow that leaves by another link has no record from SNAT.
+        for (placement, is_lasting) in untranslated {
+            let ends = (placement.flow.local.into(), placement.flow.remote.into());
+            if let Some(Some(veth)) = local.pods.get(&ends.0)
+                && leaves_by_third_party_link(veth.index, ends).await?
+            {
+                self.adopt(&placement, is_lasting, now).context("record a connection")?;
+            }
+        }
         if uses_conntrack {
             Ok(())
         } else {
@@ -65,18 +91,19 @@ impl Adoption {
         }
     }
 
+    /// Returns the placement of a flow that got no record because SNAT would translate it, and has not.
     fn adopt_entry(
         &self,
         entry: &Entry,
         desired: &DesiredState<'_>,
         local: &LocalAddresses,
         now: Now,
-    ) -> io::Result<()> {
+    ) -> io::Result<Option<Placement>> {
         let (Some(original), Some(reply)) = (arriving_flow(&entry.original), arriving_flow(&entry.reply))
         else {
-            return Ok(());
+            return Ok(None);
         };
-        let Some(placement) = place(entry, original.reversed(), reply, local) else { return Ok(()) };
+        let Some(placement) = place(entry, original.reversed(), reply, local) else { return Ok(None) };
         // Since the programs began to follow connections, they may have taken a reply for a new connection.
         for flow in [original, original.reversed()].iter().filter(|flow| **flow != placement.flow) {
             for owner in Owner::ALL {
@@ -89,7 +116,8 @@ impl Adoption {
             && placement.owner == Owner::Pod
             && needs_snat(&placement.flow, desired);
         if is_for_snat && self.records.index.get(&placement.flow)?.is_none() {
-            return self.records.edit(Owner::Pod, &placement.flow, placement.edit).map(drop);
+            let has_record = self.records.edit(Owner::Pod, &placement.flow, placement.edit)?;
+            return Ok((!has_record).then_some(placement));
         }
         let key = self.adopt(&placement, entry.is_lasting(), now)?;
         if placement.has_origin {
@@ -103,7 +131,7 @@ impl Adoption {
             self.origins.insert(&key, &origin)?;
             self.records.edit(placement.owner, &key, Edit::MarkOrigin)?;
         }
-        Ok(())
+        Ok(None)
     }
 
     /// On a node whose netfilter rules need no conntrack, nothing is translated but by eniac. The records of SNAT and
@@ -115,7 +143,7 @@ impl Adoption {
                 let inside = record.inside_flow(key);
                 let (flow, edit) = match record.opener {
                     End::Remote => (inside, Edit::AdoptInbound),
-                    End::Local if local.pods.contains(&inside.remote.into()) => {
+                    End::Local if local.pods.contains_key(&inside.remote.into()) => {
                         (inside.reversed(), Edit::AdoptInbound)
                     }
                     End::Local => (inside, Edit::AdoptOutbound),
@@ -170,9 +198,9 @@ impl Adoption {
 fn place(entry: &Entry, sent: Flow, reply: Flow, local: &LocalAddresses) -> Option<Placement> {
     let client = entry.original.source;
     let server = entry.reply.source;
-    let is_from_pod = local.pods.contains(&client);
+    let is_from_pod = local.pods.contains_key(&client);
     let is_masqueraded_pod = is_from_pod && sent.local != reply.local;
-    if local.pods.contains(&server) {
+    if local.pods.contains_key(&server) {
         let edit = if local.node.contains(&client) { Edit::AdoptFromNode } else { Edit::AdoptInbound };
         Some(Placement { owner: Owner::Pod, flow: reply.reversed(), edit, has_origin: is_masqueraded_pod })
     } else if is_from_pod && local.node.contains(&server) {

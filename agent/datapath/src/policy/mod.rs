@@ -4,17 +4,19 @@ mod adoption;
 mod enforcers;
 mod node_hook;
 mod rules;
+mod third_party_links;
 
 use aya::maps::{Array, MapData};
 use eniac_common::{Address, ClusterPolicies, PolicyControl, PolicyLink, PolicyMode, PolicyPod, RuleSet};
 use eniac_linux::{Context, Error};
 use eniac_model::datapath::{DesiredPod, DesiredState, PolicyChanges, PreviousPolicy};
 
-use self::adoption::Adoption;
+use self::adoption::{Adoption, ThirdPartyRouteCheck};
 pub(crate) use self::enforcers::find_other_enforcer;
 use self::node_hook::NodeHook;
 pub(crate) use self::node_hook::PROGRAM as NODE_PROGRAM;
 use self::rules::RuleMaps;
+pub(crate) use self::third_party_links::{ThirdPartyLinkWatch, ThirdPartyLinks};
 use crate::pins::Pins;
 use crate::synced_map::SyncedMap;
 
@@ -76,10 +78,15 @@ impl PolicyMaps {
 
     /// Makes the programs follow every connection, and gives the open connections their records. The programs must be
     /// on every veth, and no pod is restricted until [`Self::apply`] runs.
-    pub fn turn_on(&mut self, mode: PolicyMode, desired: &DesiredState<'_>) -> Result<(), Error> {
+    pub async fn turn_on(
+        &mut self,
+        mode: PolicyMode,
+        desired: &DesiredState<'_>,
+        leaves_by_third_party_link: impl ThirdPartyRouteCheck,
+    ) -> Result<(), Error> {
         self.node_hook.ensure()?;
         self.write(PolicyControl { mode, cluster: ClusterPolicies::Present, ..self.written })?;
-        self.adoption.adopt_open_connections(desired)?;
+        self.adoption.adopt_open_connections(desired, leaves_by_third_party_link).await?;
         self.has_adopted = true;
         Ok(())
     }

@@ -25,6 +25,7 @@ pub(crate) struct Programs {
     pub names: [&'static str; 2],
     /// The tc filter priority. It is fixed, so that the next agent finds the filter.
     pub priority: u16,
+    handle: TcHandle,
     order: TcxOrder,
     /// Where tcx links are pinned.
     pub folder: &'static str,
@@ -32,23 +33,37 @@ pub(crate) struct Programs {
 
 impl Programs {
     /// The ENIs' programs run early, but leave free the priorities that other programs use by default.
-    pub const FOR_ENIS: Self =
-        Self { names: ["from_eni", "to_eni"], priority: 7, order: TcxOrder::First, folder: pins::ENI_LINKS };
+    pub const FOR_ENIS: Self = Self {
+        names: ["from_eni", "to_eni"],
+        priority: 7,
+        handle: HANDLE,
+        order: TcxOrder::First,
+        folder: pins::ENI_LINKS,
+    };
     pub const FOR_PODS: Self = Self {
         names: ["from_pod", "to_pod"],
         priority: 65000,
+        handle: HANDLE,
         order: TcxOrder::Last,
         folder: pins::POD_LINKS,
     };
     /// The same programs as `FOR_PODS`, for a veth on which no other program may run before them.
     pub const REQUIRED_FOR_PODS: Self = Self { priority: 1, order: TcxOrder::First, ..Self::FOR_PODS };
+    /// These have a handle of their own, so that they are never taken for a veth's programs of the same priority.
+    pub const FOR_THIRD_PARTY_LINKS: Self = Self {
+        names: ["from_link", "to_link"],
+        priority: 1,
+        handle: TcHandle { minor: HANDLE.minor + 1, ..HANDLE },
+        order: TcxOrder::First,
+        folder: pins::NODE_LINKS,
+    };
 
     fn pin(&self, pins: &Pins, index: u32, name: &str) -> PathBuf {
         pins.link(self.folder, index, name)
     }
 
     fn filter_place(&self, index: u32, direction: Direction) -> FilterPlace {
-        FilterPlace { index, direction, priority: self.priority, handle: HANDLE }
+        FilterPlace { index, direction, priority: self.priority, handle: self.handle }
     }
 }
 
@@ -108,7 +123,7 @@ impl Attacher {
                 // An ingress qdisc would accept an egress filter, and run it on ingress: see `ingress_tcf_block()` in
                 // net/sched/sch_ingress.c.
                 AttachMode::Clsact if has_ingress_qdisc => {
-                    return Err(hook_taken(link, "it has an ingress qdisc".into()));
+                    return Err(hook_taken(link, self.kind, "it has an ingress qdisc".into()));
                 }
                 AttachMode::Clsact => self.attach_filter(hook, link)?,
             }
@@ -122,6 +137,43 @@ impl Attacher {
             let pin = self.kind.pin(&self.pins, link.index, hook.name);
             Ok((swap_pinned_link(hook.program.as_fd(), &pin)? || self.swap_filter(hook, link)?) && both)
         })
+    }
+
+    /// Puts the programs ahead of any filter whose verdict could hide packets from them. Returns whether they were
+    /// missing. `are_current` says that any programs on the link are this agent's, and need no replacing.
+    pub fn ensure_first(&self, link: LinkRef<'_>, are_current: bool) -> Result<bool, Error> {
+        if self.has_tcx_link(link.index) {
+            return self.ensure(link, false);
+        }
+        let action = || format!("list the filters of {}", link.name);
+        let tc = Tc::connect().context(action())?;
+        if self.runs_first(&tc, link.index).context(action())? {
+            return if are_current { Ok(false) } else { self.ensure(link, false) };
+        }
+        let qdiscs = tc.qdiscs().context(action())?;
+        let has_ingress_qdisc = qdiscs.iter().any(|qdisc| qdisc.is_ingress_qdisc_of(link.index));
+        // Of two filters with one priority, the newer runs first (`cls_bpf_change` in net/sched/cls_bpf.c).
+        remove_filters(link, self.kind)?;
+        self.ensure(link, has_ingress_qdisc)
+    }
+
+    /// Whether these programs are the first filters in both directions.
+    fn runs_first(&self, tc: &Tc, index: u32) -> io::Result<bool> {
+        for direction in [Direction::Ingress, Direction::Egress] {
+            let filters = tc.filters(index, direction)?;
+            let first = filters.iter().find(|filter| filter.handle != TcHandle::UNSPEC);
+            if first.is_none_or(|filter| filter.handle != self.kind.handle) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    pub fn detach(&self, link: LinkRef<'_>) -> Result<(), Error> {
+        for hook in &self.hooks {
+            pins::remove_pin(&self.kind.pin(&self.pins, link.index, hook.name))?;
+        }
+        remove_filters(link, self.kind).map(drop)
     }
 
     pub fn has_tcx_link(&self, index: u32) -> bool {
@@ -158,7 +210,7 @@ impl Attacher {
                 }
                 _ => error.to_string(),
             };
-            hook_taken(link, format!("could not add a filter: {reason}"))
+            hook_taken(link, self.kind, format!("could not add a filter: {reason}"))
         })
     }
 
@@ -195,9 +247,9 @@ fn connect(link: LinkRef<'_>) -> Result<Tc, Error> {
 }
 
 /// Returns the error for a link on which `obstacle`, such as another program's qdisc or filter, prevents attaching.
-fn hook_taken(link: LinkRef<'_>, obstacle: String) -> Error {
+fn hook_taken(link: LinkRef<'_>, kind: Programs, obstacle: String) -> Error {
     let name = link.name;
-    let priority = Programs::FOR_ENIS.priority;
+    let priority = kind.priority;
     Error::new(
         format!("the programs cannot be put on {name}: {obstacle}"),
         format!(

@@ -5,17 +5,17 @@
 //! - They are *required* where they enforce something: on a strict branch pod's veth, and on every veth of a node with
 //!   IPv6 or network policy. They are attached before the pod starts, and run before any other filter.
 //! - They are *optional* where they only serve the flow cache. They are attached later, and run after other filters.
+//!
+//! The node's other links have programs only while the node has network policy.
 
 mod attach;
 pub(crate) mod guard;
 
 use std::collections::{HashMap, HashSet};
-use std::io;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use aya::util::KernelVersion;
 use eniac_common::LinkKind;
-use eniac_linux::tc::{Direction, Tc, TcHandle};
 use eniac_linux::{Context, Error};
 use eniac_model::datapath::AttachMode;
 use nix::net::if_::if_nameindex;
@@ -42,6 +42,7 @@ pub(crate) enum Optional {
 /// Attaches the programs to ENIs and veths. The event loop and the flow cache's thread share one instance.
 pub(crate) struct LinkPrograms {
     on_enis: Attacher,
+    on_third_party_links: Attacher,
     required: Attacher,
     optional: Attacher,
     veths: Mutex<Veths>,
@@ -63,6 +64,7 @@ impl LinkPrograms {
     pub fn open(pins: &Pins, mode: AttachMode) -> Result<Self, Error> {
         Ok(Self {
             on_enis: Attacher::open(pins, Programs::FOR_ENIS, mode)?,
+            on_third_party_links: Attacher::open(pins, Programs::FOR_THIRD_PARTY_LINKS, mode)?,
             required: Attacher::open(pins, Programs::REQUIRED_FOR_PODS, mode)?,
             optional: Attacher::open(pins, Programs::FOR_PODS, mode)?,
             veths: Mutex::default(),
@@ -85,6 +87,17 @@ impl LinkPrograms {
         self.on_enis.prune(|_| false)
     }
 
+    /// Attaches or replaces network policy's programs on a link that is neither an ENI nor a pod's veth, and returns
+    /// whether one was missing. `are_current` says that any programs on the link are this agent's.
+    pub fn attach_to_third_party_link(&self, link: LinkRef<'_>, are_current: bool) -> Result<bool, Error> {
+        self.on_third_party_links.ensure_first(link, are_current)
+    }
+
+    /// The link may be gone.
+    pub fn detach_from_third_party_link(&self, index: u32) -> Result<(), Error> {
+        self.on_third_party_links.detach(LinkRef { index, name: &format!("the link with the index {index}") })
+    }
+
     pub fn has_required(&self, index: u32) -> bool {
         self.veths().required.contains(&index)
     }
@@ -93,7 +106,7 @@ impl LinkPrograms {
     pub fn attach_required(&self, veth: LinkRef<'_>) -> Result<(), Error> {
         let _attaching = self.attaching.lock().unwrap_or_else(PoisonError::into_inner);
         let had_programs = self.veths().required.remove(&veth.index);
-        let was_missing = self.attach_first(veth, had_programs)?;
+        let was_missing = self.required.ensure_first(veth, had_programs)?;
         if !had_programs && !self.required.has_tcx_link(veth.index) {
             attach::remove_filters(veth, Programs::FOR_PODS)?;
         }
@@ -109,7 +122,7 @@ impl LinkPrograms {
     /// Moves required programs ahead of a new filter that eniac expected, such as the network policy agent's. That does
     /// not count as a repair.
     pub fn move_to_front(&self, veth: LinkRef<'_>) -> Result<(), Error> {
-        self.attach_first(veth, true).map(drop)
+        self.required.ensure_first(veth, true).map(drop)
     }
 
     pub fn retain_required(&self, is_in_use: impl Fn(u32) -> bool) {
@@ -165,36 +178,6 @@ impl LinkPrograms {
     pub fn take_restored(&self) -> Vec<String> {
         std::mem::take(&mut self.veths().restored)
     }
-
-    /// Puts the programs ahead of any filter whose verdict could hide packets from them. Returns whether they were
-    /// missing. `are_current` says that any programs on the veth are this agent's, and need no replacing.
-    fn attach_first(&self, veth: LinkRef<'_>, are_current: bool) -> Result<bool, Error> {
-        if self.required.has_tcx_link(veth.index) {
-            return self.required.ensure(veth, false);
-        }
-        let action = || format!("list the filters of {}", veth.name);
-        let tc = Tc::connect().context(action())?;
-        if runs_first(&tc, veth.index).context(action())? {
-            return if are_current { Ok(false) } else { self.required.ensure(veth, false) };
-        }
-        let qdiscs = tc.qdiscs().context(action())?;
-        let has_ingress_qdisc = qdiscs.iter().any(|qdisc| qdisc.is_ingress_qdisc_of(veth.index));
-        // Of two filters with one priority, the newer runs first (`cls_bpf_change` in net/sched/cls_bpf.c).
-        attach::remove_filters(veth, Programs::REQUIRED_FOR_PODS)?;
-        self.required.ensure(veth, has_ingress_qdisc)
-    }
-}
-
-/// Whether eniac's filters are the first in both directions.
-fn runs_first(tc: &Tc, index: u32) -> io::Result<bool> {
-    for direction in [Direction::Ingress, Direction::Egress] {
-        let filters = tc.filters(index, direction)?;
-        let first = filters.iter().find(|filter| filter.handle != TcHandle::UNSPEC);
-        if first.is_none_or(|filter| filter.handle != HANDLE) {
-            return Ok(false);
-        }
-    }
-    Ok(true)
 }
 
 /// Replaces the programs with those of `pins`, on each chosen link that has some. An upgrade calls this.
@@ -219,7 +202,9 @@ pub(crate) fn replace_all(
 /// Removes all of eniac's filters from a link, and returns whether it had any. An uninstall calls this.
 pub(crate) fn remove_filters(link: LinkRef<'_>) -> Result<bool, Error> {
     let mut had_filters = false;
-    for kind in [Programs::FOR_PODS, Programs::REQUIRED_FOR_PODS, Programs::FOR_ENIS] {
+    for kind in
+        [Programs::FOR_PODS, Programs::REQUIRED_FOR_PODS, Programs::FOR_ENIS, Programs::FOR_THIRD_PARTY_LINKS]
+    {
         had_filters |= attach::remove_filters(link, kind)?;
     }
     Ok(had_filters)

@@ -95,8 +95,7 @@ impl Datapath {
         Ok(reports)
     }
 
-    pub(super) async fn find_links(&mut self, desired: &DesiredState<'_>) -> Result<(), Error> {
-        let all = self.netlink.links().await?;
+    pub(super) async fn find_links(&mut self, desired: &DesiredState<'_>, all: &[Link]) -> Result<(), Error> {
         let mut found = BTreeMap::new();
         for eni in desired.enis.iter().map(|eni| &eni.eni) {
             // A VLAN or bridge on top of the ENI may share its MAC, but the ENI's own link is older and so is listed

@@ -28,7 +28,7 @@ use crate::maps::Maps;
 use crate::nat::NatTables;
 use crate::pin_watch::HeldPins;
 use crate::pins::{self, Pins};
-use crate::policy::PolicyMaps;
+use crate::policy::{PolicyMaps, ThirdPartyLinks};
 use crate::programs::LinkPrograms;
 use crate::programs::guard::Guards;
 use crate::repairs::Changes;
@@ -46,6 +46,7 @@ pub struct Datapath {
     strict_routing: StrictRouting,
     maps: Maps,
     policy: PolicyMaps,
+    third_party_links: ThirdPartyLinks,
     nat: Arc<NatTables>,
     cache: FlowCache,
     ipsec: IpsecPolicies,
@@ -86,6 +87,7 @@ impl Datapath {
     pub fn open(
         options: Options,
         sysfs: Sysfs,
+        veth_prefix: &str,
         notify: impl Fn(HostEvent) + Send + Sync + 'static,
     ) -> Result<Self, Error> {
         pins::check_pins()?;
@@ -95,7 +97,14 @@ impl Datapath {
         // The subscription must exist before the cache inspects a link, or a change in between would be missed.
         let subscription = Subscription::open().context("subscribe to link events")?;
         let cache = FlowCache::start(&pins, options, Arc::clone(&programs))?;
-        host_events::start(subscription, &pins, Arc::clone(&cache.control), Arc::new(notify))?;
+        let third_party_links = ThirdPartyLinks::open(&pins, Arc::clone(&programs), veth_prefix)?;
+        host_events::start(
+            subscription,
+            &pins,
+            Arc::clone(&cache.control),
+            third_party_links.watch(),
+            Arc::new(notify),
+        )?;
         Ok(Self {
             netlink: Netlink::connect()?,
             sysfs,
@@ -107,6 +116,7 @@ impl Datapath {
             strict_routing: StrictRouting::Unknown,
             maps: Maps::open(&pins)?,
             policy: PolicyMaps::open(&pins)?,
+            third_party_links,
             nat: Arc::new(NatTables::open(&pins)?),
             ipsec: IpsecPolicies::start(&pins, cache.invalidator())?,
             cache,
@@ -124,7 +134,14 @@ impl Datapath {
     /// ENIs.
     pub async fn reconcile(&mut self, desired: &DesiredState<'_>) -> Result<LinksReport, Error> {
         self.restore_pins()?;
-        self.find_links(desired).await?;
+        if self.policy.is_on() {
+            self.third_party_links.start_watching();
+        }
+        let all_links = self.netlink.links().await?;
+        self.find_links(desired, &all_links).await?;
+        if self.policy.is_on() {
+            self.sync_third_party_links(desired, &all_links)?;
+        }
         self.programs.prune_enis()?;
         self.write_maps(desired)?;
         let is_first_start = !self.pins.are_current();

@@ -2,9 +2,12 @@
 
 use eniac_common::PolicyMode;
 use eniac_linux::Error;
-use eniac_model::datapath::{BranchFaults, DesiredState, PolicyChanges, PolicyUpdate, PreviousPolicy};
+use eniac_linux::netlink::Link;
+use eniac_model::datapath::{BranchFaults, DesiredState, Part, PolicyChanges, PolicyUpdate, PreviousPolicy};
 
 use super::Datapath;
+use crate::repairs::Changes;
+use crate::route::{self, Route};
 
 impl Datapath {
     /// Returns what the previous agent left in the maps. Call it before the first update.
@@ -13,24 +16,50 @@ impl Datapath {
     }
 
     /// `desired` is called only if the update turns policy on.
-    pub fn update_policy<'a>(
+    pub async fn update_policy<'a>(
         &mut self,
         update: &PolicyUpdate,
         desired: impl FnOnce() -> DesiredState<'a>,
     ) -> Result<(), Error> {
         match update {
-            PolicyUpdate::Off(cluster) => self.policy.turn_off(*cluster),
+            PolicyUpdate::Off(cluster) => {
+                self.policy.turn_off(*cluster)?;
+                self.third_party_links.detach_all()
+            }
             PolicyUpdate::KeepPrevious(mode) => self.judge_connections_again(*mode),
             PolicyUpdate::Apply(changes) => {
                 if self.policy.needs_turning_on() {
                     let desired = desired();
                     // The faults are reported by the next sync of the maps, which tries again.
                     let _: BranchFaults = self.attach_required_programs(&desired.pods, true, false)?;
-                    self.policy.turn_on(changes.mode, &desired)?;
+                    self.third_party_links.start_watching();
+                    self.sync_third_party_links(&desired, &self.netlink.links().await?)?;
+                    self.turn_policy_on(changes.mode, &desired).await?;
                 }
                 self.apply_policy(changes)
             }
         }
+    }
+
+    pub(super) fn sync_third_party_links(
+        &mut self,
+        desired: &DesiredState<'_>,
+        all_links: &[Link],
+    ) -> Result<(), Error> {
+        let enis = self.links.values().map(|link| link.index);
+        let veths = desired.pods.iter().filter_map(|pod| Some(pod.link?.index));
+        for name in self.third_party_links.sync(all_links, enis.chain(veths).collect())? {
+            self.repairs.add_repairs(Changes::of(Part::Filter, true), &name);
+        }
+        Ok(())
+    }
+
+    async fn turn_policy_on(&mut self, mode: PolicyMode, desired: &DesiredState<'_>) -> Result<(), Error> {
+        let leaves_by_third_party_link = async |veth, ends| {
+            let route = route::look_up(&self.netlink, veth, ends, false).await?;
+            Ok(matches!(route, Route::Link(index) if self.third_party_links.contains(index)))
+        };
+        self.policy.turn_on(mode, desired, leaves_by_third_party_link).await
     }
 
     fn apply_policy(&mut self, changes: &PolicyChanges) -> Result<(), Error> {

@@ -58,7 +58,12 @@ pub fn load_or_upgrade(object: Object<'_>, mut options: Options) -> Result<(), E
         programs::replace_all(
             &pins,
             options.attach,
-            &[Programs::FOR_ENIS, Programs::REQUIRED_FOR_PODS, Programs::FOR_PODS],
+            &[
+                Programs::FOR_ENIS,
+                Programs::REQUIRED_FOR_PODS,
+                Programs::FOR_PODS,
+                Programs::FOR_THIRD_PARTY_LINKS,
+            ],
             |_| true,
         )?;
         if let Err(error) = catch_up(&mut transfers) {

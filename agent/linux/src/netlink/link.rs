@@ -4,7 +4,9 @@ use std::net::IpAddr;
 
 use eniac_model::Mac;
 use eniac_model::link::{LinkId, NetnsId, RoutedLink};
-use rtnetlink::packet_route::link::{LinkAttribute, LinkFlags, LinkMessage};
+use rtnetlink::packet_route::link::{
+    InfoKind, InfoPortKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage,
+};
 
 #[derive(Clone, Debug)]
 pub struct Link {
@@ -16,6 +18,20 @@ pub struct Link {
     pub mtu: u32,
     pub is_up: bool,
     pub has_carrier: bool,
+    pub class: LinkClass,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LinkClass {
+    Loopback,
+    /// A port of a bridge or a bond.
+    Port,
+    /// An intermediate functional block, through which tc passes another link's packets in order to shape them.
+    Ifb,
+    /// Any other link with Ethernet headers.
+    Ethernet,
+    /// Any other link, such as an IP tunnel.
+    Other,
 }
 
 impl From<LinkMessage> for Link {
@@ -29,6 +45,11 @@ impl From<LinkMessage> for Link {
             mtu: 0,
             is_up: message.header.flags.contains(LinkFlags::Up),
             has_carrier: message.header.flags.contains(LinkFlags::Running | LinkFlags::LowerUp),
+            class: match message.header.link_layer_type {
+                LinkLayerType::Loopback => LinkClass::Loopback,
+                LinkLayerType::Ether => LinkClass::Ethernet,
+                _ => LinkClass::Other,
+            },
         };
         for attribute in message.attributes {
             match attribute {
@@ -37,10 +58,21 @@ impl From<LinkMessage> for Link {
                 LinkAttribute::IfAlias(alias) => link.alias = Some(alias),
                 LinkAttribute::LinkNetNsId(id @ 0..) => link.peer_netns = Some(NetnsId(id)),
                 LinkAttribute::Mtu(mtu) => link.mtu = mtu,
+                LinkAttribute::LinkInfo(infos) => {
+                    link.class = infos.iter().find_map(class_of_kind).unwrap_or(link.class);
+                }
                 _ => {}
             }
         }
         link
+    }
+}
+
+fn class_of_kind(info: &LinkInfo) -> Option<LinkClass> {
+    match info {
+        LinkInfo::Kind(InfoKind::Ifb) => Some(LinkClass::Ifb),
+        LinkInfo::PortKind(InfoPortKind::Bridge | InfoPortKind::Bond) => Some(LinkClass::Port),
+        _ => None,
     }
 }
 

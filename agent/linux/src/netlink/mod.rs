@@ -15,7 +15,7 @@ use rtnetlink::packet_route::route::{RouteAttribute, RouteFlags, RouteMessage};
 use rtnetlink::packet_route::rule::RuleMessage;
 use rtnetlink::{Handle, IpVersion, LinkUnspec};
 
-pub use self::link::Link;
+pub use self::link::{Link, LinkClass};
 use self::route::connected_link;
 pub use self::route::{
     MAIN, blank_route, family_of, full_length, host_route, link_route, route_to, route_via, table_of,

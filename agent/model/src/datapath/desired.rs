@@ -13,6 +13,7 @@ use crate::{Branch, CardIndex, CardLimits, Eni, EniId, EniKind, Slot};
 #[derive(Debug)]
 pub struct DesiredState<'a> {
     pub node_address: Ipv4Addr,
+    pub node_ipv6_address: Option<Ipv6Addr>,
     /// The MTU of the ENIs' links.
     pub mtu: u32,
     pub snat: Snat,

@@ -8,6 +8,8 @@ use crate::{Mac, Sandbox};
 pub enum HostEvent {
     /// The link with this MAC has appeared, changed or gone.
     LinkChanged(Mac),
+    /// A link that is neither an ENI nor a pod's veth may have appeared or gone. Network policy has programs on it.
+    ThirdPartyLinkChanged,
     Drift(Vec<DriftEvent>),
 }
 

@@ -60,6 +60,7 @@ fn in_kernel(lab: &Lab) -> Vec<String> {
         "nat_shares",
         "policy_pods",
         "policy_links",
+        "third_party_links",
         "policy_rules",
         "policy_peers",
         "policy_origins",

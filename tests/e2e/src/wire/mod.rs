@@ -17,7 +17,7 @@ use crate::{Family, Host, retry_on_eintr, wait_timeout};
 
 /// A new TUN device in this thread's namespace. What is written to it arrives there as an IP packet.
 pub fn tun(name: &str) -> File {
-    let device = File::options().write(true).open("/dev/net/tun").unwrap();
+    let device = File::options().read(true).write(true).open("/dev/net/tun").unwrap();
     // An `ifreq`: the name, then the flags.
     let mut request = [0u8; size_of::<libc::ifreq>()];
     request[..name.len()].copy_from_slice(name.as_bytes());

@@ -1,5 +1,5 @@
 //! End-to-end tests, which run the shipped binaries in the simulator. The `kernel` suite of `cargo xtask test` runs some
-//! of them again in a Linux 6.1 virtual machine. `vlan_devices` needs 8021q, so it runs only in that suite.
+//! of them again in a Linux 6.1 virtual machine. `vlan_devices` and `policy::kernel_modules` run only there.
 #![expect(clippy::unwrap_used, reason = "tests and their helpers report failure by panicking")]
 
 mod branches;

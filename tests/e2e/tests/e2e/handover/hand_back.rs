@@ -33,11 +33,11 @@ fn programs(node: &Host) -> Vec<String> {
         .collect()
 }
 
-/// Asserts that eniac's five tc programs, its pins, its CNI config and its state files are gone.
+/// Asserts that eniac's seven tc programs, its pins, its CNI config and its state files are gone.
 #[track_caller]
 fn assert_gone(lab: &Lab, programs: &[String]) {
     let node = lab.node();
-    assert_eq!((programs.len(), node.run("ls /sys/fs/bpf | grep eniac || true")), (5, String::new()));
+    assert_eq!((programs.len(), node.run("ls /sys/fs/bpf | grep eniac || true")), (7, String::new()));
     let is_loaded = |id| node.succeeds(&format!("bpftool prog show id {id}"));
     eniac_e2e::eventually("no program is left", || !programs.iter().any(is_loaded));
     assert!(node.succeeds("eniac probe uninstalled"));

@@ -3,12 +3,17 @@
 mod bypass;
 mod changes;
 mod differential;
+mod kernel_modules;
 mod neighbours;
 mod operator;
 mod outages;
 mod paths;
 mod pod_kinds;
+mod third_party_links;
 
+use std::net::SocketAddr;
+
+use eniac_e2e::Family;
 use eniac_e2e::policy::{isolating, port};
 use serde_json::{Value, json};
 
@@ -18,6 +23,10 @@ use crate::cache::CacheTestbed;
 const SERVED: u16 = 8080;
 /// A port that no test's policy allows.
 const CLOSED: u16 = 9090;
+
+fn endpoint<A: Family>(ipv4: &str, ipv6: &str) -> A::Endpoint {
+    A::endpoint(if A::IS_IPV6 { ipv6 } else { ipv4 }.parse::<SocketAddr>().unwrap())
+}
 
 fn deny_all(app: &str) -> Value {
     isolating(app, json!([]), json!([]))

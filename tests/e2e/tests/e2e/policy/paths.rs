@@ -1,12 +1,12 @@
 //! Every path to and from a pod.
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{Ipv4Addr, Ipv6Addr};
 
 use eniac_e2e::policy::{Route, app, isolating, only, port};
 use eniac_e2e::{Family, Plan, eventually, quiet_period, receive_any, wait_timeout};
 use serde_json::json;
 
-use super::{CLOSED, SERVED, assert_no_problems, deny_all, only_served_port};
+use super::{CLOSED, SERVED, assert_no_problems, deny_all, endpoint, only_served_port};
 use crate::cache::CacheTestbed;
 use crate::datapath::Testbed;
 use crate::datapath::services::{
@@ -16,10 +16,6 @@ use crate::ipv6;
 use crate::loading::attach_modes;
 
 const HOST_PORT: u16 = 8000;
-
-fn endpoint<A: Family>(ipv4: &str, ipv6: &str) -> A::Endpoint {
-    A::endpoint(if A::IS_IPV6 { ipv6 } else { ipv4 }.parse::<SocketAddr>().unwrap())
-}
 
 fn ingress_holds_on_every_path<A: Family>(testbed: &CacheTestbed) {
     let lab = &testbed.lab;

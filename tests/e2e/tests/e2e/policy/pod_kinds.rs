@@ -50,6 +50,12 @@ fn a_branch_pod_has_its_policy_in_each_mode() {
         lab.apply_policies(&[deny_all("guarded")]);
         connection.assert_cut();
         branches::assert_no_misdirected_frames(lab);
+        lab.restart_agent(&["AWS_VPC_K8S_CNI_VETHPREFIX=new"]);
+        assert_eq!(
+            lab.map("third_party_links"),
+            [] as [serde_json::Value; 0],
+            "a veth is taken for a tunnel"
+        );
     }
 }
 
