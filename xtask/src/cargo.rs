@@ -65,9 +65,12 @@ fn build_once() -> Result<PathBuf> {
     Ok(eniac.and_then(|eniac| eniac.path.parent()).context("cargo built no program named eniac")?.into())
 }
 
-pub fn build_tests() -> Result<Vec<Executable>> {
+/// Returns the folder that holds the programs, and the tests.
+pub fn build_with_tests() -> Result<(PathBuf, Vec<Executable>)> {
     step("Building the tests");
-    executables(workspace("test").arg("--no-run"))
+    // This builds the programs too, and keeps every core busy with tests while the programs wait for the SDK.
+    let tests = executables(workspace("test").arg("--no-run"))?;
+    Ok((build()?, tests))
 }
 
 fn executables(cargo: &mut Command) -> Result<Vec<Executable>> {

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 
 use crate::process::{self, Run, step};
-use crate::{cargo, setup};
+use crate::{cargo, clippy_build, rustc_wrapper, setup};
 
 pub fn run(advisories: bool) -> Result<()> {
     setup::linters()?;
@@ -19,16 +19,13 @@ pub fn run(advisories: bool) -> Result<()> {
 
     check_dependencies(advisories)?;
 
-    let deny = ["--", "-D", "warnings"];
     step("Running clippy on the eBPF programs");
-    bpf_toolchain::cargo("clippy").args(deny).run()?;
+    bpf_toolchain::cargo("clippy").args(["--", "-D", "warnings"]).run()?;
     step("Running clippy on the main workspace");
-    // Cargo locks its target folder. A separate folder lets clippy run at the same time as a build.
-    let folder = "--target-dir=target/lint";
-    cargo::workspace("clippy")
-        .args(["--all-targets", "--features=eniac-fuzz/targets", folder])
-        .args(deny)
-        .run()
+    let mut build = cargo::workspace("build");
+    build.args(["--all-targets", "--features=eniac-fuzz/targets", "--keep-going"]);
+    build.env("RUSTC_WORKSPACE_WRAPPER", clippy_build::CLIPPY);
+    rustc_wrapper::enable(&mut build)?.run()
 }
 
 fn check_dependencies(advisories: bool) -> Result<()> {

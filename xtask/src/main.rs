@@ -3,6 +3,7 @@
 mod aws_node;
 mod bench;
 mod cargo;
+mod clippy_build;
 mod cluster;
 mod demo;
 mod dist;
@@ -22,6 +23,7 @@ mod sdk;
 mod setup;
 mod static_link;
 mod test;
+mod test_filters;
 mod vm;
 
 use std::net::SocketAddr;
@@ -29,15 +31,23 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::Parser;
+use clap::{Parser, ValueEnum};
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about)]
 enum Task {
     /// Install the packages and tools that are missing
-    Setup,
+    Setup {
+        /// Also fetch Kubernetes and the guests' kernels, which the tests otherwise fetch when they first need them
+        #[arg(long)]
+        tests: bool,
+    },
     /// Build eniac, eniac-cni and eniac-sim into target/release
-    Build,
+    Build {
+        /// Also build the tests
+        #[arg(long)]
+        tests: bool,
+    },
     /// Check formatting and dependencies and run clippy, on the eBPF programs and fuzz targets too
     Lint {
         /// Also check dependencies against RustSec's advisories, which are fetched from GitHub
@@ -46,7 +56,7 @@ enum Task {
     },
     /// Run the tests. Every suite except unit needs root or sudo
     Test {
-        /// The suite to run [default: all but aws-node]
+        /// The suite to run [default: all but aws-node, without some slow variants of tests]
         suite: Option<test::Suite>,
         /// For the suite aws-node: the folder that holds its aws-k8s-agent and aws-cni
         #[arg(long, value_name = "DIR", required_if_eq("suite", "aws-node"))]
@@ -131,15 +141,18 @@ enum Task {
 
 fn run(task: Task) -> Result<()> {
     match task {
-        Task::Setup => {
+        Task::Setup { tests } => {
             setup::all()?;
             setup::cargo_deny::install()?;
+            if tests {
+                setup::kubernetes::install()?;
+                vm::Linux::value_variants().iter().copied().try_for_each(vm::prepare)?;
+            }
             Ok(())
         }
-        Task::Build => {
+        Task::Build { tests } => {
             setup::all()?;
-            cargo::build()?;
-            Ok(())
+            if tests { cargo::build_with_tests().map(drop) } else { cargo::build().map(drop) }
         }
         Task::Lint { advisories } => lint::run(advisories),
         Task::Test { suite, binaries, linux, filters } => {

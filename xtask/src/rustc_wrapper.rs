@@ -9,7 +9,7 @@ use std::{env, io};
 
 use anyhow::Result;
 
-use crate::{sdk, static_link};
+use crate::{clippy_build, sdk, static_link};
 
 /// This variable is set when xtask runs as the wrapper. Its value is the user's own wrapper, or is empty.
 const WRAPPER_VARIABLE: &str = "XTASK_WRAPS_RUSTC";
@@ -23,8 +23,9 @@ pub fn enable(cargo: &mut Command) -> Result<&mut Command> {
 /// Otherwise returns `None`.
 pub fn exec_rustc_if_wrapping() -> Option<io::Error> {
     let user_wrapper = env::var_os(WRAPPER_VARIABLE)?;
-    let words: Vec<_> =
+    let mut words: Vec<_> =
         [user_wrapper].into_iter().filter(|word| !word.is_empty()).chain(env::args_os().skip(1)).collect();
+    clippy_build::rewrite(&mut words);
     let mut rustc = Command::new(words.first()?);
     rustc.args(&words[1..]);
     if links_shipped_program(&words) {

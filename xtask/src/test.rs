@@ -10,6 +10,10 @@ use clap::ValueEnum;
 
 use crate::cargo::{self, Executable, Kind};
 use crate::process::{self, Run, step};
+use crate::test_filters::{
+    E2E_VARIANTS, GUEST_ONLY, KUBERNETES_VARIANTS, LINUX_6_1_SAMPLES, LINUX_6_12_SAMPLE, ON_BOTH_KERNELS,
+    ON_LINUX_6_1, REAL_AWS_NODE, WAITING,
+};
 use crate::vm::Linux;
 use crate::{aws_node, dist, failures, interrupt, other_layout, root, setup, vm};
 
@@ -19,64 +23,6 @@ const SIMULATOR_PACKAGE: &str = "tests/sim";
 /// The integration tests of these packages make namespaces and load programs.
 const PRIVILEGED_PACKAGES: [&str; 3] = [E2E_PACKAGE, KUBERNETES_PACKAGE, SIMULATOR_PACKAGE];
 
-/// The filters of the tests that a run of all suites repeats on Linux 6.1. Emulation is slow, so they select about one
-/// test of each kind.
-const KERNEL_SAMPLE: &[&str] = &[
-    "cache::batches::a_reset",
-    "cache::differential::",
-    "cache::neighbours::a_filter_that_comes_after",
-    "cache::paths::every_path_is_cached_beside_iptables",
-    "cards::budgets::egress_is_paced",
-    "cards::guard::the_guard_runs_in_native_xdp",
-    "cards::striping::a_lane_and",
-    "datapath::checksums::checksums_are_right",
-    "datapath::fragments::big_datagrams",
-    "datapath::icmp::an_upload",
-    "datapath::ports::the_node_and_a_pod",
-    "datapath::translation::the_vpc_sees",
-    "ipv6::egress::an_ipv4_pod",
-    "ipv6::packets::a_pod_cannot_send",
-    "loading::a_foreign_filter",
-    "loading::killing_and_restarting",
-    "policy::changes::open_connections",
-    "policy::paths::ipv6_fragments",
-    "snat::capacity::closed_connections_are_evicted_without_the_agent::ipv4",
-    "snat::fragments::a_datagram_arrives_in_every_order_of_its_fragments::ipv6",
-    KERNEL_ONLY,
-];
-/// The tests that a run of all suites repeats on Linux 6.12. They are fewer, because that version lies between 6.1 and
-/// this machine's kernel, which are both tested.
-const KERNEL_6_12_SAMPLE: &[&str] =
-    &["cache::paths::every_path_is_cached_beside_iptables", "ipv6::egress::an_ipv4_pod"];
-/// The other tests whose outcome depends on the kernel. `cargo xtask test kernel` adds them to [`KERNEL_SAMPLE`] on
-/// Linux 6.1.
-const KERNEL_REST: &[&str] = &[
-    "cache::closing::ports_that_are_reused",
-    "datapath::",
-    "ipv6::egress::",
-    "ipv6::features::",
-    "ipv6::packets::",
-    "loading::",
-    "operator::monitor::",
-    "packets::",
-    "policy::",
-    "repair::",
-    "snat::cache::conn",
-    "snat::capacity::closed_",
-    "snat::fragments::",
-    "snat::ipsec::",
-    "snat::migration::",
-    "snat::node::",
-    "snat::ports::",
-    "snat::protocols::",
-    "upgrade::",
-];
-/// The filter of the tests that run only in the QEMU guest. They need the 8021q module, which this machine may lack.
-const KERNEL_ONLY: &str = "vlan_devices::";
-/// The filter of the tests that need binaries built from aws-node's source.
-const REAL_AWS_NODE: &str = "real_aws_node::";
-/// The filter of the tests that mostly wait on the agent's timers, some for minutes.
-const WAITING: &str = "pool::";
 /// Environment variables that lengthen the timeouts in the QEMU guest.
 const KERNEL_SETTINGS: [&str; 2] = ["ENIAC_SIM_TIMEOUT=300", "ENIAC_E2E_SLOW=1"];
 
@@ -120,8 +66,7 @@ pub fn run(
     if wanted(Suite::Kernel) {
         kernels.iter().copied().try_for_each(vm::prepare)?;
     }
-    let programs = cargo::build()?;
-    let tests = cargo::build_tests()?;
+    let (programs, tests) = cargo::build_with_tests()?;
     if wanted(Suite::E2e) || wanted(Suite::Kernel) {
         other_layout::build(&programs)?;
     }
@@ -129,26 +74,49 @@ pub fn run(
         dist::package(&programs)?;
     }
 
-    let mut results = Vec::new();
-    if wanted(Suite::Unit) {
-        let unprivileged = tests.iter().filter(|test| test.kind != Kind::Program && !needs_root(test));
-        results.extend(unprivileged.map(|test| (title(test), unit(test, filters))));
-        results.push(("doc tests".into(), doc(filters)));
-    }
+    let simulator = executable_of(SIMULATOR_PACKAGE, &tests)?;
     let e2e = executable_of(E2E_PACKAGE, &tests)?;
     let kubernetes = executable_of(KUBERNETES_PACKAGE, &tests)?;
-    if wanted(Suite::E2e) {
-        let simulator = executable_of(SIMULATOR_PACKAGE, &tests)?;
-        results.push((title(simulator), as_root(simulator, 4, filters)));
-        results.extend(end_to_end(e2e, only.is_none().then_some(kubernetes), filters));
-    } else if wanted(Suite::Kubernetes) {
-        results.push((title(kubernetes), as_root(kubernetes, 2, filters)));
+    let is_default_run = only.is_none() && !names_tests(filters);
+    let skipping = |always: &[&str], variants: &[&str]| {
+        let skipped = always.iter().chain(variants.iter().filter(|_| is_default_run));
+        let options = skipped.flat_map(|name| ["--skip", name]).map(String::from);
+        filters.iter().cloned().chain(options).collect::<Vec<_>>()
+    };
+    let test_here = || {
+        let mut results = Vec::new();
+        if wanted(Suite::Unit) {
+            let unprivileged = tests.iter().filter(|test| test.kind != Kind::Program && !needs_root(test));
+            results.extend(unprivileged.map(|test| (title(test), unit(test, filters))));
+            results.push(("doc tests".into(), doc(filters)));
+        }
+        if wanted(Suite::E2e) {
+            results.push((title(simulator), as_root(simulator, 4, filters)));
+            let mut skipped = [&GUEST_ONLY[..], &[REAL_AWS_NODE]].concat();
+            skipped.extend((!names_tests(filters)).then_some(WAITING));
+            results.push((title(e2e), as_root(e2e, 5, &skipping(&skipped, E2E_VARIANTS))));
+        }
+        if only == Some(Suite::Kubernetes) {
+            results.push((title(kubernetes), as_root(kubernetes, 2, filters)));
+        }
+        results
+    };
+    // These tests spend much of their time waiting, so they run beside the others.
+    let mut beside = Vec::new();
+    if only.is_none() {
+        beside.push((title(kubernetes), root_command(kubernetes, 2, &skipping(&[], KUBERNETES_VARIANTS))));
     }
+    if wanted(Suite::E2e) && !names_tests(filters) {
+        beside.push((title(e2e), root_command(e2e, 3, &[filters, &[WAITING.into()]].concat())));
+    }
+    let mut results = run_at_once(test_here, |report| {
+        beside.into_iter().map(|(title, mut tests)| (title, failures::run_into(&mut tests, report))).collect()
+    });
     if wanted(Suite::Kernel) {
-        let guests = if only.is_some() || names_tests(filters) {
-            kernels.iter().map(|linux| Guest::with_every_test(*linux)).collect()
-        } else {
+        let guests = if is_default_run {
             kernels.iter().flat_map(|linux| Guest::with_sample(*linux)).collect::<Vec<_>>()
+        } else {
+            kernels.iter().map(|linux| Guest::with_every_test(*linux)).collect()
         };
         results.extend(run_guests(&guests, e2e, &programs, filters));
     }
@@ -202,29 +170,6 @@ fn root_command(test: &Executable, thread_count: u32, filters: &[String]) -> Com
     command
 }
 
-/// Runs the end-to-end tests. The tests that mostly wait run beside them: first the [`WAITING`] tests, unless `filters`
-/// names tests, and then the `kubernetes` suite.
-fn end_to_end(e2e: &Executable, kubernetes: Option<&Executable>, filters: &[String]) -> Vec<Outcome> {
-    let mut skipped = vec![KERNEL_ONLY, REAL_AWS_NODE];
-    let mut beside = Vec::new();
-    if !names_tests(filters) {
-        skipped.push(WAITING);
-        let mut waiting = root_command(e2e, 3, filters);
-        waiting.arg(WAITING);
-        beside.push((title(e2e), waiting));
-    }
-    beside.extend(kubernetes.map(|test| (title(test), root_command(test, 2, filters))));
-    let skips = skipped.into_iter().flat_map(|name| ["--skip", name]).map(String::from);
-    let filters: Vec<_> = filters.iter().cloned().chain(skips).collect();
-    run_at_once(
-        || vec![(title(e2e), as_root(e2e, 4, &filters))],
-        |report| {
-            let run = |(title, mut tests)| (title, failures::run_into(&mut tests, report));
-            beside.into_iter().map(run).collect()
-        },
-    )
-}
-
 /// Runs two groups of tests at the same time. The second writes its report to a buffer, which is printed last.
 fn run_at_once(
     first: impl FnOnce() -> Vec<Outcome>,
@@ -249,21 +194,20 @@ struct Guest {
 
 impl Guest {
     fn with_every_test(linux: Linux) -> Self {
-        let default_filters = match linux {
-            Linux::V6_1 => [KERNEL_SAMPLE, KERNEL_REST].concat(),
-            Linux::V6_12 => KERNEL_SAMPLE.into(),
-        };
+        let mut default_filters = [&LINUX_6_1_SAMPLES.concat(), ON_BOTH_KERNELS].concat();
+        if linux == Linux::V6_1 {
+            default_filters.extend(ON_LINUX_6_1);
+        }
         Self { linux, default_filters }
     }
 
-    /// The guests of a run of all suites. Two guests share Linux 6.1's sample, which takes minutes.
+    /// The guests of the default run.
     fn with_sample(linux: Linux) -> Vec<Self> {
-        let half = |start| KERNEL_SAMPLE.iter().copied().skip(start).step_by(2).collect();
         let samples = match linux {
-            Linux::V6_1 => vec![half(0), half(1)],
-            Linux::V6_12 => vec![KERNEL_6_12_SAMPLE.into()],
+            Linux::V6_1 => &LINUX_6_1_SAMPLES[..],
+            Linux::V6_12 => &[LINUX_6_12_SAMPLE],
         };
-        samples.into_iter().map(|default_filters| Self { linux, default_filters }).collect()
+        samples.iter().map(|sample| Self { linux, default_filters: sample.to_vec() }).collect()
     }
 
     fn run(&self, test: &Executable, programs: &Path, filters: &[String], shown: &mut impl Write) -> Outcome {
@@ -289,12 +233,11 @@ impl Guest {
     }
 }
 
-/// Runs two guests at a time, because an emulated guest uses one core.
+/// Runs the first guest beside the others, because an emulated guest uses one core.
 fn run_guests(guests: &[Guest], test: &Executable, programs: &Path, filters: &[String]) -> Vec<Outcome> {
-    let half = |start| guests.iter().skip(start).step_by(2);
     run_at_once(
-        || half(0).map(|guest| guest.run(test, programs, filters, &mut stdout())).collect(),
-        |report| half(1).map(|guest| guest.run(test, programs, filters, report)).collect(),
+        || guests.iter().take(1).map(|guest| guest.run(test, programs, filters, &mut stdout())).collect(),
+        |report| guests.iter().skip(1).map(|guest| guest.run(test, programs, filters, report)).collect(),
     )
 }
 
