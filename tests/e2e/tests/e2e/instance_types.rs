@@ -159,9 +159,15 @@ fn assert_untouched(lab: &Lab, efas: &[Eni]) {
     let state = lab.state();
     let enis = lab.enis();
     assert_eq!(state["calls"]["DetachNetworkInterface"], Value::Null);
-    // On a busy machine an attach can time out, and is then repeated.
+    // On a busy machine a call can time out, and is then repeated. The repeat is refused if the first call took effect.
+    let has_unanswered_assignment =
+        lab.log().lines().any(|line| line.contains("could not assign") && line.contains("NoAnswer"));
+    let is_of_a_repeat = |code: &String| {
+        code == "InvalidNetworkInterface.InUse"
+            || (has_unanswered_assignment && code == "PrivateIpAddressLimitExceeded")
+    };
     let refusals = state["refusals"].as_object().unwrap();
-    assert!(refusals.keys().all(|code| code == "InvalidNetworkInterface.InUse"), "{refusals:?}");
+    assert!(refusals.keys().all(is_of_a_repeat), "{refusals:?}");
     let requests = fs::read_to_string(format!("/run/eniac-sim/{}/server.log", lab.name)).unwrap();
     let changes: Vec<_> = requests.lines().filter(|line| !line.contains("Action=Describe")).collect();
     for efa in efas {
