@@ -35,12 +35,14 @@ pub enum Purpose {
     /// Only the flow cache uses and updates the record. Without the record, the flow takes the stack path.
     Cache = 1,
     /// Like `Cache`, for a flow between two pods of this node. The local end is the pod whose address and port sort
-    /// lower.
+    /// lower. A record of `PolicyOnVeth` gets this purpose too once network policy has released it, since both have the
+    /// flow on a pod's veth as their key.
     CacheBetweenPods = 2,
-    /// Network policy needs the record of a flow that a pod opened through an ENI. `to_eni` and `from_eni` update it.
+    /// Network policy needs the record of a flow that a pod opened through an ENI or a third-party link. That link's
+    /// programs update it.
     PolicyOnEni = 3,
-    /// Network policy needs the record of a flow to a pod, or from a pod to the node or to a link that eniac does not
-    /// manage. `to_pod` and `from_pod` update it.
+    /// Network policy needs the record of a flow to a pod, or from a pod to the node or to a link that lacks the
+    /// programs. `to_pod` and `from_pod` update it.
     PolicyOnVeth = 4,
 }
 

@@ -64,7 +64,9 @@ fn release_from_policy(owner: Owner, flow: &Flow, record: &mut Connection) -> bo
     if record.cache.last_packet == 0 {
         return super::remove(owner, flow, record);
     }
-    let is_between_pods = record.purpose == Purpose::PolicyOnVeth && maps::pod_at(&flow.remote).is_some();
-    record.purpose = if is_between_pods { Purpose::CacheBetweenPods } else { Purpose::Cache };
+    // The purpose tells the agent how to find the conntrack entry. The remote address may be a Service's, so it does
+    // not show whether the other end is a pod.
+    let is_keyed_on_veth = record.purpose == Purpose::PolicyOnVeth;
+    record.purpose = if is_keyed_on_veth { Purpose::CacheBetweenPods } else { Purpose::Cache };
     true
 }

@@ -1,7 +1,7 @@
 //! What a change of policies or pods does to connections.
 
 use eniac_e2e::policy::{Route, app, isolating, network_policy, port};
-use eniac_e2e::{Connection, assert_mentions, eventually, under_traffic};
+use eniac_e2e::{Connection, assert_mentions, eventually, quiet_period, under_traffic};
 use serde_json::json;
 
 use super::{CLOSED, SERVED, assert_no_problems, deny_all, only_served_port};
@@ -174,4 +174,29 @@ fn a_late_reply_to_the_node_is_no_denial_and_gets_its_reset() {
     });
     eventually("the pod gets a reset", || std::io::Write::write(&mut server, b"late").is_err());
     assert_eq!(lab.drops("policy_egress"), 0);
+}
+
+/// While policy is being turned on, a connection has no record yet. A reply then gets one of its own, which the flow
+/// cache shares. Removing the records by hand makes that happen every time.
+#[test]
+fn a_service_connection_whose_reply_was_taken_for_a_new_one_can_still_be_cached() {
+    const NAT: &str = "pinned /sys/fs/bpf/eniac/current/nat";
+    let testbed = CacheTestbed::new();
+    let node = &testbed.node;
+    testbed.lab.apply_policies(&[isolating("backend", json!([{ "ports": port(SERVED) }]), json!([{}]))]);
+    testbed.await_caching("web", "on");
+    testbed.await_caching("backend", "on");
+    let mut connection = testbed.call_service(0, &testbed.backend.listen(SERVED));
+    // A delayed acknowledgement from the client would give the connection a record again.
+    std::thread::sleep(quiet_period());
+    let records: Vec<serde_json::Value> =
+        serde_json::from_str(&node.run(&format!("bpftool --json map dump {NAT}"))).unwrap();
+    for record in records {
+        let bytes: Vec<String> = serde_json::from_value(record["key"].clone()).unwrap();
+        node.run(&format!("bpftool map delete {NAT} key {}", bytes.join(" ")));
+    }
+    connection.download(1);
+
+    testbed.lab.apply_policies(&[]);
+    testbed.await_cached(|| connection.exchange());
 }
