@@ -80,8 +80,9 @@ impl Tunnel {
         ));
     }
 
-    fn links_with_programs(&self) -> usize {
-        self.lab.map("third_party_links").len()
+    /// Returns the links' indexes.
+    fn links_with_programs(&self) -> Vec<u64> {
+        self.lab.map("third_party_links").iter().map(|entry| entry["key"].as_u64().unwrap()).collect()
     }
 
     pub fn assert_policy_holds<A: Family>(&self) {
@@ -177,35 +178,37 @@ fn a_new_link_has_the_programs_only_while_the_node_has_policy() {
     for mode in attach_modes() {
         let tunnel = Tunnel::without_link(mode);
         let Tunnel { lab, node, .. } = &tunnel;
-        let has_programs = || {
-            let filters =
-                format!("tc filter show dev {LINK} egress; ls /sys/fs/bpf/eniac/current/node_links");
-            node.run(&filters).contains("to_link")
+        // tcx programs run before any filter, and filters are listed in the order in which they run.
+        let runs_first = || {
+            let programs = node
+                .run(&format!("ls /sys/fs/bpf/eniac/current/node_links; tc filter show dev {LINK} egress"));
+            programs.split("bytecode").next().unwrap().contains("to_link")
         };
         lab.apply_policies(&[deny_all("web")]);
         node.run("ip link add gone0 type bridge");
-        eventually("the first link has the programs", || tunnel.links_with_programs() == 1);
+        eventually("the first link has the programs", || tunnel.links_with_programs().len() == 1);
         node.run("ip link delete gone0");
         tunnel.add_vxlan_link();
-        eventually("the link has the programs", || has_programs() && tunnel.links_with_programs() == 1);
+        let index: u64 = node.run(&format!("cat /sys/class/net/{LINK}/ifindex")).trim().parse().unwrap();
+        eventually("only the tunnel has the programs", || tunnel.links_with_programs() == [index]);
 
         node.run(&format!(
             "tc qdisc delete dev {LINK} clsact || true; rm -f /sys/fs/bpf/eniac/current/node_links/*-to_link"
         ));
-        eventually("the programs are restored", has_programs);
+        eventually("the programs are restored", runs_first);
         // This filter accepts every packet, and so would hide it from any later filter.
         node.run(&format!(
             "tc qdisc add dev {LINK} clsact || true
             tc filter add dev {LINK} egress pref 1 bpf da bytecode '1,6 0 0 0'"
         ));
-        eventually("the programs run first", || !tunnel.to_service().connects());
+        eventually("the programs run first", runs_first);
         lab.kill_agent();
         tunnel.to_service().assert_denied();
 
         lab.start_agent(&[]);
         lab.apply_policies(&[]);
-        assert!(!has_programs());
-        assert_eq!(tunnel.links_with_programs(), 0);
+        assert!(!runs_first());
+        assert!(tunnel.links_with_programs().is_empty());
         tunnel.to_service().assert_allowed();
     }
 }
