@@ -116,7 +116,8 @@ impl Compiler {
         PolicyKind::ALL.map(Kind::Policy).into_iter().find(|kind| !self.is_listed(objects, *kind))
     }
 
-    /// Returns a kind of object whose list every pod's policy waits for, or the policy of the pod `name` does.
+    /// Returns a kind of object that must still be listed before policy can be compiled. With `name`, the kinds that
+    /// this pod's rules need count too.
     pub fn awaited_kind(&self, objects: &PolicyObjects, name: Option<&str>) -> Option<Kind> {
         let waiting = self
             .subjects

@@ -91,7 +91,8 @@ impl Adoption {
         }
     }
 
-    /// Returns the placement of a flow that got no record because SNAT would translate it, and has not.
+    /// Gives the entry's connection a record. If SNAT should have created that record and has not, this creates none
+    /// and returns the placement, so that the caller can check whether the flow leaves by an ENI at all.
     fn adopt_entry(
         &self,
         entry: &Entry,

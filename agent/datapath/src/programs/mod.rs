@@ -93,7 +93,7 @@ impl LinkPrograms {
         self.on_third_party_links.ensure_first(link, are_current)
     }
 
-    /// The link may be gone.
+    /// Removes network policy's programs from a third-party link. This succeeds even if the link no longer exists.
     pub fn detach_from_third_party_link(&self, index: u32) -> Result<(), Error> {
         self.on_third_party_links.detach(LinkRef { index, name: &format!("the link with the index {index}") })
     }
