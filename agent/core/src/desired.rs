@@ -23,7 +23,7 @@ impl Core {
         let needs_ipv6_egress = (stack.egress && stack.families.has_ipv4()) || has_ipv6_egress_pod;
         DesiredState {
             node_address: self.identity.address,
-            node_ipv6_address: ipam.primary().and_then(|primary| primary.eni.ipv6_address),
+            node_ipv6_address: ipam.node_ipv6_address(),
             mtu: settings.eni_mtu,
             snat: settings.snat,
             flow_cache: self.cluster.effective.flow_cache,
@@ -39,7 +39,7 @@ impl Core {
             pods: ipam.leases().iter().map(|(key, lease)| self.pod_of_lease(*key, lease)).collect(),
             host_addresses: ipam.withheld_addresses().collect(),
             ipv4_egress: (stack.egress && !stack.families.has_ipv4()) || has_ipv4_egress_pod,
-            ipv6_egress: ipam.ipv6_egress().filter(|_| needs_ipv6_egress),
+            ipv6_egress: ipam.node_ipv6_address().filter(|_| needs_ipv6_egress),
             strict_routing: (settings.pod_eni && settings.is_strict) || ipam.leases().values().any(is_strict),
         }
     }

@@ -110,7 +110,7 @@ impl_for_enums! {
     Owner { Pod, Host }
     PolicyVerdict { Unseen, Adopted, Allowed, Audited, Denied, FromNode }
     Protocol { Other, Icmp, Tcp, Udp, Gre, Sctp }
-    Purpose { Nat, Cache, CacheBetweenPods, PolicyOnEni, PolicyOnVeth }
+    Purpose { Nat, Cache, CacheOnVeth, PolicyOnEni, PolicyOnVeth }
     State { Opening, Established, ClosedInside, ClosedOutside, Closed, Reset, Retransmitting }
 }
 

@@ -16,15 +16,15 @@ fn embed_ipv4(prefix: Ipv6Addr, ipv4: Ipv4Addr) -> Ipv6Addr {
 }
 
 impl Ipam {
-    /// The node's own IPv6 address, which is the SNAT source when IPv4-only pods connect to IPv6 destinations.
-    pub fn ipv6_egress(&self) -> Option<Ipv6Addr> {
+    /// The node's own IPv6 address. It is also the SNAT source when IPv4-only pods connect to IPv6 destinations.
+    pub fn node_ipv6_address(&self) -> Option<Ipv6Addr> {
         self.primary()?.eni.ipv6_address
     }
 
     /// The IPv6 address that belongs to `address` on `eni`. For a branch, `eni` is `None`.
     pub(crate) fn ipv6_for(&self, address: Ipv4Addr, eni: Option<&AttachedEni>) -> Option<Ipv6Addr> {
         match self.config.families {
-            Families::Ipv4 if self.config.egress && self.ipv6_egress().is_some() => {
+            Families::Ipv4 if self.config.egress && self.node_ipv6_address().is_some() => {
                 Some(embed_ipv4(IPV6_EGRESS_PREFIX, address))
             }
             Families::Ipv4 => None,

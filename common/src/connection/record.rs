@@ -34,10 +34,9 @@ pub enum Purpose {
     Nat = 0,
     /// Only the flow cache uses and updates the record. Without the record, the flow takes the stack path.
     Cache = 1,
-    /// Like `Cache`, for a flow between two pods of this node. The local end is the pod whose address and port sort
-    /// lower. A record of `PolicyOnVeth` gets this purpose too once network policy has released it, since both have the
-    /// flow on a pod's veth as their key.
-    CacheBetweenPods = 2,
+    /// Like `Cache`, for a record whose key is the flow on a pod's veth. That is a flow between two pods of this node,
+    /// whose local end is the pod whose address and port sort lower, or a `PolicyOnVeth` that policy has released.
+    CacheOnVeth = 2,
     /// Network policy needs the record of a flow that a pod opened through an ENI or a third-party link. That link's
     /// programs update it.
     PolicyOnEni = 3,
@@ -50,7 +49,7 @@ impl Purpose {
     /// Whether the flow would still be forwarded correctly without its record.
     #[inline(always)]
     pub fn is_only_for_cache(self) -> bool {
-        matches!(self, Self::Cache | Self::CacheBetweenPods)
+        matches!(self, Self::Cache | Self::CacheOnVeth)
     }
 
     #[inline(always)]

@@ -68,7 +68,7 @@ unsafe fn open<A: Version>(forwarded: &ForwardedPacket<A>) -> Option<(Owner, &'s
         return None;
     }
     let (owner, purpose) = if forwarded.is_between_pods() {
-        (Owner::Pod, Purpose::CacheBetweenPods)
+        (Owner::Pod, Purpose::CacheOnVeth)
     } else if maps::pod_at(&forwarded.key.local).is_some() {
         (Owner::Pod, Purpose::Cache)
     } else {

@@ -67,6 +67,6 @@ fn release_from_policy(owner: Owner, flow: &Flow, record: &mut Connection) -> bo
     // The purpose tells the agent how to find the conntrack entry. The remote address may be a Service's, so it does
     // not show whether the other end is a pod.
     let is_keyed_on_veth = record.purpose == Purpose::PolicyOnVeth;
-    record.purpose = if is_keyed_on_veth { Purpose::CacheBetweenPods } else { Purpose::Cache };
+    record.purpose = if is_keyed_on_veth { Purpose::CacheOnVeth } else { Purpose::Cache };
     true
 }

@@ -108,7 +108,7 @@ pub fn more_addresses(settings: &EffectiveSettings, zone: &str) -> String {
 
 pub fn no_ipv6_egress(ipam: &Ipam) -> Option<Problem> {
     let is_enabled = ipam.config().egress && !ipam.config().families.has_ipv6() && ipam.primary().is_some();
-    if !is_enabled || ipam.ipv6_egress().is_some() {
+    if !is_enabled || ipam.node_ipv6_address().is_some() {
         return None;
     }
     Some(Problem::new(

@@ -67,7 +67,7 @@ fn correction(record: &Connection, entry: &TcpEntry, established: u32, now: u32)
 /// The flow as one of its ends sends it to the node, which is one of the two tuples of its conntrack entry.
 fn as_sent(key: &Flow, record: &Connection) -> Flow {
     match record.purpose {
-        Purpose::CacheBetweenPods | Purpose::PolicyOnVeth => *key,
+        Purpose::CacheOnVeth | Purpose::PolicyOnVeth => *key,
         Purpose::Nat | Purpose::Cache | Purpose::PolicyOnEni => record.inside_flow(key).reversed(),
     }
 }

@@ -104,7 +104,7 @@ fn adopt(
 ) -> io::Result<()> {
     let inside = by_peer.reversed();
     let (owner, key, purpose) = if pods.get(&by_peer.local)?.is_some() {
-        (Owner::Pod, *by_pod, Purpose::CacheBetweenPods)
+        (Owner::Pod, *by_pod, Purpose::CacheOnVeth)
     } else {
         let owner = if pods.get(&inside.local)?.is_some() { Owner::Pod } else { Owner::Host };
         (owner, records.index.get(&inside)?.map_or(inside, |outside| outside.flow(&inside)), Purpose::Cache)
