@@ -135,15 +135,12 @@ fn will_be_judged_later<A: Version>(skb: *mut __sk_buff, ip: &Ip<A>) -> bool {
     if !route.is_local() {
         return !route.leads_to(|ifindex| !super::has_programs(ifindex));
     }
-    // Only unicast TCP and UDP pass the socket lookup. A strict-mode pod reaches the node's ENIs through the VPC.
+    // Only unicast TCP and UDP pass the socket lookup, and SCTP is judged by the node's answer. A strict-mode pod
+    // reaches the node's ENIs through the VPC.
     match maps::owned_address(destination).map(|owned| owned.used_by) {
         Some(AddressUse::Broadcast) => false,
         Some(AddressUse::Node) if maps::strict_pod_by_veth(check.ifindex).is_some() => false,
         _ if check.contents != Contents::Flow => false,
-        // A NodePort leads to an endpoint. If that is the node itself, `to_pod` judges the node's answer.
-        _ if check.flow.protocol == Protocol::Sctp => {
-            maps::config().is_some_and(|config| config.node_ports.contains(check.query.server_port))
-        }
-        _ => matches!(check.flow.protocol, Protocol::Tcp | Protocol::Udp),
+        _ => matches!(check.flow.protocol, Protocol::Tcp | Protocol::Udp | Protocol::Sctp),
     }
 }

@@ -162,12 +162,9 @@ fn from_node<A: Version>(ctx: &TcContext, ip: &Ip<A>) -> Verdict {
     let is_known = check.state.verdict == PolicyVerdict::FromNode;
     let opens_connection = match check.flow.protocol {
         Protocol::Tcp => check.segment.is_bare_syn(),
-        Protocol::Sctp if check.contents == Contents::Flow => match sctp_to_node::first_chunk(ctx, ip) {
-            sctp_to_node::INIT_ACK if !is_known => {
-                return sctp_to_node::judge_init_ack(ctx, ip).map(|()| CONTINUE);
-            }
-            chunk_type => chunk_type == sctp_to_node::INIT,
-        },
+        Protocol::Sctp if !is_known && sctp_to_node::is_answer(ctx, ip, check.contents) => {
+            return sctp_to_node::judge_answer(ctx, ip).map(|()| CONTINUE);
+        }
         _ => true,
     };
     if is_known || opens_connection {

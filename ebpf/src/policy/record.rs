@@ -64,9 +64,11 @@ fn find_relation() -> Result<Relation, DropReason> {
         check.state.verdict = verdict;
         return Ok(Relation::New);
     }
-    let is_tcp = check.flow.protocol == Protocol::Tcp;
+    // Without its record, an open connection to the node would not be judged before its packets arrive.
+    let must_stay_denied =
+        check.flow.protocol == Protocol::Tcp || (check.flow.protocol == Protocol::Sctp && !is_reply);
     if let Err(reason) = renew_verdict(check, record) {
-        if is_tcp {
+        if must_stay_denied {
             record.keep_while_denied(clock::seconds());
         }
         return Err(reason);

@@ -1,4 +1,4 @@
-//! Network policy for a pod's SCTP association that a Service leads to the node itself.
+//! Network policy for a pod's SCTP association with the node itself, directly or through a Service.
 //!
 //! SCTP runs no socket lookup program, so the association is judged when the node answers the pod's INIT. An INIT
 //! carries no data and creates no state, and the pod cannot go on without the cookie in the INIT ACK (RFC 9260, 5.1).
@@ -15,8 +15,11 @@ use crate::packet::{self, Ip, Side};
 use crate::route::{self, RouteQuery};
 use crate::version::Version;
 
-pub const INIT: u8 = 1;
-pub const INIT_ACK: u8 = 2;
+const INIT: u8 = 1;
+const SACK: u8 = 3;
+/// The ICMP type and code with which a node answers if it has not loaded the SCTP module (RFC 792, and RFC 4443, 3.4).
+const PROTOCOL_UNREACHABLE: [u8; 2] = [3, 2];
+const UNRECOGNIZED_NEXT_HEADER: [u8; 2] = [4, 1];
 const COMMON_HEADER_LEN: u32 = 12;
 const SOCK_RAW: u32 = 3;
 
@@ -28,24 +31,40 @@ macro_rules! field {
     };
 }
 
-/// Returns the type of the packet's first chunk, or 0 if it has none.
+/// Whether the node's packet answers a pod's SCTP packet. Any SCTP packet but an INIT does, such as an INIT ACK or an
+/// ABORT. Other ICMP errors are not answers, since they may be about an association that the node only forwards.
 #[inline(always)]
-pub fn first_chunk<A: Version>(ctx: &TcContext, ip: &Ip<A>) -> u8 {
+pub fn is_answer<A: Version>(ctx: &TcContext, ip: &Ip<A>, contents: Contents) -> bool {
+    if contents == Contents::Error {
+        let mut type_and_code = 0_u16;
+        packet::load(ctx, ip.payload, &mut type_and_code);
+        let refusal = if A::IS_IPV6 { UNRECOGNIZED_NEXT_HEADER } else { PROTOCOL_UNREACHABLE };
+        return type_and_code == u16::from_ne_bytes(refusal);
+    }
+    contents == Contents::Flow && first_chunk_type(ctx, ip) != INIT
+}
+
+#[inline(always)]
+fn first_chunk_type<A: Version>(ctx: &TcContext, ip: &Ip<A>) -> u8 {
     let mut chunk_type = 0;
     packet::load(ctx, ip.payload + COMMON_HEADER_LEN, &mut chunk_type);
     chunk_type
 }
 
-/// Judges the association that the node's INIT ACK belongs to, and stores its verdict. This borrows the [`Check`].
+/// Judges the association that the node's answer belongs to, and stores its verdict. This borrows the [`Check`].
 #[inline(always)]
-pub fn judge_init_ack<A: Version>(ctx: &TcContext, ip: &Ip<A>) -> Result<(), DropReason> {
+pub fn judge_answer<A: Version>(ctx: &TcContext, ip: &Ip<A>) -> Result<(), DropReason> {
     describe_association(ctx.skb.skb, ip);
-    record::judge_new()?;
-    record::store()
+    let verdict = record::judge_new();
+    // A SACK shows that the association is open already. With a record of the denial, `from_pod` drops its data.
+    if verdict.is_ok() || first_chunk_type(ctx, ip) == SACK {
+        record::store()?;
+    }
+    verdict
 }
 
-/// Turns the [`Check`] of the INIT ACK into that of the pod's INIT. Netfilter has given the INIT ACK the source that
-/// the pod dialled, which may be a Service's. The socket that sent it has the real server.
+/// Turns the [`Check`] of the answer into that of the pod's INIT. Netfilter has given the answer the source that the pod
+/// dialled, which may be a Service's. The socket that sent it has the real server.
 #[inline(never)]
 fn describe_association<A: Version>(skb: *mut __sk_buff, ip: &Ip<A>) {
     let ctx = &TcContext::new(skb);
@@ -53,6 +72,7 @@ fn describe_association<A: Version>(skb: *mut __sk_buff, ip: &Ip<A>) {
     // SAFETY: nothing that this function calls from here on borrows the check.
     let Ok(check) = (unsafe { Check::current() }) else { return };
     let Check { query, flow, .. } = check;
+    query.protocol = Protocol::Sctp as u32;
     query.client = flow.local;
     query.client_port = flow.local_port;
     query.server = flow.remote;
@@ -65,7 +85,7 @@ fn describe_association<A: Version>(skb: *mut __sk_buff, ip: &Ip<A>) {
             query.server = primary_address::<A>();
         }
     } else if !is_from_node_address {
-        // A program that speaks SCTP over a raw socket has no port in the kernel.
+        // Nothing shows the Service's endpoint: the port is closed, or its program uses a raw socket.
         check.contents = Contents::Unreadable;
     }
     check.state.has_origin = query.server_port != flow.remote_port || !query.server.is(&flow.remote);
@@ -86,7 +106,8 @@ fn is_node_address<A: Version>(ctx: &TcContext, ip: &Ip<A>) -> bool {
     route::look_up(ctx, query).is_local()
 }
 
-/// Returns the packet's socket if it is one of the kernel's SCTP sockets, and otherwise null.
+/// Returns the packet's socket if it is one of the kernel's SCTP sockets, and otherwise null. The socket that answers
+/// for closed ports has no port, and does not count: see `sctp_ootb_pkt_new()` in net/sctp/sm_statefuns.c.
 #[inline(always)]
 fn sctp_socket(ctx: &TcContext) -> *mut bpf_sock {
     // SAFETY: the context is valid until the program returns, and the helper gets a socket that is not null.
@@ -96,7 +117,8 @@ fn sctp_socket(ctx: &TcContext) -> *mut bpf_sock {
     };
     let is_sctp = !socket.is_null()
         && field!(socket.protocol) == Protocol::Sctp as u32
-        && field!(socket.type_) != SOCK_RAW;
+        && field!(socket.type_) != SOCK_RAW
+        && field!(socket.src_port) != 0;
     if is_sctp { socket } else { core::ptr::null_mut() }
 }
 

@@ -8,6 +8,7 @@ pub const ICMP: u8 = 1;
 pub const TCP: u8 = 6;
 pub const UDP: u8 = 17;
 pub const ICMPV6: u8 = 58;
+pub const SCTP: u8 = 132;
 pub const HOP_BY_HOP: u8 = 0;
 pub const FRAGMENT: u8 = 44;
 pub const DESTINATION_OPTIONS: u8 = 60;
@@ -20,6 +21,21 @@ fn checksum(bytes: &[u8]) -> u16 {
     let words = bytes.chunks(2).map(|pair| u64::from(pair[0]) << 8 | u64::from(*pair.get(1).unwrap_or(&0)));
     // Only all-zero data sums to 0, and a receiver accepts no sum other than 0xffff.
     !words.sum::<u64>().checked_sub(1).map_or(0, |sum| sum % 0xffff + 1) as u16
+}
+
+/// An SCTP INIT or an INIT ACK, with a parameter that pads it to `length` bytes.
+pub fn sctp_handshake(ports: [u16; 2], is_answer: bool, length: u16) -> Vec<u8> {
+    let [high, low] = (length - 12).to_be_bytes();
+    let chunk = [1 + u8::from(is_answer), 0, high, low, 0, 0, 0, 77, 0, 0, 255, 255, 0, 1, 0, 1, 0, 0, 0, 1];
+    let tag = [0, 0, 0, if is_answer { 77 } else { 0 }];
+    let mut packet = [&ports.map(u16::to_be_bytes).concat()[..], &tag, &[0; 4], &chunk, &[0x80, 5]].concat();
+    packet.extend((length - 32).to_be_bytes());
+    packet.resize(length.into(), 0x5a);
+    // SCTP's checksum is CRC-32C, with this polynomial in reversed bit order.
+    let shift = |crc: u32, _| (crc >> 1) ^ if crc & 1 == 1 { 0x82f6_3b78 } else { 0 };
+    let crc = !packet.iter().fold(!0, |crc, byte| (0..8).fold(crc ^ u32::from(*byte), shift));
+    packet[8..12].copy_from_slice(&crc.to_le_bytes());
+    packet
 }
 
 /// An IP packet. Its header includes any options or extension headers.

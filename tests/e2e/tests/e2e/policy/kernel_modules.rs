@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use socket2::{Domain, Socket, Type};
 
 use super::third_party_links::Tunnel;
-use super::{SERVED, endpoint};
+use super::{CLOSED, SERVED, endpoint};
 use crate::loading::attach_modes;
 
 fn sctp_socket<A: Family>(host: &Host<A>) -> Socket {
@@ -43,11 +43,11 @@ fn assert_sctp_is_judged_by_its_endpoint<A: Family>(tunnel: &Tunnel, backend: &H
     let lab = &tunnel.lab;
     let [client, node, backend] = [&lab.host("web"), &tunnel.node, backend].map(Host::with_family::<A>);
     let service = endpoint::<A>("172.20.0.2:443", "[fd00:10:96::2]:443");
-    let node_port = node.at(31500);
+    let host_port = node.at(3868);
     let family = if A::IS_IPV6 { "ip6" } else { "ip" };
     node.run(&format!(
         "nft add rule inet services before {family} daddr {} sctp dport 443 dnat {family} to {}
-        nft add rule inet services before {family} daddr {} sctp dport 31500 dnat {family} to {}",
+        nft add rule inet services before {family} daddr {} sctp dport 3868 dnat {family} to {}",
         A::of(service),
         node.at(SERVED),
         node.address(),
@@ -72,17 +72,23 @@ fn assert_sctp_is_judged_by_its_endpoint<A: Family>(tunnel: &Tunnel, backend: &H
     allow(only(A::of(service)), 443);
     assert_denied(service);
     assert_denied(node.at(SERVED));
+    assert_denied(node.at(CLOSED));
+
+    allow(only(node.address()), CLOSED);
+    let refused = connect(&client, node.at(CLOSED), wait_timeout());
+    assert_eq!(refused.unwrap_err().kind(), ErrorKind::ConnectionRefused);
 
     allow(only(node.address()), SERVED);
-    open(node.at(SERVED), &on_node);
-    let (mut sender, mut receiver) = open(service, &on_node);
-    assert_denied(node_port);
+    let associations = [node.at(SERVED), service].map(|to| open(to, &on_node));
+    assert_denied(host_port);
 
     allow(json!({ "podSelector": app("backend") }), SERVED);
-    open(node_port, &on_backend);
-    sender.write_all(b"lost").unwrap();
-    receiver.set_read_timeout(Some(quiet_period())).unwrap();
-    assert_eq!(receiver.read(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
+    open(host_port, &on_backend);
+    for (mut sender, mut receiver) in associations {
+        sender.write_all(b"lost").unwrap();
+        receiver.set_read_timeout(Some(quiet_period())).unwrap();
+        assert_eq!(receiver.read(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
+    }
 }
 
 #[test]

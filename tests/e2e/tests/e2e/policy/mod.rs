@@ -9,6 +9,7 @@ mod operator;
 mod outages;
 mod paths;
 mod pod_kinds;
+mod sctp;
 mod third_party_links;
 
 use std::net::SocketAddr;

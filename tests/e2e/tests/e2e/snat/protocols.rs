@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, UdpSocket};
 
-use eniac_e2e::wire::{ICMP, ICMPV6, Packet, Wire};
+use eniac_e2e::wire::{ICMP, ICMPV6, Packet, SCTP, Wire, sctp_handshake};
 use eniac_e2e::{Family, Host, quiet_period, receive_any, wait_timeout};
 use socket2::{Domain, Socket, Type};
 
@@ -17,7 +17,6 @@ in_both_families! {
 
 const GRE: u8 = 47;
 const ESP: u8 = 50;
-const SCTP: u8 = 132;
 /// RFC 3692 reserves this protocol number for tests.
 const EXPERIMENTAL: u8 = 253;
 
@@ -54,21 +53,6 @@ fn a_protocol_without_ports_serves_one_pod_for_each_destination<A: Family>() {
     testbed.lab.assert_vpc_dropped_nothing();
 }
 
-/// An INIT or an INIT ACK, with a parameter that pads it to `length` bytes.
-fn sctp(ports: [u16; 2], is_answer: bool, length: u16) -> Vec<u8> {
-    let [high, low] = (length - 12).to_be_bytes();
-    let chunk = [1 + u8::from(is_answer), 0, high, low, 0, 0, 0, 77, 0, 0, 255, 255, 0, 1, 0, 1, 0, 0, 0, 1];
-    let tag = [0, 0, 0, if is_answer { 77 } else { 0 }];
-    let mut packet = [&ports.map(u16::to_be_bytes).concat()[..], &tag, &[0; 4], &chunk, &[0x80, 5]].concat();
-    packet.extend((length - 32).to_be_bytes());
-    packet.resize(length.into(), 0x5a);
-    // SCTP's checksum is CRC-32C, with this polynomial in reversed bit order.
-    let shift = |crc: u32, _| (crc >> 1) ^ if crc & 1 == 1 { 0x82f6_3b78 } else { 0 };
-    let crc = !packet.iter().fold(!0, |crc, byte| (0..8).fold(crc ^ u32::from(*byte), shift));
-    packet[8..12].copy_from_slice(&crc.to_le_bytes());
-    packet
-}
-
 fn sctp_keeps_its_port_until_that_clashes<A: Family>() {
     let testbed = SnatTestbed::<A>::new(&[]);
     let second = testbed.add_pod("second");
@@ -78,13 +62,13 @@ fn sctp_keeps_its_port_until_that_clashes<A: Family>() {
     let mut outside = Wire::open(&testbed.internet);
     for (pod, length, keeps_port) in [(&testbed.pod, 40, true), (&second, 1200, false)] {
         let mut inside = Wire::open(pod);
-        inside.send(&Packet::ip(address_of(pod), far, SCTP, &sctp([40_000, 3868], false, length)));
+        inside.send(&Packet::ip(address_of(pod), far, SCTP, &sctp_handshake([40_000, 3868], false, length)));
         let request = outside.expect(SCTP);
         let port = u16::from_be_bytes(*request.payload().first_chunk().unwrap());
         assert_eq!((request.ends()[0].ip(), port == 40_000), (node, keeps_port));
-        assert_eq!(request.payload(), sctp([port, 3868], false, length));
-        outside.send(&Packet::ip(far, node, SCTP, &sctp([3868, port], true, length)));
-        assert_eq!(inside.expect(SCTP).payload(), sctp([3868, 40_000], true, length));
+        assert_eq!(request.payload(), sctp_handshake([port, 3868], false, length));
+        outside.send(&Packet::ip(far, node, SCTP, &sctp_handshake([3868, port], true, length)));
+        assert_eq!(inside.expect(SCTP).payload(), sctp_handshake([3868, 40_000], true, length));
     }
     testbed.assert_refused_nothing();
 }
@@ -133,17 +117,17 @@ fn fragmented_sctp_gets_a_new_port_in_any_order_of_its_fragments<A: Family>() {
         address_of(&testbed.pod),
         far,
         SCTP,
-        &sctp([40_000, 3868], false, 40),
+        &sctp_handshake([40_000, 3868], false, 40),
     ));
     let pod = SctpEnd::open(&second);
     let server = SctpEnd::open(&testbed.internet);
     for (id, order) in (1..).zip(FRAGMENT_ORDERS) {
-        pod.send(far, &sctp([40_000, 3868], false, LARGE), id, order);
+        pod.send(far, &sctp_handshake([40_000, 3868], false, LARGE), id, order);
         let request = server.receive();
         let port = u16::from_be_bytes(*request.first_chunk().unwrap());
-        assert!(port != 40_000 && request == sctp([port, 3868], false, LARGE), "{order:?}");
-        server.send(node, &sctp([3868, port], true, LARGE), id, order);
-        assert!(pod.receive() == sctp([3868, 40_000], true, LARGE), "{order:?}");
+        assert!(port != 40_000 && request == sctp_handshake([port, 3868], false, LARGE), "{order:?}");
+        server.send(node, &sctp_handshake([3868, port], true, LARGE), id, order);
+        assert!(pod.receive() == sctp_handshake([3868, 40_000], true, LARGE), "{order:?}");
     }
     testbed.assert_refused_nothing();
 }
@@ -155,20 +139,20 @@ fn fragmented_sctp_from_outside_gets_a_new_remote_port_in_any_order_of_its_fragm
     let outside = testbed.lab.host("client");
     let pod = SctpEnd::open(&testbed.pod);
     let client = SctpEnd::open(&outside);
-    pod.send(client.address, &sctp([40_000, 3868], false, LARGE), 100, FRAGMENT_ORDERS[0]);
+    pod.send(client.address, &sctp_handshake([40_000, 3868], false, LARGE), 100, FRAGMENT_ORDERS[0]);
     client.receive();
     for (id, order) in (1..).zip(FRAGMENT_ORDERS) {
         // These are the ports of the pod's translated flow, so the pod must see another remote port.
-        client.send(pod.address, &sctp([3868, 40_000], false, LARGE), id, order);
+        client.send(pod.address, &sctp_handshake([3868, 40_000], false, LARGE), id, order);
         let request = pod.receive();
         let port = u16::from_be_bytes(*request.first_chunk().unwrap());
-        assert!(port != 3868 && request == sctp([port, 40_000], false, LARGE), "{order:?}");
-        pod.send(client.address, &sctp([40_000, port], true, LARGE), id, order);
-        assert!(client.receive() == sctp([40_000, 3868], true, LARGE), "{order:?}");
+        assert!(port != 3868 && request == sctp_handshake([port, 40_000], false, LARGE), "{order:?}");
+        pod.send(client.address, &sctp_handshake([40_000, port], true, LARGE), id, order);
+        assert!(client.receive() == sctp_handshake([40_000, 3868], true, LARGE), "{order:?}");
 
         // A flow with other ports arrives as it was sent.
-        client.send(pod.address, &sctp([3869, 40_000], false, LARGE), id + 10, order);
-        assert!(pod.receive() == sctp([3869, 40_000], false, LARGE), "{order:?}");
+        client.send(pod.address, &sctp_handshake([3869, 40_000], false, LARGE), id + 10, order);
+        assert!(pod.receive() == sctp_handshake([3869, 40_000], false, LARGE), "{order:?}");
     }
     testbed.assert_refused_nothing();
 }

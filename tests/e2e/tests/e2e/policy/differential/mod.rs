@@ -7,7 +7,7 @@ mod generate;
 
 use std::net::{IpAddr, SocketAddr};
 
-use eniac_e2e::wire::{Packet, SYN};
+use eniac_e2e::wire::{Packet, SCTP, SYN};
 use eniac_e2e::{Lab, Pod};
 use fastrand::Rng;
 
@@ -19,7 +19,6 @@ use crate::packets::program::{Link, Program, Verdict};
 
 const LOCAL_PODS: usize = 4;
 const ATTEMPTS_PER_CLUSTER: usize = 600;
-const SCTP: u8 = 132;
 
 struct Node {
     /// Each local pod's two addresses, and its veth.
