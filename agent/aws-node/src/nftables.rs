@@ -3,7 +3,7 @@
 //! Only names and handles are parsed, so that an unknown expression in another program's rule cannot cause a failure.
 
 use eniac_linux::netfilter::nftables::{
-    self, Attributes, CHAIN_NAME, RULE_CHAIN, RULE_EXPRESSIONS, RULE_HANDLE, TABLE, transact,
+    self, Attributes, CHAIN_NAME, RULE_CHAIN, RULE_EXPRESSIONS, RULE_HANDLE, TABLE, Writer, compare, load,
 };
 use eniac_linux::raw_netlink::{Request, nested, text};
 use eniac_linux::{Context, Error};
@@ -18,6 +18,8 @@ const HOLD_TABLE: &str = "eniac-take-over";
 const HOLD_CHAIN: &str = "keeps-conntrack-on";
 
 const IPV4: u8 = libc::NFPROTO_IPV4 as u8;
+/// `NF_CT_STATE_BIT(IP_CT_ESTABLISHED)` in `linux/netfilter/nf_conntrack_common.h`.
+const STATE_ESTABLISHED: u32 = 2;
 
 /// A chain or a rule.
 struct Object(Attributes);
@@ -105,7 +107,7 @@ impl Ruleset {
     pub fn remove_aws_node(&self) -> Result<usize, Error> {
         let requests = self.removal_requests();
         let count = requests.len();
-        transact(requests).context("remove aws-node's netfilter rules")?;
+        Writer::default().transact(requests).context("remove aws-node's netfilter rules")?;
         Ok(count)
     }
 
@@ -127,29 +129,23 @@ impl Ruleset {
 
 /// Keeps conntrack running by adding the rule `ct state established`, with no verdict, to a chain that has no hook.
 pub fn hold_conntrack() -> Result<(), Error> {
-    // The attribute numbers are from `linux/netfilter/nf_tables.h`. A list element (1) holds an expression's name (1)
-    // and data (2). `ct` loads a key (2) into a register (1). `cmp` applies an operator (2) to a register (1) and to
-    // data (3) whose value (1) is 2, the bit of the state `established`.
-    let number = |kind, value: i32| DefaultNla::new(kind, value.to_be_bytes().into());
-    let expression = |name, data: &[DefaultNla]| nested(1, &[text(1, name), nested(2, data)]);
-    let established = nested(3, &[DefaultNla::new(1, 2u32.to_ne_bytes().into())]);
-    let expressions = [
-        expression("ct", &[number(1, libc::NFT_REG_1), number(2, libc::NFT_CT_STATE)]),
-        expression("cmp", &[number(1, libc::NFT_REG_1), number(2, libc::NFT_CMP_EQ), established]),
-    ];
+    let expressions =
+        [load("ct", libc::NFT_CT_STATE), compare(libc::NFT_CMP_EQ, &STATE_ESTABLISHED.to_ne_bytes())];
     let table = || text(TABLE, HOLD_TABLE);
     let rule = vec![table(), text(RULE_CHAIN, HOLD_CHAIN), nested(RULE_EXPRESSIONS, &expressions)];
-    transact(vec![
-        request(libc::NFT_MSG_NEWTABLE, NLM_F_CREATE, vec![table()]),
-        request(libc::NFT_MSG_NEWCHAIN, NLM_F_CREATE, vec![table(), text(CHAIN_NAME, HOLD_CHAIN)]),
-        request(libc::NFT_MSG_NEWRULE, NLM_F_CREATE, rule),
-    ])
-    .context("keep conntrack on")
+    Writer::default()
+        .transact(vec![
+            request(libc::NFT_MSG_NEWTABLE, NLM_F_CREATE, vec![table()]),
+            request(libc::NFT_MSG_NEWCHAIN, NLM_F_CREATE, vec![table(), text(CHAIN_NAME, HOLD_CHAIN)]),
+            request(libc::NFT_MSG_NEWRULE, NLM_F_CREATE, rule),
+        ])
+        .context("keep conntrack on")
 }
 
 /// Removes the rule that [`hold_conntrack`] added, with its table.
 pub fn release_conntrack() -> Result<(), Error> {
-    transact(vec![request(libc::NFT_MSG_DELTABLE, 0, vec![text(TABLE, HOLD_TABLE)])])
+    Writer::default()
+        .transact(vec![request(libc::NFT_MSG_DELTABLE, 0, vec![text(TABLE, HOLD_TABLE)])])
         .context(format!("remove the nftables table {HOLD_TABLE}"))
 }
 

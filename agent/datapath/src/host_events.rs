@@ -123,7 +123,9 @@ impl Listener {
             }
             Notification::Tc { link, .. } => self.cache.suspend(link),
             Notification::Overrun => {
-                (self.notify)(HostEvent::ThirdPartyLinkChanged);
+                if self.third_party_links.is_active() {
+                    (self.notify)(HostEvent::ThirdPartyLinkChanged);
+                }
                 self.cache.suspend(None)
             }
             _ => Ok(()),

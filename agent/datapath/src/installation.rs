@@ -18,6 +18,7 @@ use rtnetlink::packet_route::route::{RouteAttribute, RouteMessage};
 
 use crate::cache::CachedConnections;
 use crate::pins::Pins;
+use crate::policy::FallbackRule;
 use crate::programs::{self, LinkRef};
 use crate::reconcile::fallback_metric;
 use crate::typed_map::TypedMap;
@@ -233,8 +234,8 @@ impl Installation {
         Ok(())
     }
 
-    /// Removes every program, every ENI's fallback default route and every pin. The pins are removed last, so that an
-    /// interrupted removal can be repeated.
+    /// Removes network policy's nftables table, every program, every ENI's fallback default route and every pin. The
+    /// pins are removed last, so that an interrupted removal can be repeated.
     ///
     /// `before_pins` is the caller's last step. It runs before the pins are removed, so a repeated removal runs it
     /// again.
@@ -248,6 +249,7 @@ impl Installation {
         if let Ok(mut cached) = CachedConnections::find(&self.pins) {
             cached.correct_all().context("correct conntrack's entries of cached connections")?;
         }
+        FallbackRule::default().remove()?;
         let fallbacks: Vec<_> = (self.enis.iter())
             .map(|eni| {
                 [RouteAttribute::Oif(eni.ifindex), RouteAttribute::Priority(fallback_metric(eni.slot))]

@@ -35,6 +35,11 @@ impl<K: Plain + Eq + Hash, V: Plain + PartialEq> SyncedMap<K, V> {
         self.known.get(key)?.0.as_ref()
     }
 
+    /// Like [`Self::written`], but also returns an entry that an earlier agent left.
+    pub fn get(&self, key: &K) -> Option<V> {
+        self.known.get(key)?.0.or_else(|| self.map.get(key, 0).ok())
+    }
+
     pub fn keys(&self) -> impl Iterator<Item = K> {
         self.known.keys().copied()
     }

@@ -70,6 +70,10 @@ impl Maps {
         })
     }
 
+    pub fn eni_indexes(&self) -> impl Iterator<Item = u32> {
+        self.enis.keys()
+    }
+
     /// Writes the entries that have changed. Each entry is written after the entries that it refers to.
     ///
     /// After a lost checkpoint, the pinned entries may be more complete than the agent's state until it has read the

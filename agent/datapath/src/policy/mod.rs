@@ -2,9 +2,13 @@
 
 mod adoption;
 mod enforcers;
+mod fallback_rule;
+mod fallback_table;
 mod node_hook;
 mod rules;
 mod third_party_links;
+
+use std::collections::BTreeSet;
 
 use aya::maps::{Array, MapData};
 use eniac_common::{Address, ClusterPolicies, PolicyControl, PolicyLink, PolicyMode, PolicyPod, RuleSet};
@@ -13,6 +17,8 @@ use eniac_model::datapath::{DesiredPod, DesiredState, PolicyChanges, PreviousPol
 
 use self::adoption::{Adoption, ThirdPartyRouteCheck};
 pub(crate) use self::enforcers::find_other_enforcer;
+pub(crate) use self::fallback_rule::FallbackRule;
+pub(crate) use self::fallback_table::Sets as FallbackSets;
 use self::node_hook::NodeHook;
 pub(crate) use self::node_hook::PROGRAM as NODE_PROGRAM;
 use self::rules::RuleMaps;
@@ -74,6 +80,23 @@ impl PolicyMaps {
 
     pub fn add_link(&mut self, pod: &DesiredPod<'_>) -> Result<(), Error> {
         link_entry(pod).map_or(Ok(()), |(index, link)| self.links.write(index, link))
+    }
+
+    /// Returns the ifindexes of the veths that have the programs.
+    pub fn veths(&self) -> impl Iterator<Item = u32> {
+        self.links.keys()
+    }
+
+    /// Returns the ifindexes of the veths whose pods have egress rules that are enforced.
+    pub fn restricted_veths(&self) -> BTreeSet<u32> {
+        if self.written.mode != PolicyMode::Enforce {
+            return BTreeSet::new();
+        }
+        let is_restricted = |index: &u32| {
+            let pod = self.links.get(index).and_then(|link| self.pods.get(&link.ipv4));
+            pod.is_some_and(|pod| pod.egress != RuleSet::OPEN)
+        };
+        self.veths().filter(is_restricted).collect()
     }
 
     /// Makes the programs follow every connection, and gives the open connections their records. The programs must be

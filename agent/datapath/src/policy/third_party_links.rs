@@ -54,6 +54,10 @@ impl ThirdPartyLinks {
         self.watch.known().get_or_insert_default();
     }
 
+    pub fn indexes(&self) -> impl Iterator<Item = u32> {
+        self.map.keys()
+    }
+
     pub fn contains(&self, index: u32) -> bool {
         self.map.written(&index).is_some()
     }
@@ -84,7 +88,8 @@ impl ThirdPartyLinks {
                     self.failed.insert(link.index);
                     if !failed_before.contains(&link.index) {
                         tracing::warn!(
-                            "network policy cannot see Services' endpoints behind a link: {error}"
+                            fix = error.fix(),
+                            "pods with egress rules cannot reach Services' endpoints behind a link: {error}"
                         );
                     }
                 }
@@ -120,6 +125,11 @@ impl ThirdPartyLinkWatch {
 
     fn is_veth(&self, name: &str) -> bool {
         veth::is_name(&self.veth_prefix, name) || veth::is_name(STRICT_PREFIX, name)
+    }
+
+    /// Whether the node has network policy, so that third-party links need the programs.
+    pub fn is_active(&self) -> bool {
+        self.known().is_some()
     }
 
     pub fn has_programs(&self, index: u32) -> bool {

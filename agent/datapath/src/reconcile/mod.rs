@@ -28,7 +28,7 @@ use crate::maps::Maps;
 use crate::nat::NatTables;
 use crate::pin_watch::HeldPins;
 use crate::pins::{self, Pins};
-use crate::policy::{PolicyMaps, ThirdPartyLinks};
+use crate::policy::{FallbackRule, PolicyMaps, ThirdPartyLinks};
 use crate::programs::LinkPrograms;
 use crate::programs::guard::Guards;
 use crate::repairs::Changes;
@@ -47,6 +47,7 @@ pub struct Datapath {
     maps: Maps,
     policy: PolicyMaps,
     third_party_links: ThirdPartyLinks,
+    fallback_rule: FallbackRule,
     nat: Arc<NatTables>,
     cache: FlowCache,
     ipsec: IpsecPolicies,
@@ -117,6 +118,7 @@ impl Datapath {
             maps: Maps::open(&pins)?,
             policy: PolicyMaps::open(&pins)?,
             third_party_links,
+            fallback_rule: FallbackRule::default(),
             nat: Arc::new(NatTables::open(&pins)?),
             ipsec: IpsecPolicies::start(&pins, cache.invalidator())?,
             cache,
@@ -154,6 +156,8 @@ impl Datapath {
         self.attach_required_programs(&desired.pods, self.policy.is_on(), false)?;
         self.repairs
             .add_repairs(Changes::of(Part::Filter, self.policy.repair_node_hook()?), "the socket lookup");
+        self.repairs.add_repairs(Changes::of(Part::Rule, self.fallback_rule.find_drift()), "nftables");
+        self.sync_fallback_rule();
         // IPv6 has no reverse path filter, so forwarding is turned on only after the source checks are in place.
         if self.has_ipv6 {
             let primary = desired.enis.iter().find(|eni| eni.role == EniRole::Primary);
@@ -192,6 +196,7 @@ impl Datapath {
         let mut faults = self.gateways.resolve(&desired.pods, trunk.map(|link| link.index));
         faults.extend(self.attach_required_programs(&desired.pods, self.policy.is_on(), recheck_veths)?);
         self.count_restored_programs();
+        self.sync_fallback_rule();
         self.cache.control.set_desired(desired.flow_cache, self.cache_candidates(desired))?;
         Ok(faults)
     }

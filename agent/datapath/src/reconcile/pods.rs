@@ -15,7 +15,7 @@ use crate::cache::Candidate;
 use crate::programs::LinkRef;
 
 impl Datapath {
-    /// Adds one new pod to the maps, at a cost that does not grow with the number of pods.
+    /// Adds one new pod to the maps, at a cost that grows with the number of pods only under network policy.
     ///
     /// Returns false for a pod that needs more than its own entry, and so needs [`Self::sync_maps`].
     pub fn add_pod(&mut self, pod: &DesiredPod<'_>) -> Result<bool, Error> {
@@ -29,6 +29,7 @@ impl Datapath {
                 self.programs.attach_required(LinkRef { index, name: pod.veth })?;
             }
             self.policy.add_link(pod)?;
+            self.sync_fallback_rule();
         }
         self.maps.add_plain_pod(pod)
     }

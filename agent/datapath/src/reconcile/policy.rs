@@ -6,6 +6,7 @@ use eniac_linux::netlink::Link;
 use eniac_model::datapath::{BranchFaults, DesiredState, Part, PolicyChanges, PolicyUpdate, PreviousPolicy};
 
 use super::Datapath;
+use crate::policy::FallbackSets;
 use crate::repairs::Changes;
 use crate::route::{self, Route};
 
@@ -17,6 +18,17 @@ impl Datapath {
 
     /// `desired` is called only if the update turns policy on.
     pub async fn update_policy<'a>(
+        &mut self,
+        update: &PolicyUpdate,
+        desired: impl FnOnce() -> DesiredState<'a>,
+    ) -> Result<(), Error> {
+        let outcome = self.update_links_and_maps(update, desired).await;
+        // A failed update may have restricted pods too.
+        self.sync_fallback_rule();
+        outcome
+    }
+
+    async fn update_links_and_maps<'a>(
         &mut self,
         update: &PolicyUpdate,
         desired: impl FnOnce() -> DesiredState<'a>,
@@ -52,6 +64,17 @@ impl Datapath {
             self.repairs.add_repairs(Changes::of(Part::Filter, true), &name);
         }
         Ok(())
+    }
+
+    /// The rule exists only while a pod has egress rules.
+    pub(super) fn sync_fallback_rule(&mut self) {
+        let restricted_veths = self.policy.restricted_veths();
+        let sets = (!restricted_veths.is_empty()).then(|| {
+            let links =
+                self.maps.eni_indexes().chain(self.policy.veths()).chain(self.third_party_links.indexes());
+            FallbackSets { restricted_veths, links_with_programs: links.collect() }
+        });
+        self.fallback_rule.sync(sets);
     }
 
     async fn turn_policy_on(&mut self, mode: PolicyMode, desired: &DesiredState<'_>) -> Result<(), Error> {

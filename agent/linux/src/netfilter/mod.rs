@@ -1,4 +1,4 @@
-//! Reading the node's netfilter rules, from nftables and from legacy iptables.
+//! The node's netfilter rules, in nftables and in legacy iptables.
 
 pub mod nftables;
 pub mod per_packet;

@@ -6,7 +6,7 @@ use nix::libc;
 use rtnetlink::packet_core::{DefaultNla, NLM_F_ACK, NLM_F_DUMP, NlasIterator};
 use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 
-use crate::raw_netlink::{RawNetlink, Request, encode};
+use crate::raw_netlink::{RawNetlink, Request, encode, nested, text};
 
 /// The attributes that identify tables, chains and rules. The table's name has the same number in all three kinds of
 /// message.
@@ -15,6 +15,24 @@ pub const RULE_CHAIN: u16 = 2;
 pub const CHAIN_NAME: u16 = 3;
 pub const RULE_HANDLE: u16 = 3;
 pub const RULE_EXPRESSIONS: u16 = 4;
+
+// These attributes are from `linux/netfilter/nf_tables.h` too.
+pub const CHAIN_HOOK: u16 = 4;
+pub const CHAIN_TYPE: u16 = 7;
+pub const HOOK_NUMBER: u16 = 1;
+pub const SET_NAME: u16 = 2;
+pub const SET_ELEMENTS: u16 = 3;
+pub const LIST_ELEMENT: u16 = 1;
+pub const DATA_VALUE: u16 = 1;
+pub const DATA_VERDICT: u16 = 2;
+pub(super) const EXPRESSION_NAME: u16 = 1;
+pub(super) const EXPRESSION_DATA: u16 = 2;
+/// The attributes in the data of the expressions `meta` and `ct`.
+const LOAD_REGISTER: u16 = 1;
+pub(super) const KEY: u16 = 2;
+const CMP_REGISTER: u16 = 1;
+pub(super) const CMP_OPERATOR: u16 = 2;
+pub(super) const CMP_DATA: u16 = 3;
 
 const HEADER_LEN: usize = 4;
 const GENERATION_ID: u16 = 1;
@@ -52,6 +70,32 @@ impl Attributes {
 pub fn request(family: u8, command: i32, flags: u16, attributes: &[DefaultNla]) -> Request {
     let kind = (libc::NFNL_SUBSYS_NFTABLES << 8 | command) as u16;
     Request { kind, flags, body: [&[family, 0, 0, 0], &encode(attributes)[..]].concat() }
+}
+
+pub fn number(kind: u16, number: i32) -> DefaultNla {
+    DefaultNla::new(kind, number.to_be_bytes().into())
+}
+
+/// Builds an attribute that holds a constant, such as a set's key.
+pub fn value(kind: u16, bytes: &[u8]) -> DefaultNla {
+    nested(kind, &[DefaultNla::new(DATA_VALUE, bytes.into())])
+}
+
+/// Builds an element of a rule's list of expressions.
+pub fn expression(name: &str, data: &[DefaultNla]) -> DefaultNla {
+    nested(LIST_ELEMENT, &[text(EXPRESSION_NAME, name), nested(EXPRESSION_DATA, data)])
+}
+
+/// Builds a `meta` or `ct` expression that loads `key` into the first register.
+pub fn load(name: &str, key: i32) -> DefaultNla {
+    expression(name, &[number(LOAD_REGISTER, libc::NFT_REG_1), number(KEY, key)])
+}
+
+/// Builds an expression that compares the first register with a constant.
+pub fn compare(operator: i32, bytes: &[u8]) -> DefaultNla {
+    let data =
+        [number(CMP_REGISTER, libc::NFT_REG_1), number(CMP_OPERATOR, operator), value(CMP_DATA, bytes)];
+    expression("cmp", &data)
 }
 
 /// Splits the body of a netfilter message into its family and its attributes.
@@ -94,7 +138,6 @@ pub fn has_table(name: &str) -> io::Result<bool> {
 
 /// Whether a table has a chain of this name. The other chains are not listed, since kube-proxy may have thousands.
 pub fn has_chain(family: u8, table: &str, chain: &str) -> io::Result<bool> {
-    let text = |kind, name: &str| DefaultNla::new(kind, [name.as_bytes(), &[0]].concat());
     let request =
         request(family, libc::NFT_MSG_GETCHAIN, NLM_F_ACK, &[text(TABLE, table), text(CHAIN_NAME, chain)]);
     let mut is_found = false;
@@ -111,18 +154,29 @@ pub fn generation() -> io::Result<Option<u32>> {
     query(request, |_, attributes| id = attributes.number(GENERATION_ID)).map(|()| id)
 }
 
-/// Sends the requests as one nftables transaction, so that either all of them take effect or none does.
-pub fn transact(mut requests: Vec<Request>) -> io::Result<()> {
-    // Errors are always reported, and in order (`nfnetlink_rcv_batch()` in net/netfilter/nfnetlink.c), so one
-    // acknowledgement at the end is enough.
-    let Some(last) = requests.last_mut() else { return Ok(()) };
-    last.flags |= NLM_F_ACK;
-    let frame = |kind: i32| Request {
-        kind: kind as u16,
-        flags: 0,
-        body: vec![0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8],
-    };
-    requests.insert(0, frame(libc::NFNL_MSG_BATCH_BEGIN));
-    requests.push(frame(libc::NFNL_MSG_BATCH_END));
-    RawNetlink::connect(NETLINK_NETFILTER)?.exchange(&requests, |_, _| {})
+/// Changes the ruleset. It keeps its socket, because closing one soon after a change waits for an RCU grace period: see
+/// `nft_rcv_nl_event()` in net/netfilter/nf_tables_api.c.
+#[derive(Default)]
+pub struct Writer(Option<RawNetlink>);
+
+impl Writer {
+    /// Sends the requests as one transaction, so that either all of them take effect or none does.
+    pub fn transact(&mut self, mut requests: Vec<Request>) -> io::Result<()> {
+        // Errors are always reported, and in order (`nfnetlink_rcv_batch()` in net/netfilter/nfnetlink.c), so one
+        // acknowledgement at the end is enough.
+        let Some(last) = requests.last_mut() else { return Ok(()) };
+        last.flags |= NLM_F_ACK;
+        let frame = |kind: i32| Request {
+            kind: kind as u16,
+            flags: 0,
+            body: vec![0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8],
+        };
+        requests.insert(0, frame(libc::NFNL_MSG_BATCH_BEGIN));
+        requests.push(frame(libc::NFNL_MSG_BATCH_END));
+        let socket = self.0.take().map_or_else(|| RawNetlink::connect(NETLINK_NETFILTER), Ok)?;
+        // After an error, more replies may be waiting, so the socket is not kept.
+        socket.exchange(&requests, |_, _| {})?;
+        self.0 = Some(socket);
+        Ok(())
+    }
 }

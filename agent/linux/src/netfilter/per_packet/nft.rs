@@ -7,31 +7,22 @@ use std::io;
 use nix::libc;
 
 use super::rule::{LOGGING_TARGETS, PER_PACKET_EXTENSIONS, PerPacketRule};
-use crate::netfilter::nftables::{self, Attributes, CHAIN_NAME, RULE_CHAIN, RULE_EXPRESSIONS, TABLE};
+use crate::netfilter::nftables::{
+    self, Attributes, CHAIN_HOOK, CHAIN_NAME, CHAIN_TYPE, CMP_DATA, CMP_OPERATOR, DATA_VALUE, DATA_VERDICT,
+    EXPRESSION_DATA, EXPRESSION_NAME, HOOK_NUMBER, KEY, RULE_CHAIN, RULE_EXPRESSIONS, SET_ELEMENTS, SET_NAME,
+    TABLE,
+};
 use crate::raw_netlink::text;
 
-const CHAIN_HOOK: u16 = 4;
-const CHAIN_TYPE: u16 = 7;
-const HOOK_NUMBER: u16 = 1;
-const EXPRESSION_NAME: u16 = 1;
-const EXPRESSION_DATA: u16 = 2;
 /// An attribute in the data of the expressions `match` and `target`.
 const EXTENSION_NAME: u16 = 1;
-/// An attribute in the data of the expressions `meta` and `ct`.
-const KEY: u16 = 2;
 const PAYLOAD_BASE: u16 = 2;
 const PAYLOAD_OFFSET: u16 = 3;
 const PAYLOAD_LOAD_REGISTER: u16 = 1;
 const IMMEDIATE_DATA: u16 = 2;
-const CMP_OPERATOR: u16 = 2;
-const CMP_DATA: u16 = 3;
-const DATA_VALUE: u16 = 1;
-const DATA_VERDICT: u16 = 2;
 const VERDICT_CHAIN: u16 = 2;
 const LOOKUP_SET: u16 = 1;
 const LOOKUP_RESULT_REGISTER: u16 = 3;
-const SET_NAME: u16 = 2;
-const SET_ELEMENTS: u16 = 3;
 const ELEMENT_DATA: u16 = 2;
 const OBJECT_TYPE: u16 = 1;
 const OBJECT_QUOTA: u32 = 2;

@@ -6,9 +6,9 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use eniac_e2e::policy::{Route, isolating, only, port};
+use eniac_e2e::policy::{Route, isolating, network_policy, only, port};
 use eniac_e2e::wire::tun;
-use eniac_e2e::{Family, Host, Lab, Pod, eventually, quiet_period, receive_any};
+use eniac_e2e::{Family, Host, Lab, Pod, assert_mentions, eventually, quiet_period, receive_any};
 use nix::poll::{PollFd, PollFlags, poll};
 use serde_json::json;
 
@@ -211,4 +211,49 @@ fn a_new_link_has_the_programs_only_while_the_node_has_policy() {
         assert!(tunnel.links_with_programs().is_empty());
         tunnel.to_service().assert_allowed();
     }
+}
+
+#[test]
+fn a_link_that_appears_while_the_agent_is_down_opens_nothing() {
+    let tunnel = Tunnel::without_link(attach_modes()[0]);
+    let Tunnel { lab, node, pod, far_end } = &tunnel;
+    let tables = || node.run("nft list tables");
+    let no_egress = |app| isolating(app, json!([{}]), json!([]));
+    lab.apply_policies(&[no_egress("web"), no_egress("later")]);
+    node.run("nft flush table inet eniac-policy");
+    eventually("the rule is restored", || lab.status()["repairs"]["rule"] == 1);
+    let later = lab.add_app("later", &[]);
+    let open = lab.add_app("open", &[]);
+    assert_mentions(&node.run("nft list set inet eniac-policy restricted_veths"), &[&pod.veth, &later.veth]);
+
+    lab.kill_agent();
+    tunnel.add_vxlan_link();
+    far_end.run(&format!("ip route add {} via 192.0.2.1", open.address));
+    far_end.run(&format!("ip route add {} via 2001:db8:99::1", open.ipv6().address()));
+    let from_open = Route { client: &open, ..tunnel.to_service() };
+    from_open.assert_allowed();
+    tunnel.to_service().assert_denied();
+    Route { client: &later, ..tunnel.to_service() }.assert_denied();
+    let dialled = SERVICE[1].parse().unwrap();
+    Route { client: &open.ipv6(), dialled, server: &far_end.ipv6(), port: SERVED }.assert_allowed();
+    Route { client: &pod.ipv6(), dialled, server: &far_end.ipv6(), port: SERVED }.assert_denied();
+    // A restricted pod still answers a client that DNAT brings in by the link.
+    node.run(&format!(
+        "nft add rule inet services before meta l4proto {{ tcp, udp }} th dport 31000 dnat ip to {}",
+        pod.at(SERVED)
+    ));
+    let dialled = "192.0.2.1:31000".parse().unwrap();
+    Route { client: far_end, dialled, server: pod, port: SERVED }.assert_allowed();
+
+    lab.start_agent(&[]);
+    lab.apply_policies(&[only_served_port("web")]);
+    tunnel.to_service().assert_allowed();
+    lab.apply_policies(&[network_policy("ingress", json!({ "podSelector": {} }))]);
+    assert!(!tables().contains("eniac"), "no pod has egress rules");
+
+    lab.apply_policies(&[deny_all("web")]);
+    lab.kill_agent();
+    assert_mentions(&tables(), &["eniac-policy"]);
+    node.run("eniac uninstall --force");
+    assert!(!tables().contains("eniac"));
 }
