@@ -5,6 +5,7 @@ use std::net::{Ipv4Addr, UdpSocket};
 use eniac_e2e::policy::Route;
 use eniac_e2e::{Family, Host, UdpFlow, eventually, quiet_period, receive};
 
+use super::third_party_links::links_with_programs;
 use super::{CLOSED, SERVED, deny_all, only_served_port};
 use crate::branches::{self, MODES};
 use crate::cache::CacheTestbed;
@@ -51,11 +52,7 @@ fn a_branch_pod_has_its_policy_in_each_mode() {
         connection.assert_cut();
         branches::assert_no_misdirected_frames(lab);
         lab.restart_agent(&["AWS_VPC_K8S_CNI_VETHPREFIX=new"]);
-        assert_eq!(
-            lab.map("third_party_links"),
-            [] as [serde_json::Value; 0],
-            "a veth is taken for a tunnel"
-        );
+        assert_eq!(links_with_programs(lab), Vec::<u64>::new(), "a veth is taken for a tunnel");
     }
 }
 

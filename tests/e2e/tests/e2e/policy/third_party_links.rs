@@ -80,11 +80,6 @@ impl Tunnel {
         ));
     }
 
-    /// Returns the links' indexes.
-    fn links_with_programs(&self) -> Vec<u64> {
-        self.lab.map("third_party_links").iter().map(|entry| entry["key"].as_u64().unwrap()).collect()
-    }
-
     pub fn assert_policy_holds<A: Family>(&self) {
         let client = self.pod.with_family::<A>();
         let server = self.far_end.with_family::<A>();
@@ -124,6 +119,19 @@ impl Tunnel {
     fn to_service(&self) -> Route<'_, Ipv4Addr> {
         Route { client: &self.pod, dialled: SERVICE[0].parse().unwrap(), server: &self.far_end, port: SERVED }
     }
+}
+
+/// Returns the indexes of the third-party links that have the programs. It leaves out the links that a tunnel module
+/// adds to every network namespace, since another test may have loaded one.
+pub fn links_with_programs(lab: &Lab) -> Vec<u64> {
+    let entries = lab.map("third_party_links");
+    let of_modules = lab.node().run(
+        "for link in gre0 gretap0 erspan0 tunl0 sit0 ip6tnl0 ip6gre0 ip_vti0 ip6_vti0; do
+            cat /sys/class/net/$link/ifindex 2>/dev/null || true
+        done",
+    );
+    let indexes = entries.iter().map(|entry| entry["key"].as_u64().unwrap());
+    indexes.filter(|index| of_modules.lines().all(|line| line != index.to_string())).collect()
 }
 
 /// Copies packets between two TUN devices while `work` runs.
@@ -186,11 +194,11 @@ fn a_new_link_has_the_programs_only_while_the_node_has_policy() {
         };
         lab.apply_policies(&[deny_all("web")]);
         node.run("ip link add gone0 type bridge");
-        eventually("the first link has the programs", || tunnel.links_with_programs().len() == 1);
+        eventually("the first link has the programs", || links_with_programs(lab).len() == 1);
         node.run("ip link delete gone0");
         tunnel.add_vxlan_link();
         let index: u64 = node.run(&format!("cat /sys/class/net/{LINK}/ifindex")).trim().parse().unwrap();
-        eventually("only the tunnel has the programs", || tunnel.links_with_programs() == [index]);
+        eventually("only the tunnel has the programs", || links_with_programs(lab) == [index]);
 
         node.run(&format!(
             "tc qdisc delete dev {LINK} clsact || true; rm -f /sys/fs/bpf/eniac/current/node_links/*-to_link"
@@ -208,7 +216,7 @@ fn a_new_link_has_the_programs_only_while_the_node_has_policy() {
         lab.start_agent(&[]);
         lab.apply_policies(&[]);
         assert!(!runs_first());
-        assert!(tunnel.links_with_programs().is_empty());
+        assert!(links_with_programs(lab).is_empty());
         tunnel.to_service().assert_allowed();
     }
 }
