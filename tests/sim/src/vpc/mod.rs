@@ -191,7 +191,10 @@ impl Vpc {
             let machine = self.lab.namespace(&port.machine);
             self.kept_names.remove(&port.mac);
             if port.setup == Setup::Unconfigured {
-                links.push(format!("link set {} netns {} name {}", port.link, machine.0, udev::KERNEL_NAME));
+                let earlier_devices = hot_plugged.iter().filter(|(other, _)| *other == machine).count();
+                let kernel_name = machine.within(|| udev::kernel_name(earlier_devices))?;
+                links.push(format!("link set {} name {kernel_name}", port.link));
+                links.push(format!("link set {kernel_name} netns {}", machine.0));
                 hot_plugged.push((machine, name.clone()));
                 continue;
             }

@@ -3,13 +3,11 @@
 //! The kernel names the device `eth0`, or the next free `ethN`, and udev renames it a moment later.
 
 use anyhow::{Context, Result};
+use nix::net::if_::if_nametoindex;
 use serde::Deserialize;
 
 use super::topology::Port;
 use crate::os::tools;
-
-/// The kernel replaces `%d` with the lowest free number.
-pub const KERNEL_NAME: &str = "eth%d";
 
 #[derive(Deserialize)]
 struct Device {
@@ -22,6 +20,17 @@ impl Device {
     fn is_up(&self) -> bool {
         self.flags.iter().any(|flag| flag == "UP")
     }
+}
+
+/// Returns the name that the kernel would give a new device, after it has named `earlier_devices` others that are not
+/// there yet. Call this function in the node's network namespace.
+///
+/// The device must have this name before it moves there. A move that also renames a device shows it under its old name
+/// first: see `do_setlink()` in net/core/rtnetlink.c.
+pub fn kernel_name(earlier_devices: usize) -> Result<String> {
+    let names = (0..=u8::MAX).map(|number| format!("eth{number}"));
+    let mut free = names.filter(|name| if_nametoindex(name.as_str()).is_err());
+    free.nth(earlier_devices).context("the node has no free name for a new device")
 }
 
 /// Gives the port's device its final name. Call this function in the node's network namespace. Returns the
