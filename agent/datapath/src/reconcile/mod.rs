@@ -145,6 +145,8 @@ impl Datapath {
             self.sync_third_party_links(desired, &all_links)?;
         }
         self.programs.prune_enis()?;
+        // The flow cache prunes only when a veth that it has used goes away.
+        self.programs.prune_veths(|index| self.programs.has_required(index))?;
         self.write_maps(desired)?;
         let is_first_start = !self.pins.are_current();
         if is_first_start {

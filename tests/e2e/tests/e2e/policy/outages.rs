@@ -9,7 +9,7 @@ use eniac_e2e::{assert_mentions, eventually, quiet_period, receive, repeat_durin
 use serde_json::json;
 
 use super::changes::routes;
-use super::{CLOSED, SERVED, only_served_port};
+use super::{CLOSED, SERVED, deny_all, only_served_port};
 use crate::cache::CacheTestbed;
 use crate::datapath::Testbed;
 use crate::loading::attach_modes;
@@ -174,4 +174,14 @@ fn a_proxy_that_answers_404_in_place_of_the_api_server_opens_nothing() {
         agent.kill().unwrap();
         agent.wait().unwrap();
     });
+}
+
+#[test]
+fn a_deleted_pod_leaves_no_pins_with_the_flow_cache_off() {
+    let lab = Testbed::plan().env("ENIAC_FLOW_CACHE=false").up();
+    lab.add_app("web", &[]);
+    lab.apply_policies(&[deny_all("web")]);
+    lab.del_pod("web");
+    let pins = || lab.node().run("find /sys/fs/bpf/eniac/current/ -path '*pod_links/*'");
+    eventually("the veth's pins are removed", || pins().is_empty());
 }
