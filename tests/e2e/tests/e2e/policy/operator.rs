@@ -71,9 +71,13 @@ fn audit_forwards_and_reports_what_would_be_denied() {
     lab.apply_policies(&[only_served_port("web")]);
     let monitor = Monitor::start(lab, "");
     let mut allowed = Route::direct(peer, pod, SERVED).open_tcp();
-    let audited =
-        [Route::direct(peer, pod, CLOSED).open_tcp(), Route::direct(pod, internet, CLOSED).open_tcp()];
-    assert_mentions(&monitor.line(), &["policy_ingress (audit)", "default/web", "NetworkPolicy default/web"]);
+    // The monitor prints the flows of one kernel tick in any order, so each line is read before the next connection.
+    let cases = [(peer, &**pod, "policy_ingress (audit)"), (pod, internet, "policy_egress (audit)")];
+    let audited = cases.map(|(client, server, reason)| {
+        let connection = Route::direct(client, server, CLOSED).open_tcp();
+        assert_mentions(&monitor.line(), &[reason, "default/web", "NetworkPolicy default/web"]);
+        connection
+    });
     assert_eq!([lab.events("policy_ingress_audited"), lab.events("policy_egress_audited")], [1, 1]);
     assert_mentions(&lab.status()["notices"].to_string(), &["only audited"]);
     let explained = run(lab, "eniac explain --json 10.0.64.10 web:9090");
