@@ -6,6 +6,7 @@ use eniac_common::{AddressUse, Config, DropReason, Owner, Protocol};
 
 use super::check::{Check, Contents, Place};
 use super::record::{self, Relation};
+use super::sctp_to_node;
 use crate::packet::{self, Ip, Side};
 use crate::route::{self, RouteQuery};
 use crate::tag::Tag;
@@ -135,12 +136,13 @@ fn will_be_judged_later<A: Version>(skb: *mut __sk_buff, ip: &Ip<A>) -> bool {
     if !route.is_local() {
         return !route.leads_to(|ifindex| !super::has_programs(ifindex));
     }
-    // Only unicast TCP and UDP pass the socket lookup, and SCTP is judged by the node's answer. A strict-mode pod
-    // reaches the node's ENIs through the VPC.
+    // Only unicast TCP and UDP pass the socket lookup, and a new SCTP association is judged by the node's answer. A
+    // strict-mode pod reaches the node's ENIs through the VPC.
     match maps::owned_address(destination).map(|owned| owned.used_by) {
         Some(AddressUse::Broadcast) => false,
         Some(AddressUse::Node) if maps::strict_pod_by_veth(check.ifindex).is_some() => false,
         _ if check.contents != Contents::Flow => false,
-        _ => matches!(check.flow.protocol, Protocol::Tcp | Protocol::Udp | Protocol::Sctp),
+        _ if check.flow.protocol == Protocol::Sctp => !sctp_to_node::has_association::<A>(check),
+        _ => matches!(check.flow.protocol, Protocol::Tcp | Protocol::Udp),
     }
 }

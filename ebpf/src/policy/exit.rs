@@ -154,8 +154,13 @@ fn from_node<A: Version>(ctx: &TcContext, ip: &Ip<A>) -> Verdict {
         check.has_refused_last = false;
         return Ok(CONSUMED);
     }
-    if record::follow()? != Relation::New {
-        return Ok(CONTINUE);
+    match record::follow() {
+        Ok(Relation::New) => {}
+        Ok(Relation::Request) => return Ok(CONTINUE),
+        reply_or_denial => {
+            let recorded = sctp_to_node::record_any_path::<A>(ctx);
+            return reply_or_denial.and(recorded).map(|()| CONTINUE);
+        }
     }
     // SAFETY: the earlier reference is no longer in use, and this one is not used once `store` has run.
     let check = unsafe { Check::current() }?;

@@ -166,6 +166,27 @@ extern "C" fn store_verdict() -> u32 {
     }
 }
 
+/// Does what [`store`] does, and gives the record the timeout of a connection whose server has just answered.
+#[inline(always)]
+pub fn store_as_answered() -> Result<(), DropReason> {
+    store()?;
+    from_code(track_answer())
+}
+
+/// This is a [global function](crate::verifier).
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn track_answer() -> u32 {
+    // SAFETY: nothing that this function calls borrows the check.
+    if let Ok(check) = unsafe { Check::current() }
+        // SAFETY: this is the only record that the function borrows.
+        && let Some(record) = unsafe { find(check) }
+    {
+        connections::track(record, check.flow.protocol, End::Remote, &check.segment);
+    }
+    core::hint::black_box(0)
+}
+
 #[inline(always)]
 fn store_in_record(check: &mut Check) -> Result<(), DropReason> {
     if check.contents != Contents::Flow {

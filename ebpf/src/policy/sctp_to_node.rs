@@ -2,18 +2,23 @@
 //!
 //! SCTP runs no socket lookup program, so the association is judged when the node answers the pod's INIT. An INIT
 //! carries no data and creates no state, and the pod cannot go on without the cookie in the INIT ACK (RFC 9260, 5.1).
+//!
+//! The pod can then send to the same association at any of the node's addresses (RFC 9260, 6.4), and the node need not
+//! answer from that address. So the association has a second record, with the unspecified address in place of the
+//! node's. That record holds no verdict. It shows that no DNAT will send such a packet elsewhere, so that `from_pod` can
+//! judge it.
 
 use aya_ebpf::bindings::{__sk_buff, bpf_sock};
 use aya_ebpf::helpers::bpf_sk_fullsock;
 use aya_ebpf::programs::TcContext;
-use eniac_common::{Address, DropReason, End, Protocol};
+use eniac_common::{Address, DropReason, End, Owner, PolicyState, Protocol};
 
 use super::check::{Check, Contents};
 use super::record;
-use crate::maps;
 use crate::packet::{self, Ip, Side};
 use crate::route::{self, RouteQuery};
 use crate::version::Version;
+use crate::{connections, maps};
 
 const INIT: u8 = 1;
 const SACK: u8 = 3;
@@ -59,8 +64,38 @@ pub fn judge_answer<A: Version>(ctx: &TcContext, ip: &Ip<A>) -> Result<(), DropR
     // A SACK shows that the association is open already. With a record of the denial, `from_pod` drops its data.
     if verdict.is_ok() || first_chunk_type(ctx, ip) == SACK {
         record::store()?;
+        record_any_path::<A>(ctx)?;
     }
     verdict
+}
+
+/// Creates or refreshes the second record of the pod's association, if the node's packet is from an SCTP socket. This
+/// borrows the [`Check`], and changes its flow.
+#[inline(always)]
+pub fn record_any_path<A: Version>(ctx: &TcContext) -> Result<(), DropReason> {
+    // SAFETY: the reference is not used once `store_as_answered` has run.
+    let check = unsafe { Check::current() }?;
+    if check.flow.protocol != Protocol::Sctp {
+        return Ok(());
+    }
+    let socket = sctp_socket(ctx);
+    if socket.is_null() {
+        return Ok(());
+    }
+    check.flow.remote = A::UNSPECIFIED.to_address();
+    check.flow.remote_port = field!(socket.src_port) as u16;
+    check.sender = End::Local;
+    check.state = PolicyState::default();
+    record::store_as_answered()
+}
+
+/// Whether the pod's packet has the ports of an association that it has with the node. This changes `Check::key`.
+#[inline(always)]
+pub fn has_association<A: Version>(check: &mut Check) -> bool {
+    check.key = check.flow;
+    check.key.remote = A::UNSPECIFIED.to_address();
+    // SAFETY: the reference to the record is discarded at once, and the caller holds no other.
+    unsafe { connections::get_unexpired(Owner::Pod, &check.key) }.is_some()
 }
 
 /// Turns the [`Check`] of the answer into that of the pod's INIT. Netfilter has given the answer the source that the pod
