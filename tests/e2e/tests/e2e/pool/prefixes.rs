@@ -29,8 +29,10 @@ fn without_a_free_prefix_single_addresses_serve_and_the_cause_is_shown() {
     let pods = lab.add_pods(0..20);
     assert_mentions(&lab.node().run("eniac status"), &["had no free /28", "InsufficientCidrBlocks"]);
     // The agent's record of the failure expires. A warm target that the subnet cannot meet makes the call fail again,
-    // for as long as the test needs. The agent then also asks for a new ENI with a prefix, and shows the later refusal.
-    // That call would fail with another code, for lack of a primary address, so the fault gives both calls one code.
+    // for as long as the test needs.
+    //
+    // The agent may also try to create an ENI, which EC2 refuses with another code because no primary address is free.
+    // The status shows whichever refusal came last, so the simulator is told to give both the same code.
     lab.fault("exhaustion-error=InsufficientCidrBlocks");
     lab.sim("vpc set-free", &[PODS, "0"]);
     lab.annotate("warm-ip-target", "100");
