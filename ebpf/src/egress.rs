@@ -21,12 +21,14 @@ use crate::{branch, clock, maps};
 const POOL_TRUST_TIMEOUT_NS: u64 = 10_000_000_000;
 
 /// Returns `CONTINUE` if the packet may leave by the link that it is on, and otherwise redirects it.
+/// `is_untranslated` says that network policy has already found a record without a translation.
 #[inline(always)]
 pub fn select_eni_and_snat<A: Version>(
     ctx: &TcContext,
     ip: &Ip<A>,
     config: &Config,
     tag: Tag,
+    is_untranslated: bool,
 ) -> Result<i32, DropReason> {
     let source = ip.address(Side::Source);
     let ifindex = packet::skb(ctx).ifindex();
@@ -75,7 +77,7 @@ pub fn select_eni_and_snat<A: Version>(
     }
 
     let owner = if pod.is_some() { Owner::Pod } else { Owner::Host };
-    let outcome = if may_be_translated {
+    let outcome = if may_be_translated && (!is_untranslated || ip.is_fragment()) {
         outbound::translate(ctx, ip, owner, !tag.is_at(Stage::Redirected), config)?
     } else {
         Outcome::Untranslated

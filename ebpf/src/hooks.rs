@@ -33,7 +33,8 @@ pub fn to_eni<A: Version>(ctx: &TcContext) -> i32 {
         verdict = policy_to_eni::<A>(ctx.skb.skb, tag.bits());
     }
     if verdict == CONTINUE && !tag.is_at(Stage::Steered) {
-        verdict = select_eni_and_snat::<A>(ctx.skb.skb, tag.bits());
+        let is_untranslated = checks_policy && policy::has_found_untranslated();
+        verdict = select_eni_and_snat::<A>(ctx.skb.skb, tag.bits(), is_untranslated);
     }
     if checks_policy && verdict != TC_ACT_SHOT && policy_after_snat(ctx.skb.skb) != CONTINUE {
         return TC_ACT_SHOT;
@@ -54,10 +55,12 @@ pub fn from_eni<A: Version>(ctx: &TcContext) -> i32 {
     // An inlined IPv6 lookup would leave its large key on the BPF stack while the later stages run.
     let mut verdict =
         if A::IS_IPV6 { cache_lookup_not_inlined::<A>(ctx.skb.skb) } else { cache_lookup::<A>(ctx) };
+    let mut is_untranslated = false;
     if verdict == CONTINUE && policy::is_on() {
         verdict = policy_from_eni::<A>(ctx.skb.skb);
+        is_untranslated = policy::has_found_untranslated();
     }
-    if verdict == CONTINUE { reverse_snat::<A>(ctx.skb.skb) } else { verdict }
+    if verdict == CONTINUE { reverse_snat::<A>(ctx.skb.skb, is_untranslated) } else { verdict }
 }
 
 #[inline(always)]
@@ -210,25 +213,25 @@ fn enforce_strict_mode<A: Version>(skb: *mut __sk_buff, tag: u16) -> i32 {
 }
 
 global_function! {
-    select_eni_and_snat(skb: *mut __sk_buff, tag: u16) -> i32
+    select_eni_and_snat(skb: *mut __sk_buff, tag: u16, is_untranslated: bool) -> i32
         = select_eni_and_snat_body as select_eni_and_snat_ipv4, select_eni_and_snat_ipv6
 }
 
 #[inline(always)]
-fn select_eni_and_snat_body<A: Version>(skb: *mut __sk_buff, tag: u16) -> i32 {
+fn select_eni_and_snat_body<A: Version>(skb: *mut __sk_buff, tag: u16, is_untranslated: bool) -> i32 {
     with_ip_header::<A>(skb, |ctx, ip, config| {
-        egress::select_eni_and_snat(ctx, ip, config, Tag::from_bits(tag))
+        egress::select_eni_and_snat(ctx, ip, config, Tag::from_bits(tag), is_untranslated)
     })
 }
 
 global_function! {
-    reverse_snat(skb: *mut __sk_buff) -> i32
+    reverse_snat(skb: *mut __sk_buff, is_untranslated: bool) -> i32
         = reverse_snat_body as reverse_snat_ipv4, reverse_snat_ipv6
 }
 
 #[inline(always)]
-fn reverse_snat_body<A: Version>(skb: *mut __sk_buff) -> i32 {
-    with_ip_header::<A>(skb, ingress::reverse_snat)
+fn reverse_snat_body<A: Version>(skb: *mut __sk_buff, is_untranslated: bool) -> i32 {
+    with_ip_header::<A>(skb, |ctx, ip, config| ingress::reverse_snat(ctx, ip, config, is_untranslated))
 }
 
 global_function! {

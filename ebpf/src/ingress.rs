@@ -9,8 +9,14 @@ use crate::verdict::{CONTINUE, Verdict};
 use crate::version::Version;
 use crate::{branch, maps, nat};
 
+/// `is_untranslated` says that network policy has already found a record without a translation.
 #[inline(always)]
-pub fn reverse_snat<A: Version>(ctx: &TcContext, ip: &Ip<A>, config: &Config) -> Verdict {
+pub fn reverse_snat<A: Version>(
+    ctx: &TcContext,
+    ip: &Ip<A>,
+    config: &Config,
+    is_untranslated: bool,
+) -> Verdict {
     if config.trunk_ifindex == packet::skb(ctx).ifindex() {
         branch::strict::tag_if_to_node(ctx, ip);
     }
@@ -27,5 +33,8 @@ pub fn reverse_snat<A: Version>(ctx: &TcContext, ip: &Ip<A>, config: &Config) ->
     } else {
         Owner::Pod
     };
+    if is_untranslated && !ip.is_fragment() {
+        return Ok(CONTINUE);
+    }
     nat::inbound::translate(ctx, ip, recipient, config)
 }

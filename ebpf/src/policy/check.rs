@@ -80,6 +80,13 @@ pub struct Check {
     pub awaits_record: bool,
     /// Whether `to_node` has just refused `last_from_pod`.
     pub has_refused_last: bool,
+    /// Whether `last_from_pod` is an allowed TCP connection through an ENI or a third-party link, and that link has yet
+    /// to see the segment.
+    pub has_allowed_last: bool,
+    /// The generation of the verdict that `has_allowed_last` reports.
+    pub last_generation: u16,
+    /// Whether the packet has a record that only network policy uses, so that SNAT need not look for one.
+    pub is_untranslated: bool,
 }
 
 impl Check {

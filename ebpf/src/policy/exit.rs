@@ -9,15 +9,20 @@ use super::{fragments, sctp_to_node};
 use crate::maps;
 use crate::packet::{self, Ip, Side};
 use crate::tag::{Stage, Tag};
+use crate::transport::TransportHead;
 use crate::verdict::{CONSUMED, CONTINUE, Verdict};
 use crate::version::Version;
 
 /// Judges a pod's packet before SNAT. For a new connection, [`record_new_connection`] must run after SNAT.
 #[inline(always)]
 pub fn to_eni<A: Version>(ctx: &TcContext, ip: &Ip<A>, tag: Tag) -> Result<(), DropReason> {
+    if is_unchanged_since_allowed(ctx, ip) {
+        return Ok(());
+    }
+    // SAFETY: the borrow lasts for one write.
+    unsafe { Check::current() }?.is_untranslated = false;
     let sender = sending_pod::<A>(ctx);
-    let is_from_pod_address = maps::pod(ip.address(Side::Source)).is_some();
-    if sender.is_none() && !is_from_pod_address && tag != Tag::FRAGMENT_FROM_POD {
+    if sender.is_none() && tag != Tag::FRAGMENT_FROM_POD && maps::pod(ip.address(Side::Source)).is_none() {
         return Ok(());
     }
     if !is_allowed_already(ctx, tag) && read_and_judge(ctx, ip, Side::Source, Place::EniEgress, sender, tag)?
@@ -27,6 +32,25 @@ pub fn to_eni<A: Version>(ctx: &TcContext, ip: &Ip<A>, tag: Tag) -> Result<(), D
     }
     note_first_fragment(ip);
     Ok(())
+}
+
+/// Whether `from_pod` has just found this segment's connection to be allowed, and netfilter has translated nothing.
+#[inline(always)]
+fn is_unchanged_since_allowed<A: Version>(ctx: &TcContext, ip: &Ip<A>) -> bool {
+    // SAFETY: nothing that this function calls borrows the check.
+    let Ok(check) = (unsafe { Check::current() }) else { return false };
+    let flow = &check.last_from_pod;
+    let mut head = TransportHead::default();
+    core::mem::take(&mut check.has_allowed_last)
+        && maps::policy_control().is_some_and(|control| control.generation == check.last_generation)
+        && packet::skb(ctx).ingress_ifindex() == check.ifindex
+        && ip.protocol() == Protocol::Tcp as u8
+        && !ip.is_fragment()
+        && ip.address(Side::Source).to_address().is(&flow.local)
+        && ip.address(Side::Destination).to_address().is(&flow.remote)
+        && ip.read_head(ctx, &mut head)
+        && u16::from_be(head.source_port) == flow.local_port
+        && u16::from_be(head.destination_port) == flow.remote_port
 }
 
 /// Discards a connection that `to_eni` allowed, and whose packet the SNAT stage then dropped.

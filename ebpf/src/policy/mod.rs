@@ -21,6 +21,7 @@ mod third_party_link;
 
 use eniac_common::PolicyMode;
 
+use self::check::Check;
 pub use self::entry::{from_eni, from_pod};
 pub use self::exit::{forget_new_connection, record_new_connection, to_eni, to_pod};
 pub use self::node::to_node;
@@ -30,6 +31,14 @@ use crate::maps;
 #[inline(always)]
 pub fn is_on() -> bool {
     maps::policy_control().is_some_and(|control| control.mode != PolicyMode::Off)
+}
+
+/// Whether [`to_eni`] or [`from_eni`] has just found that SNAT has nothing to do for the packet. The result has no
+/// meaning for a fragment.
+#[inline(always)]
+pub fn has_found_untranslated() -> bool {
+    // SAFETY: the borrow lasts for one read.
+    unsafe { Check::current() }.is_ok_and(|check| check.is_untranslated)
 }
 
 /// Whether the link has network policy's programs.

@@ -45,10 +45,15 @@ extern "C" fn follow_connection() -> u32 {
 fn find_relation() -> Result<Relation, DropReason> {
     // SAFETY: the reference is not used once `renew_verdict` has run.
     let check = unsafe { Check::current() }?;
+    check.has_allowed_last = false;
+    check.is_untranslated = false;
+    if check.contents == Contents::Flow && check.segment.is_bare_syn() {
+        return Ok(Relation::New);
+    }
     // SAFETY: this is the only record that the function borrows.
     let Some(record) = (unsafe { find(check) }) else { return Ok(Relation::New) };
     let verdict = record.policy.verdict;
-    if verdict == PolicyVerdict::Unseen || (check.contents == Contents::Flow && check.segment.is_bare_syn()) {
+    if verdict == PolicyVerdict::Unseen {
         return Ok(Relation::New);
     }
     if check.contents == Contents::Error {
@@ -74,8 +79,30 @@ fn find_relation() -> Result<Relation, DropReason> {
         return Err(reason);
     }
     // SAFETY: the earlier reference is no longer in use.
-    track(unsafe { Check::current() }?, record);
-    Ok(if is_reply { Relation::Reply } else { Relation::Request })
+    let check = unsafe { Check::current() }?;
+    track(check, record);
+    check.is_untranslated = record.purpose == Purpose::PolicyOnEni;
+    if is_reply {
+        return Ok(Relation::Reply);
+    }
+    if check.place == Place::Veth && check.sender == End::Local && check.flow.protocol == Protocol::Tcp {
+        allow_on_exit(check, record);
+    }
+    Ok(Relation::Request)
+}
+
+/// Lets a segment that `from_pod` has matched with an outbound connection leave without a second lookup. The segment is
+/// tracked here in that case.
+#[inline(always)]
+fn allow_on_exit(check: &mut Check, record: &mut Connection) {
+    if record.policy.has_origin || !matches!(record.purpose, Purpose::Nat | Purpose::PolicyOnEni) {
+        return;
+    }
+    check.has_allowed_last = true;
+    check.last_generation = record.policy.generation;
+    if record.purpose == Purpose::PolicyOnEni {
+        connections::track(record, Protocol::Tcp, End::Local, &check.segment);
+    }
 }
 
 /// Judges the record's connection again, unless its verdict is of the current generation. A denied connection is judged
