@@ -63,6 +63,12 @@ impl Address {
     }
 
     #[inline(always)]
+    pub fn is_in(&self, network: &Self, mask: &Self) -> bool {
+        let [address, network, mask] = [self.words(), network.words(), mask.words()];
+        (0..4).fold(0, |difference, word| difference | (address[word] ^ network[word]) & mask[word]) == 0
+    }
+
+    #[inline(always)]
     pub fn from_words(words: [u32; 4]) -> Self {
         // SAFETY: both types are 16 bytes without padding, and any bytes are valid in either.
         unsafe { core::mem::transmute(words) }

@@ -132,11 +132,20 @@ pub struct FlowAction<A = [u8; 4]> {
     pub address_change: u16,
     /// What the rewrite of the ports adds to a checksum.
     pub port_change: u16,
+    pub _pad: [u8; 2],
     pub destination_mac: [u8; 6],
     pub source_mac: [u8; 6],
-    pub _pad: [u8; 2],
     /// The outgoing link, and the addresses and ports with which the packet leaves.
     pub out: FlowKey<A>,
+}
+
+impl<A> FlowAction<A> {
+    /// `macs` are in the order of an Ethernet header.
+    #[inline(always)]
+    pub fn set_macs(&mut self, macs: &[[u8; 6]; 2]) {
+        self.destination_mac = macs[0];
+        self.source_mac = macs[1];
+    }
 }
 
 /// The flow cache's part of a [`Connection`](crate::Connection).

@@ -101,7 +101,8 @@ counters! {
         EgressOnly = 13, egress_only;
         /// The table of connection records is nearly full, and the new flow's pod already has its share of the records.
         NatShareSpent = 14, nat_share_spent;
-        /// A new flow arrived while the agent was moving the connection records to a new table.
+        /// A new flow arrived while the agent was moving the connection records to a new table, or a packet
+        /// arrived while the agent was moving its flow to conntrack.
         NatMoving = 15, nat_moving;
         /// An IPsec policy of the node covers the translated packet, which would otherwise leave unencrypted.
         IpsecPolicy = 16, ipsec_policy;
@@ -114,6 +115,9 @@ counters! {
         PolicyIngress = 19, policy_ingress;
         /// Network policy does not let the client's pod open the connection.
         PolicyEgress = 20, policy_egress;
+        /// Netfilter gave a new connection the addresses and ports of an open direct flow. The retransmitted SYN gets
+        /// another port.
+        PortsInUse = 21, ports_in_use;
     }
 }
 
@@ -185,11 +189,15 @@ counters_with_struct! {
         ConntrackUnprepared = 14, conntrack_unprepared;
         /// The connection is retransmitting, or has closed its window.
         Stalled = 15, stalled;
+        /// The packet of a direct flow was forwarded by its connection record, and is neither a hit nor a miss.
+        Direct = 16, direct;
+        /// A new flow took the direct path.
+        DirectOpened = 17, direct_opened;
     }
 }
 
 impl CacheCount {
     pub fn is_reason_not_to_cache(self) -> bool {
-        !matches!(self, Self::Hit | Self::Miss | Self::Learned)
+        !matches!(self, Self::Hit | Self::Miss | Self::Learned | Self::Direct | Self::DirectOpened)
     }
 }

@@ -44,6 +44,7 @@ pub struct Flow {
 
 impl Flow {
     /// Returns the flow with its local and remote ends swapped.
+    #[inline(always)]
     pub fn reversed(&self) -> Self {
         let Self { protocol, local, remote, local_port, remote_port } = *self;
         Self { protocol, local: remote, remote: local, local_port: remote_port, remote_port: local_port }
@@ -85,21 +86,46 @@ pub struct Outside {
     pub local_port: u16,
     /// The remote port on the wire, or 0 if it is the same as in the inside flow.
     pub remote_port: u16,
+    /// The remote address of the record's key if the entry is for the dialled flow of a direct flow. Otherwise zero.
+    pub remote: Address,
 }
 
 impl Outside {
+    /// Returns the index entry that maps a dialled flow to the key of its record.
+    #[inline(always)]
+    pub fn of_dialled(key: &Flow) -> Self {
+        Self {
+            local: key.local,
+            local_port: key.local_port,
+            remote_port: key.remote_port,
+            remote: key.remote,
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_of_dialled(&self) -> bool {
+        !self.remote.is(&Address::NONE)
+    }
+
     /// Returns the index entry that maps the flow `inside` to the flow `outside`.
     #[inline(always)]
     pub fn between(inside: &Flow, outside: &Flow) -> Self {
         let remote_port = if inside.remote_port == outside.remote_port { 0 } else { outside.remote_port };
-        Self { local: outside.local, local_port: outside.local_port, remote_port }
+        Self { local: outside.local, local_port: outside.local_port, remote_port, remote: Address::NONE }
     }
 
     /// Returns the outside flow of `inside`, which is the key of its connection record.
     #[inline(always)]
     pub fn flow(&self, inside: &Flow) -> Flow {
         let remote_port = if self.remote_port == 0 { inside.remote_port } else { self.remote_port };
-        Flow { local: self.local, local_port: self.local_port, remote_port, ..*inside }
+        let remote = *if self.is_of_dialled() { &self.remote } else { &inside.remote };
+        Flow {
+            protocol: inside.protocol,
+            local: self.local,
+            remote,
+            local_port: self.local_port,
+            remote_port,
+        }
     }
 
     /// Whether this index entry maps the flow `inside` to the flow `outside`.
@@ -109,5 +135,6 @@ impl Outside {
         self.local_port == outside.local_port
             && remote_port == outside.remote_port
             && self.local.is(&outside.local)
+            && outside.remote.is(if self.is_of_dialled() { &self.remote } else { &inside.remote })
     }
 }

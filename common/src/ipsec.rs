@@ -47,15 +47,6 @@ pub struct IpsecPacket {
     pub has_ports: bool,
 }
 
-/// Returns 0 if `address` is in the network.
-#[inline(always)]
-fn masked_difference(address: &Address, network: &Address, mask: &Address) -> u32 {
-    let address = address.words();
-    let network = network.words();
-    let mask = mask.words();
-    (0..4).fold(0, |difference, word| difference | (address[word] ^ network[word]) & mask[word])
-}
-
 impl IpsecPolicy {
     /// If the packet's ports are not known, this errs towards dropping it: an IPsec policy that encrypts matches, and a
     /// bypass that depends on ports does not.
@@ -70,7 +61,7 @@ impl IpsecPolicy {
         };
         self.is_ipv6 == packet.is_ipv6
             && self.covers_source(&packet.source)
-            && masked_difference(&packet.destination, &self.destination, &self.destination_mask) == 0
+            && packet.destination.is_in(&self.destination, &self.destination_mask)
             && (self.protocol == 0 || self.protocol == packet.protocol)
             && (self.ifindex == 0 || self.ifindex == packet.ifindex)
             && packet.mark & self.mark_mask == self.mark
@@ -79,7 +70,7 @@ impl IpsecPolicy {
 
     #[inline(always)]
     pub fn covers_source(&self, address: &Address) -> bool {
-        masked_difference(address, &self.source, &self.source_mask) == 0
+        address.is_in(&self.source, &self.source_mask)
     }
 }
 

@@ -11,9 +11,11 @@ mod branch;
 mod cache;
 mod capacity;
 mod card;
+mod checksum_state;
 mod connection;
 mod counters;
 mod crc32c;
+mod direct_path;
 mod flow;
 mod fragment;
 mod ipsec;
@@ -30,12 +32,17 @@ pub use cache::{
 };
 pub use capacity::{MAX_TABLE_ENTRIES, NatLoad, SlotPage, default_host_entries, default_pod_entries};
 pub use card::{Card, Guard, Lanes, MAX_CARDS, MAX_LANES, Meter};
+pub use checksum_state::{CAST_TO_SKB_PLACEHOLDER, ChecksumStateField};
 pub use connection::{
-    Connection, Edit, EditRequest, End, EvictionRank, Now, PolicyState, PolicyVerdict, Purpose, Segment,
-    State, TcpPeer, Timeouts,
+    Connection, DirectState, Edit, EditRequest, End, EvictionRank, FlowPath, Hop, NextHop, Now, PolicyState,
+    PolicyVerdict, Purpose, Segment, State, TcpPeer, Timeouts,
 };
 pub use counters::{CacheCount, CacheCounts, DropReason, Event};
 pub use crc32c::CrcChange;
+pub use direct_path::{
+    DirectControl, EndMatch, Exception, ExceptionScope, MAX_EXCEPTIONS, MAX_KUBE_PROXY_ADDRESSES,
+    ServiceEndpoint, ServiceKey, ServicePage, StackFlow,
+};
 pub use flow::{Flow, Outside, Owner, Protocol};
 pub use fragment::{Fragment, FragmentKey, HeldFragment, MAX_FRAGMENT_LEN, MAX_HELD_FRAGMENTS};
 pub use ipsec::{
@@ -54,7 +61,7 @@ pub use policy::{
 ///
 /// An agent that finds maps of another version converts them field by field, by name, and fills new fields with zeros.
 /// So in a new field, zero must select the behaviour from before the field existed.
-pub const LAYOUT_VERSION: u32 = 4;
+pub const LAYOUT_VERSION: u32 = 5;
 
 /// Implements `aya::Pod` (plain old data, not a Kubernetes pod), so that the agent can read and write these types.
 #[cfg(feature = "user")]
@@ -72,12 +79,13 @@ mod pod {
     }
 
     impl_aya_pod! {
-        Address = 16, CacheControl = 16, Card = 64, Config = 48, Connection = 96, FlowKey = 20,
+        Address = 16, CacheControl = 16, Card = 64, Config = 48, Connection = 160, FlowKey = 20,
         FlowKey<Address> = 44, Direct = 4, DropReason = 4, DroppedFlow = 56, EditRequest = 48, Eni = 88, Event = 4,
         Families = 36, Flow = 40, IpsecControl = 16, IpsecPolicy = 88, Lanes = 132, LinkKind = 4, Meter = 64,
-        NatLoad = 16, Outside = 20, OwnedAddress = 8, Pod = 184, RecordKey = 48, FlowAction = 88,
-        FlowAction<Address> = 112, DropStats = 24, VlanGateway = 12, XfrmLayout = 64, CacheCounts = 128,
+        NatLoad = 16, Outside = 36, OwnedAddress = 8, Pod = 184, RecordKey = 48, FlowAction = 88,
+        FlowAction<Address> = 112, DropStats = 24, VlanGateway = 12, ChecksumStateField = 4, XfrmLayout = 64, CacheCounts = 144,
         Decision = 8, PeerKey = 24, PolicyControl = 8, PolicyLink = 32, PolicyPod = 28, PolicyQuery = 40,
-        RuleKey = 12, RuleName = 440, LinkHeader = 4,
+        RuleKey = 12, RuleName = 440, LinkHeader = 4, DirectControl = 16, Exception = 244,
+        ServiceKey = 24, ServicePage = 340, StackFlow = 8,
     }
 }

@@ -15,7 +15,8 @@ use crate::verdict::{CONTINUE, Verdict};
 use crate::verifier::global_function;
 use crate::version::{V4, V6, Version, has_ipv6};
 use crate::{
-    branch, budget, cache, egress, guard, ingress, maps, packet_scratch, policy, redirect, source_check,
+    branch, budget, cache, direct, egress, guard, ingress, maps, packet_scratch, policy, redirect,
+    source_check,
 };
 
 /// If a packet is redirected to another ENI, `to_eni` runs again there, and the packet's [`Tag`] says which stages to
@@ -24,9 +25,19 @@ use crate::{
 pub fn to_eni<A: Version>(ctx: &TcContext) -> i32 {
     let tag = Tag::take_from(ctx);
     if tag.is_at(Stage::Hit) {
+        if tag == Tag::VIA_GATEWAY {
+            cold_path();
+            direct::gateway::note_macs::<A>(ctx.skb.skb);
+        }
         return egress_budget_and_vlan::<A>(ctx);
     }
     cold_path();
+    if tag.is_at(Stage::Routed)
+        && direct::is_enabled()
+        && direct_exit::<A>(ctx.skb.skb, LinkKind::Eni) != CONTINUE
+    {
+        return TC_ACT_SHOT;
+    }
     let checks_policy = tag.is_at(Stage::Routed) && policy::is_on();
     let mut verdict = if tag.is_at(Stage::Routed) { CONTINUE } else { redirect::check_macs::<A>(ctx, tag) };
     if checks_policy {
@@ -52,9 +63,7 @@ pub fn from_eni<A: Version>(ctx: &TcContext) -> i32 {
         cold_path();
         return verdict;
     }
-    // An inlined IPv6 lookup would leave its large key on the BPF stack while the later stages run.
-    let mut verdict =
-        if A::IS_IPV6 { cache_lookup_not_inlined::<A>(ctx.skb.skb) } else { cache_lookup::<A>(ctx) };
+    let mut verdict = bypass_stack::<A>(ctx, LinkKind::Eni);
     let mut is_untranslated = false;
     if verdict == CONTINUE && policy::is_on() {
         verdict = policy_from_eni::<A>(ctx.skb.skb);
@@ -63,9 +72,25 @@ pub fn from_eni<A: Version>(ctx: &TcContext) -> i32 {
     if verdict == CONTINUE { reverse_snat::<A>(ctx.skb.skb, is_untranslated) } else { verdict }
 }
 
+/// Forwards the packet from the flow cache, or on the direct path. Returns `CONTINUE` if it takes the stack path.
+#[inline(always)]
+fn bypass_stack<A: Version>(ctx: &TcContext, from: LinkKind) -> i32 {
+    // An inlined IPv6 lookup would leave its large key on the BPF stack while the later stages run.
+    let verdict =
+        if A::IS_IPV6 { cache_lookup_not_inlined::<A>(ctx.skb.skb) } else { cache_lookup::<A>(ctx) };
+    if verdict != cache::MISS {
+        return verdict;
+    }
+    cold_path();
+    match direct::enter::<A>(ctx.skb.skb, from) {
+        direct::NOT_DIRECT => to_tc_action(ctx, cache::note_miss::<A>(ctx, from).map(|()| CONTINUE)),
+        verdict => verdict,
+    }
+}
+
 #[inline(always)]
 fn cache_lookup<A: Version>(ctx: &TcContext) -> i32 {
-    to_tc_action(ctx, cache::lookup::<A>(ctx, LinkKind::Eni))
+    to_tc_action(ctx, cache::lookup::<A>(ctx))
 }
 
 /// A cache hit needs no source check and no verdict. Entries are learned only from packets that passed both, an entry's
@@ -74,7 +99,7 @@ fn cache_lookup<A: Version>(ctx: &TcContext) -> i32 {
 pub fn from_pod<A: Version>(ctx: &TcContext) -> i32 {
     // A pod with CAP_NET_ADMIN can put a tag on its packets.
     Tag::take_from(ctx);
-    let mut verdict = to_tc_action(ctx, cache::lookup::<A>(ctx, LinkKind::Pod));
+    let mut verdict = bypass_stack::<A>(ctx, LinkKind::Pod);
     if verdict == CONTINUE && policy::is_on() {
         verdict = policy_from_pod::<A>(ctx.skb.skb);
     }
@@ -87,6 +112,9 @@ pub fn from_pod<A: Version>(ctx: &TcContext) -> i32 {
 #[inline(always)]
 pub fn to_pod<A: Version>(ctx: &TcContext) -> i32 {
     let tag = Tag::take_from(ctx);
+    if direct::is_enabled() && direct_exit::<A>(ctx.skb.skb, LinkKind::Pod) != CONTINUE {
+        return TC_ACT_SHOT;
+    }
     if policy::is_on() && policy_to_pod::<A>(ctx.skb.skb, tag.bits()) != CONTINUE {
         return TC_ACT_SHOT;
     }
@@ -243,6 +271,15 @@ global_function! {
 fn cache_learn_body<A: Version>(skb: *mut __sk_buff, to: LinkKind, serial: u8) -> i32 {
     let ctx = TcContext::new(skb);
     to_tc_action(&ctx, cache::learn_from::<A>(&ctx, to, serial).map(|()| CONTINUE))
+}
+
+global_function! {
+    direct_exit(skb: *mut __sk_buff, to: LinkKind) -> i32 = direct_exit_body as direct_exit_ipv4, direct_exit_ipv6
+}
+
+#[inline(always)]
+fn direct_exit_body<A: Version>(skb: *mut __sk_buff, to: LinkKind) -> i32 {
+    with_ip_header::<A>(skb, |ctx, ip, _| direct::exit::leave(ctx, ip, to).map(|()| CONTINUE))
 }
 
 global_function! {

@@ -11,27 +11,32 @@
 //! | Program     | Hook              | Stage                                         | Module             |
 //! |-------------|-------------------|-----------------------------------------------|--------------------|
 //! | `from_pod`  | host veth ingress | 1. Look up the flow cache                     | `cache`            |
-//! |             |                   | 2. Recognise a reply, for network policy      | `policy`           |
-//! |             |                   | 3. Check the source, and enforce strict mode  | `source_check`     |
-//! | `to_eni`    | ENI egress        | 1. Enforce network policy                     | `policy`           |
-//! |             |                   | 2. Select the ENI, and apply SNAT             | `egress`, `nat`    |
-//! |             |                   | 3. Learn a flow cache entry                   | `cache`            |
-//! |             |                   | 4. Enforce the egress budget                  | `budget`           |
-//! |             |                   | 5. Add a branch pod's VLAN tag                | `branch`           |
+//! |             |                   | 2. Forward on the direct path                 | `direct`           |
+//! |             |                   | 3. Recognise a reply, for network policy      | `policy`           |
+//! |             |                   | 4. Check the source, and enforce strict mode  | `source_check`     |
+//! | `to_eni`    | ENI egress        | 1. Keep the flow apart from direct flows      | `direct::exit`     |
+//! |             |                   | 2. Enforce network policy                     | `policy`           |
+//! |             |                   | 3. Select the ENI, and apply SNAT             | `egress`, `nat`    |
+//! |             |                   | 4. Learn a flow cache entry                   | `cache`            |
+//! |             |                   | 5. Enforce the egress budget                  | `budget`           |
+//! |             |                   | 6. Add a branch pod's VLAN tag                | `branch`           |
 //! | `guard_eni` | ENI XDP           | Run the guard, and enforce the ingress budget | `guard`, `budget`  |
 //! | `from_eni`  | ENI ingress       | 1. Do the same, unless `guard_eni` has        | `guard`, `budget`  |
 //! |             |                   | 2. Remove a branch pod's VLAN tag             | `branch`           |
 //! |             |                   | 3. Look up the flow cache                     | `cache`            |
-//! |             |                   | 4. Recognise a reply, for network policy      | `policy`           |
-//! |             |                   | 5. Reverse SNAT                               | `ingress`, `nat`   |
-//! | `to_pod`    | host veth egress  | 1. Enforce network policy                     | `policy`           |
-//! |             |                   | 2. Enforce strict mode                        | `branch::strict`   |
-//! |             |                   | 3. Learn a flow cache entry                   | `cache`            |
+//! |             |                   | 4. Forward on the direct path                 | `direct`           |
+//! |             |                   | 5. Recognise a reply, for network policy      | `policy`           |
+//! |             |                   | 6. Reverse SNAT                               | `ingress`, `nat`   |
+//! | `to_pod`    | host veth egress  | 1. Restore a direct flow's Service address    | `direct::exit`     |
+//! |             |                   | 2. Enforce network policy                     | `policy`           |
+//! |             |                   | 3. Enforce strict mode                        | `branch::strict`   |
+//! |             |                   | 4. Learn a flow cache entry                   | `cache`            |
 //! | `to_node`   | socket lookup     | Enforce network policy                        | `policy`           |
 //! | `to_link`   | any other egress  | Enforce network policy                        | `policy`           |
 //! | `from_link` | any other ingress | Recognise a reply, for network policy         | `policy`           |
 //!
-//! A cache hit skips the stack path. It is redirected to the destination pod, or to stage 4 of `to_eni`.
+//! A cache hit or a direct packet skips the stack path. It is redirected to the destination pod, or to stage 5 of
+//! `to_eni`.
 #![no_std]
 #![no_main]
 #![feature(core_intrinsics)]
@@ -43,8 +48,10 @@ mod atomic;
 mod branch;
 mod budget;
 mod cache;
+mod checksum_state;
 mod clock;
 mod connections;
+mod direct;
 mod drops;
 mod egress;
 mod ethernet;

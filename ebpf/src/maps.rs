@@ -18,11 +18,12 @@ use aya_ebpf::btf_maps::{
 use aya_ebpf::macros::btf_map;
 use eniac_common::{
     Address, AddressUse, CacheControl, CacheCount, CacheCounts, Card, Config, Connection, Decision, Direct,
-    DropReason, DropStats, DroppedFlow, Eni, Event, Families, Family, Flow, FlowAction, FlowKey, Fragment,
-    FragmentKey, IpsecControl, IpsecPolicy, Lanes, LinkHeader, LinkKind, MAX_CARDS, MAX_DROPPED_FLOWS,
-    MAX_IPSEC_POLICIES, MAX_POLICY_NAMES, MAX_POLICY_PEERS, MAX_POLICY_RULES, MAX_VLANS, Meter, NatLoad,
-    Outside, OwnedAddress, PeerKey, Pod, PolicyControl, PolicyLink, PolicyPod, PolicyQuery, RecordKey,
-    RuleKey, RuleName, SlotPage, VlanGateway,
+    DirectControl, DropReason, DropStats, DroppedFlow, Eni, Event, Exception, Families, Family, Flow,
+    FlowAction, FlowKey, Fragment, FragmentKey, IpsecControl, IpsecPolicy, Lanes, LinkHeader, LinkKind,
+    MAX_CARDS, MAX_DROPPED_FLOWS, MAX_EXCEPTIONS, MAX_IPSEC_POLICIES, MAX_KUBE_PROXY_ADDRESSES,
+    MAX_POLICY_NAMES, MAX_POLICY_PEERS, MAX_POLICY_RULES, MAX_VLANS, Meter, NatLoad, Outside, OwnedAddress,
+    PeerKey, Pod, PolicyControl, PolicyLink, PolicyPod, PolicyQuery, RecordKey, RuleKey, RuleName,
+    ServiceKey, ServicePage, SlotPage, StackFlow, VlanGateway,
 };
 
 /// The flag that makes a large map allocate memory as it fills, and not up front.
@@ -45,7 +46,7 @@ static FAMILIES: Array<Families, 1> = Array::new();
 pub static IPV6_PROGRAMS: ProgramArray<4> = ProgramArray::new();
 
 #[btf_map(name = "cards")]
-static CARDS: HashMap<u32, Card, MAX_CARDS> = HashMap::new();
+static CARDS: HashMap<u32, Card, MAX_CARDS, ON_DEMAND> = HashMap::new();
 
 pub type Meters = HashMap<u32, Meter, MAX_CARDS, ON_DEMAND>;
 
@@ -56,7 +57,7 @@ pub static EGRESS_METERS: Meters = HashMap::new();
 pub static INGRESS_METERS: Meters = HashMap::new();
 
 #[btf_map(name = "enis")]
-static ENIS: HashMap<u32, Eni, 1024> = HashMap::new();
+static ENIS: HashMap<u32, Eni, 1024, ON_DEMAND> = HashMap::new();
 
 #[btf_map(name = "addresses")]
 static ADDRESSES: HashMap<Address, OwnedAddress, 32768, ON_DEMAND> = HashMap::new();
@@ -94,7 +95,7 @@ pub static NAT: ConnectionTable = HashMap::new();
 #[btf_map(name = "host_nat")]
 pub static HOST_NAT: ConnectionTable = HashMap::new();
 
-/// Maps a translated flow, as the pod or the node at its local end sees it, to the key of its record in `nat` or
+/// Maps a translated or dialled flow, as the pod or the node at its local end sees it, to the key of its record in `nat` or
 /// `host_nat`.
 #[btf_map(name = "nat_index")]
 pub static NAT_INDEX: HashMap<Flow, Outside, SIZED_BY_AGENT, ON_DEMAND> = HashMap::new();
@@ -110,7 +111,7 @@ pub static NAT_SLOT_COUNTS: Array<u32, 2> = Array::new();
 
 /// How many records each pod has in `nat`.
 #[btf_map(name = "nat_shares")]
-pub static NAT_SHARES: HashMap<Address, i64, 8192> = HashMap::new();
+pub static NAT_SHARES: HashMap<Address, i64, 8192, ON_DEMAND> = HashMap::new();
 
 #[btf_map(name = "nat_load")]
 pub static NAT_LOAD: Array<NatLoad, 2> = Array::new();
@@ -156,6 +157,31 @@ static CACHE_LINKS: HashMap<u32, LinkKind, 8192, ON_DEMAND> = HashMap::new();
 /// The flow cache's counters. Every packet is counted here, so they are in an array, which needs no hash lookup.
 #[btf_map(name = "cache_counts")]
 static CACHE_COUNTS: PerCpuArray<CacheCounts, 1> = PerCpuArray::new();
+
+#[btf_map(name = "direct_control")]
+static DIRECT_CONTROL: Array<DirectControl, 1> = Array::new();
+
+#[btf_map(name = "direct_exceptions")]
+pub static DIRECT_EXCEPTIONS: Array<Exception, MAX_EXCEPTIONS> = Array::new();
+
+/// The keys of the direct flows that the agent must give to conntrack.
+#[btf_map(name = "direct_requests")]
+pub static DIRECT_REQUESTS: RingBuf<Flow, 16_384> = RingBuf::new();
+
+/// The destinations for which kube-proxy has rules. The values are not used.
+#[btf_map(name = "kube_proxy_addresses")]
+pub static KUBE_PROXY_ADDRESSES: HashMap<Address, u32, MAX_KUBE_PROXY_ADDRESSES, ON_DEMAND> = HashMap::new();
+
+#[btf_map(name = "services")]
+pub static SERVICES: HashMap<ServiceKey, ServicePage, SIZED_BY_AGENT, ON_DEMAND> = HashMap::new();
+
+/// The UDP flows that take the stack path, each with a pod as its local end.
+#[btf_map(name = "stack_flows")]
+pub static STACK_FLOWS: HashMap<Flow, StackFlow, SIZED_BY_AGENT, ON_DEMAND> = HashMap::new();
+
+/// Until this second on the monotonic clock, a UDP flow may be missing from `stack_flows`, because that map was full.
+#[btf_map(name = "stack_flows_incomplete_until")]
+pub static STACK_FLOWS_INCOMPLETE_UNTIL: Array<u32, 1> = Array::new();
 
 #[btf_map(name = "policy_control")]
 static POLICY_CONTROL: Array<PolicyControl, 1> = Array::new();
@@ -212,6 +238,11 @@ pub fn families() -> Option<&'static Families> {
 #[inline(always)]
 pub fn cache_control() -> Option<&'static CacheControl> {
     CACHE_CONTROL.get(0)
+}
+
+#[inline(always)]
+pub fn direct_control() -> Option<&'static DirectControl> {
+    DIRECT_CONTROL.get(0)
 }
 
 #[inline(always)]
@@ -370,5 +401,14 @@ fn increment(counter: Option<*mut u64>) {
     if let Some(counter) = counter {
         // SAFETY: the counter is in a per-CPU map, so the lookup returned this CPU's own copy.
         unsafe { *counter += 1 };
+    }
+}
+
+/// Like [`count_cache`] for a hit, without the bounds check.
+#[inline(always)]
+pub fn count_hit() {
+    if let Some(counts) = CACHE_COUNTS.get_ptr_mut(0) {
+        // SAFETY: the lookup returned this CPU's own copy, and no other function borrows it.
+        unsafe { (*counts).as_array_mut()[CacheCount::Hit as usize] += 1 };
     }
 }

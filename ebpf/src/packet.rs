@@ -93,6 +93,11 @@ impl<A: Version> Ip<A> {
         self.raw.tos()
     }
 
+    #[inline(always)]
+    pub fn ttl(&self) -> u8 {
+        self.raw.ttl()
+    }
+
     /// Returns the id that the fragments of a datagram share.
     #[inline(always)]
     pub fn id(&self) -> u32 {

@@ -5,8 +5,10 @@ use aya_ebpf::bindings::__sk_buff;
 use aya_ebpf::btf_maps::PerCpuArray;
 use aya_ebpf::macros::btf_map;
 use aya_ebpf::programs::TcContext;
+use eniac_common::DropReason;
 
 use crate::cache::{LearnScratch, SnapshotRing};
+use crate::direct::DirectScratch;
 use crate::packet::{Ip, Side};
 use crate::transport::{PacketKind, Transport};
 use crate::verifier::global_function;
@@ -28,6 +30,7 @@ struct Scratch<A: Version> {
     lesson: LearnScratch<A>,
     /// The flow cache's ingress snapshots.
     notes: SnapshotRing<A>,
+    direct: DirectScratch<A>,
 }
 
 /// Returns the scratch map of IP version `A`.
@@ -73,6 +76,21 @@ borrow_part! {
 borrow_part! {
     /// Borrows the flow cache's ingress snapshots.
     snapshots, notes: SnapshotRing
+}
+
+borrow_part! {
+    /// Borrows the memory in which the direct path handles a packet.
+    direct_part, direct: DirectScratch
+}
+
+/// Like [`direct_part`], with a reason to drop the packet in place of `None`.
+///
+/// # Safety
+/// As for [`direct_part`].
+#[inline(always)]
+pub unsafe fn direct<A: Version>() -> Result<&'static mut DirectScratch<A>, DropReason> {
+    // SAFETY: the caller follows the borrowing rule.
+    unsafe { direct_part() }.ok_or(DropReason::RewriteFailed)
 }
 
 /// Parses the packet's transport header into this CPU's scratch memory. `local` is the packet's side on this

@@ -37,11 +37,17 @@ pub fn check_macs<A: Version>(ctx: &TcContext, tag: Tag) -> i32 {
 
 #[inline(always)]
 fn redirect<A: Version>(ctx: &TcContext, ifindex: u32, eni: &Eni, tag: Tag) -> i32 {
+    redirect_to_neighbour(ctx, ifindex, &A::gateway(eni), tag)
+}
+
+/// Puts `tag` on the packet and redirects the packet to a neighbour, whose MAC the kernel finds.
+#[inline(always)]
+pub fn redirect_to_neighbour<A: Version>(ctx: &TcContext, ifindex: u32, neighbour: &A, tag: Tag) -> i32 {
     tag.put_on(ctx);
     // SAFETY: zero is valid for every field, and the helper only reads the structure that it is given.
     let verdict = unsafe {
         let mut next_hop: bpf_redir_neigh = core::mem::zeroed();
-        A::set_next_hop(&mut next_hop, eni);
+        neighbour.set_as_next_hop(&mut next_hop);
         bpf_redirect_neigh(ifindex, &raw mut next_hop, size_of::<bpf_redir_neigh>() as i32, 0)
     };
     verdict as i32

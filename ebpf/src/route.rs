@@ -24,7 +24,7 @@ pub struct RouteQuery<'a, A> {
 /// enum's variant without data would have.
 pub struct Route {
     result: u32,
-    ifindex: u32,
+    pub ifindex: u32,
 }
 
 impl Route {
@@ -33,6 +33,12 @@ impl Route {
     pub fn leads_to(&self, is_wanted: impl FnOnce(u32) -> bool) -> bool {
         [BPF_FIB_LKUP_RET_SUCCESS, BPF_FIB_LKUP_RET_NO_NEIGH].contains(&self.result)
             && is_wanted(self.ifindex)
+    }
+
+    /// Whether the kernel knows the MAC of the next hop.
+    #[inline(always)]
+    pub fn is_resolved(&self) -> bool {
+        self.result == BPF_FIB_LKUP_RET_SUCCESS
     }
 
     /// Whether the kernel would not forward the packet. It then usually delivers the packet to the node.
@@ -51,7 +57,12 @@ impl Route {
 #[inline(always)]
 pub fn look_up<A: Version>(ctx: &TcContext, query: RouteQuery<A>) -> Route {
     // SAFETY: zero is valid for every field.
-    let mut lookup: Lookup = unsafe { core::mem::zeroed() };
+    look_up_into(ctx, query, &mut unsafe { core::mem::zeroed() })
+}
+
+/// Like [`look_up`], and leaves the next hop, its MACs and the MTU in `lookup`, which must be zeroed.
+#[inline(always)]
+pub fn look_up_into<A: Version>(ctx: &TcContext, query: RouteQuery<A>, lookup: &mut Lookup) -> Route {
     lookup.l4_protocol = query.protocol;
     lookup.sport = query.source_port.to_be();
     lookup.dport = query.destination_port.to_be();
@@ -59,9 +70,8 @@ pub fn look_up<A: Version>(ctx: &TcContext, query: RouteQuery<A>) -> Route {
     // Given a length, the helper does not check the packet's real length against the MTU: see `bpf_skb_fib_lookup()` in
     // net/core/filter.c.
     lookup.__bindgen_anon_1.tot_len = 1;
-    A::set_route(&mut lookup, query.source, query.destination, query.tos);
+    A::set_route(lookup, query.source, query.destination, query.tos);
     // SAFETY: the helper reads and writes only the structure that it is given.
-    let result =
-        unsafe { bpf_fib_lookup(ctx.skb.skb.cast(), &raw mut lookup, size_of::<Lookup>() as i32, 0) };
+    let result = unsafe { bpf_fib_lookup(ctx.skb.skb.cast(), lookup, size_of::<Lookup>() as i32, 0) };
     Route { result: result as u32, ifindex: lookup.ifindex }
 }

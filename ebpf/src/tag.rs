@@ -35,6 +35,8 @@ pub struct Tag(u16);
 impl Tag {
     pub const NONE: Self = Self(0);
     pub const HIT: Self = Self(MAGIC | Stage::Hit as u16);
+    /// Like [`Self::HIT`], for a packet to which the kernel has given the MACs of the ENI's gateway.
+    pub const VIA_GATEWAY: Self = Self(Self::HIT.0 | 1);
     /// The tag of a packet that came in on a strict-mode pod's VLAN, and so has passed the pod's security groups.
     pub const FROM_VLAN: Self = Self(MAGIC | Stage::Steered as u16);
     /// The tag of a packet that a strict-mode pod of this node has sent to the node through the VPC.

@@ -14,6 +14,7 @@ pub const E2E_VARIANTS: &[&str] = &[
 /// The Kubernetes tests that the default run leaves out. The others still cover both modes of kube-proxy, and clusters
 /// with IPv4, IPv6 and both.
 pub const KUBERNETES_VARIANTS: &[&str] = &[
+    "direct_path::services_have_the_same_outcomes_as_in_iptables_mode",
     "paths::network_policy_holds_in_a_dual_stack_cluster_in_iptables_mode",
     "paths::pods_and_services_work_beside_kube_proxy_in_nftables_mode",
 ];
@@ -29,7 +30,12 @@ pub const LINUX_6_1_SAMPLES: [&[&str]; 2] = [
         "snat::fragments::a_datagram_arrives_in_every_order_of_its_fragments::ipv6",
         GUEST_ONLY[0],
     ],
-    &["cards::guard::the_guard_runs_in_native_xdp", "loading::a_foreign_filter", GUEST_ONLY[1]],
+    &[
+        "cards::guard::the_guard_runs_in_native_xdp",
+        "direct::fallback::open_flows_move_to_the_stack_path_without_losing_a_packet::ipv4",
+        "loading::a_foreign_filter",
+        GUEST_ONLY[1],
+    ],
 ];
 /// The test that the default run repeats on Linux 6.12. It loads every program. That version lies between 6.1 and this
 /// machine's kernel, which are both tested further.
@@ -45,6 +51,7 @@ pub const ON_BOTH_KERNELS: &[&str] = &[
     "datapath::icmp::an_upload",
     "datapath::ports::the_node_and_a_pod",
     "datapath::translation::the_vpc_sees",
+    "direct::paths::no_packet_of_any_route_takes_the_stack_path_beside_nftables",
     "ipv6::egress::an_ipv4_pod",
     "ipv6::packets::a_pod_cannot_send",
     "loading::killing_and_restarting",
@@ -55,6 +62,7 @@ pub const ON_BOTH_KERNELS: &[&str] = &[
 pub const ON_LINUX_6_1: &[&str] = &[
     "cache::closing::ports_that_are_reused",
     "datapath::",
+    "direct::",
     "ipv6::egress::",
     "ipv6::features::",
     "ipv6::packets::",

@@ -35,6 +35,16 @@ pub(crate) enum NetworkPolicy {
     Off,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum DirectPath {
+    /// For the traffic that no unknown rule of the node could affect.
+    #[value(aliases = ["true", "on"])]
+    Auto,
+    /// Never.
+    #[value(alias = "false")]
+    Off,
+}
+
 impl From<NetworkPolicy> for PolicyMode {
     fn from(setting: NetworkPolicy) -> Self {
         match setting {
@@ -47,7 +57,7 @@ impl From<NetworkPolicy> for PolicyMode {
 
 #[derive(Args, Clone, Debug)]
 pub struct Flags {
-    /// Watch this folder's YAML files for Nodes, Pods, ENIConfigs, Namespaces and network policies.
+    /// Watch this folder's YAML files for Nodes, Pods, ENIConfigs, Namespaces, Services and network policies.
     #[arg(long, env = "ENIAC_MANIFESTS", value_name = "ENIAC_MANIFESTS")]
     #[arg(value_parser = Trimmed(PathBufValueParser::new()))]
     pub manifests: Option<PathBuf>,
@@ -136,6 +146,11 @@ pub struct Flags {
     #[arg(long, env = "ENIAC_FLOW_CACHE", value_name = "ENIAC_FLOW_CACHE", default_value = "true")]
     #[arg(value_parser = Trimmed(BoolishValueParser::new()), action = clap::ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
     pub flow_cache: bool,
+
+    /// When to forward a flow from its first packet without the Linux network stack.
+    #[arg(long, env = "ENIAC_DIRECT_PATH", value_name = "ENIAC_DIRECT_PATH", default_value = "auto")]
+    #[arg(value_parser = Trimmed(EnumValueParser::<DirectPath>::new()), ignore_case = true)]
+    pub(crate) direct_path: DirectPath,
 
     /// What to do with NetworkPolicy and ClusterNetworkPolicy objects.
     #[arg(

@@ -10,7 +10,7 @@ use eniac_model::settings::{NodeSettings, PolicyAgentMode};
 use eniac_model::{Families, Problem, aws_node, veth};
 use ipnet::Ipv4Net;
 
-use crate::flags::Flags;
+use crate::flags::{DirectPath, Flags};
 use crate::introspection::{self, Bind};
 use crate::source::Source;
 use crate::{families, kubernetes, parsers, pool, unneeded};
@@ -108,6 +108,7 @@ impl Settings {
             annotates_pods,
             manages_cordoned: source.flag("AWS_MANAGE_ENIS_NON_SCHEDULABLE").unwrap_or(false),
             network_policy: flags.network_policy.into(),
+            direct_path: flags.direct_path == DirectPath::Auto,
             has_policy_agent: policy_agent_mode.is_some(),
             policy_agent_mode,
             policy_may_end: policy_name == Some("none"),

@@ -3,11 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use eniac_model::cluster::{ClusterEvent, EXTRA_SUBNETS_ANNOTATION, EniConfig, Kind, Node, Object, Pod};
+use eniac_model::service::ServiceUpdate;
 use eniac_model::settings::{CardRules, LiveSettings, NodeSettings, ObjectSource};
 use eniac_model::text::{did_you_mean, list};
 use eniac_model::{GroupId, Network, PoolConfig, Problem, SubnetId};
 
 use crate::policy::PolicyObjects;
+use crate::services::ServiceStore;
 
 const EXTERNAL_ENICONFIG_LABEL: &str = "vpc.amazonaws.com/externalEniConfig";
 
@@ -23,6 +25,7 @@ pub struct ClusterStore {
     /// Why the objects of a kind may be out of date or missing.
     outages: BTreeMap<Kind, Problem>,
     pub(crate) policy: PolicyObjects,
+    pub(crate) services: ServiceStore,
 }
 
 /// The result of combining the agent's settings, the Node and its ENIConfig.
@@ -39,8 +42,12 @@ pub struct EffectiveSettings {
 }
 
 impl ClusterStore {
-    /// Returns whether the event may change [`Self::effective_settings`]. A Pod or a policy never does.
+    /// Returns whether the event may change [`Self::effective_settings`]. A Pod, a policy or a Service never does.
     pub fn apply(&mut self, event: ClusterEvent) -> bool {
+        if event.is_for_services() {
+            self.services.apply(event);
+            return false;
+        }
         let Some(event) = self.policy.apply(event) else { return false };
         match event {
             ClusterEvent::Applied(Object::Pod(pod)) => {
@@ -70,6 +77,10 @@ impl ClusterStore {
             ClusterEvent::ProblemSolved(problem) => self.problems.retain(|other| *other != problem),
         }
         true
+    }
+
+    pub(crate) fn take_service_update(&mut self, settings: &NodeSettings) -> Option<ServiceUpdate> {
+        self.services.take_update(self.node.as_ref(), settings.has_api_server())
     }
 
     pub fn node(&self) -> Option<&Node> {

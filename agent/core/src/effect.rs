@@ -11,6 +11,7 @@ use eniac_model::link::LinkId;
 use eniac_model::metrics::Observation;
 use eniac_model::policy::Policy;
 use eniac_model::protocol::Response;
+use eniac_model::service::ServiceUpdate;
 use eniac_model::{EGRESS_RANGE, EniId, Mac, SubnetId, ec2, is_ipv6_egress};
 use ipnet::Ipv6Net;
 use tracing::Span;
@@ -53,6 +54,8 @@ pub enum Effect {
     RemovePolicyAgentFilters(Vec<String>),
     /// Watch exactly these of the kinds that network policy needs only at times.
     WatchOnDemand(BTreeSet<Kind>),
+    /// Change the endpoints among which the direct path picks.
+    UpdateServices(ServiceUpdate),
     /// Report the parts of a policy that eniac cannot enforce as written.
     ReportPolicy(Arc<Policy>),
     /// Store the Node and the ENIConfigs in `cluster.json`, for a start during an outage of the API server.

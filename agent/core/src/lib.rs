@@ -31,6 +31,7 @@ mod queries;
 mod readiness;
 mod repair;
 mod repair_queue;
+mod services;
 mod state;
 mod status;
 mod step;

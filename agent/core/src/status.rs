@@ -23,6 +23,7 @@ impl Core {
         notices.extend(problems::prefix_notices(&self.ipam));
         notices.append(&mut stats.notices);
         notices.extend(self.policy_notices());
+        notices.extend(self.cluster.store.services.notice());
         notices.extend(problems::lane_notice(&self.ipam, self.now));
         notices.extend(problems::trunk_notice(&self.ipam, self.now));
         notices.extend(problems::withheld_addresses(&self.ipam));
@@ -78,6 +79,7 @@ impl Core {
                 host_capacity: usage.host.capacity,
             },
             flow_cache: stats.flow_cache,
+            direct_path: stats.direct_path,
             network_policy: self.policy_status(),
             drops: stats.drops,
             events: stats.events,

@@ -112,6 +112,7 @@ impl Core {
             Event::Host(event) => self.needs_reconciling(event),
             // A large cluster's pods change all the time. Unless an ADD waits, only network policy needs to know.
             Event::Cluster(event) if event.is_for_policy() => self.endpoints.pending_adds().next().is_some(),
+            Event::Cluster(event) => !event.is_for_services(),
             _ => true,
         }
     }
@@ -154,6 +155,9 @@ impl Core {
 
     fn tick(&mut self) {
         self.apply_cluster_changes();
+        if let Some(update) = self.cluster.store.take_service_update(&self.settings) {
+            self.emit(Effect::UpdateServices(update));
+        }
         self.answer_queries();
         let drifted_veths = self.take_due_drift();
         if self.now >= self.pass.next_pass {

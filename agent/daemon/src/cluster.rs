@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use eniac_config::Settings;
 use eniac_core::{ClusterStore, HealthCheck};
-use eniac_kube::{Api, Folder, NodeStatusPublisher, Watches, cni_node, node_name};
+use eniac_kube::{Api, Folder, NodeStatusPublisher, OptionalWatches, Watches, cni_node, node_name};
 use eniac_linux::threads;
 use eniac_model::Problem;
 use eniac_model::cluster::{ClusterEvent, CniNodeFeatures, EniConfig, Kind, Node, NodeStatus};
@@ -87,7 +87,7 @@ pub async fn read_once(settings: &Settings) -> ClusterStore {
         ObjectSource::Api(access) => {
             let name = node_name(&settings.node).unwrap_or_default();
             // Each watch either lists its objects or fails within its own timeout.
-            Watches::start(&Api::new(access.clone()), &name, Vec::new(), false)
+            Watches::start(&Api::new(access.clone()), &name, Vec::new(), OptionalWatches::default())
                 .first_changes(Duration::MAX)
                 .await
         }
@@ -135,8 +135,11 @@ async fn start_api_tasks(
     let api = writers.api.insert(Api::new(access.clone())).clone();
     let file = ClusterFile::open(&settings.flags.state_dir, instance_id, &name);
     let mut events = file.events();
-    let watches_policies = settings.node.network_policy != PolicyMode::Off && !settings.node.has_policy_agent;
-    let mut watches = Watches::start(&api, &name, file.eniconfig_names(), watches_policies);
+    let optional = OptionalWatches {
+        policies: settings.node.network_policy != PolicyMode::Off && !settings.node.has_policy_agent,
+        services: settings.node.direct_path,
+    };
+    let mut watches = Watches::start(&api, &name, file.eniconfig_names(), optional);
     writers.on_demand = Some(watches.on_demand.clone());
 
     let publisher = NodeStatusPublisher::new(api.clone(), name.clone(), settings.flags.taint);

@@ -168,6 +168,7 @@ impl EventLoop {
                 });
             }
             Effect::WatchOnDemand(kinds) => cluster.watch_on_demand(kinds),
+            Effect::UpdateServices(update) => self.node.datapath.update_services(update),
             Effect::ReportPolicy(policy) => cluster.report_policy(policy),
             Effect::SaveCluster(node, eniconfigs) => cluster.save(node, eniconfigs),
             Effect::PublishNodeStatus(status) => cluster.publish_node_status(status),

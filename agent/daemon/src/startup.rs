@@ -30,7 +30,7 @@ use crate::registration::Registrar;
 use crate::startup_responder::StartupResponder;
 use crate::{aws_node_servers, cluster, install, instance_limits, metrics_server, socket};
 
-/// Runs the agent until SIGTERM or SIGINT. Nothing is undone then, and traffic goes on without the agent.
+/// Runs the agent until SIGTERM or SIGINT. The direct flows then go to conntrack, and traffic goes on without the agent.
 ///
 /// If there are `mistakes` in the settings, the agent changes nothing on the node and only reports them.
 pub async fn run(settings: Settings, mistakes: Vec<Problem>) -> Result<(), Problem> {
@@ -198,6 +198,7 @@ fn open_datapath(
         nat_timeouts: settings.node.snat.timeouts,
         log_drops: flags.log_drops,
         ipv6: settings.node.stack.uses_ipv6(),
+        direct_path: settings.node.direct_path,
     };
     let inbox = inbox.clone();
     let datapath = Datapath::open(

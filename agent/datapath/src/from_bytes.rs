@@ -6,10 +6,12 @@
 use std::mem::offset_of;
 
 use eniac_common::{
-    Address, AddressUse, Branch, CacheStage, CacheState, Card, Connection, DropReason, DropStats,
-    DroppedFlow, End, Eni, EniKind, EniRole, Flow, FlowAction, FlowKey, Guard, IpsecControl, IpsecPolicy,
-    Lanes, LinkKind, Meter, NatLoad, Outside, OwnedAddress, Owner, Pod, PolicyQuery, PolicyState,
-    PolicyVerdict, Protocol, Purpose, RecordKey, State, TcpPeer, VlanGateway, XfrmVersion,
+    Address, AddressUse, Branch, CacheStage, CacheState, Card, Connection, DirectControl, DirectState,
+    DropReason, DropStats, DroppedFlow, End, EndMatch, Eni, EniKind, EniRole, Exception, ExceptionScope,
+    Flow, FlowAction, FlowKey, FlowPath, Guard, Hop, IpsecControl, IpsecPolicy, Lanes, LinkKind, Meter,
+    NatLoad, NextHop, Outside, OwnedAddress, Owner, Pod, PolicyQuery, PolicyState, PolicyVerdict, PortRange,
+    Protocol, Purpose, RecordKey, ServiceEndpoint, ServiceKey, ServicePage, StackFlow, State, TcpPeer,
+    VlanGateway, XfrmVersion,
 };
 
 /// A type whose bytes can be validated.
@@ -105,8 +107,11 @@ impl_for_enums! {
     End { Local, Remote }
     EniKind { Interface, Efa, Trunk, Other }
     EniRole { Primary, Pods, Foreign }
+    ExceptionScope { AllFlows, ServiceFlows, OtherFlows }
+    FlowPath { Stack, Direct, Leaving, Moving }
     Guard { Off, Xdp, Tc }
     LinkKind { Pod, Eni }
+    NextHop { Gateway, Neighbour, Pod }
     Owner { Pod, Host }
     PolicyVerdict { Unseen, Adopted, Allowed, Audited, Denied, FromNode }
     Protocol { Other, Icmp, Tcp, Udp, Gre, Sctp }
@@ -127,17 +132,24 @@ impl_for_structs! {
     }
     Connection {
         inside, inside_port, state, last_seen, opened_ms, slot, inside_remote_port, opener, purpose,
-        unassured, policy, local, remote, cache
+        unassured, policy, local, remote, cache, direct
+    }
+    DirectControl { open_until_ns, exceptions, is_enabled, has_current_services, udp_timeout_excess }
+    DirectState {
+        dialled, dialled_port, client_port, to_local, to_remote, path, is_service, unanswered_seconds, generation
     }
     DropStats { packets, first_ns, last_ns }
     DroppedFlow { reason, ifindex, protocol, source, destination, source_port, destination_port, rule, audited, _pad }
+    EndMatch { network, mask, ports, is_negated, _pad }
     Eni { id, link, card, device, kind, role, up, guard, address, gateway, mac, mtu }
+    Exception { source, destination, version, protocol, scope, _pad, rule }
     Flow { protocol, local, remote, local_port, remote_port }
     FlowAction<A> {
         key_digest, generation, expires_ns, leased_tick, queued_ns, acked, end, first_progress, largest, dscp,
         ttl, priority, to_pod, address_change, port_change, destination_mac, source_mac, _pad, out
     }
     FlowKey<A> { ifindex, protocol, source, destination, source_port, destination_port }
+    Hop { ifindex, mtu, next, _pad, macs }
     IpsecControl { first, count, copied }
     IpsecPolicy {
         source, source_mask, destination, destination_mask, source_port, source_port_mask, destination_port,
@@ -146,12 +158,17 @@ impl_for_structs! {
     Lanes { count, ifindexes }
     Meter { busy_until_ns, dropped, _pad }
     NatLoad { used, capacity }
-    Outside { local, local_port, remote_port }
+    Outside { local, local_port, remote_port, remote }
     OwnedAddress { eni_ifindex, used_by }
     Pod { name, veth, eni, eni_ifindex, card, device, striped_netns, next_lane, branch }
     PolicyQuery { client, server, client_port, server_port, protocol }
     PolicyState { generation, verdict, has_origin }
+    PortRange { first, last }
     RecordKey { flow, owner, _pad }
+    ServiceEndpoint { address, port, _pad }
+    ServiceKey { address, protocol, port, page }
+    ServicePage { key_digest, total, count, stack_until, backoff, endpoints }
+    StackFlow { first_seen, last_seen }
     TcpPeer { end, acked, window, repeats, seen, sent_fin, unacknowledged, retransmitting, zero_window }
     VlanGateway { mac, branch_mac }
     XfrmVersion { policies, newest_index, newest_added_at }

@@ -22,7 +22,7 @@ use crate::policy::FallbackRule;
 use crate::programs::{self, LinkRef};
 use crate::reconcile::fallback_metric;
 use crate::typed_map::TypedMap;
-use crate::{branches, clock, pacing};
+use crate::{branches, clock, direct, pacing};
 
 #[derive(Clone, Debug)]
 pub struct InstalledEni {
@@ -202,6 +202,7 @@ impl Installation {
 
     /// Stops tagging branch pods' packets in the programs, so that VLAN links can carry them.
     pub async fn stop_vlan_tagging(&self) -> Result<(), Error> {
+        direct::turn_off(&self.pins)?;
         // Turn the cache off first, since the programs add the VLAN tags of cached packets too.
         let mut control: Array<_, CacheControl> = self.pins.open_as("cache_control")?;
         let off = CacheControl { attended_until_ns: 0, generation: 0, mode: CacheMode::Off };
@@ -244,6 +245,7 @@ impl Installation {
         empty_clsact: EmptyClsact,
         before_pins: impl FnOnce() -> Result<(), Error>,
     ) -> Result<(), Error> {
+        direct::turn_off(&self.pins)?;
         // This is the last chance to correct conntrack's entries of cached connections. If the maps are missing, there
         // are no such connections.
         if let Ok(mut cached) = CachedConnections::find(&self.pins) {

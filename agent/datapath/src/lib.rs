@@ -1,16 +1,18 @@
 //! Loads the eBPF programs, and keeps them, their maps and the node's links in the desired state.
 //!
 //! [`Datapath`] reconciles the kernel with a desired state, so a start, a repair and a change all run the same code.
-//! Nothing is undone on exit: the programs and maps are pinned, and traffic goes on without the agent.
+//! The programs and maps are pinned, so traffic goes on without the agent.
 
 mod branches;
 mod cache;
 mod clock;
 mod counters;
+mod direct;
 mod from_bytes;
 mod host_events;
 mod installation;
 mod ipsec;
+mod kernel_layout;
 mod limiting;
 pub mod live;
 mod load;

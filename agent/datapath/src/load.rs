@@ -10,19 +10,22 @@ use eniac_common::{LAYOUT_VERSION, SlotPage, Timeouts};
 use eniac_linux::{Context, Error};
 use eniac_model::datapath::AttachMode;
 use nix::errno::Errno;
+use nix::libc;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use crate::ipsec::XFRM_LAYOUT;
+use crate::kernel_layout::KERNEL_LAYOUT;
 use crate::pins::{self, IPV6_MAPS, MAPS, Pins};
 use crate::programs::{Programs, guard};
 use crate::{policy, records};
 
-// The names of two global variables of the programs, which the loader sets.
+// The names of the global variables of the programs, which the loader sets.
+const CHECKSUM_STATE_FIELD: &str = "CHECKSUM_STATE_FIELD";
 const HAS_IPV6: &str = "HAS_IPV6";
 const XFRM_LAYOUT_NAME: &str = "XFRM_LAYOUT";
 /// The most entries that `nat_index` gets for the node's own flows whose source port had to be changed.
 const MAX_MOVED_HOST_FLOWS: u32 = 65_536;
+const MIN_STACK_FLOWS: u32 = 1024;
 const PROGRAMS: [Programs; 3] = [Programs::FOR_ENIS, Programs::FOR_PODS, Programs::FOR_THIRD_PARTY_LINKS];
 /// The IPv6 programs, in the order of the map `ipv6_programs`, through which the other programs tail-call them.
 const IPV6_PROGRAMS: [&str; 4] = ["from_eni_ipv6", "to_eni_ipv6", "from_pod_ipv6", "to_pod_ipv6"];
@@ -35,10 +38,14 @@ pub struct Object<'a> {
 }
 
 impl Object<'_> {
-    pub(crate) const BUILT_IN: Self = Self {
-        elf: aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/eniac.o")),
-        layout: LAYOUT_VERSION,
-    };
+    /// This is not a constant, because the executable would have a copy of that for each place where it is used.
+    #[inline(never)]
+    pub(crate) fn built_in() -> Self {
+        Self {
+            elf: aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/eniac.o")),
+            layout: LAYOUT_VERSION,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -50,18 +57,23 @@ pub struct Options {
     pub nat_timeouts: Timeouts,
     pub log_drops: bool,
     pub ipv6: bool,
+    pub direct_path: bool,
 }
 
 /// Checks that the kernel accepts the programs. They are loaded with small maps of their own, and unloaded before this
 /// returns.
 pub fn try_programs(with_ipv6: bool) -> Result<(), Error> {
     let has_ipv6 = u8::from(with_ipv6);
-    let xfrm_layout = XFRM_LAYOUT.unwrap_or_default();
+    let xfrm_layout = KERNEL_LAYOUT.xfrm.unwrap_or_default();
     let mut loader = EbpfLoader::new();
     loader.override_global(XFRM_LAYOUT_NAME, &xfrm_layout, true);
+    loader.override_global(CHECKSUM_STATE_FIELD, &KERNEL_LAYOUT.checksum_state, true);
     loader.btf(None).override_global(HAS_IPV6, &has_ipv6, true);
     loader.map_max_entries("addresses", 1);
-    verify(&mut loader.load(Object::BUILT_IN.elf).context("create the maps")?, with_ipv6)
+    verify(
+        &mut loader.load(&KERNEL_LAYOUT.link(Object::built_in().elf)).context("create the maps")?,
+        with_ipv6,
+    )
 }
 
 /// Returns the number of online CPUs, including any that the agent may not run on.
@@ -70,7 +82,7 @@ pub fn cpu_count() -> u32 {
 }
 
 /// Returns the capacity of each map whose capacity depends on the settings and the number of CPUs.
-fn map_sizes(Options { nat_entries, host_nat_entries, .. }: Options, cpus: u32) -> [(&'static str, u32); 9] {
+fn map_sizes(Options { nat_entries, host_nat_entries, .. }: Options, cpus: u32) -> [(&'static str, u32); 11] {
     // Each CPU reserves up to 128 free entries of an LRU map (`LOCAL_FREE_TARGET` in kernel/bpf/bpf_lru_list.c). In a
     // small map, one CPU would evict live entries while other CPUs still have free entries.
     let lru = |min: u32, per_cpu: u32| min.max(cpus.saturating_mul(per_cpu));
@@ -86,6 +98,10 @@ fn map_sizes(Options { nat_entries, host_nat_entries, .. }: Options, cpus: u32) 
         ("moved_ports", lru(4096, 256)),
         // Few connections need an entry, and a missing entry matters only for a connection to the node.
         ("policy_origins", nat_entries.div_ceil(5)),
+        // While this map is full, only flows to Services and TCP connections take the direct path.
+        ("stack_flows", (nat_entries / 9).max(MIN_STACK_FLOWS)),
+        // kube-proxy serves the Services that do not fit.
+        ("services", (nat_entries / 9).clamp(16_384, 65_536)),
         ("fragments", lru(8192, 256)),
         ("flows", lru(32_768, 512)),
         ("ipv6_flows", lru(32_768, 512)),
@@ -96,12 +112,13 @@ fn map_sizes(Options { nat_entries, host_nat_entries, .. }: Options, cpus: u32) 
 pub(crate) fn create_maps(object: Object<'_>, pins: &Pins, options: Options) -> Result<Ebpf, Error> {
     pins.create()?;
     let has_ipv6 = u8::from(options.ipv6);
-    let xfrm_layout = XFRM_LAYOUT.unwrap_or_default();
+    let xfrm_layout = KERNEL_LAYOUT.xfrm.unwrap_or_default();
     let level = if options.log_drops { Level::Debug as u8 } else { 0 };
     let mut loader = EbpfLoader::new();
     // The programs have no relocations against kernel types, so aya need not parse the kernel's BTF.
     loader.btf(None).override_global(aya_log::LEVEL, &level, true).override_global(HAS_IPV6, &has_ipv6, true);
     loader.override_global(XFRM_LAYOUT_NAME, &xfrm_layout, true);
+    loader.override_global(CHECKSUM_STATE_FIELD, &KERNEL_LAYOUT.checksum_state, true);
     for (name, entries) in map_sizes(options, cpu_count()) {
         loader.map_max_entries(name, entries);
     }
@@ -115,7 +132,25 @@ pub(crate) fn create_maps(object: Object<'_>, pins: &Pins, options: Options) -> 
             loader.map_max_entries(name, 1);
         }
     }
-    loader.load(object.elf).context("create the maps")
+    let loaded = loader.load(&KERNEL_LAYOUT.link(object.elf)).context("create the maps");
+    release_built_in_object();
+    loaded
+}
+
+/// Lets the kernel reclaim the pages of the built-in object file, which would add 5 MiB to the agent's RSS.
+fn release_built_in_object() {
+    // This is a multiple of every page size.
+    const ALIGNMENT: usize = 1 << 16;
+    let elf = Object::built_in().elf;
+    let Some(pages) = elf.get(elf.as_ptr().align_offset(ALIGNMENT)..) else { return };
+    // SAFETY: the range is within a constant of the executable, which the kernel reads again on the next access.
+    unsafe {
+        libc::madvise(
+            pages.as_ptr().cast_mut().cast(),
+            pages.len() / ALIGNMENT * ALIGNMENT,
+            libc::MADV_DONTNEED,
+        )
+    };
 }
 
 /// Loads and pins the programs. The attached programs keep running until [`crate::programs`] replaces them, so a

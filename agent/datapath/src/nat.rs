@@ -136,7 +136,10 @@ impl NatTables {
             total.live += 1;
             pod_count.live += 1;
             let inside = record.inside_flow(flow);
-            if inside != *flow {
+            if record.direct.client().is_some() {
+                let entry = (record.direct.dialled_flow(flow), Outside::of_dialled(flow));
+                index.fingerprints.push(index.hasher.hash_one(entry));
+            } else if inside != *flow {
                 index.fingerprints.push(index.hasher.hash_one((inside, Outside::between(&inside, flow))));
             }
             usage.flows += u32::from(record.holds_node_port(owner, flow));
@@ -191,9 +194,15 @@ impl NatTables {
             // the entry.
             self.records.index.remove_if(inside, |outside| {
                 let key = &outside.flow(inside);
+                let is_of_entry = |record: Connection| {
+                    if outside.is_of_dialled() {
+                        record.direct.is_dialled_as(key, inside)
+                    } else {
+                        record.is_seen_as(key, inside)
+                    }
+                };
                 let lacks_record = |owner| {
-                    let found = self.records.table(owner).get(key);
-                    found.is_ok_and(|found| found.is_none_or(|record| !record.is_seen_as(key, inside)))
+                    self.records.table(owner).get(key).is_ok_and(|found| !found.is_some_and(is_of_entry))
                 };
                 key == inside || Owner::ALL.into_iter().all(lacks_record)
             })

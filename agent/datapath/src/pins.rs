@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 
 use aya::maps::{Map, MapData, MapError, MapInfo};
 use eniac_common::{
-    Address, CacheControl, CacheCounts, Card, Config, Connection, Decision, Direct, DropStats, DroppedFlow,
-    Eni, Families, Flow, FlowAction, FlowKey, Fragment, FragmentKey, IpsecControl, IpsecPolicy,
-    LAYOUT_VERSION, Lanes, LinkHeader, LinkKind, Meter, NatLoad, Outside, OwnedAddress, PeerKey, Pod,
-    PolicyControl, PolicyLink, PolicyPod, PolicyQuery, RuleKey, RuleName, SlotPage, VlanGateway,
+    Address, CacheControl, CacheCounts, Card, Config, Connection, Decision, Direct, DirectControl, DropStats,
+    DroppedFlow, Eni, Exception, Families, Flow, FlowAction, FlowKey, Fragment, FragmentKey, IpsecControl,
+    IpsecPolicy, LAYOUT_VERSION, Lanes, LinkHeader, LinkKind, Meter, NatLoad, Outside, OwnedAddress, PeerKey,
+    Pod, PolicyControl, PolicyLink, PolicyPod, PolicyQuery, RuleKey, RuleName, ServiceKey, ServicePage,
+    SlotPage, StackFlow, VlanGateway,
 };
 use eniac_linux::{Context, Error};
 use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
@@ -28,7 +29,7 @@ pub(crate) const NODE_LINKS: &str = "node_links";
 pub(crate) const PROGRAMS: &str = "programs";
 
 /// Each pinned map, with the sizes of its key and value.
-pub(crate) const MAPS: [(&str, usize, usize); 43] = [
+pub(crate) const MAPS: [(&str, usize, usize); 50] = [
     layout::<u32, Config>("config"),
     layout::<u32, Families>("families"),
     layout::<u32, u32>("ipv6_programs"),
@@ -60,6 +61,13 @@ pub(crate) const MAPS: [(&str, usize, usize); 43] = [
     layout::<u32, CacheControl>("cache_control"),
     layout::<u32, LinkKind>("cache_links"),
     layout::<u32, CacheCounts>("cache_counts"),
+    layout::<u32, DirectControl>("direct_control"),
+    layout::<u32, Exception>("direct_exceptions"),
+    layout::<(), ()>("direct_requests"),
+    layout::<Address, u32>("kube_proxy_addresses"),
+    layout::<ServiceKey, ServicePage>("services"),
+    layout::<Flow, StackFlow>("stack_flows"),
+    layout::<u32, u32>("stack_flows_incomplete_until"),
     layout::<u32, PolicyControl>("policy_control"),
     layout::<u32, PolicyLink>("policy_links"),
     layout::<u32, LinkHeader>("third_party_links"),

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use eniac_common::{Flow, Protocol};
-use eniac_linux::conntrack::{TcpEnds, Tuple};
+use eniac_linux::conntrack::{Ends, Tuple};
 use nix::libc;
 
 /// Returns the flow whose packets reach this node as `tuple`. Returns `None` for ICMP, since its conntrack entries last
@@ -28,9 +28,9 @@ pub fn arriving_flow(tuple: &Tuple) -> Option<Flow> {
     })
 }
 
-/// Returns the source and destination of a TCP flow as its local end sends it.
-pub fn tcp_ends(flow: &Flow) -> TcpEnds {
-    TcpEnds {
+/// Returns the source and destination of a flow as its local end sends it.
+pub fn ends_of(flow: &Flow) -> Ends {
+    Ends {
         source: SocketAddr::new(flow.local.into(), flow.local_port),
         destination: SocketAddr::new(flow.remote.into(), flow.remote_port),
     }

@@ -80,6 +80,11 @@ impl<K: Plain + FromBytes, V: Plain + FromBytes> TypedMap<K, V> {
         keys.iter().try_for_each(|key| self.map.remove(bytes_of(key)))
     }
 
+    /// Does nothing if the entry does not exist.
+    pub fn remove(&self, key: &K) -> io::Result<()> {
+        self.map.remove(bytes_of(key))
+    }
+
     pub fn insert(&self, key: &K, value: &V) -> io::Result<()> {
         self.map.put(bytes_of(key), bytes_of(value), When::Always)
     }

@@ -20,6 +20,7 @@ pub fn render(status: &Status) -> String {
             table("SLOT ENI TYPE LINK SUBNET PODS FREE STATE", enis(details)),
             table("POD ADDRESS SLOT VETH CACHE", pods(details)),
             table("STRIPED SOURCES", striped(details)),
+            table("NOT-DIRECT RULE", exceptions(details)),
             table("UNAVAILABLE UNTIL WHY", unavailable(details)),
         ];
     }
@@ -42,6 +43,12 @@ fn overview(details: &Details) -> Rows {
             "{} of {} entries; {} hits, {} misses",
             cache.entries, cache.capacity, cache.hits, cache.misses
         )
+    } else {
+        "off".into()
+    };
+    let direct = &details.direct_path;
+    let direct = if direct.enabled {
+        format!("{} flows so far; {} Service ports", direct.opened, direct.service_ports)
     } else {
         "off".into()
     };
@@ -72,6 +79,7 @@ fn overview(details: &Details) -> Rows {
         ),
         ("SNAT", translation),
         ("Cache", caching),
+        ("Direct", direct),
         ("Policy", policies),
         ("Dropped", join_or_none(drops)),
     ];
@@ -123,6 +131,11 @@ fn limits(card: &Card, details: &Details) -> String {
     let limits =
         [card.reserved.then(|| "reserved".into()), budget("out", &card.egress), budget("in", &card.ingress)];
     limits.into_iter().flatten().chain(guards).collect::<Vec<_>>().join(", ")
+}
+
+fn exceptions(details: &Details) -> Rows {
+    let exceptions = details.direct_path.exceptions.iter();
+    exceptions.map(|exception| vec![exception.traffic.clone(), exception.rule.clone()]).collect()
 }
 
 fn striped(details: &Details) -> Rows {

@@ -122,6 +122,8 @@ impl Folder {
                     Object::EniConfig(config) => define_once(Kind::EniConfig, &config.name),
                     Object::Policy(policy) => define_once(Kind::Policy(policy.kind), &policy.name),
                     Object::Namespace(namespace) => define_once(Kind::Namespace, &namespace.name),
+                    Object::Service(service) => define_once(Kind::Service, &service.name),
+                    Object::EndpointSlice(slice) => define_once(Kind::EndpointSlice, &slice.name),
                     Object::Pod(pod) if node_name.is_none_or(|name| *name == pod.node) => {
                         objects.insert((Kind::Pod, pod.name.clone()), object.clone());
                     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use eniac_model::Problem;
-use eniac_model::cluster::{ClusterEvent, Kind, Object};
+use eniac_model::cluster::{ClusterEvent, Object};
 use kube::runtime::reflector::store::Writer;
 use kube::runtime::reflector::{ObjectRef, Store};
 use kube::runtime::watcher::Event;
@@ -21,7 +21,7 @@ pub enum Known<K: ResourceKind> {
 
 impl<K: ResourceKind> Known<K> {
     pub fn new() -> Self {
-        if matches!(K::KIND, Kind::PeerPod | Kind::PeerNode) {
+        if K::IS_NUMEROUS {
             return Self::Names { listed_in: HashMap::new(), list: 0 };
         }
         let writer = Writer::default();

@@ -1,5 +1,5 @@
 //! Reads Kubernetes objects from the API server or from a folder of manifests: the Node, the ENIConfigs, this node's
-//! Pods, and the network policies with what they select.
+//! Pods, the Services with their EndpointSlices, and the network policies with what they select.
 //!
 //! It also makes eniac's few writes to the API server. Each task reports through a callback, and knows nothing of the
 //! event loop.
@@ -19,6 +19,7 @@ mod pod_address;
 mod policy;
 mod reporter;
 mod scalars;
+mod services;
 mod slim;
 mod watch;
 
@@ -27,4 +28,4 @@ pub use backoff::backoff;
 pub use folder::Folder;
 pub use node_status::NodeStatusPublisher;
 pub use reporter::Reporter;
-pub use watch::Watches;
+pub use watch::{OptionalWatches, Watches};

@@ -8,16 +8,18 @@ use eniac_model::text::did_you_mean;
 use serde_json::Value;
 
 use crate::objects::{self, FIELDS};
-use crate::policy;
+use crate::{policy, services};
 
 pub const MAX_MIB: u64 = 16;
 /// The kinds that are read. A Node is read twice, since it may be both this node and a policy's peer.
-const KINDS: [Kind; 7] = [
+const KINDS: [Kind; 9] = [
     Kind::Node,
     Kind::PeerNode,
     Kind::EniConfig,
     Kind::Pod,
     Kind::Namespace,
+    Kind::Service,
+    Kind::EndpointSlice,
     Kind::Policy(PolicyKind::Network),
     Kind::Policy(PolicyKind::Cluster),
 ];
@@ -92,7 +94,11 @@ fn normalize_field_names(value: &mut Value) -> Result<(), String> {
     }
     let Value::Object(fields) = value else { return Ok(()) };
     for (key, mut value) in std::mem::take(fields) {
-        let field = FIELDS.iter().chain(policy::FIELDS).find(|field| key.eq_ignore_ascii_case(field));
+        let field = FIELDS
+            .iter()
+            .chain(policy::FIELDS)
+            .chain(services::FIELDS)
+            .find(|field| key.eq_ignore_ascii_case(field));
         // The keys of labels and annotations are names, in which case matters.
         if field.is_some_and(|field| !["labels", "annotations", "matchLabels"].contains(field)) {
             normalize_field_names(&mut value)?;

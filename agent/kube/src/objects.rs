@@ -11,10 +11,10 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::scalars::{scalar, scalars};
-use crate::{identity, policy};
+use crate::scalars::{flag, scalar, scalars};
+use crate::{identity, policy, services};
 
-/// With [`policy::FIELDS`], the name of every field that is read. In a manifest file, these names are accepted in any
+/// With [`policy::FIELDS`] and [`services::FIELDS`], the name of every field that is read. In a manifest file, these names are accepted in any
 /// case.
 pub const FIELDS: &[&str] = &[
     "kind",
@@ -83,6 +83,12 @@ pub fn read(kind: Kind, item: &Value) -> Result<Option<Object>, String> {
     let namespace = if namespace.is_empty() { "default" } else { &namespace };
     Ok(match kind {
         Kind::Policy(kind) => Some(Object::Policy(policy::read(kind, namespace, &name, item)?.into())),
+        Kind::Service => {
+            services::read_service(&format!("{namespace}/{name}"), item, &labels)?.map(Object::Service)
+        }
+        Kind::EndpointSlice => {
+            services::read_slice(namespace, &name, item, &labels)?.map(Object::EndpointSlice)
+        }
         Kind::Namespace => {
             Some(Object::Namespace(Namespace { name: name.to_lowercase(), labels: labels.iter().collect() }))
         }
@@ -165,13 +171,8 @@ fn ids(value: &Value) -> Option<Vec<String>> {
     Some(entries.iter().flat_map(|entry| list(entry)).map(str::to_lowercase).collect())
 }
 
-/// Reads a boolean field. It accepts `yes`, `on` and the like, because kubectl reads YAML 1.1, in which they are true.
 fn is_set(spec: &Value, key: &str) -> Result<bool, String> {
-    match scalar(&spec[key]).map(|text| text.to_lowercase()).as_deref() {
-        Some("true" | "yes" | "y" | "on") => Ok(true),
-        Some("false" | "no" | "n" | "off" | "") => Ok(false),
-        _ => Err(format!("spec.{key} is neither true nor false")),
-    }
+    flag(&spec[key]).ok_or_else(|| format!("spec.{key} is neither true nor false"))
 }
 
 /// Parses a whole number, with an optional `k` because Kubernetes writes 1000 as `1k`.

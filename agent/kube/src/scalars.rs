@@ -33,3 +33,13 @@ pub fn items(value: &Value) -> &[Value] {
         single => std::slice::from_ref(single),
     }
 }
+
+/// Reads a boolean, for which a missing value is false. It accepts `yes`, `on` and the like, because kubectl reads YAML
+/// 1.1, in which they are true.
+pub fn flag(value: &Value) -> Option<bool> {
+    match scalar(value)?.to_lowercase().as_str() {
+        "true" | "yes" | "y" | "on" => Some(true),
+        "false" | "no" | "n" | "off" | "" => Some(false),
+        _ => None,
+    }
+}

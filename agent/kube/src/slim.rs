@@ -23,6 +23,9 @@ pub trait ResourceKind: Clone + std::fmt::Debug + Send + Sync + 'static {
     const GROUP: &str;
     const VERSION: &str;
     const PLURAL: &str;
+    /// Whether a large cluster has so many objects of this kind that they are listed in pages, and not stored twice.
+    const IS_NUMEROUS: bool =
+        matches!(Self::KIND, Kind::PeerPod | Kind::PeerNode | Kind::Service | Kind::EndpointSlice);
 }
 
 macro_rules! resource_kinds {
@@ -46,6 +49,8 @@ resource_kinds! {
     Namespaces: Kind::Namespace, "namespaces", "", "v1";
     PeerNodes: Kind::PeerNode, "nodes", "", "v1";
     PeerPods: Kind::PeerPod, "pods", "", "v1";
+    Services: Kind::Service, "services", "", "v1";
+    EndpointSlices: Kind::EndpointSlice, "endpointslices", "discovery.k8s.io", "v1";
     NetworkPolicies: Kind::Policy(Network), "networkpolicies", Network.group(), Network.version();
     ClusterPolicies: Kind::Policy(Cluster), "clusternetworkpolicies", Cluster.group(), Cluster.version();
     EksClusterPolicies: Kind::Policy(EksCluster), "clusternetworkpolicies", EksCluster.group(), EksCluster.version();

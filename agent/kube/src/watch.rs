@@ -22,14 +22,18 @@ use crate::api::{Api, Failure, REQUEST_TIMEOUT};
 use crate::backoff::{backoff, wait};
 use crate::known::Known;
 use crate::node_view::NodeView;
+use crate::services::HEADLESS_LABEL;
 use crate::slim::{
-    ClusterPolicies, EksClusterPolicies, EniConfigs, Namespaces, NetworkPolicies, Nodes, PeerNodes, PeerPods,
-    Pods, ResourceKind, Slim,
+    ClusterPolicies, EksClusterPolicies, EndpointSlices, EniConfigs, Namespaces, NetworkPolicies, Nodes,
+    PeerNodes, PeerPods, Pods, ResourceKind, Services, Slim,
 };
 
 /// The range from which each watch request's timeout is chosen at random. A connection that has died silently is also
 /// detected at that timeout.
 const WATCH_SECONDS: std::ops::Range<u32> = 120..180;
+/// The same for Services and EndpointSlices. kube-runtime waits 5 s longer, and kube-proxy detects such a connection
+/// within 45 s.
+const SERVICE_WATCH_SECONDS: std::ops::Range<u32> = 30..40;
 /// kube-runtime does not report that a watch has begun. So an outage ends when no error has followed a list for this long.
 const RECOVERY_DELAY: Duration = Duration::from_secs(1);
 /// A watch that has lasted this long resets the backoff.
@@ -37,7 +41,7 @@ const STABLE_AFTER: Duration = Duration::from_secs(30);
 /// The most requests that one watch may make in a period. kube-runtime renews an ended watch at once, so the limit
 /// protects a server or proxy that ends every watch immediately.
 const MAX_WATCH_REQUESTS: (u64, Duration) = (3, Duration::from_secs(3));
-/// The same limit for a watch of all pods or nodes, whose list takes a request for every 500 objects.
+/// The same limit for a watch of a numerous kind, whose list takes a request for every 500 objects.
 const MAX_PAGE_REQUESTS: (u64, Duration) = (20, Duration::from_secs(1));
 /// How often a kind of policy without a CRD is asked for, if the CRD cannot be watched.
 const CRD_POLL_INTERVAL: Duration = Duration::from_secs(5);
@@ -51,8 +55,15 @@ pub struct Watches {
     /// Takes the kinds that network policy needs now, of `Namespace`, `PeerPod` and `PeerNode`.
     pub on_demand: mpsc::UnboundedSender<BTreeSet<Kind>>,
     pub(crate) node: watch::Receiver<Option<NodeView>>,
-    /// The kinds that are always watched.
+    /// The kinds that a starting agent waits for.
     kinds: Vec<Kind>,
+}
+
+/// What to watch besides the Node, its Pods and the ENIConfigs.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct OptionalWatches {
+    pub policies: bool,
+    pub services: bool,
 }
 
 impl Watches {
@@ -62,7 +73,7 @@ impl Watches {
         api: &Api,
         node_name: &str,
         remembered_eniconfigs: Vec<String>,
-        watches_policies: bool,
+        optional: OptionalWatches,
     ) -> Self {
         let (sender, changes) = mpsc::unbounded_channel();
         let (node_sender, node) = watch::channel(None);
@@ -77,7 +88,13 @@ impl Watches {
             Watch::<EniConfigs>::new(api, watcher::Config::default(), &output, remembered_eniconfigs).run(),
         );
         let mut kinds = vec![Kind::Node, Kind::EniConfig, Kind::Pod];
-        if watches_policies {
+        if optional.services {
+            let paged = watcher::Config::default();
+            tokio::spawn(Watch::<Services>::new(api, paged.clone(), &output, Vec::new()).run());
+            let not_headless = paged.labels(&format!("!{HEADLESS_LABEL}"));
+            tokio::spawn(Watch::<EndpointSlices>::new(api, not_headless, &output, Vec::new()).run());
+        }
+        if optional.policies {
             tokio::spawn(Watch::<NetworkPolicies>::new(api, unpaged(), &output, Vec::new()).run());
             tokio::spawn(Watch::<ClusterPolicies>::new(api, unpaged(), &output, Vec::new()).run());
             tokio::spawn(Watch::<EksClusterPolicies>::new(api, unpaged(), &output, Vec::new()).run());
@@ -270,10 +287,16 @@ impl<K: ResourceKind> Watch<K> {
     }
 
     async fn watch_until_failure(&mut self) -> Result<Infallible, Failure> {
-        let is_paged = matches!(K::KIND, Kind::PeerPod | Kind::PeerNode);
-        let (client, url) =
-            self.api.watch_client(if is_paged { MAX_PAGE_REQUESTS } else { MAX_WATCH_REQUESTS }).await?;
-        let config = self.config.clone().timeout(fastrand::u32(WATCH_SECONDS));
+        let (client, url) = self
+            .api
+            .watch_client(if K::IS_NUMEROUS { MAX_PAGE_REQUESTS } else { MAX_WATCH_REQUESTS })
+            .await?;
+        let seconds = if matches!(K::KIND, Kind::Service | Kind::EndpointSlice) {
+            SERVICE_WATCH_SECONDS
+        } else {
+            WATCH_SECONDS
+        };
+        let config = self.config.clone().timeout(fastrand::u32(seconds));
         let mut events = watcher(kube::Api::<Slim<K>>::all(client), config).boxed();
         let mut is_listing = true;
         loop {

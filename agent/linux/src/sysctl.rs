@@ -47,6 +47,14 @@ pub fn conntrack_use() -> io::Result<(u32, u32)> {
     Ok((read_number("netfilter/nf_conntrack_count")?, read_number("netfilter/nf_conntrack_max")?))
 }
 
+/// Returns conntrack's timeouts for a UDP flow, and for one that has become a stream.
+pub fn conntrack_udp_timeouts() -> io::Result<(u32, u32)> {
+    Ok((
+        read_number("netfilter/nf_conntrack_udp_timeout")?,
+        read_number("netfilter/nf_conntrack_udp_timeout_stream")?,
+    ))
+}
+
 pub fn conntrack_established_timeout() -> io::Result<u32> {
     read_number("netfilter/nf_conntrack_tcp_timeout_established")
 }

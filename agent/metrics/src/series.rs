@@ -2,7 +2,7 @@
 
 use eniac_linux::hardware::Sysfs;
 use eniac_model::ec2::BlockKind;
-use eniac_model::status::{Details, FlowCache, NetworkPolicy, Status, Unavailable};
+use eniac_model::status::{Details, DirectPath, FlowCache, NetworkPolicy, Status, Unavailable};
 
 use crate::cards::Readings;
 use crate::counts::Counts;
@@ -22,6 +22,7 @@ pub fn page(status: &Status, counts: &Counts, sysfs: &Sysfs) -> Page {
         page.cards(details, &Readings::take(details, sysfs));
         page.datapath(details);
         page.flow_cache(&details.flow_cache);
+        page.direct_path(&details.direct_path);
         page.network_policy(&details.network_policy);
     }
     page
@@ -112,6 +113,35 @@ impl Page {
         self.gauge("network_policy_pods", "Pods of this node that a network policy restricts", policy.pods);
         self.gauge("network_policy_entries", "Entries of the compiled rules", policy.entries);
         self.gauge("network_policy_capacity", "Entries that the rules in use may have", policy.capacity);
+    }
+
+    fn direct_path(&mut self, direct: &DirectPath) {
+        self.gauge(
+            "direct_path_enabled",
+            "Whether new flows may take the direct path",
+            direct.enabled.into(),
+        );
+        self.gauge(
+            "direct_path_exceptions",
+            "Rules of the node that keep traffic on the stack path",
+            direct.exceptions.len(),
+        );
+        self.gauge(
+            "direct_path_service_ports",
+            "Service ports whose endpoints eniac picks",
+            direct.service_ports,
+        );
+        self.counter("direct_path_flows_total", "New flows that took the direct path", direct.opened);
+        self.counter(
+            "direct_path_packets_total",
+            "Packets of direct flows that had no cache entry",
+            direct.packets,
+        );
+        self.counter(
+            "direct_path_released_total",
+            "Direct flows that were given to conntrack",
+            direct.released,
+        );
     }
 
     fn flow_cache(&mut self, cache: &FlowCache) {

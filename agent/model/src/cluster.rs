@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Problem;
 use crate::policy::{Identity, Namespace, Peer, Policy, PolicyKind};
+use crate::service::{EndpointSlice, Service};
 
 /// The annotation by which an ENIConfig names more subnets than the one in its spec.
 pub const EXTRA_SUBNETS_ANNOTATION: &str = "eniac.io/extra-subnets";
@@ -28,6 +29,8 @@ pub enum Kind {
     PeerPod,
     /// Any node, as a policy's peer.
     PeerNode,
+    Service,
+    EndpointSlice,
 }
 
 impl Kind {
@@ -38,12 +41,18 @@ impl Kind {
             Self::Pod | Self::PeerPod => "Pod",
             Self::Policy(kind) => kind.name(),
             Self::Namespace => "Namespace",
+            Self::Service => "Service",
+            Self::EndpointSlice => "EndpointSlice",
         }
     }
 
     /// Whether only network policy uses objects of this kind.
     pub fn is_for_policy(self) -> bool {
-        !matches!(self, Self::Node | Self::EniConfig | Self::Pod)
+        matches!(self, Self::Policy(_) | Self::Namespace | Self::PeerPod | Self::PeerNode)
+    }
+
+    pub fn is_for_services(self) -> bool {
+        matches!(self, Self::Service | Self::EndpointSlice)
     }
 }
 
@@ -56,6 +65,8 @@ pub enum Object {
     Namespace(Namespace),
     PeerPod(Peer),
     PeerNode(Peer),
+    Service(Service),
+    EndpointSlice(EndpointSlice),
 }
 
 /// A pod that is bound to a node and does not use the host's network.
@@ -122,10 +133,22 @@ impl ClusterEvent {
     pub fn is_for_policy(&self) -> bool {
         match self {
             Self::Applied(object) => {
-                !matches!(object, Object::Node(_) | Object::EniConfig(_) | Object::Pod(_))
+                matches!(
+                    object,
+                    Object::Policy(_) | Object::Namespace(_) | Object::PeerPod(_) | Object::PeerNode(_)
+                )
             }
             Self::Deleted(kind, _) => kind.is_for_policy(),
             Self::Outage(..) | Self::ProblemFound(_) | Self::ProblemSolved(_) => false,
+        }
+    }
+
+    /// Whether only the direct path's Services are affected.
+    pub fn is_for_services(&self) -> bool {
+        match self {
+            Self::Applied(object) => matches!(object, Object::Service(_) | Object::EndpointSlice(_)),
+            Self::Deleted(kind, _) | Self::Outage(kind, _) => kind.is_for_services(),
+            Self::ProblemFound(_) | Self::ProblemSolved(_) => false,
         }
     }
 }

@@ -23,6 +23,7 @@ pub mod policy;
 mod pool_config;
 mod problem;
 pub mod protocol;
+pub mod service;
 pub mod settings;
 pub mod status;
 pub mod text;

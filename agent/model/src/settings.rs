@@ -24,6 +24,8 @@ pub struct NodeSettings {
     pub manages_cordoned: bool,
     /// The mode in which eniac applies network policy, unless another program enforces it.
     pub network_policy: PolicyMode,
+    /// Whether flows may take the direct path where the node's rules allow it.
+    pub direct_path: bool,
     /// Whether AWS's network policy agent enforces the policies. The daemon finds that out as it starts.
     pub has_policy_agent: bool,
     /// The mode of AWS's network policy agent, if it is to run beside eniac.

@@ -37,6 +37,7 @@ pub struct Details {
     pub unavailable: Vec<Unavailable>,
     pub nat: Nat,
     pub flow_cache: FlowCache,
+    pub direct_path: DirectPath,
     pub network_policy: NetworkPolicy,
     pub drops: BTreeMap<String, u64>,
     pub events: BTreeMap<String, u64>,
@@ -190,6 +191,28 @@ pub struct FlowCache {
     pub misses: u64,
     pub learned: u64,
     pub not_cached: BTreeMap<String, u64>,
+}
+
+/// `opened` and `packets` count from when the maps were created, and `released` from when this agent started.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct DirectPath {
+    /// Whether new flows take the direct path, unless an exception covers them.
+    pub enabled: bool,
+    /// The Service ports whose endpoints eniac picks.
+    pub service_ports: usize,
+    pub exceptions: Vec<DirectException>,
+    pub opened: u64,
+    /// The packets that were forwarded by a direct flow's record, and so were neither hits nor misses of the cache.
+    pub packets: u64,
+    /// The open flows that were given to conntrack.
+    pub released: u64,
+}
+
+/// Traffic that takes the stack path, because one of the node's rules could affect it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DirectException {
+    pub traffic: String,
+    pub rule: String,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]

@@ -1,6 +1,7 @@
 //! The changes that the agent can make to a connection record.
 
-use super::record::{Connection, End, Purpose};
+use super::end::End;
+use super::record::{Connection, Purpose};
 use crate::{Flow, Owner, PolicyState, PolicyVerdict};
 
 /// The agent's input to the program `edit_record`, which changes a record in place. A write from user space would
@@ -40,6 +41,12 @@ pub enum Edit {
     MarkOrigin = 11,
     /// Network policy no longer uses the record. It is removed unless SNAT or the flow cache uses it.
     ReleaseFromPolicy = 12,
+    /// Conntrack has an entry for a direct flow, which takes the stack path from now on.
+    LeaveDirectPath = 13,
+    /// A direct flow must pass through the network stack, although conntrack has refused an entry for it.
+    StartLeavingDirectPath = 14,
+    /// The agent is about to create the conntrack entry of a flow that is leaving the direct path.
+    StartMovingToConntrack = 15,
 }
 
 impl Connection {
@@ -60,7 +67,10 @@ impl Connection {
     /// Stores network policy's view of the connection. The SNAT stages go on updating a record that they created.
     #[inline(always)]
     pub fn set_policy(&mut self, opener: End, purpose: Purpose, state: PolicyState) {
-        self.opener = opener;
+        // Only the record of a direct flow has seen the flow's first packet for certain.
+        if !self.is_direct() {
+            self.opener = opener;
+        }
         if self.purpose != Purpose::Nat {
             self.purpose = purpose;
         }

@@ -79,8 +79,9 @@ impl Connection {
             State::ClosedOutside if remote.unacknowledged => TCP_FIN_WAIT_TIMEOUT,
             State::ClosedInside | State::ClosedOutside if is_waiting => TCP_UNACKED_TIMEOUT,
             State::ClosedInside | State::ClosedOutside => TCP_CLOSE_WAIT_TIMEOUT,
-            State::Closed if self.purpose != Purpose::Nat => TCP_CLOSE_TIMEOUT,
+            State::Closed if self.purpose != Purpose::Nat && !self.is_direct() => TCP_CLOSE_TIMEOUT,
             State::Closed if local.unacknowledged | remote.unacknowledged => TCP_LAST_ACK_TIMEOUT,
+            State::Closed if self.purpose != Purpose::Nat => TCP_CLOSE_TIMEOUT,
             State::Closed => TCP_TIME_WAIT_TIMEOUT,
             State::Reset => TCP_CLOSE_TIMEOUT,
         }
@@ -119,7 +120,7 @@ impl Connection {
             EvictionRank::Expired
         } else if self.is_finished() {
             EvictionRank::Closed
-        } else if self.purpose.is_only_for_cache() && self.cache.stage != CacheStage::Allowed {
+        } else if self.is_dispensable() && self.cache.stage != CacheStage::Allowed {
             EvictionRank::Idle
         } else if self.unassured || self.state == State::Closed {
             if idle >= UNASSURED_EVICTION_DELAY { EvictionRank::Idle } else { EvictionRank::Unassured }

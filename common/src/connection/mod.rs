@@ -6,7 +6,9 @@
 //! the owner sees, and its *outside* flow has those on the wire. They differ if the flow is translated. As in
 //! conntrack, a connection is *assured* once it has proved to be two-way, and is then not evicted while it is open.
 
+mod direct;
 mod edit;
+mod end;
 mod lifetime;
 mod record;
 mod segment;
@@ -16,8 +18,10 @@ mod tests;
 mod track;
 mod verdict;
 
+pub use direct::{DirectState, FlowPath, Hop, NextHop};
 pub use edit::{Edit, EditRequest};
+pub use end::End;
 pub use lifetime::{EvictionRank, Timeouts};
-pub use record::{Connection, End, Now, Purpose, State};
+pub use record::{Connection, Now, Purpose, State};
 pub use segment::{Segment, TcpPeer};
 pub use verdict::{PolicyState, PolicyVerdict};

@@ -1,5 +1,7 @@
 //! The fields of a connection record. The [parent module](super) defines *owner*, *inside*, *outside* and *assured*.
 
+use super::direct::{DirectState, FlowPath};
+use super::end::End;
 use super::segment::TcpPeer;
 use crate::{Address, CACHE_LIFETIME_SECONDS, CacheState, Flow, Owner, PolicyState, SECOND_NS};
 
@@ -18,15 +20,7 @@ impl Now {
     }
 }
 
-/// One end of a connection. The local end is the owner's.
-#[repr(u8)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum End {
-    Local = 0,
-    Remote = 1,
-}
-
-/// Why a connection has a record.
+/// Why a connection has a record. A flow on the direct path has the purpose that it would have on the stack path.
 #[repr(u8)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
@@ -46,7 +40,6 @@ pub enum Purpose {
 }
 
 impl Purpose {
-    /// Whether the flow would still be forwarded correctly without its record.
     #[inline(always)]
     pub fn is_only_for_cache(self) -> bool {
         matches!(self, Self::Cache | Self::CacheOnVeth)
@@ -103,6 +96,7 @@ pub struct Connection {
     pub local: TcpPeer,
     pub remote: TcpPeer,
     pub cache: CacheState,
+    pub direct: DirectState,
 }
 
 impl Connection {
@@ -124,6 +118,7 @@ impl Connection {
             local: TcpPeer::default(),
             remote: TcpPeer::default(),
             cache: CacheState::default(),
+            direct: DirectState::NONE,
         }
     }
 
@@ -179,5 +174,26 @@ impl Connection {
     #[inline(always)]
     pub fn is_closed(&self) -> bool {
         matches!(self.state, State::Closed | State::Reset)
+    }
+
+    /// Whether the programs forward the flow by this record, so that conntrack has no entry for it.
+    #[inline(always)]
+    pub fn is_direct(&self) -> bool {
+        self.direct.path != FlowPath::Stack
+    }
+
+    /// Whether the flow would still be forwarded correctly without its record.
+    #[inline(always)]
+    pub fn is_dispensable(&self) -> bool {
+        self.purpose.is_only_for_cache() && !self.is_direct()
+    }
+
+    /// Returns a direct flow as its opener sends it, and as it is after the translation of any Service. Both have the
+    /// opener as their local end, and neither has SNAT applied.
+    pub fn before_and_after_dnat(&self, key: &Flow) -> (Flow, Flow) {
+        let inside = self.inside_flow(key);
+        let opener = self.direct.client().unwrap_or(self.opener);
+        let after = if opener == End::Local { inside } else { inside.reversed() };
+        (if self.direct.client().is_some() { self.direct.dialled_flow(key) } else { after }, after)
     }
 }

@@ -4,7 +4,8 @@
 //! and acknowledgement numbers fit the connection, so a forged segment cannot end the connection. The local end is
 //! trusted, because it can only harm itself, and its segments resynchronise a record that has missed packets.
 
-use super::record::{Connection, End, Now, State};
+use super::end::End;
+use super::record::{Connection, Now, State};
 use super::segment::{Segment, TcpPeer};
 use crate::{CacheStage, CacheState, MIN_CACHED_TCP_AGE_MS};
 
@@ -30,6 +31,13 @@ impl Connection {
     #[inline(always)]
     pub fn is_replaced_by(&self, from: End, segment: &Segment) -> bool {
         segment.is_bare_syn() && (self.is_closed() || (from == End::Local && self.state != State::Opening))
+    }
+
+    /// Whether `syn` is the first SYN that the end `from` sends on this connection, or a retransmission of it.
+    #[inline(always)]
+    pub fn is_part_of_handshake(&self, from: End, syn: &Segment) -> bool {
+        let peer = if from == End::Local { &self.local } else { &self.remote };
+        self.state == State::Opening && (!peer.seen || peer.end == syn.end())
     }
 
     /// Whether a server that still has this connection in TIME_WAIT would accept `syn` on the same ports.
@@ -72,6 +80,7 @@ impl Connection {
     pub(super) fn sees_only_samples(&self, now: Now) -> bool {
         self.purpose.is_for_policy()
             && self.cache.last_packet == 0
+            && !self.is_direct()
             && self.state != State::Opening
             && now.milliseconds.wrapping_sub(self.opened_ms) >= MIN_CACHED_TCP_AGE_MS
     }

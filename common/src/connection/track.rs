@@ -1,6 +1,7 @@
 //! Updates a connection record for a packet of any protocol.
 
-use super::record::{Connection, End, Now, State};
+use super::end::End;
+use super::record::{Connection, Now, State};
 use super::segment::Segment;
 use crate::Protocol;
 

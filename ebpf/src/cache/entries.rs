@@ -1,11 +1,12 @@
-//! Looks up and expires cache entries.
+//! Looks up and expires cache entries, and computes their fields.
 
 use eniac_common::{FlowAction, FlowKey};
 
 use crate::clock;
+use crate::rewrite::fold;
 use crate::version::Version;
 
-/// Looks up a cache entry. The key is passed by value, so that the rest of a `PacketInfo` can stay in registers.
+/// Looks up a cache entry.
 #[inline(always)]
 pub fn find<A: Version>(key: FlowKey<A>) -> Option<&'static FlowAction<A>> {
     // SAFETY: the memory is valid until the program returns, although the kernel may reuse it for another entry.
@@ -17,10 +18,10 @@ pub fn find<A: Version>(key: FlowKey<A>) -> Option<&'static FlowAction<A>> {
 /// # Safety
 /// No other reference to the entry may be used while this one is in use.
 #[inline(always)]
-pub unsafe fn find_mut<A: Version>(key: FlowKey<A>) -> Option<&'static mut FlowAction<A>> {
+pub unsafe fn find_mut<A: Version>(key: &FlowKey<A>) -> Option<&'static mut FlowAction<A>> {
     // SAFETY: the memory is valid until the program returns, and the caller rules out other references. The kernel may
     // reuse the memory for another entry, which `hit::forward` checks for.
-    A::flows().get_ptr_mut(&key).map(|action| unsafe { &mut *action })
+    A::flows().get_ptr_mut(key).map(|action| unsafe { &mut *action })
 }
 
 /// Expires the entry of a packet that takes the stack path. That packet may wait in a queue, and later packets must not
@@ -30,4 +31,41 @@ pub fn expire<A: Version>(action: &mut FlowAction<A>) {
     action.expires_ns = clock::nanoseconds();
     // This makes the next packet check the expiry, even within the same kernel tick.
     action.leased_tick = 0;
+}
+
+/// Returns the priority that forwarding derives from the TOS: see `ip_forward()` in net/ipv4/ip_forward.c. The constant
+/// packs the values of `ip_tos2prio` in net/ipv4/route.c, one in each hex digit.
+#[inline(always)]
+pub fn priority_of(tos: u8) -> u32 {
+    0x4620 >> ((tos >> 3 & 3) * 4) & 0xf
+}
+
+/// Returns what a checksum gains when a packet's addresses change from those of `before` to those of `after`.
+#[inline(always)]
+pub fn address_change<A: Version>(before: &FlowKey<A>, after: &FlowKey<A>) -> u16 {
+    change(address_sum(before), address_sum(after))
+}
+
+/// Like [`address_change`], for the ports.
+#[inline(always)]
+pub fn port_change<A: Version>(before: &FlowKey<A>, after: &FlowKey<A>) -> u16 {
+    change(port_sum(before), port_sum(after))
+}
+
+#[inline(always)]
+fn address_sum<A: Version>(flow_key: &FlowKey<A>) -> u16 {
+    let sum = |address: A| u32::from(fold(address.sum()));
+    fold(sum(flow_key.source) + sum(flow_key.destination))
+}
+
+#[inline(always)]
+fn port_sum<A: Version>(flow_key: &FlowKey<A>) -> u16 {
+    fold(u32::from(flow_key.source_port.to_be()) + u32::from(flow_key.destination_port.to_be()))
+}
+
+/// Returns `after` minus `before` in ones' complement, which is 0 if they are equal.
+#[inline(always)]
+fn change(before: u16, after: u16) -> u16 {
+    let change = fold(u32::from(!before) + u32::from(after));
+    if change == 0xffff { 0 } else { change }
 }

@@ -13,7 +13,7 @@ use crate::ethernet::ETHERNET_LEN;
 use crate::rewrite::{self, fold};
 use crate::tag::Tag;
 use crate::version::{Header, Version};
-use crate::{clock, packet};
+use crate::{checksum_state, clock, packet};
 
 /// After this long, a packet that was sent through a veth has reached the pod. This is one kernel tick at 100 Hz.
 const VETH_DRAIN_TIMEOUT_NS: u64 = 10_000_000;
@@ -93,7 +93,7 @@ fn has_drained<A: Version>(action: &mut FlowAction<A>, info: &PacketInfo<A>) -> 
 
 /// Gives the packet the entry's MACs, addresses and ports, decrements its TTL, and updates its checksums.
 #[inline(always)]
-fn rewrite<A: Version>(ctx: &TcContext, action: &FlowAction<A>, is_tcp: bool) -> Result<(), DropReason> {
+pub fn rewrite<A: Version>(ctx: &TcContext, action: &FlowAction<A>, is_tcp: bool) -> Result<(), DropReason> {
     // SAFETY: the two ranges do not overlap, and neither reference is used once the checksum is being updated.
     let (Some(Headers { ip, head }), Some(macs)) = (unsafe {
         (packet::in_place_mut::<Headers<A>>(ctx, ETHERNET_LEN), packet::in_place_mut::<Macs>(ctx, 0))
@@ -101,7 +101,7 @@ fn rewrite<A: Version>(ctx: &TcContext, action: &FlowAction<A>, is_tcp: bool) ->
         cold_path();
         return Err(DropReason::RewriteFailed);
     };
-    // SAFETY: the two MACs are adjacent in the entry and start at an even offset, as asserted at `MACS_OFFSET`.
+    // SAFETY: the two MACs are adjacent in the entry and are aligned, as asserted at `MACS_OFFSET`.
     *macs = unsafe { *core::ptr::from_ref(action).byte_add(MACS_OFFSET).cast() };
     let FlowAction { out, address_change, port_change, .. } = action;
     let header_change = ip.forward(&out.source, &out.destination, *address_change);
@@ -121,10 +121,10 @@ fn rewrite<A: Version>(ctx: &TcContext, action: &FlowAction<A>, is_tcp: bool) ->
 
 /// Updates the TCP or UDP checksum for the new addresses and ports.
 ///
-/// A checksum is either complete, or partial: it covers only the pseudo-header until a device finishes it. Only the
-/// helper `bpf_l4_csum_replace()` knows which kind a packet has (`inet_proto_csum_replace_by_diff()` in
-/// net/core/utils.c). But the helper's result for the addresses reveals the kind, which saves a second call for the
-/// ports.
+/// A checksum is either complete, or partial: it covers only the pseudo-header until a device finishes it. A pod's own
+/// packets have partial checksums. For any packet that is not known to have one, the helper `bpf_l4_csum_replace()`
+/// decides (`inet_proto_csum_replace_by_diff()` in net/core/utils.c). Its result for the addresses reveals the kind,
+/// which saves a second call for the ports.
 #[inline(always)]
 fn update_checksum<A: Version>(
     ctx: &TcContext,
@@ -134,11 +134,20 @@ fn update_checksum<A: Version>(
 ) -> Result<(), DropReason> {
     let addresses = u32::from(action.address_change);
     let ports = u32::from(action.port_change);
+    // SAFETY: each borrow ends before the next begins, and nothing else borrows the packet here.
+    let checksum = || unsafe { packet::in_place_mut::<u16>(ctx, offset) }.ok_or(DropReason::RewriteFailed);
+    if checksum_state::is_partial(ctx) {
+        let partial = checksum()?;
+        // A tunnel's UDP header may have no checksum, while that of the packet inside it is partial.
+        if *partial != 0 || flags != BPF_F_MARK_MANGLED_0 {
+            *partial = fold(u32::from(*partial) + addresses);
+        }
+        return Ok(());
+    }
+    cold_path();
     if addresses == 0 {
         return rewrite::adjust_in_place(ctx, offset, 0, ports, flags);
     }
-    // SAFETY: the first borrow ends before the second begins, and nothing else borrows the packet here.
-    let checksum = || unsafe { packet::in_place_mut::<u16>(ctx, offset) }.ok_or(DropReason::RewriteFailed);
     let before = *checksum()?;
     rewrite::adjust_in_place(ctx, offset, 0, addresses, flags | BPF_F_PSEUDO_HDR)?;
     let after = checksum()?;
@@ -158,5 +167,5 @@ fn update_checksum<A: Version>(
 /// The offset of the MACs in an entry. It is the same for both families, because the addresses come last.
 const MACS_OFFSET: usize = core::mem::offset_of!(FlowAction, destination_mac);
 const _: () = assert!(
-    MACS_OFFSET.is_multiple_of(2) && MACS_OFFSET + 6 == core::mem::offset_of!(FlowAction, source_mac)
+    MACS_OFFSET.is_multiple_of(4) && MACS_OFFSET + 6 == core::mem::offset_of!(FlowAction, source_mac)
 );

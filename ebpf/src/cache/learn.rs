@@ -8,10 +8,10 @@ use eniac_common::{
     Now, Owner, SECOND_NS, State,
 };
 
+use super::entries::{address_change, port_change, priority_of};
 use super::forwarded::{ForwardedPacket, LearnScratch};
 use super::packet_info::{PacketInfo, Parsed};
 use super::{age, record, route, tcp};
-use crate::rewrite::fold;
 use crate::version::Version;
 use crate::{clock, maps, packet, packet_scratch};
 
@@ -209,8 +209,8 @@ fn learn<A: Version>(
         ttl: incoming.ttl,
         priority: priority as u8,
         to_pod: forwarded.to == LinkKind::Pod,
-        address_change: change(address_sum(before), address_sum(after)),
-        port_change: change(port_sum(before), port_sum(after)),
+        address_change: address_change(before, after),
+        port_change: port_change(before, after),
         _pad: [0; 2],
         destination_mac,
         source_mac,
@@ -226,29 +226,4 @@ fn learn<A: Version>(
     }
     record.mark_cached(forwarded.sender, forwarded.now.seconds);
     CacheCount::Learned
-}
-
-/// Returns the priority that forwarding derives from the TOS: see `ip_forward()` in net/ipv4/ip_forward.c. The constant
-/// packs the values of `ip_tos2prio` in net/ipv4/route.c, one in each hex digit.
-#[inline(always)]
-fn priority_of(tos: u8) -> u32 {
-    0x4620 >> ((tos >> 3 & 3) * 4) & 0xf
-}
-
-#[inline(always)]
-fn address_sum<A: Version>(flow_key: &FlowKey<A>) -> u16 {
-    let sum = |address: A| u32::from(fold(address.sum()));
-    fold(sum(flow_key.source) + sum(flow_key.destination))
-}
-
-#[inline(always)]
-fn port_sum<A: Version>(flow_key: &FlowKey<A>) -> u16 {
-    fold(u32::from(flow_key.source_port.to_be()) + u32::from(flow_key.destination_port.to_be()))
-}
-
-/// Returns `after` minus `before` in ones' complement, which is 0 if they are equal.
-#[inline(always)]
-fn change(before: u16, after: u16) -> u16 {
-    let change = fold(u32::from(!before) + u32::from(after));
-    if change == 0xffff { 0 } else { change }
 }

@@ -6,12 +6,12 @@
 //! where the packet leaves, compares it with the snapshot, and stores the difference as a cache entry.
 
 mod age;
-mod entries;
+pub mod entries;
 mod forwarded;
-mod hit;
+pub mod hit;
 mod learn;
-mod packet_info;
-mod record;
+pub mod packet_info;
+pub mod record;
 mod route;
 mod snapshot;
 mod tcp;
@@ -20,7 +20,9 @@ use core::hint::cold_path;
 
 use aya_ebpf::bindings::__sk_buff;
 use aya_ebpf::programs::TcContext;
-use eniac_common::{CacheCount, CacheMode, DropReason, LinkKind};
+use eniac_common::{
+    CacheControl, CacheCount, CacheMode, DropReason, FlowAction, FlowKey, LinkKind, Protocol,
+};
 
 use self::entries::{expire, find_mut};
 pub use self::forwarded::LearnScratch;
@@ -30,43 +32,71 @@ use crate::verdict::CONTINUE;
 use crate::version::Version;
 use crate::{maps, packet_scratch};
 
-/// Forwards the packet if the cache has a valid entry for it. Returns `CONTINUE` on a miss.
+/// What [`lookup`] returns in place of a tc action if the cache is on, and has no valid entry for the packet.
+pub const MISS: i32 = -2;
+
+/// Forwards the packet if the cache has a valid entry for it.
 ///
 /// The calls to `cold_path` make the compiler lay out the code for a hit without jumps. The CPU runs a whole TCP stack
 /// between two packets, so its branch predictor does not remember this program's branches.
 #[inline(always)]
-pub fn lookup<A: Version>(ctx: &TcContext, from: LinkKind) -> Result<i32, DropReason> {
+pub fn lookup<A: Version>(ctx: &TcContext) -> Result<i32, DropReason> {
     let Some(control) = maps::cache_control().filter(|control| control.mode != CacheMode::Off) else {
         cold_path();
         return Ok(CONTINUE);
     };
-    let mut info = PacketInfo::<A>::empty();
-    let generation = control.generation;
+    let mut key = PacketInfo::<A>::empty().crossing;
     if packet_info::is_routable::<A>(ctx)
-        && info.read(ctx) == Parsed::Plain
+        && packet_info::read_key(ctx, &mut key) == Parsed::Plain
         // SAFETY: the only other entry that a hit looks up is that of the opposite direction.
-        && let Some(action) = unsafe { find_mut(*info.key()) }
+        && let Some(action) = unsafe { find_mut(&key) }
     {
-        if info.is_data_or_ack() && hit::applies(action, &info, generation) {
-            action.acked = info.acknowledgement;
-            action.end = info.end();
-            maps::count_cache(CacheCount::Hit);
-            return hit::forward(ctx, action, &info);
+        // Each protocol gets its own copy of the code, which then never branches on the protocol.
+        if key.protocol == Protocol::Tcp {
+            return use_entry(ctx, action, FlowKey { protocol: Protocol::Tcp, ..key }, control);
         }
-        cold_path();
-        if info.is_data_or_ack() {
-            action.acked = info.acknowledgement;
-            action.end = info.end();
-        }
-        expire(action);
+        return use_entry(ctx, action, FlowKey { protocol: Protocol::Udp, ..key }, control);
     }
     cold_path();
-    if miss::<A>(ctx.skb.skb, from, generation) { Ok(CONTINUE) } else { Err(DropReason::InexactReset) }
+    Ok(MISS)
 }
 
-/// Saves the ingress snapshot of a packet that missed the cache. Returns false if the packet must be dropped.
+/// Forwards the packet by its flow's entry, or expires the entry if it does not apply.
+#[inline(always)]
+fn use_entry<A: Version>(
+    ctx: &TcContext,
+    action: &mut FlowAction<A>,
+    key: FlowKey<A>,
+    control: &CacheControl,
+) -> Result<i32, DropReason> {
+    let mut info = PacketInfo::with_key(key);
+    if !info.read_fields(ctx) {
+        cold_path();
+        return Ok(MISS);
+    }
+    if info.is_data_or_ack() {
+        let applies = hit::applies(action, &info, control.generation);
+        action.acked = info.acknowledgement;
+        action.end = info.end();
+        if applies {
+            maps::count_hit();
+            return hit::forward(ctx, action, &info);
+        }
+    }
+    cold_path();
+    expire(action);
+    Ok(MISS)
+}
+
+/// Prepares to learn from a packet that missed the cache, and is about to take the stack path.
+#[inline(always)]
+pub fn note_miss<A: Version>(ctx: &TcContext, from: LinkKind) -> Result<(), DropReason> {
+    if save_snapshot::<A>(ctx.skb.skb, from) { Ok(()) } else { Err(DropReason::InexactReset) }
+}
+
+/// Returns false if the packet must be dropped.
 #[inline(never)]
-fn miss<A: Version>(skb: *mut __sk_buff, from: LinkKind, generation: u32) -> bool {
+fn save_snapshot<A: Version>(skb: *mut __sk_buff, from: LinkKind) -> bool {
     let ctx = &TcContext::new(skb);
     if !packet_info::is_routable::<A>(ctx) {
         return true;
@@ -79,12 +109,12 @@ fn miss<A: Version>(skb: *mut __sk_buff, from: LinkKind, generation: u32) -> boo
     match snapshot.sample.read(ctx) {
         Parsed::Plain if tcp::must_drop_reset(&snapshot.sample) => return false,
         Parsed::Plain => {
-            snapshot.attach_to(ctx, from, generation);
+            snapshot.attach_to(ctx, from, maps::cache_control().map_or(0, |control| control.generation));
             return true;
         }
         Parsed::FirstFragment => {
             // SAFETY: `expire` looks up no entry.
-            if let Some(action) = unsafe { find_mut(*snapshot.sample.key()) } {
+            if let Some(action) = unsafe { find_mut(snapshot.sample.key()) } {
                 expire(action);
             }
         }

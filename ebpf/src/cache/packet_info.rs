@@ -25,8 +25,8 @@ pub struct Headers<A: Version> {
 // SAFETY: the struct contains only integers.
 unsafe impl<A: Version> AnyBitPattern for Headers<A> {}
 
-/// The destination and source MACs, as 16-bit words so that copying them takes few instructions.
-pub type Macs = [u16; 6];
+/// The destination and source MACs, as 32-bit words so that copying them takes few instructions.
+pub type Macs = [u32; 3];
 
 /// How much of a packet [`PacketInfo::read`] could parse.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -76,17 +76,52 @@ pub fn pull_headers<A: Version>(ctx: &TcContext) {
     }
 }
 
+/// The first half of [`PacketInfo::read`]. A packet that is plain so far may still be malformed.
+#[inline(always)]
+pub fn read_key<A: Version>(ctx: &TcContext, key: &mut FlowKey<A>) -> Parsed {
+    let Some(Headers { ip, head }) = packet::in_place::<Headers<A>>(ctx, ETHERNET_LEN) else {
+        cold_path();
+        return Parsed::Unusual;
+    };
+    let is_tcp = ip.next_protocol() == Protocol::Tcp as u8;
+    if !is_tcp {
+        cold_path();
+        if ip.next_protocol() != Protocol::Udp as u8 {
+            return Parsed::Unusual;
+        }
+    }
+    if !ip.is_valid_without_options() {
+        cold_path();
+        return Parsed::Unusual;
+    }
+    key.ifindex = packet::skb(ctx).ifindex();
+    key.protocol = if is_tcp { Protocol::Tcp } else { Protocol::Udp };
+    key.source = ip.source();
+    key.destination = ip.destination();
+    key.source_port = u16::from_be(head.source_port);
+    key.destination_port = u16::from_be(head.destination_port);
+    if ip.is_fragment() {
+        cold_path();
+        return if ip.is_later_fragment() { Parsed::Unusual } else { Parsed::FirstFragment };
+    }
+    Parsed::Plain
+}
+
 impl<A: Version> PacketInfo<A> {
     #[inline(always)]
     pub fn empty() -> Self {
-        let crossing = FlowKey {
+        Self::with_key(FlowKey {
             ifindex: 0,
             protocol: Protocol::Udp,
             source: A::UNSPECIFIED,
             destination: A::UNSPECIFIED,
             source_port: 0,
             destination_port: 0,
-        };
+        })
+    }
+
+    #[inline(always)]
+    pub fn with_key(crossing: FlowKey<A>) -> Self {
         Self {
             crossing,
             sequence: 0,
@@ -105,36 +140,27 @@ impl<A: Version> PacketInfo<A> {
     /// Fills `self` from the packet's headers.
     #[inline(always)]
     pub fn read(&mut self, ctx: &TcContext) -> Parsed {
+        match read_key(ctx, &mut self.crossing) {
+            Parsed::Plain if !self.read_fields(ctx) => Parsed::Unusual,
+            parsed => parsed,
+        }
+    }
+
+    /// The second half of [`Self::read`]. Returns false if the packet is malformed.
+    #[inline(always)]
+    pub fn read_fields(&mut self, ctx: &TcContext) -> bool {
         let Some(Headers { ip, head }) = packet::in_place::<Headers<A>>(ctx, ETHERNET_LEN) else {
             cold_path();
-            return Parsed::Unusual;
+            return false;
         };
         let skb = packet::skb(ctx);
-        let is_tcp = ip.next_protocol() == Protocol::Tcp as u8;
-        if !ip.is_valid_without_options()
-            || ip.is_later_fragment()
-            || !(is_tcp || ip.next_protocol() == Protocol::Udp as u8)
-        {
-            cold_path();
-            return Parsed::Unusual;
-        }
-        self.crossing.ifindex = skb.ifindex();
-        self.crossing.protocol = if is_tcp { Protocol::Tcp } else { Protocol::Udp };
-        self.crossing.source = ip.source();
-        self.crossing.destination = ip.destination();
-        self.crossing.source_port = u16::from_be(head.source_port);
-        self.crossing.destination_port = u16::from_be(head.destination_port);
-        if ip.is_fragment() {
-            cold_path();
-            return Parsed::FirstFragment;
-        }
-
+        let is_tcp = self.is_tcp();
         let ip_length = size_of::<A::Header>() as u32;
         let mut headers = ip_length + UDP_LEN;
         if is_tcp {
             let Some(tail) = packet::in_place::<TcpTail>(ctx, A::USUAL_PAYLOAD + UDP_LEN) else {
                 cold_path();
-                return Parsed::Unusual;
+                return false;
             };
             headers = ip_length + tail.header_length();
             self.sequence = u32::from_be(head.sequence);
@@ -151,13 +177,19 @@ impl<A: Version> PacketInfo<A> {
         let ttl = ip.ttl();
         self.tos = tos;
         self.ttl = ttl;
-        // A BIG TCP packet has a length of 0 in its header.
         let available = skb.len() - ETHERNET_LEN;
         let gso_size = skb.gso_size();
-        let length = if stated == 0 && gso_size != 0 { available } else { stated };
-        self.size = if gso_size == 0 { length } else { headers + gso_size };
+        let mut length = stated;
+        self.size = stated;
+        if gso_size != 0 {
+            // A GSO packet costs so much more that one jump does not matter.
+            cold_path();
+            // A BIG TCP packet has a length of 0 in its header.
+            length = if stated == 0 { available } else { stated };
+            self.size = headers + gso_size;
+        }
         self.data_length = if is_tcp { length.wrapping_sub(headers) } else { 0 };
-        if headers <= length && length <= available { Parsed::Plain } else { Parsed::Unusual }
+        headers <= length && length <= available
     }
 
     #[inline(always)]

@@ -1,6 +1,6 @@
 //! Finds and updates the connection record of a flow whose packet has taken the stack path.
 
-use eniac_common::{CacheStage, Connection, DropReason, End, Owner, Purpose, Segment};
+use eniac_common::{CacheStage, Connection, DropReason, End, FlowKey, Owner, Purpose, Segment};
 
 use super::forwarded::ForwardedPacket;
 use crate::connections::new::{Need, NewRecord};
@@ -19,6 +19,8 @@ pub unsafe fn find_and_update<A: Version>(
     let ForwardedPacket { key, segment, sender, .. } = *forwarded;
     // SAFETY: this reference is either returned, or is last used before `open` looks the record up again.
     let (owner, record) = match unsafe { connections::by_outside(Owner::Pod, key) } {
+        // The packet is of another flow that has the same addresses and ports, which ends soon.
+        Some((_, record)) if record.is_direct() => return Ok(None),
         Some((owner, record))
             if !record.purpose.is_only_for_cache() || !record.is_replaced_by(sender, segment) =>
         {
@@ -39,7 +41,7 @@ pub unsafe fn find_and_update<A: Version>(
     let ends_cached_connection =
         record.cache.stage == CacheStage::Allowed && segment.has(Segment::FIN | Segment::RST);
     if ends_cached_connection && !record.is_closed() {
-        copy_sequence_numbers(record, forwarded);
+        copy_sequence_numbers(record, sender, forwarded.incoming.key(), forwarded.reply_key);
     }
     // `was_missed` means that the earlier stage may have ignored this segment: it is an RST, or a FIN that the record
     // does not show yet.
@@ -81,9 +83,13 @@ unsafe fn open<A: Version>(forwarded: &ForwardedPacket<A>) -> Option<(Owner, &'s
 
 /// Copies the latest sequence numbers, which only the cache entries have, into the record.
 #[inline(always)]
-fn copy_sequence_numbers<A: Version>(record: &mut Connection, forwarded: &ForwardedPacket<A>) {
-    let other = if forwarded.sender == End::Local { End::Remote } else { End::Local };
-    for (end, flow_key) in [(forwarded.sender, forwarded.incoming.key()), (other, forwarded.reply_key)] {
+pub fn copy_sequence_numbers<A: Version>(
+    record: &mut Connection,
+    sender: End,
+    sender_key: &FlowKey<A>,
+    reply_key: &FlowKey<A>,
+) {
+    for (end, flow_key) in [(sender, sender_key), (sender.other(), reply_key)] {
         // SAFETY: the entry's memory is valid until the program returns.
         if let Some(action) = unsafe { A::flows().get(flow_key) } {
             let (peer, _) = record.sender_and_receiver(end);

@@ -7,7 +7,9 @@ use core::mem::MaybeUninit;
 
 use aya_ebpf::helpers::bpf_skb_load_bytes;
 use aya_ebpf::programs::TcContext;
-use eniac_common::{CacheStage, Connection, Edit, EditRequest, Flow, Owner, PolicyState, Purpose, State};
+use eniac_common::{
+    CacheStage, Connection, Edit, EditRequest, Flow, FlowPath, Owner, PolicyState, Purpose, State,
+};
 
 use crate::ethernet::ETHERNET_LEN;
 use crate::maps;
@@ -44,6 +46,19 @@ pub unsafe fn apply(ctx: &TcContext) -> bool {
             return true;
         }
         (Edit::ReleaseFromPolicy, _) => return release_from_policy(*owner, flow, record),
+        (Edit::StartLeavingDirectPath, _) if record.is_direct() => {
+            record.direct.path = FlowPath::Leaving;
+            return true;
+        }
+        (Edit::StartMovingToConntrack, _) if record.is_direct() => {
+            record.direct.path = FlowPath::Moving;
+            return true;
+        }
+        (Edit::LeaveDirectPath, _) if record.is_direct() => {
+            super::leave_direct_path(flow, record);
+            // The flow cache has another key for a flow between two pods, and creates its own record.
+            return record.purpose != Purpose::CacheOnVeth || super::remove(*owner, flow, record);
+        }
         (Edit::AllowCaching, CacheStage::Requested) | (Edit::AdoptCached, _) => CacheStage::Allowed,
         (Edit::RefuseCaching, CacheStage::Requested) => CacheStage::Refused,
         (Edit::ConfirmReset, CacheStage::Allowed) if record.state == State::Reset => {
@@ -61,7 +76,7 @@ fn release_from_policy(owner: Owner, flow: &Flow, record: &mut Connection) -> bo
     if !record.purpose.is_for_policy() {
         return true;
     }
-    if record.cache.last_packet == 0 {
+    if record.cache.last_packet == 0 && !record.is_direct() {
         return super::remove(owner, flow, record);
     }
     // The purpose tells the agent how to find the conntrack entry. The remote address may be a Service's, so it does

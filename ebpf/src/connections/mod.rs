@@ -12,7 +12,10 @@ pub mod shares;
 mod slots;
 
 use aya_ebpf::bindings::BPF_NOEXIST;
-use eniac_common::{CacheStage, Connection, DropReason, End, Flow, Outside, Owner, Protocol, Segment, State};
+use eniac_common::{
+    CacheStage, CacheState, Connection, DropReason, End, Flow, FlowPath, Outside, Owner, Protocol, Segment,
+    State,
+};
 
 use crate::maps::{self, ConnectionTable, HOST_NAT, NAT, NAT_INDEX, POLICY_ORIGINS};
 use crate::{atomic, clock};
@@ -64,13 +67,32 @@ unsafe extern "C" fn record_is_alive(record: *const Connection, protocol: Protoc
 #[inline(always)]
 pub unsafe fn get_unexpired(owner: Owner, outside: &Flow) -> Option<&'static mut Connection> {
     // SAFETY: the caller rules out other references to the record.
-    let record = unsafe { get(owner, outside) }?;
+    unless_expired(owner, outside, unsafe { get(owner, outside) }?)
+}
+
+#[inline(always)]
+fn unless_expired<'a>(
+    owner: Owner,
+    outside: &Flow,
+    record: &'a mut Connection,
+) -> Option<&'a mut Connection> {
     let last_seen = record.last_seen;
     if is_alive(record, outside.protocol) {
         return Some(record);
     }
     remove_unless_seen_since(owner, outside, record, last_seen);
     None
+}
+
+/// Like [`get_unexpired`] for a pod's record, and faster if the record has been used in the second `now`.
+///
+/// # Safety
+/// As for [`get`].
+#[inline(always)]
+pub unsafe fn get_unexpired_at(outside: &Flow, now: u32) -> Option<&'static mut Connection> {
+    // SAFETY: the caller rules out other references to the record.
+    let record = unsafe { get(Owner::Pod, outside) }?;
+    if record.last_seen >= now { Some(record) } else { unless_expired(Owner::Pod, outside, record) }
 }
 
 /// Finds the unexpired record of an outside flow in either table. `likely` selects the table that is tried first.
@@ -100,7 +122,7 @@ pub unsafe fn by_inside(owner: Owner, inside: &Flow, outside: &mut Flow) -> Opti
     if let Some(record) = found.filter(|record| !record.is_translated(inside)) {
         return Some(record);
     }
-    let entry = index_entry(inside)?;
+    let entry = index_entry(inside).filter(|entry| !entry.is_of_dialled())?;
     *outside = entry.flow(inside);
     // SAFETY: as above.
     match unsafe { get_unexpired(owner, outside) } {
@@ -126,6 +148,25 @@ pub fn index_entry(inside: &Flow) -> Option<&'static Outside> {
 #[inline(always)]
 pub fn add_to_index(inside: &Flow, outside: &Flow) -> bool {
     NAT_INDEX.insert(inside, Outside::between(inside, outside), BPF_NOEXIST.into()).is_ok()
+}
+
+/// Removes the index entry of the flow `inside`, unless that entry leads to another record than `outside`.
+#[inline(always)]
+fn remove_from_index(inside: &Flow, outside: &Flow) {
+    if index_entry(inside).is_some_and(|entry| entry.leads_to(inside, outside)) {
+        let _ = NAT_INDEX.remove(inside);
+    }
+}
+
+/// Turns the record of a direct flow into that of a flow on the stack path. `key` is the record's key.
+#[inline(never)]
+pub fn leave_direct_path(key: &Flow, record: &mut Connection) {
+    if record.direct.client().is_some() {
+        remove_from_index(&record.direct.dialled_flow(key), key);
+    }
+    record.direct.path = FlowPath::Stack;
+    record.direct.dialled_port = 0;
+    record.cache = CacheState::default();
 }
 
 /// Updates the record's state and timeout for a packet that the end `from` has sent.
@@ -199,9 +240,12 @@ unsafe extern "C" fn remove_record(
         record.last_seen = clock::seconds();
         return 0;
     }
-    key = record.inside_flow(outside);
-    if record.is_translated(outside) && index_entry(&key).is_some_and(|entry| entry.leads_to(&key, outside)) {
-        let _ = NAT_INDEX.remove(&key);
+    if record.direct.client().is_some() {
+        key = record.direct.dialled_flow(outside);
+        remove_from_index(&key, outside);
+    } else if record.is_translated(outside) {
+        key = record.inside_flow(outside);
+        remove_from_index(&key, outside);
     }
     shares::count(owner, &record.inside, -1);
     key = *outside;
@@ -227,6 +271,7 @@ pub fn remove_for_reuse(owner: Owner, outside: &Flow, record: &mut Connection) -
 fn is_reset_pending(record: &Connection) -> bool {
     record.state == State::Reset
         && record.cache.stage == CacheStage::Allowed
+        && !record.is_direct()
         && clock::seconds() <= record.last_seen + RESET_PENDING_TIMEOUT_SECONDS
         && maps::cache_control().is_some_and(|control| clock::nanoseconds() < control.attended_until_ns)
 }

@@ -21,7 +21,7 @@ use crate::verifier::bpf_loop_verdict;
 use crate::{atomic, clock};
 
 /// After this many probes without a free slot, a slot is added if the table has space.
-const PROBES_BEFORE_GROWING: u32 = 4;
+const PROBES_BEFORE_GROWING: u32 = 2;
 /// The first probes evict records up to [`EvictionRank::Closed`]. After this many, they evict idle records too.
 const PROBES_BEFORE_EVICTING_IDLE: u32 = 8;
 /// After this many probes, records up to [`EvictionRank::Unassured`] are evicted too.
@@ -141,7 +141,7 @@ fn evict(owner: Owner, search: &mut SlotSearch, record: &mut Connection, attempt
     let Some(load) = shares::load(owner) else { return false };
     // A pod that is within its share loses no record to another pod.
     let frees_space = owner == Owner::Host
-        || record.purpose.is_only_for_cache()
+        || record.is_dispensable()
         || !load.is_within_share(shares::records_of(&record.inside));
     if !(frees_space || rank == EvictionRank::Expired) || !super::remove(owner, &search.probed, record) {
         return false;

@@ -35,6 +35,16 @@ struct PolicyCheck {
     is_covered: bool,
 }
 
+/// Whether the node has any outbound IPsec policy.
+#[inline(always)]
+pub fn has_policies(skb: *mut __sk_buff) -> bool {
+    if xfrm::is_readable() {
+        xfrm::outbound_count(xfrm::namespace_of(skb)) != 0
+    } else {
+        IPSEC_CONTROL.get(0).is_none_or(|control| control.count != 0)
+    }
+}
+
 /// Whether an IPsec policy forbids the translated packet to leave unencrypted by the ENI `out_ifindex`.
 #[inline(always)]
 pub fn covers<A: Version>(
@@ -60,15 +70,10 @@ fn is_covered<A: Version>(
     ip: &Ip<A>,
     transport: &Transport<A>,
 ) -> bool {
-    let Some(control) = IPSEC_CONTROL.get(0) else { return true };
-    let policies = if xfrm::is_readable() {
-        xfrm::outbound_count(xfrm::namespace_of(skb))
-    } else {
-        control.count.into()
-    };
-    if policies == 0 {
+    if !has_policies(skb) {
         return false;
     }
+    let Some(control) = IPSEC_CONTROL.get(0) else { return true };
     // SAFETY: only `check_policy` borrows the map too, and this reference is not used once that has run.
     let Some(check) = (unsafe { scratch::of_this_cpu(&CHECK) }) else { return true };
     let flow = &transport.translated;

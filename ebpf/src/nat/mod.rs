@@ -1,6 +1,7 @@
 //! SNAT: which flows are translated, and which need a connection record to stay untranslated. `docs/internals/snat.md`
 //! gives the rules, and [`crate::connections`] defines *owner*, *inside* and *outside*.
 
+pub mod direct;
 pub mod fragments;
 pub mod inbound;
 mod ipsec;

@@ -114,7 +114,7 @@ fn translate_later_fragment<A: Version>(
 
 /// Returns the ifindex of the ENI that owns the translated source address.
 #[inline(always)]
-fn eni_of<A: Version>(outside: A, config: &Config) -> Result<u32, DropReason> {
+pub fn eni_of<A: Version>(outside: A, config: &Config) -> Result<u32, DropReason> {
     if is_node_address(outside, config) {
         return Ok(config.primary_ifindex);
     }

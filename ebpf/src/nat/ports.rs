@@ -56,6 +56,12 @@ struct Context {
     skb: *mut __sk_buff,
 }
 
+/// Whether the agent is moving the records to a new table.
+#[inline(always)]
+pub fn is_paused() -> bool {
+    NAT_PAUSED_UNTIL.get(0).is_some_and(|until| *until != 0 && clock::nanoseconds() < *until)
+}
+
 /// Finds a free port of the address in the new record's key, and inserts the record under that port. A translated flow
 /// is also added to the map `nat_index`.
 #[inline(always)]
@@ -64,8 +70,7 @@ pub fn claim<A: Version>(
     new: PreparedRecord,
     segment: &Segment,
 ) -> Result<(), DropReason> {
-    let is_paused = NAT_PAUSED_UNTIL.get(0).is_some_and(|until| *until != 0 && clock::nanoseconds() < *until);
-    if is_paused && new.owner() == Owner::Pod {
+    if is_paused() && new.owner() == Owner::Pod {
         return Err(DropReason::NatMoving);
     }
     // SAFETY: the reference is not used once `search_port` has run.

@@ -10,6 +10,7 @@
 //! ```
 
 mod check;
+pub mod direct;
 mod entry;
 mod exit;
 mod fragments;

@@ -67,8 +67,15 @@ pub unsafe trait Version: Family + AnyBitPattern + 'static {
     /// Returns the node's address to which SNAT translates flows, or the unspecified address if there is none.
     fn node_address(config: &Config) -> Self;
 
-    /// Sets the next hop of a redirect to the ENI's gateway.
-    fn set_next_hop(hop: &mut bpf_redir_neigh, eni: &Eni);
+    fn gateway(eni: &Eni) -> Self;
+
+    /// Whether a route by this next hop leads to the VPC's router.
+    fn is_gateway_of(&self, eni: &Eni) -> bool;
+
+    fn set_as_next_hop(&self, hop: &mut bpf_redir_neigh);
+
+    /// Returns the next hop that a route lookup has found, which is the destination if the route has no gateway.
+    fn next_hop(lookup: &bpf_fib_lookup) -> Self;
 
     /// Sets the family, addresses and TOS of a route lookup.
     fn set_route(lookup: &mut bpf_fib_lookup, source: &Self, destination: &Self, tos: u8);
@@ -113,6 +120,12 @@ pub trait Header<A>: Copy + AnyBitPattern {
     ///
     /// Returns how much the sum of the header's own bytes has changed.
     fn forward(&mut self, source: &A, destination: &A, change: u16) -> u32;
+
+    /// Like [`Self::forward`], for a packet that keeps its addresses.
+    #[inline(always)]
+    fn decrement_ttl(&mut self) -> u32 {
+        self.forward(&self.source(), &self.destination(), 0)
+    }
 }
 
 /// A packet's protocol and fragmentation, from its IP header and any extension headers.

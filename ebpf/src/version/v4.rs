@@ -2,7 +2,7 @@
 
 use aya_ebpf::bindings::{bpf_fib_lookup, bpf_redir_neigh};
 use aya_ebpf::programs::TcContext;
-use eniac_common::{Address, Config, Eni, Protocol};
+use eniac_common::{Address, Config, Eni, Family, Protocol};
 
 use super::{Datagram, Header, V4, Version};
 use crate::any_bit_pattern::AnyBitPattern;
@@ -173,9 +173,25 @@ unsafe impl Version for V4 {
     }
 
     #[inline(always)]
-    fn set_next_hop(hop: &mut bpf_redir_neigh, eni: &Eni) {
+    fn gateway(eni: &Eni) -> Self {
+        eni.gateway.ipv4
+    }
+
+    #[inline(always)]
+    fn is_gateway_of(&self, eni: &Eni) -> bool {
+        self.is_same(&eni.gateway.ipv4)
+    }
+
+    #[inline(always)]
+    fn set_as_next_hop(&self, hop: &mut bpf_redir_neigh) {
         hop.nh_family = AF_INET.into();
-        hop.__bindgen_anon_1.ipv4_nh = u32::from_ne_bytes(eni.gateway.ipv4);
+        hop.__bindgen_anon_1.ipv4_nh = u32::from_ne_bytes(*self);
+    }
+
+    #[inline(always)]
+    fn next_hop(lookup: &bpf_fib_lookup) -> Self {
+        // SAFETY: every member of the union consists of integers.
+        unsafe { lookup.__bindgen_anon_4.ipv4_dst }.to_ne_bytes()
     }
 
     #[inline(always)]

@@ -200,9 +200,26 @@ unsafe impl Version for V6 {
     }
 
     #[inline(always)]
-    fn set_next_hop(hop: &mut bpf_redir_neigh, _: &Eni) {
+    fn gateway(_: &Eni) -> Self {
+        const { Address::v6(IPV6_GATEWAY.octets()) }
+    }
+
+    /// The router advertises itself under another link-local address than [`IPV6_GATEWAY`].
+    #[inline(always)]
+    fn is_gateway_of(&self, _: &Eni) -> bool {
+        self.stays_on_link()
+    }
+
+    #[inline(always)]
+    fn set_as_next_hop(&self, hop: &mut bpf_redir_neigh) {
         hop.nh_family = AF_INET6.into();
-        hop.__bindgen_anon_1.ipv6_nh = const { Address::v6(IPV6_GATEWAY.octets()) }.words();
+        hop.__bindgen_anon_1.ipv6_nh = self.words();
+    }
+
+    #[inline(always)]
+    fn next_hop(lookup: &bpf_fib_lookup) -> Self {
+        // SAFETY: every member of the union consists of integers.
+        Self::from_words(unsafe { lookup.__bindgen_anon_4.ipv6_dst })
     }
 
     #[inline(always)]

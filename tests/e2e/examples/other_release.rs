@@ -16,6 +16,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         host_nat_entries: 1,
         nat_timeouts: Timeouts { tcp: 0, udp: 0 },
         log_drops: false,
+        direct_path: true,
         ipv6: false,
     };
     let object = Object { elf: &std::fs::read(object)?, layout: layout.parse()? };

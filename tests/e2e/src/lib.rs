@@ -10,6 +10,7 @@ mod background;
 pub mod bpf;
 mod family;
 mod host;
+pub mod kube_proxy;
 mod lab;
 mod observe;
 mod plan;

@@ -26,7 +26,7 @@ use crate::clock;
 use crate::from_bytes::from_bytes;
 use crate::pins::Pins;
 use crate::records::Records;
-use crate::tuples::tcp_ends;
+use crate::tuples::ends_of;
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(2);
 /// An entry's timeout is not corrected if it is within this many seconds of the right value.
@@ -73,7 +73,9 @@ fn as_sent(key: &Flow, record: &Connection) -> Flow {
 }
 
 fn needs_correction(record: &Connection) -> bool {
-    matches!(record.cache.stage, CacheStage::Requested | CacheStage::Allowed) && record.state != State::Closed
+    matches!(record.cache.stage, CacheStage::Requested | CacheStage::Allowed)
+        && record.state != State::Closed
+        && !record.is_direct()
 }
 
 /// The cached connections, each with the second in which its conntrack entry was last corrected.
@@ -122,9 +124,9 @@ impl CachedConnections {
                 continue;
             }
             let tuple = as_sent(&key.flow, &record);
-            let entry = conntrack.tcp_entry(tcp_ends(&tuple))?;
+            let entry = conntrack.tcp_entry(ends_of(&tuple))?;
             if let Some(change) = entry.and_then(|entry| correction(&record, &entry, established, now)) {
-                conntrack.change_tcp(tcp_ends(&tuple), change)?;
+                conntrack.change_tcp(ends_of(&tuple), change)?;
             }
             let edit = match record.cache.stage {
                 // If conntrack is in use, the entry may be in another zone, where it cannot be relaxed.

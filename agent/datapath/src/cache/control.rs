@@ -39,6 +39,9 @@ pub struct Control {
     obstacle: Option<CacheObstacle>,
     pub link_caching: BTreeMap<String, LinkCaching>,
     pub usage: CacheUsage,
+    /// Whether any flow may be on the direct path, which works only while the cache is not off.
+    pub may_have_direct_flows: bool,
+    has_direct_path: bool,
     failures: BTreeMap<Worker, String>,
 }
 
@@ -73,7 +76,7 @@ impl Changes {
 }
 
 impl SharedControl {
-    pub fn open(pins: &Pins) -> Result<Self, Error> {
+    pub fn open(pins: &Pins, has_direct_path: bool) -> Result<Self, Error> {
         let map: Array<_, CacheControl> = pins.open_as("cache_control")?;
         let mut control = Control {
             written: map.get(&0, 0).context("read the map cache_control")?,
@@ -85,6 +88,8 @@ impl SharedControl {
             obstacle: None,
             link_caching: BTreeMap::new(),
             usage: CacheUsage::default(),
+            may_have_direct_flows: has_direct_path,
+            has_direct_path,
             failures: BTreeMap::new(),
         };
         // Other programs may have added filters to these links while no agent ran, so each link must be inspected
@@ -144,6 +149,11 @@ impl Control {
         self.written.mode
     }
 
+    /// Returns the admitted links by their ifindexes, or `None` until the event loop knows the links.
+    pub fn admitted(&self) -> Option<&BTreeMap<u32, Candidate>> {
+        self.desired.as_ref().map(|_| &self.admitted)
+    }
+
     pub fn is_enabled(&self) -> bool {
         self.desired.as_ref().is_some_and(|desired| desired.is_enabled)
     }
@@ -165,8 +175,10 @@ impl Control {
 
     /// Turns a draining cache off. Call this when no cached connection is left.
     pub fn finish_draining(&mut self) -> Result<(), Error> {
-        let mode = if self.mode() == CacheMode::On { CacheMode::On } else { CacheMode::Off };
-        self.write(CacheControl { mode, ..self.written })
+        if self.mode() == CacheMode::On || self.may_have_direct_flows {
+            return Ok(());
+        }
+        self.write(CacheControl { mode: CacheMode::Off, ..self.written })
     }
 
     pub fn write_heartbeat(&mut self) -> Result<(), Error> {
@@ -184,6 +196,7 @@ impl Control {
         if self.admitted.get(&index) != Some(link) {
             self.links.insert(index, link.kind, 0).context("write the map cache_links")?;
             self.admitted.insert(index, link.clone());
+            self.may_have_direct_flows = self.has_direct_path;
         }
         Ok(true)
     }

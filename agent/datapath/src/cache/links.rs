@@ -16,6 +16,8 @@ use super::control::{Changes, DesiredLinks, SharedControl, Worker};
 use super::foreign::{self, QdiscSnapshot};
 use super::state::{CacheObstacle, Candidate, LinkCaching};
 use super::tables::{CachedFlow, FlowTables};
+use crate::direct::StackFlows;
+use crate::load::Options;
 use crate::pins::Pins;
 use crate::programs::{LinkPrograms, LinkRef, Optional, best_attach_mode};
 
@@ -44,6 +46,8 @@ struct Link {
     changed: Instant,
     inspected: Option<Instant>,
     caching: LinkCaching,
+    /// Whether the map `stack_flows` has been filled from conntrack since the link's state became `On`.
+    has_known_flows: bool,
 }
 
 /// The thread that inspects each link, and *admits* it (allows cached flows to use it) if nothing prevents that.
@@ -54,6 +58,8 @@ pub struct LinkManager {
     has_tcx: bool,
     flows: FlowTables,
     rules: Scanner,
+    /// This is `None` if the direct path is off.
+    stack_flows: Option<StackFlows>,
     /// Whether netfilter has been checked since the cache was turned on.
     is_checked: bool,
     /// What the last check of netfilter found that keeps the cache off.
@@ -76,17 +82,18 @@ struct Pass {
 impl LinkManager {
     pub fn open(
         pins: &Pins,
-        mode: AttachMode,
+        options: Options,
         shared: Arc<SharedControl>,
         programs: Arc<LinkPrograms>,
     ) -> Result<Self, Error> {
         Ok(Self {
             shared,
             programs,
-            mode,
+            mode: options.attach,
             has_tcx: best_attach_mode() == AttachMode::Tcx,
             flows: FlowTables::open(pins)?,
             rules: Scanner::default(),
+            stack_flows: options.direct_path.then(|| StackFlows::open(pins)).transpose()?,
             is_checked: false,
             obstacle: None,
             links: BTreeMap::new(),
@@ -128,11 +135,10 @@ impl LinkManager {
         let mut pass =
             Pass { began: Instant::now(), is_on: matches!(is_on, Ok(true)), qdiscs: None, polls_tcx };
         for (candidate, link) in &mut links {
-            link.caching = self.reconcile_link(candidate, link, &mut pass).unwrap_or_else(|error| {
-                link.inspected = Some(Instant::now());
-                LinkCaching::Failed(error.to_string())
-            });
+            let caching = self.reconcile_link(candidate, link, &mut pass);
+            link.set_caching(caching);
         }
+        self.admit_links(&mut links);
         self.links = links;
         let indexes: BTreeSet<_> = self.links.values().filter_map(|link| link.index).collect();
         self.programs.retain_optional(|index| indexes.contains(&index));
@@ -179,7 +185,29 @@ impl LinkManager {
         }
     }
 
-    /// Returns the link's new state, and admits the link to the cache if that state is `On`.
+    /// Admits the links whose state is `On`. That also opens the direct path on them, so the programs must first know
+    /// the UDP flows that began before they were attached.
+    fn admit_links(&self, links: &mut BTreeMap<Candidate, Link>) {
+        let is_new = |link: &Link| link.caching == LinkCaching::On && !link.has_known_flows;
+        let adopted = match &self.stack_flows {
+            Some(stack_flows) if links.values().any(is_new) => stack_flows.adopt_from_conntrack(),
+            _ => Ok(()),
+        };
+        for (candidate, link) in links {
+            let (LinkCaching::On, Some(index)) = (&link.caching, link.index) else { continue };
+            if let (Err(error), false) = (&adopted, link.has_known_flows) {
+                link.caching = LinkCaching::Failed(error.to_string());
+                continue;
+            }
+            let admitted = self.shared.lock().admit(index, candidate);
+            link.has_known_flows = true;
+            link.set_caching(
+                admitted.map(|is_admitted| if is_admitted { LinkCaching::On } else { LinkCaching::Waiting }),
+            );
+        }
+    }
+
+    /// Returns the link's new state.
     fn reconcile_link(
         &mut self,
         candidate: &Candidate,
@@ -196,13 +224,7 @@ impl LinkManager {
             }
             caching => caching.clone(),
         };
-        Ok(match (caching, link.index) {
-            _ if !pass.is_on => LinkCaching::Off,
-            (LinkCaching::On, Some(index)) if !self.shared.lock().admit(index, candidate)? => {
-                LinkCaching::Waiting
-            }
-            (caching, _) => caching,
-        })
+        Ok(if pass.is_on { caching } else { LinkCaching::Off })
     }
 
     fn inspect(
@@ -307,6 +329,15 @@ impl Link {
             changed: Instant::now(),
             inspected: None,
             caching: LinkCaching::Waiting,
+            has_known_flows: false,
         }
+    }
+
+    fn set_caching(&mut self, caching: Result<LinkCaching, Error>) {
+        self.caching = caching.unwrap_or_else(|error| {
+            self.inspected = Some(Instant::now());
+            LinkCaching::Failed(error.to_string())
+        });
+        self.has_known_flows &= self.caching == LinkCaching::On;
     }
 }

@@ -23,7 +23,7 @@ use eniac_model::status;
 
 pub(crate) use self::connections::CachedConnections;
 use self::connections::Sweeper;
-pub(crate) use self::control::{SharedControl, Worker};
+pub(crate) use self::control::{Control, SharedControl, Worker};
 use self::links::LinkManager;
 pub(crate) use self::state::Candidate;
 use crate::load::Options;
@@ -38,8 +38,8 @@ pub(crate) struct FlowCache {
 impl FlowCache {
     /// Starts the cache's threads. Nothing is cached until they have inspected the links.
     pub fn start(pins: &Pins, options: Options, programs: Arc<LinkPrograms>) -> Result<Self, Error> {
-        let control = Arc::new(SharedControl::open(pins)?);
-        let links = LinkManager::open(pins, options.attach, Arc::clone(&control), programs)?;
+        let control = Arc::new(SharedControl::open(pins, options.direct_path)?);
+        let links = LinkManager::open(pins, options, Arc::clone(&control), programs)?;
         let sweeper = Sweeper::open(pins, options.nat_timeouts, Arc::clone(&control))?;
         threads::spawn("cache-links", move || links.run())?;
         threads::spawn("cache-sweeper", move || sweeper.run())?;
@@ -70,6 +70,8 @@ impl FlowCache {
             learned: total(CacheCount::Learned),
             not_cached: not_cached.collect(),
         };
+        stats.direct_path.opened = total(CacheCount::DirectOpened);
+        stats.direct_path.packets = total(CacheCount::Direct);
         stats.notices.extend(notices::cache_notices(&report, is_eni));
         stats.link_caching =
             report.links.into_iter().map(|(link, caching)| (link, caching.label())).collect();

@@ -2,7 +2,6 @@
 //!
 //! A *protecting* IPsec policy forbids sending a packet unencrypted. A *bypass* policy allows it.
 
-mod layout;
 pub(crate) mod notices;
 pub mod xfrm;
 
@@ -16,7 +15,7 @@ use eniac_linux::raw_netlink::RawNetlink;
 use eniac_linux::{Context, Error, in_flight, threads};
 use nix::libc;
 
-pub(crate) use self::layout::XFRM_LAYOUT;
+use crate::kernel_layout::KERNEL_LAYOUT;
 use crate::pins::Pins;
 use crate::typed_map::TypedMap;
 
@@ -82,7 +81,7 @@ impl IpsecPolicies {
         IpsecReport {
             selectors: protecting.map(xfrm::describe).collect(),
             failure: copier.failure.clone(),
-            needs_agent: XFRM_LAYOUT.is_none(),
+            needs_agent: KERNEL_LAYOUT.xfrm.is_none(),
         }
     }
 }

@@ -16,6 +16,8 @@ const XFRMA_TMPL: u16 = 5;
 const XFRMA_POLICY_TYPE: u16 = 16;
 const XFRMA_MARK: u16 = 21;
 const XFRMA_IF_ID: u16 = 31;
+/// The directions are in, out and forward. A higher number is that of a policy of one socket.
+const DIRECTIONS: u8 = 3;
 
 // The byte offsets of fields in `xfrm_userpolicy_info`, and then its size.
 const ADDED_AT: usize = 136;
@@ -37,14 +39,34 @@ pub fn subscribe() -> io::Result<Option<RawNetlink>> {
     if_supported(RawNetlink::subscribe(NETLINK_XFRM, &[XFRMNLGRP_POLICY, XFRMNLGRP_EXPIRE]))
 }
 
+/// Like [`subscribe`], without the notifications of security associations that have expired.
+pub fn subscribe_to_policies() -> io::Result<Option<RawNetlink>> {
+    if_supported(RawNetlink::subscribe(NETLINK_XFRM, &[XFRMNLGRP_POLICY]))
+}
+
 /// Reads the node's outbound IPsec policies. See [`parse_dump`] for the result.
 pub fn outbound_policies() -> io::Result<(Vec<IpsecPolicy>, XfrmVersion)> {
+    Ok(parse_dump(dump()?.iter().map(Vec::as_slice)))
+}
+
+/// Reads the IPsec policies of every direction that would encrypt or drop a forwarded packet without a mark.
+pub fn protecting_policies() -> io::Result<Vec<IpsecPolicy>> {
+    let messages = dump()?;
+    let dumped = messages.iter().filter_map(|message| parse(message));
+    let applicable = dumped.filter(|dumped| dumped.direction < DIRECTIONS && dumped.policy.applies_to_enis());
+    Ok(applicable
+        .map(|dumped| convert(&dumped.policy))
+        .filter(|policy| !policy.is_bypass && policy.mark == 0)
+        .collect())
+}
+
+fn dump() -> io::Result<Vec<Vec<u8>>> {
     let mut messages = Vec::new();
     if let Some(netlink) = if_supported(RawNetlink::connect(NETLINK_XFRM))? {
         let request = Request { kind: XFRM_MSG_GETPOLICY, flags: NLM_F_DUMP, body: Vec::new() };
         netlink.exchange(&[request], |_, message| messages.push(message.to_vec()))?;
     }
-    Ok(parse_dump(messages.iter().map(Vec::as_slice)))
+    Ok(messages)
 }
 
 /// Returns the outbound policies in a dump's message bodies, in the order in which the kernel would choose among them.
@@ -52,7 +74,9 @@ pub fn outbound_policies() -> io::Result<(Vec<IpsecPolicy>, XfrmVersion)> {
 pub fn parse_dump<'a>(messages: impl Iterator<Item = &'a [u8]>) -> (Vec<IpsecPolicy>, XfrmVersion) {
     let mut policies = Vec::new();
     let mut version = XfrmVersion::default();
-    for Outbound { policy, index, added_at } in messages.filter_map(parse) {
+    let outbound =
+        messages.filter_map(parse).filter(|dumped| u32::from(dumped.direction) == XfrmPolicy::OUTBOUND);
+    for Dumped { policy, index, added_at, .. } in outbound {
         // The kernel lists the newest policy first: see `__xfrm_policy_link()` and `xfrm_policy_walk()` in
         // net/xfrm/xfrm_policy.c.
         if policies.is_empty() {
@@ -64,22 +88,23 @@ pub fn parse_dump<'a>(messages: impl Iterator<Item = &'a [u8]>) -> (Vec<IpsecPol
     version.policies = policies.len() as u32;
     policies.retain(XfrmPolicy::applies_to_enis);
     policies.sort_by_key(XfrmPolicy::rank);
-    let convert = |policy: &XfrmPolicy| {
-        let mut converted = protect_all(false);
-        policy.convert(&mut converted);
-        converted
-    };
     (policies.iter().map(convert).collect(), version)
 }
 
-struct Outbound {
+fn convert(policy: &XfrmPolicy) -> IpsecPolicy {
+    let mut converted = protect_all(false);
+    policy.convert(&mut converted);
+    converted
+}
+
+struct Dumped {
     policy: XfrmPolicy,
+    direction: u8,
     index: u32,
     added_at: u32,
 }
 
-/// Returns `None` for a policy that is not outbound.
-fn parse(message: &[u8]) -> Option<Outbound> {
+fn parse(message: &[u8]) -> Option<Dumped> {
     let (info, attributes) = message.split_at_checked(INFO_LEN)?;
     let word = |bytes: &[u8], at: usize| Some(u32::from_ne_bytes(*bytes.get(at..)?.first_chunk()?));
     let attribute = |kind| {
@@ -98,11 +123,7 @@ fn parse(message: &[u8]) -> Option<Outbound> {
         templates: (!attribute(XFRMA_TMPL).is_empty()).into(),
     };
     let added_at = u64::from_ne_bytes(*info[ADDED_AT..].first_chunk()?) as u32;
-    (u32::from(info[DIRECTION]) == XfrmPolicy::OUTBOUND).then_some(Outbound {
-        policy,
-        index: word(info, INDEX)?,
-        added_at,
-    })
+    Some(Dumped { policy, direction: info[DIRECTION], index: word(info, INDEX)?, added_at })
 }
 
 /// An IPsec policy that forbids sending any packet of one address family unencrypted.

@@ -1,5 +1,6 @@
 //! Reading the pinned maps from outside the agent, which need not be running.
 
+mod direct;
 mod flows;
 mod monitor;
 mod network;
@@ -12,6 +13,7 @@ use std::net::Ipv4Addr;
 pub use crate::route::Route;
 use aya::Pod as Plain;
 use aya::maps::{Array, LpmTrie};
+pub use direct::{DirectView, ServiceView};
 use eniac_common::{
     Address, CacheControl, CacheMode, Card, Config, Direct, Eni, Families, Lanes, LinkKind, OwnedAddress,
     Pod, VlanGateway,

@@ -84,11 +84,21 @@ impl Adoption {
                 self.adopt(&placement, is_lasting, now).context("record a connection")?;
             }
         }
-        if uses_conntrack {
-            Ok(())
-        } else {
-            self.adopt_records(&local, now).context("adopt the connection records")
+        if !uses_conntrack {
+            self.adopt_records(&local, now).context("adopt the connection records")?;
         }
+        self.adopt_direct_flows().context("adopt the direct flows")
+    }
+
+    /// Conntrack does not know the direct flows, but their records show who opened them.
+    fn adopt_direct_flows(&self) -> io::Result<()> {
+        self.records.table(Owner::Pod).try_for_each(|key, record| {
+            if record.is_direct() && record.policy.verdict == PolicyVerdict::Unseen {
+                let edit = if record.opener == End::Local { Edit::AdoptOutbound } else { Edit::AdoptInbound };
+                self.records.edit(Owner::Pod, key, edit)?;
+            }
+            Ok(())
+        })
     }
 
     /// Gives the entry's connection a record. If SNAT should have created that record and has not, this creates none
@@ -140,7 +150,9 @@ impl Adoption {
     fn adopt_records(&self, local: &LocalAddresses, now: Now) -> io::Result<()> {
         let mut placements = Vec::new();
         self.records.table(Owner::Pod).for_each(|key, record| {
-            if record.policy.verdict == PolicyVerdict::Unseen || record.purpose == Purpose::Nat {
+            if !record.is_direct()
+                && (record.policy.verdict == PolicyVerdict::Unseen || record.purpose == Purpose::Nat)
+            {
                 let inside = record.inside_flow(key);
                 let (flow, edit) = match record.opener {
                     End::Remote => (inside, Edit::AdoptInbound),

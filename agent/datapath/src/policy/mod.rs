@@ -18,7 +18,7 @@ use eniac_model::datapath::{DesiredPod, DesiredState, PolicyChanges, PreviousPol
 use self::adoption::{Adoption, ThirdPartyRouteCheck};
 pub(crate) use self::enforcers::find_other_enforcer;
 pub(crate) use self::fallback_rule::FallbackRule;
-pub(crate) use self::fallback_table::Sets as FallbackSets;
+pub(crate) use self::fallback_table::{NAME as FALLBACK_TABLE, Sets as FallbackSets};
 use self::node_hook::NodeHook;
 pub(crate) use self::node_hook::PROGRAM as NODE_PROGRAM;
 use self::rules::RuleMaps;

@@ -17,10 +17,12 @@ use eniac_linux::netlink::{Link, Netlink};
 use eniac_linux::{Context, Error};
 use eniac_model::EniId;
 use eniac_model::datapath::{BranchFaults, DesiredState, HostEvent, LinksReport, Part};
+use eniac_model::service::ServiceUpdate;
 
 pub(crate) use self::enis::fallback_metric;
 use crate::branches::VlanGateways;
 use crate::cache::FlowCache;
+use crate::direct::{self, DirectPath};
 use crate::ipsec::IpsecPolicies;
 use crate::limiting::Limiting;
 use crate::load::{Object, Options};
@@ -50,6 +52,8 @@ pub struct Datapath {
     fallback_rule: FallbackRule,
     nat: Arc<NatTables>,
     cache: FlowCache,
+    /// This is `None` if the setting turns the direct path off.
+    direct: Option<DirectPath>,
     ipsec: IpsecPolicies,
     links: BTreeMap<EniId, Link>,
     limiting: BTreeMap<EniId, Limiting>,
@@ -92,12 +96,17 @@ impl Datapath {
         notify: impl Fn(HostEvent) + Send + Sync + 'static,
     ) -> Result<Self, Error> {
         pins::check_pins()?;
-        upgrade::load_or_upgrade(Object::BUILT_IN, options)?;
+        upgrade::load_or_upgrade(Object::built_in(), options)?;
         let pins = Pins::of_this_release()?;
         let programs = Arc::new(LinkPrograms::open(&pins, options.attach)?);
         // The subscription must exist before the cache inspects a link, or a change in between would be missed.
         let subscription = Subscription::open().context("subscribe to link events")?;
+        if !options.direct_path {
+            direct::turn_off(&pins)?;
+        }
         let cache = FlowCache::start(&pins, options, Arc::clone(&programs))?;
+        let start_direct_path = || DirectPath::start(&pins, veth_prefix, Arc::clone(&cache.control));
+        let direct = options.direct_path.then(start_direct_path).transpose()?;
         let third_party_links = ThirdPartyLinks::open(&pins, Arc::clone(&programs), veth_prefix)?;
         host_events::start(
             subscription,
@@ -122,6 +131,7 @@ impl Datapath {
             nat: Arc::new(NatTables::open(&pins)?),
             ipsec: IpsecPolicies::start(&pins, cache.invalidator())?,
             cache,
+            direct,
             links: BTreeMap::new(),
             limiting: BTreeMap::new(),
             unrenamed_since: BTreeMap::new(),
@@ -180,6 +190,12 @@ impl Datapath {
         }
         self.set_up_before.current_link = true;
         Ok(LinksReport { links, awaits_rename: self.awaits_rename, branch_faults })
+    }
+
+    pub fn update_services(&self, update: ServiceUpdate) {
+        if let Some(direct) = &self.direct {
+            direct.update_services(update);
+        }
     }
 
     /// Updates the maps and the pods' veths. This is enough when only addresses and pods have changed.

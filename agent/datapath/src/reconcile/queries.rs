@@ -60,6 +60,9 @@ impl Datapath {
                 tracing::warn!("{error}");
             }
         }
+        if let Some(direct) = &self.direct {
+            direct.add_stats(&mut stats);
+        }
         let limited = self
             .limiting
             .iter()

@@ -12,7 +12,7 @@ use eniac_linux::{Context, Error, sysctl};
 
 use crate::pins::Pins;
 use crate::records::Records;
-use crate::tuples::{arriving_flow, tcp_ends};
+use crate::tuples::{arriving_flow, ends_of};
 use crate::typed_map::TypedMap;
 use crate::{clock, sysctls};
 
@@ -56,7 +56,7 @@ pub fn restore_conntrack(old: &Pins, new: &Pins) -> Result<(), Error> {
         let established = sysctl::conntrack_established_timeout()?;
         let mut cached = HashSet::new();
         once_cached.try_for_each(|flow, value| match value[1] {
-            RESET_PENDING => conntrack.change_tcp(tcp_ends(flow), TcpChange::CLOSE),
+            RESET_PENDING => conntrack.change_tcp(ends_of(flow), TcpChange::CLOSE),
             _ => {
                 cached.insert(*flow);
                 Ok(())
@@ -79,7 +79,7 @@ pub fn restore_conntrack(old: &Pins, new: &Pins) -> Result<(), Error> {
                     change.seconds_left = Some(seconds_left.min(tcp.seconds_left));
                 }
             }
-            conntrack.change_tcp(tcp_ends(&tuples[0]), change)
+            conntrack.change_tcp(ends_of(&tuples[0]), change)
         })
     };
     relax().context("relax conntrack's entries of open connections")?;

@@ -1,16 +1,18 @@
 //! `eniac explain`: the path that a packet from or to a pod would take, and what network policy decides for it.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::process::ExitCode;
 
 use anstyle::AnsiColor;
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use eniac_common::{AddressUse, DropReason, PolicyDirection, Protocol};
-use eniac_datapath::live::Live;
+use eniac_common::{DropReason, PolicyDirection, Protocol};
+use eniac_datapath::live::{Live, ServiceView};
 use eniac_model::Problem;
 use serde::Serialize;
 
+use super::direct::{self, NewFlow};
 use super::policy::{self, Action, Attempt, Verdict};
 use super::trace::{self, Packet, Path, Trace};
 use super::{End, Node, PROTOCOLS, Pod, VERSION, protocol_name};
@@ -58,7 +60,9 @@ struct Explanation {
     protocol: String,
     #[serde(flatten)]
     trace: Trace,
-    /// The Service's recent endpoints. This is empty unless the path is `service`.
+    /// Whether the flow would skip the network stack from its first packet.
+    direct_path: bool,
+    /// The Service's current or recent endpoints. This is empty unless the path is `service`.
     endpoints: Vec<IpAddr>,
     network_policy: Vec<Verdict>,
 }
@@ -108,7 +112,7 @@ impl Flags {
             (pod.address, port),
             Trace::without_exits(Path::Inbound, Vec::new()),
         );
-        if is_node_address(node, source) {
+        if node.has_address(source) {
             explanation.trace.reasons.push(
                 "The node's own connections are always allowed. A NodePort's client that kube-proxy masquerades to this address is not: it is judged by the address.".into(),
             );
@@ -117,6 +121,7 @@ impl Flags {
             let others = "Security groups and the sender's node may drop the packet before it gets here.";
             explanation.trace.reasons.push(others.into());
         }
+        self.apply_direct_path(live, node, None, &mut explanation)?;
         Ok(explanation)
     }
 
@@ -147,8 +152,13 @@ impl Flags {
             ));
         }
         let packet = Packet { pod, entry, destination, protocol: self.protocol };
-        // These are the addresses to which conntrack shows the destination being rewritten, as for a Service.
-        let endpoints = live.rewritten_to(destination, port)?;
+        let service = live.service(destination, self.protocol, port)?;
+        let mut endpoints: BTreeSet<_> =
+            service.iter().flat_map(|service| &service.endpoints).map(SocketAddr::ip).collect();
+        if endpoints.is_empty() {
+            // These are the addresses to which conntrack shows the destination being rewritten, as for a Service.
+            endpoints = live.rewritten_to(destination, port)?;
+        }
         let route = live.route(veth, (pod.address, destination), packet.is_strict()).await;
         let trace = trace::follow(node, &packet, &route?);
         let may_be_service =
@@ -156,11 +166,9 @@ impl Flags {
         let mut explanation = self.explanation(pod, pod.address, (destination, port), trace);
 
         // If no port is given, a conntrack entry for the node's own address shows only that some NodePort is in use.
-        if !endpoints.is_empty() && (port.is_some() || !is_node_address(node, destination)) {
+        if !endpoints.is_empty() && (port.is_some() || !node.has_address(destination)) {
             let reasons = vec![
-                format!(
-                    "Netfilter rewrites connections to {destination} before eniac sees them, as for a Service."
-                ),
+                format!("The node rewrites connections to {destination}, as for a Service."),
                 "Run this again with an endpoint as the destination, which is also what network policy judges. Such a flow is never striped, and kube-proxy may masquerade it."
                     .into(),
             ];
@@ -173,6 +181,7 @@ impl Flags {
                 explanation.trace.reasons.push(caveat.into());
             }
         }
+        self.apply_direct_path(live, node, service.as_ref(), &mut explanation)?;
         if node.pods.values().any(|other| other.name == pod.name && other.veth != pod.veth) {
             explanation.trace.reasons.push(
                 "The pod has other interfaces. To trace one of them, give its address in place of the pod's name.".into(),
@@ -196,6 +205,7 @@ impl Flags {
             destination: End::new(address.into(), port.unwrap_or(0)),
             protocol: protocol_name(self.protocol as u32),
             trace,
+            direct_path: false,
             endpoints: Vec::new(),
             network_policy: Vec::new(),
         }
@@ -214,6 +224,28 @@ impl Flags {
                 });
             }
         }
+        Ok(())
+    }
+
+    fn apply_direct_path(
+        &self,
+        live: &Live,
+        node: &Node,
+        service: Option<&ServiceView>,
+        explanation: &mut Explanation,
+    ) -> Result<(), Problem> {
+        let Explanation { source, destination, trace, direct_path, .. } = explanation;
+        if trace.path == Path::Dropped {
+            return Ok(());
+        }
+        let server = SocketAddr::new(destination.address, destination.port.unwrap_or(0));
+        let flow = NewFlow { client: *source, server, protocol: self.protocol, trace, service };
+        let obstacle = direct::obstacle(&live.direct_path()?, node, &flow);
+        *direct_path = obstacle.is_none();
+        trace.reasons.push(obstacle.map_or_else(
+            || "The flow takes the direct path, so netfilter and conntrack do not see it.".into(),
+            |obstacle| format!("The flow takes the stack path, since {obstacle}."),
+        ));
         Ok(())
     }
 
@@ -244,10 +276,6 @@ fn parse_address(text: &str) -> Option<(IpAddr, Option<u16>)> {
     let with_port = text.parse::<SocketAddr>().map(|socket| (socket.ip(), Some(socket.port())));
     let (address, port) = with_port.or_else(|_| text.parse().map(|address| (address, None))).ok()?;
     Some((address.to_canonical(), port))
-}
-
-fn is_node_address(node: &Node, address: IpAddr) -> bool {
-    node.tables.addresses.get(&address.into()).is_some_and(|owned| owned.used_by == AddressUse::Node)
 }
 
 fn is_private(address: IpAddr) -> bool {

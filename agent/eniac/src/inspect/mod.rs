@@ -1,5 +1,6 @@
 //! The commands that read the pinned maps. They work without the agent.
 
+mod direct;
 pub mod explain;
 pub mod flows;
 pub mod monitor;
@@ -10,7 +11,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
-use eniac_common::{Address, Family, Protocol, characters};
+use eniac_common::{Address, AddressUse, Family, Protocol, characters};
 use eniac_datapath::live::{Live, Tables};
 use eniac_model::Problem;
 use eniac_model::veth::{VethOwner, nic_number};
@@ -76,6 +77,11 @@ impl Node {
 
     fn link(&self, ifindex: u32) -> String {
         self.links.get(&ifindex).cloned().unwrap_or_else(|| format!("ifindex {ifindex}"))
+    }
+
+    /// Whether the address is the node's own.
+    fn has_address(&self, address: IpAddr) -> bool {
+        self.tables.addresses.get(&address.into()).is_some_and(|owned| owned.used_by == AddressUse::Node)
     }
 
     fn pod_at(&self, address: Address) -> Option<&Pod> {

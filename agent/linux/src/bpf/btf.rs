@@ -1,6 +1,8 @@
 //! Reading BTF: the layout ([`Shape`]) of a map's key or value, and the offsets of the kernel's fields. aya keeps its
 //! own reader private.
 
+use std::ops::Range;
+
 use crate::bpf::shape::{Field, Shape};
 
 // The kinds of type, which are `BTF_KIND_*` in `linux/btf.h`.
@@ -12,6 +14,7 @@ const ENUM: u32 = 6;
 const TYPEDEF: u32 = 8;
 const VOLATILE: u32 = 9;
 const CONST: u32 = 10;
+const FUNC: u32 = 12;
 const FUNC_PROTO: u32 = 13;
 const VAR: u32 = 14;
 const DATASEC: u32 = 15;
@@ -109,32 +112,43 @@ impl<'a> Btf<'a> {
         }
     }
 
+    pub fn function_id(&self, name: &str) -> Option<u32> {
+        let is_wanted =
+            |candidate: &Type<'_>| candidate.kind == FUNC && self.name(candidate.name) == Some(name);
+        self.types.iter().position(is_wanted).map(|index| index as u32 + 1)
+    }
+
     /// The byte offset of a field in a struct. `path` has a name for each level of nesting, as in `walk.dead`.
     pub fn offset(&self, name_of_struct: &str, path: &str) -> Option<u32> {
+        let bits = self.bits(name_of_struct, path).filter(|bits| bits.is_empty() && bits.start % 8 == 0)?;
+        Some(bits.start / 8)
+    }
+
+    /// Like [`Self::offset`], in bits. The range is empty unless the field is a bit field.
+    pub fn bits(&self, name_of_struct: &str, path: &str) -> Option<Range<u32>> {
         let is_wanted = |candidate: &&Type<'_>| {
             candidate.kind == STRUCT && self.name(candidate.name) == Some(name_of_struct)
         };
         self.types.iter().filter(is_wanted).find_map(|outer| {
-            let descend =
-                |(outer, offset), name| self.member(outer, name).map(|(inner, at)| (inner, offset + at));
-            path.split('.').try_fold((outer, 0), descend).map(|(_, offset)| offset)
+            let descend = |(outer, bits): (_, Range<u32>), name| self.member(outer, bits.start, name);
+            path.split('.').try_fold((outer, 0..0), descend).map(|(_, bits)| bits)
         })
     }
 
-    /// Returns a member's type and byte offset. The members of an anonymous struct or union count as members of
-    /// `outer`.
-    fn member(&self, outer: &Type<'a>, desired: &str) -> Option<(&Type<'a>, u32)> {
+    /// Returns a member's type and bits, given that `outer` begins at the bit `base`. The members of an anonymous struct
+    /// or union count as members of `outer`.
+    fn member(&self, outer: &Type<'a>, base: u32, desired: &str) -> Option<(&Type<'a>, Range<u32>)> {
         match outer.kind {
-            TYPEDEF | VOLATILE | CONST => self.member(self.get(outer.size_or_target)?, desired),
+            TYPEDEF | VOLATILE | CONST => self.member(self.get(outer.size_or_target)?, base, desired),
             STRUCT | UNION => outer.details.chunks(12).find_map(|member| {
                 let mut member = words(member);
                 let name = self.name(member.next()?)?;
                 let inner = self.get(member.next()?)?;
                 let bits = member.next()?;
-                let offset = (bits % 8 == 0 && bits >> 24 == 0).then_some(bits / 8)?;
+                let start = base + (bits & 0xff_ffff);
                 match name {
-                    "" => self.member(inner, desired).map(|(found, at)| (found, offset + at)),
-                    name => (name == desired).then_some((inner, offset)),
+                    "" => self.member(inner, start, desired),
+                    name => (name == desired).then_some((inner, start..start + (bits >> 24))),
                 }
             }),
             _ => None,

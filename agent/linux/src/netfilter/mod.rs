@@ -1,5 +1,6 @@
 //! The node's netfilter rules, in nftables and in legacy iptables.
 
+pub mod forwarding;
 pub mod nftables;
 pub mod per_packet;
 pub mod xtables;

@@ -25,14 +25,26 @@ pub const SET_ELEMENTS: u16 = 3;
 pub const LIST_ELEMENT: u16 = 1;
 pub const DATA_VALUE: u16 = 1;
 pub const DATA_VERDICT: u16 = 2;
-pub(super) const EXPRESSION_NAME: u16 = 1;
-pub(super) const EXPRESSION_DATA: u16 = 2;
+const EXPRESSION_NAME: u16 = 1;
+const EXPRESSION_DATA: u16 = 2;
 /// The attributes in the data of the expressions `meta` and `ct`.
-const LOAD_REGISTER: u16 = 1;
+pub(super) const LOAD_REGISTER: u16 = 1;
 pub(super) const KEY: u16 = 2;
 const CMP_REGISTER: u16 = 1;
 pub(super) const CMP_OPERATOR: u16 = 2;
 pub(super) const CMP_DATA: u16 = 3;
+/// An attribute in the data of the expressions `match` and `target`.
+pub(super) const EXTENSION_NAME: u16 = 1;
+pub(super) const PAYLOAD_BASE: u16 = 2;
+pub(super) const PAYLOAD_OFFSET: u16 = 3;
+pub(super) const PAYLOAD_LOAD_REGISTER: u16 = 1;
+pub(super) const IMMEDIATE_DATA: u16 = 2;
+const VERDICT_CHAIN: u16 = 2;
+pub(super) const LOOKUP_SET: u16 = 1;
+pub(super) const LOOKUP_RESULT_REGISTER: u16 = 3;
+pub(super) const ELEMENT_DATA: u16 = 2;
+pub(super) const PAYLOAD_NETWORK_HEADER: u32 = 1;
+pub(super) const PAYLOAD_TRANSPORT_HEADER: u32 = 2;
 
 const HEADER_LEN: usize = 4;
 const GENERATION_ID: u16 = 1;
@@ -129,6 +141,42 @@ pub fn dump(
     query(request(family, command, NLM_F_DUMP, filter), visit)
 }
 
+/// Lists the elements of a set or map. A set that does not exist has none.
+pub(super) fn elements(family: u8, table: &str, set: &str) -> io::Result<Vec<Attributes>> {
+    let mut elements = Vec::new();
+    let listed =
+        dump(family, libc::NFT_MSG_GETSETELEM, &[text(TABLE, table), text(SET_NAME, set)], |_, list| {
+            elements.extend(list.get(SET_ELEMENTS).all().map(|(_, element)| element));
+        });
+    match listed {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(elements),
+        listed => listed.map(|()| elements),
+    }
+}
+
+pub(super) fn sees_forwarded_packets(family: u8, hook: u32) -> bool {
+    match i32::from(family) {
+        libc::NFPROTO_NETDEV => true,
+        libc::NFPROTO_INET | libc::NFPROTO_IPV4 | libc::NFPROTO_IPV6 => {
+            ![libc::NF_INET_LOCAL_IN, libc::NF_INET_LOCAL_OUT].contains(&hook.cast_signed())
+        }
+        _ => false,
+    }
+}
+
+pub(super) fn split_expression(attributes: &Attributes) -> (String, Attributes) {
+    (attributes.name(EXPRESSION_NAME), attributes.get(EXPRESSION_DATA))
+}
+
+pub(super) fn expressions(rule: &Attributes) -> Vec<(String, Attributes)> {
+    rule.get(RULE_EXPRESSIONS).all().map(|(_, attributes)| split_expression(&attributes)).collect()
+}
+
+/// Returns the name of the chain that a verdict jumps to, or an empty string for any other data.
+pub(super) fn jump_target(data: &Attributes) -> String {
+    data.get(DATA_VERDICT).name(VERDICT_CHAIN)
+}
+
 /// Whether any family has a table of this name.
 pub fn has_table(name: &str) -> io::Result<bool> {
     let mut is_found = false;
@@ -145,6 +193,20 @@ pub fn has_chain(family: u8, table: &str, chain: &str) -> io::Result<bool> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
         outcome => outcome.map(|()| is_found),
     }
+}
+
+/// Subscribes to the changes of the ruleset. Returns `None` on a kernel without netfilter's netlink interface.
+pub fn subscribe() -> io::Result<Option<RawNetlink>> {
+    match RawNetlink::subscribe(NETLINK_NETFILTER, &[libc::NFNLGRP_NFTABLES as u32]) {
+        Err(error) if error.raw_os_error() == Some(libc::EPROTONOSUPPORT) => Ok(None),
+        subscription => subscription.map(Some),
+    }
+}
+
+/// Returns the table that a notification is about. The notification that ends a transaction is about none.
+pub fn changed_table(kind: u16, body: &[u8]) -> Option<String> {
+    let (_, attributes) = parse_message(body).filter(|_| i32::from(kind & 0xff) != libc::NFT_MSG_NEWGEN)?;
+    Some(attributes.name(TABLE))
 }
 
 /// A number that changes with every change of the ruleset.

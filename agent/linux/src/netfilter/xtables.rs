@@ -67,11 +67,16 @@ impl Summary {
         self.info.valid_hooks & 1 << hook != 0
     }
 
-    /// The offsets of the first entry and of the policy of each built-in chain that a forwarded packet passes.
-    pub fn forwarding_chains(&self) -> impl Iterator<Item = (u32, u32)> {
-        let hooks = [libc::NF_INET_PRE_ROUTING, libc::NF_INET_FORWARD, libc::NF_INET_POST_ROUTING];
-        let hooks = hooks.into_iter().map(|hook| hook as usize).filter(|hook| self.has_hook(*hook));
-        hooks.map(|hook| (self.info.offsets[hook], self.info.offsets[HOOKS + hook]))
+    /// The name of each built-in chain that a forwarded packet passes, with the offsets of its first entry and of its
+    /// policy.
+    pub fn forwarding_chains(&self) -> impl Iterator<Item = (&'static str, u32, u32)> {
+        let hooks = [
+            ("PREROUTING", libc::NF_INET_PRE_ROUTING as usize),
+            ("FORWARD", libc::NF_INET_FORWARD as usize),
+            ("POSTROUTING", libc::NF_INET_POST_ROUTING as usize),
+        ];
+        let hooks = hooks.into_iter().filter(|(_, hook)| self.has_hook(*hook));
+        hooks.map(|(name, hook)| (name, self.info.offsets[hook], self.info.offsets[HOOKS + hook]))
     }
 }
 

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 /// The offsets of the name and the data within a match or a target.
 const EXTENSION_NAME: usize = 2;
+const EXTENSION_REVISION: usize = 31;
 const EXTENSION_DATA: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,7 +31,7 @@ impl Family {
 
 /// One entry of a table. `offset` is its position in the block. `matches` and `target` are positions in `bytes`.
 pub struct Entry {
-    offset: u32,
+    pub offset: u32,
     bytes: Vec<u8>,
     matches: usize,
     target: usize,
@@ -47,13 +48,30 @@ impl Entry {
         self.text_at(self.target + EXTENSION_NAME)
     }
 
+    /// The bytes before the matches, which begin with the addresses, links and protocol that the entry requires.
+    pub fn header(&self) -> &[u8] {
+        &self.bytes[..self.matches]
+    }
+
     /// The names of the entry's matches and of its target.
     pub fn extensions(&self) -> impl Iterator<Item = &str> {
+        self.extension_offsets().map(|start| self.text_at(start + EXTENSION_NAME))
+    }
+
+    /// The name and revision of each match, with the bytes from its data on.
+    pub fn matches(&self) -> impl Iterator<Item = (&str, u8, &[u8])> {
+        self.extension_offsets().filter(|start| *start < self.target).filter_map(|start| {
+            let revision = *self.bytes.get(start + EXTENSION_REVISION)?;
+            Some((self.text_at(start + EXTENSION_NAME), revision, self.bytes.get(start + EXTENSION_DATA..)?))
+        })
+    }
+
+    fn extension_offsets(&self) -> impl Iterator<Item = usize> {
         let next = |start: &usize| {
             let size = usize::from(u16::from_ne_bytes(*self.bytes.get(*start..)?.first_chunk()?));
             Some(start + size).filter(|next| size != 0 && *next <= self.target)
         };
-        std::iter::successors(Some(self.matches), next).map(|start| self.text_at(start + EXTENSION_NAME))
+        std::iter::successors(Some(self.matches), next)
     }
 
     /// Returns the name of the chain that this entry starts, if it starts one. The name `ERROR` marks the end of the
@@ -64,8 +82,13 @@ impl Entry {
 
     /// Returns the offset that this entry jumps to. A rule with no target jumps to the next entry.
     fn jump(&self) -> Option<u32> {
+        self.verdict()?.try_into().ok()
+    }
+
+    /// Returns the offset of a jump, or a negative verdict. An entry whose target is an extension has neither.
+    pub fn verdict(&self) -> Option<i32> {
         let verdict = i32::from_ne_bytes(*self.bytes.get(self.target + EXTENSION_DATA..)?.first_chunk()?);
-        if self.target_name().is_empty() { verdict.try_into().ok() } else { None }
+        self.target_name().is_empty().then_some(verdict)
     }
 }
 
@@ -94,6 +117,22 @@ impl Entries {
 
     pub fn has_chain(&self, name: &str) -> bool {
         self.0.iter().any(|entry| entry.chain_name() == Some(name))
+    }
+
+    pub fn starting_at(&self, offset: u32) -> impl Iterator<Item = &Entry> {
+        self.0[self.0.partition_point(|entry| entry.offset < offset)..].iter()
+    }
+
+    /// The rules of a chain that is not built in.
+    pub fn of_chain(&self, name: &str) -> impl Iterator<Item = &Entry> {
+        let rules = self.0.iter().skip_while(move |entry| entry.chain_name() != Some(name)).skip(1);
+        rules.take_while(|entry| entry.chain_name().is_none())
+    }
+
+    /// Returns the name of the chain whose first rule is at `offset`, unless that chain is built in.
+    pub fn chain_at(&self, offset: u32) -> Option<&str> {
+        let index = self.0.binary_search_by_key(&offset, |entry| entry.offset).ok()?;
+        self.0[index.checked_sub(1)?].chain_name()
     }
 
     /// The entries that a packet can reach from built-in chains, each given by its first offset and its last.

@@ -6,7 +6,7 @@ use std::net::Ipv4Addr;
 use eniac_common::Guard;
 
 use crate::link::{EfaDevice, NumaNode};
-use crate::status::FlowCache;
+use crate::status::{DirectPath, FlowCache};
 use crate::{CardIndex, EniId, Mac, Problem};
 
 /// The facts about the node that the desired state depends on.
@@ -77,6 +77,7 @@ pub struct TableUsage {
 #[derive(Debug, Default)]
 pub struct DatapathStats {
     pub flow_cache: FlowCache,
+    pub direct_path: DirectPath,
     /// For each link's name, `on` if its flows are cached, or else the reason why they are not.
     pub link_caching: BTreeMap<String, &'static str>,
     pub cards: BTreeMap<CardIndex, CardStats>,

@@ -206,7 +206,7 @@ impl Objects {
             }
             Kind::PeerPod => peers(&self.remote_pods, Object::PeerPod),
             Kind::PeerNode => peers(&self.nodes, Object::PeerNode),
-            Kind::Node | Kind::EniConfig | Kind::Pod => BTreeMap::new(),
+            Kind::Node | Kind::EniConfig | Kind::Pod | Kind::Service | Kind::EndpointSlice => BTreeMap::new(),
         }
     }
 

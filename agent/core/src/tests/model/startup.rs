@@ -62,6 +62,7 @@ fn node_settings() -> NodeSettings {
         annotates_pods: true,
         manages_cordoned: false,
         network_policy: PolicyMode::Enforce,
+        direct_path: true,
         has_policy_agent: false,
         policy_agent_mode: None,
         policy_may_end: false,

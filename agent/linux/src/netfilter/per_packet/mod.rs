@@ -69,7 +69,8 @@ impl Scanner {
 }
 
 fn find_in_table(table: &Table) -> Option<PerPacketRule> {
-    let rules = table.entries.reachable_from(table.summary.forwarding_chains());
+    let chains = table.summary.forwarding_chains().map(|(_, first, policy)| (first, policy));
+    let rules = table.entries.reachable_from(chains);
     let mut deciding = rules.into_iter().filter(|rule| !LOGGING_TARGETS.contains(&rule.target_name()));
     let extension =
         deciding.find_map(|rule| rule.extensions().find(|name| PER_PACKET_EXTENSIONS.contains(name)))?;

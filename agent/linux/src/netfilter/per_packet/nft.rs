@@ -8,30 +8,19 @@ use nix::libc;
 
 use super::rule::{LOGGING_TARGETS, PER_PACKET_EXTENSIONS, PerPacketRule};
 use crate::netfilter::nftables::{
-    self, Attributes, CHAIN_HOOK, CHAIN_NAME, CHAIN_TYPE, CMP_DATA, CMP_OPERATOR, DATA_VALUE, DATA_VERDICT,
-    EXPRESSION_DATA, EXPRESSION_NAME, HOOK_NUMBER, KEY, RULE_CHAIN, RULE_EXPRESSIONS, SET_ELEMENTS, SET_NAME,
-    TABLE,
+    self, Attributes, CHAIN_HOOK, CHAIN_NAME, CHAIN_TYPE, CMP_DATA, CMP_OPERATOR, DATA_VALUE, ELEMENT_DATA,
+    EXTENSION_NAME, HOOK_NUMBER, IMMEDIATE_DATA, KEY, LOOKUP_RESULT_REGISTER, LOOKUP_SET, PAYLOAD_BASE,
+    PAYLOAD_LOAD_REGISTER, PAYLOAD_NETWORK_HEADER, PAYLOAD_OFFSET, PAYLOAD_TRANSPORT_HEADER, RULE_CHAIN,
+    TABLE, expressions, jump_target, sees_forwarded_packets, split_expression,
 };
 use crate::raw_netlink::text;
 
-/// An attribute in the data of the expressions `match` and `target`.
-const EXTENSION_NAME: u16 = 1;
-const PAYLOAD_BASE: u16 = 2;
-const PAYLOAD_OFFSET: u16 = 3;
-const PAYLOAD_LOAD_REGISTER: u16 = 1;
-const IMMEDIATE_DATA: u16 = 2;
-const VERDICT_CHAIN: u16 = 2;
-const LOOKUP_SET: u16 = 1;
-const LOOKUP_RESULT_REGISTER: u16 = 3;
-const ELEMENT_DATA: u16 = 2;
 const OBJECT_TYPE: u16 = 1;
 const OBJECT_QUOTA: u32 = 2;
 const OBJECT_LIMIT: u32 = 4;
 const DYNSET_EXPRESSION: u16 = 7;
 const DYNSET_EXPRESSIONS: u16 = 10;
 
-const PAYLOAD_NETWORK_HEADER: u32 = 1;
-const PAYLOAD_TRANSPORT_HEADER: u32 = 2;
 const PAYLOAD_INNER: u32 = 3;
 /// The offsets in a transport header whose values are the same in every cached packet of a flow: the ports, and TCP's
 /// flags.
@@ -74,7 +63,11 @@ pub fn find() -> io::Result<Option<PerPacketRule>> {
                 "immediate" => vec![jump_target(&data.get(IMMEDIATE_DATA))],
                 "lookup" if data.number(LOOKUP_RESULT_REGISTER) == Some(libc::NFT_REG_VERDICT as u32) => {
                     let map = Chain { name: data.name(LOOKUP_SET), ..chain.clone() };
-                    if read_maps.insert(map.clone()) { targets_of_verdict_map(&map)? } else { Vec::new() }
+                    if !read_maps.insert(map.clone()) {
+                        continue;
+                    }
+                    let elements = nftables::elements(map.family, &map.table, &map.name)?;
+                    elements.iter().map(|element| jump_target(&element.get(ELEMENT_DATA))).collect()
                 }
                 _ => Vec::new(),
             };
@@ -83,44 +76,6 @@ pub fn find() -> io::Result<Option<PerPacketRule>> {
         }
     }
     Ok(None)
-}
-
-fn sees_forwarded_packets(family: u8, hook: u32) -> bool {
-    match i32::from(family) {
-        libc::NFPROTO_NETDEV => true,
-        libc::NFPROTO_INET | libc::NFPROTO_IPV4 | libc::NFPROTO_IPV6 => {
-            ![libc::NF_INET_LOCAL_IN, libc::NF_INET_LOCAL_OUT].contains(&hook.cast_signed())
-        }
-        _ => false,
-    }
-}
-
-fn expression(attributes: &Attributes) -> (String, Attributes) {
-    (attributes.name(EXPRESSION_NAME), attributes.get(EXPRESSION_DATA))
-}
-
-fn expressions(rule: &Attributes) -> Vec<(String, Attributes)> {
-    rule.get(RULE_EXPRESSIONS).all().map(|(_, attributes)| expression(&attributes)).collect()
-}
-
-/// Returns the name of the chain that a verdict jumps to, or an empty string for any other data.
-fn jump_target(data: &Attributes) -> String {
-    data.get(DATA_VERDICT).name(VERDICT_CHAIN)
-}
-
-/// Returns the chains that a verdict map jumps to. `map` holds the family, table and name of the map, not of a chain.
-fn targets_of_verdict_map(map: &Chain) -> io::Result<Vec<String>> {
-    let mut targets = Vec::new();
-    let filter = [text(TABLE, &map.table), text(SET_NAME, &map.name)];
-    let listed = nftables::dump(map.family, libc::NFT_MSG_GETSETELEM, &filter, |_, list| {
-        targets
-            .extend(list.get(SET_ELEMENTS).all().map(|(_, element)| jump_target(&element.get(ELEMENT_DATA))));
-    });
-    match listed {
-        // The ruleset has changed, and will be read again.
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(targets),
-        listed => listed.map(|()| targets),
-    }
 }
 
 /// Returns the name of the match, target or expression that makes this rule a per-packet rule, if there is one.
@@ -161,7 +116,7 @@ fn varies_within_flow(name: &str, data: &Attributes) -> bool {
             let several = data.get(DYNSET_EXPRESSIONS);
             let mut inner =
                 several.all().map(|(_, attributes)| attributes).chain([data.get(DYNSET_EXPRESSION)]);
-            inner.any(|attributes| matches!(expression(&attributes).0.as_str(), "limit" | "quota"))
+            inner.any(|attributes| matches!(split_expression(&attributes).0.as_str(), "limit" | "quota"))
         }
         "payload" if data.number(PAYLOAD_LOAD_REGISTER).is_some() => {
             match (data.number(PAYLOAD_BASE), data.number(PAYLOAD_OFFSET)) {

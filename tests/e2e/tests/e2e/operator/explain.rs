@@ -25,7 +25,12 @@ fn assert_agrees(lab: &Lab, pod: &Pod, far: &Host, path: &str) -> Value {
     let tap = Tap::open(&lab.node());
     let connections = [(); 8].map(|()| Connection::open(pod, far));
     let captured = tap.sent_to(destination);
-    assert!(!captured.is_empty() || path == "node");
+    // A direct packet to a pod passes no link of the node on its way out.
+    assert!(
+        !captured.is_empty()
+            || path == "node"
+            || (path == "local-pod" && lab.status()["direct_path"]["opened"] != 0)
+    );
     let captured = captured.iter().filter_map(|(link, packet)| {
         let eni = enis.iter().find(|eni| eni.link == *link)?;
         Some((eni.id.clone(), eni.slot.unwrap(), link.clone(), *packet.source().ip()))

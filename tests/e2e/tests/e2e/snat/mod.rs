@@ -1,22 +1,5 @@
 //! Source translation, which must behave as netfilter's does. Each test runs in both IP families.
 
-/// Declares a test for each family, from functions that are generic over it.
-macro_rules! in_both_families {
-    ($($test:ident),* $(,)?) => {$(
-        mod $test {
-            #[test]
-            fn ipv4() {
-                super::$test::<std::net::Ipv4Addr>();
-            }
-
-            #[test]
-            fn ipv6() {
-                super::$test::<std::net::Ipv6Addr>();
-            }
-        }
-    )*};
-}
-
 mod ageing;
 mod cache;
 mod capacity;

@@ -1,5 +1,7 @@
 //! Reading, changing and removing netfilter's connection entries.
 
+mod create;
+
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
@@ -13,7 +15,8 @@ use rtnetlink::packet_core::{
 };
 use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 
-use crate::raw_netlink::{RawNetlink, Request};
+pub use self::create::NewEntry;
+use crate::raw_netlink::{RawNetlink, Request, encode, nested};
 
 /// The message type of an entry: `IPCTNL_MSG_CT_NEW`, which is 0, in the conntrack subsystem.
 const ENTRY_MESSAGE: u16 = (libc::NFNL_SUBSYS_CTNETLINK as u16) << 8;
@@ -26,6 +29,10 @@ const CTA_PROTOINFO: u16 = 4;
 const CTA_TIMEOUT: u16 = 7;
 const CTA_ZONE: u16 = 18;
 const CTA_MARK_MASK: u16 = 21;
+const CTA_FILTER: u16 = 25;
+const CTA_FILTER_ORIG_FLAGS: u16 = 1;
+/// The flag that makes a dump list only the entries of one protocol.
+const FILTER_BY_PROTOCOL: u32 = 1 << 3;
 const CTA_PROTOINFO_TCP: u16 = 1;
 const CTA_PROTOINFO_TCP_STATE: u16 = 1;
 /// The attributes for the flags of the original direction and of the reply direction.
@@ -36,8 +43,10 @@ const CTA_PROTOINFO_TCP_FLAGS: [u16; 2] = [4, 5];
 pub struct TcpState(u8);
 
 impl TcpState {
+    pub const SYN_SENT: Self = Self(1);
     pub const ESTABLISHED: Self = Self(3);
     pub const CLOSE_WAIT: Self = Self(5);
+    pub const LAST_ACK: Self = Self(6);
     pub const CLOSE: Self = Self(8);
 }
 
@@ -106,6 +115,13 @@ impl TcpChange {
     /// Makes the entry expire after one idle second. If it were deleted at once, packets in flight would be INVALID.
     pub const CLOSE: Self =
         Self { state: Some(TcpState::CLOSE), seconds_left: Some(1), set: TcpFlags::CLOSE_INIT, ..Self::NONE };
+
+    fn protocol_info(&self) -> io::Result<ConntrackAttribute> {
+        let flags = || TCPFlags::parse(&[self.set.0, self.set.union(self.clear).0]).map_err(io::Error::other);
+        let mut tcp = vec![ProtoInfoTCP::OriginalFlags(flags()?), ProtoInfoTCP::ReplyFlags(flags()?)];
+        tcp.extend(self.state.map(|state| ProtoInfoTCP::State(state.0)));
+        Ok(ConntrackAttribute::CtaProtoInfo(vec![ProtoInfo::TCP(tcp)]))
+    }
 }
 
 /// One direction of a connection.
@@ -149,9 +165,9 @@ impl Tuple {
     }
 }
 
-/// Identifies a TCP connection. The kernel finds an entry by the addresses and ports of either direction.
-#[derive(Clone, Copy)]
-pub struct TcpEnds {
+/// The addresses and ports of one direction. The kernel finds an entry by those of either direction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ends {
     pub source: SocketAddr,
     pub destination: SocketAddr,
 }
@@ -160,7 +176,7 @@ pub struct Entry {
     pub original: Tuple,
     pub reply: Tuple,
     pub tcp: Option<TcpEntry>,
-    seconds_left: u32,
+    pub seconds_left: u32,
     /// The attributes that identify the entry to the kernel: its original tuple and its zone.
     name: Vec<ConntrackAttribute>,
 }
@@ -232,6 +248,20 @@ impl Conntrack {
         }
     }
 
+    /// Visits the entries of UDP flows. The kernel leaves out the others, which is much quicker than parsing them.
+    pub fn for_each_udp(&self, mut visit: impl FnMut(&Entry)) -> io::Result<()> {
+        let flags = DefaultNla::new(CTA_FILTER_ORIG_FLAGS, FILTER_BY_PROTOCOL.to_ne_bytes().into());
+        let protocol = vec![conntrack::Tuple::Proto(vec![ProtoTuple::Protocol(conntrack::Protocol::Udp)])];
+        for family in [libc::NFPROTO_IPV4, libc::NFPROTO_IPV6] {
+            let filter = vec![ConntrackAttribute::CtaTupleOrig(protocol.clone())];
+            let mut request = encode_request(ConntrackMessage::Get(filter), NLM_F_DUMP);
+            request.body[0] = family as u8;
+            request.body.extend(encode(&[nested(CTA_FILTER, std::slice::from_ref(&flags))]));
+            self.0.exchange(&[request], |kind, body| Entry::parse(kind, body).iter().for_each(&mut visit))?;
+        }
+        Ok(())
+    }
+
     /// Like [`Self::for_each`], but stops at the first error.
     pub fn try_for_each(mut visit: impl FnMut(&Entry) -> io::Result<()>) -> io::Result<()> {
         let mut outcome = Ok(());
@@ -282,11 +312,11 @@ impl Conntrack {
     /// Fails on a kernel without conntrack's netlink interface.
     pub fn probe() -> io::Result<()> {
         let unspecified = (Ipv4Addr::UNSPECIFIED, 0).into();
-        let ends = TcpEnds { source: unspecified, destination: unspecified };
+        let ends = Ends { source: unspecified, destination: unspecified };
         Self::connect()?.tcp_entry(ends).map(drop)
     }
 
-    pub fn tcp_entry(&self, ends: TcpEnds) -> io::Result<Option<TcpEntry>> {
+    pub fn tcp_entry(&self, ends: Ends) -> io::Result<Option<TcpEntry>> {
         let mut found = None;
         let request = ConntrackMessage::Get(vec![original_tuple(ends)]);
         ignore_not_found(self.exchange(request, NLM_F_ACK, |entry| found = entry.tcp))?;
@@ -294,13 +324,8 @@ impl Conntrack {
     }
 
     /// Does nothing if there is no such entry.
-    pub fn change_tcp(&self, ends: TcpEnds, change: TcpChange) -> io::Result<()> {
-        let flags =
-            || TCPFlags::parse(&[change.set.0, change.set.union(change.clear).0]).map_err(io::Error::other);
-        let mut tcp = vec![ProtoInfoTCP::OriginalFlags(flags()?), ProtoInfoTCP::ReplyFlags(flags()?)];
-        tcp.extend(change.state.map(|state| ProtoInfoTCP::State(state.0)));
-        let mut attributes =
-            vec![original_tuple(ends), ConntrackAttribute::CtaProtoInfo(vec![ProtoInfo::TCP(tcp)])];
+    pub fn change_tcp(&self, ends: Ends, change: TcpChange) -> io::Result<()> {
+        let mut attributes = vec![original_tuple(ends), change.protocol_info()?];
         attributes.extend(change.seconds_left.map(ConntrackAttribute::CtaTimeout));
         ignore_not_found(self.exchange(ConntrackMessage::New(attributes), NLM_F_ACK, |_| {}))
     }
@@ -326,18 +351,26 @@ fn encode_request(message: ConntrackMessage, flags: u16) -> Request {
     Request { kind: message.message_type(), flags, body }
 }
 
-fn original_tuple(ends: TcpEnds) -> ConntrackAttribute {
-    ConntrackAttribute::CtaTupleOrig(vec![
+fn original_tuple(ends: Ends) -> ConntrackAttribute {
+    ConntrackAttribute::CtaTupleOrig(tuple(conntrack::Protocol::Tcp, ends.source, ends.destination))
+}
+
+fn tuple(
+    protocol: conntrack::Protocol,
+    source: SocketAddr,
+    destination: SocketAddr,
+) -> Vec<conntrack::Tuple> {
+    vec![
         conntrack::Tuple::Ip(vec![
-            IPTuple::SourceAddress(ends.source.ip()),
-            IPTuple::DestinationAddress(ends.destination.ip()),
+            IPTuple::SourceAddress(source.ip()),
+            IPTuple::DestinationAddress(destination.ip()),
         ]),
         conntrack::Tuple::Proto(vec![
-            ProtoTuple::Protocol(conntrack::Protocol::Tcp),
-            ProtoTuple::SourcePort(ends.source.port()),
-            ProtoTuple::DestinationPort(ends.destination.port()),
+            ProtoTuple::Protocol(protocol),
+            ProtoTuple::SourcePort(source.port()),
+            ProtoTuple::DestinationPort(destination.port()),
         ]),
-    ])
+    ]
 }
 
 /// Returns the address family of the request's tuple. A dump has no tuple, and covers both families.

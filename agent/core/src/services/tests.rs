@@ -1,0 +1,154 @@
+use std::net::{IpAddr, SocketAddr};
+
+use eniac_model::policy::PortProtocol;
+use eniac_model::service::{Backends, Port, SliceEndpoint};
+
+use super::*;
+
+fn port(number: u16) -> Port {
+    Port { name: "dns".into(), protocol: PortProtocol::Udp, number }
+}
+
+fn service(name: &str) -> Service {
+    Service {
+        name: name.into(),
+        cluster_ips: vec![[172, 20, 0, 10].into()],
+        ports: vec![port(53)],
+        ..Service::default()
+    }
+}
+
+/// Builds the endpoint 10.0.0.`host` from words such as `ready`, `on=here`, `zone=a` and `node=here`.
+fn endpoint(host: u8, words: &str) -> SliceEndpoint {
+    let has = |word| words.split(' ').any(|other| other == word);
+    let values = |key| words.split(' ').filter_map(move |word| word.strip_prefix(key)).map(Box::from);
+    SliceEndpoint {
+        address: [10, 0, 0, host].into(),
+        is_ready: has("ready"),
+        is_serving: has("ready") || has("serving"),
+        is_terminating: has("terminating"),
+        node: values("on=").next().unwrap_or_default(),
+        for_zones: values("zone=").collect(),
+        for_nodes: values("node=").collect(),
+    }
+}
+
+fn slice(name: &str, service: &str, endpoints: &[&str]) -> EndpointSlice {
+    let endpoints = (1..).zip(endpoints).map(|(host, words)| endpoint(host, words)).collect();
+    EndpointSlice { name: name.into(), service: service.into(), ports: vec![port(5353)], endpoints }
+}
+
+fn hosts(endpoints: &[SocketAddr]) -> Vec<u8> {
+    let host = |endpoint: &SocketAddr| match endpoint.ip() {
+        IpAddr::V4(address) if endpoint.port() == 5353 => address.octets()[3],
+        _ => panic!("{endpoint}"),
+    };
+    endpoints.iter().map(host).collect()
+}
+
+fn backends(service: &Service, slices: &[EndpointSlice]) -> Backends {
+    let place = Place { node: "here".into(), zone: "a".into() };
+    selection::frontends(service, slices, Some(&place)).remove(0).1
+}
+
+#[test]
+fn new_flows_get_the_endpoints_that_kube_proxy_would_choose_from() {
+    for (is_local, endpoints, expected) in [
+        (false, &["ready", "", "serving terminating", "ready"][..], &[1, 4][..]),
+        (false, &["", "serving terminating", "terminating"], &[2]),
+        (false, &["", "terminating"], &[]),
+        (true, &["ready on=there", "ready on=here", "serving terminating on=here"], &[2]),
+        (true, &["ready on=there", "serving terminating on=here"], &[2]),
+        (true, &["ready on=there zone=a"], &[]),
+        (false, &["ready zone=a", "ready zone=b", "ready zone=b zone=a", ""], &[1, 3]),
+        (false, &["ready zone=a", "ready"], &[1, 2]),
+        (false, &["ready zone=b", "ready zone=c", "zone=a"], &[1, 2]),
+        (false, &["ready zone=a node=there", "ready zone=a node=here"], &[2]),
+        (false, &["ready zone=a node=there", "ready zone=b node=far"], &[1]),
+        (false, &["serving terminating zone=a", "serving terminating zone=b"], &[1, 2]),
+    ] {
+        let backends =
+            backends(&Service { is_local, ..service("n/dns") }, &[slice("n/1", "n/dns", endpoints)]);
+        assert_eq!(hosts(&backends.for_new_flows), expected, "{endpoints:?}");
+    }
+}
+
+#[test]
+fn an_endpoint_counts_once_and_only_for_its_own_port_and_family() {
+    let mut other_port = slice("n/3", "n/dns", &["", "", "ready"]);
+    other_port.ports[0].protocol = PortProtocol::Tcp;
+    let mut other_family = slice("n/4", "n/dns", &["ready"]);
+    other_family.endpoints[0].address = "fd00::1".parse().unwrap();
+    let slices = [
+        slice("n/1", "n/dns", &["ready"]),
+        slice("n/2", "n/dns", &["ready", "ready"]),
+        other_port,
+        other_family,
+    ];
+    assert_eq!(hosts(&backends(&service("n/dns"), &slices).for_new_flows), [1, 2]);
+}
+
+#[test]
+fn open_udp_flows_keep_any_serving_endpoint_even_if_new_flows_go_to_kube_proxy() {
+    let slices = [slice("n/1", "n/dns", &["ready", "serving terminating", "terminating"])];
+    let backends = backends(&Service { needs_kube_proxy: true, ..service("n/dns") }, &slices);
+    assert_eq!((hosts(&backends.for_new_flows), hosts(&backends.serving)), (vec![], vec![1, 2]));
+}
+
+#[test]
+fn without_the_node_only_services_that_do_not_depend_on_it_are_served() {
+    for (is_local, words, count) in [(false, "ready", 1), (true, "ready", 0), (false, "ready zone=a", 0)] {
+        let frontends = selection::frontends(
+            &Service { is_local, ..service("n/dns") },
+            &[slice("n/1", "n/dns", &[words])],
+            None,
+        );
+        assert_eq!(frontends[0].1.for_new_flows.len(), count, "{words}");
+    }
+}
+
+/// Returns the hosts of each changed frontend, with `None` for a frontend that is gone.
+fn changes(store: &mut ServiceStore) -> Vec<Option<Vec<u8>>> {
+    match store.take_update(None, true) {
+        Some(ServiceUpdate::Changes(changes)) => {
+            changes.into_iter().map(|(_, backends)| Some(hosts(&backends?.for_new_flows))).collect()
+        }
+        other => panic!("{other:?}"),
+    }
+}
+
+#[test]
+fn nothing_is_published_before_both_lists_or_during_an_outage() {
+    let mut store = ServiceStore::default();
+    store.apply(ClusterEvent::Applied(Object::Service(service("n/dns"))));
+    store.apply(ClusterEvent::Outage(Kind::Service, None));
+    store.apply(ClusterEvent::Applied(Object::EndpointSlice(slice("n/1", "n/dns", &["ready"]))));
+    assert_eq!(store.take_update(None, true), None);
+    store.apply(ClusterEvent::Outage(Kind::EndpointSlice, None));
+    assert_eq!(changes(&mut store), [Some(vec![1])]);
+    assert_eq!(store.take_update(None, true), None);
+
+    store.apply(ClusterEvent::Outage(Kind::EndpointSlice, Some(Problem::new("forbidden", "Allow it."))));
+    assert_eq!(store.take_update(None, true), Some(ServiceUpdate::Stale));
+    store.apply(ClusterEvent::Deleted(Kind::EndpointSlice, "n/1".into()));
+    assert_eq!(store.take_update(None, true), None);
+    assert!(store.notice().is_some_and(|notice| notice.cause.ends_with("forbidden")));
+    store.apply(ClusterEvent::Outage(Kind::EndpointSlice, None));
+    assert_eq!(changes(&mut store), [Some(vec![])]);
+}
+
+#[test]
+fn an_address_that_passes_to_another_service_is_not_removed() {
+    let mut store = ServiceStore::default();
+    for kind in [Kind::Service, Kind::EndpointSlice] {
+        store.apply(ClusterEvent::Outage(kind, None));
+    }
+    store.apply(ClusterEvent::Applied(Object::Service(service("n/old"))));
+    changes(&mut store);
+    store.apply(ClusterEvent::Deleted(Kind::Service, "n/old".into()));
+    store.apply(ClusterEvent::Applied(Object::Service(service("n/new"))));
+    store.apply(ClusterEvent::Applied(Object::EndpointSlice(slice("n/1", "n/new", &["ready"]))));
+    assert_eq!(changes(&mut store), [Some(vec![1])]);
+    store.apply(ClusterEvent::Deleted(Kind::Service, "n/new".into()));
+    assert_eq!(changes(&mut store), [None]);
+}

@@ -1,0 +1,88 @@
+//! Renews a direct flow's verdict and hops, so that the flow follows changes of network policy, routes and MTUs.
+
+use aya_ebpf::programs::TcContext;
+use eniac_common::{Connection, DropReason, End, FlowPath, Hop, NextHop, Owner, Protocol, State};
+
+use super::hops::{self, Routing};
+use super::record;
+use super::working_data::DirectScratch;
+use crate::nat::direct as nat;
+use crate::packet_scratch::direct as scratch;
+use crate::version::Version;
+use crate::{clock, connections, maps, packet, policy};
+
+/// While the agent is down, nothing removes the UDP flows of an endpoint that has gone. So a flow whose endpoint has
+/// stopped answering for this many seconds goes to kube-proxy.
+const MAX_UNANSWERED_SECONDS: u8 = 3;
+
+/// Fails if network policy denies the flow.
+#[inline(always)]
+pub fn recheck<A: Version>(ctx: &TcContext) -> Result<(), DropReason> {
+    // SAFETY: the reference is not used once `renew_hops` has run.
+    let DirectScratch { key, routed, action, sender, .. } = unsafe { scratch::<A>() }?;
+    // SAFETY: this is the only record that the function borrows.
+    let Some(record) = unsafe { connections::get(Owner::Pod, key) }.filter(|record| record.is_direct())
+    else {
+        return Ok(());
+    };
+    if !policy::direct::is_allowed(record) {
+        policy::direct::judge_again(key, record, packet::skb(ctx).ifindex())?;
+    }
+    let now = clock::seconds();
+    let is_attended =
+        maps::cache_control().is_some_and(|control| clock::nanoseconds() < control.attended_until_ns);
+    let awaits_answer = key.protocol == Protocol::Udp
+        && record.direct.is_service
+        && record.state != State::Opening
+        && *sender == record.opener;
+    if awaits_answer && record.cache.last_packet != now {
+        if record.direct.unanswered_seconds >= MAX_UNANSWERED_SECONDS && !is_attended {
+            connections::remove(Owner::Pod, key, record);
+            return Ok(());
+        }
+        record.direct.unanswered_seconds = record.direct.unanswered_seconds.saturating_add(1);
+    }
+    record.cache.last_packet = now;
+    record.cache.packets = 0;
+    record.direct.generation = action.generation as u8;
+    *routed = record.inside_flow(key);
+    // The agent's exceptions for IPsec cover neither a translated packet, nor a policy that is added while it is down.
+    let may_need_ipsec = (!is_attended || record.is_translated(key)) && nat::has_ipsec_policies(ctx.skb.skb);
+    if record.direct.path != FlowPath::Direct || may_need_ipsec || !renew_hops::<A>(ctx, record)? {
+        // SAFETY: the earlier reference is no longer in use.
+        record::ask_to_leave(&unsafe { scratch::<A>() }?.key, record);
+    }
+    Ok(())
+}
+
+/// Returns false if the flow's routes no longer lead to the same links. This borrows the scratch memory.
+#[inline(always)]
+fn renew_hops<A: Version>(ctx: &TcContext, record: &mut Connection) -> Result<bool, DropReason> {
+    let to_remote = hops::look_up::<A>(ctx, End::Remote, record.direct.to_local.ifindex);
+    let to_local = hops::look_up::<A>(ctx, End::Local, record.direct.to_remote.ifindex);
+    // SAFETY: nothing below borrows the scratch memory.
+    let DirectScratch { key, state, .. } = unsafe { scratch::<A>() }?;
+    if to_remote != Routing::Unsupported && state.to_remote.next != NextHop::Pod {
+        let eni_ifindex = match maps::config() {
+            Some(config) if record.is_translated(key) => {
+                nat::eni_of(A::from_address(&key.local), config).ok()
+            }
+            _ => maps::pod_at(&key.local).map(|pod| pod.eni_ifindex),
+        };
+        if !hops::steer(&mut state.to_remote, eni_ifindex.unwrap_or(0)) {
+            return Ok(false);
+        }
+    }
+    Ok(renew(&mut record.direct.to_remote, &state.to_remote, to_remote)
+        && renew(&mut record.direct.to_local, &state.to_local, to_local))
+}
+
+/// The kernel forgets a neighbour that it has not used for a while. The hop then stays as it is.
+#[inline(always)]
+fn renew(hop: &mut Hop, found: &Hop, routing: Routing) -> bool {
+    let is_same_link = routing != Routing::Unsupported && hop.ifindex == found.ifindex;
+    if is_same_link && routing == Routing::Resolved {
+        *hop = *found;
+    }
+    is_same_link
+}
