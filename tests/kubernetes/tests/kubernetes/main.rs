@@ -6,6 +6,7 @@ mod api_server;
 mod branches;
 mod capacity;
 mod chart;
+mod direct_path;
 mod iam;
 mod packages;
 mod paths;
