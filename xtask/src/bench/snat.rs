@@ -20,6 +20,12 @@ pub const GOALS: &[Goal] = &[
         limit: AtLeast(3960.0),
         description: "Attempts per second in the slowest load, which aims at 4,000",
     },
+    Goal {
+        key: "one_pod_rate",
+        limit: AtLeast(9900.0),
+        description: "Translated connections per second from one pod, which aims at 10,000",
+    },
+    Goal { key: "one_pod_failures", limit: AtMost(0.0), description: "Failures among those connections" },
 ];
 
 pub fn measure(examples: &Path, seconds: u16) -> Result<Figures> {

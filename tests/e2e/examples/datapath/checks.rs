@@ -6,13 +6,14 @@ use std::time::Instant;
 use eniac_e2e::eventually;
 use eniac_e2e::stopwatch;
 
-use crate::contender::{Contender, Name};
+use crate::contender::Contender;
 use crate::flow::Workload;
+use crate::name::Name;
 use crate::namespace::Namespace;
-use crate::{far, interrupt, policy};
+use crate::{far, interrupt, kube_proxy, policy};
 
-/// The fraction of a long-lived flow's packets that must be cache hits. The remaining packets take the stack path to
-/// renew cache entries.
+/// The fraction of a long-lived flow's packets that must be cache hits, and of short flows' packets that must take the
+/// direct path.
 const MIN_HIT_SHARE: f64 = 0.97;
 
 pub fn await_cache(contender: &Contender) {
@@ -21,11 +22,14 @@ pub fn await_cache(contender: &Contender) {
     if matches!(contender.name, Name::Policy(_)) {
         policy::assert_is_enforced(contender, lab);
     }
-    let (Name::Cache(count) | Name::Policy(count) | Name::Ipv6Cache(count)) = contender.name else { return };
-    eventually(&format!("all pods of {} are cached", contender.name), || {
+    let name = contender.name;
+    let Some(pods) = name.kind_and_pods().1.filter(|_| name.bypasses_stack()) else { return };
+    let service_ports = kube_proxy::service_ports(name).len();
+    eventually(&format!("{name} has admitted all pods and read all Services"), || {
         interrupt::check();
         let status = lab.status();
-        status["pods"].as_array().unwrap().iter().filter(|pod| pod["flow_cache"] == "on").count() == count
+        status["pods"].as_array().unwrap().iter().filter(|pod| pod["flow_cache"] == "on").count() == pods
+            && status["direct_path"]["service_ports"] == service_ports
     });
 }
 
@@ -82,33 +86,36 @@ pub fn assert_clock_sees_all(what: &str, mut work: impl FnMut()) {
     );
 }
 
-/// The flow cache's hits and the measured pod's packets so far.
+/// The flow cache's hits, the direct path's packets and the measured pod's packets so far.
 pub struct Tally<'a> {
     contender: &'a Contender,
     hits: u64,
+    direct: u64,
     packets: u64,
 }
 
 impl<'a> Tally<'a> {
     pub fn of(contender: &'a Contender) -> Option<Self> {
-        let hits = contender.agent()?.status()["flow_cache"]["hits"].as_u64();
-        let hits = hits.expect("`eniac status --json` has no flow_cache.hits");
-        Some(Self { contender, hits, packets: contender.pod.namespace.ip_packets() })
+        let status = contender.agent()?.status();
+        let hits = status["flow_cache"]["hits"].as_u64().unwrap();
+        let direct = status["direct_path"]["packets"].as_u64().unwrap();
+        Some(Self { contender, hits, direct, packets: contender.pod.namespace.ip_packets() })
     }
 
-    /// Asserts that the cache has carried nearly all packets since this snapshot, or has never had a hit if it is
-    /// off.
+    /// Asserts that nearly all packets since this snapshot have skipped the network stack, or that none ever has if the
+    /// cache is off.
     pub fn assert_hits(&self, workload: Workload) {
         let name = self.contender.name;
         let now = Self::of(self.contender).unwrap();
-        let hits = now.hits - self.hits;
+        let skipped = if workload.is_long_lived() { now.hits - self.hits } else { now.direct - self.direct };
         let packets = now.packets - self.packets;
-        match name {
-            Name::Cache(_) | Name::Policy(_) | Name::Ipv6Cache(_) => assert!(
-                !workload.is_long_lived() || hits as f64 >= MIN_HIT_SHARE * packets as f64,
-                "{name} had only {hits} hits for {packets} packets of {workload}"
-            ),
-            _ => assert_eq!(now.hits, 0, "{name} had hits with the cache off"),
+        if name.bypasses_stack() {
+            assert!(
+                skipped as f64 >= MIN_HIT_SHARE * packets as f64,
+                "only {skipped} of {name}'s {packets} packets of {workload} skipped the network stack"
+            );
+        } else {
+            assert_eq!((now.hits, now.direct), (0, 0), "{name} skipped the network stack with the cache off");
         }
     }
 }

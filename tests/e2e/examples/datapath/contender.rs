@@ -1,7 +1,6 @@
 //! A contender is one setup under comparison: a pod and a far side, with one kind of node between them, or no node. The
 //! *far side* is the namespace that stands in for the VPC and the internet.
 
-use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
@@ -10,6 +9,7 @@ use eniac_e2e::{Eni, Lab, Plan};
 use ipnet::{Ipv4AddrRange, Ipv4Net};
 
 use crate::case::{self, Case, INTERNET, PEER, Version};
+use crate::name::Name;
 use crate::namespace::Namespace;
 use crate::{far, kube_proxy, policy};
 
@@ -19,70 +19,6 @@ const VPC: &str = "10.0.0.0/16";
 const NODE_SUBNET: &str = "10.0.128.0/20";
 const POD_SUBNET: &str = "10.0.16.0/20";
 const IPV6_GATEWAY: &str = "fe80:ec2::1";
-const MAX_PODS: usize = 737;
-
-/// Identifies a contender. The number in a variant is the number of pods on the node.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Name {
-    /// No node: one veth joins the pod to the far side.
-    Bare,
-    /// aws-node's rules, with this many pods.
-    Rules(usize),
-    /// eniac with the flow cache off.
-    Stack(usize),
-    /// eniac with the flow cache on.
-    Cache(usize),
-    /// Like `Cache`, with network policy.
-    Policy(usize),
-    Ipv6Bare,
-    Ipv6Cache(usize),
-}
-
-impl Name {
-    pub fn parse(word: &str) -> Option<Self> {
-        let with_pods = (2..=MAX_PODS).flat_map(|pods| {
-            [
-                Self::Rules(pods),
-                Self::Stack(pods),
-                Self::Cache(pods),
-                Self::Policy(pods),
-                Self::Ipv6Cache(pods),
-            ]
-        });
-        with_pods.chain([Self::Bare, Self::Ipv6Bare]).find(|name| name.to_string() == word)
-    }
-
-    pub fn kind_and_pods(self) -> (&'static str, Option<usize>) {
-        match self {
-            Self::Bare | Self::Ipv6Bare => ("bare", None),
-            Self::Rules(pods) => ("rules", Some(pods)),
-            Self::Stack(pods) => ("stack", Some(pods)),
-            Self::Cache(pods) | Self::Ipv6Cache(pods) => ("cache", Some(pods)),
-            Self::Policy(pods) => ("policy", Some(pods)),
-        }
-    }
-
-    pub fn version(self) -> Version {
-        if matches!(self, Self::Ipv6Bare | Self::Ipv6Cache(_)) { Version::V6 } else { Version::V4 }
-    }
-
-    /// Whether the contender can run `case`. A bare veth has no Service and no second pod.
-    pub fn has(self, case: Case) -> bool {
-        !matches!(self, Self::Bare | Self::Ipv6Bare) || matches!(case, Case::Vpc | Case::Snat)
-    }
-}
-
-impl fmt::Display for Name {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (kind, pods) = self.kind_and_pods();
-        write!(
-            f,
-            "{}{kind}{}",
-            self.version().pick("", "ipv6-"),
-            pods.map(|pods| pods.to_string()).unwrap_or_default()
-        )
-    }
-}
 
 pub struct Pod {
     pub namespace: Namespace,
@@ -125,9 +61,9 @@ impl Contender {
     pub fn build(name: Name) -> Self {
         let (lab, pods) = match name {
             Name::Bare | Name::Ipv6Bare => return Self::bare(name),
-            Name::Rules(pods) => aws_node(pods),
+            Name::Rules(pods) | Name::Iptables(pods) | Name::Nftables(pods) => aws_node(pods),
             Name::Stack(pods) => eniac(pods, Plan::new(SCENARIO).env("ENIAC_FLOW_CACHE=false")),
-            Name::Cache(pods) | Name::Policy(pods) => eniac(pods, Plan::new(SCENARIO)),
+            Name::Cache(pods) | Name::Services(pods) | Name::Policy(pods) => eniac(pods, Plan::new(SCENARIO)),
             Name::Ipv6Cache(pods) => eniac(pods, Plan::new(SCENARIO).env("ENABLE_IPv6=true")),
         };
         if matches!(name, Name::Policy(_)) {
@@ -176,7 +112,7 @@ impl Contender {
         } else {
             primary.ipv6_addresses[0].into()
         };
-        kube_proxy::install(&namespace, version);
+        kube_proxy::install(name, &lab, &namespace);
         for (port, eni, address) in
             [(far::PRIMARY, &primary, address), (far::SECONDARY, &secondary, pod.address)]
         {
@@ -192,7 +128,8 @@ impl Contender {
 
     /// The lab, if eniac runs in it.
     pub fn agent(&self) -> Option<&Lab> {
-        self.node.as_ref().filter(|_| !matches!(self.name, Name::Rules(_))).map(|node| &node.lab)
+        let has_agent = self.name.bypasses_stack() || matches!(self.name, Name::Stack(_));
+        self.node.as_ref().filter(|_| has_agent).map(|node| &node.lab)
     }
 
     pub fn path(&self, case: Case, port_index: u16) -> Path<'_> {

@@ -5,8 +5,10 @@ use serde_json::{Map, Value, json};
 
 use crate::case::Case;
 use crate::contender::Contender;
-use crate::contender::Name::{self, Bare, Cache, Ipv6Bare, Ipv6Cache, Policy, Rules, Stack};
-use crate::flow::Workload::{self, Bulk, Connect, Request};
+use crate::flow::Workload::{self, Bulk, Connect, ParallelConnect, ParallelRequest, Query, Request};
+use crate::name::Name::{
+    self, Bare, Cache, Iptables, Ipv6Bare, Ipv6Cache, Nftables, Policy, Rules, Services, Stack,
+};
 use crate::rounds::Series;
 use crate::{kube_proxy, shared};
 
@@ -26,16 +28,28 @@ pub fn report(contenders: &[Contender], all: &[Series]) -> Value {
     };
     let of_cache =
         |ratio_of: &dyn Fn(Name) -> Option<f64>| median_ratio(|name| matches!(name, Cache(_)), ratio_of);
-    add_ratio(&mut figures, "ipv6_cache_vs_bare", |case| {
-        median_ratio(|name| matches!(name, Ipv6Cache(_)), &|cache| ratio(all, Request, case, cache, Ipv6Bare))
-    });
-    add_ratio(&mut figures, "cache_vs_bare", |case| {
-        of_cache(&|cache| ratio(all, Request, case, cache, Bare))
-    });
+    for (key, workload) in [("ipv6_cache_vs_bare", Request), ("ipv6_connect_vs_bare", Connect)] {
+        add_ratio(&mut figures, key, |case| {
+            median_ratio(|name| matches!(name, Ipv6Cache(_)), &|cache| {
+                ratio(all, workload, case, cache, Ipv6Bare)
+            })
+        });
+    }
+    for (key, workload) in [
+        ("cache_vs_bare", Request),
+        ("connect_vs_bare", Connect),
+        ("query_vs_bare", Query),
+        ("parallel_cache_vs_bare", ParallelRequest),
+        ("parallel_connect_vs_bare", ParallelConnect),
+    ] {
+        add_ratio(&mut figures, key, |case| of_cache(&|cache| ratio(all, workload, case, cache, Bare)));
+    }
     for (key, workload, rules) in [
         ("rules110_vs_cache", Request, Rules(110)),
         ("rules737_vs_cache", Request, Rules(737)),
+        ("rules10_vs_connect", Connect, Rules(10)),
         ("rules110_vs_connect", Connect, Rules(110)),
+        ("rules10_vs_query", Query, Rules(10)),
     ] {
         add_ratio(&mut figures, key, |case| of_cache(&|cache| ratio(all, workload, case, rules, cache)));
     }
@@ -44,6 +58,15 @@ pub fn report(contenders: &[Contender], all: &[Series]) -> Value {
             let against_cache = |policy| of_cache(&|cache| ratio(all, workload, case, policy, cache));
             median_ratio(|name| matches!(name, Policy(_)), &against_cache)
         });
+    }
+    let of_services =
+        |ratio_of: &dyn Fn(Name) -> Option<f64>| median_ratio(|name| matches!(name, Services(_)), ratio_of);
+    add_ratio(&mut figures, "services5000_vs_24", |case| {
+        of_services(&|services| of_cache(&|cache| ratio(all, Connect, case, services, cache)))
+    });
+    for (key, rules) in [("iptables5000_vs_connect", Iptables(10)), ("nftables5000_vs_connect", Nftables(10))]
+    {
+        add_ratio(&mut figures, key, |case| of_services(&|eniac| ratio(all, Connect, case, rules, eniac)));
     }
     add_ratio(&mut figures, "rules110_vs_stack", |case| ratio(all, Request, case, Rules(110), Stack(110)));
     add_ratio(&mut figures, "cache737_vs_cache10", |case| ratio(all, Request, case, Cache(737), Cache(10)));
@@ -58,7 +81,7 @@ fn describe(contender: &Contender, all: &[Series]) -> Value {
     let (kind, pods) = contender.name.kind_and_pods();
     let version = contender.name.version();
     let invalid_drops =
-        contender.node.as_ref().map(|node| kube_proxy::invalid_drops(&node.namespace, version));
+        contender.node.as_ref().and_then(|node| kube_proxy::invalid_drops(contender.name, &node.namespace));
     let mut json = json!({ "kind": kind, "ip_version": version.pick(4, 6), "pods": pods, "invalid_drops": invalid_drops });
     for Series { workload, case, samples, .. } in all.iter().filter(|series| series.name == contender.name) {
         let [q1, median, q3] = [0.25, 0.5, 0.75].map(|fraction| quantile(samples, fraction));

@@ -6,7 +6,7 @@ use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::time::Instant;
 
 use eniac_e2e::wait_timeout;
-use socket2::Domain;
+use socket2::{Domain, Socket, Type};
 
 use crate::contender::Path;
 use crate::shared::tcp_socket;
@@ -15,8 +15,8 @@ const MESSAGE: [u8; 64] = [0x5a; 64];
 /// The number of bytes that one step of `Bulk` carries.
 const BULK_BYTES: usize = 256 * 1024;
 
-/// The kind of traffic that is timed. Each variant describes one *step*, the unit that is repeated. `Connect` is last,
-/// since the table entries that its connections leave behind would slow the other workloads.
+/// The kind of traffic that is timed. Each variant describes one *step*, the unit that is repeated. Short flows are
+/// last, since the table entries that they leave behind would slow the other workloads.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Workload {
     /// A TCP request and its reply, on an open connection.
@@ -25,26 +25,44 @@ pub enum Workload {
     Udp,
     /// An upload of [`BULK_BYTES`] on an open connection.
     Bulk,
+    /// Like `Request`, while another CPU does the same through the same pod.
+    ParallelRequest,
     /// A new TCP connection, which carries one request and its reply and is then closed.
     Connect,
+    /// A datagram from a new socket and its reply, as in a DNS lookup.
+    Query,
+    /// Like `Connect`, while another CPU does the same through the same pod.
+    ParallelConnect,
 }
 
 impl Workload {
-    pub const ALL: [Self; 4] = [Self::Request, Self::Udp, Self::Bulk, Self::Connect];
+    pub const ALL: [Self; 7] = [
+        Self::Request,
+        Self::Udp,
+        Self::Bulk,
+        Self::ParallelRequest,
+        Self::Connect,
+        Self::Query,
+        Self::ParallelConnect,
+    ];
 
     /// The number of steps that are timed together as one sample. A sample takes a millisecond or two, because a shared
     /// machine changes speed many times a second.
     pub const fn steps_per_sample(self) -> usize {
         match self {
-            Self::Request => 100,
+            Self::Request | Self::ParallelRequest => 100,
             Self::Udp => 150,
             Self::Bulk => 12,
-            Self::Connect => 12,
+            Self::Connect | Self::Query | Self::ParallelConnect => 12,
         }
     }
 
     pub fn is_long_lived(self) -> bool {
-        self != Self::Connect
+        self < Self::Connect
+    }
+
+    pub fn is_parallel(self) -> bool {
+        matches!(self, Self::ParallelRequest | Self::ParallelConnect)
     }
 
     /// Converts the time of a step to the reported unit: Gbit/s for `Bulk`, and otherwise µs.
@@ -62,7 +80,10 @@ impl fmt::Display for Workload {
             Self::Request => "request",
             Self::Udp => "udp",
             Self::Bulk => "bulk",
+            Self::ParallelRequest => "parallel-request",
             Self::Connect => "connect",
+            Self::Query => "query",
+            Self::ParallelConnect => "parallel-connect",
         })
     }
 }
@@ -77,21 +98,28 @@ enum Sockets {
     Udp { client: UdpSocket, server: UdpSocket },
     Bulk(Connection, Vec<u8>),
     Connect(TcpListener),
+    Query(UdpSocket),
 }
 
 impl<'a> Flow<'a> {
     /// Like `enter`, leaves the calling thread in the client's namespace.
     pub fn open(workload: Workload, path: Path<'a>) -> io::Result<Self> {
         let sockets = match workload {
-            Workload::Request => Sockets::Request(Connection::long_lived(&path)?),
-            Workload::Udp => datagrams(&path)?,
+            Workload::Request | Workload::ParallelRequest => Sockets::Request(Connection::long_lived(&path)?),
+            Workload::Udp => {
+                let server = bind(&path)?;
+                // Conntrack and NAT soon expire a flow that was never answered.
+                let client = query(&path, &server)?;
+                Sockets::Udp { client, server }
+            }
             Workload::Bulk => {
                 let connection = Connection::long_lived(&path)?;
                 connection.client.set_nonblocking(true)?;
                 connection.server.set_nonblocking(true)?;
                 Sockets::Bulk(connection, vec![0x5a; BULK_BYTES])
             }
-            Workload::Connect => Sockets::Connect(listen(&path)?),
+            Workload::Connect | Workload::ParallelConnect => Sockets::Connect(listen(&path)?),
+            Workload::Query => Sockets::Query(bind(&path)?),
         };
         Ok(Self { path, sockets })
     }
@@ -106,6 +134,7 @@ impl<'a> Flow<'a> {
             Sockets::Request(connection) => connection.exchange(),
             Sockets::Udp { client, server } => pass_datagram(client, server, &self.path).map(drop),
             Sockets::Bulk(connection, buffer) => connection.upload(buffer),
+            Sockets::Query(server) => query(&self.path, server).map(drop),
             Sockets::Connect(listener) => {
                 let mut connection = Connection::open(&self.path, listener)?;
                 connection.exchange()?;
@@ -134,18 +163,23 @@ fn listen(path: &Path) -> io::Result<TcpListener> {
     Ok(listener.into())
 }
 
-/// Opens a UDP flow and answers it once, because conntrack and NAT soon expire a flow that was never answered.
-fn datagrams(path: &Path) -> io::Result<Sockets> {
+fn bind(path: &Path) -> io::Result<UdpSocket> {
     path.server.join();
     let server = UdpSocket::bind(path.served)?;
     path.client.join();
-    let client = UdpSocket::bind(if path.dialled.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" })?;
-    client.connect(path.dialled)?;
-    client.set_read_timeout(Some(wait_timeout()))?;
     server.set_read_timeout(Some(wait_timeout()))?;
-    server.send_to(&MESSAGE, pass_datagram(&client, &server, path)?)?;
+    Ok(server)
+}
+
+/// Sends a datagram from a new socket, answers it, and returns that socket.
+fn query(path: &Path, server: &UdpSocket) -> io::Result<UdpSocket> {
+    let client = Socket::new(Domain::for_address(path.dialled), Type::DGRAM, None)?;
+    client.connect(&path.dialled.into())?;
+    client.set_read_timeout(Some(wait_timeout()))?;
+    let client = client.into();
+    server.send_to(&MESSAGE, pass_datagram(&client, server, path)?)?;
     client.recv(&mut [0; MESSAGE.len()])?;
-    Ok(Sockets::Udp { client, server })
+    Ok(client)
 }
 
 fn pass_datagram(client: &UdpSocket, server: &UdpSocket, path: &Path) -> io::Result<SocketAddr> {

@@ -9,6 +9,7 @@ mod far;
 mod figures;
 mod flow;
 mod kube_proxy;
+mod name;
 mod namespace;
 mod options;
 mod policy;

@@ -5,15 +5,15 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use crate::case::Case;
-use crate::contender::Name;
 use crate::flow::Workload;
+use crate::name::Name;
 use crate::rounds::{Length, MAX_ROUNDS};
 
 pub const USAGE: &str = "\
 Options, of which the later wins:
   --contenders LIST  bare, and rulesN, stackN, cacheN or policyN with N pods, from 2 to 737;
-                     ipv6-bare and ipv6-cacheN
-  --workloads LIST   request, udp, bulk, connect
+                     iptablesN, nftablesN and servicesN, which have 5,000 Services; ipv6-bare and ipv6-cacheN
+  --workloads LIST   request, udp, bulk, parallel-request, connect, query, parallel-connect
   --cases LIST       vpc, snat, service, pod
   --rounds N         400 by default
   --quick            --contenders bare,rules110,stack110,cache10,cache11,cache12 --workloads request,connect
@@ -21,6 +21,7 @@ Options, of which the later wins:
   --loop SECONDS     Instead of rounds, keep one contender, workload and case busy for a profiler";
 
 const ALL_CONTENDERS: &str = "bare,rules10,rules110,rules737,stack110,cache10,cache110,cache737,\
+                              iptables10,nftables10,services10,services50,services110,\
                               policy10,policy50,policy110,ipv6-bare,ipv6-cache10,ipv6-cache50,ipv6-cache110";
 const QUICK: [(&str, &str); 3] = [
     ("--contenders", "bare,rules110,stack110,cache10,cache11,cache12"),

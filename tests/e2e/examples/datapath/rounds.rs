@@ -8,9 +8,10 @@ use eniac_e2e::stopwatch;
 
 use crate::case::{Case, PORTS_PER_CASE};
 use crate::checks::{self, Tally};
-use crate::contender::{Contender, Name};
+use crate::contender::Contender;
 use crate::flow::{Flow, Workload};
 use crate::interrupt;
+use crate::name::Name;
 
 /// The most connections that one contender opens in one case. Closed connections hold their ports and table entries for
 /// a minute or two.
@@ -88,9 +89,23 @@ impl<'a> Runner<'a> {
         let workload = self.series.workload;
         let port_index = self.series.samples.len() % self.flows.len();
         let steps = workload.steps_per_sample();
-        self.flows[port_index].enter();
-        self.run(port_index, lead_in(workload));
-        let time = stopwatch::cpu_time(|| self.run(port_index, steps));
+        let other_index = (port_index + 1) % self.flows.len();
+        let [flow, other] = self.flows.get_disjoint_mut([port_index, other_index]).unwrap();
+        let run = |flow: &mut Flow, steps| {
+            flow.run(steps).unwrap_or_else(|error| panic!("{}: {error}", self.label))
+        };
+        let mut measure = || {
+            flow.enter();
+            run(flow, lead_in(workload));
+            stopwatch::cpu_time(|| run(flow, steps))
+        };
+        let time = if workload.is_parallel() {
+            // A new thread starts in the namespace of the thread that creates it.
+            other.enter();
+            stopwatch::beside(|| run(other, 1), measure)
+        } else {
+            measure()
+        };
         self.series.samples.push(workload.figure(time.as_secs_f64() / steps as f64));
     }
 }
@@ -120,9 +135,9 @@ pub fn measure(contenders: &[Contender], workload: Workload, cases: &[Case], len
 /// Keeps the flows active until they are old enough to be cached.
 fn warm(by_case: &mut [Vec<Runner>], workload: Workload) {
     let period = Duration::from_secs(match workload {
-        Workload::Request | Workload::Bulk => 2,
         Workload::Udp => 4,
-        Workload::Connect => 0,
+        _ if workload.is_long_lived() => 2,
+        _ => 0,
     });
     let start = Instant::now();
     while start.elapsed() < period {

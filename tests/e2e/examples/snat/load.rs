@@ -9,10 +9,10 @@ use socket2::Domain;
 
 use crate::shared::{interrupt, tcp_socket};
 
-const PER_SECOND: u32 = 4000;
-/// The load uses several server ports, because any SNAT would run out of source ports for a single destination at this
-/// rate.
-const SERVER_PORTS: std::ops::Range<u16> = 5300..5308;
+const FIRST_SERVER_PORT: u16 = 5300;
+/// Each pair of a pod and a server port takes an equal share of the load. With fewer pairs, SNAT or a pod's own
+/// TIME_WAIT sockets would use up the source ports.
+const PAIRS: usize = 64;
 /// The timeout is shorter than the second after which a lost SYN is sent again, so one lost packet is a failure.
 const TIMEOUT: Duration = Duration::from_millis(900);
 
@@ -37,14 +37,15 @@ struct Server {
 }
 
 /// The calling thread must be in the servers' namespace, and is left in a pod's.
-pub fn run(kind: Kind, pods: &[Pod], address: Ipv4Addr, length: Duration) -> Outcome {
-    let servers: Vec<_> = SERVER_PORTS.map(|port| Server::bind((address, port).into()).unwrap()).collect();
+pub fn run(kind: Kind, pods: &[Pod], address: Ipv4Addr, per_second: u32, length: Duration) -> Outcome {
+    let ports = (FIRST_SERVER_PORT..).take(PAIRS / pods.len());
+    let servers: Vec<_> = ports.map(|port| Server::bind((address, port).into()).unwrap()).collect();
     let mut pairs = servers.iter().flat_map(|server| pods.iter().map(move |pod| (pod, server))).cycle();
     let start = Instant::now();
     let mut outcome = Outcome::default();
-    while start.elapsed() < length && Duration::from_secs(outcome.attempts.into()) / PER_SECOND < length {
+    while start.elapsed() < length && Duration::from_secs(outcome.attempts.into()) / per_second < length {
         interrupt::check();
-        let due = Duration::from_secs(outcome.attempts.into()) / PER_SECOND;
+        let due = Duration::from_secs(outcome.attempts.into()) / per_second;
         if start.elapsed() < due {
             std::thread::sleep(Duration::from_millis(2));
             continue;

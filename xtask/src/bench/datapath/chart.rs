@@ -14,7 +14,10 @@ const MAX_BAR_LENGTH: f64 = 440.0;
 const TEXT_COLOUR: &str = "#768390";
 
 pub fn render(figures: &Figures) -> Result<String> {
-    let contenders = Contender::all(figures)?;
+    let mut contenders = Contender::all(figures)?;
+    // The number of Services does not affect an open connection.
+    contenders
+        .retain(|contender| !matches!(contender.kind, Kind::Iptables | Kind::Nftables | Kind::Services));
     let costs: Option<Vec<_>> = contenders.iter().map(cost).collect();
     let costs = costs.context("the chart needs the workload request, in the cases vpc, snat and service")?;
     let scale = MAX_BAR_LENGTH / costs.iter().copied().fold(0.0, f64::max);
@@ -47,9 +50,9 @@ fn cost(contender: &Contender) -> Option<f64> {
 fn bar(row: usize, contender: &Contender, cost: f64, scale: f64) -> String {
     let colour = match contender.kind {
         Kind::Bare => "#8b949e",
-        Kind::Rules => "#d9822b",
+        Kind::Rules | Kind::Iptables | Kind::Nftables => "#d9822b",
         Kind::Stack => "#7fb0e0",
-        Kind::Cache | Kind::Policy => "#2f7fd8",
+        Kind::Cache | Kind::Services | Kind::Policy => "#2f7fd8",
     };
     let top = TOP_MARGIN + ROW_HEIGHT * row;
     let length = (cost * scale).round() as usize;

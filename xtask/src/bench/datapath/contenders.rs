@@ -15,10 +15,15 @@ pub enum Kind {
     Bare,
     /// aws-node's routes and rules.
     Rules,
-    /// eniac with the flow cache off.
+    /// Like `Rules`, with 5,000 Services in each of kube-proxy's two modes.
+    Iptables,
+    Nftables,
+    /// eniac with the flow cache and the direct path off.
     Stack,
-    /// eniac with the flow cache on.
+    /// eniac with its default settings.
     Cache,
+    /// Like `Cache`, with 5,000 Services.
+    Services,
     /// Like `Cache`, with 1,000 rules of network policy in each direction.
     Policy,
 }
@@ -55,6 +60,9 @@ impl Contender {
         let kind = match self.kind {
             Kind::Bare => "One bare veth",
             Kind::Rules => "aws-node's rules",
+            Kind::Iptables => "aws-node, 5,000 Services in iptables",
+            Kind::Nftables => "aws-node, 5,000 Services in nftables",
+            Kind::Services => "eniac, 5,000 Services",
             Kind::Stack => "eniac, cache off",
             Kind::Cache => "eniac",
             Kind::Policy => "eniac with policy",

@@ -16,7 +16,7 @@ use crate::{interrupt, root};
 pub const GOALS: &[Goal] = &[
     Goal {
         key: "cache_vs_bare",
-        limit: AtMost(1.15),
+        limit: AtMost(1.12),
         description: "CPU for a request and reply: flow cache / bare veth",
     },
     Goal {
@@ -40,9 +40,24 @@ pub const GOALS: &[Goal] = &[
         description: "CPU for a request and reply, with 110 pods: aws-node's rules / eniac with the cache off",
     },
     Goal {
-        key: "rules110_vs_connect",
+        key: "connect_vs_bare",
+        limit: AtMost(1.35),
+        description: "CPU for a new connection: eniac / bare veth",
+    },
+    Goal {
+        key: "rules10_vs_connect",
         limit: AtLeast(1.3),
+        description: "CPU for a new connection, with 10 pods: aws-node's rules / eniac",
+    },
+    Goal {
+        key: "rules110_vs_connect",
+        limit: AtLeast(1.6),
         description: "CPU for a new connection, with 110 pods: aws-node's rules / eniac",
+    },
+    Goal {
+        key: "services5000_vs_24",
+        limit: AtMost(1.05),
+        description: "CPU for a new connection under eniac: 5,000 Services / 24 Services",
     },
     Goal {
         key: "policy_request_vs_none",
@@ -89,7 +104,7 @@ mod tests {
     fn only_a_partial_run_may_lack_a_ratio() {
         assert!(tables::render(&partial_run(), true).is_err());
         let text = tables::render(&partial_run(), false).unwrap();
-        for part in ["≤ 1.15 NO", "9.00 (8.00–10.00)", "dropped 3 packets"] {
+        for part in ["≤ 1.12 NO", "9.00 (8.00–10.00)", "dropped 3 packets"] {
             assert!(text.contains(part), "{part:?} is not in:\n{text}");
         }
     }

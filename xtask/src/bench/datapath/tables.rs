@@ -11,9 +11,12 @@ use crate::bench::goals::table;
 
 const CASES: [&str; 4] = ["vpc", "snat", "service", "pod"];
 const HEADINGS: [&str; 4] = ["IN VPC", "SNAT", "SERVICE", "POD TO POD"];
-const WORKLOADS: [(&str, &str); 4] = [
+const WORKLOADS: [(&str, &str); 7] = [
     ("request", "REQUEST AND REPLY, µs"),
     ("connect", "NEW CONNECTION, µs"),
+    ("query", "UDP QUERY FROM A NEW PORT, µs"),
+    ("parallel-request", "REQUEST AND REPLY ON TWO CPUS, µs"),
+    ("parallel-connect", "NEW CONNECTION ON TWO CPUS, µs"),
     ("udp", "UDP PACKET, µs"),
     ("bulk", "BULK TCP, Gbit/s"),
 ];
@@ -69,5 +72,5 @@ fn format_quartiles(quartiles: Option<Quartiles>) -> String {
 
 fn row(title: &str, cells: &[impl AsRef<str>]) -> String {
     let cells: String = cells.iter().map(|cell| format!("{:<21}", cell.as_ref())).collect();
-    format!("{title:<28}{cells}").trim_end().into()
+    format!("{title:<47}{cells}").trim_end().into()
 }
