@@ -136,6 +136,11 @@ impl CallScheduler {
         failures
     }
 
+    /// Records the error for [`Self::last_error`], and lets the next call about the subject start at once.
+    pub fn record_error_without_backoff(&mut self, request: &Request, error: &CallError, now: Time) {
+        self.subjects.insert(Subject::of(request), Backoff { failures: 0, until: now, error: error.clone() });
+    }
+
     fn next_backoff(&mut self, earlier_failures: Option<u32>, error: &CallError, now: Time) -> Backoff {
         let failures = earlier_failures.unwrap_or(0);
         let (initial_ms, max_ms): (u64, u64) = match error.failure {

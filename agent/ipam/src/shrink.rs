@@ -165,13 +165,14 @@ impl Ipam {
             if error.failure.is_general() {
                 return;
             }
-            self.scheduler.retry_later(request, error, now);
-            // If EC2 refuses to unassign a single block, the ENI no longer has that block. Should the ENI still have
-            // it, a later listing restores it.
             if error.failure != Failure::Refused || blocks.len() > 1 {
+                self.scheduler.retry_later(request, error, now);
                 self.reads.request_eni_listing();
                 return;
             }
+            // If EC2 refuses to unassign a single block, the ENI no longer has that block. Should the ENI still have
+            // it, a later listing restores it. A backoff would keep the ENI from growing while its other blocks wait.
+            self.scheduler.record_error_without_backoff(request, error, now);
         }
         if let Some(attached) = self.record.enis.get_mut(eni) {
             attached.releasing.retain(|block| !blocks.contains(block));

@@ -75,6 +75,18 @@ fn an_unanswered_release_of_many_blocks_is_confirmed_by_one_read() {
 }
 
 #[test]
+fn an_unanswered_release_that_no_read_confirms_does_not_keep_the_eni_from_growing() {
+    let mut world = booted(limits(1, 1, 50), warm_ips(49));
+    world.cloud.faults.lose_next.insert(Unassign);
+    world.change(|config| config.targets.warm_ips = 1);
+    world.run_to(Unassign);
+    world.cloud.faults.failing.insert(Describe, Failure::Throttled);
+    world.add(49);
+    world.run(40);
+    assert_eq!(world.served(), (49, 0));
+}
+
+#[test]
 fn a_stale_read_does_not_revive_a_block_that_went_to_a_new_eni() {
     let mut world = booted(small(), warm_ips(9));
     world.change(|config| config.targets.warm_ips = 1);
