@@ -139,6 +139,9 @@ pub(crate) struct Pass {
     pub planned_calls: Vec<ec2::Request>,
     /// The CNI DEL and GC requests that are answered once their pods have been removed from the maps.
     pub removals: Vec<RequestId>,
+    /// The requests for the status that came while a pass was due. They are answered at its end, so that a status
+    /// shows nothing that the checkpoint and the maps still lack.
+    pub status_requests: Vec<RequestId>,
 }
 
 /// `step.rs` gives the order of the stages, and what each does.

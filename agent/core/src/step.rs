@@ -131,6 +131,7 @@ impl Core {
             Request::Branch { pod, uid, annotation } => {
                 return self.add_query(id, pod, uid, Question::Branch { annotation });
             }
+            Request::Status if self.is_pass_due() => return self.pass.status_requests.push(id),
             Request::Status => return self.emit(Effect::ReplyWithStatus(id)),
             Request::Examine => return self.emit(Effect::RunDoctor(id)),
             Request::Rewire { owner } => {
@@ -153,6 +154,10 @@ impl Core {
         self.reply(id, response);
     }
 
+    fn is_pass_due(&self) -> bool {
+        self.now >= self.pass.next_pass
+    }
+
     fn tick(&mut self) {
         self.apply_cluster_changes();
         if let Some(update) = self.cluster.store.take_service_update(&self.settings) {
@@ -160,7 +165,7 @@ impl Core {
         }
         self.answer_queries();
         let drifted_veths = self.take_due_drift();
-        if self.now >= self.pass.next_pass {
+        if self.is_pass_due() {
             self.begin_pass();
         } else if self.next_policy_sync().is_some_and(|due| self.now >= due) {
             self.sync_policy_without_pass();
@@ -240,6 +245,9 @@ impl Core {
                 self.observe_start();
                 self.publish_node_status();
                 self.log_new_problems();
+                for id in std::mem::take(&mut self.pass.status_requests) {
+                    self.emit(Effect::ReplyWithStatus(id));
+                }
                 self.schedule_next_pass();
             }
         }

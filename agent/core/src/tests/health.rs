@@ -5,6 +5,7 @@ use eniac_model::cluster::Availability;
 use eniac_model::protocol::{Request, Response};
 
 use super::model::{Fault, Node, sandbox};
+use crate::{Effect, Event, Operation, RequestId};
 
 #[test]
 fn a_failure_that_would_leave_a_pod_without_a_network_refuses_adds_until_it_ends() {
@@ -48,4 +49,26 @@ fn an_agent_that_has_never_listed_the_veths_grants_nothing_and_leaves_running_po
     node.host.faults.clear();
     node.wait(15);
     assert_ne!(node.add(&sandbox(1, 1)).unwrap(), running);
+}
+
+#[test]
+fn a_status_that_follows_a_change_waits_for_the_checkpoint_and_the_maps() {
+    let mut node = Node::new(PoolConfig::default());
+    let change = Event::Request(RequestId(1001), Request::Collect);
+    let mut events = vec![Event::Tick, Event::Request(RequestId(1002), Request::Status), change];
+    let mut order = Vec::new();
+    while let Some(event) = events.pop() {
+        for effect in node.core.step(event, node.now) {
+            match &effect {
+                Effect::Run(Operation::SaveCheckpoint) => order.push("checkpoint"),
+                Effect::Run(Operation::SyncMaps) => order.push("maps"),
+                Effect::ReplyWithStatus(_) => order.push("status"),
+                _ => {}
+            }
+            if let Effect::Run(operation) = effect {
+                events.push(Event::Done(node.host.run(operation, &node.core, &node.ec2)));
+            }
+        }
+    }
+    assert_eq!(order, ["checkpoint", "maps", "status"]);
 }
