@@ -15,8 +15,8 @@ const CALL_KERNEL_FUNCTION: [u8; 2] = [0x85, 0x20];
 
 #[derive(Default)]
 pub struct KernelLayout {
-    /// Where the kernel keeps its IPsec policies.
-    pub xfrm: Option<XfrmLayout>,
+    /// Where the kernel keeps its IPsec policies, if `is_known`.
+    pub xfrm: XfrmLayout,
     pub checksum_state: ChecksumStateField,
     /// The BTF id of `bpf_cast_to_kern_ctx()`, which Linux has from 6.2 on.
     cast_to_skb: Option<u32>,
@@ -34,7 +34,7 @@ impl KernelLayout {
         let btf = Btf::parse(&data)?;
         let cast_to_skb = btf.function_id("bpf_cast_to_kern_ctx");
         let checksum_state = cast_to_skb.and_then(|_| checksum_state_field(&btf)).unwrap_or_default();
-        Some(Self { xfrm: xfrm_layout(&btf), checksum_state, cast_to_skb })
+        Some(Self { xfrm: xfrm_layout(&btf).unwrap_or_default(), checksum_state, cast_to_skb })
     }
 
     /// Returns the object file with its call of the kernel function filled in, which aya cannot do.

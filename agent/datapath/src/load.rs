@@ -19,10 +19,6 @@ use crate::pins::{self, IPV6_MAPS, MAPS, Pins};
 use crate::programs::{Programs, guard};
 use crate::{policy, records};
 
-// The names of the global variables of the programs, which the loader sets.
-const CHECKSUM_STATE_FIELD: &str = "CHECKSUM_STATE_FIELD";
-const HAS_IPV6: &str = "HAS_IPV6";
-const XFRM_LAYOUT_NAME: &str = "XFRM_LAYOUT";
 /// The most entries that `nat_index` gets for the node's own flows whose source port had to be changed.
 const MAX_MOVED_HOST_FLOWS: u32 = 65_536;
 const MIN_STACK_FLOWS: u32 = 1024;
@@ -63,17 +59,29 @@ pub struct Options {
 /// Checks that the kernel accepts the programs. They are loaded with small maps of their own, and unloaded before this
 /// returns.
 pub fn try_programs(with_ipv6: bool) -> Result<(), Error> {
-    let has_ipv6 = u8::from(with_ipv6);
-    let xfrm_layout = KERNEL_LAYOUT.xfrm.unwrap_or_default();
-    let mut loader = EbpfLoader::new();
-    loader.override_global(XFRM_LAYOUT_NAME, &xfrm_layout, true);
-    loader.override_global(CHECKSUM_STATE_FIELD, &KERNEL_LAYOUT.checksum_state, true);
-    loader.btf(None).override_global(HAS_IPV6, &has_ipv6, true);
+    let mut loader = loader(with_ipv6, false);
     loader.map_max_entries("addresses", 1);
-    verify(
-        &mut loader.load(&KERNEL_LAYOUT.link(Object::built_in().elf)).context("create the maps")?,
-        with_ipv6,
-    )
+    verify(&mut load_object(&mut loader, Object::built_in())?, with_ipv6)
+}
+
+/// Returns a loader that sets the programs' global variables.
+fn loader(has_ipv6: bool, logs_drops: bool) -> EbpfLoader<'static> {
+    let mut loader = EbpfLoader::new();
+    // The programs have no relocations against kernel types, so aya need not parse the kernel's BTF.
+    loader
+        .btf(None)
+        .override_global(aya_log::LEVEL, if logs_drops { &(Level::Debug as u8) } else { &0 }, true)
+        .override_global("HAS_IPV6", if has_ipv6 { &1_u8 } else { &0 }, true)
+        .override_global("XFRM_LAYOUT", &KERNEL_LAYOUT.xfrm, true)
+        .override_global("CHECKSUM_STATE_FIELD", &KERNEL_LAYOUT.checksum_state, true);
+    loader
+}
+
+/// Creates the object's maps. Its programs are not yet given to the kernel.
+fn load_object(loader: &mut EbpfLoader<'_>, object: Object<'_>) -> Result<Ebpf, Error> {
+    let loaded = loader.load(&KERNEL_LAYOUT.link(object.elf)).context("create the maps");
+    release_built_in_object();
+    loaded
 }
 
 /// Returns the number of online CPUs, including any that the agent may not run on.
@@ -111,14 +119,7 @@ fn map_sizes(Options { nat_entries, host_nat_entries, .. }: Options, cpus: u32) 
 /// Creates and pins the maps that `pins` lacks.
 pub(crate) fn create_maps(object: Object<'_>, pins: &Pins, options: Options) -> Result<Ebpf, Error> {
     pins.create()?;
-    let has_ipv6 = u8::from(options.ipv6);
-    let xfrm_layout = KERNEL_LAYOUT.xfrm.unwrap_or_default();
-    let level = if options.log_drops { Level::Debug as u8 } else { 0 };
-    let mut loader = EbpfLoader::new();
-    // The programs have no relocations against kernel types, so aya need not parse the kernel's BTF.
-    loader.btf(None).override_global(aya_log::LEVEL, &level, true).override_global(HAS_IPV6, &has_ipv6, true);
-    loader.override_global(XFRM_LAYOUT_NAME, &xfrm_layout, true);
-    loader.override_global(CHECKSUM_STATE_FIELD, &KERNEL_LAYOUT.checksum_state, true);
+    let mut loader = loader(options.ipv6, options.log_drops);
     for (name, entries) in map_sizes(options, cpu_count()) {
         loader.map_max_entries(name, entries);
     }
@@ -132,9 +133,7 @@ pub(crate) fn create_maps(object: Object<'_>, pins: &Pins, options: Options) -> 
             loader.map_max_entries(name, 1);
         }
     }
-    let loaded = loader.load(&KERNEL_LAYOUT.link(object.elf)).context("create the maps");
-    release_built_in_object();
-    loaded
+    load_object(&mut loader, object)
 }
 
 /// Lets the kernel reclaim the pages of the built-in object file, which would add 5 MiB to the agent's RSS.

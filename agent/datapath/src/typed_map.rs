@@ -77,7 +77,7 @@ impl<K: Plain + FromBytes, V: Plain + FromBytes> TypedMap<K, V> {
                 keys.push(*key);
             }
         })?;
-        keys.iter().try_for_each(|key| self.map.remove(bytes_of(key)))
+        keys.iter().try_for_each(|key| self.remove(key))
     }
 
     /// Does nothing if the entry does not exist.

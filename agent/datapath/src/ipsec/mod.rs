@@ -81,7 +81,7 @@ impl IpsecPolicies {
         IpsecReport {
             selectors: protecting.map(xfrm::describe).collect(),
             failure: copier.failure.clone(),
-            needs_agent: KERNEL_LAYOUT.xfrm.is_none(),
+            needs_agent: KERNEL_LAYOUT.xfrm.is_known == 0,
         }
     }
 }
