@@ -45,10 +45,13 @@ pub fn obstacle(view: &DirectView, node: &Node, flow: &NewFlow<'_>) -> Option<St
     if view.has_ipsec_policies && matches!(flow.trace.path, Path::Translated | Path::Striped) {
         return Some("an IPsec policy of the node could cover its translated packets".into());
     }
-    let Some(usable) = node.tables.cached_links.as_ref().filter(|_| view.is_open) else {
+    if !view.is_open {
         return Some(
             "the agent is not running, or is reading the node's rules. `eniac status` says which".into(),
         );
+    }
+    let Some(usable) = &node.tables.cached_links else {
+        return Some("the direct path needs the flow cache, which is off. `eniac status` says why".into());
     };
     let veths = ends.into_iter().filter_map(|end| pod_at(end)?.veth);
     let is_exit = |index: &&u32| flow.trace.exits.iter().any(|exit| exit.link == node.link(**index));
@@ -56,7 +59,7 @@ pub fn obstacle(view: &DirectView, node: &Node, flow: &NewFlow<'_>) -> Option<St
     let enis = node.tables.enis.keys().filter(is_exit).copied().chain(own_eni.map(|pod| pod.eni_ifindex));
     veths.chain(enis).find(|index| !usable.contains(index)).map(|index| {
         format!(
-            "the link {} has a tc filter, a qdisc or a setting that needs it. `eniac status` names it",
+            "the link {} has a tc filter, a qdisc or a setting that needs the network stack. `eniac status` names it",
             node.link(index)
         )
     })
@@ -80,7 +83,7 @@ fn rule_obstacle(view: &DirectView, flow: &NewFlow<'_>) -> Option<String> {
 fn service_obstacle(flow: &NewFlow<'_>) -> Option<String> {
     match flow.service {
         Some(service) if service.is_backed_off => {
-            Some("a recent flow got an endpoint that needs it, such as the client itself or an address outside the VPC".into())
+            Some("a recent flow got an endpoint that needs the network stack, such as the client itself or an address outside the VPC".into())
         }
         Some(service) if !service.endpoints.is_empty() => None,
         None if flow.trace.path != Path::Service => None,
