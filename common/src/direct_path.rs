@@ -159,8 +159,14 @@ pub struct StackFlow {
 
 impl StackFlow {
     /// Conntrack's timeouts for UDP are 30 s, and 120 s (180 s before Linux 5.0) for a flow that has lasted 2 s.
-    const SHORT_TIMEOUT: u32 = 31;
-    pub const MAX_TIMEOUT: u32 = 180;
+    pub const SHORT_TIMEOUT: u32 = 31;
+    const MAX_TIMEOUT: u32 = 180;
+
+    /// Returns for how long an entry can stay alive without a datagram.
+    #[inline(always)]
+    pub fn max_timeout(timeout_excess: u16) -> u32 {
+        Self::MAX_TIMEOUT + u32::from(timeout_excess)
+    }
 
     /// Returns [`DirectControl::udp_timeout_excess`] for conntrack's two timeouts.
     pub fn timeout_excess(timeout: u32, stream_timeout: u32) -> u16 {

@@ -50,7 +50,7 @@ pub fn add(flow: &Flow) {
         && let Some(until) = STACK_FLOWS_INCOMPLETE_UNTIL.get_ptr_mut(0)
     {
         // SAFETY: an array's entry is never freed, and CPUs that race write nearly the same time.
-        unsafe { *until = now + StackFlow::MAX_TIMEOUT + u32::from(timeout_excess()) };
+        unsafe { *until = now + StackFlow::max_timeout(timeout_excess()) };
     }
 }
 

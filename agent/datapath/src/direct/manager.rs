@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use eniac_common::{Address, Exception, Flow, StackFlow};
-use eniac_linux::{Error, in_flight, sysctl};
+use eniac_common::{Address, Exception, Flow};
+use eniac_linux::{Error, in_flight};
 
 use super::control::Shared;
 use super::exceptions;
@@ -15,7 +15,7 @@ use super::release::Releaser;
 use super::review::{Review, Verdict};
 use super::rules::Findings;
 use super::scanner::Scanner;
-use super::stack_flows::StackFlows;
+use super::stack_flows::{self, StackFlows};
 use crate::cache::SharedControl;
 use crate::pins::Pins;
 use crate::synced_map::SyncedMap;
@@ -101,9 +101,7 @@ impl Manager {
         }
         if Instant::now() >= self.next_sweep {
             self.next_sweep = Instant::now() + SWEEP_INTERVAL;
-            // Without these sysctls the kernel has no conntrack, and so no entries that could outlast eniac's.
-            let excess = sysctl::conntrack_udp_timeouts()
-                .map_or(0, |(short, stream)| StackFlow::timeout_excess(short, stream));
+            let excess = stack_flows::timeout_excess();
             self.shared.control().set_udp_timeout_excess(excess)?;
             self.stack_flows.sweep(excess)?;
         }

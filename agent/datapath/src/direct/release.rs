@@ -12,9 +12,6 @@ use crate::pins::Pins;
 use crate::records::Records;
 use crate::tuples::ends_of;
 
-/// Linux's default timeout for a UDP flow that has lasted 2 s.
-const UDP_STREAM_TIMEOUT: u32 = 120;
-
 pub struct Releaser {
     records: Records,
     stack_flows: StackFlows,
@@ -49,8 +46,8 @@ impl Releaser {
         let now = clock::now()?.seconds;
         let release_all = || {
             let conntrack = Conntrack::connect()?;
-            let timeouts =
-                Timeouts { tcp: sysctl::conntrack_established_timeout()?, udp: UDP_STREAM_TIMEOUT };
+            let (_, udp) = sysctl::conntrack_udp_timeouts()?;
+            let timeouts = Timeouts { tcp: sysctl::conntrack_established_timeout()?, udp };
             let mut outcome = Ok(0);
             for key in keys {
                 let Some(record) = self.records.table(Owner::Pod).get(&key)?.filter(Connection::is_direct)

@@ -4,15 +4,18 @@ use std::io;
 
 use eniac_common::{Address, Flow, Pod, StackFlow};
 use eniac_linux::conntrack::{Conntrack, Entry};
-use eniac_linux::{Context, Error};
+use eniac_linux::{Context, Error, sysctl};
 
 use crate::clock;
 use crate::pins::Pins;
 use crate::tuples::arriving_flow;
 use crate::typed_map::TypedMap;
 
-/// Conntrack's timeout for a UDP flow that is not a stream.
-const SHORT_TIMEOUT: u32 = 30;
+/// Returns by how many seconds the node's conntrack timeouts for UDP exceed those that [`StackFlow`] assumes.
+pub fn timeout_excess() -> u16 {
+    // Without these sysctls the kernel has no conntrack, and so no entries that could outlast eniac's.
+    sysctl::conntrack_udp_timeouts().map_or(0, |(short, stream)| StackFlow::timeout_excess(short, stream))
+}
 
 pub(crate) struct StackFlows {
     flows: TypedMap<Flow, StackFlow>,
@@ -32,16 +35,9 @@ impl StackFlows {
     /// Adds the pods' flows that conntrack has.
     pub fn adopt_from_conntrack(&self) -> Result<(), Error> {
         let now = clock::now()?.seconds;
-        let adopt_all = || {
-            let mut outcome = Ok(());
-            Conntrack::connect()?.for_each_udp(|entry| {
-                if outcome.is_ok() {
-                    outcome = self.adopt(entry, now);
-                }
-            })?;
-            outcome
-        };
-        adopt_all().context("read conntrack's UDP flows")
+        let adopted = Conntrack::connect()
+            .and_then(|conntrack| conntrack.try_for_each_udp(|entry| self.adopt(entry, now)));
+        adopted.context("read conntrack's UDP flows")
     }
 
     /// Each of the two tuples is the flow as one of its ends sends it.
@@ -50,7 +46,7 @@ impl StackFlows {
             [&entry.original, &entry.reply].into_iter().filter_map(arriving_flow).map(|flow| flow.reversed())
         {
             if self.pods.get(&sent.local)?.is_some() {
-                let first_seen = if entry.seconds_left > SHORT_TIMEOUT { 0 } else { now };
+                let first_seen = if entry.seconds_left >= StackFlow::SHORT_TIMEOUT { 0 } else { now };
                 self.insert(&sent, StackFlow { first_seen, last_seen: now })?;
             }
         }
@@ -66,7 +62,8 @@ impl StackFlows {
         match self.flows.insert(flow, &entry) {
             // This is E2BIG, which means that the map is full.
             Err(error) if error.kind() == io::ErrorKind::ArgumentListTooLong => {
-                self.incomplete_until.replace(&0, &(entry.last_seen + StackFlow::MAX_TIMEOUT))
+                let timeout = StackFlow::max_timeout(timeout_excess());
+                self.incomplete_until.replace(&0, &(entry.last_seen + timeout))
             }
             inserted => inserted,
         }

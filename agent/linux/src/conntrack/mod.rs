@@ -248,8 +248,13 @@ impl Conntrack {
         }
     }
 
-    /// Visits the entries of UDP flows. The kernel leaves out the others, which is much quicker than parsing them.
-    pub fn for_each_udp(&self, mut visit: impl FnMut(&Entry)) -> io::Result<()> {
+    /// Like [`Self::try_for_each`], for UDP flows. The kernel leaves out the others, which is much quicker than parsing
+    /// them.
+    pub fn try_for_each_udp(&self, visit: impl FnMut(&Entry) -> io::Result<()>) -> io::Result<()> {
+        until_error(visit, |visit| self.for_each_udp(visit))
+    }
+
+    fn for_each_udp(&self, mut visit: impl FnMut(&Entry)) -> io::Result<()> {
         let flags = DefaultNla::new(CTA_FILTER_ORIG_FLAGS, FILTER_BY_PROTOCOL.to_ne_bytes().into());
         let protocol = vec![conntrack::Tuple::Proto(vec![ProtoTuple::Protocol(conntrack::Protocol::Udp)])];
         for family in [libc::NFPROTO_IPV4, libc::NFPROTO_IPV6] {
@@ -263,14 +268,8 @@ impl Conntrack {
     }
 
     /// Like [`Self::for_each`], but stops at the first error.
-    pub fn try_for_each(mut visit: impl FnMut(&Entry) -> io::Result<()>) -> io::Result<()> {
-        let mut outcome = Ok(());
-        Self::for_each(|entry| {
-            if outcome.is_ok() {
-                outcome = visit(entry);
-            }
-        })?;
-        outcome
+    pub fn try_for_each(visit: impl FnMut(&Entry) -> io::Result<()>) -> io::Result<()> {
+        until_error(visit, |visit| Self::for_each(visit))
     }
 
     pub fn remove_where(matches: impl Fn(&Entry) -> bool) -> io::Result<()> {
@@ -389,6 +388,20 @@ fn family_of(request: &ConntrackMessage) -> NetfilterProtoFamily {
         IpAddr::V4(_) => NetfilterProtoFamily::IPv4,
         IpAddr::V6(_) => NetfilterProtoFamily::IPv6,
     })
+}
+
+/// Passes the entries of `dump` to `visit` until that fails.
+fn until_error(
+    mut visit: impl FnMut(&Entry) -> io::Result<()>,
+    dump: impl FnOnce(&mut dyn FnMut(&Entry)) -> io::Result<()>,
+) -> io::Result<()> {
+    let mut outcome = Ok(());
+    dump(&mut |entry| {
+        if outcome.is_ok() {
+            outcome = visit(entry);
+        }
+    })?;
+    outcome
 }
 
 fn ignore_not_found(result: io::Result<()>) -> io::Result<()> {
