@@ -56,7 +56,8 @@ pub struct DirectState {
     pub path: FlowPath,
     /// Whether `dialled` is a Service's address.
     pub is_service: bool,
-    /// In how many seconds the client of a UDP Service has sent since the endpoint last answered.
+    /// For how many seconds the client of a UDP Service has been sending without an answer. If the flow has never been
+    /// answered, only the time without an agent counts.
     pub unanswered_seconds: u8,
     /// The low byte of the flow cache's generation when the hops were last looked up.
     pub generation: u8,

@@ -30,10 +30,16 @@ use self::packet_info::{PacketInfo, Parsed};
 pub use self::snapshot::SnapshotRing;
 use crate::verdict::CONTINUE;
 use crate::version::Version;
-use crate::{maps, packet_scratch};
+use crate::{clock, maps, packet_scratch};
 
 /// What [`lookup`] returns in place of a tc action if the cache is on, and has no valid entry for the packet.
 pub const MISS: i32 = -2;
+
+/// Whether the agent's heartbeat is current.
+#[inline(always)]
+pub fn is_agent_running() -> bool {
+    maps::cache_control().is_some_and(|control| clock::nanoseconds() < control.attended_until_ns)
+}
 
 /// Forwards the packet if the cache has a valid entry for it.
 ///

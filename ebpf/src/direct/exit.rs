@@ -5,12 +5,12 @@ use eniac_common::{Connection, DropReason, End, Flow, FlowPath, LinkKind, Owner,
 
 use super::translate::rewrite_flow;
 use super::working_data::DirectScratch;
-use super::{fragments, record, stack_flows};
+use super::{collisions, fragments, record, stack_flows};
 use crate::packet::{self, Ip, Side};
 use crate::packet_scratch::direct as scratch;
 use crate::transport::PacketKind;
 use crate::version::Version;
-use crate::{connections, maps, packet_scratch};
+use crate::{cache, connections, maps, packet_scratch};
 
 /// Restores the Service's address in a packet to a direct flow's client. It also notes the UDP flows that take the
 /// stack path, and keeps them and new connections apart from the direct flows.
@@ -64,13 +64,20 @@ pub fn leave<A: Version>(ctx: &TcContext, ip: &Ip<A>, to: LinkKind) -> Result<()
     } else {
         is_datagram && !ip.is_fragment()
     };
-    if is_of_other_flow {
-        if record.direct.path == FlowPath::Direct {
-            record::ask_to_leave(key, record);
+    if is_of_other_flow && record.direct.path == FlowPath::Direct {
+        if is_datagram && !cache::is_agent_running() {
+            // Conntrack keeps the two flows apart once both take the stack path.
+            connections::remove(Owner::Pod, key, record);
+            stack_flows::add(flow);
+            return Ok(());
         }
-        if is_syn {
-            return Err(DropReason::PortsInUse);
-        }
+        // The flow stays direct until the agent releases it. On the stack path it would match the other flow's entry.
+        record::request_release(key);
+    }
+    if is_of_other_flow && is_syn {
+        *routed = if is_to_pod { flow.reversed() } else { *flow };
+        collisions::remember(routed, &transport.segment);
+        return Err(DropReason::PortsInUse);
     }
     if is_to_pod && record.direct.client() == Some(sender.other()) {
         *routed = record.direct.dialled_flow(key);

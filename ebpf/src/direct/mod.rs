@@ -8,6 +8,7 @@
 //! An *unusual* packet of a direct flow needs the network stack: it is a fragment, is too large, or has no TTL left.
 //! [`unusual`] translates such a packet before the stack, and [`exit`] after it.
 
+mod collisions;
 mod exceptions;
 pub mod exit;
 mod forward;

@@ -5,14 +5,14 @@ use aya_ebpf::bindings::{__sk_buff, BPF_NOEXIST};
 use aya_ebpf::helpers::bpf_get_prandom_u32;
 use aya_ebpf::programs::TcContext;
 use eniac_common::{
-    CacheCount, DirectState, DropReason, End, Flow, FlowPath, LinkKind, NextHop, Outside, Owner, PolicyState,
-    PortRange, Protocol, Purpose,
+    CacheCount, DirectState, DropReason, End, Event, Flow, FlowPath, LinkKind, NextHop, Outside, Owner,
+    PolicyState, PortRange, Protocol, Purpose,
 };
 
 use super::hops::{self, Routing};
 use super::outcome::{NOT_DIRECT, READY};
 use super::working_data::DirectScratch;
-use super::{exceptions, service, stack_flows};
+use super::{collisions, exceptions, service, stack_flows};
 use crate::connections::new::{Insertion, Need, NewRecord};
 use crate::maps::{self, NAT_INDEX};
 use crate::nat::direct::{self as nat, Treatment};
@@ -45,20 +45,36 @@ enum Decision {
 pub fn open<A: Version>(ctx: &TcContext, from: LinkKind) -> Verdict {
     let decision = decide_path::<A>(ctx.skb.skb, from);
     let is_opened = decision >= Decision::Direct as u32
-        && create_record::<A>(ctx, from, decision == Decision::DirectWithNat as u32)?;
+        && create_record::<A>(ctx, from, decision == Decision::DirectWithNat as u32)
+            .inspect_err(|_| put_lane_back::<A>())?;
+    // SAFETY: the reference is not used once `put_lane_back` has run.
+    let DirectScratch { flow, segment, state, service: service_key, has_lane, has_collided, .. } =
+        unsafe { scratch::<A>() }?;
     if is_opened {
+        if *has_lane {
+            maps::count(Event::FlowStriped);
+        }
         return Ok(READY);
     }
-    // SAFETY: nothing below borrows the scratch memory.
-    let DirectScratch { flow, segment, state, service: service_key, .. } = unsafe { scratch::<A>() }?;
-    if state.is_service {
+    if state.is_service && !*has_collided {
         let is_lasting = decision == Decision::StackForServer as u32;
         if is_lasting || decision == Decision::StackToResolve as u32 {
             service::back_off(service_key, is_lasting);
         }
         if flow.protocol == Protocol::Udp { stack_flows::add(flow) } else { stack_flows::add_syn(segment) }
     }
+    put_lane_back::<A>();
     Ok(NOT_DIRECT)
+}
+
+/// Gives back any lane that the flow has taken. The stack path picks again, so a lane that needs the stack path would
+/// otherwise get no flows.
+#[inline(never)]
+fn put_lane_back<A: Version>() {
+    // SAFETY: the borrow ends with this function.
+    if let Ok(DirectScratch { flow, has_lane: true, .. }) = unsafe { scratch::<A>() } {
+        nat::put_lane_back(&flow.local);
+    }
 }
 
 global_function! {
@@ -75,9 +91,15 @@ fn decide<A: Version>(skb: *mut __sk_buff, from: LinkKind) -> Decision {
             return Ok(Decision::Stack);
         }
         // SAFETY: the reference is not used once the exceptions have been searched.
-        let DirectScratch { routed, state, service: service_key, .. } = unsafe { scratch::<A>() }?;
+        let DirectScratch { routed, segment, state, service: service_key, has_collided, .. } =
+            unsafe { scratch::<A>() }?;
         if state.is_service {
-            if !service::pick_endpoint(routed, service_key) {
+            let has_endpoint = if *has_collided {
+                collisions::take_endpoint(routed, segment)
+            } else {
+                service::pick_endpoint(routed, service_key)
+            };
+            if !has_endpoint {
                 return Ok(Decision::Stack);
             }
             // kube-proxy masquerades a pod that reaches itself through a Service.
@@ -94,8 +116,10 @@ fn decide<A: Version>(skb: *mut __sk_buff, from: LinkKind) -> Decision {
 #[inline(always)]
 fn may_open<A: Version>(ctx: &TcContext, from: LinkKind) -> Result<bool, DropReason> {
     // SAFETY: nothing that this function calls borrows the scratch memory.
-    let DirectScratch { flow, routed, info, segment, state, .. } = unsafe { scratch::<A>() }?;
+    let DirectScratch { flow, routed, info, segment, state, has_lane, has_collided, .. } =
+        unsafe { scratch::<A>() }?;
     *state = DirectState::NONE;
+    *has_lane = false;
     state.is_service = from == LinkKind::Pod && service::is_kube_proxy_address(&flow.remote);
     *routed = info.key().as_sender_sees_it();
     let has_begun_on_stack = match flow.protocol {
@@ -103,8 +127,9 @@ fn may_open<A: Version>(ctx: &TcContext, from: LinkKind) -> Result<bool, DropRea
         Protocol::Udp => stack_flows::renew(flow) || !(state.is_service || stack_flows::is_complete()),
         _ => state.is_service && stack_flows::has_syn(segment),
     };
-    Ok(!has_begun_on_stack
-        && maps::direct_control().is_some_and(|control| clock::nanoseconds() < control.open_until_ns)
+    let is_open = maps::direct_control().is_some_and(|control| clock::nanoseconds() < control.open_until_ns);
+    *has_collided = !is_open && state.is_service && collisions::is_retransmission(flow, segment);
+    Ok(((is_open && !has_begun_on_stack) || *has_collided)
         && info.ttl > 1
         && flow.local_port != 0
         && flow.remote_port != 0
@@ -161,7 +186,7 @@ fn route<A: Version>(ctx: &TcContext, from: LinkKind) -> Result<Decision, DropRe
 /// Selects the ENI of a flow between a pod and the VPC, and any address for SNAT.
 #[inline(always)]
 fn choose_eni<A: Version>(ctx: &TcContext, scratch: &mut DirectScratch<A>, opener: End) -> Decision {
-    let DirectScratch { key, routed, state, .. } = scratch;
+    let DirectScratch { key, routed, state, has_lane, .. } = scratch;
     let (Some(pod), Some(config)) = (maps::pod_at(&key.local), maps::config()) else {
         return Decision::Stack;
     };
@@ -177,9 +202,11 @@ fn choose_eni<A: Version>(ctx: &TcContext, scratch: &mut DirectScratch<A>, opene
             return Decision::StackForServer;
         }
     } else if opener == End::Local && matches!(treatment, Treatment::Lane | Treatment::Translation) {
-        if nat::has_ipsec_policies(ctx.skb.skb)
-            || !nat::choose_source::<A>(ctx.skb.skb, key, treatment, config)
-        {
+        if nat::has_ipsec_policies(ctx.skb.skb) {
+            return Decision::Stack;
+        }
+        *has_lane = nat::choose_source::<A>(ctx.skb.skb, key, treatment, config);
+        if A::from_address(&key.local).is_same(&A::UNSPECIFIED) {
             return Decision::Stack;
         }
         if !key.local.is(&routed.local) {

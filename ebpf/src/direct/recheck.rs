@@ -9,11 +9,13 @@ use super::working_data::DirectScratch;
 use crate::nat::direct as nat;
 use crate::packet_scratch::direct as scratch;
 use crate::version::Version;
-use crate::{clock, connections, maps, packet, policy};
+use crate::{cache, clock, connections, maps, packet, policy};
 
 /// While the agent is down, nothing removes the UDP flows of an endpoint that has gone. So a flow whose endpoint has
 /// stopped answering for this many seconds goes to kube-proxy.
 const MAX_UNANSWERED_SECONDS: u8 = 3;
+/// The same for a flow that has never been answered, and may not expect an answer. This outlasts a restart of the agent.
+const MAX_ONE_WAY_SECONDS: u8 = 30;
 
 /// Fails if network policy denies the flow.
 #[inline(always)]
@@ -29,30 +31,39 @@ pub fn recheck<A: Version>(ctx: &TcContext) -> Result<(), DropReason> {
         policy::direct::judge_again(key, record, packet::skb(ctx).ifindex())?;
     }
     let now = clock::seconds();
-    let is_attended =
-        maps::cache_control().is_some_and(|control| clock::nanoseconds() < control.attended_until_ns);
-    let awaits_answer = key.protocol == Protocol::Udp
-        && record.direct.is_service
-        && record.state != State::Opening
-        && *sender == record.opener;
-    if awaits_answer && record.cache.last_packet != now {
-        if record.direct.unanswered_seconds >= MAX_UNANSWERED_SECONDS && !is_attended {
-            connections::remove(Owner::Pod, key, record);
-            return Ok(());
-        }
-        record.direct.unanswered_seconds = record.direct.unanswered_seconds.saturating_add(1);
+    let is_agent_running = cache::is_agent_running();
+    let is_from_udp_client =
+        key.protocol == Protocol::Udp && record.direct.is_service && *sender == record.opener;
+    if is_from_udp_client && count_unanswered(record, now, is_agent_running) {
+        connections::remove(Owner::Pod, key, record);
+        return Ok(());
     }
     record.cache.last_packet = now;
     record.cache.packets = 0;
     record.direct.generation = action.generation as u8;
     *routed = record.inside_flow(key);
     // The agent's exceptions for IPsec cover neither a translated packet, nor a policy that is added while it is down.
-    let may_need_ipsec = (!is_attended || record.is_translated(key)) && nat::has_ipsec_policies(ctx.skb.skb);
+    let may_need_ipsec =
+        (!is_agent_running || record.is_translated(key)) && nat::has_ipsec_policies(ctx.skb.skb);
     if record.direct.path != FlowPath::Direct || may_need_ipsec || !renew_hops::<A>(ctx, record)? {
         // SAFETY: the earlier reference is no longer in use.
         record::ask_to_leave(&unsafe { scratch::<A>() }?.key, record);
     }
     Ok(())
+}
+
+/// Updates `unanswered_seconds` for a datagram to a Service. Returns whether the flow must go to kube-proxy.
+#[inline(always)]
+fn count_unanswered(record: &mut Connection, now: u32, is_agent_running: bool) -> bool {
+    let elapsed = now.saturating_sub(record.cache.last_packet).min(u8::MAX.into()) as u8;
+    let seconds = &mut record.direct.unanswered_seconds;
+    if record.state == State::Opening {
+        *seconds = if is_agent_running { 0 } else { seconds.saturating_add(elapsed) };
+        return *seconds >= MAX_ONE_WAY_SECONDS;
+    }
+    // A pause of the client counts as one second, because the endpoint had nothing to answer.
+    *seconds = seconds.saturating_add(elapsed.min(1));
+    *seconds > MAX_UNANSWERED_SECONDS && !is_agent_running
 }
 
 /// Returns false if the flow's routes no longer lead to the same links. This borrows the scratch memory.

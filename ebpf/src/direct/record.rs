@@ -57,7 +57,8 @@ pub fn is_direct_from(record: &Connection, sender: End, from: LinkKind, ifindex:
         && if from == LinkKind::Pod { back.ifindex == ifindex } else { back.next != NextHop::Pod }
 }
 
-/// Asks the agent to give the flow to conntrack. If the ring buffer is full, the flow asks again after a second.
+/// Sends the flow's packets through the network stack, and asks the agent to give the flow to conntrack. If the ring
+/// buffer is full, the flow asks again after a second.
 #[inline(always)]
 pub fn ask_to_leave(key: &Flow, record: &mut Connection) {
     // The agent may have released the flow since the caller looked.
@@ -65,6 +66,11 @@ pub fn ask_to_leave(key: &Flow, record: &mut Connection) {
         return;
     }
     record.direct.path = FlowPath::Leaving;
+    request_release(key);
+}
+
+#[inline(always)]
+pub fn request_release(key: &Flow) {
     if let Some(mut entry) = DIRECT_REQUESTS.reserve(0) {
         entry.write(*key);
         entry.submit(0);

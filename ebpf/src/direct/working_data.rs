@@ -28,4 +28,8 @@ pub struct DirectScratch<A> {
     pub(super) sender: End,
     /// The result of the search through the exceptions.
     pub(super) has_exception: bool,
+    /// Whether the flow that is being opened has taken its pod's next lane.
+    pub(super) has_lane: bool,
+    /// Whether the flow that is being opened has had a [collision](super::collisions) on the stack path.
+    pub(super) has_collided: bool,
 }

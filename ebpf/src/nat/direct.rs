@@ -6,6 +6,7 @@ use eniac_common::{Config, Family, Flow, Pod};
 pub use super::ipsec::has_policies as has_ipsec_policies;
 pub use super::outbound::eni_of;
 pub use super::ports::{claim as claim_port, is_paused};
+pub use super::stripe::put_lane_back;
 use super::{Scope, is_striped_flow, scope, stripe};
 use crate::version::{V4, Version};
 
@@ -31,7 +32,7 @@ pub fn treatment<A: Version>(pod: &Pod, local: A, remote: A, config: &Config) ->
     }
 }
 
-/// Sets `key.local` to the source address that a pod's new flow gets. Returns false if the node has no such address.
+/// Sets `key.local` to the source address that a pod's new flow gets. Returns whether that is a lane's address.
 #[inline(always)]
 pub fn choose_source<A: Version>(
     skb: *mut __sk_buff,
@@ -40,10 +41,11 @@ pub fn choose_source<A: Version>(
     config: &Config,
 ) -> bool {
     let is_striped = crate::maps::is_striped(A::from_address(&key.remote), config);
-    match if is_striped { stripe::next_lane(skb, key) } else { 0 } {
+    let lane = if is_striped { stripe::next_lane(skb, key) } else { 0 };
+    match lane {
         0 if treatment == Treatment::Translation => A::node_address(config).store_in(&mut key.local),
         0 => {}
         lane => key.local = V4::to_address(lane.to_ne_bytes()),
     }
-    !A::from_address(&key.local).is_same(&A::UNSPECIFIED)
+    lane != 0
 }

@@ -177,6 +177,9 @@ fn open_for_pod<A: Version>(
     let scope = scope(A::from_address(&flow.local), remote, config);
     let is_striped = !is_mid_stream && maps::is_striped(remote, config);
     let lane = if is_striped { stripe::next_lane(ctx.skb.skb, flow) } else { 0 };
+    if lane != 0 {
+        maps::count(Event::FlowStriped);
+    }
     // Before `pickup_from`, a mid-stream segment may belong to an untranslated connection that was opened before the
     // programs kept records.
     let may_be_older_than_records =

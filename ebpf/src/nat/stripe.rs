@@ -1,7 +1,7 @@
 //! Selects the lane (ENI) for a striped pod's new flow.
 
 use aya_ebpf::bindings::__sk_buff;
-use eniac_common::{Event, Flow, MAX_LANES, Protocol, Segment};
+use eniac_common::{Address, Flow, MAX_LANES, Protocol, Segment};
 
 use super::socket;
 use crate::maps;
@@ -25,9 +25,16 @@ pub fn next_lane(skb: *mut __sk_buff, flow: &Flow) -> u32 {
     let flow_number = pod.next_lane;
     pod.next_lane = flow_number.wrapping_add(1);
     let lane = maps::eni(lanes.ifindexes[core::hint::black_box(flow_number % count) as usize % MAX_LANES]);
-    let Some(lane) = lane.filter(|eni| eni.up) else { return 0 };
-    maps::count(Event::FlowStriped);
-    u32::from_ne_bytes(lane.address.ipv4)
+    lane.filter(|eni| eni.up).map_or(0, |lane| u32::from_ne_bytes(lane.address.ipv4))
+}
+
+/// Undoes [`next_lane`], so that the pod's next flow gets the same lane.
+#[inline(always)]
+pub fn put_lane_back(pod: &Address) {
+    // SAFETY: the borrow ends with this function, and the caller holds no pod.
+    if let Some(pod) = unsafe { maps::pod_mut(pod) } {
+        pod.next_lane = pod.next_lane.wrapping_sub(1);
+    }
 }
 
 /// Whether a striped flow's lane is down, so that its record must be removed and the flow given another lane.

@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use eniac_e2e::{Family, eventually, receive_any, repeat_during};
+use eniac_e2e::{Connection, Family, UdpFlow, eventually, receive_any, repeat_during, wait_timeout, within};
 
 use super::fallback::move_to_stack;
 use super::{DirectTestbed, Flows, LOCAL_SERVICE, PORT, REMOTE_SERVICE};
@@ -12,6 +12,7 @@ in_both_families! {
     open_flows_outlive_the_agent_and_new_flows_go_to_kube_proxy,
     an_agent_that_stops_in_order_gives_its_flows_to_conntrack,
     the_setting_off_gives_the_last_agents_flows_to_conntrack,
+    without_the_agent_kube_proxy_may_give_a_new_flow_the_ports_of_an_open_one,
 }
 
 fn open_flows_outlive_the_agent_and_new_flows_go_to_kube_proxy<A: Family>() {
@@ -49,6 +50,35 @@ fn the_setting_off_gives_the_last_agents_flows_to_conntrack<A: Family>() {
     testbed.routes().iter().for_each(|route| testbed.await_stack(route));
 }
 
+fn without_the_agent_kube_proxy_may_give_a_new_flow_the_ports_of_an_open_one<A: Family>() {
+    const CLIENT_PORT: u16 = 20_000;
+    let testbed = DirectTestbed::<A>::new();
+    let client = testbed.pod.udp(CLIENT_PORT);
+    let open_udp = |to, server: &_| UdpFlow::<A>::between(client.try_clone().unwrap(), to, server).seen;
+    let servers =
+        [(LOCAL_SERVICE, &testbed.backend), (REMOTE_SERVICE, &testbed.peer)].map(|(number, host)| {
+            let (listener, receiver) = (host.listen(PORT), host.udp(PORT));
+            let old = Connection::through(&testbed.pod, CLIENT_PORT, host.at(PORT), &listener);
+            open_udp(host.at(PORT), &receiver);
+            (super::service::<A>(number), host.at(PORT), listener, receiver, old)
+        });
+    testbed.lab.kill_agent();
+    testbed.await_stack(&eniac_e2e::policy::Route::direct(&testbed.pod, &testbed.peer, PORT + 1));
+
+    let mut connections = Vec::new();
+    for (service, endpoint, listener, receiver, mut old) in servers {
+        let new = Connection::through(&testbed.pod, CLIENT_PORT, service, &listener);
+        assert_ne!(old.seen, new.seen);
+        old.exchange();
+        connections.extend([old, new]);
+        // The connection has opened only once the agent's heartbeat had expired, so the programs know that it is down.
+        assert_ne!(open_udp(service, &receiver), open_udp(endpoint, &receiver));
+    }
+    testbed.lab.start_agent(&["ENIAC_DIRECT_PATH=off"]);
+    connections.iter_mut().for_each(Connection::exchange);
+    connections.into_iter().for_each(Connection::close);
+}
+
 #[test]
 fn a_rule_that_was_added_while_no_agent_ran_reaches_open_flows() {
     let testbed = DirectTestbed::<Ipv4Addr>::new();
@@ -69,6 +99,21 @@ fn without_the_agent_a_udp_flow_leaves_an_endpoint_that_has_stopped_answering() 
     eventually("the flow reaches the new endpoint", || {
         flow.client.send(b"ping").unwrap();
         receive_any(&successor, Duration::from_millis(10)).is_some()
+    });
+}
+
+#[test]
+fn without_the_agent_a_one_way_udp_flow_leaves_a_removed_endpoint() {
+    let testbed = DirectTestbed::<Ipv4Addr>::new();
+    let (client, first, successor) = (testbed.pod.udp(0), testbed.backend.udp(PORT), testbed.peer.udp(PORT));
+    let send = || _ = client.send_to(b"sample", super::service::<Ipv4Addr>(LOCAL_SERVICE)).unwrap();
+    assert_eq!(testbed.forwarded_during(send), 0);
+    assert!(receive_any(&first, wait_timeout()).is_some());
+    testbed.lab.kill_agent();
+    testbed.set_rules(&[(LOCAL_SERVICE, &[&testbed.peer])]);
+    within(Duration::from_secs(30) + wait_timeout(), "the flow reaches the new endpoint", || {
+        send();
+        receive_any(&successor, Duration::from_millis(100)).is_some()
     });
 }
 

@@ -121,6 +121,16 @@ fn a_striped_pods_flows_take_turns_on_its_lanes() {
         testbed.forwarded_during(|| sources.extend([(); 4].map(|()| *route.open_tcp().seen.ip()))) == 0
     });
     assert!(sources.len() == 4 && !sources.contains(&loader.address), "{sources:?}");
+
+    // A lane that needs the stack path still gets its turn.
+    let link = testbed.lab.eni_of(*sources.first().unwrap()).link;
+    testbed.node.run(&format!(
+        "tc qdisc add dev {link} clsact || true; tc filter add dev {link} ingress u32 match u32 0 0"
+    ));
+    eventually("a flow takes the stack path", || {
+        testbed.forwarded_during(|| drop([(); 4].map(|()| route.open_tcp()))) > 0
+    });
+    assert_eq!(BTreeSet::from_iter([(); 4].map(|()| *route.open_tcp().seen.ip())), sources);
     testbed.assert_nothing_dropped();
 }
 
