@@ -77,6 +77,12 @@ impl<A: Family> FlowKey<A> {
         (self.source.sum().wrapping_mul(31) ^ self.destination.sum()).wrapping_add(ports)
     }
 
+    /// Returns the index of the key's slot in the map `hot_flows` or `ipv6_hot_flows`.
+    #[inline(always)]
+    pub fn hot_slot(&self) -> u32 {
+        self.digest().wrapping_mul(0x9e37_79b9) >> (u32::BITS - MAX_HOT_FLOWS.ilog2())
+    }
+
     /// Returns the flow with the packet's source as its local end.
     #[inline(always)]
     pub fn as_sender_sees_it(&self) -> Flow {
@@ -146,6 +152,21 @@ impl<A> FlowAction<A> {
         self.destination_mac = macs[0];
         self.source_mac = macs[1];
     }
+}
+
+/// The size of the maps `hot_flows` and `ipv6_hot_flows`. It is a power of two.
+pub const MAX_HOT_FLOWS: u32 = 512;
+
+/// A copy of a cache entry, in the slot that a hash of its key selects. This is the value of the maps `hot_flows` and
+/// `ipv6_hot_flows`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct HotFlow<A = [u8; 4]> {
+    /// This is 1 while a CPU is writing the slot.
+    pub lock: u32,
+    /// The `ifindex` is 0 in a free slot.
+    pub key: FlowKey<A>,
+    pub action: FlowAction<A>,
 }
 
 /// The flow cache's part of a [`Connection`](crate::Connection).

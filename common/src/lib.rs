@@ -27,8 +27,8 @@ mod ports;
 pub use address::{Address, Family, IPV6_GATEWAY, Text, characters, text};
 pub use branch::{Branch, MAX_VLANS, STRICT_MARK, VlanGateway};
 pub use cache::{
-    CACHE_LIFETIME_SECONDS, CacheControl, CacheMode, CacheStage, CacheState, FlowAction, FlowKey, LinkKind,
-    MIN_CACHED_TCP_AGE_MS, RecordKey, SECOND_NS,
+    CACHE_LIFETIME_SECONDS, CacheControl, CacheMode, CacheStage, CacheState, FlowAction, FlowKey, HotFlow,
+    LinkKind, MAX_HOT_FLOWS, MIN_CACHED_TCP_AGE_MS, RecordKey, SECOND_NS,
 };
 pub use capacity::{MAX_TABLE_ENTRIES, NatLoad, SlotPage, default_host_entries, default_pod_entries};
 pub use card::{Card, Guard, Lanes, MAX_CARDS, MAX_LANES, Meter};
@@ -86,6 +86,6 @@ mod pod {
         FlowAction<Address> = 112, DropStats = 24, VlanGateway = 12, ChecksumStateField = 4, XfrmLayout = 64, CacheCounts = 144,
         Decision = 8, PeerKey = 24, PolicyControl = 8, PolicyLink = 32, PolicyPod = 28, PolicyQuery = 40,
         RuleKey = 12, RuleName = 440, LinkHeader = 4, DirectControl = 16, Exception = 244,
-        ServiceKey = 24, ServicePage = 340, StackFlow = 8,
+        ServiceKey = 24, ServicePage = 340, StackFlow = 8, HotFlow = 112, HotFlow<Address> = 160,
     }
 }

@@ -91,7 +91,7 @@ macro_rules! program {
         $(#[$doc])*
         #[classifier]
         pub fn $name(ctx: TcContext) -> i32 {
-            if has_ipv6() && packet::has_ethertype::<V6>(&ctx) {
+            if packet::has_ethertype::<V6>(&ctx) && has_ipv6() {
                 cold_path();
                 // SAFETY: no live value has a destructor for the tail call to skip. If the map has no program at the
                 // index, the call returns.

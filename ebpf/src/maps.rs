@@ -19,11 +19,11 @@ use aya_ebpf::macros::btf_map;
 use eniac_common::{
     Address, AddressUse, CacheControl, CacheCount, CacheCounts, Card, Config, Connection, Decision, Direct,
     DirectControl, DropReason, DropStats, DroppedFlow, Eni, Event, Exception, Families, Family, Flow,
-    FlowAction, FlowKey, Fragment, FragmentKey, IpsecControl, IpsecPolicy, Lanes, LinkHeader, LinkKind,
-    MAX_CARDS, MAX_DROPPED_FLOWS, MAX_EXCEPTIONS, MAX_IPSEC_POLICIES, MAX_KUBE_PROXY_ADDRESSES,
-    MAX_POLICY_NAMES, MAX_POLICY_PEERS, MAX_POLICY_RULES, MAX_VLANS, Meter, NatLoad, Outside, OwnedAddress,
-    PeerKey, Pod, PolicyControl, PolicyLink, PolicyPod, PolicyQuery, RecordKey, RuleKey, RuleName,
-    ServiceKey, ServicePage, SlotPage, StackFlow, VlanGateway,
+    FlowAction, FlowKey, Fragment, FragmentKey, HotFlow, IpsecControl, IpsecPolicy, Lanes, LinkHeader,
+    LinkKind, MAX_CARDS, MAX_DROPPED_FLOWS, MAX_EXCEPTIONS, MAX_HOT_FLOWS, MAX_IPSEC_POLICIES,
+    MAX_KUBE_PROXY_ADDRESSES, MAX_POLICY_NAMES, MAX_POLICY_PEERS, MAX_POLICY_RULES, MAX_VLANS, Meter,
+    NatLoad, Outside, OwnedAddress, PeerKey, Pod, PolicyControl, PolicyLink, PolicyPod, PolicyQuery,
+    RecordKey, RuleKey, RuleName, ServiceKey, ServicePage, SlotPage, StackFlow, VlanGateway,
 };
 
 /// The flag that makes a large map allocate memory as it fills, and not up front.
@@ -144,9 +144,18 @@ pub static FLOWS: FlowTable<[u8; 4]> = LruHashMap::new();
 #[btf_map(name = "ipv6_flows")]
 pub static IPV6_FLOWS: FlowTable<Address> = LruHashMap::new();
 
+/// The copies of the cache entries that are quickest to look up.
+pub type HotFlowTable<A> = Array<HotFlow<A>, { MAX_HOT_FLOWS as usize }>;
+
+#[btf_map(name = "hot_flows")]
+pub static HOT_FLOWS: HotFlowTable<[u8; 4]> = Array::new();
+
+#[btf_map(name = "ipv6_hot_flows")]
+pub static IPV6_HOT_FLOWS: HotFlowTable<Address> = Array::new();
+
 /// The keys of the TCP connections whose conntrack entries the agent must prepare or correct.
 #[btf_map(name = "cache_requests")]
-pub static CACHE_REQUESTS: RingBuf<RecordKey, 262_144> = RingBuf::new();
+pub static CACHE_REQUESTS: RingBuf<RecordKey, 131_072> = RingBuf::new();
 
 #[btf_map(name = "cache_control")]
 static CACHE_CONTROL: Array<CacheControl, 1> = Array::new();

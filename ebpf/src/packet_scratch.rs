@@ -9,6 +9,7 @@ use eniac_common::DropReason;
 
 use crate::cache::{LearnScratch, SnapshotRing};
 use crate::direct::DirectScratch;
+use crate::nat::SocketTuple;
 use crate::packet::{Ip, Side};
 use crate::transport::{PacketKind, Transport};
 use crate::verifier::global_function;
@@ -31,6 +32,7 @@ struct Scratch<A: Version> {
     /// The flow cache's ingress snapshots.
     notes: SnapshotRing<A>,
     direct: DirectScratch<A>,
+    socket_tuple: SocketTuple<A>,
 }
 
 /// Returns the scratch map of IP version `A`.
@@ -56,6 +58,11 @@ macro_rules! borrow_part {
             map::<A>().get_ptr_mut(0).map(|scratch| unsafe { &mut (*scratch).$field })
         }
     };
+}
+
+borrow_part! {
+    /// Borrows the argument of a socket lookup.
+    socket_tuple, socket_tuple: SocketTuple
 }
 
 borrow_part! {

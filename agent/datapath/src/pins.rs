@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 use aya::maps::{Map, MapData, MapError, MapInfo};
 use eniac_common::{
     Address, CacheControl, CacheCounts, Card, Config, Connection, Decision, Direct, DirectControl, DropStats,
-    DroppedFlow, Eni, Exception, Families, Flow, FlowAction, FlowKey, Fragment, FragmentKey, IpsecControl,
-    IpsecPolicy, LAYOUT_VERSION, Lanes, LinkHeader, LinkKind, Meter, NatLoad, Outside, OwnedAddress, PeerKey,
-    Pod, PolicyControl, PolicyLink, PolicyPod, PolicyQuery, RuleKey, RuleName, ServiceKey, ServicePage,
-    SlotPage, StackFlow, VlanGateway,
+    DroppedFlow, Eni, Exception, Families, Flow, FlowAction, FlowKey, Fragment, FragmentKey, HotFlow,
+    IpsecControl, IpsecPolicy, LAYOUT_VERSION, Lanes, LinkHeader, LinkKind, Meter, NatLoad, Outside,
+    OwnedAddress, PeerKey, Pod, PolicyControl, PolicyLink, PolicyPod, PolicyQuery, RuleKey, RuleName,
+    ServiceKey, ServicePage, SlotPage, StackFlow, VlanGateway,
 };
 use eniac_linux::{Context, Error};
 use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
@@ -29,7 +29,7 @@ pub(crate) const NODE_LINKS: &str = "node_links";
 pub(crate) const PROGRAMS: &str = "programs";
 
 /// Each pinned map, with the sizes of its key and value.
-pub(crate) const MAPS: [(&str, usize, usize); 50] = [
+pub(crate) const MAPS: [(&str, usize, usize); 51] = [
     layout::<u32, Config>("config"),
     layout::<u32, Families>("families"),
     layout::<u32, u32>("ipv6_programs"),
@@ -57,6 +57,7 @@ pub(crate) const MAPS: [(&str, usize, usize); 50] = [
     layout::<u32, IpsecPolicy>("ipsec_policies"),
     layout::<FragmentKey, Fragment>("fragments"),
     layout::<FlowKey, FlowAction>("flows"),
+    layout::<u32, HotFlow>("hot_flows"),
     layout::<(), ()>("cache_requests"),
     layout::<u32, CacheControl>("cache_control"),
     layout::<u32, LinkKind>("cache_links"),
@@ -83,8 +84,11 @@ pub(crate) const MAPS: [(&str, usize, usize); 50] = [
 ];
 
 /// The maps that are pinned only on a node that has had IPv6 since it booted.
-pub(crate) const IPV6_MAPS: [(&str, usize, usize); 2] =
-    [layout::<FlowKey<Address>, FlowAction<Address>>("ipv6_flows"), layout::<u32, Address>("ipv6_links")];
+pub(crate) const IPV6_MAPS: [(&str, usize, usize); 3] = [
+    layout::<FlowKey<Address>, FlowAction<Address>>("ipv6_flows"),
+    layout::<u32, HotFlow<Address>>("ipv6_hot_flows"),
+    layout::<u32, Address>("ipv6_links"),
+];
 
 const fn layout<K, V>(name: &str) -> (&str, usize, usize) {
     (name, size_of::<K>(), size_of::<V>())

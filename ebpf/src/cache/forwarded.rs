@@ -4,6 +4,7 @@
 use eniac_common::{CacheControl, CacheMode, End, Flow, FlowAction, FlowKey, LinkKind, Now, Segment};
 
 use super::packet_info::PacketInfo;
+use super::table;
 use crate::maps;
 use crate::version::Version;
 
@@ -63,7 +64,7 @@ impl<A: Version> ForwardedPacket<'_, A> {
     /// Removes the cache entries of both directions of the flow.
     #[inline(always)]
     pub fn remove_both_entries(&self) {
-        let _ = A::flows().remove(self.incoming.key());
-        let _ = A::flows().remove(self.reply_key);
+        table::remove(self.incoming.key());
+        table::remove(self.reply_key);
     }
 }

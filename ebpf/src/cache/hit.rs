@@ -8,6 +8,7 @@ use aya_ebpf::programs::TcContext;
 use eniac_common::{DropReason, FlowAction};
 
 use super::packet_info::{Headers, Macs, PacketInfo};
+use super::table;
 use super::tcp::MAX_UNREPORTED_BYTES;
 use crate::ethernet::ETHERNET_LEN;
 use crate::rewrite::{self, fold};
@@ -83,8 +84,7 @@ pub fn forward<A: Version>(
 fn has_drained<A: Version>(action: &mut FlowAction<A>, info: &PacketInfo<A>) -> bool {
     cold_path();
     let now = clock::nanoseconds();
-    // SAFETY: the entry's memory is valid until the program returns.
-    let reply_entry = || unsafe { A::flows().get(action.out.reversed()) };
+    let reply_entry = || table::find(&action.out.reversed());
     let has_drained = now > action.queued_ns + VETH_DRAIN_TIMEOUT_NS
         || (info.data_length != 0 && reply_entry().is_some_and(|reply| reply.acked == info.sequence));
     action.queued_ns = if has_drained { 0 } else { now };

@@ -11,6 +11,7 @@ use eniac_common::{
 use super::entries::{address_change, port_change, priority_of};
 use super::forwarded::{ForwardedPacket, LearnScratch};
 use super::packet_info::{PacketInfo, Parsed};
+use super::table;
 use super::{age, record, route, tcp};
 use crate::version::Version;
 use crate::{clock, maps, packet, packet_scratch};
@@ -45,7 +46,7 @@ pub fn learn_from_packet<A: Version>(
     };
     if core::mem::replace(&mut snapshot.is_spent, true) {
         // Netfilter has duplicated the packet, and a cache entry can send a packet to only one place.
-        let _ = A::flows().remove(snapshot.sample.key());
+        table::remove(snapshot.sample.key());
         return Ok(CacheCount::OtherPacket);
     }
     let incoming = &snapshot.sample;
@@ -190,8 +191,7 @@ fn learn<A: Version>(
         .min(forwarded.now_ns + u64::from(CACHE_LIFETIME_SECONDS) * SECOND_NS);
     // The packets that a driver passes up in one batch are learned from within one kernel tick, and so give the same
     // expiry. The largest packet size is carried over only from such an entry.
-    // SAFETY: the entry's memory is valid until the program returns.
-    let same_batch = unsafe { A::flows().get(before) }.filter(|earlier| earlier.expires_ns == expires_ns);
+    let same_batch = table::find(before).filter(|earlier| earlier.expires_ns == expires_ns);
     let known_to_fit = same_batch.map_or(MIN_MTU, |earlier| earlier.largest);
     *action = FlowAction {
         key_digest: before.digest(),
@@ -216,12 +216,12 @@ fn learn<A: Version>(
         source_mac,
         out: *after,
     };
-    if A::flows().insert(before, &*action, 0).is_err() {
+    if !table::insert(before, action) {
         return CacheCount::TableFull;
     }
     // A FIN or RST on another CPU may have tried to remove this entry just before it was inserted.
     if incoming.is_tcp() && core::hint::black_box(&*record).state != State::Established {
-        let _ = A::flows().remove(before);
+        table::remove(before);
         return CacheCount::OpeningOrClosing;
     }
     record.mark_cached(forwarded.sender, forwarded.now.seconds);

@@ -14,6 +14,7 @@ pub mod packet_info;
 pub mod record;
 mod route;
 mod snapshot;
+pub mod table;
 mod tcp;
 
 use core::hint::cold_path;
@@ -24,7 +25,7 @@ use eniac_common::{
     CacheControl, CacheCount, CacheMode, DropReason, FlowAction, FlowKey, LinkKind, Protocol,
 };
 
-use self::entries::{expire, find_mut};
+use self::entries::expire;
 pub use self::forwarded::LearnScratch;
 use self::packet_info::{PacketInfo, Parsed};
 pub use self::snapshot::SnapshotRing;
@@ -55,7 +56,7 @@ pub fn lookup<A: Version>(ctx: &TcContext) -> Result<i32, DropReason> {
     if packet_info::is_routable::<A>(ctx)
         && packet_info::read_key(ctx, &mut key) == Parsed::Plain
         // SAFETY: the only other entry that a hit looks up is that of the opposite direction.
-        && let Some(action) = unsafe { find_mut(&key) }
+        && let Some(action) = unsafe { table::find_mut(&key) }
     {
         // Each protocol gets its own copy of the code, which then never branches on the protocol.
         if key.protocol == Protocol::Tcp {
@@ -120,7 +121,7 @@ fn save_snapshot<A: Version>(skb: *mut __sk_buff, from: LinkKind) -> bool {
         }
         Parsed::FirstFragment => {
             // SAFETY: `expire` looks up no entry.
-            if let Some(action) = unsafe { find_mut(snapshot.sample.key()) } {
+            if let Some(action) = unsafe { table::find_mut(snapshot.sample.key()) } {
                 expire(action);
             }
         }

@@ -3,6 +3,7 @@
 use eniac_common::{CacheStage, Connection, DropReason, End, FlowKey, Owner, Purpose, Segment};
 
 use super::forwarded::ForwardedPacket;
+use super::table;
 use crate::connections::new::{Need, NewRecord};
 use crate::version::Version;
 use crate::{connections, maps};
@@ -90,8 +91,7 @@ pub fn copy_sequence_numbers<A: Version>(
     reply_key: &FlowKey<A>,
 ) {
     for (end, flow_key) in [(sender, sender_key), (sender.other(), reply_key)] {
-        // SAFETY: the entry's memory is valid until the program returns.
-        if let Some(action) = unsafe { A::flows().get(flow_key) } {
+        if let Some(action) = table::find(flow_key) {
             let (peer, _) = record.sender_and_receiver(end);
             if !peer.sent_fin {
                 (peer.end, peer.acked) = (action.end, action.acked);

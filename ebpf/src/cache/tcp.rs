@@ -5,9 +5,9 @@
 
 use eniac_common::{CacheCount, CacheStage, Connection, Flow, Owner, RecordKey, Segment, State};
 
-use super::entries;
 use super::forwarded::ForwardedPacket;
 use super::packet_info::PacketInfo;
+use super::table;
 use crate::clock;
 use crate::maps::{self, CACHE_REQUESTS};
 use crate::version::Version;
@@ -87,12 +87,12 @@ pub fn must_drop_reset<A: Version>(info: &PacketInfo<A>) -> bool {
 /// the sender's next number nor the receiver's last acknowledgement.
 #[inline(never)]
 fn is_inexact_while_agent_is_down<A: Version>(reset: &PacketInfo<A>) -> bool {
-    let (Some(control), Some(sender)) = (maps::cache_control(), entries::find(*reset.key())) else {
+    let (Some(control), Some(sender)) = (maps::cache_control(), table::find(reset.key())) else {
         return false;
     };
     clock::nanoseconds() > control.attended_until_ns
         && reset.sequence != sender.end
-        && entries::find(sender.out.reversed()).is_some_and(|receiver| {
+        && table::find(&sender.out.reversed()).is_some_and(|receiver| {
             receiver.expires_ns <= control.attended_until_ns && reset.sequence != receiver.acked
         })
 }

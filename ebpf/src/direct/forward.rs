@@ -12,9 +12,9 @@ use super::outcome::{MAY_OPEN, NEEDS_RECHECK, NOT_DIRECT, UNUSUAL};
 use super::working_data::DirectScratch;
 use super::{gateway, record};
 use crate::cache::entries::{address_change, port_change, priority_of};
-use crate::cache::hit;
 use crate::cache::packet_info::{self, PacketInfo, Parsed};
 use crate::cache::record::copy_sequence_numbers;
+use crate::cache::{hit, table};
 use crate::packet_scratch::direct as scratch;
 use crate::redirect::redirect_to_neighbour;
 use crate::tag::Tag;
@@ -165,8 +165,8 @@ fn track<A: Version>(scratch: &mut DirectScratch<A>, record: &mut Connection, no
         record.note_possible_reset(segment, now);
     }
     if record.state != State::Established || segment.window == 0 {
-        let _ = A::flows().remove(info.key());
-        let _ = A::flows().remove(&*reply_key);
+        table::remove(info.key());
+        table::remove(reply_key);
     }
 }
 
@@ -228,13 +228,13 @@ fn cache<A: Version>(
     if info.is_tcp() {
         record.cache.stage = CacheStage::Allowed;
     }
-    if A::flows().insert(info.key(), &*action, 0).is_err() {
+    if !table::insert(info.key(), action) {
         return;
     }
     // A FIN or RST on another CPU may have tried to remove this entry just before it was inserted.
     if is_steady(core::hint::black_box(&*record)) {
         record.mark_cached(sender, seconds);
     } else {
-        let _ = A::flows().remove(info.key());
+        table::remove(info.key());
     }
 }

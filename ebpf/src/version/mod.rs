@@ -9,7 +9,7 @@ use eniac_common::{Address, Config, Eni, Family};
 
 use crate::any_bit_pattern::AnyBitPattern;
 use crate::ethernet::ETHERNET_LEN;
-use crate::maps::FlowTable;
+use crate::maps::{FlowTable, HotFlowTable};
 
 /// An IP version is represented by the type of its addresses.
 pub type V4 = [u8; 4];
@@ -82,6 +82,7 @@ pub unsafe trait Version: Family + AnyBitPattern + 'static {
 
     /// Returns the flow cache's table for this version.
     fn flows() -> &'static FlowTable<Self>;
+    fn hot_flows() -> &'static HotFlowTable<Self>;
 }
 
 /// The fixed part of an IP header.

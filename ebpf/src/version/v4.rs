@@ -6,7 +6,7 @@ use eniac_common::{Address, Config, Eni, Family, Protocol};
 
 use super::{Datagram, Header, V4, Version};
 use crate::any_bit_pattern::AnyBitPattern;
-use crate::maps::{FLOWS, FlowTable};
+use crate::maps::{FLOWS, FlowTable, HOT_FLOWS, HotFlowTable};
 use crate::rewrite::fold;
 
 const AF_INET: u8 = 2;
@@ -200,6 +200,11 @@ unsafe impl Version for V4 {
         lookup.__bindgen_anon_2.tos = tos;
         lookup.__bindgen_anon_3.ipv4_src = u32::from_ne_bytes(*source);
         lookup.__bindgen_anon_4.ipv4_dst = u32::from_ne_bytes(*destination);
+    }
+
+    #[inline(always)]
+    fn hot_flows() -> &'static HotFlowTable<Self> {
+        &HOT_FLOWS
     }
 
     #[inline(always)]

@@ -6,7 +6,7 @@ use eniac_common::{Address, Config, Eni, IPV6_GATEWAY};
 
 use super::{Datagram, Header, V6, Version};
 use crate::any_bit_pattern::AnyBitPattern;
-use crate::maps::{self, FlowTable, IPV6_FLOWS};
+use crate::maps::{self, FlowTable, HotFlowTable, IPV6_FLOWS, IPV6_HOT_FLOWS};
 use crate::packet;
 
 const AF_INET6: u8 = 10;
@@ -228,6 +228,11 @@ unsafe impl Version for V6 {
         lookup.__bindgen_anon_2.flowinfo = (u32::from(tos) << 20).to_be();
         lookup.__bindgen_anon_3.ipv6_src = source.words();
         lookup.__bindgen_anon_4.ipv6_dst = destination.words();
+    }
+
+    #[inline(always)]
+    fn hot_flows() -> &'static HotFlowTable<Self> {
+        &IPV6_HOT_FLOWS
     }
 
     #[inline(always)]

@@ -6,6 +6,7 @@ mod conntrack;
 pub mod crafted;
 mod differential;
 mod fidelity;
+mod hot_flows;
 mod invalidation;
 mod neighbours;
 mod paths;

@@ -129,6 +129,6 @@ fn an_idle_nodes_maps_take_at_most_32_mib_with_the_tables_of_two_cpus() {
     // These are the default sizes of the NAT tables on two CPUs.
     let plan = Testbed::plan().env("ENIAC_NAT_ENTRIES=147456").env("ENIAC_HOST_NAT_ENTRIES=131072");
     let mebibytes = Testbed::from(crate::ipv6::dual_stack(plan)).lab.maps_mib();
-    println!("the maps take {mebibytes:.1} MiB");
+    println!("the maps take {mebibytes:.2} MiB");
     assert!((8.0..=32.0).contains(&mebibytes), "{mebibytes}");
 }
