@@ -22,7 +22,7 @@ use core::hint::cold_path;
 use aya_ebpf::bindings::__sk_buff;
 use aya_ebpf::programs::TcContext;
 use eniac_common::{
-    CacheControl, CacheCount, CacheMode, DropReason, FlowAction, FlowKey, LinkKind, Protocol,
+    CacheControl, CacheCount, CacheMode, DropReason, FlowAction, FlowKey, LinkKind, Protocol, SECOND_NS,
 };
 
 use self::entries::expire;
@@ -40,6 +40,13 @@ pub const MISS: i32 = -2;
 #[inline(always)]
 pub fn is_agent_running() -> bool {
     maps::cache_control().is_some_and(|control| clock::nanoseconds() < control.attended_until_ns)
+}
+
+/// Returns how long ago the agent's heartbeat expired, or 0 if it is current.
+#[inline(always)]
+pub fn seconds_without_agent() -> u32 {
+    let expired_ns = maps::cache_control().map_or(0, |control| control.attended_until_ns);
+    (clock::nanoseconds().saturating_sub(expired_ns) / SECOND_NS) as u32
 }
 
 /// Forwards the packet if the cache has a valid entry for it.

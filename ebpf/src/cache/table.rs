@@ -11,8 +11,8 @@ use eniac_common::{CACHE_LIFETIME_SECONDS, FlowAction, FlowKey, HotFlow, SECOND_
 use crate::version::Version;
 use crate::{atomic, clock};
 
-/// A slot is given to another flow only when its entry has been expired for this long. By then no CPU is still using
-/// the entry, and its original in `flows` has expired too.
+/// A slot is given to another flow only when its entry has been expired for this long. By then its original in
+/// `flows` has expired too. If the idle flow resumes just then, `hit::forward` detects the change and drops the packet.
 const MIN_IDLE_NS: u64 = CACHE_LIFETIME_SECONDS as u64 * SECOND_NS;
 
 /// # Safety
@@ -34,13 +34,15 @@ fn holds<A: Version>(slot: &HotFlow<A>, key: &FlowKey<A>) -> bool {
         && held.protocol == key.protocol
 }
 
+/// The agent removes entries only from `flows`, so this ignores a copy without an original.
 #[inline(always)]
 pub fn find<A: Version>(key: &FlowKey<A>) -> Option<&'static FlowAction<A>> {
-    // SAFETY: the entry is only read through this reference.
-    unsafe { find_mut(key) }.map(|action| &*action)
+    let original = A::flows().get_ptr(key)?;
+    // SAFETY: the memory is valid until the program returns, and is only read through this reference.
+    Some(unsafe { slot_for(key).filter(|slot| holds(slot, key)).map_or(&*original, |slot| &slot.action) })
 }
 
-/// Like [`find`], for updating the entry.
+/// Looks an entry up for a hit, or to expire it. A copy whose original the agent has removed is already invalid.
 ///
 /// # Safety
 /// No other reference to the entry may be used while this one is in use.

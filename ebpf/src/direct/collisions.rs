@@ -2,8 +2,9 @@
 //!
 //! In a collision, kube-proxy translates a SYN to the addresses and ports of an open direct flow, and the SYN is
 //! dropped. The agent then gives the direct flow to conntrack, which picks another port for the retransmission. Without
-//! the agent, the retransmission opens a direct flow instead, which also gets another port. That bypasses no rule,
-//! because netfilter has accepted the same SYN, and the flow keeps the endpoint that kube-proxy chose.
+//! the agent, the retransmission opens a direct flow instead, which also gets another port. Netfilter has
+//! accepted the same SYN, and the flow keeps the endpoint that kube-proxy chose. From then on it is like any direct flow
+//! that was open when the agent stopped.
 
 use aya_ebpf::btf_maps::Array;
 use aya_ebpf::macros::btf_map;
@@ -38,8 +39,8 @@ unsafe fn entry_for(syn: &Segment) -> Option<&'static mut DroppedSyn> {
 pub fn remember(flow: &Flow, syn: &Segment) {
     // SAFETY: the borrow ends with this function.
     if let Some(entry) = unsafe { entry_for(syn) } {
-        entry.flow = *flow;
         entry.sequence = syn.sequence;
+        core::hint::black_box(entry).flow = *flow;
     }
 }
 
@@ -60,8 +61,10 @@ pub fn take_endpoint(flow: &mut Flow, syn: &Segment) -> bool {
     let Some(entry) = unsafe { entry_for(syn) }.filter(|entry| entry.is_of(flow, syn)) else { return false };
     flow.remote = entry.flow.remote;
     flow.remote_port = entry.flow.remote_port;
+    // Another CPU may have written the entry meanwhile.
+    let is_unchanged = core::hint::black_box(&*entry).is_of(flow, syn);
     entry.flow.local_port = 0;
-    true
+    is_unchanged
 }
 
 impl DroppedSyn {

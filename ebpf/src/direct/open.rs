@@ -127,8 +127,11 @@ fn may_open<A: Version>(ctx: &TcContext, from: LinkKind) -> Result<bool, DropRea
         Protocol::Udp => stack_flows::renew(flow) || !(state.is_service || stack_flows::is_complete()),
         _ => state.is_service && stack_flows::has_syn(segment),
     };
-    let is_open = maps::direct_control().is_some_and(|control| clock::nanoseconds() < control.open_until_ns);
-    *has_collided = !is_open && state.is_service && collisions::is_retransmission(flow, segment);
+    let open_until_ns = maps::direct_control().map_or(0, |control| control.open_until_ns);
+    let is_open = clock::nanoseconds() < open_until_ns;
+    // A time of 0 has not run out. It was set to close the direct path, as before all flows are released.
+    *has_collided =
+        !is_open && open_until_ns != 0 && state.is_service && collisions::is_retransmission(flow, segment);
     Ok(((is_open && !has_begun_on_stack) || *has_collided)
         && info.ttl > 1
         && flow.local_port != 0

@@ -58,7 +58,7 @@ fn count_unanswered(record: &mut Connection, now: u32, is_agent_running: bool) -
     let elapsed = now.saturating_sub(record.cache.last_packet).min(u8::MAX.into()) as u8;
     let seconds = &mut record.direct.unanswered_seconds;
     if record.state == State::Opening {
-        *seconds = if is_agent_running { 0 } else { seconds.saturating_add(elapsed) };
+        *seconds = u32::from(seconds.saturating_add(elapsed)).min(cache::seconds_without_agent()) as u8;
         return *seconds >= MAX_ONE_WAY_SECONDS;
     }
     // A pause of the client counts as one second, because the endpoint had nothing to answer.

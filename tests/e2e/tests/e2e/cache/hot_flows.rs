@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::{CacheTestbed, PAST_CACHE_EXPIRY};
 
 const SERVER_PORT: u16 = 8080;
-const FIRST_PORT: u16 = 20_000;
+const SLOT: u32 = 7;
 
 fn slot_of(source: SocketAddrV4, destination: SocketAddrV4) -> u32 {
     let key = FlowKey {
@@ -28,17 +28,19 @@ fn two_flows_with_one_slot_are_both_cached_and_an_idle_one_keeps_its_sequence_nu
     let testbed = CacheTestbed::new();
     let (server, listener) = (testbed.peer.at(SERVER_PORT), testbed.peer.listen(SERVER_PORT));
     let slot_for = |port| slot_of(testbed.pod.at(port), server);
-    let second_port = (FIRST_PORT + 1..).find(|port| slot_for(*port) == slot_for(FIRST_PORT)).unwrap();
+    let ports =
+        (20_000..).filter(|port| slot_for(*port) == SLOT && slot_of(server, testbed.pod.at(*port)) != SLOT);
+    let [first_port, second_port] = ports.take(2).collect::<Vec<_>>()[..] else { unreachable!() };
     let [mut first, mut second] =
-        [FIRST_PORT, second_port].map(|port| Connection::through(&testbed.pod, port, server, &listener));
-    let slot = || testbed.lab.map("hot_flows")[slot_for(FIRST_PORT) as usize]["value"].clone();
+        [first_port, second_port].map(|port| Connection::through(&testbed.pod, port, server, &listener));
+    let slot = || testbed.lab.map("hot_flows")[SLOT as usize]["value"].clone();
     let numbers = |action: &Value| [action["acked"].clone(), action["end"].clone()];
 
     testbed.await_cached(|| first.exchange());
     // The client's last acknowledgement is delayed.
     std::thread::sleep(PAST_CACHE_EXPIRY);
     let copy = slot();
-    assert_eq!(copy["key"]["source_port"], FIRST_PORT);
+    assert_eq!(copy["key"]["source_port"], first_port);
     testbed.await_cached(|| second.exchange());
     eventually("the busy flow has the slot", || {
         second.exchange();

@@ -1,7 +1,7 @@
 //! What happens to direct flows when the agent stops, is reconfigured, or is removed.
 
-use std::net::Ipv4Addr;
-use std::time::Duration;
+use std::net::{Ipv4Addr, UdpSocket};
+use std::time::{Duration, Instant};
 
 use eniac_e2e::{Connection, Family, UdpFlow, eventually, receive_any, repeat_during, wait_timeout, within};
 
@@ -104,17 +104,28 @@ fn without_the_agent_a_udp_flow_leaves_an_endpoint_that_has_stopped_answering() 
 
 #[test]
 fn without_the_agent_a_one_way_udp_flow_leaves_a_removed_endpoint() {
+    const ONE_WAY_TIMEOUT: Duration = Duration::from_secs(30);
     let testbed = DirectTestbed::<Ipv4Addr>::new();
-    let (client, first, successor) = (testbed.pod.udp(0), testbed.backend.udp(PORT), testbed.peer.udp(PORT));
-    let send = || _ = client.send_to(b"sample", super::service::<Ipv4Addr>(LOCAL_SERVICE)).unwrap();
-    assert_eq!(testbed.forwarded_during(send), 0);
-    assert!(receive_any(&first, wait_timeout()).is_some());
+    let (first, successor) = (testbed.backend.udp(PORT), testbed.peer.udp(PORT));
+    let send = |client: &UdpSocket| {
+        _ = client.send_to(b"sample", super::service::<Ipv4Addr>(LOCAL_SERVICE)).unwrap()
+    };
+    let mut client = testbed.pod.udp(0);
+    eventually("a new flow is direct", || {
+        client = testbed.pod.udp(0);
+        testbed.forwarded_during(|| {
+            send(&client);
+            assert!(receive_any(&first, wait_timeout()).is_some());
+        }) == 0
+    });
+    let killed = Instant::now();
     testbed.lab.kill_agent();
     testbed.set_rules(&[(LOCAL_SERVICE, &[&testbed.peer])]);
-    within(Duration::from_secs(30) + wait_timeout(), "the flow reaches the new endpoint", || {
-        send();
+    within(ONE_WAY_TIMEOUT + wait_timeout(), "the flow reaches the new endpoint", || {
+        send(&client);
         receive_any(&successor, Duration::from_millis(100)).is_some()
     });
+    assert!(killed.elapsed() >= ONE_WAY_TIMEOUT - Duration::from_secs(2), "a restart would move the flow");
 }
 
 #[test]
