@@ -128,7 +128,9 @@ impl Machine<'_> {
             // virtiofsd reads and writes the guest's memory directly.
             .args(["-object", &format!("memory-backend-memfd,id=memory,size={MEMORY},share=on")])
             .args(["-numa", "node,memdev=memory", "-chardev", "socket,id=files,path=files"])
-            .args(["-device", "vhost-user-fs-pci,chardev=files,tag=host"])
+            // Under emulation, a notification between the guest and virtiofsd is sometimes lost. With `event_idx`, no
+            // later one is sent, and every access to a file hangs.
+            .args(["-device", "vhost-user-fs-pci,chardev=files,tag=host,event_idx=off"])
             .arg("-kernel")
             .arg(&self.kernel)
             .arg("-initrd")
