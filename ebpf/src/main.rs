@@ -69,6 +69,7 @@ mod rewrite;
 mod route;
 mod scratch;
 mod sctp;
+mod socket_tuple;
 mod source_check;
 mod tag;
 mod transport;

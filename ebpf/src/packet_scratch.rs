@@ -9,8 +9,8 @@ use eniac_common::DropReason;
 
 use crate::cache::{LearnScratch, SnapshotRing};
 use crate::direct::DirectScratch;
-use crate::nat::SocketTuple;
 use crate::packet::{Ip, Side};
+use crate::socket_tuple::SocketTuple;
 use crate::transport::{PacketKind, Transport};
 use crate::verifier::global_function;
 use crate::version::{V4, V6, Version};

@@ -13,7 +13,6 @@ mod xfrm;
 
 use eniac_common::{AddressUse, Config, Direct, Flow, Pod, Protocol, Segment};
 
-pub use self::socket::SocketTuple;
 use crate::maps;
 use crate::version::Version;
 

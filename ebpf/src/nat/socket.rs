@@ -5,20 +5,11 @@ use aya_ebpf::helpers::{bpf_sk_lookup_tcp, bpf_sk_lookup_udp, bpf_sk_release};
 use eniac_common::{Flow, Protocol};
 
 use crate::packet_scratch;
+use crate::socket_tuple::SocketTuple;
 use crate::version::Version;
 
 /// The namespace id that selects the network namespace of the packet's link.
 pub const THIS_NAMESPACE: i32 = -1;
-
-/// The helpers' `bpf_sock_tuple` for one family. They infer the family from its size: see `__bpf_skc_lookup()` in
-/// net/core/filter.c.
-#[repr(C)]
-pub struct SocketTuple<A> {
-    source: A,
-    destination: A,
-    source_port: u16,
-    destination_port: u16,
-}
 
 /// Whether a socket in the namespace `netns` is connected from the flow's local end to its remote end.
 #[inline(always)]
