@@ -3,7 +3,8 @@
 use std::net::SocketAddrV4;
 
 use eniac_e2e::wire::{Packet, SYN, TCP, Wire};
-use eniac_e2e::{Lab, UdpFlow, eventually, quiet_period, receive, v4, wait_timeout, within};
+use eniac_e2e::{Lab, UdpFlow, address_in, eventually, quiet_period, receive, v4, wait_timeout, within};
+use serde_json::Value;
 
 use super::{PODS, plan};
 
@@ -26,6 +27,7 @@ fn a_new_pod_gets_no_packet_for_the_previous_owner_of_its_address() {
     let outbound = UdpFlow::open(&old, &lab.host("internet"));
     let port = v4(outbound.client.local_addr().unwrap()).port();
     assert_eq!(lab.map("nat").len(), 1);
+    lab.await_veth_programs();
 
     // A Service's endpoint is withdrawn while a SYN to it is unanswered. The second rule keeps netfilter's NAT on.
     let service: SocketAddrV4 = "172.20.0.10:80".parse().unwrap();
@@ -49,7 +51,10 @@ fn a_new_pod_gets_no_packet_for_the_previous_owner_of_its_address() {
     let new = lab.add_pod("new");
     assert_eq!(new.address, old.address);
     assert!(!node.run("conntrack -L").contains(&format!("={} ", new.address)));
-    assert_eq!((lab.map("nat").len(), lab.map("nat_index").len()), (0, 0));
+    // Only the flow cache's record of the caller's own SYN is left, and it names no endpoint.
+    let ends_of = |record: &Value| ["local", "remote"].map(|end| address_in(&record["key"][end]));
+    assert_eq!(Vec::from_iter(lab.map("nat").iter().map(ends_of)), [[client.address, *service.ip()]]);
+    assert!(lab.map("nat_index").is_empty());
 
     let mut at_new = Wire::open(&new);
     let socket = new.udp(port);
