@@ -27,8 +27,9 @@ pub const DATA_VALUE: u16 = 1;
 pub const DATA_VERDICT: u16 = 2;
 const EXPRESSION_NAME: u16 = 1;
 const EXPRESSION_DATA: u16 = 2;
-/// The attributes in the data of the expressions `meta` and `ct`.
+/// The register into which an expression such as `meta`, `ct` or `payload` loads its value.
 pub(super) const LOAD_REGISTER: u16 = 1;
+/// What the expression `meta` or `ct` loads.
 pub(super) const KEY: u16 = 2;
 const CMP_REGISTER: u16 = 1;
 pub(super) const CMP_OPERATOR: u16 = 2;
@@ -37,7 +38,6 @@ pub(super) const CMP_DATA: u16 = 3;
 pub(super) const EXTENSION_NAME: u16 = 1;
 pub(super) const PAYLOAD_BASE: u16 = 2;
 pub(super) const PAYLOAD_OFFSET: u16 = 3;
-pub(super) const PAYLOAD_LOAD_REGISTER: u16 = 1;
 pub(super) const IMMEDIATE_DATA: u16 = 2;
 const VERDICT_CHAIN: u16 = 2;
 pub(super) const LOOKUP_SET: u16 = 1;

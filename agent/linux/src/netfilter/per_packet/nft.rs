@@ -9,9 +9,9 @@ use nix::libc;
 use super::rule::{LOGGING_TARGETS, PER_PACKET_EXTENSIONS, PerPacketRule};
 use crate::netfilter::nftables::{
     self, Attributes, CHAIN_HOOK, CHAIN_NAME, CHAIN_TYPE, CMP_DATA, CMP_OPERATOR, DATA_VALUE, ELEMENT_DATA,
-    EXTENSION_NAME, HOOK_NUMBER, IMMEDIATE_DATA, KEY, LOOKUP_RESULT_REGISTER, LOOKUP_SET, PAYLOAD_BASE,
-    PAYLOAD_LOAD_REGISTER, PAYLOAD_NETWORK_HEADER, PAYLOAD_OFFSET, PAYLOAD_TRANSPORT_HEADER, RULE_CHAIN,
-    TABLE, expressions, jump_target, sees_forwarded_packets, split_expression,
+    EXTENSION_NAME, HOOK_NUMBER, IMMEDIATE_DATA, KEY, LOAD_REGISTER, LOOKUP_RESULT_REGISTER, LOOKUP_SET,
+    PAYLOAD_BASE, PAYLOAD_NETWORK_HEADER, PAYLOAD_OFFSET, PAYLOAD_TRANSPORT_HEADER, RULE_CHAIN, TABLE,
+    expressions, jump_target, sees_forwarded_packets, split_expression,
 };
 use crate::raw_netlink::text;
 
@@ -118,7 +118,7 @@ fn varies_within_flow(name: &str, data: &Attributes) -> bool {
                 several.all().map(|(_, attributes)| attributes).chain([data.get(DYNSET_EXPRESSION)]);
             inner.any(|attributes| matches!(split_expression(&attributes).0.as_str(), "limit" | "quota"))
         }
-        "payload" if data.number(PAYLOAD_LOAD_REGISTER).is_some() => {
+        "payload" if data.number(LOAD_REGISTER).is_some() => {
             match (data.number(PAYLOAD_BASE), data.number(PAYLOAD_OFFSET)) {
                 (Some(PAYLOAD_NETWORK_HEADER), Some(offset)) => LENGTH_OFFSETS.contains(&offset),
                 (Some(PAYLOAD_TRANSPORT_HEADER), Some(offset)) => {
