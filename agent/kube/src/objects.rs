@@ -14,8 +14,8 @@ use serde_json::Value;
 use crate::scalars::{flag, scalar, scalars};
 use crate::{identity, policy, services};
 
-/// With [`policy::FIELDS`] and [`services::FIELDS`], the name of every field that is read. In a manifest file, these names are accepted in any
-/// case.
+/// With [`policy::FIELDS`] and [`services::FIELDS`], this lists every field that is read. In a manifest file, these
+/// names are accepted in any case.
 pub const FIELDS: &[&str] = &[
     "kind",
     "items",

@@ -34,7 +34,7 @@ fn holds<A: Version>(slot: &HotFlow<A>, key: &FlowKey<A>) -> bool {
         && held.protocol == key.protocol
 }
 
-/// The agent removes entries only from `flows`, so this ignores a copy without an original.
+/// Looks an entry up to read it. The agent removes entries only from `flows`, so a copy without an original is ignored.
 #[inline(always)]
 pub fn find<A: Version>(key: &FlowKey<A>) -> Option<&'static FlowAction<A>> {
     let original = A::flows().get_ptr(key)?;
@@ -86,6 +86,7 @@ fn copy_to_slot<A: Version>(key: &FlowKey<A>, action: &FlowAction<A>) {
             (original.acked, original.end) = (slot.action.acked, slot.action.end);
         }
         // Other CPUs use the entry in `flows` until the copy is complete. The atomic operations order the writes.
+        // The key is copied field by field, because a temporary key would exceed the BPF stack's limit in IPv6.
         // SAFETY: the slot is in a map.
         unsafe {
             atomic::swap(&raw mut slot.key.ifindex, 0);

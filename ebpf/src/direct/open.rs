@@ -129,7 +129,7 @@ fn may_open<A: Version>(ctx: &TcContext, from: LinkKind) -> Result<bool, DropRea
     };
     let open_until_ns = maps::direct_control().map_or(0, |control| control.open_until_ns);
     let is_open = clock::nanoseconds() < open_until_ns;
-    // A time of 0 has not run out. It was set to close the direct path, as before all flows are released.
+    // The agent writes 0 to close the direct path, for example before it releases all flows. No flow may open then.
     *has_collided =
         !is_open && open_until_ns != 0 && state.is_service && collisions::is_retransmission(flow, segment);
     Ok(((is_open && !has_begun_on_stack) || *has_collided)

@@ -14,7 +14,8 @@ use crate::{cache, clock, connections, maps, packet, policy};
 /// While the agent is down, nothing removes the UDP flows of an endpoint that has gone. So a flow whose endpoint has
 /// stopped answering for this many seconds goes to kube-proxy.
 const MAX_UNANSWERED_SECONDS: u8 = 3;
-/// The same for a flow that has never been answered, and may not expect an answer. This outlasts a restart of the agent.
+/// A flow that has never been answered may expect no answer. It goes to kube-proxy once the agent has been down for this
+/// many seconds, which is longer than a restart takes.
 const MAX_ONE_WAY_SECONDS: u8 = 30;
 
 /// Fails if network policy denies the flow.

@@ -33,7 +33,7 @@ fn try_add_match(conditions: &mut Conditions, name: &str, revision: u8, data: &[
                 (0..byte(1)?.into()).map(|index: usize| half(2 + 2 * index)).collect::<Option<_>>()?;
             conditions.require_ports(end, *ports.iter().min()?..=*ports.iter().max()?);
         }
-        // Only a rule could give the packet a mark, and the packets that such a rule matches are dealt with anyway.
+        // Only a rule could give the packet a mark, and the packets that such a rule matches take the stack path.
         ("mark" | "connmark", 1) => conditions.is_impossible |= (word(0)? == 0) == (byte(8)? != 0),
         ("addrtype", 1) => {
             for (at, negation) in [(0, 1), (2, 2)] {
