@@ -60,7 +60,10 @@ pub fn build() -> Result<PathBuf> {
 
 fn build_once() -> Result<PathBuf> {
     // Asking for examples brings in the features of dev-dependencies, as `cargo test` does.
-    let built = executables(workspace("build").args(["--bins", "--examples"]))?;
+    folder_of_programs(&executables(workspace("build").args(["--bins", "--examples"]))?)
+}
+
+pub fn folder_of_programs(built: &[Executable]) -> Result<PathBuf> {
     let eniac = built.iter().find(|program| program.path.ends_with("eniac"));
     Ok(eniac.and_then(|eniac| eniac.path.parent()).context("cargo built no program named eniac")?.into())
 }
@@ -73,7 +76,8 @@ pub fn build_with_tests() -> Result<(PathBuf, Vec<Executable>)> {
     Ok((build()?, tests))
 }
 
-fn executables(cargo: &mut Command) -> Result<Vec<Executable>> {
+/// Runs a build, and returns the executables that it names.
+pub fn executables(cargo: &mut Command) -> Result<Vec<Executable>> {
     let mut cargo = rustc_wrapper::enable(cargo)?
         .arg("--message-format=json-render-diagnostics")
         .stdout(Stdio::piped())

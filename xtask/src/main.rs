@@ -1,10 +1,12 @@
 //! `cargo xtask`: sets up, builds, lints, tests, measures and demonstrates eniac.
 
+mod architecture;
 mod aws_node;
 mod bench;
 mod cargo;
 mod clippy_build;
 mod cluster;
+mod cross;
 mod demo;
 mod dist;
 mod failures;
@@ -31,6 +33,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
+use architecture::Architecture;
 use clap::{Parser, ValueEnum};
 
 #[derive(Parser)]
@@ -64,6 +67,9 @@ enum Task {
         /// For the suite kernel: run it on this kernel only [default: both]
         #[arg(long)]
         linux: Option<vm::Linux>,
+        /// For the suite kernel: the guest's architecture
+        #[arg(long = "arch", value_name = "ARCH", default_value_t = Architecture::HOST, requires = "suite")]
+        architecture: Architecture,
         /// Name filters and options for the test executables
         #[arg(last = true, value_name = "FILTER")]
         filters: Vec<String>,
@@ -96,9 +102,12 @@ enum Task {
         #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u16).range(1..))]
         minutes: u16,
     },
-    /// Make the tarball and the OCI image, in target/dist
+    /// Make the tarballs and the OCI image, in target/dist
     Dist {
-        /// A folder of static CNI plugins and their LICENSE [default: conda-forge's]
+        /// Package this architecture only [default: both, with one image index]
+        #[arg(long = "arch", value_name = "ARCH")]
+        architecture: Option<Architecture>,
+        /// A folder of static CNI plugins and their LICENSE, to ship for the architecture that they are built for
         #[arg(long, value_name = "DIR")]
         plugins: Option<PathBuf>,
     },
@@ -146,7 +155,9 @@ fn run(task: Task) -> Result<()> {
             setup::cargo_deny::install()?;
             if tests {
                 setup::kubernetes::install()?;
-                vm::Linux::value_variants().iter().copied().try_for_each(vm::prepare)?;
+                vm::Linux::value_variants()
+                    .iter()
+                    .try_for_each(|linux| vm::prepare(*linux, Architecture::HOST))?;
             }
             Ok(())
         }
@@ -155,13 +166,13 @@ fn run(task: Task) -> Result<()> {
             if tests { cargo::build_with_tests().map(drop) } else { cargo::build().map(drop) }
         }
         Task::Lint { advisories } => lint::run(advisories),
-        Task::Test { suite, binaries, linux, filters } => {
-            test::run(suite, binaries.as_deref(), linux, &filters)
+        Task::Test { suite, binaries, linux, architecture, filters } => {
+            test::run(suite, binaries.as_deref(), linux, architecture, &filters)
         }
         Task::Bench { suite, json } => bench::run(suite, json),
         Task::Chaos { seed, minutes, json } => bench::chaos::run(seed, minutes, json),
         Task::Fuzz { target, minutes } => fuzz::run(target, minutes),
-        Task::Dist { plugins } => dist::run(plugins),
+        Task::Dist { architecture, plugins } => dist::run(architecture, plugins.as_deref()),
         Task::ReleaseCheck => release_check::run(),
         Task::Demo => demo::run(),
         Task::Cluster => cluster::run(),

@@ -10,6 +10,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
+use crate::architecture::Architecture;
+
 pub const PROGRAMS: [&str; 2] = ["eniac", "eniac-cni"];
 
 pub fn add_flags(rustc: &mut Command) {
@@ -34,6 +36,15 @@ pub fn is_static(program: &Path) -> Result<bool> {
     let kinds = if elf.starts_with(b"\x7fELF\x02\x01") { segments() } else { None };
     let kinds = kinds.with_context(|| format!("{} is not a 64-bit Linux program", program.display()))?;
     Ok(!kinds.contains(&PT_INTERP))
+}
+
+pub fn is_built_for(program: &Path, architecture: Architecture) -> Result<bool> {
+    let elf = fs::read(program).with_context(|| format!("cannot read {}", program.display()))?;
+    let e_machine: u16 = match architecture {
+        Architecture::Amd64 => 62,
+        Architecture::Arm64 => 183,
+    };
+    Ok(elf.get(18..20) == Some(&e_machine.to_le_bytes()))
 }
 
 /// Plain `cargo build` links dynamically, and cargo cannot tell the difference. This function removes

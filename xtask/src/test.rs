@@ -8,6 +8,7 @@ use std::process::Command;
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::ValueEnum;
 
+use crate::architecture::Architecture;
 use crate::cargo::{self, Executable, Kind};
 use crate::process::{self, Run, step};
 use crate::test_filters::{
@@ -15,7 +16,7 @@ use crate::test_filters::{
     ON_LINUX_6_1, REAL_AWS_NODE, WAITING,
 };
 use crate::vm::Linux;
-use crate::{aws_node, dist, failures, interrupt, other_layout, root, setup, vm};
+use crate::{aws_node, cross, dist, failures, interrupt, other_layout, root, setup, vm};
 
 const E2E_PACKAGE: &str = "tests/e2e";
 const KUBERNETES_PACKAGE: &str = "tests/kubernetes";
@@ -47,12 +48,17 @@ pub fn run(
     only: Option<Suite>,
     binaries: Option<&Path>,
     linux: Option<Linux>,
+    architecture: Architecture,
     filters: &[String],
 ) -> Result<()> {
     let wanted = |suite| only.is_none_or(|only| only == suite);
     let kernels = linux.map_or_else(|| Linux::value_variants().to_vec(), |linux| vec![linux]);
 
     // Check the arguments and prerequisites first, so that a failure does not come after minutes of building.
+    ensure!(
+        only == Some(Suite::Kernel) || !architecture.is_foreign(),
+        "only the suite kernel runs on {architecture} here; use `cargo xtask test kernel --arch {architecture}`"
+    );
     let binaries = binaries.map(aws_node::check_binaries).transpose()?;
     if only == Some(Suite::Unit) {
         setup::toolchain()?;
@@ -64,7 +70,14 @@ pub fn run(
         setup::kubernetes::install()?;
     }
     if wanted(Suite::Kernel) {
-        kernels.iter().copied().try_for_each(vm::prepare)?;
+        kernels.iter().try_for_each(|linux| vm::prepare(*linux, architecture))?;
+    }
+    if architecture.is_foreign() {
+        let (programs, tests) = cross::build_with_tests(architecture)?;
+        other_layout::build(&programs)?;
+        let guests: Vec<_> =
+            kernels.iter().map(|linux| Guest::with_every_test(*linux, architecture)).collect();
+        return summarise(run_guests(&guests, executable_of(E2E_PACKAGE, &tests)?, &programs, filters));
     }
     let (programs, tests) = cargo::build_with_tests()?;
     if wanted(Suite::E2e) || wanted(Suite::Kernel) {
@@ -116,7 +129,7 @@ pub fn run(
         let guests = if is_default_run {
             kernels.iter().flat_map(|linux| Guest::with_sample(*linux)).collect::<Vec<_>>()
         } else {
-            kernels.iter().map(|linux| Guest::with_every_test(*linux)).collect()
+            kernels.iter().map(|linux| Guest::with_every_test(*linux, architecture)).collect()
         };
         results.extend(run_guests(&guests, e2e, &programs, filters));
     }
@@ -126,8 +139,11 @@ pub fn run(
         command.args((!names_tests(filters)).then_some(REAL_AWS_NODE));
         results.push(("aws-node".into(), failures::run(&mut command)));
     }
-    interrupt::check()?;
+    summarise(results)
+}
 
+fn summarise(results: Vec<Outcome>) -> Result<()> {
+    interrupt::check()?;
     let failed = |(title, result): Outcome| Some(format!("\n  {title}: {:#}", result.err()?));
     let failures: String = results.into_iter().filter_map(failed).collect();
     ensure!(failures.is_empty(), "tests failed:{failures}");
@@ -189,16 +205,17 @@ fn run_at_once(
 /// A guest to boot, and the tests that it runs unless the user names others.
 struct Guest {
     linux: Linux,
+    architecture: Architecture,
     default_filters: Vec<&'static str>,
 }
 
 impl Guest {
-    fn with_every_test(linux: Linux) -> Self {
+    fn with_every_test(linux: Linux, architecture: Architecture) -> Self {
         let mut default_filters = [&LINUX_6_1_SAMPLES.concat(), ON_BOTH_KERNELS].concat();
         if linux == Linux::V6_1 {
             default_filters.extend(ON_LINUX_6_1);
         }
-        Self { linux, default_filters }
+        Self { linux, architecture, default_filters }
     }
 
     /// The guests of the default run.
@@ -207,7 +224,10 @@ impl Guest {
             Linux::V6_1 => &LINUX_6_1_SAMPLES[..],
             Linux::V6_12 => &[LINUX_6_12_SAMPLE],
         };
-        samples.iter().map(|sample| Self { linux, default_filters: sample.to_vec() }).collect()
+        samples
+            .iter()
+            .map(|sample| Self { linux, architecture: Architecture::HOST, default_filters: sample.to_vec() })
+            .collect()
     }
 
     fn run(&self, test: &Executable, programs: &Path, filters: &[String], shown: &mut impl Write) -> Outcome {
@@ -227,8 +247,14 @@ impl Guest {
             command.extend(self.default_filters.iter().copied().map(String::from));
         }
         let folder = test.package.clone();
-        let job =
-            vm::Job { linux: self.linux, folder, keep: vec![programs.into()], expect_tests: true, command };
+        let job = vm::Job {
+            linux: self.linux,
+            architecture: self.architecture,
+            folder,
+            keep: vec![programs.into()],
+            expect_tests: true,
+            command,
+        };
         (title, job.run_tests(shown))
     }
 }

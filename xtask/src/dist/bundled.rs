@@ -6,22 +6,60 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use super::files;
-use crate::setup::{apt, conda, fetched};
+use crate::architecture::Architecture;
+use crate::process::{self, Run};
+use crate::setup::apt::{self, Package};
+use crate::setup::{conda, fetched};
 
 pub const PLUGINS: [&str; 4] = ["bandwidth", "loopback", "portmap", "tuning"];
-/// The plugins come from conda-forge, because Debian links its plugins dynamically.
-const PLUGINS_PACKAGE: &str = "cni-plugins=1.3.0";
+/// The licence of the plugins, and the licences of their dependencies.
+pub const LICENCES: [&str; 2] = ["LICENSE", "thirdparty-licenses.txt"];
+const PLUGINS_VERSION: &str = "1.3.0";
+const PLUGINS_MODULE: &str = "github.com/containernetworking/plugins";
 
-/// Returns a folder with the standard CNI plugins and their licences.
-pub fn plugins() -> Result<PathBuf> {
-    let prefix = fetched::folder("cni-plugins", PLUGINS_PACKAGE, |prefix| {
-        conda::install(prefix, &[PLUGINS_PACKAGE])?;
+/// Returns a folder with the standard CNI plugins and their licences. Debian links its plugins dynamically, so they come
+/// from conda-forge. That has no build for arm64, so Go compiles the same release.
+pub fn plugins(architecture: Architecture) -> Result<PathBuf> {
+    let package = format!("cni-plugins={PLUGINS_VERSION}");
+    let prefix = fetched::folder("cni-plugins", &package, |prefix| {
+        conda::install_for_amd64(prefix, &[&package])?;
         for licence in fs::read_dir(conda::licences(prefix)?)?.flatten() {
             fs::copy(licence.path(), prefix.join("lib/cni").join(licence.file_name()))?;
         }
         Ok(())
     })?;
-    Ok(prefix.join("lib/cni"))
+    let from_conda = prefix.join("lib/cni");
+    if architecture == Architecture::Amd64 {
+        return Ok(from_conda);
+    }
+    fetched::folder(
+        &format!("cni-plugins-{architecture}"),
+        &format!("{package} for {architecture}"),
+        |folder| {
+            compile_plugins(architecture, folder)?;
+            LICENCES.iter().try_for_each(|name| files::copy(&from_conda.join(name), &folder.join(name)))
+        },
+    )
+}
+
+fn compile_plugins(architecture: Architecture, folder: &Path) -> Result<()> {
+    apt::install(&[Package { name: "golang-go", provides: "go" }])?;
+    let workspace = tempfile::tempdir()?;
+    let packages = ["meta/bandwidth", "main/loopback", "meta/portmap", "meta/tuning"];
+    let version_flag = format!("-X {PLUGINS_MODULE}/pkg/utils/buildversion.BuildVersion=v{PLUGINS_VERSION}");
+    process::command("go")
+        .args(["install", "-trimpath", "-modcacherw", "-ldflags", &format!("-s -w {version_flag}")])
+        .args(packages.map(|path| format!("{PLUGINS_MODULE}/plugins/{path}@v{PLUGINS_VERSION}")))
+        .env("GOPATH", workspace.path())
+        .env("GOARCH", architecture.to_string())
+        .env("CGO_ENABLED", "0")
+        .env_remove("GOBIN")
+        .run()?;
+    let subfolder =
+        if architecture.is_foreign() { format!("bin/linux_{architecture}") } else { "bin".into() };
+    PLUGINS
+        .iter()
+        .try_for_each(|name| files::copy(&workspace.path().join(&subfolder).join(name), &folder.join(name)))
 }
 
 /// Adds Mozilla's TLS roots to an image. They come from Debian's package, because this machine's own list may hold

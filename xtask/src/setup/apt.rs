@@ -2,9 +2,11 @@
 
 use std::fs;
 use std::path::Path;
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::architecture::Architecture;
 use crate::process::{self, Run, step};
 use crate::root;
 
@@ -30,7 +32,7 @@ pub fn install(packages: &[Package]) -> Result<()> {
 
     let names: Vec<_> = missing.iter().map(|package| package.name).collect();
     root::require(&format!("to install {}", names.join(", ")))?;
-    update()?;
+    update(Architecture::HOST)?;
     step(format!("Installing {}", names.join(", ")));
     root::command("env")
         .args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "install", "-qq", "--no-install-recommends"])
@@ -51,15 +53,18 @@ pub fn is_available() -> bool {
     process::find("apt-get").is_some()
 }
 
-pub fn update() -> Result<()> {
+pub fn update(architecture: Architecture) -> Result<()> {
     step("Updating apt's package lists");
+    if architecture.is_foreign() {
+        return command("apt-get", architecture)?.args(["update", "-qq"]).run();
+    }
     root::require("to update apt's package lists")?;
     root::command("apt-get").args(["update", "-qq"]).run()
 }
 
 /// The names of the packages that `package` depends on.
-pub fn dependencies(package: &str) -> Result<Vec<String>> {
-    let answer = process::command("apt-cache").env("LC_ALL", "C").args(["depends", package]).read()?;
+pub fn dependencies(package: &str, architecture: Architecture) -> Result<Vec<String>> {
+    let answer = command("apt-cache", architecture)?.env("LC_ALL", "C").args(["depends", package]).read()?;
     Ok(answer.lines().filter_map(|line| line.trim().strip_prefix("Depends: ")).map(String::from).collect())
 }
 
@@ -67,21 +72,60 @@ pub fn dependencies(package: &str) -> Result<Vec<String>> {
 /// absent or may name versions that have been removed from the archive.
 pub fn unpack_all(packages: &[&str], root: &Path) -> Result<()> {
     ensure!(is_available(), "{} can only be fetched with apt; run this on Debian 12", packages.join(", "));
-    let all = || packages.iter().try_for_each(|package| unpack(package, root));
-    if all().is_err() {
-        update()?;
-        all()?;
+    if unpack(packages, Architecture::HOST, root).is_err() {
+        update(Architecture::HOST)?;
+        unpack(packages, Architecture::HOST, root)?;
     }
     Ok(())
 }
 
-/// Puts a package's files under `root` without installing it.
-pub fn unpack(package: &str, root: &Path) -> Result<()> {
+/// Puts the files of packages under `root` without installing them.
+pub fn unpack(packages: &[&str], architecture: Architecture, root: &Path) -> Result<()> {
     let downloads = tempfile::tempdir().context("cannot make a folder for downloads")?;
-    // As root, apt would warn that its own user cannot write to this folder.
-    let download = ["download", "-qq", "-o", "APT::Sandbox::User=root", package];
-    process::command("apt-get").current_dir(&downloads).args(download).run()?;
-    let archive =
-        fs::read_dir(&downloads)?.next().with_context(|| format!("apt did not download {package}"))??;
-    process::command("dpkg-deb").arg("--extract").arg(archive.path()).arg(root).run()
+    command("apt-get", architecture)?
+        .current_dir(&downloads)
+        .args(["download", "-qq"])
+        .args(packages)
+        .run()?;
+    for archive in fs::read_dir(&downloads)? {
+        process::command("dpkg-deb").arg("--extract").arg(archive?.path()).arg(root).run()?;
+    }
+    Ok(())
+}
+
+/// Lists `packages` and all that they need on an empty system of a foreign architecture.
+pub fn with_dependencies(packages: &[&str], architecture: Architecture) -> Result<Vec<String>> {
+    let simulation = ["install", "--simulate", "--no-install-recommends"];
+    let plan = command("apt-get", architecture)?.env("LC_ALL", "C").args(simulation).args(packages).read()?;
+    Ok(plan
+        .lines()
+        .filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next())
+        .map(String::from)
+        .collect())
+}
+
+/// Builds a command for one of apt's programs. A foreign architecture has its package lists under target/tools, so that
+/// this machine's own configuration stays as it is.
+fn command(program: &str, architecture: Architecture) -> Result<Command> {
+    let mut command = process::command(program);
+    // As root, apt would warn that its own user cannot write to our folders.
+    command.args(["-o", "APT::Sandbox::User=root"]);
+    if architecture.is_foreign() {
+        let state = bpf_toolchain::tools().join(format!("apt-{architecture}"));
+        for folder in ["lists/partial", "archives/partial"] {
+            fs::create_dir_all(state.join(folder))?;
+        }
+        fs::write(state.join("status"), "")?;
+        let state = state.display();
+        for option in [
+            format!("APT::Architecture={architecture}"),
+            format!("APT::Architectures={architecture}"),
+            format!("Dir::State::lists={state}/lists"),
+            format!("Dir::State::status={state}/status"),
+            format!("Dir::Cache={state}"),
+        ] {
+            command.args(["-o", &option]);
+        }
+    }
+    Ok(command)
 }

@@ -10,6 +10,15 @@ use crate::process::{self, Run};
 /// Installs packages, given as `NAME=VERSION`, in a new conda environment in the folder `prefix`, without their
 /// dependencies.
 pub fn install(prefix: &Path, packages: &[&str]) -> Result<()> {
+    create(prefix, &[], packages)
+}
+
+/// Like [`install`], but takes the builds for amd64 on any machine.
+pub fn install_for_amd64(prefix: &Path, packages: &[&str]) -> Result<()> {
+    create(prefix, &["--platform", "linux-64"], packages)
+}
+
+fn create(prefix: &Path, options: &[&str], packages: &[&str]) -> Result<()> {
     ensure!(
         process::find("micromamba").is_some(),
         "micromamba is needed to fetch {} from conda-forge; install it and put it on the PATH",
@@ -17,6 +26,7 @@ pub fn install(prefix: &Path, packages: &[&str]) -> Result<()> {
     );
     process::command("micromamba")
         .args(["create", "--yes", "--quiet", "--no-deps", "--override-channels", "--channel", "conda-forge"])
+        .args(options)
         .arg("--prefix")
         .arg(prefix)
         .args(packages)

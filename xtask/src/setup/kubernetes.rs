@@ -9,6 +9,7 @@ use anyhow::Result;
 
 use super::apt::{self, Package};
 use super::{conda, fetched};
+use crate::architecture::Architecture;
 use crate::dist::image::{self, Image};
 
 const CONDA: [&str; 5] = [
@@ -47,5 +48,7 @@ fn write_busybox_image(busybox: &Path, file: &Path) -> Result<()> {
     fs::copy(busybox, bin.join("busybox"))?;
     ["sh", "sleep", "httpd"].iter().try_for_each(|name| symlink("busybox", bin.join(name)))?;
     let pause = ["sh", "-c", "trap 'exit 0' TERM INT; sleep 2147483647 & wait"];
-    image::write(&Image { root: root.path(), tag: "1", entrypoint: &pause, arguments: &[] }, file)
+    let image =
+        Image { architecture: Architecture::HOST, root: root.path(), entrypoint: &pause, arguments: &[] };
+    image::write(&[image], "1", file)
 }

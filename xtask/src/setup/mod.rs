@@ -19,7 +19,7 @@ use apt::Package;
 use toolchain::Toolchain;
 
 /// The tools that build and inspect the simulator's labs.
-const LAB_PACKAGES: &[Package] = &[
+pub const LAB_PACKAGES: &[Package] = &[
     Package { name: "bpftool", provides: "bpftool" },
     Package { name: "conntrack", provides: "conntrack" },
     Package { name: "containernetworking-plugins", provides: "/usr/lib/cni/portmap" },

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::Linux;
+use crate::architecture::Architecture;
 use crate::process::{self, Run, step};
 use crate::setup::apt;
 
@@ -18,25 +19,25 @@ pub struct Image {
 }
 
 impl Image {
-    pub fn fetch(linux: Linux) -> Result<()> {
-        if Self::open(linux).is_ok() {
+    pub fn fetch(linux: Linux, architecture: Architecture) -> Result<()> {
+        if Self::open(linux, architecture).is_ok() {
             return Ok(());
         }
         ensure!(
             apt::is_available(),
             "the guest's kernel comes from Debian 12 through apt; run this on Debian 12"
         );
-        step(format!("Fetching Linux {linux}"));
+        step(format!("Fetching Linux {linux} for {architecture}"));
         // apt's lists may be absent, or name a kernel that has been removed from the archive.
-        if download(linux).is_err() {
-            apt::update()?;
-            download(linux)?;
+        if download(linux, architecture).is_err() {
+            apt::update(architecture)?;
+            download(linux, architecture)?;
         }
         Ok(())
     }
 
-    pub fn open(linux: Linux) -> Result<Self> {
-        let image = Self::at(&location(linux))?;
+    pub fn open(linux: Linux, architecture: Architecture) -> Result<Self> {
+        let image = Self::at(&location(linux, architecture))?;
         ensure!(
             image.kernel().is_file() && image.busybox().is_file(),
             "{} is incomplete",
@@ -82,31 +83,30 @@ impl Image {
     }
 }
 
-fn location(linux: Linux) -> PathBuf {
-    bpf_toolchain::tools().join(format!("linux-{linux}"))
+fn location(linux: Linux, architecture: Architecture) -> PathBuf {
+    bpf_toolchain::tools().join(format!("linux-{linux}-{architecture}"))
 }
 
-fn download(linux: Linux) -> Result<()> {
+fn download(linux: Linux, architecture: Architecture) -> Result<()> {
     let meta_package = match linux {
-        Linux::V6_1 => "linux-image-cloud-amd64",
-        Linux::V6_12 => "linux-image-6.12-cloud-amd64",
+        Linux::V6_1 => format!("linux-image-cloud-{architecture}"),
+        Linux::V6_12 => format!("linux-image-6.12-cloud-{architecture}"),
     };
-    let offered = apt::dependencies(meta_package).unwrap_or_default();
+    let offered = apt::dependencies(&meta_package, architecture).unwrap_or_default();
     let package = offered.iter().find(|name| name.starts_with(&format!("linux-image-{linux}.")));
     let package = package.with_context(|| {
         format!("apt's {meta_package} is not Linux {linux} (it offers {offered:?}); run this on Debian 12")
     })?;
 
     // The folder is renamed only when it is complete, so that an interrupted download is never used.
-    let staging = location(linux).with_added_extension("partial");
-    for folder in [&staging, &location(linux)].into_iter().filter(|folder| folder.exists()) {
+    let complete = location(linux, architecture);
+    let staging = complete.with_added_extension("partial");
+    for folder in [&staging, &complete].into_iter().filter(|folder| folder.exists()) {
         fs::remove_dir_all(folder).with_context(|| format!("cannot remove {}", folder.display()))?;
     }
     fs::create_dir_all(&staging).with_context(|| format!("cannot create {}", staging.display()))?;
-    apt::unpack(package, &staging)?;
-    apt::unpack("busybox-static", &staging)?;
+    apt::unpack(&[package, "busybox-static"], architecture, &staging)?;
     // The package's install script would generate the module index, but unpacking does not run that script.
     process::command("depmod").arg("--basedir").arg(&staging).arg(Image::at(&staging)?.release).run()?;
-    fs::rename(&staging, location(linux))
-        .with_context(|| format!("cannot create {}", location(linux).display()))
+    fs::rename(&staging, &complete).with_context(|| format!("cannot create {}", complete.display()))
 }

@@ -21,7 +21,7 @@ done
 mount -t virtiofs -o ro host /host
 mount -t tmpfs tmpfs /memory
 mkdir /memory/upper /memory/work
-mount -t overlay -o lowerdir=/host,upperdir=/memory/upper,workdir=/memory/work overlay /new
+mount -t overlay -o "lowerdir=/host$root",upperdir=/memory/upper,workdir=/memory/work overlay /new
 
 mount -t proc proc /new/proc
 mount -t sysfs sysfs /new/sys
@@ -40,12 +40,10 @@ mount -t tmpfs tmpfs /new/tmp
 
 eval "set -- $keep"
 for path; do
-    case $path in
-    /tmp/* | /run/*) mkdir -p "/new$path" && mount -o bind "/host$path" "/new$path" ;;
-    esac
+    [ -e "/new$path" ] || { mkdir -p "/new$path" && mount -o bind "/host$path" "/new$path"; }
 done
 
-# From here on the kernel loads modules on demand, with the host's modprobe.
+# From here on the kernel loads modules on demand, with the new root's modprobe.
 mkdir -p "/new/lib/modules/$(uname -r)"
 mount -o bind "/host$modules" "/new/lib/modules/$(uname -r)"
 

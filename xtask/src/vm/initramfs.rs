@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::{Image, Job};
+use super::{Image, Job, userland};
 use crate::process::{self, Run};
 
 /// The modules that mount this machine's files. The guest then loads all other modules on demand.
@@ -31,7 +31,7 @@ pub fn build(image: &Image, job: &Job, scratch: &Path) -> Result<PathBuf> {
     fs::write(tree.join("settings"), settings(image, job)?)?;
 
     let archive = scratch.join("initramfs");
-    let script = "./busybox find . | ./busybox cpio -o -H newc";
+    let script = "find . | cpio --quiet --create --format=newc";
     process::command("sh").current_dir(&tree).args(["-c", script]).stdout(File::create(&archive)?).run()?;
     Ok(archive)
 }
@@ -46,6 +46,7 @@ fn settings(image: &Image, job: &Job) -> Result<String> {
         [bpf_toolchain::workspace(), &job.folder].into_iter().chain(job.keep.iter().map(PathBuf::as_path));
     let variables = [
         ("linux", job.linux.to_string()),
+        ("root", real(&userland::folder(job.architecture)?)?),
         ("modules", real(&image.modules())?),
         ("folder", text(&job.folder)),
         ("keep", list(&keep.map(real).collect::<Result<Vec<_>, _>>()?)),

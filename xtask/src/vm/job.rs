@@ -7,12 +7,15 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::Linux;
+use crate::architecture::Architecture;
 use crate::{failures, root};
 
 #[derive(clap::Args)]
 pub struct Job {
     #[arg(long)]
     pub linux: Linux,
+    #[arg(long)]
+    pub architecture: Architecture,
     /// The working directory in the guest.
     #[arg(long)]
     pub folder: PathBuf,
@@ -42,6 +45,7 @@ impl Job {
     fn into_arguments(self) -> Vec<OsString> {
         let mut args: Vec<OsString> = vec!["boot".into(), "--folder".into(), self.folder.into()];
         args.push(format!("--linux={}", self.linux).into());
+        args.push(format!("--architecture={}", self.architecture).into());
         args.extend(self.keep.into_iter().flat_map(|folder| ["--keep".into(), folder.into()]));
         if self.expect_tests {
             args.push("--expect-tests".into());

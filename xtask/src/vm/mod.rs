@@ -6,12 +6,14 @@ mod initramfs;
 mod job;
 mod linux;
 mod qemu;
+mod userland;
 
 use std::env;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
+use crate::architecture::Architecture;
 use crate::setup::apt::{self, Package};
 use crate::{interrupt, root};
 use image::Image;
@@ -22,38 +24,46 @@ use qemu::VIRTIOFSD;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60 * 60);
 
 const PACKAGES: &[Package] = &[
+    Package { name: "cpio", provides: "cpio" },
     Package { name: "kmod", provides: "depmod" },
     Package { name: "qemu-system-common", provides: VIRTIOFSD },
     Package { name: "xz-utils", provides: "xz" },
-    Package { name: "qemu-system-x86", provides: "qemu-system-x86_64" },
 ];
 
 /// Installs QEMU and fetches the kernel, if they are missing.
-pub fn prepare(linux: Linux) -> Result<()> {
-    ensure!(
-        cfg!(target_arch = "x86_64"),
-        "the guest is x86-64 and runs this machine's programs, so this machine must be x86-64 too"
-    );
+pub fn prepare(linux: Linux, architecture: Architecture) -> Result<()> {
     timeout()?;
     apt::install(PACKAGES)?;
-    Image::fetch(linux)
+    apt::install(&[match architecture {
+        Architecture::Amd64 => Package { name: "qemu-system-x86", provides: "qemu-system-x86_64" },
+        Architecture::Arm64 => Package { name: "qemu-system-arm", provides: "qemu-system-aarch64" },
+    }])?;
+    userland::folder(architecture)?;
+    Image::fetch(linux, architecture)
 }
 
 /// Implements `cargo xtask vm`.
 pub fn run(linux: Linux, command: Vec<String>) -> Result<()> {
     root::require("to share this machine's files with the guest")?;
-    prepare(linux)?;
+    let architecture = Architecture::HOST;
+    prepare(linux, architecture)?;
     let command = [vec!["env".into()], root::settings(), command].concat();
-    Job { linux, folder: env::current_dir()?, keep: Vec::new(), expect_tests: false, command }.run()
+    Job { linux, architecture, folder: env::current_dir()?, keep: Vec::new(), expect_tests: false, command }
+        .run()
 }
 
 /// Boots a guest and runs the job in it. This function needs root.
 pub fn boot(job: &Job) -> Result<()> {
     interrupt::defer()?;
-    let image = Image::open(job.linux)?;
+    let image = Image::open(job.linux, job.architecture)?;
     let scratch = tempfile::Builder::new().prefix("eniac-vm-").tempdir()?;
     let initramfs = initramfs::build(&image, job, scratch.path()).context("cannot build the initramfs")?;
-    let machine = qemu::Machine { kernel: image.kernel(), initramfs, scratch: scratch.path() };
+    let machine = qemu::Machine {
+        architecture: job.architecture,
+        kernel: image.kernel(),
+        initramfs,
+        scratch: scratch.path(),
+    };
     machine.run(timeout()?)?.outcome(job.expect_tests)
 }
 

@@ -12,6 +12,7 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::sys::resource::{Resource, getrlimit};
 
 use super::console::Console;
+use crate::architecture::Architecture;
 use crate::interrupt;
 use crate::process::{self, Background, Run, step};
 
@@ -25,6 +26,7 @@ const KVM_BOOT_TIMEOUT: Duration = Duration::from_secs(10);
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct Machine<'a> {
+    pub architecture: Architecture,
     pub kernel: PathBuf,
     pub initramfs: PathBuf,
     pub scratch: &'a Path,
@@ -38,14 +40,15 @@ enum Accelerator {
 
 impl Machine<'_> {
     pub fn run(&self, timeout: Duration) -> Result<Console> {
-        if File::options().read(true).write(true).open("/dev/kvm").is_ok() {
+        if !self.architecture.is_foreign() && File::options().read(true).write(true).open("/dev/kvm").is_ok()
+        {
             step("Booting with KVM");
             let console = self.boot(Accelerator::Kvm, timeout)?;
             if console.booted {
                 return Ok(console);
             }
         }
-        step("Booting under emulation, as KVM does not work here");
+        step("Booting under emulation, as KVM cannot run this guest here");
         self.boot(Accelerator::Emulation, timeout)
     }
 
@@ -113,15 +116,20 @@ impl Machine<'_> {
     }
 
     fn start(&self, accelerator: Accelerator) -> Result<Background> {
+        // With a newer CPU, libc picks vector instructions that are slow to emulate. The Neoverse N1 is Graviton2's core.
+        let (machine, emulated_cpu, console) = match self.architecture {
+            Architecture::Amd64 => ("pc", "Nehalem", "ttyS0"),
+            Architecture::Arm64 => ("virt,gic-version=max", "neoverse-n1", "ttyAMA0"),
+        };
         let accelerator = match accelerator {
             Accelerator::Kvm => ["-accel", "kvm", "-cpu", "host"],
-            // With a newer CPU, libc picks vector instructions that are slow to emulate.
             // With a thread for each CPU, one can run stale code while the other patches the kernel's text, and the guest
             // panics with "Oops: int3". QEMU's commit deba78709ae8 narrows that race, but Debian 12's QEMU is older.
-            Accelerator::Emulation => ["-accel", "tcg,thread=single", "-cpu", "Nehalem"],
+            Accelerator::Emulation => ["-accel", "tcg,thread=single", "-cpu", emulated_cpu],
         };
-        with_priority("qemu-system-x86_64")
+        with_priority(&format!("qemu-system-{}", self.architecture.cpu()))
             .current_dir(self.scratch)
+            .args(["-machine", machine])
             .args(accelerator)
             .args(["-smp", "2", "-m", MEMORY, "-nic", "none"])
             .args(["-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot"])
@@ -136,7 +144,7 @@ impl Machine<'_> {
             .arg("-initrd")
             .arg(&self.initramfs)
             // With -no-reboot, an oops or a panic ends QEMU.
-            .args(["-append", &format!("console=ttyS0 quiet oops=panic panic=-1 {NO_HARDENING}")])
+            .args(["-append", &format!("console={console} quiet oops=panic panic=-1 {NO_HARDENING}")])
             .stdin(Stdio::null())
             .stdout(Stdio::piped())
             .background()
