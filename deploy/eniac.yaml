@@ -38,7 +38,7 @@ rules:
     resources: [customresourcedefinitions]
     resourceNames: [clusternetworkpolicies.policy.networking.k8s.io, clusternetworkpolicies.networking.k8s.aws]
     verbs: [list, watch]
-  # The taint, the condition and the Event of a node that has no address left.
+  # The taint of a node that has no address left, the Node conditions, and the Events on the node and its pods.
   - apiGroups: [""]
     resources: [nodes, nodes/status]
     verbs: [patch]
@@ -162,6 +162,7 @@ spec:
             - { name: state, mountPath: /var/lib/eniac }
             - { name: aws-node, mountPath: /var/run/aws-node }
             - { name: xtables-lock, mountPath: /run/xtables.lock }
+            - { name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true }
       volumes:
         - { name: bpf, hostPath: { path: /sys/fs/bpf, type: Directory } }
         - { name: sysctls, hostPath: { path: /proc/sys/net, type: Directory } }
@@ -171,6 +172,7 @@ spec:
         - { name: state, hostPath: { path: /var/lib/eniac, type: DirectoryOrCreate } }
         - { name: aws-node, hostPath: { path: /var/run/aws-node, type: DirectoryOrCreate } }
         - { name: xtables-lock, hostPath: { path: /run/xtables.lock, type: FileOrCreate } }
+        - { name: pod-resources, hostPath: { path: "/var/lib/kubelet/pod-resources", type: DirectoryOrCreate } }
 
 ---
 # Source: eniac/templates/admission-policy.yaml
@@ -214,7 +216,7 @@ spec:
     - name: newTaints
       expression: variables.newSpec.?taints.orValue([]).filter(it, it.key != 'eniac.io/no-addresses' || it.effect != 'NoSchedule')
     - name: newConditions
-      expression: variables.newStatus.?conditions.orValue([]).filter(it, it.type != 'PodAddressesUnavailable')
+      expression: variables.newStatus.?conditions.orValue([]).filter(it, it.type != 'PodAddressesUnavailable' && !it.type.startsWith('eniac.io/'))
     - name: oldAnnotations
       expression: dyn(oldObject).metadata.?annotations.orValue({})
     - name: oldLabels
@@ -228,7 +230,7 @@ spec:
     - name: oldTaints
       expression: variables.oldSpec.?taints.orValue([]).filter(it, it.key != 'eniac.io/no-addresses' || it.effect != 'NoSchedule')
     - name: oldConditions
-      expression: variables.oldStatus.?conditions.orValue([]).filter(it, it.type != 'PodAddressesUnavailable')
+      expression: variables.oldStatus.?conditions.orValue([]).filter(it, it.type != 'PodAddressesUnavailable' && !it.type.startsWith('eniac.io/'))
   validations:
     - message: eniac may change only what belongs to the node that its pod runs on
       reason: Forbidden
@@ -244,7 +246,7 @@ spec:
       expression: >-
         variables.oldSpec.all(key, key in ['taints', 'features'] || key in variables.newSpec) && variables.newSpec.all(key, key in ['taints', 'features'] || (key in variables.oldSpec && variables.newSpec[key] == variables.oldSpec[key])) &&
         variables.newTaints == variables.oldTaints
-    - message: eniac may change only its own condition
+    - message: eniac may change only its own conditions
       reason: Forbidden
       expression: >-
         variables.oldStatus.all(key, key in ['conditions'] || key in variables.newStatus) && variables.newStatus.all(key, key in ['conditions'] || (key in variables.oldStatus && variables.newStatus[key] == variables.oldStatus[key])) &&

@@ -5,6 +5,8 @@ use crate::Text;
 /// Every card index is below this.
 pub const MAX_CARDS: usize = 256;
 pub const MAX_LANES: usize = 32;
+/// The capacity of the map `lanes`.
+pub const MAX_LANE_ENTRIES: usize = 256;
 
 /// A network card. This is the value of the map `cards`, which is keyed by card index.
 #[repr(C)]
@@ -22,6 +24,10 @@ pub struct Card {
     pub efa_device: Text<20>,
     /// The card's NUMA node, or -1 if it is not known.
     pub numa_node: i32,
+    /// The card's PCIe root, such as `pci0000:10`, or empty if it is not known.
+    pub pcie_root: Text<12>,
+    /// The number of GPUs and Neuron devices under that root.
+    pub accelerators: u32,
     /// The card's bandwidth group, identified by the lowest index among the cards that share `ip_mbps`.
     pub group: u32,
     /// The bandwidth group's IP bandwidth, in Mbit/s.
@@ -65,11 +71,18 @@ impl Guard {
 }
 
 /// The lanes of striped pods. This is the value of the map `lanes`, which is keyed by the ifindex of a striped pod's
-/// own ENI.
+/// own ENI, or by [`Lanes::key_of_pod`] for a pod that has other lanes than the rest on its ENI.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Lanes {
     pub count: u32,
     /// The ENIs over which new flows are spread. Only the first `count` are valid.
     pub ifindexes: [u32; MAX_LANES],
+}
+
+impl Lanes {
+    /// `netns` is the id of the pod's network namespace. No ifindex has the highest bit set.
+    pub const fn key_of_pod(netns: i32) -> u32 {
+        1 << 31 | netns as u32
+    }
 }

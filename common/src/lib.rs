@@ -31,7 +31,7 @@ pub use cache::{
     LinkKind, MAX_HOT_FLOWS, MIN_CACHED_TCP_AGE_MS, RecordKey, SECOND_NS,
 };
 pub use capacity::{MAX_TABLE_ENTRIES, NatLoad, SlotPage, default_host_entries, default_pod_entries};
-pub use card::{Card, Guard, Lanes, MAX_CARDS, MAX_LANES, Meter};
+pub use card::{Card, Guard, Lanes, MAX_CARDS, MAX_LANE_ENTRIES, MAX_LANES, Meter};
 pub use checksum_state::{CAST_TO_SKB_PLACEHOLDER, ChecksumStateField};
 pub use connection::{
     Connection, DirectState, Edit, EditRequest, End, EvictionRank, FlowPath, Hop, NextHop, Now, PolicyState,
@@ -61,7 +61,7 @@ pub use policy::{
 ///
 /// An agent that finds maps of another version converts them field by field, by name, and fills new fields with zeros.
 /// So in a new field, zero must select the behaviour from before the field existed.
-pub const LAYOUT_VERSION: u32 = 5;
+pub const LAYOUT_VERSION: u32 = 6;
 
 /// Implements `aya::Pod` (plain old data, not a Kubernetes pod), so that the agent can read and write these types.
 #[cfg(feature = "user")]
@@ -79,7 +79,7 @@ mod pod {
     }
 
     impl_aya_pod! {
-        Address = 16, CacheControl = 16, Card = 64, Config = 48, Connection = 160, FlowKey = 20,
+        Address = 16, CacheControl = 16, Card = 80, Config = 48, Connection = 160, FlowKey = 20,
         FlowKey<Address> = 44, Direct = 4, DropReason = 4, DroppedFlow = 56, EditRequest = 48, Eni = 88, Event = 4,
         Families = 36, Flow = 40, IpsecControl = 16, IpsecPolicy = 88, Lanes = 132, LinkKind = 4, Meter = 64,
         NatLoad = 16, Outside = 36, OwnedAddress = 8, Pod = 184, RecordKey = 48, FlowAction = 88,

@@ -83,6 +83,9 @@ resources:
     cpu: 25m
     memory: 64Mi
 
+# kubelet's --root-dir. The agent asks the socket in its folder pod-resources which GPUs and EFAs each pod has.
+kubeletRoot: /var/lib/kubelet
+
 # In place of four capabilities, should the node's security module stand in their way.
 privileged: false
 

@@ -85,7 +85,7 @@ static DIRECT: LpmTrie<Address, Direct, 4096> = LpmTrie::new();
 static STRIPED: LpmTrie<Address, u32, 2048> = LpmTrie::new();
 
 #[btf_map(name = "lanes")]
-static LANES: HashMap<u32, Lanes, 256, ON_DEMAND> = HashMap::new();
+static LANES: HashMap<u32, Lanes, { eniac_common::MAX_LANE_ENTRIES }, ON_DEMAND> = HashMap::new();
 
 /// The records of pods' connections.
 #[btf_map(name = "nat")]
@@ -353,9 +353,9 @@ pub fn card(index: u16) -> Option<&'static Card> {
 }
 
 #[inline(always)]
-pub fn lanes(eni_ifindex: u32) -> Option<&'static Lanes> {
+pub fn lanes(key: u32) -> Option<&'static Lanes> {
     // SAFETY: as in `eni`.
-    unsafe { LANES.get(eni_ifindex) }
+    unsafe { LANES.get(key) }
 }
 
 /// Returns which ENI of this node owns `address`. An IPv6 address is also looked up by its /80 prefix.

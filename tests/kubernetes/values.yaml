@@ -11,6 +11,14 @@ env:
   AWS_SECRET_ACCESS_KEY: simulated
   AWS_VPC_K8S_CNI_CUSTOM_NETWORK_CFG: true
   ENI_CONFIG_LABEL_DEF: topology.kubernetes.io/zone
+  # The simulated devices.
+  ENIAC_SYSFS: /simulator/sysfs
+  ENIAC_DRIVER_COUNTERS: /simulator/drivers/ena
+  ENIAC_NVIDIA_PROCFS: /simulator/drivers/nvidia
+extraVolumes:
+  - { name: simulator, hostPath: { path: /var/lib/simulator } }
+extraVolumeMounts:
+  - { name: simulator, mountPath: /simulator }
 eniConfigs:
   us-west-2a:
     subnet: subnet-pod

@@ -70,7 +70,7 @@ impl View<'_> {
             Page::NetworkSettings => json!({
                 "AWS_VPC_CNI_NODE_PORT_SUPPORT": true,
                 "AWS_VPC_ENI_MTU": settings.eni_mtu,
-                "AWS_VPC_K8S_CNI_EXCLUDE_SNAT_CIDRS": settings.excluded_cidrs,
+                "AWS_VPC_K8S_CNI_EXCLUDE_SNAT_CIDRS": settings.excluded_cidrs.ranges,
                 "AWS_VPC_K8S_CNI_EXTERNALSNAT": !settings.snat.enabled,
                 "AWS_VPC_K8S_CNI_RANDOMIZESNAT": if settings.snat.keep_port { "none" } else { "prng" },
                 "AWS_VPC_K8S_CNI_VETHPREFIX": settings.veth_prefix,

@@ -8,6 +8,7 @@ mod diagnostics;
 mod ec2;
 mod errors;
 mod imds;
+mod prefix_lists;
 mod proxy;
 
 pub use diagnostics::{Group, Interfaces};

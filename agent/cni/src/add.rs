@@ -75,6 +75,9 @@ fn plan_interfaces(mut first: Target, config: &Config) -> Result<(Vec<Target>, V
     let requested = CardRequest::read(&config.annotations)
         .map_err(|problem| Error { code: Code::InvalidConfig, problem })?;
     first.owner.striped = requested.striped;
+    if requested.striped {
+        first.owner.lane_cards = requested.place.clone();
+    }
     first.owner.multi_nic = requested.multi_nic;
     // Every ADD asks the agent about a branch first. So if the agent is down, the ADD fails before it changes a veth.
     first.owner.branch = ask_for_branch(&first, config)?;

@@ -5,31 +5,20 @@ use std::path::PathBuf;
 use clap::builder::{BoolishValueParser, PathBufValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{Args, value_parser};
 use eniac_model::annotations::{self, yes_or_no};
+use eniac_model::destinations::{Destinations, MAX_STRIPED_RANGES};
 use eniac_model::settings::{Budgets, CardRules};
-use eniac_model::{CardIndex, Cards, EnaExpress, IdleTimeouts};
+use eniac_model::{CardIndex, Cards, EnaExpress, IdleTimeouts, PlacementPolicy};
 use ipnet::Ipv4Net;
 
-use crate::map_limits::MAX_STRIPED_RANGES;
-use crate::parsers::{Trimmed, ipv4_ranges, meanings_of};
+use crate::parsers::{NONE, Trimmed, destinations, is_none, meanings_of};
 use crate::source::Source;
-
-const NONE: &str = "none";
-
-/// A wrapper, because clap would treat a bare `Vec` as a flag that can be repeated.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct StripedRanges(pub Vec<Ipv4Net>);
 
 #[derive(Args, Clone, Debug, PartialEq, Eq)]
 pub struct CardRuleFlags {
-    /// Put pods on the fewest ENIs (packed), or across the bandwidth groups (spread).
-    #[arg(
-        long = "placement",
-        env = "ENIAC_PLACEMENT",
-        value_name = "ENIAC_PLACEMENT",
-        default_value = "packed"
-    )]
-    #[arg(value_parser = Trimmed(is_spread), action = clap::ArgAction::Set)]
-    pub spread: bool,
+    /// Put pods on the fewest ENIs (packed), across the bandwidth groups (spread), or beside their accelerators (gpu).
+    #[arg(long, env = "ENIAC_PLACEMENT", value_name = "ENIAC_PLACEMENT", default_value = "packed")]
+    #[arg(value_parser = Trimmed(placement))]
+    pub placement: PlacementPolicy,
 
     /// The cards that get no pods and no ENIs for pods, such as 1-3,8.
     #[arg(long, env = "ENIAC_RESERVED_CARDS", value_name = "ENIAC_RESERVED_CARDS", default_value = NONE)]
@@ -46,10 +35,10 @@ pub struct CardRuleFlags {
     #[arg(value_parser = Trimmed(budgets))]
     card_ingress_budgets: Budgets,
 
-    /// The destinations to which a striped pod's flows are spread over the cards.
+    /// The CIDRs and managed prefix lists to which a striped pod's flows are spread over the cards.
     #[arg(long, env = "ENIAC_STRIPE_CIDRS", value_name = "ENIAC_STRIPE_CIDRS", default_value = NONE)]
     #[arg(value_parser = Trimmed(striped_ranges))]
-    pub stripe_cidrs: StripedRanges,
+    pub stripe_cidrs: Destinations,
 
     /// On cards with an EFA, drop unwanted packets in the driver.
     #[arg(long, env = "ENIAC_XDP_GUARD", value_name = "ENIAC_XDP_GUARD", default_value = "false")]
@@ -65,11 +54,11 @@ impl CardRuleFlags {
         previous: Option<&CardRules>,
     ) -> CardRules {
         let flags = CardRules {
-            spread: self.spread,
+            placement: self.placement,
             reserved_cards: self.reserved_cards.clone(),
             budgets: self.card_budgets.clone(),
             ingress_budgets: self.card_ingress_budgets.clone(),
-            stripe_cidrs: self.stripe_cidrs.0.clone(),
+            stripe_cidrs: self.stripe_cidrs.clone(),
             xdp_guard: self.xdp_guard,
         };
         macro_rules! rule {
@@ -80,12 +69,11 @@ impl CardRuleFlags {
             };
         }
         CardRules {
-            spread: rule!(spread, "ENIAC_PLACEMENT", is_spread),
+            placement: rule!(placement, "ENIAC_PLACEMENT", placement),
             reserved_cards: rule!(reserved_cards, "ENIAC_RESERVED_CARDS", cards),
             budgets: rule!(budgets, "ENIAC_CARD_BUDGETS", budgets),
             ingress_budgets: rule!(ingress_budgets, "ENIAC_CARD_INGRESS_BUDGETS", budgets),
-            stripe_cidrs: rule!(stripe_cidrs, "ENIAC_STRIPE_CIDRS", |text| striped_ranges(text)
-                .map(|ranges| ranges.0)),
+            stripe_cidrs: rule!(stripe_cidrs, "ENIAC_STRIPE_CIDRS", striped_ranges),
             xdp_guard: rule!(xdp_guard, "ENIAC_XDP_GUARD", yes_or_no),
         }
     }
@@ -126,6 +114,27 @@ pub struct CardFlags {
     #[arg(long, env = "ENIAC_SYSFS", value_name = "ENIAC_SYSFS", default_value = "/sys")]
     #[arg(value_parser = Trimmed(PathBufValueParser::new()))]
     pub sysfs: PathBuf,
+
+    /// The folder in which NVIDIA's driver describes the GPUs.
+    #[arg(
+        long,
+        env = "ENIAC_NVIDIA_PROCFS",
+        value_name = "ENIAC_NVIDIA_PROCFS",
+        default_value = "/proc/driver/nvidia"
+    )]
+    #[arg(value_parser = Trimmed(PathBufValueParser::new()))]
+    pub nvidia_procfs: PathBuf,
+
+    /// Read each link's driver counters from the files LINK/COUNTER in this folder, and not from the driver.
+    #[arg(long, env = "ENIAC_DRIVER_COUNTERS", value_name = "ENIAC_DRIVER_COUNTERS")]
+    #[arg(value_parser = Trimmed(PathBufValueParser::new()))]
+    pub driver_counters: Option<PathBuf>,
+
+    /// The socket of kubelet's PodResources API, which names each pod's devices.
+    #[arg(long, env = "ENIAC_POD_RESOURCES_SOCKET", value_name = "ENIAC_POD_RESOURCES_SOCKET")]
+    #[arg(default_value = "/var/lib/kubelet/pod-resources/kubelet.sock")]
+    #[arg(value_parser = Trimmed(PathBufValueParser::new()))]
+    pub pod_resources_socket: PathBuf,
 }
 
 impl CardFlags {
@@ -146,16 +155,13 @@ fn ena_express(name: String) -> EnaExpress {
     }
 }
 
-fn is_spread(text: &str) -> Result<bool, &'static str> {
+fn placement(text: &str) -> Result<PlacementPolicy, &'static str> {
     match text.trim().to_lowercase().as_str() {
-        "" | "packed" => Ok(false),
-        "spread" => Ok(true),
-        _ => Err("packed or spread"),
+        "" | "packed" => Ok(PlacementPolicy::Packed),
+        "spread" => Ok(PlacementPolicy::Spread),
+        "gpu" => Ok(PlacementPolicy::Gpu),
+        _ => Err("packed, spread or gpu"),
     }
-}
-
-fn is_none(text: &str) -> bool {
-    ["", NONE].iter().any(|none| text.trim().eq_ignore_ascii_case(none))
 }
 
 fn cards(text: &str) -> Result<Cards, &'static str> {
@@ -167,8 +173,8 @@ fn cards(text: &str) -> Result<Cards, &'static str> {
 }
 
 /// Parses the destinations of striping, and merges adjacent ranges. The error describes the expected value.
-fn striped_ranges(text: &str) -> Result<StripedRanges, String> {
-    let ranges = if is_none(text) { Vec::new() } else { ipv4_ranges(text)? };
+fn striped_ranges(text: &str) -> Result<Destinations, String> {
+    let Destinations { ranges, prefix_lists } = destinations(text)?;
     if let Some(meanings) = ranges.iter().copied().find_map(meanings_of) {
         return Err(format!("CIDRs without host bits: {meanings}"));
     }
@@ -176,7 +182,7 @@ fn striped_ranges(text: &str) -> Result<StripedRanges, String> {
     if ranges.len() > MAX_STRIPED_RANGES {
         Err(format!("at most {MAX_STRIPED_RANGES} ranges"))
     } else {
-        Ok(StripedRanges(ranges))
+        Ok(Destinations { ranges, prefix_lists })
     }
 }
 

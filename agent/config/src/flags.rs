@@ -102,6 +102,16 @@ pub struct Flags {
     #[arg(value_parser = Trimmed(value_parser!(u64).range(1..=eniac_model::protocol::MAX_ADD_WAIT.as_secs())))]
     pub add_timeout: u64,
 
+    /// Seconds between two reads of a managed prefix list.
+    #[arg(
+        long,
+        env = "ENIAC_PREFIX_LIST_REFRESH",
+        value_name = "ENIAC_PREFIX_LIST_REFRESH",
+        default_value = "300"
+    )]
+    #[arg(value_parser = Trimmed(value_parser!(u64).range(1..=86_400)))]
+    pub prefix_list_refresh: u64,
+
     /// How the eBPF programs are attached to a link that has none of eniac's programs yet.
     #[arg(long, env = "ENIAC_ATTACH", value_name = "ENIAC_ATTACH", default_value = "auto")]
     #[arg(value_parser = Trimmed(EnumValueParser::<Attach>::new()), ignore_case = true)]

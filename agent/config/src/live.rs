@@ -56,7 +56,7 @@ impl Settings {
             usable_slots,
             cluster: self.cluster.clone(),
             reserved: cards.reserved_cards.clone(),
-            spread: cards.spread,
+            placement: cards.placement,
             idle_timeouts: self.flags.cards.idle_timeouts(),
             ..from_annotations
         };

@@ -6,19 +6,16 @@
 pub const MAX_WARM_ADDRESSES: usize = 16_384;
 /// A /28 prefix has 16 addresses.
 pub const MAX_WARM_PREFIXES: usize = MAX_WARM_ADDRESSES / 16;
-/// Half of the map `direct`, less the VPC's own ranges, so that an old and a new list fit at the same time.
-pub const MAX_EXCLUDED_RANGES: usize = 2000;
-/// Half of the map `striped`, so that an old and a new list fit at the same time.
-pub const MAX_STRIPED_RANGES: usize = 1024;
 
 #[cfg(test)]
 mod tests {
+    use eniac_model::destinations::{MAX_EXCLUDED_RANGES, MAX_STRIPED_RANGES};
     use eniac_model::{MAX_IPV6_PODS, MAX_PODS};
 
     use super::*;
 
     /// The layout and capacity of each map. An end-to-end test checks that the real maps match the included file.
-    const LAYOUTS: &str = include_str!("../../../tests/e2e/fixtures/maps-v5.txt");
+    const LAYOUTS: &str = include_str!("../../../tests/e2e/fixtures/maps-v6.txt");
     const MAX_ENIS: usize = 192;
     const MAX_VPC_RANGES: usize = 50;
 

@@ -5,8 +5,14 @@ use std::net::{IpAddr, SocketAddr};
 
 use clap::builder::{PossibleValue, TypedValueParser};
 use clap::{Arg, Command};
+use eniac_model::destinations::{Destinations, PrefixList};
 use eniac_model::text::list;
 use ipnet::{IpNet, Ipv4Net};
+
+/// The value of a setting that lists nothing.
+pub const NONE: &str = "none";
+/// Every node reads each list from EC2 again and again.
+const MAX_PREFIX_LISTS: usize = 16;
 
 /// Trims white space and byte-order marks, which a value has if it was copied from a file.
 pub fn trim(text: &str) -> &str {
@@ -34,20 +40,52 @@ impl<P: TypedValueParser> TypedValueParser for Trimmed<P> {
     }
 }
 
-/// Parses a list of CIDRs and keeps their host bits. IPv6 ranges are skipped, as aws-node skips them (`parseCIDRString`
-/// in its pkg/networkutils/network.go).
-pub fn ipv4_ranges(text: &str) -> Result<Vec<Ipv4Net>, String> {
-    let range = |item: &str| match (item.parse(), item.parse::<IpAddr>()) {
-        (Ok(IpNet::V4(range)), _) => Some(Ok(range)),
-        (Ok(IpNet::V6(_)), _) => None,
-        (_, Ok(address)) => {
-            Some(Err(format!("CIDRs with a length, such as {} for that address", IpNet::from(address))))
+/// Parses a list of CIDRs and prefix lists, and keeps the CIDRs' host bits. IPv6 ranges are skipped, as aws-node skips
+/// them (`parseCIDRString` in its pkg/networkutils/network.go).
+pub fn destinations(text: &str) -> Result<Destinations, String> {
+    let mut destinations = Destinations::default();
+    for item in list(text).filter(|_| !is_none(text)) {
+        match (item.parse(), item.parse::<IpAddr>(), prefix_list(item)) {
+            (Ok(IpNet::V4(range)), ..) => destinations.ranges.push(range),
+            (Ok(IpNet::V6(_)), ..) => {}
+            (_, Ok(address), _) => {
+                return Err(format!(
+                    "CIDRs with a length, such as {} for that address",
+                    IpNet::from(address)
+                ));
+            }
+            (.., Some(prefix_list)) => destinations.prefix_lists.extend([prefix_list]),
+            _ => {
+                return Err(format!(
+                    "CIDRs and managed prefix lists separated by commas, such as 10.0.0.0/8,pl-68a54001 ({item:?} is not \
+                     a CIDR, nor a prefix list's id or name)"
+                ));
+            }
         }
-        _ => Some(Err(format!(
-            "CIDRs separated by commas, such as 10.0.0.0/8,172.16.0.0/12 ({item:?} is not a CIDR)"
-        ))),
-    };
-    list(text).filter_map(range).collect()
+    }
+    if destinations.prefix_lists.len() > MAX_PREFIX_LISTS {
+        return Err(format!("at most {MAX_PREFIX_LISTS} prefix lists"));
+    }
+    Ok(destinations)
+}
+
+/// A name must start with a letter and have no slash, so that a mistyped CIDR is not taken for a name.
+fn prefix_list(item: &str) -> Option<PrefixList> {
+    let lowercase = item.to_lowercase();
+    if lowercase
+        .strip_prefix("pl-")
+        .is_some_and(|id| id.len() >= 8 && id.bytes().all(|byte| byte.is_ascii_hexdigit()))
+    {
+        return Some(PrefixList::Id(lowercase));
+    }
+    let is_name = item.len() <= 255
+        && item.starts_with(|first: char| first.is_ascii_alphabetic())
+        && item.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+    is_name.then(|| PrefixList::Name(item.into()))
+}
+
+pub fn is_none(text: &str) -> bool {
+    ["", NONE].iter().any(|none| text.trim().eq_ignore_ascii_case(none))
 }
 
 /// Describes the two possible meanings of a range with host bits, such as 10.1.2.3/8. Returns `None` if the range has

@@ -6,6 +6,7 @@ use std::time::Duration;
 use eniac_common::Timeouts;
 use eniac_model::cluster::Values;
 use eniac_model::datapath::Snat;
+use eniac_model::destinations::{Destinations, MAX_EXCLUDED_RANGES};
 use eniac_model::settings::{NodeSettings, PolicyAgentMode};
 use eniac_model::{Families, Problem, aws_node, veth};
 use ipnet::Ipv4Net;
@@ -122,6 +123,7 @@ impl Settings {
                 timeouts: Timeouts { tcp: flags.nat_tcp_timeout, udp: flags.nat_udp_timeout },
             },
             excluded_cidrs,
+            prefix_list_refresh: Duration::from_secs(flags.prefix_list_refresh),
             eni_mtu,
             pod_mtu,
             veth_prefix,
@@ -162,14 +164,20 @@ impl Settings {
 /// Reads the ranges that are excluded from SNAT. A range with host bits gives a notice and not an error, because
 /// aws-node ignores host bits (`parseCIDRString` in its pkg/networkutils/network.go), and such a range must not stop a
 /// take-over.
-fn excluded_cidrs(source: &mut Source<'_>, notices: &mut Vec<Problem>) -> Vec<Ipv4Net> {
+fn excluded_cidrs(source: &mut Source<'_>, notices: &mut Vec<Problem>) -> Destinations {
     const NAME: &str = "AWS_VPC_K8S_CNI_EXCLUDE_SNAT_CIDRS";
-    let ranges = source.cidrs(NAME, crate::map_limits::MAX_EXCLUDED_RANGES);
+    let bounded = |text: &str| match parsers::destinations(text)? {
+        Destinations { ranges, .. } if ranges.len() > MAX_EXCLUDED_RANGES => {
+            Err(format!("at most {MAX_EXCLUDED_RANGES} ranges, in place of {}", ranges.len()))
+        }
+        destinations => Ok(destinations),
+    };
+    let Destinations { ranges, prefix_lists } = source.parse(NAME, bounded).unwrap_or_default();
     notices.extend(ranges.iter().filter_map(|range| {
         let cause = format!("{range} in {NAME} has host bits set, and is read as {}", range.trunc());
         Some(Problem::new(cause, format!("Write {}.", parsers::meanings_of(*range)?)))
     }));
-    ranges.iter().map(Ipv4Net::trunc).collect()
+    Destinations { ranges: ranges.iter().map(Ipv4Net::trunc).collect(), prefix_lists }
 }
 
 /// Returns the node's folder `path`: under /host, where aws-node's manifest mounts it, or else under /.

@@ -9,9 +9,8 @@ use eniac_model::Problem;
 use eniac_model::annotations::yes_or_no;
 use eniac_model::cluster::Values;
 use eniac_model::text::did_you_mean;
-use ipnet::Ipv4Net;
 
-use crate::parsers::{ipv4_ranges, trim};
+use crate::parsers::trim;
 
 /// The environment variables and Node annotations from which settings are read.
 pub struct Source<'a> {
@@ -111,16 +110,6 @@ impl<'a> Source<'a> {
             let choice = choices.iter().find(|choice| choice.eq_ignore_ascii_case(text));
             choice.copied().ok_or_else(|| format!("one of {}", choices.join(", ")))
         })
-    }
-
-    pub fn cidrs(&mut self, name: &'static str, max_ranges: usize) -> Vec<Ipv4Net> {
-        let bounded = |text: &str| match ipv4_ranges(text)? {
-            ranges if ranges.len() > max_ranges => {
-                Err(format!("at most {max_ranges} ranges, in place of {}", ranges.len()))
-            }
-            ranges => Ok(ranges),
-        };
-        self.parse(name, bounded).unwrap_or_default()
     }
 
     /// Returns a notice for each variable that is not read, but seems to be meant for eniac.

@@ -135,7 +135,7 @@ fn values_are_read_as_people_write_them() {
     .unwrap();
     assert!(!settings.node.snat.enabled);
     assert_eq!(
-        settings.node.excluded_cidrs,
+        settings.node.excluded_cidrs.ranges,
         ["10.0.0.0/8".parse().unwrap(), "172.16.0.0/12".parse().unwrap()]
     );
     assert_eq!(settings.node.pod_mtu, 1500);
@@ -143,6 +143,23 @@ fn values_are_read_as_people_write_them() {
         settings.live(&Values::new(), None).pool,
         PoolConfig { extra_tags: values(&[("team", "ml")]), ..PoolConfig::default() }
     );
+}
+
+#[test]
+fn prefix_lists_are_told_from_ranges_and_from_mistakes() {
+    use eniac_model::destinations::PrefixList::{Id, Name};
+    let excluding =
+        |text| read(&[("AWS_VPC_K8S_CNI_EXCLUDE_SNAT_CIDRS", text)]).map(|read| read.node.excluded_cidrs);
+    let read = excluding("PL-68A54001, 10.0.0.0/8\r\ncom.amazonaws.us-west-2.s3,pl-ease").unwrap();
+    assert_eq!(read.ranges, ["10.0.0.0/8".parse().unwrap()]);
+    assert_eq!(
+        read.prefix_lists,
+        [Id("pl-68a54001".into()), Name("com.amazonaws.us-west-2.s3".into()), Name("pl-ease".into())].into()
+    );
+    assert!(excluding("None").unwrap().is_empty());
+    for mistake in ["10.0.0.0-8", "l0.0.0.0/8", "fd00::/129", "com.amazonaws.*.s3", "'10.0.0.0/8'"] {
+        assert!(excluding(mistake).is_err(), "{mistake}");
+    }
 }
 
 #[test]

@@ -7,5 +7,5 @@ pub fn read(source: &mut Source<'_>) {
     for name in ["DISABLE_TCP_EARLY_DEMUX", "AWS_VPC_CNI_NODE_PORT_SUPPORT"] {
         source.flag(name);
     }
-    source.cidrs("AWS_EXTERNAL_SERVICE_CIDRS", usize::MAX);
+    source.parse("AWS_EXTERNAL_SERVICE_CIDRS", crate::parsers::destinations);
 }

@@ -20,12 +20,15 @@ use eniac_model::{Problem, Sandbox};
 use crate::effect::{Effect, Operation, Registration};
 use crate::endpoint::{AddStep, Endpoint, EndpointState, PendingAdd};
 use crate::event::RequestId;
+use crate::gpu_placement::CardChoice;
 use crate::problems;
 use crate::state::Core;
 
 /// How long a pod waits for an address in the least loaded bandwidth group, on a node that spreads its pods over the
 /// groups. Adding an ENI takes about half of this time.
 const BEST_GROUP_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a pod waits for an address on the card that suits its devices. It keeps that card for its whole life.
+const BEST_CARD_TIMEOUT: Duration = Duration::from_secs(15);
 /// How long a striped pod waits for its lanes. A flow that has started never moves to a lane that comes later.
 const LANES_TIMEOUT: Duration = Duration::from_secs(15);
 /// How long the plugin may take to add a pod's routes once it has the addresses.
@@ -98,6 +101,8 @@ impl Core {
 
     /// Gives addresses to the waiting ADDs, oldest first, and counts the ADDs that still have no address.
     pub(crate) fn allocate(&mut self) {
+        self.list_allocations();
+        self.update_lane_cards();
         let mut demand = Demand::default();
         for request in self.endpoints.waiting_for_address() {
             match self.allocate_one(request, &mut demand) {
@@ -119,7 +124,8 @@ impl Core {
     fn allocate_one(&mut self, request: RequestId, demand: &mut Demand) -> Result<Option<Ipv4Addr>, Problem> {
         let Some((endpoint, add)) = self.endpoints.pending_add(request) else { return Ok(None) };
         let lease = endpoint.owner.lease(&endpoint.veth);
-        if self.ipam.address_of(&lease.sandbox).is_none() {
+        let needs_address = self.ipam.address_of(&lease.sandbox).is_none();
+        if needs_address {
             problems::check_room_for_pod(self.ipam.leases().len(), self.host.has_ipv6)?;
         }
         let waited = self.now.since(add.since);
@@ -131,9 +137,22 @@ impl Core {
             };
         }
         // The cards of a NUMA node may not be known yet. If they never are, the ADD is refused later in the pass.
-        let Ok(cards) = self.host.select_cards(&add.cards) else { return Ok(None) };
+        let Ok(mut cards) = self.topology.select_cards(&add.cards) else { return Ok(None) };
         let may_wait = |timeout: Duration| waited < timeout.min(self.settings.add_timeout / 2);
-        let waits_for_lanes = lease.striped && may_wait(LANES_TIMEOUT);
+        if needs_address && self.is_placed_by_devices(&endpoint.owner, add) {
+            match self.choose_cards(&lease.pod, add, cards, may_wait(BEST_CARD_TIMEOUT)) {
+                CardChoice::Take(chosen) => cards = chosen,
+                choice => {
+                    if let CardChoice::Grow(cards) = choice {
+                        *demand.placed.entry(cards).or_default() += 1;
+                    }
+                    self.pass.deferred.insert(request);
+                    return Ok(None);
+                }
+            }
+        }
+        let is_striped = lease.striped;
+        let waits_for_lanes = is_striped && may_wait(LANES_TIMEOUT);
         let placement = Placement { cards: cards.as_ref(), can_wait: may_wait(BEST_GROUP_TIMEOUT) };
         let Some(grant) = self.ipam.grant(lease, placement, self.now) else {
             match cards {
@@ -145,6 +164,9 @@ impl Core {
         if grant.is_new {
             tracing::debug!(parent: &add.span, address = %self.main_address_at(grant.address), "allocated");
             self.endpoints.mark_lease_created(request);
+            if is_striped {
+                self.update_lane_cards();
+            }
         }
         if waits_for_lanes && self.ipam.awaits_lanes(grant.address, self.now) {
             return Ok(None);
@@ -245,7 +267,10 @@ impl Core {
             return self.refuse_add(request, Refusal::NodeFault, problem);
         }
         tracing::info!(parent: &add.span, %address, "granted");
+        let event =
+            self.placement_event(&endpoint.owner, add, key).filter(|_| self.settings.has_api_server());
         self.observe(Observation::AddGranted(self.now.since(add.since)));
+        self.effects.extend(event.map(Effect::CreatePodEvent));
         self.reply(request, Response::Addresses(self.addresses_at(key)));
         self.endpoints.set_state(&sandbox, EndpointState::Wiring { until: self.now + WIRING_TIMEOUT });
     }

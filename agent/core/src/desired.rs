@@ -13,7 +13,7 @@ impl Core {
     pub fn desired_state(&self) -> DesiredState<'_> {
         let Self { settings, ipam, .. } = self;
         let stack = settings.stack;
-        let excluded = settings.excluded_cidrs.iter().map(|cidr| (*cidr, Direct::Excluded));
+        let excluded = self.prefix_lists.excluded.in_force.iter().map(|cidr| (*cidr, Direct::Excluded));
         let of_vpc = self.imds.snapshot.vpc_cidrs.iter().map(|cidr| (*cidr, Direct::Vpc));
         // Pods that started under earlier settings keep their strict mode and their egress address, with which a pod
         // reaches the IP family that it lacks.
@@ -21,6 +21,11 @@ impl Core {
             ipam.leases().range(EGRESS_RANGE.network()..=EGRESS_RANGE.broadcast()).next().is_some();
         let has_ipv6_egress_pod = ipam.leases().values().any(|lease| lease.ipv6.is_some_and(is_ipv6_egress));
         let needs_ipv6_egress = (stack.egress && stack.families.has_ipv4()) || has_ipv6_egress_pod;
+        let lanes = ipam.lanes();
+        let with_lanes = |(key, lease)| DesiredPod {
+            lanes: lanes.get(key).into_iter().flatten().map(|lane| &lane.eni.id).collect(),
+            ..self.pod_of_lease(*key, lease)
+        };
         DesiredState {
             node_address: self.identity.address,
             node_ipv6_address: ipam.node_ipv6_address(),
@@ -28,7 +33,7 @@ impl Core {
             snat: settings.snat,
             flow_cache: self.cluster.effective.flow_cache,
             direct: excluded.chain(of_vpc).collect(),
-            striped: &self.cluster.effective.cards.stripe_cidrs,
+            striped: &self.prefix_lists.striped.in_force,
             cards: ipam
                 .limits()
                 .cards
@@ -36,7 +41,7 @@ impl Core {
                 .map(|(card, limits)| (*card, self.desired_card(*card, *limits)))
                 .collect(),
             enis: self.desired_enis(),
-            pods: ipam.leases().iter().map(|(key, lease)| self.pod_of_lease(*key, lease)).collect(),
+            pods: ipam.leases().iter().map(with_lanes).collect(),
             host_addresses: ipam.withheld_addresses().collect(),
             ipv4_egress: (stack.egress && !stack.families.has_ipv4()) || has_ipv4_egress_pod,
             ipv6_egress: ipam.node_ipv6_address().filter(|_| needs_ipv6_egress),
@@ -44,7 +49,7 @@ impl Core {
         }
     }
 
-    /// Returns the pod whose lease is stored under the IPv4 address `key`, as [`Self::desired_state`] lists it.
+    /// Returns the pod whose lease is stored under the IPv4 address `key`, without any lanes.
     pub fn desired_pod(&self, key: Ipv4Addr) -> Option<DesiredPod<'_>> {
         Some(self.pod_of_lease(key, self.ipam.leases().get(&key)?))
     }
@@ -74,6 +79,7 @@ impl Core {
             eni: lease.eni.as_ref(),
             opts_out_of_cache,
             is_striped: lease.striped,
+            lanes: Vec::new(),
             branch: lease.branch,
             link: endpoint.and_then(|endpoint| endpoint.link),
             // aws-node gives a strict branch pod no route in the main table (`SetupBranchENIPodNetwork` in its
@@ -88,24 +94,22 @@ impl Core {
             limits,
             slots_used: self.ipam.enis_on(card).count(),
             pods: self.ipam.pods_on_card(card),
-            has_efa: self.host.has_efa(&self.ipam, card),
+            has_efa: self.topology.has_efa(&self.ipam, card),
             is_reserved: self.ipam.config().reserved.contains(&card),
-            efa_device: self.host.efa_devices.get(&card).map(String::as_str),
-            numa_node: self.host.numa_nodes.get(&card).copied(),
+            efa_device: self.topology.efas.get(&card).map(|efa| efa.name.as_str()),
+            location: self.topology.location(card),
+            accelerators: self.topology.accelerators_beside(card),
             egress_budget: rules.egress_budget(card),
             ingress_budget: rules.ingress_budget(card),
         }
     }
 
     fn desired_enis(&self) -> Vec<DesiredEni<'_>> {
-        let with_striped_pods: Vec<_> = self.ipam.enis_with_striped_pods().map(AttachedEni::slot).collect();
         let mut enis = Vec::new();
         for attached in self.ipam.enis() {
             let Some(address) = attached.eni.address else { continue };
             let slot = attached.slot();
             let role = self.role_of(attached);
-            let lanes =
-                if with_striped_pods.contains(&slot) { self.ipam.lanes(attached) } else { Vec::new() };
             enis.push(DesiredEni {
                 eni: &attached.eni,
                 slot,
@@ -115,8 +119,7 @@ impl Core {
                 subnet: self.ipam.subnet_cidr(&attached.eni.subnet),
                 is_guarded: role != EniRole::Foreign
                     && self.cluster.effective.cards.xdp_guard
-                    && self.host.has_efa(&self.ipam, slot.card),
-                lanes: lanes.into_iter().map(|lane| &lane.eni.id).collect(),
+                    && self.topology.has_efa(&self.ipam, slot.card),
             });
         }
         enis

@@ -5,8 +5,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 
 use eniac_model::aws_node::CleanupScope;
-use eniac_model::cluster::{CniNodeFeatures, EniConfig, Kind, Node, NodeStatus};
+use eniac_model::cluster::{CniNodeFeatures, EniConfig, Kind, Node, NodeStatus, PodEvent};
 use eniac_model::datapath::{Part, PolicyUpdate, VethRepair};
+use eniac_model::destinations::PrefixList;
 use eniac_model::link::LinkId;
 use eniac_model::metrics::Observation;
 use eniac_model::policy::Policy;
@@ -34,6 +35,9 @@ pub enum Effect {
     RunDoctor(RequestId),
     RepairVeth(VethRepair),
     CallEc2(ec2::Request),
+    ReadPrefixList(PrefixList),
+    /// Ask kubelet which devices each pod has.
+    ListAllocations,
     ReadImds,
     ReadImdsEnis(Vec<(EniId, Mac)>),
     /// Ask IMDS for the range of a subnet, by the MAC of an ENI in it.
@@ -61,6 +65,7 @@ pub enum Effect {
     /// Store the Node and the ENIConfigs in `cluster.json`, for a start during an outage of the API server.
     SaveCluster(Node, Vec<EniConfig>),
     PublishNodeStatus(NodeStatus),
+    CreatePodEvent(PodEvent),
     /// Update the node's CNINode object, which tells the resource controller to provide branch ENIs.
     PublishCniNode(CniNodeFeatures),
     /// Record a value in the metrics.
@@ -83,7 +88,7 @@ pub enum Operation {
     FlushPreviousPool(PreviousPool),
     /// Look up the veths of these ADDs by name.
     FindVeths(Vec<(RequestId, String)>),
-    /// Read the node's own addresses and its EFA devices.
+    /// Read the node's own addresses, and look for another program that enforces network policy.
     InspectHost,
     /// Bring every link and map to [`Core::desired_state`](crate::Core::desired_state).
     ReconcileLinks,

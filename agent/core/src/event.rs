@@ -7,6 +7,8 @@ use std::net::Ipv4Addr;
 use eniac_model::aws_node::CleanupReport;
 use eniac_model::cluster::ClusterEvent;
 use eniac_model::datapath::{BranchFaults, HostEvent, HostReport, LinksReport, NatUsage, Part};
+use eniac_model::destinations::{PrefixList, PrefixListError};
+use eniac_model::hardware::{Allocations, DeviceCounters, Devices, GpuIdentities};
 use eniac_model::link::{LinkId, RoutedLink};
 use eniac_model::protocol::Request;
 use eniac_model::settings::LiveSettings;
@@ -38,6 +40,12 @@ pub enum Event {
     /// The Node's annotations have been read again.
     Settings(LiveSettings),
     Host(HostEvent),
+    /// The devices in sysfs have changed.
+    Devices(Devices),
+    GpuIdentities(GpuIdentities),
+    DeviceCounters(DeviceCounters),
+    AllocationsListed(Result<Allocations, Problem>),
+    PrefixListRead(PrefixList, Result<Vec<Ipv4Net>, PrefixListError>),
     Ec2(ec2::Request, Result<ec2::Reply, ec2::CallError>),
     Imds(Result<ImdsSnapshot, Problem>),
     ImdsEni(EniId, ImdsView),

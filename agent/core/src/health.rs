@@ -14,6 +14,8 @@ pub enum HealthCheck {
     /// Writing aws-node's checkpoints on a node where the network policy agent reads them during an ADD.
     PolicyAgentCheckpoint,
     Links,
+    /// Reading the prefix lists of the exclusions from SNAT for the first time.
+    SnatExclusions,
     CniConfig,
     /// Listing the pods' veths for the first time. Until then the agent does not know which addresses are in use.
     FirstVethList,
@@ -58,6 +60,7 @@ impl HealthCheck {
             | Self::Policy
             | Self::PolicyAgentCheckpoint
             | Self::Links
+            | Self::SnatExclusions
             | Self::FirstVethList => Impact::RefusesAdds,
             Self::CniConfig => Impact::NotReady,
             Self::Veths

@@ -7,15 +7,21 @@
 #![forbid(unsafe_code)]
 
 mod add;
+mod allocations;
 mod availability;
 mod branches;
 mod cleanup;
 mod cluster;
 mod del;
 mod desired;
+mod devices;
 mod effect;
 mod endpoint;
 mod event;
+mod fault_reports;
+mod fault_symptoms;
+mod faults;
+mod gpu_placement;
 mod health;
 mod host;
 mod links;
@@ -26,6 +32,7 @@ mod policy_report;
 mod policy_sync;
 mod pool;
 mod pool_drift;
+mod prefix_lists;
 pub mod problems;
 mod queries;
 mod readiness;
@@ -34,14 +41,17 @@ mod repair_queue;
 mod services;
 mod state;
 mod status;
+mod status_devices;
 mod step;
 #[cfg(test)]
 mod tests;
+mod topology;
 mod veths;
 
 pub use cluster::{ClusterStore, EffectiveSettings};
 pub use effect::{Effect, Operation, PreviousPool, Registration};
 pub use endpoint::{AddStep, Endpoint, EndpointState, Endpoints, PendingAdd};
 pub use event::{Event, Outcome, RequestId};
+pub use faults::is_error_counter;
 pub use health::HealthCheck;
 pub use state::{Core, Startup};

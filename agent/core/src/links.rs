@@ -12,7 +12,8 @@ use crate::state::Core;
 impl Core {
     pub(crate) fn begin_link_reconciliation(&mut self) {
         // While the ENIs are unknown, an empty desired state would cut off the pods that the pinned maps still serve.
-        if self.ipam.knows_its_enis() && self.host.reconciled_for != Some(self.link_inputs()) {
+        let knows_enough = self.ipam.knows_its_enis() && self.prefix_lists.knows_exclusions();
+        if knows_enough && self.host.reconciled_for != Some(self.link_inputs()) {
             self.run(Operation::InspectHost);
         }
     }
@@ -27,7 +28,7 @@ impl Core {
 
     pub(crate) fn on_host_inspected(&mut self, report: Result<HostReport, Problem>) {
         let Some(report) = self.health.record(HealthCheck::Links, report) else { return };
-        self.host.record_efas(&self.ipam, report.efa_devices);
+        self.update_topology();
         // Reading legacy iptables fails if a table changes meanwhile. The last finding then stands until the next
         // resync.
         match report.policy_enforcer {
@@ -71,6 +72,7 @@ impl Core {
         if let Some(problem) = primary.and_then(|link| link.error.clone()) {
             self.health.record::<()>(HealthCheck::Links, Err(problem));
         }
-        self.host.record_links(&self.ipam, report.links);
+        self.host.links = report.links;
+        self.update_topology();
     }
 }

@@ -1,9 +1,12 @@
-//! Applies changes of the Node and the ENIConfigs, and publishes whether this node can give another pod an address.
+//! Applies changes of the Node and the ENIConfigs, and publishes the node's faults and whether it can give another pod
+//! an address.
 
-use eniac_model::{HOST_NETWORK_PODS, Problem};
+use eniac_model::cluster::NodeStatus;
+use eniac_model::{HOST_NETWORK_PODS, PoolConfig, Problem};
 
 use crate::availability::Supply;
 use crate::effect::Effect;
+use crate::health::HealthCheck;
 use crate::state::Core;
 
 impl Core {
@@ -14,12 +17,24 @@ impl Core {
         }
         self.cluster.effective =
             self.cluster.store.effective_settings(&self.settings, &self.cluster.live_settings);
-        self.ipam.set_config(self.cluster.effective.pool.clone());
+        self.ipam.set_config(PoolConfig {
+            placement: self.placement_in_force(),
+            ..self.cluster.effective.pool.clone()
+        });
+        self.update_ranges();
         if self.settings.has_api_server()
             && let Some(node) = self.cluster.store.node()
         {
             self.emit(Effect::SaveCluster(node.clone(), self.cluster.store.eniconfigs().cloned().collect()));
         }
+    }
+
+    /// Recomputes the striped and the excluded ranges after the settings or a prefix list have changed.
+    pub(crate) fn update_ranges(&mut self) {
+        let result = self
+            .prefix_lists
+            .update(&self.cluster.effective.cards.stripe_cidrs, &self.settings.excluded_cidrs);
+        self.health.record(HealthCheck::SnatExclusions, result);
     }
 
     pub(crate) fn publish_node_status(&mut self) {
@@ -29,7 +44,6 @@ impl Core {
         if self.ipam.counts().free > 0 {
             self.availability.is_starved = false;
         }
-        let before = self.availability.status().clone();
         let capacity = if self.host.links.is_empty() { None } else { Some(self.ipam.present_capacity()) };
         if self.availability.observe(self.supply(), capacity, self.now) {
             let problem = self.why_no_address().unwrap_or_else(|| {
@@ -40,8 +54,11 @@ impl Core {
             });
             self.availability.mark_unavailable(problem, self.now);
         }
-        if *self.availability.status() != before {
-            self.emit(Effect::PublishNodeStatus(self.availability.status().clone()));
+        let status =
+            NodeStatus { faults: self.faults.conditions.clone(), ..self.availability.status().clone() };
+        if status != self.cluster.node_status {
+            self.cluster.node_status = status.clone();
+            self.emit(Effect::PublishNodeStatus(status));
         }
     }
 

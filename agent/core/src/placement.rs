@@ -24,9 +24,12 @@ impl Core {
         let mut cooldown_ends = self.ipam.cooling_ends().into_iter().peekable();
         for request in waiting {
             let Some((endpoint, add)) = self.endpoints.pending_add(request) else { continue };
-            // A branch pod waits for the trunk or its gateway, and a pod that already has a lease waits for its lanes.
-            // `allocate` in add.rs ends those waits.
-            if endpoint.owner.branch.is_some() || self.ipam.address_of(&endpoint.owner.sandbox()).is_some() {
+            // A branch pod waits for the trunk or its gateway, a deferred pod for a better card, and a pod that already
+            // has a lease for its lanes. `allocate` in add.rs ends those waits.
+            if endpoint.owner.branch.is_some()
+                || self.pass.deferred.contains(&request)
+                || self.ipam.address_of(&endpoint.owner.sandbox()).is_some()
+            {
                 continue;
             }
             let deadline = add.since + timeout;
@@ -68,8 +71,7 @@ impl Core {
         if !self.knows_cards() {
             return Err(self.why_no_address().unwrap_or_else(problems::starting));
         }
-        let all_cards = || self.ipam.limits().cards.keys().copied().collect();
-        let allowed = self.host.select_cards(selector)?.unwrap_or_else(all_cards);
+        let allowed = self.topology.select_cards(selector)?.unwrap_or_else(|| self.all_cards());
         let nics = self.ipam.cards_for_each_nic(&allowed, self.now);
         if nics.is_empty() {
             return Err(self.why_cards_are_unusable(&allowed).unwrap_or_else(problems::starting));
@@ -85,7 +87,7 @@ impl Core {
     /// Whether the node's hardware and settings rule out every selected card, however healthy the node is.
     fn can_never_satisfy(&self, selector: &CardSelector) -> bool {
         use CardObstacle::{Full, Irreversible, NoIp, NoSuchCard, Reserved};
-        let cards = self.host.select_cards(selector).ok().flatten().unwrap_or_default();
+        let cards = self.topology.select_cards(selector).ok().flatten().unwrap_or_default();
         cards.into_iter().all(|card| {
             matches!(
                 self.ipam.card_obstacle(card, self.now),
@@ -95,14 +97,14 @@ impl Core {
     }
 
     fn why_selector_fails(&self, selector: &CardSelector) -> Option<Problem> {
-        match self.host.select_cards(selector) {
+        match self.topology.select_cards(selector) {
             Ok(cards) => self.why_cards_are_unusable(&cards?),
             Err(problem) => Some(problem),
         }
     }
 
     /// Returns `None` while any of the cards may still get an address.
-    fn why_cards_are_unusable(&self, cards: &Cards) -> Option<Problem> {
+    pub(crate) fn why_cards_are_unusable(&self, cards: &Cards) -> Option<Problem> {
         let mut obstacles = Vec::new();
         for card in cards {
             obstacles.push((*card, self.ipam.card_obstacle(*card, self.now)?));

@@ -38,7 +38,7 @@ impl Core {
 
     /// Returns the likeliest reason that a pod gets no address.
     pub(crate) fn why_no_address(&self) -> Option<Problem> {
-        self.why_not_ready().or_else(|| self.problems().into_iter().next())
+        self.why_not_ready().or_else(|| self.pod_problems().into_iter().next())
     }
 
     /// The Node becomes Ready when the CNI config appears, so the config is first written when a pod could be served.
@@ -76,8 +76,24 @@ impl Core {
         self.progress.logged_problems = problems;
     }
 
-    /// Returns each problem once. The likeliest reasons that a pod gets no address come first.
+    /// Returns each problem once.
     pub(crate) fn problems(&self) -> Vec<Problem> {
+        let mut all = self.pod_problems();
+        all.extend(self.faults.findings().map(|finding| finding.problem.clone()));
+        all.extend(self.prefix_lists.problems().cloned());
+        all.extend(self.allocations.problem(self.now).filter(|_| self.places_by_devices()));
+
+        let mut distinct = Vec::new();
+        for problem in all {
+            if !distinct.contains(&problem) {
+                distinct.push(problem);
+            }
+        }
+        distinct
+    }
+
+    /// Returns the problems that may keep a pod from getting an address, with the likeliest first.
+    fn pod_problems(&self) -> Vec<Problem> {
         let Self { ipam, now, .. } = self;
         let mut all = Vec::new();
         if let Some(shortage) = ipam.shortage().filter(|shortage| !self.only_lacks_spares(shortage)) {
@@ -95,14 +111,7 @@ impl Core {
         all.extend(self.branch_problems());
         all.extend(problems::no_ipv6_egress(ipam));
         all.extend(problems::trunk_problem(ipam, *now));
-
-        let mut distinct = Vec::new();
-        for problem in all {
-            if !distinct.contains(&problem) {
-                distinct.push(problem);
-            }
-        }
-        distinct
+        all
     }
 
     pub(crate) fn explain_shortage(&self, shortage: &Shortage) -> Problem {
@@ -145,18 +154,12 @@ impl Core {
         if let Some(problem) = link.and_then(|link| link.error.clone()) {
             return Some(problem);
         }
-        if eni.address.is_none() || attached.is_usable_soon(self.now) || !self.ipam.configures(attached) {
-            return None;
+        let is_overdue =
+            link.is_some() && !attached.is_usable_soon(self.now) && self.ipam.configures(attached);
+        if is_overdue && self.ipam.subnet_cidr(&eni.subnet).is_none() {
+            let cause = format!("neither EC2 nor IMDS has reported the CIDR range of {}", eni.subnet);
+            return Some(Problem::new(cause, "Allow ec2:DescribeSubnets for eniac's role."));
         }
-        let fault = match link {
-            None => format!("has no link with its MAC {}", eni.mac),
-            Some(_) if self.ipam.subnet_cidr(&eni.subnet).is_none() => {
-                let cause = format!("neither EC2 nor IMDS has reported the CIDR range of {}", eni.subnet);
-                return Some(Problem::new(cause, "Allow ec2:DescribeSubnets for eniac's role."));
-            }
-            Some(link) => format!("has no carrier on {}", link.name),
-        };
-        let fix = "New pods go to other ENIs. Check the kernel log for errors from the ENA driver, and replace the node if this persists.";
-        Some(Problem::new(format!("{} in slot {} {fault}", eni.id, attached.slot()), fix))
+        self.why_eni_is_down(attached)
     }
 }

@@ -4,23 +4,28 @@ use std::collections::{BTreeSet, VecDeque};
 use std::net::{IpAddr, Ipv4Addr};
 
 use eniac_ipam::{Demand, Instance, Ipam, Record};
-use eniac_model::cluster::{CniNodeFeatures, Kind};
-use eniac_model::datapath::{NatUsage, PreviousPolicy};
+use eniac_model::cluster::{CniNodeFeatures, Kind, NodeStatus};
+use eniac_model::datapath::{NatUsage, PreviousPolicy, PreviousRanges};
+use eniac_model::hardware::Devices;
 use eniac_model::metrics::Observation;
 use eniac_model::protocol::{Addresses, Response};
 use eniac_model::settings::{LiveSettings, NodeSettings};
 use eniac_model::veth::VethOwner;
 use eniac_model::{Identity, ImdsSnapshot, Limits, Problem, Time, ec2, is_ipv6_egress};
 
+use crate::allocations::AllocationTracker;
 use crate::availability::AvailabilityTracker;
 use crate::cluster::{ClusterStore, EffectiveSettings};
 use crate::effect::{Effect, Operation};
 use crate::endpoint::{Endpoint, EndpointState, Endpoints};
 use crate::event::RequestId;
+use crate::faults::FaultTracker;
 use crate::health::Health;
 use crate::host::Host;
 use crate::policy::{Compiler, MAX_RULE_ENTRIES};
+use crate::prefix_lists::PrefixLists;
 use crate::repair_queue::RepairQueue;
+use crate::topology::Topology;
 
 /// What the daemon has found out before the core starts.
 pub struct Startup {
@@ -37,6 +42,8 @@ pub struct Startup {
     pub has_ipv6: bool,
     pub nat_usage: NatUsage,
     pub previous_policy: PreviousPolicy,
+    pub previous_ranges: PreviousRanges,
+    pub devices: Devices,
     /// The seed of ipam's random jitter.
     pub seed: u64,
 }
@@ -52,6 +59,10 @@ pub struct Core {
     pub(crate) queries: Vec<PodQuery>,
     pub(crate) imds: ImdsState,
     pub(crate) host: Host,
+    pub(crate) topology: Topology,
+    pub(crate) allocations: AllocationTracker,
+    pub(crate) faults: FaultTracker,
+    pub(crate) prefix_lists: PrefixLists,
     pub(crate) policy: NetworkPolicy,
     pub(crate) repairs: RepairQueue,
     pub(crate) health: Health,
@@ -73,6 +84,8 @@ pub(crate) struct ClusterState {
     pub has_changed: bool,
     /// What was last published in the CNINode object, which the resource controller reads.
     pub cni_node: Option<CniNodeFeatures>,
+    /// What was last published in the Node object.
+    pub node_status: NodeStatus,
 }
 
 pub(crate) struct ImdsState {
@@ -135,6 +148,8 @@ pub(crate) struct Pass {
     pub has_granted: bool,
     /// The ADDs that have got no address in this pass.
     pub demand: Demand,
+    /// The ADDs that wait for kubelet or for a better card, although another card may have an address.
+    pub deferred: BTreeSet<RequestId>,
     /// The EC2 calls that are made once the checkpoint has been written.
     pub planned_calls: Vec<ec2::Request>,
     /// The CNI DEL and GC requests that are answered once their pods have been removed from the maps.
@@ -206,12 +221,23 @@ impl Core {
             policy: NetworkPolicy::new(&settings, startup.previous_policy),
             settings,
             identity,
-            cluster: ClusterState { store, live_settings, effective, has_changed: true, cni_node: None },
+            cluster: ClusterState {
+                store,
+                live_settings,
+                effective,
+                has_changed: true,
+                cni_node: None,
+                node_status: NodeStatus::default(),
+            },
             ipam,
             endpoints,
             queries: Vec::new(),
             imds: ImdsState { snapshot: startup.imds, next_eni: 0 },
             host: Host { has_ipv6: startup.has_ipv6, nat_usage: startup.nat_usage, ..Host::default() },
+            topology: Topology { devices: startup.devices, ..Topology::default() },
+            allocations: AllocationTracker::default(),
+            faults: FaultTracker::default(),
+            prefix_lists: PrefixLists::new(startup.previous_ranges),
             repairs: RepairQueue::default(),
             health: Health::default(),
             progress: Progress {

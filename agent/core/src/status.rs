@@ -1,5 +1,6 @@
 //! Building what `eniac status` shows.
 
+use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
 use eniac_ipam::{AttachedEni, EniExclusion, Link, RecentFailure, Scope};
@@ -25,6 +26,7 @@ impl Core {
         notices.extend(self.policy_notices());
         notices.extend(self.cluster.store.services.notice());
         notices.extend(problems::lane_notice(&self.ipam, self.now));
+        notices.extend(self.allocations.problem(self.now).filter(|_| !self.places_by_devices()));
         notices.extend(problems::trunk_notice(&self.ipam, self.now));
         notices.extend(problems::withheld_addresses(&self.ipam));
         Status { version: Status::VERSION, ready, problems, notices, details: Some(self.details(stats)) }
@@ -35,6 +37,7 @@ impl Core {
         let counts = ipam.counts();
         let (subnets, groups) = ipam.pod_network();
         let usage = self.host.nat_usage;
+        let lanes = ipam.lanes();
         let mut enis: Vec<_> = ipam.enis().map(|attached| self.eni_details(attached, &stats)).collect();
         enis.sort_by_key(|eni| (eni.card, eni.device));
         Details {
@@ -63,8 +66,15 @@ impl Core {
                 .iter()
                 .map(|(card, limits)| self.card_details(*card, limits, &stats))
                 .collect(),
+            pcie_roots: self.pcie_roots(),
+            faults: self.faults.findings().cloned().collect(),
+            prefix_lists: self.prefix_lists.status(),
             enis,
-            pods: ipam.leases().iter().map(|(key, lease)| self.pod_details(*key, lease, &stats)).collect(),
+            pods: ipam
+                .leases()
+                .iter()
+                .map(|(key, lease)| self.pod_details(*key, lease, &lanes, &stats))
+                .collect(),
             unavailable: ipam
                 .recent_failures(self.now)
                 .map(|(scope, failure)| unavailable(scope, failure))
@@ -87,14 +97,14 @@ impl Core {
         }
     }
 
-    fn pod_details(&self, key: Ipv4Addr, lease: &Lease, stats: &DatapathStats) -> Pod {
-        let lanes = || {
-            let own_eni = self.ipam.enis().filter(|attached| Some(&attached.eni.id) == lease.eni.as_ref());
-            own_eni
-                .flat_map(|attached| self.ipam.lanes(attached))
-                .filter_map(|lane| lane.eni.address)
-                .collect()
-        };
+    fn pod_details(
+        &self,
+        key: Ipv4Addr,
+        lease: &Lease,
+        lanes: &BTreeMap<Ipv4Addr, Vec<&AttachedEni>>,
+        stats: &DatapathStats,
+    ) -> Pod {
+        let sources = || lanes.get(&key).into_iter().flatten().filter_map(|lane| lane.eni.address).collect();
         let addresses = self.addresses_at(key);
         Pod {
             name: lease.pod.clone(),
@@ -107,7 +117,7 @@ impl Core {
             flow_cache: stats.link_caching.get(&lease.veth).copied().unwrap_or("waiting").into(),
             branch: lease.branch,
             network_policy: self.restricted_directions(&lease.pod),
-            lanes: lease.striped.then(lanes),
+            lanes: lease.striped.then(sources),
         }
     }
 
@@ -115,6 +125,7 @@ impl Core {
         let rules = &self.cluster.effective.cards;
         let stats = stats.cards.get(&card).copied().unwrap_or_default();
         let config = self.ipam.config();
+        let location = self.topology.location(card);
         let takes_pods =
             limits.carries_ip && config.usable_slots.includes(card) && !config.reserved.contains(&card);
         Card {
@@ -129,8 +140,9 @@ impl Core {
             carries_ip: limits.carries_ip,
             pods: self.ipam.pods_on_card(card),
             reserved: config.reserved.contains(&card),
-            efa_device: self.host.efa_devices.get(&card).cloned(),
-            numa_node: self.host.numa_nodes.get(&card).map(|node| node.0),
+            efa_device: self.topology.efas.get(&card).map(|efa| efa.name.clone()),
+            numa_node: location.numa_node.map(|node| node.0),
+            pcie_root: location.pcie_root.map(|root| root.0),
             group: limits.group,
             ip_mbps: limits.ip_mbps,
             egress: Budget {

@@ -9,6 +9,7 @@ use eniac_model::Time;
 use eniac_model::metrics::Observation;
 use eniac_model::protocol::{Request, Response};
 
+use crate::allocations::MIN_LIST_INTERVAL;
 use crate::effect::{Effect, Operation};
 use crate::endpoint::AddStep;
 use crate::event::{Event, Outcome, RequestId};
@@ -81,6 +82,20 @@ impl Core {
                 self.cluster.has_changed = true;
             }
             Event::Host(event) => self.on_host_event(event),
+            Event::Devices(devices) => self.on_devices_changed(devices),
+            Event::GpuIdentities(identities) => {
+                self.topology.gpu_identities = identities;
+                self.update_topology();
+            }
+            Event::DeviceCounters(counters) => self.faults.record_counters(&counters, self.now),
+            Event::AllocationsListed(result) => {
+                self.allocations.finish_list(result, self.now);
+                self.update_topology();
+            }
+            Event::PrefixListRead(list, result) => {
+                self.prefix_lists.finish_read(&list, result, self.settings.prefix_list_refresh, self.now);
+                self.update_ranges();
+            }
             Event::Ec2(request, result) => self.on_ec2_result(request, result),
             Event::Imds(snapshot) => self.on_imds_snapshot(snapshot),
             Event::ImdsEni(eni, view) => self.ipam.compare_with_imds(&eni, view),
@@ -105,7 +120,7 @@ impl Core {
     /// The cost of a pass grows with the number of pods, so a read-only request starts no pass.
     fn needs_pass(&self, event: &Event) -> bool {
         match event {
-            Event::Tick | Event::Done(_) => false,
+            Event::Tick | Event::Done(_) | Event::DeviceCounters(_) => false,
             Event::Request(_, request) => {
                 matches!(request, Request::Add { .. } | Request::Del { .. } | Request::Collect)
             }
@@ -188,6 +203,7 @@ impl Core {
     fn begin_pass(&mut self) {
         self.pass.stages = STAGES.into();
         self.pass.has_granted = false;
+        self.pass.deferred.clear();
         // The programs are attached by ifindex, which is not looked up for a plain pod in a cluster without policies.
         self.pass.needs_veth_list |= self.policy_needs_veths() && self.lacks_a_link();
         if self.now >= self.pass.next_resync {
@@ -239,10 +255,14 @@ impl Core {
                 self.replace_aws_filters();
                 self.publish_cni_node();
                 self.start_flush();
+                self.list_allocations();
+                self.effects
+                    .extend(self.prefix_lists.begin_reads(self.now).into_iter().map(Effect::ReadPrefixList));
             }
             Stage::ReconcileCniConfig => self.reconcile_cni_config(),
             Stage::Report => {
                 self.observe_start();
+                self.check_for_faults();
                 self.publish_node_status();
                 self.log_new_problems();
                 for id in std::mem::take(&mut self.pass.status_requests) {
@@ -289,6 +309,9 @@ impl Core {
         self.pass.next_pass = self.ipam.next_wake(self.now);
         if !self.endpoints.being_programmed().is_empty() {
             self.pass.next_pass = self.pass.next_pass.min(self.now + POLICY_POLL_INTERVAL);
+        }
+        if self.has_add_awaiting_kubelet() {
+            self.pass.next_pass = self.pass.next_pass.min(self.now + MIN_LIST_INTERVAL);
         }
         if awaits_gateway || self.host.awaits_rename {
             self.pass.next_pass = self.pass.next_pass.min(self.now + LINK_POLL_INTERVAL);

@@ -5,6 +5,7 @@ use std::time::Duration;
 use eniac_cloud::{Ec2, Imds};
 use eniac_core::Event;
 use eniac_metrics::Metrics;
+use eniac_model::destinations::{PrefixList, PrefixListError};
 use eniac_model::ec2::{CallError, Failure, Reply, Request};
 use eniac_model::{EniId, Mac, Problem, SubnetId};
 
@@ -83,6 +84,17 @@ impl Cloud {
                 Err(error) => tracing::warn!("could not {request}: {error}"),
             }
             cloud.inbox.event(Event::Ec2(request, result));
+        });
+    }
+
+    pub fn read_prefix_list(&self, list: PrefixList) {
+        let Self { ec2, inbox, .. } = self.clone();
+        tokio::spawn(async move {
+            let result = match &ec2 {
+                Some(ec2) => ec2.prefix_list(&list).await,
+                None => Err(PrefixListError::NoEc2),
+            };
+            inbox.event(Event::PrefixListRead(list, result));
         });
     }
 

@@ -9,7 +9,7 @@ use eniac_core::{ClusterStore, HealthCheck};
 use eniac_kube::{Api, Folder, NodeStatusPublisher, OptionalWatches, Watches, cni_node, node_name};
 use eniac_linux::threads;
 use eniac_model::Problem;
-use eniac_model::cluster::{ClusterEvent, CniNodeFeatures, EniConfig, Kind, Node, NodeStatus};
+use eniac_model::cluster::{ClusterEvent, CniNodeFeatures, EniConfig, Kind, Node, NodeStatus, PodEvent};
 use eniac_model::policy::{Policy, PolicyMode};
 use eniac_model::settings::{ApiAccess, LiveSettings, ObjectSource};
 use tokio::sync::{mpsc, watch};
@@ -19,6 +19,8 @@ use crate::inbox::{Inbox, Message};
 
 /// How long a starting agent waits for the API server before it falls back to `cluster.json`.
 const FIRST_LIST_TIMEOUT: Duration = Duration::from_secs(2);
+/// Further Events are dropped while this many wait for the API server.
+const MAX_QUEUED_EVENTS: usize = 1024;
 const FOLDER_POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 /// The channels to the tasks that write the Node's status, the CNINode and `cluster.json`. Each channel holds the
@@ -27,6 +29,7 @@ const FOLDER_POLL_INTERVAL: Duration = Duration::from_millis(200);
 pub struct ClusterWriters {
     pub api: Option<Api>,
     on_demand: Option<mpsc::UnboundedSender<BTreeSet<Kind>>>,
+    pod_events: Option<mpsc::Sender<PodEvent>>,
     node_status: watch::Sender<NodeStatus>,
     cni_node: watch::Sender<Option<CniNodeFeatures>>,
     file: watch::Sender<Option<(Node, Vec<EniConfig>)>>,
@@ -35,6 +38,12 @@ pub struct ClusterWriters {
 impl ClusterWriters {
     pub fn publish_node_status(&self, status: NodeStatus) {
         self.node_status.send_replace(status);
+    }
+
+    pub fn create_pod_event(&self, event: PodEvent) {
+        if let Some(Err(error)) = self.pod_events.as_ref().map(|queue| queue.try_send(event)) {
+            tracing::warn!(pod = ?error.into_inner().pod, "dropped an Event, since too many are waiting for the API server");
+        }
     }
 
     pub fn publish_cni_node(&self, features: CniNodeFeatures) {
@@ -148,6 +157,9 @@ async fn start_api_tasks(
         &watches,
         inbox.reporter(HealthCheck::NodeStatus),
     ));
+    let (pod_events, queue) = mpsc::channel(MAX_QUEUED_EVENTS);
+    writers.pod_events = Some(pod_events);
+    tokio::spawn(api.clone().create_pod_events(name.clone(), queue));
     tokio::spawn(cni_node::run(
         api,
         name,

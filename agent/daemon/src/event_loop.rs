@@ -142,6 +142,14 @@ impl EventLoop {
                 }
             }
             Effect::CallEc2(request) => cloud.call_ec2(request),
+            Effect::ReadPrefixList(list) => cloud.read_prefix_list(list),
+            Effect::ListAllocations => {
+                let (socket, inbox) =
+                    (self.settings.flags.cards.pod_resources_socket.clone(), self.inbox.clone());
+                tokio::spawn(async move {
+                    inbox.event(Event::AllocationsListed(eniac_kubelet::list_allocations(&socket).await));
+                });
+            }
             Effect::ReadImds => cloud.read_imds(),
             Effect::ReadImdsEnis(enis) => cloud.read_imds_enis(enis),
             Effect::FindSubnetCidr(subnet, eni) => cloud.find_subnet_cidr(subnet, eni),
@@ -172,6 +180,7 @@ impl EventLoop {
             Effect::ReportPolicy(policy) => cluster.report_policy(policy),
             Effect::SaveCluster(node, eniconfigs) => cluster.save(node, eniconfigs),
             Effect::PublishNodeStatus(status) => cluster.publish_node_status(status),
+            Effect::CreatePodEvent(event) => cluster.create_pod_event(event),
             Effect::PublishCniNode(features) => cluster.publish_cni_node(features),
             Effect::Observe(observation) => self.metrics.observe(observation),
         }

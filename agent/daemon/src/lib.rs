@@ -11,6 +11,7 @@ mod cluster;
 pub mod cluster_file;
 #[cfg(test)]
 mod cluster_tests;
+mod devices;
 pub mod doctor;
 mod event_loop;
 mod inbox;

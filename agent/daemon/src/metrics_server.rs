@@ -7,7 +7,7 @@ use std::time::Duration;
 use axum::Router;
 use axum::routing::get;
 use eniac_core::HealthCheck;
-use eniac_linux::hardware::Sysfs;
+use eniac_linux::hardware::Hardware;
 use eniac_metrics::{CONTENT_TYPE, Metrics};
 use eniac_model::Problem;
 use nix::sys::socket::{setsockopt, sockopt};
@@ -21,7 +21,7 @@ const BIND_RETRY_INTERVAL: Duration = Duration::from_secs(2);
 const BACKLOG: u32 = 1024;
 
 /// Pods do not depend on the metrics, so a port that is in use is reported and tried again.
-pub async fn serve(metrics: Metrics, address: SocketAddr, sysfs: Sysfs, inbox: Inbox) {
+pub async fn serve(metrics: Metrics, address: SocketAddr, hardware: Hardware, inbox: Inbox) {
     let report = inbox.reporter(HealthCheck::Metrics);
     let mut bound = bind(address);
     if let Err(error) = &bound {
@@ -37,17 +37,17 @@ pub async fn serve(metrics: Metrics, address: SocketAddr, sysfs: Sysfs, inbox: I
     };
     report(Ok(()));
     let page =
-        RateLimitedPage::new(CONTENT_TYPE, move || scrape(metrics.clone(), sysfs.clone(), inbox.clone()));
+        RateLimitedPage::new(CONTENT_TYPE, move || scrape(metrics.clone(), hardware.clone(), inbox.clone()));
     Listener::Tcp(listener).serve_http(Router::new().route("/metrics", get(async move || page.get().await)));
 }
 
-async fn scrape(metrics: Metrics, sysfs: Sysfs, inbox: Inbox) -> Option<String> {
+async fn scrape(metrics: Metrics, hardware: Hardware, inbox: Inbox) -> Option<String> {
     let (reply, status) = oneshot::channel();
     inbox.send(Message::Scrape(reply));
     let status = status.await.ok()?;
     let counts = metrics.snapshot();
     let write = move || {
-        eniac_metrics::page(&status, &counts, &sysfs).text
+        eniac_metrics::page(&status, &counts, &hardware).text
             + &eniac_aws_node::metrics::page(&status, &counts).text
     };
     // The page is built on a blocking thread, because reading a network device's counters waits for its firmware.

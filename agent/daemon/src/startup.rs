@@ -28,7 +28,7 @@ use crate::install::ConfigFile;
 use crate::records::RecordTasks;
 use crate::registration::Registrar;
 use crate::startup_responder::StartupResponder;
-use crate::{aws_node_servers, cluster, install, instance_limits, metrics_server, socket};
+use crate::{aws_node_servers, cluster, devices, install, instance_limits, metrics_server, socket};
 
 /// Runs the agent until SIGTERM or SIGINT. The direct flows then go to conntrack, and traffic goes on without the agent.
 ///
@@ -54,11 +54,10 @@ pub async fn run(settings: Settings, mistakes: Vec<Problem>) -> Result<(), Probl
         responder.add_notices(settings.notices.clone());
         let metrics = Metrics::new(settings.node.has_api_server());
         if settings.serves_metrics {
-            let sysfs = Sysfs(settings.flags.cards.sysfs.clone());
             tokio::spawn(metrics_server::serve(
                 metrics.clone(),
                 settings.flags.metrics_address,
-                sysfs,
+                devices::hardware(&settings),
                 inbox.clone(),
             ));
         }
@@ -147,6 +146,8 @@ async fn start(
         has_ipv6: datapath.has_ipv6(),
         nat_usage: datapath.nat().empty_usage(),
         previous_policy: datapath.previous_policy(),
+        previous_ranges: datapath.previous_ranges()?,
+        devices: devices::start(&settings, &inbox)?,
         seed: fastrand::u64(..),
     };
     let aws_checkpoint = LeaseWriter::new(settings.node.aws_checkpoint.clone());

@@ -127,7 +127,8 @@ impl_for_structs! {
         remote_spoke
     }
     Card {
-        slots, slots_used, pods, carries_ip, has_efa, reserved, paced, efa_device, numa_node, group, ip_mbps,
+        slots, slots_used, pods, carries_ip, has_efa, reserved, paced, efa_device, numa_node, pcie_root,
+        accelerators, group, ip_mbps,
         egress_budget, ingress_budget
     }
     Connection {

@@ -100,6 +100,16 @@ impl<V: Plain + PartialEq> SyncedRanges<V> {
         Ok(Self { name, map: pins.open_as(name)?, written: None })
     }
 
+    pub fn read(&self) -> Result<Vec<(Ipv4Net, V)>, Error> {
+        let entries: Vec<_> =
+            self.map.iter().collect::<Result<_, _>>().context(format!("read the map {}", self.name))?;
+        let ranges = entries.into_iter().filter_map(|(key, value)| {
+            let length = key.prefix_len().checked_sub(MAPPED_PREFIX)?;
+            Some((Ipv4Net::new(key.data().ipv4.into(), length as u8).ok()?, value))
+        });
+        Ok(ranges.collect())
+    }
+
     pub fn sync(&mut self, ranges: impl Iterator<Item = (Ipv4Net, V)>) -> Result<(), Error> {
         let key = |net: Ipv4Net| (MAPPED_PREFIX + u32::from(net.prefix_len()), net.network().into());
         let ranges: HashMap<_, _> = ranges.map(|(net, value)| (key(net), value)).collect();

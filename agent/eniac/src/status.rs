@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use eniac_model::ec2::BlockKind;
-use eniac_model::status::{Budget, Card, Details, Eni, Pod, Status, Unavailable};
+use eniac_model::status::{Budget, Card, Details, Eni, PcieRoot, Pod, Status, Unavailable};
 use eniac_model::text::ranges;
 use eniac_model::{EniKind, Slot};
 
@@ -17,9 +17,11 @@ pub fn render(status: &Status) -> String {
         tables = vec![
             table("CARD SLOTS DEVICES", cards(details)),
             table("CARDS IP NUMA PODS EFA LIMITS", bandwidth_groups(details)),
+            table("ROOT NUMA CARDS DEVICES HOLDERS", pcie_roots(details)),
             table("SLOT ENI TYPE LINK SUBNET PODS FREE STATE", enis(details)),
             table("POD ADDRESS SLOT VETH CACHE", pods(details)),
             table("STRIPED SOURCES", striped(details)),
+            table("PREFIX-LIST RANGES", prefix_lists(details)),
             table("NOT-DIRECT RULE", exceptions(details)),
             table("UNAVAILABLE UNTIL WHY", unavailable(details)),
         ];
@@ -131,6 +133,34 @@ fn limits(card: &Card, details: &Details) -> String {
     let limits =
         [card.reserved.then(|| "reserved".into()), budget("out", &card.egress), budget("in", &card.ingress)];
     limits.into_iter().flatten().chain(guards).collect::<Vec<_>>().join(", ")
+}
+
+/// Returns one row for each PCIe root, with the pods that have its devices. A node that has only ENAs has no rows.
+fn pcie_roots(details: &Details) -> Rows {
+    let row = |root: &PcieRoot| {
+        let counts = ["gpu", "neuron", "efa", "ena"].into_iter().filter_map(|kind| {
+            let count = root.devices.iter().filter(|device| device.kind == kind).count();
+            (count > 0).then(|| format!("{count} {kind}"))
+        });
+        let pods: BTreeSet<_> = root.devices.iter().flat_map(|device| &device.pods).collect();
+        vec![
+            root.name.clone(),
+            root.numa_node.map_or("-".into(), |node| node.to_string()),
+            if root.cards.is_empty() { "none".into() } else { ranges(root.cards.iter().map(|card| card.0)) },
+            join_or_none(counts),
+            join_or_none(pods),
+        ]
+    };
+    let has_only_enas =
+        details.pcie_roots.iter().flat_map(|root| &root.devices).all(|device| device.kind == "ena");
+    details.pcie_roots.iter().filter(|_| !has_only_enas).map(row).collect()
+}
+
+fn prefix_lists(details: &Details) -> Rows {
+    let lists = details.prefix_lists.iter();
+    lists
+        .map(|list| vec![list.name.clone(), list.ranges.map_or("not read".into(), |count| count.to_string())])
+        .collect()
 }
 
 fn exceptions(details: &Details) -> Rows {

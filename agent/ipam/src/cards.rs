@@ -1,7 +1,7 @@
 //! Which cards can give a pod an address, and why the others cannot.
 
 use eniac_model::ec2::{Action, CallError};
-use eniac_model::{CardIndex, Cards, EniKind, Time};
+use eniac_model::{CardIndex, Cards, EniKind, Lease, Time};
 
 use crate::card_filter::CardFilter;
 use crate::{AttachedEni, Ipam, Scope, Shortage};
@@ -24,6 +24,11 @@ pub enum CardObstacle {
 impl Ipam {
     pub fn enis_on(&self, card: CardIndex) -> impl Iterator<Item = &AttachedEni> {
         self.enis().filter(move |attached| attached.slot().card == card)
+    }
+
+    /// Returns the card that has the lease's address.
+    pub fn card_of(&self, lease: &Lease) -> Option<CardIndex> {
+        Some(self.record.enis.get(lease.eni.as_ref()?)?.slot().card)
     }
 
     pub fn pods_on_card(&self, card: CardIndex) -> usize {

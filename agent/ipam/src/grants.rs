@@ -54,6 +54,10 @@ impl Ipam {
         Some(Grant { address, is_new: true })
     }
 
+    pub fn has_free_address(&self, cards: &Cards, now: Time) -> bool {
+        self.next_free(Placement { cards: Some(cards), can_wait: false }, now).is_some()
+    }
+
     /// Chooses a free address. Pods are packed onto the first ENI and into prefixes that are already in use, so that
     /// the other ENIs and prefixes become empty and can be given back to EC2.
     fn next_free(&self, placement: Placement<'_>, now: Time) -> Option<(EniId, Ipv4Addr)> {

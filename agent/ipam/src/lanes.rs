@@ -1,13 +1,13 @@
-//! Lanes are the ENIs over which a striped pod's flows are spread. There is one lane in each bandwidth group, with the
-//! pod's subnet and security groups.
+//! Lanes are the ENIs over which a striped pod's flows are spread. There is one lane in each bandwidth group that the
+//! pod may use, with the pod's subnet and security groups.
 //!
 //! `pod_eni` is always the ENI that holds the striped pod's address.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
 use eniac_model::ec2::{Batch, BlockKind};
-use eniac_model::{Cards, Slot, SubnetId, Time};
+use eniac_model::{Cards, EniId, Slot, SubnetId, Time};
 
 use crate::card_filter::CardFilter;
 use crate::pending_op::PendingEniOp;
@@ -17,21 +17,59 @@ use crate::{AttachedEni, EniExclusion, Ipam, Link, Scope};
 /// pods.
 const MIN_BATCH: Batch = Batch { kind: BlockKind::Single, count: 1 };
 
+/// What decides a pod's lanes: its ENI, and its choices of cards. Many pods have the same.
+type Stripe<'a> = (&'a EniId, &'a [Cards]);
+
 impl Ipam {
-    /// The ENIs that hold a striped pod's address.
-    pub fn enis_with_striped_pods(&self) -> impl Iterator<Item = &AttachedEni> {
-        let striped = self.leases().values().filter(|lease| lease.striped);
-        let pod_enis: BTreeSet<_> = striped.filter_map(|lease| lease.eni.as_ref()).collect();
-        pod_enis.into_iter().filter_map(|eni| self.record.enis.get(eni))
+    /// Limits the lanes of the striped pod at `address`. The pod uses the first of `choices` that has any lane. Without
+    /// choices, it uses all cards.
+    pub fn set_lane_cards(&mut self, address: Ipv4Addr, choices: Vec<Cards>) {
+        self.lane_cards.insert(address, choices);
     }
 
-    /// The ENIs that take the new flows of the striped pods on `pod_eni`.
-    pub fn lanes(&self, pod_eni: &AttachedEni) -> Vec<&AttachedEni> {
-        let lane = |group: Cards| {
-            let ready = self.lane_candidates(pod_eni, &group).filter(|attached| attached.link == Link::Ready);
-            ready.min_by_key(|attached| (attached.eni.id != pod_eni.eni.id, attached.slot()))
+    fn stripe_of(&self, address: Ipv4Addr) -> Option<Stripe<'_>> {
+        let eni = self.leases().get(&address).filter(|lease| lease.striped)?.eni.as_ref()?;
+        Some((eni, self.lane_cards.get(&address).map_or(&[], Vec::as_slice)))
+    }
+
+    fn striped_addresses(&self) -> impl Iterator<Item = Ipv4Addr> {
+        self.leases().iter().filter(|(_, lease)| lease.striped).map(|(address, _)| *address)
+    }
+
+    /// Returns each different stripe once.
+    fn stripes(&self) -> BTreeSet<Stripe<'_>> {
+        self.striped_addresses().filter_map(|address| self.stripe_of(address)).collect()
+    }
+
+    /// The ENIs that take the new flows of each striped pod.
+    pub fn lanes(&self) -> BTreeMap<Ipv4Addr, Vec<&AttachedEni>> {
+        let lanes_of = |stripe: Stripe<'_>| {
+            let pod_eni = self.record.enis.get(stripe.0)?;
+            let ready =
+                |groups: Vec<Cards>| groups.iter().filter_map(|group| self.lane_in(pod_eni, group)).collect();
+            self.group_choices(stripe.1).into_iter().map(ready).find(|lanes: &Vec<_>| !lanes.is_empty())
         };
-        self.limits.groups().into_iter().filter_map(lane).collect()
+        let by_stripe: BTreeMap<_, _> =
+            self.stripes().into_iter().map(|stripe| (stripe, lanes_of(stripe).unwrap_or_default())).collect();
+        let of_pod = |address| Some((address, by_stripe.get(&self.stripe_of(address)?)?.clone()));
+        self.striped_addresses().filter_map(of_pod).collect()
+    }
+
+    /// Divides each choice of cards into bandwidth groups.
+    fn group_choices(&self, choices: &[Cards]) -> Vec<Vec<Cards>> {
+        let groups = self.limits.groups();
+        if choices.is_empty() {
+            return vec![groups.into_iter().collect()];
+        }
+        let divide = |cards| {
+            groups.iter().map(|group| group & cards).filter(|part: &Cards| !part.is_empty()).collect()
+        };
+        choices.iter().map(divide).collect()
+    }
+
+    fn lane_in(&self, pod_eni: &AttachedEni, group: &Cards) -> Option<&AttachedEni> {
+        let ready = self.lane_candidates(pod_eni, group).filter(|attached| attached.link == Link::Ready);
+        ready.min_by_key(|attached| (attached.eni.id != pod_eni.eni.id, attached.slot()))
     }
 
     fn lane_candidates<'a>(
@@ -52,31 +90,50 @@ impl Ipam {
 
     /// Whether the ENI may still carry striped flows, even if it takes no new flows.
     pub(crate) fn may_carry_striped_flows(&self, attached: &AttachedEni) -> bool {
-        attached.link == Link::Ready
-            && self.enis_with_striped_pods().any(|pod_eni| is_same_network(attached, pod_eni))
+        let mut pod_enis =
+            self.striped_addresses().filter_map(|address| self.record.enis.get(self.stripe_of(address)?.0));
+        attached.link == Link::Ready && pod_enis.any(|pod_eni| is_same_network(attached, pod_eni))
+    }
+
+    /// Whether the pod at `address` is striped and the ENI is, or could have been, one of its best lanes.
+    pub fn may_stripe_over(&self, address: Ipv4Addr, eni: &EniId) -> bool {
+        let Some((pod_eni, choices)) = self.stripe_of(address) else { return false };
+        let (Some(pod_eni), Some(attached)) = (self.record.enis.get(pod_eni), self.record.enis.get(eni))
+        else {
+            return false;
+        };
+        is_same_network(attached, pod_eni)
+            && choices.first().is_none_or(|cards| cards.contains(&attached.slot().card))
     }
 
     /// Whether the pod at `address` is expected to get more lanes.
     pub fn awaits_lanes(&self, address: Ipv4Addr, now: Time) -> bool {
-        let pod_eni = self.leases().get(&address).and_then(|lease| self.record.enis.get(lease.eni.as_ref()?));
-        let Some(pod_eni) = pod_eni else { return false };
-        self.groups_without_lane(pod_eni).any(|group| self.may_get_lane(pod_eni, &group, now))
+        let mut lacking =
+            self.stripe_of(address).into_iter().flat_map(|stripe| self.groups_without_lane(stripe, now));
+        lacking.any(|(pod_eni, group)| self.may_get_lane(pod_eni, &group, now))
     }
 
     /// The cards of the bandwidth groups in which a striped pod has no lane and will not get one.
     pub fn cards_without_lane(&self, now: Time) -> Cards {
-        let lacking = |pod_eni| {
-            self.groups_without_lane(pod_eni).filter(move |group| !self.may_get_lane(pod_eni, group, now))
-        };
-        self.enis_with_striped_pods().flat_map(lacking).flatten().collect()
+        let lacking = self.stripes().into_iter().flat_map(|stripe| self.groups_without_lane(stripe, now));
+        lacking
+            .filter(|(pod_eni, group)| !self.may_get_lane(pod_eni, group, now))
+            .flat_map(|(_, group)| group)
+            .collect()
     }
 
-    fn groups_without_lane(&self, pod_eni: &AttachedEni) -> impl Iterator<Item = Cards> {
-        let lanes = self.lanes(pod_eni);
-        self.limits
-            .groups()
-            .into_iter()
-            .filter(move |group| lanes.iter().all(|lane| !group.contains(&lane.slot().card)))
+    /// Returns the groups that lack a lane, up to the first choice that has or may get any. Each comes with the pod's ENI.
+    fn groups_without_lane(&self, (eni, choices): Stripe<'_>, now: Time) -> Vec<(&AttachedEni, Cards)> {
+        let Some(pod_eni) = self.record.enis.get(eni) else { return Vec::new() };
+        let mut lacking = Vec::new();
+        for groups in self.group_choices(choices) {
+            let is_usable = groups.iter().any(|group| self.may_get_lane(pod_eni, group, now));
+            lacking.extend(groups.into_iter().filter(|group| self.lane_in(pod_eni, group).is_none()));
+            if is_usable {
+                break;
+            }
+        }
+        lacking.into_iter().map(|group| (pod_eni, group)).collect()
     }
 
     fn may_get_lane(&self, pod_eni: &AttachedEni, group: &Cards, now: Time) -> bool {
@@ -115,14 +172,10 @@ impl Ipam {
     }
 
     fn missing_lane(&self, now: Time) -> Option<(SubnetId, Slot)> {
-        self.enis_with_striped_pods().find_map(|pod_eni| {
-            let mut lacking =
-                self.limits.groups().into_iter().filter(|group| !self.expects_lane(pod_eni, group, now));
-            Some((
-                pod_eni.eni.subnet.clone(),
-                lacking.find_map(|group| self.slot_for_lane(pod_eni, &group, now))?,
-            ))
-        })
+        let lacking = self.stripes().into_iter().flat_map(|stripe| self.groups_without_lane(stripe, now));
+        lacking.filter(|(pod_eni, group)| !self.expects_lane(pod_eni, group, now)).find_map(
+            |(pod_eni, group)| Some((pod_eni.eni.subnet.clone(), self.slot_for_lane(pod_eni, &group, now)?)),
+        )
     }
 }
 

@@ -44,6 +44,8 @@ pub struct Ipam {
     pub(crate) scheduler: CallScheduler,
     pub(crate) reads: ReadSchedule,
     pub(crate) demand: Demand,
+    /// See [`Self::set_lane_cards`].
+    pub(crate) lane_cards: BTreeMap<Ipv4Addr, Vec<Cards>>,
     /// When each recent pod got its address. The more recent grants there are, the more warm addresses the pool keeps.
     pub(crate) recent_grants: VecDeque<Time>,
     /// Since when the pool has had addresses that it could give back to EC2.
@@ -81,6 +83,7 @@ impl Ipam {
             scheduler,
             reads,
             demand: Demand::default(),
+            lane_cards: BTreeMap::new(),
             recent_grants: VecDeque::new(),
             surplus_since: None,
             shortage: None,
@@ -148,6 +151,7 @@ impl Ipam {
     /// Returns the EC2 calls to make now. The caller must report the result of each to [`Self::finish`].
     pub fn plan(&mut self, now: Time) -> Vec<Request> {
         self.forget_old_grants(now);
+        self.lane_cards.retain(|address, _| self.record.leases.active.contains_key(address));
         self.plan_reads(now);
         // The checkpoint is enough to give pods addresses, but changing anything in EC2 needs a fresh listing.
         let may_change = self.config.provisioning && self.reads.has_initial_listings();

@@ -1,9 +1,9 @@
-//! Spreads pods across the bandwidth groups, least loaded group first.
+//! Keeps spare addresses in every bandwidth group, and spreads pods across the groups, least loaded group first.
 //!
 //! A group's *load* is its number of pods.
 
 use eniac_model::ec2::Action;
-use eniac_model::{Cards, Time};
+use eniac_model::{Cards, PlacementPolicy, Time};
 
 use crate::card_filter::CardFilter;
 use crate::watermarks::Watermarks;
@@ -13,8 +13,9 @@ use crate::{AttachedEni, Ipam};
 const SPARES_PER_GROUP: usize = 2;
 
 impl Ipam {
-    fn is_spreading(&self) -> bool {
-        self.config.spread && self.limits.cards.values().any(|card| card.group.0 > 0)
+    fn keeps_spares_in_each_group(&self) -> bool {
+        self.config.placement != PlacementPolicy::Packed
+            && self.limits.cards.values().any(|card| card.group.0 > 0)
     }
 
     fn pods_in_group(&self, group: &Cards) -> usize {
@@ -47,23 +48,31 @@ impl Ipam {
         can_wait: bool,
         now: Time,
     ) {
-        if !self.is_spreading() {
+        if self.config.placement != PlacementPolicy::Spread || !self.keeps_spares_in_each_group() {
             return;
         }
         let load = |attached: &&AttachedEni| self.pods_in_group(&self.limits.group_of(attached.slot().card));
         enis.sort_by_cached_key(load);
-        let mut growth_actions = Action::NEW_ENI.into_iter().chain([Action::AssignPrivateIpAddresses]);
-        let is_ec2_healthy = self.reads.has_initial_listings()
-            && growth_actions.all(|action| self.scheduler.action_error(action).is_none());
-        if can_wait && is_ec2_healthy {
+        if can_wait && self.is_ec2_healthy() {
             let least = self.usable_groups(cards, now).into_iter().map(|(load, _)| load).min();
             enis.retain(|attached| Some(load(attached)) == least);
         }
     }
 
+    fn is_ec2_healthy(&self) -> bool {
+        let mut growth_actions = Action::NEW_ENI.into_iter().chain([Action::AssignPrivateIpAddresses]);
+        self.reads.has_initial_listings()
+            && growth_actions.all(|action| self.scheduler.action_error(action).is_none())
+    }
+
+    /// Whether a pod that waits for an address on `cards` can expect one within seconds.
+    pub fn can_supply_soon(&self, cards: &Cards, now: Time) -> bool {
+        self.is_ec2_healthy() && !self.usable_groups(CardFilter::only(cards), now).is_empty()
+    }
+
     /// Grows each bandwidth group by its share of the waiting pods, plus spare addresses.
     pub(crate) fn plan_spreading(&mut self, now: Time) {
-        if !self.is_spreading() {
+        if !self.keeps_spares_in_each_group() {
             return;
         }
         let groups = self.usable_groups(CardFilter::ALL, now);
@@ -89,7 +98,7 @@ impl Ipam {
 
     /// How many of the `surplus` addresses an ENI may release while its bandwidth group keeps its spare addresses.
     pub(crate) fn releasable_surplus(&self, attached: &AttachedEni, surplus: usize) -> usize {
-        if !self.is_spreading() {
+        if !self.keeps_spares_in_each_group() {
             return surplus;
         }
         let group = self.limits.group_of(attached.slot().card);

@@ -8,6 +8,8 @@
 mod api;
 mod backoff;
 pub mod cni_node;
+mod conditions;
+mod events;
 mod folder;
 mod identity;
 mod known;

@@ -1,4 +1,4 @@
-//! Reconciles the Node's taint, condition and annotation with the status that the core has decided.
+//! Reconciles the Node's taint, conditions and annotation with the status that the core has decided.
 //!
 //! Every write follows from a difference between the Node and that status, so a restart neither repeats nor loses a
 //! write.
@@ -14,57 +14,28 @@ use tokio::sync::watch::Receiver;
 
 use crate::api::{Api, Failure, escape, patch_params};
 use crate::backoff::{backoff, wait};
-use crate::node_view::{CONDITION, NodeView};
+use crate::conditions::{Condition, State};
+use crate::events::new_event;
+use crate::node_view::NodeView;
 use crate::slim::{Nodes, Slim};
 use crate::watch::Watches;
 
 const TAINT: &str = "eniac.io/no-addresses";
-const MAX_MESSAGE_BYTES: usize = 4096;
 /// The delay between rounds of writes, in case another program keeps undoing them.
 const MIN_WRITE_INTERVAL: Duration = Duration::from_secs(2);
-
-/// The text of eniac's Node condition and of the matching Kubernetes Event. `status` is the condition's status,
-/// `severity` is the Event's type, and the two share `reason` and `message`.
-struct ConditionText {
-    status: &'static str,
-    severity: &'static str,
-    reason: &'static str,
-    message: String,
-}
-
-impl ConditionText {
-    fn of(availability: &Availability) -> Self {
-        let (status, severity, reason, mut message) = match availability {
-            Availability::Available => {
-                ("False", "Normal", "PodAddressesAvailable", "eniac has addresses for new pods".into())
-            }
-            Availability::Stopped => {
-                ("Unknown", "Normal", "AgentStopped", "eniac's agent has stopped".into())
-            }
-            Availability::Unavailable(problem) => (
-                "True",
-                "Warning",
-                "NoPodAddresses",
-                format!("This node cannot address another pod: {problem}"),
-            ),
-        };
-        message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
-        Self { status, severity, reason, message }
-    }
-}
 
 pub struct NodeStatusPublisher {
     api: Api,
     node_name: String,
     /// Whether the Node is to be tainted while it has no address for a new pod.
     taints: bool,
-    /// An Event that is still to be created.
-    unsent_event: Option<Value>,
+    /// The Events that are still to be created.
+    unsent_events: Vec<Value>,
 }
 
 impl NodeStatusPublisher {
     pub fn new(api: Api, node_name: String, taints: bool) -> Self {
-        Self { api, node_name, taints, unsent_event: None }
+        Self { api, node_name, taints, unsent_events: Vec::new() }
     }
 
     /// Runs until `statuses` closes. After each attempt, `report` receives whether the Node is up to date.
@@ -81,7 +52,7 @@ impl NodeStatusPublisher {
                 let status = statuses.borrow_and_update().clone();
                 let node = nodes.borrow_and_update().clone();
                 let has_work =
-                    self.unsent_event.is_some() || node.is_some_and(|node| self.differs(&status, &node));
+                    !self.unsent_events.is_empty() || node.is_some_and(|node| self.differs(&status, &node));
                 if has_work && let Err(failure) = self.write(&status).await {
                     // A conflict means only that another writer was quicker.
                     if failure.code != Some(StatusCode::CONFLICT) {
@@ -127,22 +98,23 @@ impl NodeStatusPublisher {
                 .map(drop);
         }
         let now = format!("{:.0}", jiff::Timestamp::now());
-        // A strategic merge changes eniac's condition and leaves the others alone.
+        // A strategic merge changes eniac's conditions and leaves the others alone.
         if let Some(patch) = status_patch(status, &node, &now).map(Patch::Strategic) {
             let patched =
                 self.api.call(async |client| nodes(client).patch_status(&name, &params, &patch).await).await;
             if patched.is_ok() {
-                self.unsent_event = self.event(status, &node, &now);
+                self.unsent_events = self.events(status, &node);
             }
             outcome = outcome.and(patched.map(drop));
         }
-        outcome.and(self.create_event().await)
+        outcome.and(self.create_events().await)
     }
 
-    async fn create_event(&mut self) -> Result<(), Failure> {
-        let Some(event) = &self.unsent_event else { return Ok(()) };
-        self.api.create_event("default", event).await?;
-        self.unsent_event = None;
+    async fn create_events(&mut self) -> Result<(), Failure> {
+        while let Some(event) = self.unsent_events.last() {
+            self.api.create_event("default", event).await?;
+            self.unsent_events.pop();
+        }
         Ok(())
     }
 
@@ -175,56 +147,59 @@ impl NodeStatusPublisher {
         if patch.is_null() { None } else { Some(patch) }
     }
 
-    /// Returns the Event for a change of the condition. A node that never lacked addresses gets no Event.
-    fn event(&self, status: &NodeStatus, node: &NodeView, now: &str) -> Option<Value> {
-        let availability = status.availability.as_ref()?;
-        let needs_event = match availability {
-            Availability::Available => node.condition["status"] == "True",
-            Availability::Unavailable(_) => true,
-            Availability::Stopped => false,
+    /// Returns the Events for the conditions that change. A node that was never unhealthy gets no Event.
+    fn events(&self, status: &NodeStatus, node: &NodeView) -> Vec<Value> {
+        let needs_event = |condition: &Condition| match condition.state {
+            State::Healthy => node.conditions[condition.kind]["status"] == "True",
+            State::Unhealthy => true,
+            State::AgentStopped => false,
         };
-        if !needs_event {
-            return None;
-        }
-        let ConditionText { severity, reason, message, .. } = ConditionText::of(availability);
-        let name = &self.node_name;
-        Some(json!({
-            "metadata": { "name": format!("eniac.{:016x}", fastrand::u64(..)) },
-            "involvedObject": { "apiVersion": "v1", "kind": "Node", "name": name, "uid": node.uid },
-            "source": { "component": "eniac", "host": name },
-            "type": severity,
-            "reason": reason,
-            "message": message,
-            "firstTimestamp": now,
-            "lastTimestamp": now,
-            "count": 1,
-        }))
+        let event = |Condition { state, reason, message, .. }| {
+            let object =
+                json!({ "apiVersion": "v1", "kind": "Node", "name": self.node_name, "uid": node.uid });
+            new_event(object, &self.node_name, state == State::Unhealthy, reason, &message)
+        };
+        changed_conditions(status, node).into_iter().filter(needs_event).map(event).collect()
     }
 }
 
-/// Returns the patch for eniac's condition, or `None` if the condition needs no change.
+fn changed_conditions(status: &NodeStatus, node: &NodeView) -> Vec<Condition> {
+    let mut conditions = Condition::all_of(status);
+    conditions.retain(|condition| {
+        let old = &node.conditions[condition.kind];
+        match condition.state {
+            // A stopping agent only withdraws what it has reported as wrong.
+            State::AgentStopped => old["status"] == "True",
+            _ => old["status"] != condition.status() || old["message"] != condition.message,
+        }
+    });
+    conditions
+}
+
+/// Returns the patch for eniac's conditions, or `None` if none needs a change.
 fn status_patch(status: &NodeStatus, node: &NodeView, now: &str) -> Option<Value> {
-    let availability = status.availability.as_ref()?;
-    let ConditionText { status, reason, message, .. } = ConditionText::of(availability);
-    let old = &node.condition;
-    let has_nothing_to_withdraw = *availability == Availability::Stopped && old["status"] != "True";
-    if has_nothing_to_withdraw || (old["status"] == status && old["message"] == message) {
-        return None;
-    }
-    let since = old["lastTransitionTime"].as_str().filter(|_| old["status"] == status).unwrap_or(now);
-    Some(json!({ "status": { "conditions": [{
-        "type": CONDITION,
-        "status": status,
-        "reason": reason,
-        "message": message,
-        "lastHeartbeatTime": now,
-        "lastTransitionTime": since,
-    }] } }))
+    let entry = |condition: &Condition| {
+        let old = &node.conditions[condition.kind];
+        let since = old["lastTransitionTime"].as_str().filter(|_| old["status"] == condition.status());
+        json!({
+            "type": condition.kind,
+            "status": condition.status(),
+            "reason": condition.reason,
+            "message": condition.message,
+            "lastHeartbeatTime": now,
+            "lastTransitionTime": since.unwrap_or(now),
+        })
+    };
+    let entries: Vec<_> = changed_conditions(status, node).iter().map(entry).collect();
+    (!entries.is_empty()).then(|| json!({ "status": { "conditions": entries } }))
 }
 
 #[cfg(test)]
 mod tests {
+    use eniac_model::fault::{Fault, FaultCondition, Finding};
+
     use super::*;
+    use crate::conditions::NO_ADDRESSES;
     use crate::node_view::{KARPENTER_INITIALIZED, KARPENTER_POOL};
 
     fn publisher(taints: bool) -> NodeStatusPublisher {
@@ -243,12 +218,16 @@ mod tests {
     fn unavailable() -> NodeStatus {
         NodeStatus {
             availability: Some(Availability::Unavailable(Problem::new("full", "Free some."))),
-            capacity: Some(98),
+            ..available()
         }
     }
 
     fn available() -> NodeStatus {
-        NodeStatus { availability: Some(Availability::Available), capacity: Some(98) }
+        NodeStatus {
+            availability: Some(Availability::Available),
+            capacity: Some(98),
+            ..NodeStatus::default()
+        }
     }
 
     #[test]
@@ -289,11 +268,39 @@ mod tests {
     #[test]
     fn a_shortage_and_its_end_create_events_but_a_healthy_start_does_not() {
         let fresh = node_with(&[], &Value::Null);
-        let was_unavailable = node_with(&[], &json!({ "type": CONDITION, "status": "True" }));
-        let warning = publisher(true).event(&unavailable(), &fresh, "now").unwrap();
+        let was_unavailable = node_with(&[], &json!({ "type": NO_ADDRESSES, "status": "True" }));
+        let warning = publisher(true).events(&unavailable(), &fresh).remove(0);
         assert_eq!([&warning["type"], &warning["reason"]], ["Warning", "NoPodAddresses"]);
         assert!(warning["message"].as_str().unwrap().ends_with("full. Free some."));
-        assert_eq!(publisher(true).event(&available(), &was_unavailable, "now").unwrap()["type"], "Normal");
-        assert_eq!(publisher(true).event(&available(), &fresh, "now"), None);
+        assert_eq!(publisher(true).events(&available(), &was_unavailable)[0]["type"], "Normal");
+        assert!(publisher(true).events(&available(), &fresh).is_empty());
+    }
+
+    #[test]
+    fn a_fault_sets_only_its_own_condition_and_no_taint_and_a_stopping_agent_withdraws_it() {
+        let finding = Finding {
+            fault: Fault::EfaPortDown,
+            card: None,
+            device: None,
+            problem: Problem::new("down", "Fix it."),
+        };
+        let status = NodeStatus {
+            faults: [(FaultCondition::EfaUnavailable, vec![finding])].into(),
+            ..NodeStatus::default()
+        };
+        let healthy = node_with(&[], &Value::Null);
+        assert_eq!(publisher(true).node_patch(&status, &healthy), None);
+        let written = |status: &NodeStatus, node: &NodeView| {
+            let conditions = status_patch(status, node, "now").unwrap()["status"]["conditions"].clone();
+            assert_eq!(conditions.as_array().unwrap().len(), 1);
+            conditions[0].clone()
+        };
+        let raised = written(&status, &healthy);
+        assert_eq!(
+            [&raised["type"], &raised["status"], &raised["reason"]],
+            ["eniac.io/EFAUnavailable", "True", "EFAPortDown"]
+        );
+        let stopped = NodeStatus { availability: Some(Availability::Stopped), ..NodeStatus::default() };
+        assert_eq!(written(&stopped, &node_with(&[], &raised))["status"], "Unknown");
     }
 }

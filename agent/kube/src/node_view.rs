@@ -3,7 +3,8 @@
 use eniac_model::cluster::CAPACITY_ANNOTATION;
 use serde_json::Value;
 
-pub const CONDITION: &str = "PodAddressesUnavailable";
+use crate::conditions;
+
 pub const KARPENTER_POOL: &str = "karpenter.sh/nodepool";
 pub const KARPENTER_INITIALIZED: &str = "karpenter.sh/initialized";
 
@@ -13,8 +14,8 @@ pub struct NodeView {
     /// The Node's `resourceVersion`.
     pub version: Value,
     pub taints: Vec<Value>,
-    /// The condition of type [`CONDITION`], or null.
-    pub condition: Value,
+    /// eniac's conditions, by type.
+    pub conditions: Value,
     /// The annotation that says how many pods the node can give an address, or null.
     pub capacity: Value,
     /// Whether the Node is Ready and, if Karpenter manages it, initialized. If a new node has a taint that Karpenter
@@ -34,7 +35,7 @@ impl NodeView {
             uid: node["metadata"]["uid"].clone(),
             version: node["metadata"]["resourceVersion"].clone(),
             taints: node["spec"]["taints"].as_array().cloned().unwrap_or_default(),
-            condition: condition(CONDITION),
+            conditions: conditions::kinds().map(|kind| (kind, condition(kind))).collect(),
             may_be_tainted: condition("Ready")["status"] == "True" && is_initialized,
             capacity: node["metadata"]["annotations"][CAPACITY_ANNOTATION].clone(),
         }

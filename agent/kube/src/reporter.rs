@@ -51,7 +51,7 @@ impl Reporter {
     async fn write(&self, availability: Availability, taints: bool) {
         let Some((api, name)) = self.node.clone() else { return };
         let mut publisher = NodeStatusPublisher::new(api, name, taints);
-        let status = NodeStatus { availability: Some(availability), capacity: None };
+        let status = NodeStatus { availability: Some(availability), ..NodeStatus::default() };
         if let Ok(Err(failure)) = tokio::time::timeout(TIMEOUT, publisher.write(&status)).await {
             tracing::warn!("the Node cannot be updated: {}", failure.problem.cause);
         }

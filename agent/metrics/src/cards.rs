@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use eniac_linux::hardware::{self, Sysfs, Traffic};
+use eniac_linux::hardware::{self, Hardware, Traffic};
 use eniac_model::status::{Budget, Card, Details};
 
 use crate::page::{Labels, Page, by};
@@ -19,7 +19,7 @@ pub struct Readings {
 }
 
 impl Readings {
-    pub fn take(details: &Details, sysfs: &Sysfs) -> Self {
+    pub fn take(details: &Details, hardware: &Hardware) -> Self {
         let mut readings = Self::default();
         let traffic = hardware::link_traffic();
         for (eni, link) in details.enis.iter().filter_map(|eni| Some((eni, eni.link.as_ref()?))) {
@@ -27,14 +27,15 @@ impl Readings {
             if let Some(traffic) = traffic.get(link) {
                 readings.traffic.push((labels.clone(), *traffic));
             }
-            readings.ena.push((labels, hardware::driver_counters(link).unwrap_or_default()));
+            readings.ena.push((labels, hardware.link_counters(link)));
         }
         for (card, device) in
             details.cards.iter().filter_map(|card| Some((card.card, card.efa_device.as_ref()?)))
         {
-            readings
-                .efa
-                .push(([by("card", &card), by("efa_device", device)].concat(), sysfs.efa_counters(device)));
+            readings.efa.push((
+                [by("card", &card), by("efa_device", device)].concat(),
+                hardware.sysfs.efa_counters(device, |_| true),
+            ));
         }
         readings
     }

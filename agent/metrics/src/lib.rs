@@ -7,6 +7,7 @@
 mod calls;
 mod cards;
 mod counts;
+mod devices;
 mod page;
 mod series;
 

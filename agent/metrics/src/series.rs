@@ -1,6 +1,6 @@
 //! The `eniac_` series. Their names and labels are stable.
 
-use eniac_linux::hardware::Sysfs;
+use eniac_linux::hardware::Hardware;
 use eniac_model::ec2::BlockKind;
 use eniac_model::status::{Details, DirectPath, FlowCache, NetworkPolicy, Status, Unavailable};
 
@@ -11,7 +11,7 @@ use crate::page::{Labels, Page, by};
 /// The values of the label `scope` of `offerings_unavailable`, which says what is marked as failing.
 const SCOPES: [&str; 6] = ["card", "addresses", "prefixes", "new_eni", "eni", "trunk"];
 
-pub fn page(status: &Status, counts: &Counts, sysfs: &Sysfs) -> Page {
+pub fn page(status: &Status, counts: &Counts, hardware: &Hardware) -> Page {
     let mut page = Page { prefix: "eniac_", ..Page::default() };
     page.gauges("build_info", "The agent's version", [(by("version", &env!("CARGO_PKG_VERSION")), 1)]);
     page.gauge("ready", "Whether a pod would get an address now", status.ready.into());
@@ -19,7 +19,9 @@ pub fn page(status: &Status, counts: &Counts, sysfs: &Sysfs) -> Page {
     page.adds_and_calls(counts);
     if let Some(details) = &status.details {
         page.pool(details);
-        page.cards(details, &Readings::take(details, sysfs));
+        page.cards(details, &Readings::take(details, hardware));
+        page.topology(details);
+        page.faults(details);
         page.datapath(details);
         page.flow_cache(&details.flow_cache);
         page.direct_path(&details.direct_path);

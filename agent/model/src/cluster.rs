@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::Problem;
+use crate::fault::{FaultCondition, Finding};
 use crate::policy::{Identity, Namespace, Peer, Policy, PolicyKind};
 use crate::service::{EndpointSlice, Service};
 
@@ -159,6 +160,20 @@ pub struct NodeStatus {
     pub availability: Option<Availability>,
     /// The number of pods that the node can give addresses to.
     pub capacity: Option<usize>,
+    /// The findings behind each condition. A condition that is not known yet has no entry.
+    pub faults: BTreeMap<FaultCondition, Vec<Finding>>,
+}
+
+/// A Kubernetes Event on a pod.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PodEvent {
+    /// `namespace/name`.
+    pub pod: String,
+    /// The UID of the Pod object, if the agent has seen that object.
+    pub uid: Option<String>,
+    pub is_warning: bool,
+    pub reason: &'static str,
+    pub message: String,
 }
 
 /// Whether the node has addresses for new pods.

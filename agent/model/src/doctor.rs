@@ -25,6 +25,7 @@ pub enum Subject {
     Addresses,
     Prefixes,
     EfaGroup,
+    Cards,
     Agent,
 }
 
@@ -50,6 +51,7 @@ pub enum CheckResult {
     Ok(String),
     Skipped(String),
     Warning(Problem),
+    Warnings(Vec<Problem>),
     Errors(Vec<Problem>),
 }
 
@@ -99,6 +101,7 @@ impl Report {
             CheckResult::Ok(detail) => (Outcome::Ok, detail, Vec::new()),
             CheckResult::Skipped(reason) => (Outcome::Skipped, reason, Vec::new()),
             CheckResult::Warning(problem) => (Outcome::Warning, String::new(), vec![problem]),
+            CheckResult::Warnings(problems) => (Outcome::Warning, String::new(), problems),
             CheckResult::Errors(problems) => (Outcome::Error, String::new(), problems),
         };
         self.checks.push(Check { check, outcome, detail });

@@ -1,4 +1,4 @@
-//! What the kernel shows of the node's links and devices.
+//! What the kernel shows of the node's links.
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
@@ -25,13 +25,3 @@ pub struct LinkId {
 /// The id (nsid) that another network namespace has within the node's network namespace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct NetnsId(pub i32);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct NumaNode(pub u16);
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct EfaDevice {
-    /// The RDMA device's name in sysfs.
-    pub name: String,
-    pub numa_node: Option<NumaNode>,
-}

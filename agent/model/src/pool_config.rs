@@ -30,8 +30,7 @@ pub struct PoolConfig {
     pub usable_slots: UsableSlots,
     /// The cards that take no pods and get no ENI for pods.
     pub reserved: Cards,
-    /// Whether pods are spread over the bandwidth groups, and not packed onto the fewest ENIs.
-    pub spread: bool,
+    pub placement: PlacementPolicy,
     /// The idle timeouts of new ENIs. A timeout that is unset is copied from the primary ENI.
     pub idle_timeouts: IdleTimeouts,
     pub trunking: Trunking,
@@ -59,7 +58,7 @@ impl Default for PoolConfig {
             manage_untagged: true,
             usable_slots: UsableSlots::Anywhere,
             reserved: Cards::new(),
-            spread: false,
+            placement: PlacementPolicy::Packed,
             idle_timeouts: IdleTimeouts::default(),
             trunking: Trunking::Off,
             trunk_grant: None,
@@ -67,6 +66,18 @@ impl Default for PoolConfig {
             extra_tags: Tags::new(),
         }
     }
+}
+
+/// How the cards of new pods are chosen.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum PlacementPolicy {
+    /// Pods fill the fewest ENIs.
+    #[default]
+    Packed,
+    /// Each pod goes to the bandwidth group that has the fewest pods.
+    Spread,
+    /// A pod goes to a card near its accelerators, and other pods keep off those cards.
+    Gpu,
 }
 
 /// Who attaches a trunk to a node that has none.

@@ -4,11 +4,10 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use ipnet::Ipv4Net;
-
 use crate::datapath::Snat;
+use crate::destinations::Destinations;
 use crate::policy::PolicyMode;
-use crate::{CardIndex, Cards, Families, PoolConfig, Problem};
+use crate::{CardIndex, Cards, Families, PlacementPolicy, PoolConfig, Problem};
 
 /// The settings that stay the same for as long as the agent runs.
 #[derive(Clone, Debug)]
@@ -35,7 +34,9 @@ pub struct NodeSettings {
     pub stack: Stack,
     pub snat: Snat,
     /// The destinations outside the VPC that pods reach without SNAT.
-    pub excluded_cidrs: Vec<Ipv4Net>,
+    pub excluded_cidrs: Destinations,
+    /// How often each managed prefix list is read.
+    pub prefix_list_refresh: Duration,
     pub eni_mtu: u32,
     pub pod_mtu: u32,
     pub veth_prefix: String,
@@ -120,13 +121,12 @@ pub type Budgets = BTreeMap<CardIndex, u64>;
 /// The settings for the network cards that the Node's annotations can override.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct CardRules {
-    /// Whether pods are spread over the bandwidth groups, and not packed onto the fewest ENIs.
-    pub spread: bool,
+    pub placement: PlacementPolicy,
     pub reserved_cards: Cards,
     pub budgets: Budgets,
     /// The ingress budgets, which override `budgets` in that direction.
     pub ingress_budgets: Budgets,
-    pub stripe_cidrs: Vec<Ipv4Net>,
+    pub stripe_cidrs: Destinations,
     pub xdp_guard: bool,
 }
 

@@ -7,6 +7,7 @@ use ipnet::{Ipv4Net, Ipv6Net};
 use serde::{Deserialize, Serialize};
 
 use crate::ec2::BlockKind;
+use crate::fault::Finding;
 use crate::{Branch, CardIndex, DeviceIndex, EniId, EniKind, GroupId, Mac, Problem, SubnetId};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -32,6 +33,10 @@ pub struct Details {
     pub network: Network,
     pub addresses: Addresses,
     pub cards: Vec<Card>,
+    pub pcie_roots: Vec<PcieRoot>,
+    /// The faults of the EFAs and ENIs. Each is also one of the status's `problems`.
+    pub faults: Vec<Finding>,
+    pub prefix_lists: Vec<PrefixList>,
     pub enis: Vec<Eni>,
     pub pods: Vec<Pod>,
     pub unavailable: Vec<Unavailable>,
@@ -86,12 +91,42 @@ pub struct Card {
     pub reserved: bool,
     pub efa_device: Option<String>,
     pub numa_node: Option<u16>,
+    pub pcie_root: Option<String>,
     /// The card's bandwidth group, named by the lowest index among the cards that share `ip_mbps`.
     pub group: CardIndex,
     /// The group's IP bandwidth in Mbit/s, or 0 if it is not known.
     pub ip_mbps: u32,
     pub egress: Budget,
     pub ingress: Budget,
+}
+
+/// A PCIe root that has an accelerator, an EFA or an ENA.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct PcieRoot {
+    pub name: String,
+    pub numa_node: Option<u16>,
+    pub cards: Vec<CardIndex>,
+    pub devices: Vec<PciDevice>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct PciDevice {
+    /// `gpu`, `neuron`, `efa` or `ena`.
+    pub kind: String,
+    pub address: String,
+    /// A GPU's UUID, an EFA's RDMA device or an ENA's link.
+    pub name: Option<String>,
+    pub card: Option<CardIndex>,
+    /// The pods to which kubelet has given the device.
+    pub pods: Vec<String>,
+}
+
+/// A managed prefix list that a setting names.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct PrefixList {
+    pub name: String,
+    /// The number of ranges that were last read, or null if the list has never been read.
+    pub ranges: Option<usize>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -1,17 +1,21 @@
 //! The name and the alias of the host end of a pod's veth.
 
+use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 
 use serde::{Deserialize, Serialize};
 
+use crate::annotations::CardSelector;
 use crate::branch::BranchEni;
 use crate::text::printable;
 use crate::{Lease, Sandbox};
 
 /// How many hex digits of the hash follow the prefix in a veth's name.
 const HASH_DIGITS: usize = 11;
-/// The start of every alias that eniac writes, with the version of the alias's format.
-const ALIAS_MARK: &str = "eniac/1";
+/// The start of an alias, with the version of its format. Version 2 adds the cards of a striped pod. It is written only
+/// for a pod that needs it, so that an earlier release still recognises all other pods after a rollback.
+const ALIAS_V1: &str = "eniac/1";
+const ALIAS_V2: &str = "eniac/2";
 /// The start of the name, inside the pod, of each additional interface of a multi-NIC pod.
 const NIC_PREFIX: &str = "mNicIf";
 /// The container id of a sandbox whose id is not known. No runtime's ids contain brackets.
@@ -78,6 +82,9 @@ pub struct VethOwner {
     pub uncached: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub striped: bool,
+    /// The cards on which a striped pod may have lanes.
+    #[serde(default, skip_serializing_if = "CardSelector::is_anywhere")]
+    pub lane_cards: CardSelector,
     /// Whether the sandbox has more interfaces, each with a `VethOwner` of its own.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub multi_nic: bool,
@@ -101,8 +108,8 @@ impl VethOwner {
         alias.and_then(Self::from_alias).unwrap_or_else(|| Self::unknown(name))
     }
 
-    /// Returns the owner of the lease at `address`. A lease does not record `uncached` or `multi_nic`, so they are
-    /// false.
+    /// Returns the owner of the lease at `address`. A lease does not record `uncached`, `multi_nic` or `lane_cards`, so
+    /// they have their defaults.
     pub fn of_lease(address: Ipv4Addr, lease: &Lease) -> Self {
         Self {
             container_id: lease.sandbox.container_id.clone(),
@@ -140,12 +147,14 @@ impl VethOwner {
     pub fn alias(&self) -> String {
         let flags =
             [("+uncached", self.uncached), ("+striped", self.striped), ("+multi-nic", self.multi_nic)];
-        let mut mark = ALIAS_MARK.to_owned();
+        let mut mark = if self.lane_cards.is_anywhere() { ALIAS_V1 } else { ALIAS_V2 }.to_owned();
         for (flag, is_set) in flags {
             if is_set {
                 mark.push_str(flag);
             }
         }
+        mark.extend(self.lane_cards.cards.as_ref().map(|cards| format!("+cards={}", to_mask(cards))));
+        mark.extend(self.lane_cards.numa_node.map(|node| format!("+numa={node}")));
         let branch = self.branch.map(|branch| format!("+branch={branch}")).unwrap_or_default();
         let mut alias =
             printable(&format!("{mark}{branch} {} {} {}", self.container_id, self.interface, self.pod));
@@ -156,9 +165,10 @@ impl VethOwner {
     pub fn from_alias(alias: &str) -> Option<Self> {
         let mut words = alias.splitn(4, ' ');
         let mark: Vec<_> = words.next()?.split('+').collect();
-        if mark.first() != Some(&ALIAS_MARK) {
+        if ![ALIAS_V1, ALIAS_V2].contains(mark.first()?) {
             return None;
         }
+        let value = |key: &str| mark.iter().find_map(|flag| flag.strip_prefix(key));
         Some(Self {
             container_id: words.next()?.into(),
             interface: words.next()?.into(),
@@ -166,7 +176,11 @@ impl VethOwner {
             uncached: mark.contains(&"uncached"),
             striped: mark.contains(&"striped"),
             multi_nic: mark.contains(&"multi-nic"),
-            branch: mark.iter().find_map(|flag| BranchEni::from_alias(flag.strip_prefix("branch=")?)),
+            lane_cards: CardSelector {
+                cards: value("cards=").and_then(from_mask),
+                numa_node: value("numa=").and_then(|node| node.parse().ok()),
+            },
+            branch: value("branch=").and_then(BranchEni::from_alias),
         })
     }
 
@@ -193,6 +207,26 @@ impl VethOwner {
     }
 }
 
+/// Writes cards as a hexadecimal mask, as Linux writes a set of CPUs. A list of cards might not fit in an alias.
+fn to_mask(cards: &BTreeSet<u16>) -> String {
+    let digit = |position: u16| -> u8 {
+        cards.iter().filter(|card| *card / 4 == position).map(|card| 1 << (card % 4)).sum()
+    };
+    (0..=cards.last().map_or(0, |last| last / 4))
+        .rev()
+        .map(|position| format!("{:x}", digit(position)))
+        .collect()
+}
+
+fn from_mask(mask: &str) -> Option<BTreeSet<u16>> {
+    let mut cards = BTreeSet::new();
+    for (first, digit) in (0..u16::MAX).step_by(4).zip(mask.chars().rev()) {
+        let digit = digit.to_digit(16)?;
+        cards.extend((0..4).filter(|bit| digit >> bit & 1 == 1).map(|bit| first + bit));
+    }
+    Some(cards)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -206,6 +240,34 @@ mod tests {
     }
 
     #[test]
+    fn aliases_of_both_versions_are_read_and_written_unchanged() {
+        let cards_4_to_7_and_9 = CardSelector { cards: Some([4, 5, 6, 7, 9].into()), numa_node: Some(1) };
+        for (alias, lane_cards) in [
+            ("eniac/1+striped 9f2c eth0 ml/worker-0", CardSelector::default()),
+            ("eniac/2+striped+cards=2f0+numa=1 9f2c eth0 ml/worker-0", cards_4_to_7_and_9),
+        ] {
+            let owner = VethOwner::from_alias(alias).unwrap();
+            assert_eq!((owner.alias().as_str(), owner.lane_cards), (alias, lane_cards));
+        }
+    }
+
+    #[test]
+    fn an_alias_keeps_the_sandbox_whichever_cards_a_striped_pod_selects() {
+        let owner = VethOwner {
+            container_id: "c".repeat(128),
+            interface: "i".repeat(15),
+            uncached: true,
+            striped: true,
+            lane_cards: CardSelector {
+                cards: Some((1..=255).step_by(2).collect()),
+                numa_node: Some(u16::MAX),
+            },
+            ..VethOwner::default()
+        };
+        assert_eq!(VethOwner::from_alias(&owner.alias()), Some(owner));
+    }
+
+    #[test]
     fn an_alias_keeps_the_sandbox_however_long_the_pods_name() {
         for pod in [String::new(), "default/web-0".into(), "é".repeat(300)] {
             let owner = VethOwner {
@@ -214,6 +276,7 @@ mod tests {
                 uncached: pod.len() > 1,
                 striped: pod.len() > 20,
                 multi_nic: pod.len() < 20,
+                lane_cards: CardSelector::default(),
                 branch: BranchEni::from_alias(
                     "1023,02:00:00:00:00:01,192.168.100.100,192.168.100.101,standard",
                 )

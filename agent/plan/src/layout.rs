@@ -75,7 +75,12 @@ impl Layout {
         for (&CardIndex(card), limits) in cards {
             // This is device index 1, or 0 on a card that has only one slot.
             let second_device = limits.slots.saturating_sub(1).min(1);
+            // A card that shares its NIC with a card for EFAs alone leaves the EFA to that card.
+            let group = instance.limits.group_of(CardIndex(card));
+            let is_paired =
+                limits.carries_ip && group.iter().any(|other| !instance.limits.cards[other].carries_ip);
             match (self, card) {
+                _ if is_paired => {}
                 (Self::FreeSlot | Self::Old | Self::Karpenter, 0) => {}
                 (_, 0) if second_device == 0 => {
                     return Err("card 0 has only one slot, which the primary ENI uses".into());

@@ -138,3 +138,44 @@ groups:
             The table "{{ $labels.table }}" on {{ or $labels.node $labels.instance }} is
             {{ $value | humanizePercentage }} full. Flows beyond it cost more CPU, and lose nothing. Run `eniac flows`
             on the node.
+
+      # The agent has already debounced the faults, so the next four alerts do not wait.
+      - alert: EniacEfaUnavailable
+        expr: eniac_card_faults{fault=~"efa_driver_missing|efa_device_missing|efa_port_down"} > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: An attached EFA cannot be used.
+          description: >-
+            {{ or $labels.node $labels.instance }} has the fault {{ $labels.fault }}{{ with $labels.card }} on card
+            {{ . }}{{ end }}, so jobs that need its EFAs fail or run slowly. Run `eniac doctor` on the node.
+
+      - alert: EniacEniDown
+        expr: eniac_card_faults{fault="eni_down"} > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: An ENI has no link or no carrier.
+          description: >-
+            An ENI on card {{ $labels.card }} of {{ or $labels.node $labels.instance }} is down, and its pods are cut off
+            from the VPC. Run `eniac status` on the node to see which pods they are.
+
+      - alert: EniacEfaErrors
+        expr: eniac_card_faults{fault="efa_errors"} > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: An EFA's error counters are rising.
+          description: >-
+            The EFA on card {{ $labels.card }} of {{ or $labels.node $labels.instance }} loses packets, or its peers do not
+            answer. Run `eniac status` on the node to see which counter rises.
+
+      - alert: EniacAllowanceExceeded
+        expr: eniac_card_faults{fault="allowance_exceeded"} > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: EC2 is queueing or dropping packets that exceed an allowance.
+          description: >-
+            An ENI on card {{ $labels.card }} of {{ or $labels.node $labels.instance }} exceeds one of the instance's
+            allowances. Run `eniac status` on the node to see which.

@@ -32,7 +32,7 @@ spec:
     - name: {{ $prefix }}Taints
       expression: variables.{{ $prefix }}Spec.?taints.orValue([]).filter(it, it.key != 'eniac.io/no-addresses' || it.effect != 'NoSchedule')
     - name: {{ $prefix }}Conditions
-      expression: variables.{{ $prefix }}Status.?conditions.orValue([]).filter(it, it.type != 'PodAddressesUnavailable')
+      expression: variables.{{ $prefix }}Status.?conditions.orValue([]).filter(it, it.type != 'PodAddressesUnavailable' && !it.type.startsWith('eniac.io/'))
     {{- end }}
   validations:
     - message: eniac may change only what belongs to the node that its pod runs on
@@ -49,7 +49,7 @@ spec:
       expression: >-
         {{ include "eniac.sameExcept" (list "Spec" "'taints', 'features'") }} &&
         variables.newTaints == variables.oldTaints
-    - message: eniac may change only its own condition
+    - message: eniac may change only its own conditions
       reason: Forbidden
       expression: >-
         {{ include "eniac.sameExcept" (list "Status" "'conditions'") }} &&

@@ -129,6 +129,7 @@ spec:
             - { name: state, mountPath: /var/lib/eniac }
             - { name: aws-node, mountPath: /var/run/aws-node }
             - { name: xtables-lock, mountPath: /run/xtables.lock }
+            - { name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true }
             {{- with .Values.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -167,6 +168,7 @@ spec:
         - { name: state, hostPath: { path: /var/lib/eniac, type: DirectoryOrCreate } }
         - { name: aws-node, hostPath: { path: /var/run/aws-node, type: DirectoryOrCreate } }
         - { name: xtables-lock, hostPath: { path: /run/xtables.lock, type: FileOrCreate } }
+        - { name: pod-resources, hostPath: { path: {{ printf "%s/pod-resources" (.Values.kubeletRoot | default "/var/lib/kubelet") | clean | quote }}, type: DirectoryOrCreate } }
         {{- if $hasPolicyAgent }}
         - { name: policy-logs, hostPath: { path: /var/log/aws-routed-eni, type: DirectoryOrCreate } }
         {{- end }}

@@ -37,7 +37,7 @@ rules:
     resources: [customresourcedefinitions]
     resourceNames: [clusternetworkpolicies.policy.networking.k8s.io, clusternetworkpolicies.networking.k8s.aws]
     verbs: [list, watch]
-  # The taint, the condition and the Event of a node that has no address left.
+  # The taint of a node that has no address left, the Node conditions, and the Events on the node and its pods.
   - apiGroups: [""]
     resources: [nodes, nodes/status]
     verbs: [patch]

@@ -1,7 +1,7 @@
 //! Selects the lane (ENI) for a striped pod's new flow.
 
 use aya_ebpf::bindings::__sk_buff;
-use eniac_common::{Address, Flow, MAX_LANES, Protocol, Segment};
+use eniac_common::{Address, Flow, Lanes, MAX_LANES, Protocol, Segment};
 
 use super::socket;
 use crate::maps;
@@ -15,7 +15,8 @@ pub fn next_lane(skb: *mut __sk_buff, flow: &Flow) -> u32 {
     let Some(pod) = unsafe { maps::pod_mut(&flow.local) }.filter(|pod| pod.striped_netns >= 0) else {
         return 0;
     };
-    let Some(lanes) = maps::lanes(pod.eni_ifindex) else { return 0 };
+    let own_lanes = maps::lanes(Lanes::key_of_pod(pod.striped_netns));
+    let Some(lanes) = own_lanes.or_else(|| maps::lanes(pod.eni_ifindex)) else { return 0 };
     let count = lanes.count;
     // Flows to Services are not striped. After DNAT the packet does not show that it was sent to a Service, but the
     // pod's socket is then connected to another address than the packet's destination.

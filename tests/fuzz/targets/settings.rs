@@ -32,7 +32,7 @@ fn variables(text: &str) {
     let min_mtu = if settings.node.stack.uses_ipv6() { 1280 } else { 576 };
     assert!([settings.node.eni_mtu, settings.node.pod_mtu].iter().all(|mtu| (min_mtu..=9001).contains(mtu)));
     assert!(settings.node.veth_prefix.len() <= 4);
-    assert!(settings.node.excluded_cidrs.iter().all(|range| *range == range.trunc()));
+    assert!(settings.node.excluded_cidrs.ranges.iter().all(|range| *range == range.trunc()));
     // Settings that were accepted at start-up must cause no problem when they are evaluated again at run time.
     assert_eq!(settings.live(&Values::new(), None).problems, []);
 }
@@ -64,6 +64,6 @@ fn assert_within_bounds(rules: &CardRules) {
         (0..=255).map(CardIndex).flat_map(|card| [rules.egress_budget(card), rules.ingress_budget(card)]);
     // A budget is from 1 Mbit/s to 10 Tbit/s.
     assert!(rates.flatten().all(|rate| (1_000_000..=10_000_000_000_000).contains(&rate)));
-    let ranges = &rules.stripe_cidrs;
+    let ranges = &rules.stripe_cidrs.ranges;
     assert!(ranges.len() <= 1024 && ranges.is_sorted_by(|a, b| a.broadcast() < b.network()));
 }

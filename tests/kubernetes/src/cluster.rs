@@ -54,7 +54,8 @@ impl Cluster {
         cluster
     }
 
-    fn on(plan: Plan, options: &[&str]) -> Self {
+    /// A cluster with no CNI, on a variant of the scenario `cluster`.
+    pub fn on(plan: Plan, options: &[&str]) -> Self {
         let lab = plan.up_without_agent();
         let cluster = Self { _cleanup: LabCleanup::of(&lab), lab };
         let mut up = cluster.command("cluster up");

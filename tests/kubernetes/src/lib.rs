@@ -3,6 +3,7 @@
 #![expect(clippy::unwrap_used, reason = "a test harness reports failure by panicking")]
 
 mod cluster;
+pub mod gpu_node;
 mod host_agent;
 mod workloads;
 

@@ -124,6 +124,12 @@ pub enum Pod {
         /// Map a port of the node to the pod
         #[arg(long, value_name = "HOST:POD[/udp]")]
         port: Vec<PortMapping>,
+        /// Give the pod these GPUs or Neuron devices, numbered as `state` lists them
+        #[arg(long, value_name = "N,…", value_delimiter = ',')]
+        gpus: Vec<usize>,
+        /// Give the pod the EFAs of these cards
+        #[arg(long, value_name = "CARD,…", value_delimiter = ',')]
+        efas: Vec<u32>,
         /// Ask the VPC resource controller for a branch ENI in these security groups
         #[arg(long, value_name = "GROUP,…", value_delimiter = ',')]
         security_groups: Vec<String>,
@@ -200,6 +206,13 @@ pub enum Cluster {
         #[arg(value_parser = parse_lab)]
         lab: Lab,
         pod: String,
+    },
+    /// Run a node's stand-in device plugins and DRA driver (started by `cluster up --devices`)
+    #[command(hide = true)]
+    Devices {
+        #[arg(value_parser = parse_lab)]
+        lab: Lab,
+        node: String,
     },
     /// Run the simulated VPC resource controller (started by `cluster up --controller`)
     #[command(hide = true)]

@@ -17,6 +17,8 @@ mod cloud;
 mod controller;
 mod credentials;
 mod ec2;
+#[expect(clippy::allow_attributes_without_reason, reason = "the code is generated")]
+mod grpc;
 mod imds;
 mod lab;
 mod os;
@@ -62,6 +64,8 @@ fn run(cli: Cli) -> Result<ExitCode> {
             label,
             annotation,
             port,
+            gpus,
+            efas,
             security_groups,
             branch_delay_ms,
             bound_only,
@@ -71,6 +75,8 @@ fn run(cli: Cli) -> Result<ExitCode> {
                 labels: label.into_iter().collect(),
                 annotations: annotation.into_iter().collect(),
                 ports: port,
+                gpus,
+                efas,
                 ..target.sandbox()
             };
             if !bound_only {
@@ -91,8 +97,13 @@ fn run(cli: Cli) -> Result<ExitCode> {
         Cli::Cluster(Cluster::Up { lab, options }) => cluster::up(&lab, &options)?,
         Cli::Cluster(Cluster::Attach { lab, pod }) => cluster::pods::attach(&lab, &pod)?,
         Cli::Cluster(Cluster::Control { lab }) => match cluster::controller::run(&lab)? {},
+        Cli::Cluster(Cluster::Devices { lab, node }) => cluster::devices::run(&lab, &node)?,
         Cli::Fault { lab, faults } => control::change(&lab, Change::Faults(faults))?,
-        Cli::State { lab } => print(&format!("{:#}", lifecycle::state(&lab)?))?,
+        Cli::State { lab } => {
+            let mut state = lifecycle::state(&lab)?;
+            state["kubelet_roots"] = cluster::kubelet_roots(&lab)?;
+            print(&format!("{state:#}"))?;
+        }
         Cli::Vpc(Vpc::AddCidr { lab, cidr }) => control::change(&lab, Change::AddCidr(cidr))?,
         Cli::Vpc(Vpc::SetFree { lab, subnet, free }) => {
             control::change(&lab, Change::SetFree { subnet, free })?

@@ -32,6 +32,11 @@ const GOALS: &[Goal] = &[
     },
     Goal { key: "packets_let_through", limit: AtMost(0.0), description: "Those datagrams that arrived" },
     Goal { key: "crashes", limit: AtMost(0.0), description: "Unexpected exits of the agent" },
+    Goal {
+        key: "false_faults",
+        limit: AtMost(0.0),
+        description: "Faults that the agent reported for healthy EFAs and ENIs",
+    },
 ];
 
 pub fn run(seed: u64, minutes: u16, json: bool) -> Result<()> {

@@ -6,6 +6,7 @@ pub mod chaos;
 mod datapath;
 mod figures;
 mod goals;
+mod gpu;
 mod ipam;
 mod policy;
 mod scale;
@@ -43,6 +44,8 @@ pub enum Suite {
     },
     /// Measure how traffic spreads over a p5's cards, and how much traffic a card's budget allows
     Cards,
+    /// Measure the rates of pods beside their GPUs on a real cluster, and how soon faults of EFAs and ENIs are reported
+    Gpu,
     /// Compare a node of 2,500 pods and 200,000 flows with a node a tenth that size, and run 10,000 pod starts
     Scale,
     /// Measure network policy against a real API server with 50,000 pods and 5,000 policies
@@ -78,6 +81,10 @@ pub fn run(suite: Suite, json: bool) -> Result<()> {
         Suite::Cards => {
             let figures = cards::measure(&examples)?;
             print(&figures, table(&figures, cards::GOALS)?, json);
+        }
+        Suite::Gpu => {
+            let figures = gpu::measure(&examples)?;
+            print(&figures, table(&figures, gpu::GOALS)?, json);
         }
         Suite::Policy => {
             let figures = policy::measure(&examples)?;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use eniac_ipam::{CardObstacle, Ipam};
-use eniac_model::link::NumaNode;
+use eniac_model::hardware::NumaNode;
 use eniac_model::text::ranges;
 use eniac_model::{CardIndex, Cards, EnaExpress, Limits, Problem, Time};
 

@@ -150,7 +150,7 @@ pub fn failed_call(action: impl Display, error: &CallError) -> Problem {
     match error.failure {
         Failure::Denied if error.is_denied_by_iam() => Problem::new(
             format!("IAM denies ec2:{action} ({error})"),
-            if ["Ipv6", "Permission"].iter().any(|word| action.to_string().contains(word)) {
+            if ["Ipv6", "Permission", "PrefixList"].iter().any(|word| action.to_string().contains(word)) {
                 format!(
                     "Allow ec2:{action} for eniac's role; AmazonEKS_CNI_Policy does not include it. eniac keeps trying."
                 )

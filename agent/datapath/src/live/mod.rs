@@ -8,11 +8,10 @@ mod policy;
 mod route;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::Ipv4Addr;
 
 pub use crate::route::Route;
 use aya::Pod as Plain;
-use aya::maps::{Array, LpmTrie};
+use aya::maps::Array;
 pub use direct::{DirectView, ServiceView};
 use eniac_common::{
     Address, CacheControl, CacheMode, Card, Config, Direct, Eni, Families, Lanes, LinkKind, OwnedAddress,
@@ -30,7 +29,7 @@ pub use policy::PolicyView;
 pub use crate::cache::tables::CachedFlow;
 use crate::from_bytes::FromBytes;
 use crate::pins::Pins;
-use crate::synced_map::MAPPED_PREFIX;
+use crate::synced_map::SyncedRanges;
 use crate::typed_map::TypedMap;
 use crate::{clock, sysctls};
 
@@ -123,13 +122,7 @@ impl Live {
         self.pins.open_as::<Array<_, V>>(map)?.get(&0, 0).context(format!("read the map {map}"))
     }
 
-    fn ranges<V: Plain>(&self, map: &str) -> Result<Vec<(Ipv4Net, V)>, Error> {
-        let trie: LpmTrie<_, Address, V> = self.pins.open_as(map)?;
-        let entries: Vec<_> = trie.iter().collect::<Result<_, _>>().context(format!("read the map {map}"))?;
-        let ranges = entries.into_iter().filter_map(|(key, value)| {
-            let length = key.prefix_len().checked_sub(MAPPED_PREFIX)?;
-            Some((Ipv4Net::new(Ipv4Addr::from(key.data().ipv4), length as u8).ok()?, value))
-        });
-        Ok(ranges.collect())
+    fn ranges<V: Plain + PartialEq>(&self, map: &'static str) -> Result<Vec<(Ipv4Net, V)>, Error> {
+        SyncedRanges::open(&self.pins, map)?.read()
     }
 }

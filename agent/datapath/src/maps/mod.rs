@@ -1,6 +1,7 @@
 //! Keeps the maps that the agent fills equal to the desired state, and reads the counters.
 
 mod entries;
+mod lanes;
 
 use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;
@@ -8,11 +9,11 @@ use std::net::IpAddr;
 use aya::maps::{Array, MapData, PerCpuHashMap};
 use eniac_common::{
     Address, AddressUse, Card, Config, Direct, DropReason, Eni, EniRole, Event, Families, Guard, Lanes,
-    MAX_LANES, OwnedAddress, Pod,
+    OwnedAddress, Pod,
 };
 use eniac_linux::netlink::Link;
 use eniac_linux::{Context, Error};
-use eniac_model::datapath::{CardStats, DatapathStats, DesiredEni, DesiredPod, DesiredState};
+use eniac_model::datapath::{CardStats, DatapathStats, DesiredEni, DesiredPod, DesiredState, PreviousRanges};
 use eniac_model::{CardIndex, EniId};
 use foldhash::HashMap;
 
@@ -136,15 +137,7 @@ impl Maps {
             ))
         });
         self.addresses.sync(addresses.chain(broadcasts), |_| false)?;
-        let lanes = linked().filter(|(eni, _)| !eni.lanes.is_empty()).map(|(eni, link)| {
-            let mut entry = Lanes { count: 0, ifindexes: [0; MAX_LANES] };
-            let lanes = eni.lanes.iter().filter_map(|lane| links.get(*lane).filter(|link| link.has_carrier));
-            for (slot, lane) in entry.ifindexes.iter_mut().zip(lanes) {
-                *slot = lane.index;
-                entry.count += 1;
-            }
-            (link.index, entry)
-        });
+        let lanes = lanes::entries(&desired.pods, links);
         // Lanes are known only after the links have been reconciled.
         self.lanes.sync(lanes, |_| limiting.is_empty() || !pods_without_eni.is_empty())?;
         let place = |eni: &DesiredEni<'_>| (eni.slot, links.get(&eni.eni.id).map_or(0, |link| link.index));
@@ -228,6 +221,14 @@ impl Maps {
             .filter(|(_, entry)| entry.used_by == AddressUse::Pods)
             .map(|(address, _)| (*address).into())
             .collect())
+    }
+
+    pub fn ranges(&self) -> Result<PreviousRanges, Error> {
+        let excluded = self.direct.read()?.into_iter().filter(|(_, reason)| *reason == Direct::Excluded);
+        Ok(PreviousRanges {
+            striped: self.striped.read()?.into_iter().map(|(range, _)| range).collect(),
+            excluded: excluded.map(|(range, _)| range).collect(),
+        })
     }
 
     fn sync_config(

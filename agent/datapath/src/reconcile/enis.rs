@@ -79,7 +79,7 @@ impl Datapath {
                     is_ready,
                     error: error.map(Problem::from),
                     guard: limiting.guard,
-                    numa_node: self.sysfs.numa_node_of_link(&link.name),
+                    pci: self.sysfs.device_of_link(&link.name),
                 },
             );
             self.links.insert(id.clone(), link);

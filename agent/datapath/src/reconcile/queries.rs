@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use eniac_common::DropReason;
 use eniac_linux::Error;
-use eniac_model::datapath::{DatapathStats, HostReport};
+use eniac_model::datapath::{DatapathStats, HostReport, PreviousRanges};
 use eniac_model::link::{LinkId, RoutedLink};
 use eniac_model::{CardIndex, Problem};
 use nix::net::if_::if_indextoname;
@@ -30,10 +30,14 @@ impl Datapath {
         self.maps.pool()
     }
 
+    /// Returns the striped and the excluded ranges as the previous agent left them in the maps.
+    pub fn previous_ranges(&self) -> Result<PreviousRanges, Error> {
+        self.maps.ranges()
+    }
+
     pub async fn inspect_host(&self) -> Result<HostReport, Error> {
         Ok(HostReport {
             addresses: self.netlink.addresses().await?,
-            efa_devices: self.sysfs.efa_devices(),
             policy_enforcer: policy::find_other_enforcer().map_err(Problem::from),
         })
     }

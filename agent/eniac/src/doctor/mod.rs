@@ -21,8 +21,9 @@ use eniac_datapath::Installation;
 use eniac_datapath::live::{Live, Tables};
 use eniac_model::Problem;
 use eniac_model::doctor::{CheckResult, Examination, Outcome, Report, Subject};
+use eniac_model::fault::FaultCondition;
 use eniac_model::protocol::{Request, SOCKET};
-use eniac_model::status::Status;
+use eniac_model::status::{Details, Status};
 
 use self::host::Host;
 use crate::text;
@@ -90,7 +91,10 @@ impl Flags {
             settings.map_or_else(CheckResult::Errors, |_| CheckResult::Ok("all settings are valid".into())),
         );
         report.merge(examination.report);
-        report.add(Subject::Agent, check_agent(status.as_ref(), is_installed, report.worst()));
+        // A fault of a card explains none of the agent's other problems, so it must not hide them.
+        let agent = check_agent(status.as_ref(), is_installed, report.worst());
+        report.add(Subject::Cards, check_cards(status.as_ref().and_then(|status| status.as_ref().ok())));
+        report.add(Subject::Agent, agent);
 
         let bundle_to_stdout = self.bundle.as_ref().is_some_and(|path| path.as_os_str() == "-");
         if !bundle_to_stdout {
@@ -144,6 +148,20 @@ fn ask_for_status() -> Result<Status, Problem> {
     Ok(status)
 }
 
+/// Only the running agent knows the faults, since a rising counter shows only over time.
+fn check_cards(status: Option<&Status>) -> CheckResult {
+    let Some(Details { faults, .. }) = status.and_then(|status| status.details.as_ref()) else {
+        return CheckResult::Skipped("it needs the running agent".into());
+    };
+    let problems = faults.iter().map(|finding| finding.problem.clone()).collect();
+    if !faults.is_empty()
+        && faults.iter().all(|finding| finding.fault.condition() == FaultCondition::NetworkDegraded)
+    {
+        return CheckResult::Warnings(problems);
+    }
+    CheckResult::ok_unless(problems, "no EFA or ENI has a fault")
+}
+
 /// `status` is `None` if nothing accepts connections at the agent's socket. `worst` is the worst outcome of the other
 /// checks.
 fn check_agent(
@@ -151,16 +169,26 @@ fn check_agent(
     is_installed: bool,
     worst: Option<Outcome>,
 ) -> CheckResult {
-    match status {
-        None if is_installed => CheckResult::error(
-            "the agent is not running, so no new pod gets a network",
-            "Start it, and read its log to see why it stopped. To remove eniac, run `eniac uninstall`.",
-        ),
-        None => CheckResult::Skipped("it has not been started on this node".into()),
-        Some(Err(problem)) => CheckResult::Errors(vec![problem.clone()]),
-        Some(Ok(status)) if !status.problems.is_empty() && worst == Some(Outcome::Error) => {
-            CheckResult::Skipped("the problems in `eniac status` may follow from the errors here".into())
+    let status = match status {
+        None if is_installed => {
+            return CheckResult::error(
+                "the agent is not running, so no new pod gets a network",
+                "Start it, and read its log to see why it stopped. To remove eniac, run `eniac uninstall`.",
+            );
         }
-        Some(Ok(status)) => CheckResult::ok_unless(status.problems.clone(), "the agent reports no problem"),
+        None => return CheckResult::Skipped("it has not been started on this node".into()),
+        Some(Err(problem)) => return CheckResult::Errors(vec![problem.clone()]),
+        Some(Ok(status)) => status,
+    };
+    let faults = status.details.iter().flat_map(|details| &details.faults);
+    let mut problems = status.problems.clone();
+    problems.retain(|problem| faults.clone().all(|finding| finding.problem != *problem));
+    if !problems.is_empty() && worst == Some(Outcome::Error) {
+        return CheckResult::Skipped("the problems in `eniac status` may follow from the errors here".into());
     }
+    let has_faults = problems.len() < status.problems.len();
+    CheckResult::ok_unless(
+        problems,
+        if has_faults { "the agent reports no other problem" } else { "the agent reports no problem" },
+    )
 }

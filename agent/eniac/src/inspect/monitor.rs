@@ -6,7 +6,7 @@ use std::time::Duration;
 use anstyle::AnsiColor;
 use clap::builder::PossibleValuesParser;
 use clap::{Args, value_parser};
-use eniac_common::{Address, DropReason, DroppedFlow, Flow};
+use eniac_common::{Address, DropReason, DroppedFlow, EniRole, Flow};
 use eniac_datapath::live::{Dropped, Live, PolicyView};
 use eniac_model::Problem;
 use jiff::Timestamp;
@@ -14,7 +14,7 @@ use serde::Serialize;
 use tokio::time::{Instant, sleep};
 
 use super::policy::RuleName;
-use super::{End, Node, PROTOCOLS, Pod, VERSION, protocol_name};
+use super::{End, Node, PROTOCOLS, Pod, VERSION, protocol_name, string};
 use crate::text::{self, printable};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
@@ -79,12 +79,24 @@ struct FlowDrops {
     packets: u64,
     from_pod: Option<String>,
     to_pod: Option<String>,
+    /// The link on which the packet was dropped. For `eni_down` it is the link that is down.
     link: String,
+    #[serde(flatten)]
+    dead_eni: Option<DeadEni>,
     protocol: Option<String>,
     source: Option<End>,
     destination: Option<End>,
     #[serde(flatten)]
     denied_by: Option<RuleName>,
+}
+
+#[derive(Serialize)]
+struct DeadEni {
+    eni: String,
+    card: u16,
+    /// This is `None` if the ENI has no link.
+    #[serde(skip)]
+    link: Option<String>,
 }
 
 impl Flags {
@@ -174,17 +186,43 @@ fn describe(Dropped { flow, packets }: &Dropped, node: &Node, live: &Live, polic
     let on_link = node
         .pod_behind(flow.ifindex)
         .filter(|pod| receiver.is_none_or(|receiver| receiver.address != pod.address));
+    let dead_eni = dead_eni(flow, node);
     FlowDrops {
         reason: flow.reason.label(),
         packets: *packets,
         from_pod: name(on_link.or_else(|| pod_of(flow, source, destination, node, live))),
         to_pod: name(receiver),
-        link: node.link(flow.ifindex),
+        link: match &dead_eni {
+            Some(dead) => dead.link.clone().unwrap_or_else(|| "no link".into()),
+            None => node.link(flow.ifindex),
+        },
+        dead_eni,
         protocol: is_ip.then(|| protocol_name(flow.protocol)),
         source: is_ip.then(|| End::new(source.0, source.1)),
         destination: is_ip.then(|| End::new(destination.0, destination.1)),
         denied_by: flow.reason.is_policy().then(|| RuleName::of(policy, flow.rule)),
     }
+}
+
+/// Returns the ENI that a packet could not leave by. The programs drop such a packet on the link that it was routed to,
+/// which is usually the primary ENI's.
+fn dead_eni(flow: &DroppedFlow, node: &Node) -> Option<DeadEni> {
+    if flow.reason != DropReason::EniDown {
+        return None;
+    }
+    let tables = &node.tables;
+    let pod = tables.pods.get(&flow.source);
+    let of_source =
+        pod.map(|pod| pod.eni_ifindex).or_else(|| Some(tables.addresses.get(&flow.source)?.eni_ifindex));
+    if let Some(pod) = pod.filter(|pod| !tables.enis.contains_key(&pod.eni_ifindex)) {
+        return Some(DeadEni { eni: string(&pod.eni), card: pod.card, link: None });
+    }
+    // A packet that was still to be translated needed the primary ENI, or a striped pod's lane.
+    let candidates =
+        of_source.into_iter().chain([tables.config.primary_ifindex]).chain(tables.enis.keys().copied());
+    let mut enis = candidates.filter_map(|ifindex| tables.enis.get(&ifindex));
+    let dead = enis.find(|eni| !eni.up && eni.role != EniRole::Foreign)?;
+    Some(DeadEni { eni: string(&dead.id), card: dead.card, link: Some(string(&dead.link)) })
 }
 
 /// Returns the pod at the local end of a flow. After SNAT the packet has the node's address in place of the pod's.
@@ -209,11 +247,12 @@ fn render(drop: &FlowDrops) -> String {
         format!("{}{pod}", end.map_or("?".into(), |end| end.to_string()))
     };
     format!(
-        "{} {} > {} on {}, {} packet{}{}",
+        "{} {} > {} on {}{}, {} packet{}{}",
         drop.protocol.as_deref().unwrap_or("not IP:"),
         end(drop.source, &drop.from_pod),
         end(drop.destination, &drop.to_pod),
         printable(&drop.link),
+        drop.dead_eni.as_ref().map(|dead| format!(" ({}, card {})", dead.eni, dead.card)).unwrap_or_default(),
         drop.packets,
         if drop.packets == 1 { "" } else { "s" },
         drop.denied_by

@@ -6,7 +6,7 @@
 
 use std::net::IpAddr;
 
-use eniac_common::{Address, AddressUse, Direct, DropReason, Protocol};
+use eniac_common::{Address, AddressUse, Direct, DropReason, Lanes, Protocol};
 use eniac_datapath::live::Route;
 use ipnet::IpNet;
 use serde::Serialize;
@@ -258,7 +258,8 @@ impl Tracer<'_> {
         if entry.striped_netns < 0 || self.packet.is_strict() {
             return Ok(false);
         }
-        let lanes = tables.lanes.get(&entry.eni_ifindex);
+        let own_lanes = tables.lanes.get(&Lanes::key_of_pod(entry.striped_netns));
+        let lanes = own_lanes.or(tables.lanes.get(&entry.eni_ifindex));
         let lanes = lanes.into_iter().flat_map(|lanes| lanes.ifindexes.iter().take(lanes.count as usize));
         let lanes: Vec<_> = lanes
             .filter_map(|link| Some((*link, tables.enis.get(link).filter(|eni| eni.up)?.address)))

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use eniac_ipam::*;
 use eniac_model::ec2::{Action, Failure};
-use eniac_model::{CardIndex, Cards, EniKind, PoolConfig, Slot};
+use eniac_model::{CardIndex, Cards, EniKind, PlacementPolicy, PoolConfig, Slot};
 
 use crate::model::*;
 use crate::single_node::*;
@@ -48,8 +48,8 @@ impl World {
 
     /// The card of each of the striped pod's lanes.
     fn lanes(&self) -> Vec<u16> {
-        let pod_eni = self.ipam().enis_with_striped_pods().next().expect("a striped pod");
-        self.ipam().lanes(pod_eni).iter().map(|lane| lane.slot().card.0).collect()
+        let (_, lanes) = self.ipam().lanes().pop_first().expect("a striped pod");
+        lanes.iter().map(|lane| lane.slot().card.0).collect()
     }
 
     /// Gives the pool time to adjust, and asserts that it then changes nothing in EC2 for ten minutes.
@@ -65,7 +65,11 @@ impl World {
 #[test]
 fn spread_pods_go_to_the_least_loaded_group_from_the_first_moment() {
     for prefixes in [false, true] {
-        let mut world = World::new(p5(), PoolConfig { spread: true, prefixes, ..custom(&[PODS]) }, 1);
+        let mut world = World::new(
+            p5(),
+            PoolConfig { placement: PlacementPolicy::Spread, prefixes, ..custom(&[PODS]) },
+            1,
+        );
         world.add(24);
         world.run(20);
         let loads = |world: &World| {
@@ -88,7 +92,7 @@ fn spread_pods_go_to_the_least_loaded_group_from_the_first_moment() {
 
 #[test]
 fn a_spread_pod_takes_a_warm_address_at_once_while_ec2_fails() {
-    let mut world = booted(p5(), PoolConfig { spread: true, ..custom(&[PODS]) });
+    let mut world = booted(p5(), PoolConfig { placement: PlacementPolicy::Spread, ..custom(&[PODS]) });
     world.cloud.faults.failing.insert(Action::AssignPrivateIpAddresses, Failure::Uncertain);
     for _ in 0..4 {
         world.add_on(cards([4]));
@@ -174,10 +178,10 @@ fn lanes_are_in_the_pods_own_subnet() {
     let mut world = booted(limits(3, 3, 4), custom(&[PODS]));
     world.add_striped();
     world.run(10);
-    world.change(|config| *config = PoolConfig { spread: true, ..custom(&[NODE]) });
+    world.change(|config| *config = PoolConfig { placement: PlacementPolicy::Spread, ..custom(&[NODE]) });
     world.assert_converges();
-    let pod_eni = world.ipam().enis_with_striped_pods().next().unwrap();
-    let subnets: Vec<_> = world.ipam().lanes(pod_eni).iter().map(|lane| lane.eni.subnet.0.as_str()).collect();
+    let (_, lanes) = world.ipam().lanes().pop_first().unwrap();
+    let subnets: Vec<_> = lanes.iter().map(|lane| lane.eni.subnet.0.as_str()).collect();
     assert_eq!(subnets, [PODS; 3]);
 }
 
@@ -200,8 +204,8 @@ fn a_multi_nic_pod_gets_aws_nodes_cards_and_one_in_each_other_group() {
 
 #[test]
 fn an_eni_that_a_card_refuses_goes_elsewhere_only_if_the_pool_needs_it() {
-    for spread in [false, true] {
-        let mut world = World::new(limits(4, 15, 50), PoolConfig { spread, ..custom(&[PODS]) }, 1);
+    for placement in [PlacementPolicy::Packed, PlacementPolicy::Spread, PlacementPolicy::Gpu] {
+        let mut world = World::new(limits(4, 15, 50), PoolConfig { placement, ..custom(&[PODS]) }, 1);
         world.cloud.faults.refusing_cards.extend(1..4);
         world.add_striped();
         world.run(2000);

@@ -7,7 +7,8 @@ use std::time::Duration;
 use eniac_ipam::*;
 use eniac_model::ec2::{Action, Failure};
 use eniac_model::{
-    CardIndex, CardLimits, Cards, EniId, EniKind, Families, Network, PoolConfig, Slot, Targets, tag,
+    CardIndex, CardLimits, Cards, EniId, EniKind, Families, Network, PlacementPolicy, PoolConfig, Slot,
+    Targets, tag,
 };
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
@@ -50,7 +51,7 @@ enum Step {
     ExhaustSubnet(&'static str, usize),
     /// Toggles whether the subnet is too fragmented to have a free /28.
     Fragment(&'static str),
-    Spread(bool),
+    Place(PlacementPolicy),
     /// Makes this card, or no card, the reserved card.
     Reserve(Option<u16>),
     AddStriped,
@@ -117,7 +118,8 @@ fn step() -> impl Strategy<Value = Step> {
         4 => faults().prop_map(Step::Faults),
         1 => (net(), 0..20usize).prop_map(|(net, left)| Step::ExhaustSubnet(net, left)),
         1 => net().prop_map(Step::Fragment),
-        2 => any::<bool>().prop_map(Step::Spread),
+        2 => prop::sample::select(vec![PlacementPolicy::Packed, PlacementPolicy::Spread, PlacementPolicy::Gpu])
+            .prop_map(Step::Place),
         1 => prop::option::of(0..3u16).prop_map(Step::Reserve),
         1 => Just(Step::AddStriped),
     ]
@@ -179,7 +181,7 @@ fn run_steps(seed: u64, config: PoolConfig, steps: Vec<Step>) {
                 taken_addresses.push((net, world.cloud.exhaust_subnet(net, left)))
             }
             Step::Fragment(net) => world.cloud.net(net).is_fragmented ^= true,
-            Step::Spread(on) => world.change(|config| config.spread = on),
+            Step::Place(placement) => world.change(|config| config.placement = placement),
             Step::Reserve(card) => {
                 world.change(|config| config.reserved = card.map(CardIndex).into_iter().collect())
             }
@@ -204,7 +206,7 @@ fn run_steps(seed: u64, config: PoolConfig, steps: Vec<Step>) {
 
     // The pool meets its warm targets exactly only if no pod is spread over bandwidth groups or striped.
     world.change(|config| {
-        config.spread = false;
+        config.placement = PlacementPolicy::Packed;
         config.reserved = Cards::new();
     });
     for pod in std::mem::take(&mut world.nodes[0].striped) {

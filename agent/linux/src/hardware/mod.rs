@@ -1,12 +1,36 @@
 //! Information and counters from the node's devices. The counters come from firmware, so reading them may block.
 
 mod ethtool;
+mod files;
+mod nvidia;
 mod sysfs;
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use eniac_model::hardware::Counters;
 
 pub use ethtool::driver_counters;
+pub use nvidia::gpu_identities;
 pub use sysfs::Sysfs;
+
+/// The sources of the devices' counters.
+#[derive(Clone, Debug)]
+pub struct Hardware {
+    pub sysfs: Sysfs,
+    /// A folder that replaces the links' drivers as the source of their counters. The simulator's links have no ENA
+    /// driver.
+    pub driver_counters: Option<PathBuf>,
+}
+
+impl Hardware {
+    pub fn link_counters(&self, link: &str) -> Counters {
+        match &self.driver_counters {
+            Some(folder) => files::counters(&folder.join(link), |_| true),
+            None => driver_counters(link).unwrap_or_default(),
+        }
+    }
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Traffic {

@@ -7,7 +7,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use eniac_common::{Direct, EniRole, PortRange, Timeouts};
 use ipnet::Ipv4Net;
 
-use crate::link::{LinkId, NumaNode};
+use crate::hardware::Location;
+use crate::link::LinkId;
 use crate::{Branch, CardIndex, CardLimits, Eni, EniId, EniKind, Slot};
 
 #[derive(Debug)]
@@ -68,7 +69,9 @@ pub struct DesiredCard<'a> {
     pub has_efa: bool,
     pub is_reserved: bool,
     pub efa_device: Option<&'a str>,
-    pub numa_node: Option<NumaNode>,
+    pub location: Location,
+    /// The number of accelerators under the card's PCIe root.
+    pub accelerators: usize,
     /// The egress and ingress budgets are in bits a second.
     pub egress_budget: Option<u64>,
     pub ingress_budget: Option<u64>,
@@ -85,8 +88,6 @@ pub struct DesiredEni<'a> {
     /// The CIDR of the ENI's subnet. The ENI cannot be set up until the CIDR is known.
     pub subnet: Option<Ipv4Net>,
     pub is_guarded: bool,
-    /// The ENIs over which the new flows of this ENI's striped pods are spread.
-    pub lanes: Vec<&'a EniId>,
 }
 
 impl DesiredEni<'_> {
@@ -107,6 +108,8 @@ pub struct DesiredPod<'a> {
     pub eni: Option<&'a EniId>,
     pub opts_out_of_cache: bool,
     pub is_striped: bool,
+    /// The ENIs over which a striped pod's new flows are spread.
+    pub lanes: Vec<&'a EniId>,
     pub branch: Option<Branch>,
     /// The veth's ifindex and peer namespace. They are known for striped and branch pods, and for every pod on a node
     /// with IPv6 or network policy.

@@ -15,7 +15,7 @@ pub use eniac_common::{
 pub use policy::{PolicyChanges, PolicyUpdate, PreviousPolicy, RuleLabel, RulePrefix};
 pub use reports::{
     BranchFault, BranchFaults, CardStats, DatapathStats, HostReport, LinkReport, LinksReport, NatUsage,
-    TableUsage,
+    PreviousRanges, TableUsage,
 };
 
 /// How the programs are attached to a link.

@@ -4,20 +4,26 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
 use eniac_common::Guard;
+use ipnet::Ipv4Net;
 
-use crate::link::{EfaDevice, NumaNode};
+use crate::hardware::PciDevice;
 use crate::status::{DirectPath, FlowCache};
-use crate::{CardIndex, EniId, Mac, Problem};
+use crate::{CardIndex, EniId, Problem};
 
 /// The facts about the node that the desired state depends on.
 #[derive(Clone, Debug)]
 pub struct HostReport {
     /// The IPv4 addresses of the node's own links.
     pub addresses: BTreeSet<Ipv4Addr>,
-    /// The EFA devices, by the MAC of their ENI.
-    pub efa_devices: BTreeMap<Mac, EfaDevice>,
     /// Another program that enforces network policy on the node, followed by what shows that it does.
     pub policy_enforcer: Result<Option<String>, Problem>,
+}
+
+/// The destination ranges that an earlier agent left in the maps.
+#[derive(Clone, Debug, Default)]
+pub struct PreviousRanges {
+    pub striped: Vec<Ipv4Net>,
+    pub excluded: Vec<Ipv4Net>,
 }
 
 /// The result of reconciling every ENI's link.
@@ -40,7 +46,7 @@ pub struct LinkReport {
     pub is_ready: bool,
     pub error: Option<Problem>,
     pub guard: Guard,
-    pub numa_node: Option<NumaNode>,
+    pub pci: Option<PciDevice>,
 }
 
 /// The faults of pods, by the pod's IPv4 address.

@@ -14,10 +14,11 @@ pub fn card_limits_of_type(
     // Each arm gives the lowest card index in the card's bandwidth group, and the group's Mbit/s. On a p5, four cards
     // form a group. docs/internals/cards.md lists the sources.
     let (group, ip_mbps) = match (instance_type.split('.').next(), index.0) {
+        // Cards 1 and 2, 3 and 4, and so on share a NIC. Only the second card of each pair carries IP.
+        (Some("p6e-gb200"), card @ 1..) => (card - (card - 1) % 2, 200_000),
         _ if !carries_ip => (index.0, 0),
         (Some("p5" | "p5e"), card) => (card - card % 4, baseline_mbps),
         (Some("p6-b300"), card @ 1..) => (card, 220_000),
-        (Some("p6e-gb200"), card @ 1..) => (card, 200_000),
         (_, card) => (card, baseline_mbps),
     };
     (index, CardLimits { slots, carries_ip, group: CardIndex(group), ip_mbps })
@@ -37,6 +38,7 @@ mod tests {
             ("p5en.48xlarge", 16, 3200),
             ("p6-b200.48xlarge", 8, 1600),
             ("p6-b300.48xlarge", 17, 3870),
+            ("p6e-gb200.36xlarge", 9, 1700),
             ("trn1.32xlarge", 8, 800),
             ("trn2.48xlarge", 16, 3200),
         ] {

@@ -15,7 +15,7 @@ pub struct InstanceType {
     /// The number of vCPUs, or 0 if it is not known.
     pub vcpus: u32,
     pub limits: Limits,
-    /// The cards that can have an EFA. All of these cards can have one EFA each at the same time.
+    /// The cards that can have an EFA.
     pub efa_cards: Cards,
 }
 

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, Shutdown, SocketAddrV4, TcpListener, TcpStream};
+use std::ops::Deref;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use eniac_e2e::{Connection, Lab, Pod, retry_on_eintr, wait_timeout};
+use eniac_e2e::{Connection, Host, Lab, retry_on_eintr, wait_timeout};
 use socket2::SockRef;
 
 use socket2::Domain;
@@ -38,7 +39,13 @@ impl Goodput {
 }
 
 /// Each pod opens `each` connections, and all run at once.
-pub fn run(lab: &Lab, pods: &[Pod], each: usize, direction: Direction, length: Duration) -> Goodput {
+pub fn run(
+    lab: &Lab,
+    pods: &[impl Deref<Target = Host>],
+    each: usize,
+    direction: Direction,
+    length: Duration,
+) -> Goodput {
     let connections = open(lab, pods, each);
     let counts: Vec<_> = connections.iter().map(|_| AtomicUsize::new(0)).collect();
     let read = || counts.iter().map(|count| count.load(Ordering::Relaxed)).collect::<Vec<_>>();
@@ -70,14 +77,14 @@ pub fn run(lab: &Lab, pods: &[Pod], each: usize, direction: Direction, length: D
     Goodput(by_source)
 }
 
-fn open(lab: &Lab, pods: &[Pod], each: usize) -> Vec<Connection> {
+fn open(lab: &Lab, pods: &[impl Deref<Target = Host>], each: usize) -> Vec<Connection> {
     let store = lab.host("store");
     let listener = store.enter(|| tcp_socket(Domain::IPV4)).unwrap();
     listener.bind(&SocketAddrV4::new(store.address(), 0).into()).unwrap();
     listener.listen(16).unwrap();
     let address = listener.local_addr().unwrap();
     let listener = TcpListener::from(listener);
-    let connect = |pod: &Pod| {
+    let connect = |pod: &Host| {
         let client = pod.enter(|| tcp_socket(Domain::IPV4)).unwrap();
         client.connect_timeout(&address, wait_timeout()).unwrap();
         Connection::accept(client.into(), &listener)

@@ -1,5 +1,5 @@
 //! Churns pods on a simulated p5 while everything around them fails, for `cargo xtask chaos`. It checks real packets,
-//! the kernel and the simulator, and never asks the agent. Needs root, and prints one line of JSON.
+//! the kernel and the simulator, and reads only the agent's log. Needs root, and prints one line of JSON.
 #![expect(clippy::unwrap_used, reason = "like the harness, this program reports failure by panicking")]
 
 mod churn;
@@ -65,6 +65,10 @@ fn main() {
     eprintln!("    Waiting for all addresses and ENIs to be released");
     for leak in leaks::await_cleanup(&run.lab, SPARE_ADDRESSES) {
         run.fail("leaks", &leak);
+    }
+    // Nothing in the run breaks an EFA or an ENI, so the agent must never have reported a fault of one.
+    for line in run.lab.log().lines().filter(|line| line.contains("reporting a fault")) {
+        run.fail("false_faults", line);
     }
     let mut figures = run.figures();
     figures["seed"] = seed.into();

@@ -12,8 +12,16 @@ use crate::interrupt;
 use crate::policy::Receivers;
 
 /// These counters are reported even if they are zero.
-const KEYS: [&str; 7] =
-    ["pod_starts", "kills", "duplicates", "leaks", "broken_connections", "packets_let_through", "crashes"];
+const KEYS: [&str; 8] = [
+    "pod_starts",
+    "kills",
+    "duplicates",
+    "leaks",
+    "broken_connections",
+    "packets_let_through",
+    "crashes",
+    "false_faults",
+];
 
 pub struct Run {
     pub receivers: Receivers,

@@ -85,3 +85,12 @@ fn ipv6_needs_only_the_additional_ipv6_statement() {
         lab.calls_by_action().into_keys().filter(|action| !usual.contains(action)).collect();
     assert_eq!(further, actions("Ipv6"));
 }
+
+#[test]
+fn prefix_lists_need_only_their_additional_statement() {
+    let lab = Plan::new("m5-routed-client").env("AWS_VPC_K8S_CNI_EXCLUDE_SNAT_CIDRS=pl-68a54001").up();
+    let usual = [actions("Required"), actions("Optional")].concat();
+    let further: Vec<_> =
+        lab.calls_by_action().into_keys().filter(|action| !usual.contains(action)).collect();
+    assert_eq!(further, actions("PrefixLists"));
+}

@@ -43,6 +43,7 @@ impl ApiError {
             Resource::Instance => ("InvalidInstanceID.NotFound", "instance ID"),
             Resource::InstanceType => ("InvalidInstanceType", "instance type"),
             Resource::Interface => ("InvalidNetworkInterfaceID.NotFound", "networkInterface ID"),
+            Resource::PrefixList => ("InvalidPrefixListID.NotFound", "prefix list ID"),
             Resource::Subnet => ("InvalidSubnetID.NotFound", "subnet ID"),
             Resource::Vpc => ("InvalidVpcID.NotFound", "vpc ID"),
         };
@@ -69,6 +70,7 @@ pub enum Resource {
     Instance,
     InstanceType,
     Interface,
+    PrefixList,
     Subnet,
     Vpc,
 }

@@ -16,10 +16,12 @@ const FAULT_NAMES: &str = "\
     address-placement, assign-delay-ms, assign-mixes, assign-partial, attach-beside-efa-only, \
     attach-refusal-code, controller, create-trunk, \
     deny, deny-role, describe-frozen, describe-lag-ms, detach-delay-ms, detaching-holds-slot, \
-    device-index-bound, drain-buckets, ec2-down, efa-driver, efa-only-address-keys, empty-pages, \
+    device-index-bound, drain-buckets, ec2-down, efa-driver, efa-missing, efa-only-address-keys, \
+    efa-port-down, empty-pages, \
     eni-quota, exhaustion-error, fail-once, group-mbps, hold-reply, icmp-too-big, imds-frozen, \
     imds-half-published-ms, imds-hop-limit, imds-lag-ms, internet-mtu, latency, link-delay-ms, lose-reply, \
-    most-enas, new-eni-not-found-ms, reads-go-backwards, released-lingers-ms, rename-delay-ms, throttle, \
+    most-enas, new-eni-not-found-ms, pod-resources, reads-go-backwards, \
+    released-lingers-ms, rename-delay-ms, throttle, \
     throttle-buckets, token-lifetime-ms, token-replay-after-delete, trunk-needs-grant, trusted-account, \
     unassign-stale-removes-rest, vlan-devices, xdp";
 
@@ -36,6 +38,15 @@ pub enum TokenReplay {
     Original,
     New,
     Error,
+}
+
+/// How a node's simulated kubelet answers at its PodResources socket.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum PodResources {
+    Ok,
+    Absent,
+    Slow,
+    Refuse,
 }
 
 /// The value of every fault. `parse_and_set` shows which fault name sets each field.
@@ -64,7 +75,10 @@ pub struct Faults {
     pub drain_buckets: bool,
     pub ec2_down: bool,
     pub efa_driver: bool,
+    /// The cards whose EFA has no RDMA device.
+    pub efa_missing: BTreeSet<u32>,
     pub efa_only_keys_empty: bool,
+    pub efa_port_down: BTreeSet<u32>,
     pub empty_pages: bool,
     pub eni_quota: usize,
     pub exhaustion_error: Option<String>,
@@ -88,6 +102,7 @@ pub struct Faults {
     pub max_enas: Option<usize>,
     pub new_eni_not_found: Duration,
     pub placement: AddressPlacement,
+    pub pod_resources: PodResources,
     /// Whether each read has a random lag, so that it may show an older state than the previous read did.
     pub reads_go_backwards: bool,
     /// How long an unassigned address still works on its old ENI.
@@ -128,7 +143,9 @@ impl Default for Faults {
             drain_buckets: false,
             ec2_down: false,
             efa_driver: true,
+            efa_missing: BTreeSet::new(),
             efa_only_keys_empty: false,
+            efa_port_down: BTreeSet::new(),
             empty_pages: false,
             eni_quota: 5000,
             exhaustion_error: None,
@@ -147,6 +164,7 @@ impl Default for Faults {
             max_enas: None,
             new_eni_not_found: Duration::ZERO,
             placement: AddressPlacement::Lowest,
+            pod_resources: PodResources::Ok,
             reads_go_backwards: false,
             release_delay: Duration::ZERO,
             rename_delay: Duration::from_millis(16),
@@ -223,6 +241,8 @@ impl Faults {
             "drain-buckets" => self.drain_buckets = parse_bool(value)?,
             "ec2-down" => self.ec2_down = parse_bool(value)?,
             "efa-driver" => self.efa_driver = parse_bool(value)?,
+            "efa-missing" => self.efa_missing = parse_cards(value)?,
+            "efa-port-down" => self.efa_port_down = parse_cards(value)?,
             "efa-only-address-keys" => {
                 ensure!(["404", "empty"].contains(&value), "give 404 or empty");
                 self.efa_only_keys_empty = value == "empty";
@@ -264,6 +284,16 @@ impl Faults {
                 self.max_enas = count.transpose()?;
             }
             "new-eni-not-found-ms" => self.new_eni_not_found = parse_milliseconds(value)?,
+            "pod-resources" => {
+                use PodResources as Answer;
+                let choices = [
+                    ("ok", Answer::Ok),
+                    ("absent", Answer::Absent),
+                    ("slow", Answer::Slow),
+                    ("refuse", Answer::Refuse),
+                ];
+                self.pod_resources = parse_choice(value, &choices)?;
+            }
             "reads-go-backwards" => self.reads_go_backwards = parse_bool(value)?,
             "released-lingers-ms" => self.release_delay = parse_milliseconds(value)?,
             "rename-delay-ms" => self.rename_delay = parse_milliseconds(value)?,
@@ -293,6 +323,13 @@ impl Faults {
 
 fn parse_bool(value: &str) -> Result<bool> {
     value.parse().ok().context("give true or false")
+}
+
+fn parse_cards(value: &str) -> Result<BTreeSet<u32>> {
+    let cards = value.split(',').map(str::trim).filter(|card| !card.is_empty());
+    cards
+        .map(|card| card.parse().ok().context("give card numbers with commas between them, or nothing"))
+        .collect()
 }
 
 fn parse_milliseconds(value: &str) -> Result<Duration> {

@@ -23,10 +23,10 @@ pub struct InstanceType {
 }
 
 impl InstanceType {
-    /// The NUMA node of a card, or `None` on a type with one card. AWS does not publish the mapping, so the
-    /// simulator splits the cards evenly between two NUMA nodes.
-    pub fn numa_node(&self, card: u32) -> Option<u32> {
-        (self.cards.len() > 1).then(|| u32::from(card as usize >= self.cards.len() / 2))
+    /// The number of a card's bandwidth group. If the cards do not divide evenly, the first group is the smaller one.
+    pub fn group_of(&self, card: u32) -> u32 {
+        let size = self.cards_per_group;
+        (card + (size - self.cards.len() as u32 % size) % size) / size
     }
 }
 
@@ -85,6 +85,9 @@ fn built_in() -> Vec<InstanceType> {
     // Version 6 of AWS's Nitro system has a shorter default timeout for idle TCP connections.
     let nitro_v6 = |base| InstanceType { tcp_idle_timeout: 350, ..with_ena_express(base) };
     let b300 = [cards(1, 4, 350.0, &[Interface]), cards(16, 4, 400.0, ALL_KINDS)].concat();
+    // A p6e-gb200.36xlarge has eight pairs of cards after card 0. The two cards of a pair share a NIC.
+    let pair = [cards(1, 1, 400.0, &[EfaOnly]), cards(1, 2, 200.0, ALL_KINDS)].concat();
+    let gb200 = [cards(1, 15, 100.0, &[Interface]), vec![pair; 8].concat()].concat();
     // A p7-rubin.48xlarge has this sequence of nine cards twice.
     let half_rubin = [cards(1, 8, 300.0, ALL_KINDS), cards(8, 1, 400.0, &[EfaOnly])].concat();
     vec![
@@ -103,6 +106,7 @@ fn built_in() -> Vec<InstanceType> {
         with_ena_express(nitro("p5en.48xlarge", 192, 50, cards(16, 4, 200.0, ALL_KINDS))),
         nitro_v6(nitro("p6-b200.48xlarge", 192, 50, cards(8, 4, 200.0, ALL_KINDS))),
         nitro_v6(nitro("p6-b300.48xlarge", 192, 50, b300)),
+        InstanceType { cards_per_group: 2, ..with_ena_express(nitro("p6e-gb200.36xlarge", 144, 50, gb200)) },
         nitro_v6(nitro("p7-rubin.48xlarge", 192, 50, [half_rubin.clone(), half_rubin].concat())),
         nitro("t3.medium", 2, 6, one_card(3, 0.256, 5.0)),
         nitro("trn1.32xlarge", 128, 50, cards(8, 5, 100.0, ALL_KINDS)),

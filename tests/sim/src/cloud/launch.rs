@@ -27,6 +27,7 @@ impl Cloud {
             instances: Vec::new(),
             hosts: scenario.hosts.clone(),
             enis: Vec::new(),
+            prefix_lists: vec![super::PrefixList::of_s3()],
             faults: Faults::default(),
             propagation: Propagation::default(),
             client_tokens: BTreeMap::new(),

@@ -15,6 +15,8 @@ mod interfaces;
 mod ipv6;
 mod lagged;
 mod launch;
+pub mod pci;
+mod prefix_lists;
 mod propagation;
 mod ranges;
 mod subnet_usage;
@@ -34,12 +36,13 @@ pub use branches::VLANS;
 pub use create_request::CreateRequest;
 use create_request::TokenRecord;
 pub use eni::{Association, Attachment, EnaExpress, Eni, IdleTimeouts};
-pub use faults::Faults;
+pub use faults::{Faults, PodResources};
 use foreign_addresses::ForeignAddresses;
 use instance_types::InstanceType;
 pub use interfaces::merge_tags;
 pub use ipv6::prefix_containing;
 pub use lagged::{Lagged, Staleness};
+pub use prefix_lists::PrefixList;
 use propagation::Propagation;
 pub use ranges::host_net;
 
@@ -63,6 +66,7 @@ pub struct Cloud {
     pub hosts: Vec<Host>,
     /// Every ENI, in order of creation.
     pub enis: Vec<Eni>,
+    pub prefix_lists: Vec<PrefixList>,
     pub faults: Faults,
     pub propagation: Propagation,
     /// Past CreateNetworkInterface calls, by ClientToken. This map and `foreign_addresses` hold `Arc`s,

@@ -6,6 +6,7 @@ mod errors;
 mod latency;
 mod mutate;
 mod params;
+mod prefix_lists;
 mod query;
 mod shapes;
 #[cfg(test)]
@@ -38,17 +39,22 @@ const ACTIONS: &[(&str, Handler)] = &[
     ("AssignIpv6Addresses", Write(mutate::assign_ipv6)),
     ("AssignPrivateIpAddresses", Write(mutate::assign)),
     ("AttachNetworkInterface", Write(mutate::attach)),
+    ("CreateManagedPrefixList", Write(prefix_lists::create)),
     ("CreateNetworkInterface", Write(mutate::create)),
     ("CreateNetworkInterfacePermission", Write(mutate::create_permission)),
     ("CreateTags", Write(mutate::create_tags)),
+    ("DeleteManagedPrefixList", Write(prefix_lists::delete)),
     ("DeleteNetworkInterface", Write(mutate::delete)),
     ("DescribeInstanceTypes", Read(describe::instance_types)),
     ("DescribeInstances", Read(describe::instances)),
+    ("DescribeManagedPrefixLists", Read(prefix_lists::describe)),
     ("DescribeNetworkInterfaces", Read(describe::interfaces)),
     ("DescribeSecurityGroups", Read(describe::security_groups)),
     ("DescribeSubnets", Read(describe::subnets)),
     ("DescribeVpcs", Read(describe::vpcs)),
     ("DetachNetworkInterface", Write(mutate::detach)),
+    ("GetManagedPrefixListEntries", Read(prefix_lists::entries)),
+    ("ModifyManagedPrefixList", Write(prefix_lists::modify)),
     ("ModifyNetworkInterfaceAttribute", Write(mutate::modify)),
     ("UnassignIpv6Addresses", Write(mutate::unassign_ipv6)),
     ("UnassignPrivateIpAddresses", Write(mutate::unassign)),

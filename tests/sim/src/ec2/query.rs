@@ -85,7 +85,7 @@ impl<T> Listing<'_, T> {
         if lists_instance_types && ids > 100 {
             return Err(ApiError::invalid_value("At most 100 instance types can be named"));
         }
-        let max_size = if lists_instance_types { 100 } else { 1000 };
+        let max_size = if lists_instance_types || self.resource == Resource::PrefixList { 100 } else { 1000 };
         match max_results {
             None => Ok(if lists_instance_types { 100 } else { usize::MAX }),
             Some(_) if ids > 0 && !lists_instance_types => Err(ApiError::invalid_combination(format!(

@@ -98,6 +98,7 @@ pub fn state(lab: &Lab) -> Result<Value> {
         state["logs"][node.name()] = json!(node.agent_log());
         state["state_dirs"][node.name()] = json!(node.state_folder());
         state["sysfs"][node.name()] = json!(lab.sysfs(node.name()));
+        state["drivers"][node.name()] = json!(lab.drivers(node.name()));
         state["agents"][node.name()] = json!(Process::recorded(&node.agent_record()).map(|agent| agent.pid));
     }
     Ok(state)

@@ -96,6 +96,15 @@ impl Lab {
         self.node_folder(node).join("sysfs")
     }
 
+    /// The folder with the files that the node's agent reads in place of the ENA and NVIDIA drivers.
+    pub fn drivers(&self, node: &str) -> PathBuf {
+        self.node_folder(node).join("drivers")
+    }
+
+    pub fn pod_resources_socket(&self, node: &str) -> PathBuf {
+        self.node_folder(node).join("kubelet.sock")
+    }
+
     fn up_args_file(&self) -> PathBuf {
         self.folder.join("lab.json")
     }

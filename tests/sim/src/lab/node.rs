@@ -132,6 +132,9 @@ impl<'a> Node<'a> {
             .env("HOST_CNI_BIN_PATH", self.cni_bin_folder())
             .env("HOST_CNI_CONFDIR_PATH", self.cni_config_folder())
             .env("ENIAC_SYSFS", self.lab.sysfs(self.name()))
+            .env("ENIAC_DRIVER_COUNTERS", self.lab.drivers(self.name()).join("ena"))
+            .env("ENIAC_NVIDIA_PROCFS", self.lab.drivers(self.name()).join("nvidia"))
+            .env("ENIAC_POD_RESOURCES_SOCKET", self.lab.pod_resources_socket(self.name()))
             .envs(&self.spec.env)
             .envs(self.config.up_args.env.iter().cloned());
         Ok(command)

@@ -4,11 +4,12 @@ use std::path::PathBuf;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail};
 
 use super::cni::{Chain, CniOutcome};
+use super::control::{self, Request};
 use super::sandbox::{Sandbox, live_in_folder};
-use super::{Config, Lab, branches, manifests};
+use super::{Config, Lab, Node, branches, manifests};
 use crate::controller::POD_ENI;
 
 /// The node that has the pod's manifest.
@@ -21,7 +22,7 @@ pub fn bind(lab: &Lab, sandbox: &Sandbox, groups: &[String]) -> Result<()> {
     let config = lab.config()?;
     sandbox.check(&config)?;
     if let Some(node) = bound_node(lab, &config, &sandbox.pod) {
-        anyhow::bail!("pod {} is on {node}; delete it first, or choose another name", sandbox.pod);
+        bail!("pod {} is on {node}; delete it first, or choose another name", sandbox.pod);
     }
     let node = lab.node(&config, sandbox.node.as_deref())?;
     branches::request(&node, &sandbox.pod, groups)?;
@@ -48,8 +49,9 @@ pub fn add(
     let known_node = sandbox.node.as_deref().or(earlier.node.as_deref());
     let node = lab.node(&config, known_node.or_else(|| bound_node(lab, &config, &sandbox.pod)))?;
     if let Some(other) = earlier.node.filter(|other| other != node.name()) {
-        anyhow::bail!("pod {} is on {other}; delete it first, or choose another name", sandbox.pod);
+        bail!("pod {} is on {other}; delete it first, or choose another name", sandbox.pod);
     }
+    check_devices(&node, &sandbox)?;
     let namespace = lab.create_namespace(&sandbox.name())?;
     if config.scenario.vpc.ipv6_cidr.is_some() {
         namespace.enable_ipv6()?;
@@ -86,6 +88,23 @@ pub fn add(
         manifests::write_pod(&node, &sandbox)?;
     }
     Ok(outcome)
+}
+
+fn check_devices(node: &Node, sandbox: &Sandbox) -> Result<()> {
+    if sandbox.gpus.is_empty() && sandbox.efas.is_empty() {
+        return Ok(());
+    }
+    let (name, state) = (node.name(), control::call(node.lab, &Request::State)?);
+    let count = state["gpus"][name].as_array().map_or(0, Vec::len);
+    if let Some(gpu) = sandbox.gpus.iter().find(|gpu| **gpu >= count) {
+        bail!("{name} has no GPU {gpu}; it has {count}, numbered from 0");
+    }
+    let efas = state["interfaces"].as_array().into_iter().flatten();
+    let efas = efas.filter(|eni| eni["node"] == name && (eni["type"] == "efa" || eni["type"] == "efa-only"));
+    if let Some(card) = sandbox.efas.iter().find(|card| efas.clone().all(|eni| eni["card"] != **card)) {
+        bail!("card {card} of {name} has no EFA; `eniac-sim state` lists the interfaces");
+    }
+    Ok(())
 }
 
 /// Runs DEL for a sandbox. Without `pass_netns`, the plugins get an empty network namespace path. A pod that

@@ -19,7 +19,7 @@ pub fn reboot(lab: &Lab, name: Option<&str>) -> Result<()> {
     let config = lab.config()?;
     lab.check_running()?;
     for node in agent::select_nodes(lab, &config, name)? {
-        let sandboxes = sandbox::live_on_node(lab, &node);
+        let sandboxes = sandbox::live_on_node(lab, node.name());
         let pods = sandboxes.iter().map(|sandbox| lab.namespace(&sandbox.name()));
         kill_processes_in(lab, &pods.chain([node.network()]).collect::<Vec<_>>())?;
         sandboxes.into_iter().try_for_each(|sandbox| Sandbox::discard(sandbox, lab))?;

@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Config, Lab, Node};
+use super::{Config, Lab};
 use crate::os::{file_names_in, write_atomically};
 use crate::scenario::{Pairs, check_name};
 
@@ -25,6 +25,10 @@ pub struct Sandbox {
     pub labels: Pairs,
     pub annotations: Pairs,
     pub ports: Vec<PortMapping>,
+    /// The numbers of the accelerators that kubelet has given to the pod.
+    pub gpus: Vec<usize>,
+    /// The cards whose EFAs kubelet has given to the pod.
+    pub efas: Vec<u32>,
     /// The cached result of the ADD.
     pub result: Option<Value>,
     /// True from the start of an ADD until a DEL succeeds. The record is kept after that, so that a DEL can
@@ -121,10 +125,10 @@ pub(super) fn live_in_folder(folder: PathBuf) -> impl Iterator<Item = Sandbox> {
     records.filter(|sandbox| sandbox.live)
 }
 
-pub(super) fn live_on_node(lab: &Lab, node: &Node) -> Vec<Sandbox> {
+pub fn live_on_node(lab: &Lab, node: &str) -> Vec<Sandbox> {
     let pods = lab.folder.join("pods");
     let all = file_names_in(&pods).into_iter().flat_map(|pod| live_in_folder(pods.join(pod)));
-    all.filter(|sandbox| sandbox.node.as_deref() == Some(node.name())).collect()
+    all.filter(|sandbox| sandbox.node.as_deref() == Some(node)).collect()
 }
 
 /// 64 hex digits that depend only on the arguments.

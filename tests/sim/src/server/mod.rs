@@ -1,8 +1,9 @@
 //! Runs a lab's *server*, its one long-lived process. The server builds the lab, keeps the nodes' mount
-//! namespaces open, and serves EC2 and IMDS.
+//! namespaces open, and serves EC2, IMDS and kubelet's PodResources API.
 
 mod control;
 mod http;
+mod kubelet;
 mod nodes;
 mod simulation;
 mod sysfs;
@@ -31,6 +32,7 @@ pub fn run(lab: &Lab) -> Result<()> {
     let vpc = Vpc::build(lab, &cloud)?;
     // From here on, no thread of this process is in the real machine's network namespace.
     vpc.switch().enter()?;
+    let instances = cloud.instances.clone();
     let simulation = Arc::new(Simulation::new(cloud, vpc, Sysfs::new(lab))?);
 
     let runtime = tokio::runtime::Builder::new_current_thread()
@@ -38,6 +40,8 @@ pub fn run(lab: &Lab) -> Result<()> {
         .enable_all()
         .build()?;
     let nodes = Nodes::boot(lab.clone(), config, simulation.clone(), runtime.handle().clone())?;
+    let _context = runtime.enter();
+    instances.into_iter().try_for_each(|instance| kubelet::serve(lab, instance, simulation.clone()))?;
 
     // `up` treats the lab as built once the socket exists, so the socket gets its name only after it is
     // listening.

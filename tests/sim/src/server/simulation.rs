@@ -11,6 +11,8 @@ use axum::http::{HeaderMap, Method, StatusCode};
 use serde_json::{Value, json};
 
 use super::sysfs::Sysfs;
+use crate::cloud::instance_types::InstanceType;
+use crate::cloud::pci::{Accelerator, AcceleratorKind};
 use crate::cloud::{ApiError, Cloud, EnaExpress, Eni, Faults};
 use crate::controller::{self, ControllerCommand};
 use crate::ec2::{self, Ec2};
@@ -233,7 +235,10 @@ impl State {
         let subnets = self.cloud.subnets.iter();
         let subnets =
             subnets.map(|subnet| (subnet.id.clone(), json!(self.cloud.allocator(subnet).available())));
+        let gpus =
+            self.cloud.instances.iter().map(|instance| (instance.node.clone(), gpus_json(&instance.limits)));
         Ok(json!({
+            "gpus": Value::Object(gpus.collect()),
             "subnets": Value::Object(subnets.collect()),
             "peak_concurrent_calls": self.peak_concurrent_calls,
             "interfaces": self.cloud.enis.iter().map(|eni| eni_json(eni, &self.vpc)).collect::<Value>(),
@@ -248,6 +253,20 @@ impl State {
 
 fn log(reply: &ec2::Reply, request: &str) {
     eprintln!("{:.3} {} {request}", jiff::Timestamp::now(), reply.status);
+}
+
+fn gpus_json(limits: &InstanceType) -> Value {
+    let describe = |Accelerator { kind, function, pcie_root, cards, uuid }| {
+        json!({
+            "kind": kind,
+            "address": function.address,
+            "uuid": (kind == AcceleratorKind::Gpu).then_some(uuid),
+            "pcie_root": pcie_root,
+            "numa_node": function.numa_node,
+            "cards": cards,
+        })
+    };
+    limits.accelerators().into_iter().map(describe).collect()
 }
 
 fn eni_json(eni: &Eni, vpc: &Vpc) -> Value {

@@ -128,7 +128,7 @@ fn eni_port(cloud: &Cloud, eni: &Eni) -> Option<(String, Port)> {
         Setup::Unconfigured
     };
     let instance = cloud.instances.iter().position(|instance| instance.id == attachment.instance_id)?;
-    let group = attachment.card / cloud.instances[instance].limits.cards_per_group;
+    let group = cloud.instances[instance].limits.group_of(attachment.card);
     let port = Port {
         machine: attachment.node.clone(),
         link,

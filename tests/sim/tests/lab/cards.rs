@@ -16,17 +16,17 @@ fn sysfs_shows_each_efa_unless_its_driver_is_missing() {
     assert_eq!(
         listed.lines().collect::<Vec<_>>(),
         [
-            "rdmap159s0/device/numa_node:1",
-            "rdmap79s0/device/numa_node:0",
-            "rdmap159s0/ports/1/gids/0:fe80:0000:0000:0000:00e1:54ff:fef0:29fd",
-            "rdmap79s0/ports/1/gids/0:fe80:0000:0000:0000:00e1:15ff:fe7c:4a7f",
+            "rdmap181s0/device/numa_node:1",
+            "rdmap96s0/device/numa_node:0",
+            "rdmap181s0/ports/1/gids/0:fe80:0000:0000:0000:00e1:54ff:fef0:29fd",
+            "rdmap96s0/ports/1/gids/0:fe80:0000:0000:0000:00e1:15ff:fe7c:4a7f",
         ]
     );
     let state = lab.state();
     assert_eq!(state["interfaces"][3]["mac"], "02:e1:54:f0:29:fd");
 
     let class = Path::new(text(&state["sysfs"]["node1"])).join("class/infiniband");
-    let counter = class.join("rdmap79s0/ports/1/hw_counters/rdma_write_bytes");
+    let counter = class.join("rdmap96s0/ports/1/hw_counters/rdma_write_bytes");
     assert_eq!(fs::read_to_string(&counter).unwrap(), "0\n");
     fs::write(&counter, "7\n").unwrap();
     lab.ec2("CreateNetworkInterface&SubnetId=subnet-node");

@@ -35,6 +35,16 @@ impl Ec2 {
         ec2
     }
 
+    pub fn attach_efa(&mut self, card: u16) {
+        let eni = Eni { kind: EniKind::EfaOnly, address: None, ..self.new_eni() };
+        self.enis.insert(eni.id.clone(), (eni.clone(), None));
+        self.call(&Request::Attach { eni: eni.id, slot: Slot::new(card, 1) }).expect("the slot is free");
+    }
+
+    pub fn card_of(&self, eni: &EniId) -> u16 {
+        self.enis[eni].1.as_ref().expect("the ENI is attached").slot.card.0
+    }
+
     pub fn attached(&self) -> impl Iterator<Item = &Eni> {
         self.enis.values().filter(|(_, attachment)| attachment.is_some()).map(|(eni, _)| eni)
     }

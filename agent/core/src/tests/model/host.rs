@@ -8,9 +8,10 @@ use eniac_ipam::Record;
 use eniac_model::datapath::{BranchFaults, Guard, HostReport, LinkReport, LinksReport};
 use eniac_model::link::{LinkId, RoutedLink};
 use eniac_model::veth::VethOwner;
-use eniac_model::{Lease, Problem};
+use eniac_model::{EniId, Lease, Problem};
 
 use super::ec2::Ec2;
+use super::machine::function_beside;
 use crate::policy::tests::maps::Maps;
 
 /// An operation that a test can make fail.
@@ -42,6 +43,7 @@ pub struct Host {
     pub saved_leases: BTreeMap<Ipv4Addr, Lease>,
     pub has_cni_config: bool,
     pub faults: BTreeSet<Fault>,
+    pub enis_without_carrier: BTreeSet<EniId>,
 }
 
 impl Host {
@@ -67,7 +69,6 @@ impl Host {
             }
             Operation::InspectHost => Outcome::HostInspected(Ok(HostReport {
                 addresses: BTreeSet::new(),
-                efa_devices: BTreeMap::new(),
                 policy_enforcer: Ok(None),
             })),
             Operation::ReconcileLinks => Outcome::LinksReconciled(self.reconcile_links(core, ec2)),
@@ -137,10 +138,10 @@ impl Host {
                     name: format!("ens{index}"),
                     index,
                     is_set_up,
-                    is_ready: is_set_up,
+                    is_ready: is_set_up && !self.enis_without_carrier.contains(&desired.eni.id),
                     error: None,
                     guard: Guard::Off,
-                    numa_node: None,
+                    pci: Some(function_beside(desired.slot.card.0, desired.slot.device.0)),
                 };
                 report.links.insert(desired.eni.id.clone(), link);
             }

@@ -3,6 +3,7 @@
 
 mod ec2;
 mod host;
+mod machine;
 mod node;
 mod startup;
 

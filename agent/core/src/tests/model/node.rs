@@ -6,17 +6,20 @@ use std::time::Duration;
 
 use crate::{Core, Effect, Event, RequestId};
 use eniac_ipam::Record;
-use eniac_model::annotations::CardSelector;
 use eniac_model::aws_node::CleanupReport;
-use eniac_model::cluster::{self, Availability, ClusterEvent, Kind, Object};
+use eniac_model::cluster::{self, Availability, ClusterEvent, Kind, Object, PodEvent};
 use eniac_model::datapath::{PreviousPolicy, VethRepair};
+use eniac_model::fault::{FaultCondition, Finding};
+use eniac_model::hardware::Allocations;
 use eniac_model::policy::PolicyKind;
 use eniac_model::protocol::{Request, Response};
+use eniac_model::settings::LiveSettings;
 use eniac_model::veth::VethOwner;
-use eniac_model::{PoolConfig, Problem, Time, ec2};
+use eniac_model::{PlacementPolicy, PoolConfig, Problem, Time, ec2};
 
 use super::ec2::{Ec2, SUBNET};
 use super::host::{Fault, Host, Veth};
+use super::machine::{GPU_NODE_CARDS, Kubelet};
 use super::startup::{NODE, imds_snapshot, startup};
 
 const START: Time = Time(1_800_000_000_000);
@@ -31,6 +34,7 @@ enum Task {
     Ec2(ec2::Request),
     Flush(Vec<Ipv4Addr>),
     Register(RequestId),
+    ListAllocations(Result<Allocations, Problem>),
 }
 
 /// The most recent use of one address by a sandbox.
@@ -54,7 +58,12 @@ pub struct Node {
     pub availability: Option<Availability>,
     /// What the watches report when the agent starts, in place of their lists.
     pub api_outage: Option<Problem>,
-    pool: PoolConfig,
+    pub kubelet: Kubelet,
+    /// The findings behind each Node condition, as last published.
+    pub conditions: BTreeMap<FaultCondition, Vec<Finding>>,
+    pub pod_events: Vec<PodEvent>,
+    settings: LiveSettings,
+    cards: u16,
     replies: BTreeMap<RequestId, Response>,
     /// The requests that the agent has received and not answered.
     unanswered: BTreeSet<RequestId>,
@@ -82,10 +91,29 @@ fn veth_name(owner: &VethOwner) -> String {
 impl Node {
     /// Returns a node whose agent has had time to fill its pool.
     pub fn new(pool: PoolConfig) -> Self {
-        let ec2 = Ec2::new();
+        Self::launch(LiveSettings { pool, ..LiveSettings::default() }, 1, Ec2::new())
+    }
+
+    /// Returns a node with four GPUs and eight cards, of which `efa_cards` have an EFA. It has the placement `gpu`, and
+    /// stripes to all destinations.
+    pub fn with_gpus(efa_cards: impl IntoIterator<Item = u16>, pool: PoolConfig) -> Self {
+        let mut ec2 = Ec2::new();
+        efa_cards.into_iter().for_each(|card| ec2.attach_efa(card));
+        let mut settings = LiveSettings {
+            pool: PoolConfig { placement: PlacementPolicy::Gpu, ..pool },
+            ..LiveSettings::default()
+        };
+        settings.cards.stripe_cidrs.ranges = vec![Default::default()];
+        Self::launch(settings, GPU_NODE_CARDS, ec2)
+    }
+
+    fn launch(settings: LiveSettings, cards: u16, ec2: Ec2) -> Self {
         let mut node = Self {
             now: START,
-            core: Core::new(startup(&pool, &ec2, Record::default(), PreviousPolicy::default()), START),
+            core: Core::new(
+                startup(&settings, cards, &ec2, Record::default(), PreviousPolicy::default()),
+                START,
+            ),
             ec2,
             host: Host::default(),
             pending_adds: BTreeMap::new(),
@@ -94,7 +122,11 @@ impl Node {
             repairs: Vec::new(),
             availability: None,
             api_outage: None,
-            pool,
+            kubelet: Kubelet::new(),
+            conditions: BTreeMap::new(),
+            pod_events: Vec::new(),
+            settings,
+            cards,
             replies: BTreeMap::new(),
             unanswered: BTreeSet::new(),
             tasks: BTreeMap::new(),
@@ -118,8 +150,13 @@ impl Node {
                 let _ = self.ec2.call(&request);
             }
         }
-        let mut startup =
-            startup(&self.pool, &self.ec2, self.host.checkpoint.clone(), self.host.policy.control);
+        let mut startup = startup(
+            &self.settings,
+            self.cards,
+            &self.ec2,
+            self.host.checkpoint.clone(),
+            self.host.policy.control,
+        );
         if startup.record == Record::default() {
             startup.previous_pool = self.ec2.pod_addresses().into_iter().map(IpAddr::V4).collect();
         }
@@ -173,7 +210,7 @@ impl Node {
         let index = FIRST_VETH_INDEX + id.0 as u32;
         self.host.veths.insert(veth.clone(), Veth { owner: owner.clone(), index, address: None });
         self.pending_adds.insert(id, veth.clone());
-        let cards = CardSelector::default();
+        let cards = owner.lane_cards.clone();
         self.send(Event::Request(
             id,
             Request::Add { owner: owner.clone(), veth, cards, interfaces: None, uid: None },
@@ -289,7 +326,14 @@ impl Node {
                 self.start(TASK_LATENCY, Task::Register(registration.request))
             }
             Effect::RepairVeth(repair) => self.repairs.push(repair),
-            Effect::PublishNodeStatus(status) => self.availability = status.availability,
+            Effect::PublishNodeStatus(status) => {
+                (self.availability, self.conditions) = (status.availability, status.faults)
+            }
+            Effect::CreatePodEvent(event) => self.pod_events.push(event),
+            Effect::ListAllocations => {
+                let result = self.kubelet.failure.clone().map_or(Ok(self.kubelet.allocations.clone()), Err);
+                self.start(self.kubelet.latency, Task::ListAllocations(result));
+            }
             Effect::FindSubnetCidr(subnet, _) if self.core.ipam().subnet_cidr(&subnet).is_none() => {
                 return Some(Event::SubnetCidr(subnet, SUBNET));
             }
@@ -312,6 +356,7 @@ impl Node {
                 let result = self.ec2.call(&request);
                 Event::Ec2(request, result)
             }
+            Task::ListAllocations(result) => Event::AllocationsListed(result),
             Task::Register(request) => Event::PodRegistered(request, Ok(())),
             Task::Flush(addresses) => {
                 let result = self.host.check(Fault::Flush);
@@ -360,7 +405,8 @@ impl Node {
         assert_eq!(saved, Some(&owner.sandbox()), "{address} was granted before the checkpoint had it");
         if let Some(used) = self.uses.get(&address).filter(|used| used.container_id != owner.container_id) {
             assert!(used.is_flushed, "{address} was granted with its last pod's connections");
-            let has_cooled = used.ended.is_none_or(|ended| self.now.since(ended) >= self.pool.cooldown);
+            let has_cooled =
+                used.ended.is_none_or(|ended| self.now.since(ended) >= self.settings.pool.cooldown);
             assert!(has_cooled, "{address} was granted during its cooldown");
         }
     }

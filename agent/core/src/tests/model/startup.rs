@@ -7,20 +7,26 @@ use eniac_ipam::Record;
 use eniac_model::datapath::{NatUsage, PortRange, PreviousPolicy, Snat, Timeouts};
 use eniac_model::policy::PolicyMode;
 use eniac_model::settings::{ApiAccess, LiveSettings, NodeSettings, ObjectSource, Stack};
-use eniac_model::{CardIndex, CardLimits, Families, Identity, ImdsSnapshot, Limits, PoolConfig};
+use eniac_model::{Families, Identity, ImdsSnapshot};
 
-use super::ec2::{ADDRESSES_PER_ENI, Ec2, SUBNET, ZONE};
+use super::ec2::{Ec2, SUBNET, ZONE};
+use super::machine;
 
 pub const NODE: &str = "node1";
 pub const SLOTS: u16 = 4;
 pub const ADD_TIMEOUT: Duration = Duration::from_secs(40);
 
-pub fn startup(pool: &PoolConfig, ec2: &Ec2, record: Record, previous_policy: PreviousPolicy) -> Startup {
+pub fn startup(
+    live_settings: &LiveSettings,
+    cards: u16,
+    ec2: &Ec2,
+    record: Record,
+    previous_policy: PreviousPolicy,
+) -> Startup {
     let primary = ec2.attached().next().expect("the primary ENI is the oldest");
-    let card = CardLimits { slots: SLOTS, carries_ip: true, group: CardIndex(0), ip_mbps: 10_000 };
     Startup {
         settings: node_settings(),
-        live_settings: LiveSettings { pool: pool.clone(), ..LiveSettings::default() },
+        live_settings: live_settings.clone(),
         cluster: ClusterStore::default(),
         identity: Identity {
             instance_id: "i-1".into(),
@@ -32,16 +38,12 @@ pub fn startup(pool: &PoolConfig, ec2: &Ec2, record: Record, previous_policy: Pr
             address: primary.address.expect("the primary ENI has an address"),
         },
         imds: imds_snapshot(ec2),
-        limits: Limits {
-            addresses_per_eni: ADDRESSES_PER_ENI,
-            is_nitro: true,
-            has_ena_express: false,
-            takes_trunk: false,
-            cards: [(CardIndex(0), card)].into(),
-        },
+        limits: machine::limits(cards),
         record,
         previous_pool: Vec::new(),
         previous_policy,
+        previous_ranges: Default::default(),
+        devices: machine::devices(cards, ec2),
         has_ipv6: false,
         nat_usage: NatUsage::default(),
         seed: 1,
@@ -74,7 +76,8 @@ fn node_settings() -> NodeSettings {
             node_ports: PortRange { first: 30000, last: 32767 },
             timeouts: Timeouts { tcp: 86400, udp: 120 },
         },
-        excluded_cidrs: Vec::new(),
+        excluded_cidrs: Default::default(),
+        prefix_list_refresh: Duration::from_secs(300),
         eni_mtu: 9001,
         pod_mtu: 9001,
         veth_prefix: "eni".into(),

@@ -2,10 +2,13 @@
 
 pub mod budgets;
 mod failures;
+mod faults;
+mod gpus;
 mod guard;
 mod hardware;
 pub mod nics;
 mod placement;
+mod prefix_lists;
 mod striping;
 
 use eniac_e2e::{Lab, Plan, Pod};

@@ -22,7 +22,7 @@ fn loader(lab: &Lab) -> Pod {
     pod_with(lab, "loader", "stripe=true")
 }
 
-fn connections(count: usize, pod: &Host, far: &Host) -> Vec<Connection> {
+pub fn connections(count: usize, pod: &Host, far: &Host) -> Vec<Connection> {
     let listener = far.listen(0);
     let address = far.at(listener.local_addr().unwrap().port());
     (0..count).map(|_| Connection::through(pod, 0, address, &listener)).collect()
@@ -30,7 +30,7 @@ fn connections(count: usize, pod: &Host, far: &Host) -> Vec<Connection> {
 
 /// Counts the connections from each card. Each must come from the primary address of an ENI in the pods' subnet.
 #[track_caller]
-fn by_card<'a>(lab: &Lab, connections: impl IntoIterator<Item = &'a Connection>) -> Vec<(u64, usize)> {
+pub fn by_card<'a>(lab: &Lab, connections: impl IntoIterator<Item = &'a Connection>) -> Vec<(u64, usize)> {
     let enis = lab.enis_in("subnet-pod");
     let mut counts = BTreeMap::new();
     for connection in connections {
@@ -188,4 +188,29 @@ fn a_card_that_fails_breaks_only_its_own_flows() {
         });
     }
     lab.assert_vpc_dropped_nothing();
+}
+
+#[test]
+fn a_pods_numa_node_or_cards_limit_its_lanes_even_after_the_checkpoint_is_lost() {
+    // With a prefix, the second pod shares the first pod's ENI.
+    let lab = striping(p5()).env("ENABLE_PREFIX_DELEGATION=true").up();
+    let far = lab.host("client");
+    let add = |name, selection: &str| {
+        lab.try_add_pod(
+            name,
+            &["--annotation=eniac.io/stripe=true", &format!("--annotation=eniac.io/{selection}")],
+        )
+        .unwrap()
+    };
+    let [on_node_1, on_two_cards] = [add("numa", "numa-node=1"), add("cards", "card=16,24")];
+    assert_eq!(lab.eni_of(on_node_1.address).id, lab.eni_of(on_two_cards.address).id);
+    for _ in 0..2 {
+        assert_eq!(by_card(&lab, &connections(8, &on_node_1, &far)), [(16, 2), (20, 2), (24, 2), (28, 2)]);
+        assert_eq!(by_card(&lab, &connections(8, &on_two_cards, &far)), [(16, 4), (24, 4)]);
+        assert_mentions(&lab.node().run("eniac explain numa 203.0.113.7:443"), &["striped over 4 lanes"]);
+        assert_mentions(&lab.node().run("eniac explain cards 203.0.113.7:443"), &["striped over 2 lanes"]);
+        lab.kill_agent();
+        std::fs::remove_file(lab.path("state_dirs").join("checkpoint.json")).unwrap();
+        lab.start_agent(&[]);
+    }
 }

@@ -203,3 +203,34 @@ tests:
         eval_time: 15m
         exp_samples:
           - { labels: '{alertname="EniacPacketsDropped", instance="link"}', value: 1 }
+
+  - name: each fault of a card at once, and only while it lasts
+    interval: 1m
+    input_series:
+      - series: 'eniac_card_faults{instance="efa_driver_missing", fault="efa_driver_missing", card="4"}'
+        values: _ 1 stale
+      - series: 'eniac_card_faults{instance="efa_device_missing", fault="efa_device_missing", card="4"}'
+        values: _ 1 stale
+      - series: 'eniac_card_faults{instance="efa_port_down", fault="efa_port_down", card="4"}'
+        values: _ 1 stale
+      - series: 'eniac_card_faults{instance="eni_down", fault="eni_down", card="4"}'
+        values: _ 1 stale
+      - series: 'eniac_card_faults{instance="efa_errors", fault="efa_errors", card="4"}'
+        values: _ 1 stale
+      - series: 'eniac_card_faults{instance="allowance_exceeded", fault="allowance_exceeded", card="4"}'
+        values: _ 1 stale
+      - series: 'eniac_card_faults{instance="healthy", fault="eni_down"}'
+        values: 0x3
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 1m
+        exp_samples:
+          - { labels: '{alertname="EniacEfaUnavailable", instance="efa_driver_missing"}', value: 1 }
+          - { labels: '{alertname="EniacEfaUnavailable", instance="efa_device_missing"}', value: 1 }
+          - { labels: '{alertname="EniacEfaUnavailable", instance="efa_port_down"}', value: 1 }
+          - { labels: '{alertname="EniacEniDown", instance="eni_down"}', value: 1 }
+          - { labels: '{alertname="EniacEfaErrors", instance="efa_errors"}', value: 1 }
+          - { labels: '{alertname="EniacAllowanceExceeded", instance="allowance_exceeded"}', value: 1 }
+      - expr: *firing
+        eval_time: 2m
+        exp_samples: []

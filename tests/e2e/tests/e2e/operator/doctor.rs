@@ -82,7 +82,7 @@ fn a_healthy_node_has_no_finding_and_nothing_is_changed() {
         )
     };
     let before = (lab.state()["interfaces"].clone(), node());
-    assert_eq!(skipped(&testbed.assert_healthy()), ["agent"]);
+    assert_eq!(skipped(&testbed.assert_healthy()), ["cards", "agent"]);
     assert_eq!((lab.state()["interfaces"].clone(), node()), before);
 
     lab.start_agent(&[]);

@@ -5,10 +5,10 @@ use std::fs;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{Cluster, IpFamily, Options, ProxyMode};
-use crate::lab::{Node, cgroups, lifecycle, manifests};
+use crate::lab::{Lab, Node, cgroups, lifecycle, manifests};
 use crate::os::process::Process;
 
 /// The text of each node's containerd.toml.
@@ -76,6 +76,8 @@ pub fn start(cluster: &Cluster, node: &Node, node_ips: &str, options: &Options) 
         .env("LABELS", labels.collect::<Vec<_>>().join(","))
         .env("PROXY_MODE", proxy_mode)
         .env("STATE", node.state_folder())
+        .env("SYSFS", cluster.lab.sysfs(node.name()))
+        .env("DRIVERS", cluster.lab.drivers(node.name()))
         .env("CNI_PROGRAMS", node.cni_bin_folder())
         .env("CNI_CONFIGS", node.cni_config_folder());
     node.network().within(|| cluster.spawn(&process_name(node.name()), &mut command))
@@ -91,8 +93,24 @@ pub fn wait_for_registration(cluster: &Cluster, node: &Node) -> Result<()> {
 
 /// The folder in which containerd keeps the network namespaces of the node's pods.
 pub fn pod_namespaces(cluster: &Cluster, node: &str) -> Option<PathBuf> {
+    Some(root_folder(cluster, node)?.join("run/netns"))
+}
+
+/// The root folder that the node's kubelet sees.
+pub fn root_folder(cluster: &Cluster, node: &str) -> Option<PathBuf> {
     let unshare = Process::recorded(&cluster.record(&process_name(node)))?;
-    Some(format!("/proc/{}/root/run/netns", unshare.pid).into())
+    Some(format!("/proc/{}/root", unshare.pid).into())
+}
+
+/// Returns where each running kubelet's /var/lib/kubelet can be read, by node.
+pub fn kubelet_roots(lab: &Lab) -> Result<Value> {
+    let root_of = |node: Node| {
+        Some((
+            node.name().to_owned(),
+            json!(root_folder(&Cluster::of(lab), node.name())?.join("var/lib/kubelet")),
+        ))
+    };
+    Ok(Value::Object(lab.nodes(&lab.config()?).filter_map(root_of).collect()))
 }
 
 fn kubelet_config(node: &Node) -> String {

@@ -3,6 +3,9 @@
 
 mod control_plane;
 pub mod controller;
+mod device_plugin;
+pub mod devices;
+mod dra_driver;
 mod kubelet;
 pub mod pods;
 mod start;
@@ -15,6 +18,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, ValueEnum};
+pub use kubelet::kubelet_roots;
 pub use start::up;
 
 use super::Lab;
@@ -42,6 +46,9 @@ pub struct Options {
     /// Run a stand-in for AWS's VPC resource controller
     #[arg(long)]
     controller: bool,
+    /// Run stand-ins for the device plugins of GPUs and EFAs, and for the DRA driver of GPUs
+    #[arg(long)]
+    devices: bool,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

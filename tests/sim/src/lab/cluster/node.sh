@@ -44,6 +44,9 @@ done
 mount -t tmpfs tmpfs /var/lib
 mount -t tmpfs tmpfs /run/netns
 mount --mkdir --bind "$STATE" /var/lib/eniac
+# A pod always gets the real machine's sysfs, so the agent's pod mounts the simulated devices from here.
+mount --mkdir --bind "$SYSFS" /var/lib/simulator/sysfs
+mount --mkdir --bind "$DRIVERS" /var/lib/simulator/drivers
 mount --mkdir --bind "$CNI_PROGRAMS" /opt/cni/bin
 mount --mkdir --bind "$CNI_CONFIGS" /etc/cni/net.d
 mount --make-rshared /

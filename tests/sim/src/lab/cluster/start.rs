@@ -6,7 +6,7 @@ use std::os::unix::fs::symlink;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{CONTROL_HOST, Cluster, Options, control_plane, controller, kubelet};
+use super::{CONTROL_HOST, Cluster, Options, control_plane, controller, devices, kubelet};
 use crate::lab::Lab;
 
 /// Starts the cluster, and returns once every node has registered. The nodes are not Ready until something
@@ -49,5 +49,8 @@ pub fn up(lab: &Lab, options: &Options) -> Result<()> {
     }
     nodes.iter().zip(&node_ips).try_for_each(|(node, ips)| kubelet::start(&cluster, node, ips, options))?;
     nodes.iter().try_for_each(|node| kubelet::wait_for_registration(&cluster, node))?;
+    if options.devices {
+        devices::start(&cluster, &config.launch()?)?;
+    }
     control_plane::wait_for_controllers(&cluster)
 }
