@@ -43,7 +43,7 @@ fn build_targets(architecture: Architecture, more_targets: &[&str]) -> Result<Ve
     let mut cargo = cargo::workspace("build");
     cargo
         .args(["-Zbuild-std", "--target", &format!("{cpu}-unknown-linux-gnu")])
-        // Build scripts see `RUSTC_BOOTSTRAP`. In a shared folder, each kind of build would undo the other's work.
+        // Build scripts see `RUSTC_BOOTSTRAP`. In a shared folder, they would invalidate each other's cache.
         .args(["--target-dir", &format!("target/{architecture}")])
         // The example brings in the features of dev-dependencies, so that the tests reuse this build.
         .args(["--bin=eniac", "--bin=eniac-cni", "--example=other_release"])

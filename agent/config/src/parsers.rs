@@ -11,7 +11,7 @@ use ipnet::{IpNet, Ipv4Net};
 
 /// The value of a setting that lists nothing.
 pub const NONE: &str = "none";
-/// Every node reads each list from EC2 again and again.
+/// This limits the calls to EC2, since every node polls each list.
 const MAX_PREFIX_LISTS: usize = 16;
 
 /// Trims white space and byte-order marks, which a value has if it was copied from a file.

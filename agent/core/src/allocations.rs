@@ -14,12 +14,14 @@ use crate::topology::{PodDevices, Topology};
 
 /// How long an ADD waits for kubelet's answer.
 pub const KUBELET_TIMEOUT: Duration = Duration::from_millis(800);
+/// An ADD that arrives during a request needs the next one too, so an answer may take half of the timeout.
+const SLOW_ANSWER: Duration = KUBELET_TIMEOUT.checked_div(2).unwrap();
 /// kubelet allows all its clients together 100 requests a second.
 pub const MIN_LIST_INTERVAL: Duration = Duration::from_millis(25);
 /// How often the list is requested when no ADD needs it. Pods with hostNetwork get devices without an ADD.
 const LIST_INTERVAL: Duration = Duration::from_secs(5);
 
-/// Each time is the time at which a list was requested.
+/// A list is identified by the time at which it was requested.
 #[derive(Default)]
 pub struct AllocationTracker {
     allocations: Allocations,
@@ -42,9 +44,17 @@ impl AllocationTracker {
         self.last_answered >= Some(since)
     }
 
-    /// Whether an ADD that arrived at `since` should go on waiting for a list.
+    pub fn lists_devices_of(&self, pod: &str) -> bool {
+        self.allocations.contains_key(pod)
+    }
+
+    /// Whether an ADD that arrived at `since` should go on waiting for a list. A failed request is retried only if
+    /// kubelet has answered recently, so that a lasting failure delays no pod.
     pub fn keeps_waiting(&self, since: Time, now: Time) -> bool {
-        self.last_finished < Some(since) && now.since(since) < KUBELET_TIMEOUT
+        let may_recover = self.last_answered.is_some_and(|answered| now.since(answered) < 2 * LIST_INTERVAL);
+        !self.is_current_for(since)
+            && (self.last_finished < Some(since) || may_recover)
+            && now.since(since) < KUBELET_TIMEOUT
     }
 
     pub fn problem(&self, now: Time) -> Option<Problem> {
@@ -52,8 +62,8 @@ impl AllocationTracker {
     }
 
     fn slowness(&self, now: Time) -> Option<Problem> {
-        let is_slow = self.in_flight.is_some_and(|requested| now.since(requested) >= KUBELET_TIMEOUT);
-        is_slow.then(|| problems::kubelet_is_slow(KUBELET_TIMEOUT))
+        let is_slow = self.in_flight.is_some_and(|requested| now.since(requested) >= SLOW_ANSWER);
+        is_slow.then(|| problems::kubelet_is_slow(SLOW_ANSWER))
     }
 
     /// Returns whether a list is due, and if so records that it is requested now. Only one request is in flight at a time.

@@ -29,9 +29,9 @@ impl Core {
         let mut events = Vec::new();
         for finding in self.faults.findings() {
             let (_, mut pods) = earlier.remove(&key_of(finding)).unwrap_or_default();
-            pods.retain(|pod| self.has_pod(pod));
+            pods.retain(|(pod, uid)| self.has_pod(pod) && self.uid_of(pod) == *uid);
             for pod in self.pods_affected_by(finding) {
-                if pods.insert(pod.clone()) {
+                if pods.insert((pod.clone(), self.uid_of(pod))) {
                     events.push(self.pod_event(
                         pod,
                         true,
@@ -44,7 +44,7 @@ impl Core {
         }
         for (cause, pods) in earlier.into_values() {
             let message = format!("This fault has ended: {cause}.");
-            let running = pods.iter().filter(|pod| self.has_pod(pod));
+            let running = pods.iter().map(|(pod, _)| pod).filter(|pod| self.has_pod(pod));
             events
                 .extend(running.map(|pod| self.pod_event(pod, false, "NetworkFaultEnded", message.clone())));
         }
@@ -59,8 +59,8 @@ impl Core {
     }
 
     fn pods_affected_by(&self, finding: &Finding) -> Vec<&String> {
-        if let (Fault::EniDown | Fault::AllowanceExceeded, Some(eni)) = (finding.fault, &finding.device) {
-            return self.pods_using_eni(&EniId(eni.clone()), finding);
+        if matches!(finding.fault, Fault::EniDown | Fault::AllowanceExceeded) {
+            return self.pods_using_eni(finding.device.clone().map(EniId).as_ref(), finding);
         }
         let uses_efa = |pod: &PodDevices| match finding.card {
             None => true,
@@ -72,13 +72,16 @@ impl Core {
         self.allocations.by_pod.iter().filter(|(_, devices)| uses_efa(devices)).map(|(pod, _)| pod).collect()
     }
 
-    fn pods_using_eni(&self, eni: &EniId, finding: &Finding) -> Vec<&String> {
+    /// `eni` is `None` for an ENI that has been detached.
+    fn pods_using_eni(&self, eni: Option<&EniId>, finding: &Finding) -> Vec<&String> {
         // Every pod's translated flows leave by the primary ENI.
         let cuts_off_all = finding.fault == Fault::EniDown
             && self.settings.snat.enabled
-            && self.ipam.primary().is_some_and(|primary| primary.eni.id == *eni);
+            && self.ipam.primary().is_some_and(|primary| Some(&primary.eni.id) == eni);
         let leases = self.ipam.leases().iter().filter(|(key, lease)| {
-            cuts_off_all || lease.eni.as_ref() == Some(eni) || self.ipam.may_stripe_over(**key, eni)
+            cuts_off_all
+                || lease.eni.as_ref() == eni
+                || eni.is_some_and(|eni| self.ipam.may_stripe_over(**key, eni))
         });
         leases.map(|(_, lease)| &lease.pod).filter(|pod| !pod.is_empty()).collect()
     }
@@ -90,7 +93,10 @@ impl Core {
         reason: &'static str,
         message: String,
     ) -> PodEvent {
-        let uid = self.cluster.store.pod(pod, None).and_then(|pod| pod.uids.first().cloned());
-        PodEvent { pod: pod.into(), uid, is_warning, reason, message }
+        PodEvent { pod: pod.into(), uid: self.uid_of(pod), is_warning, reason, message }
+    }
+
+    fn uid_of(&self, pod: &str) -> Option<String> {
+        self.cluster.store.pod(pod, None)?.uids.first().cloned()
     }
 }

@@ -15,6 +15,9 @@ fn on_card(fault: Fault, card: CardIndex, device: &str, problem: Problem) -> Fin
 impl Core {
     pub(crate) fn symptoms(&self) -> Vec<Finding> {
         let mut symptoms = self.missing_efas();
+        // An ENI that someone has detached is no longer listed, so only its pods show the fault.
+        let of_detached = |problem| Finding { fault: Fault::EniDown, card: None, device: None, problem };
+        symptoms.extend(self.pod_without_eni().map(of_detached));
         for attached in self.ipam.enis() {
             let card = attached.slot().card;
             if let Some(efa) = self.topology.devices.efas.get(&attached.eni.mac) {
@@ -26,6 +29,10 @@ impl Core {
                         name,
                         problems::efa_port_down(card, name),
                     ));
+                }
+                if self.faults.unresponsive_efas.contains(name) {
+                    let problem = problems::efa_unresponsive(card, name);
+                    symptoms.push(on_card(Fault::EfaUnresponsive, card, name, problem));
                 }
                 if let Some(counter) = self.faults.efa_counters.rising(name) {
                     symptoms.push(on_card(
@@ -69,18 +76,19 @@ impl Core {
             attached.eni.kind.is_efa() && !devices.efas.contains_key(&attached.eni.mac)
         };
         let mut missing: Vec<_> = self.ipam.enis().filter(lacks_device).collect();
-        match &devices.efa_driver {
+        let bound = match &devices.efa_driver {
             EfaDriver::Unknown => return Vec::new(),
             EfaDriver::Missing if devices.efas.is_empty() && !missing.is_empty() => {
                 let cards: Cards = missing.iter().map(|attached| attached.slot().card).collect();
                 let problem = problems::efa_driver_missing(&cards);
                 return vec![Finding { fault: Fault::EfaDriverMissing, card: None, device: None, problem }];
             }
-            EfaDriver::Missing | EfaDriver::Loaded(_) => {}
-        }
+            EfaDriver::Missing => Vec::new(),
+            EfaDriver::Loaded(functions) => functions.iter().collect(),
+        };
         // A DRA driver may move an RDMA device into a pod's network namespace, where sysfs no longer shows it here.
-        let of_pods = self.allocations.by_pod.values().flat_map(|pod| &pod.addresses);
-        let mut moved: Vec<_> = of_pods.filter(|address| devices.efa_driver.is_bound_to(address)).collect();
+        // The driver then stays bound to the function, which it does not after a failed probe.
+        let mut moved = bound;
         moved.retain(|address| devices.efas.values().all(|efa| efa.pci.address != **address));
         if missing.len() <= moved.len() {
             return Vec::new();

@@ -30,11 +30,11 @@ pub(crate) enum CardChoice {
 #[derive(Default)]
 pub(crate) struct CardUse {
     /// The cards whose EFAs the pods have.
-    held: Cards,
+    efa_cards: Cards,
     /// The bandwidth groups that have the pods' addresses.
-    occupied: Cards,
+    address_groups: Cards,
     /// The bandwidth groups that have any of these cards, or a card under the PCIe root of the pods' accelerators.
-    busy: Cards,
+    busy_groups: Cards,
 }
 
 /// The use of each pod that has devices, by `namespace/name`.
@@ -44,9 +44,9 @@ impl CardUses {
     fn of_others_than(&self, pod: &str) -> CardUse {
         let mut all = CardUse::default();
         for (_, used) in self.0.iter().filter(|(other, _)| *other != pod) {
-            all.held.extend(&used.held);
-            all.occupied.extend(&used.occupied);
-            all.busy.extend(&used.busy);
+            all.efa_cards.extend(&used.efa_cards);
+            all.address_groups.extend(&used.address_groups);
+            all.busy_groups.extend(&used.busy_groups);
         }
         all
     }
@@ -67,6 +67,11 @@ impl Core {
         self.ipam.config().placement == PlacementPolicy::Gpu
     }
 
+    pub(crate) fn translation_notice(&self) -> Option<Problem> {
+        let translates_all = self.settings.snat.enabled && self.settings.excluded_cidrs.is_empty();
+        (self.places_by_devices() && translates_all).then(problems::translated_flows_ignore_placement)
+    }
+
     /// A branch pod is on the trunk's card, and a multi-NIC pod is on every card.
     pub(crate) fn is_placed_by_devices(&self, owner: &VethOwner, add: &PendingAdd) -> bool {
         self.places_by_devices() && owner.branch.is_none() && !owner.multi_nic && add.interfaces == 1
@@ -80,12 +85,13 @@ impl Core {
         for (pod, devices) in self.allocations.by_pod.iter().filter(|_| self.places_by_devices()) {
             // The EFA of a card without IP shares its NIC with the other card of its bandwidth group.
             let lacks_ip = |card: &CardIndex| limits.cards.get(card).is_some_and(|limits| !limits.carries_ip);
-            let held = &devices.efa_cards
+            let efa_cards = &devices.efa_cards
                 | &groups_of(&devices.efa_cards.iter().copied().filter(lacks_ip).collect());
             let leases = self.ipam.leases().values().filter(|lease| lease.pod == *pod);
-            let occupied = groups_of(&leases.filter_map(|lease| self.ipam.card_of(lease)).collect());
-            let busy = &groups_of(&(&held | &self.topology.cards_under_roots(devices))) | &occupied;
-            uses.insert(pod.clone(), CardUse { held, occupied, busy });
+            let address_groups = groups_of(&leases.filter_map(|lease| self.ipam.card_of(lease)).collect());
+            let busy_groups =
+                &groups_of(&(&efa_cards | &self.topology.cards_under_roots(devices))) | &address_groups;
+            uses.insert(pod.clone(), CardUse { efa_cards, address_groups, busy_groups });
         }
         CardUses(uses)
     }
@@ -112,16 +118,16 @@ impl Core {
                     return CardChoice::Wait;
                 }
                 let numa = self.topology.cards_on_numa_nodes(devices);
-                let free_root = &root - &others.held;
-                let far = &self.all_cards() - &others.busy;
+                let free_root = &root - &others.efa_cards;
+                let idle = &self.all_cards() - &others.busy_groups;
                 vec![
-                    &free_root - &others.occupied,
+                    &free_root - &others.address_groups,
                     free_root,
                     root,
-                    &numa - &others.busy,
-                    &numa - &others.held,
+                    &numa - &others.busy_groups,
+                    &numa - &others.efa_cards,
                     numa,
-                    far,
+                    idle,
                 ]
             }
             None => self.choices_without_devices(&others),
@@ -140,13 +146,25 @@ impl Core {
     /// Pods without devices fill one bandwidth group at a time, so that they are beside as few accelerators as possible.
     fn choices_without_devices(&self, others: &CardUse) -> Vec<Cards> {
         let mut groups: Vec<_> =
-            self.ipam.limits().groups().iter().map(|group| group - &others.busy).collect();
-        groups.sort_by_key(|group| group.iter().any(|card| self.topology.accelerators_beside(*card) > 0));
-        groups.push(&self.all_cards() - &others.held);
+            self.ipam.limits().groups().iter().map(|group| group - &others.busy_groups).collect();
+        let has_no_accelerator = |card: &CardIndex| {
+            self.topology.locations.contains_key(card) && self.topology.accelerators_beside(*card) == 0
+        };
+        groups.sort_by_key(|group| !group.iter().all(has_no_accelerator));
+        groups.push(&self.all_cards() - &others.efa_cards);
         groups
     }
 
-    /// Whether a bandwidth group is about to get its first ENI, which will show where the group is.
+    /// Returns the cards on which the next pod without devices would get its address.
+    pub(crate) fn cards_for_warm_pool(&self) -> Option<Cards> {
+        let others = self.places_by_devices().then(|| self.card_uses().of_others_than(""))?;
+        let can_supply = |cards: &Cards| {
+            self.ipam.has_free_address(cards, self.now) || self.ipam.can_supply_soon(cards, self.now)
+        };
+        self.choices_without_devices(&others).into_iter().find(can_supply)
+    }
+
+    /// Whether a bandwidth group is about to get its first ENI, which reveals the group's PCIe root.
     fn expects_to_locate_cards(&self) -> bool {
         let has_link = |card: &CardIndex| {
             self.ipam.enis_on(*card).any(|attached| self.host.links.contains_key(&attached.eni.id))
@@ -191,12 +209,12 @@ impl Core {
         if let Some(devices) = self.allocations.by_pod.get(&lease.pod) {
             let numa = self.topology.cards_on_numa_nodes(devices);
             choices = vec![
-                &self.topology.cards_under_roots(devices) - &others.held,
-                &numa - &others.busy,
-                &numa - &others.held,
+                &self.topology.cards_under_roots(devices) - &others.efa_cards,
+                &numa - &others.busy_groups,
+                &numa - &others.efa_cards,
             ];
         }
-        choices.extend([&self.all_cards() - &others.busy, &self.all_cards() - &others.held]);
+        choices.extend([&self.all_cards() - &others.busy_groups, &self.all_cards() - &others.efa_cards]);
         within(choices, selected.as_ref()).chain([own_card]).collect()
     }
 
@@ -221,9 +239,13 @@ impl Core {
             let reason = self.allocations.problem(self.now);
             return Some(problems::placed_without_devices(card, reason));
         }
+        let has_claims = self.cluster.store.pod(pod, add.uid.as_deref()).is_some_and(|pod| pod.has_claims);
+        if has_claims && !self.allocations.lists_devices_of(pod) {
+            return Some(problems::claims_are_not_listed(card));
+        }
         let others = self.card_uses().of_others_than(pod);
         let Some(devices) = self.allocations.by_pod.get(pod) else {
-            return others.busy.contains(&card).then(|| problems::placed_on_busy_card(card));
+            return others.busy_groups.contains(&card).then(|| problems::placed_on_busy_card(card));
         };
         let with_ip = |mut cards: Cards| {
             cards.retain(|card| self.ipam.limits().cards.get(card).is_some_and(|limits| limits.carries_ip));
@@ -234,7 +256,7 @@ impl Core {
         if !best.contains(&card) {
             return Some(problems::placed_far_from_devices(card, &best, self.why_cards_are_unusable(&best)));
         }
-        others.held.contains(&card).then(|| problems::placed_beside_foreign_efa(card))
+        others.efa_cards.contains(&card).then(|| problems::placed_beside_foreign_efa(card))
     }
 }
 

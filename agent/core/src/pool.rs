@@ -38,6 +38,7 @@ impl Core {
             expected.remove(&lease.pod);
         }
         demand.expected = expected.len();
+        demand.warm_cards = self.cards_for_warm_pool();
         if self.availability.is_starved {
             demand.waiting = demand.waiting.max(1);
         }

@@ -68,11 +68,13 @@ pub struct PrefixLists {
     lists: BTreeMap<PrefixList, ListState>,
     pub striped: Ranges,
     pub excluded: Ranges,
+    random: fastrand::Rng,
 }
 
 impl PrefixLists {
-    pub fn new(previous: PreviousRanges) -> Self {
+    pub fn new(previous: PreviousRanges, seed: u64) -> Self {
         Self {
+            random: fastrand::Rng::with_seed(seed),
             lists: BTreeMap::new(),
             striped: Ranges::new("ENIAC_STRIPE_CIDRS", MAX_STRIPED_RANGES, previous.striped),
             excluded: Ranges::new(
@@ -137,18 +139,23 @@ impl PrefixLists {
         now: Time,
     ) {
         let Some(state) = self.lists.get_mut(list) else { return };
+        // The jitter keeps nodes that started together from calling EC2 together.
+        let jitter = 1.0 - self.random.f64() / 4.0;
         match result {
             Ok(mut ranges) => {
                 ranges.sort();
                 if state.ranges.as_ref() != Some(&ranges) {
                     tracing::info!("the prefix list {list} has {} ranges", ranges.len());
                 }
-                *state =
-                    ListState { ranges: Some(ranges), next_read: now + interval, ..ListState::default() };
+                *state = ListState {
+                    ranges: Some(ranges),
+                    next_read: now + interval.mul_f64(jitter),
+                    ..ListState::default()
+                };
             }
             Err(error) => {
-                state.next_read = now
-                    + interval.min(FIRST_RETRY_DELAY.saturating_mul(2_u32.saturating_pow(state.failures)));
+                let delay = FIRST_RETRY_DELAY.saturating_mul(2_u32.saturating_pow(state.failures));
+                state.next_read = now + interval.min(delay).mul_f64(jitter);
                 state.failures = state.failures.saturating_add(1);
                 state.problem = Some(problems::unreadable_prefix_list(list, &error));
                 state.is_being_read = false;

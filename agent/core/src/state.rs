@@ -44,7 +44,7 @@ pub struct Startup {
     pub previous_policy: PreviousPolicy,
     pub previous_ranges: PreviousRanges,
     pub devices: Devices,
-    /// The seed of ipam's random jitter.
+    /// The seed of the random jitter.
     pub seed: u64,
 }
 
@@ -237,7 +237,7 @@ impl Core {
             topology: Topology { devices: startup.devices, ..Topology::default() },
             allocations: AllocationTracker::default(),
             faults: FaultTracker::default(),
-            prefix_lists: PrefixLists::new(startup.previous_ranges),
+            prefix_lists: PrefixLists::new(startup.previous_ranges, startup.seed),
             repairs: RepairQueue::default(),
             health: Health::default(),
             progress: Progress {

@@ -27,6 +27,7 @@ impl Core {
         notices.extend(self.cluster.store.services.notice());
         notices.extend(problems::lane_notice(&self.ipam, self.now));
         notices.extend(self.allocations.problem(self.now).filter(|_| !self.places_by_devices()));
+        notices.extend(self.translation_notice());
         notices.extend(problems::trunk_notice(&self.ipam, self.now));
         notices.extend(problems::withheld_addresses(&self.ipam));
         Status { version: Status::VERSION, ready, problems, notices, details: Some(self.details(stats)) }

@@ -228,6 +228,8 @@ impl Core {
             Stage::Allocate => self.allocate(),
             Stage::SyncPolicy => self.sync_policy(),
             Stage::AddPlainPods => self.add_plain_pods(),
+            // No link is set up until the exclusions are known, so ipam would take every ENI for dead and replace it.
+            Stage::PlanPool if self.ipam.knows_its_enis() && !self.prefix_lists.knows_exclusions() => {}
             Stage::PlanPool => {
                 self.announce_demand();
                 self.pass.planned_calls = self.ipam.plan(self.now);

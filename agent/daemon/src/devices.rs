@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use eniac_config::Settings;
 use eniac_core::{Event, is_error_counter};
-use eniac_linux::hardware::{Hardware, Sysfs, gpu_identities};
+use eniac_linux::hardware::{Hardware, Sysfs, identify_next_gpu};
 use eniac_linux::threads;
 use eniac_model::Problem;
 use eniac_model::hardware::{AcceleratorKind, DeviceCounters, Devices, GpuIdentities};
@@ -26,8 +26,10 @@ pub fn hardware(settings: &Settings) -> Hardware {
 pub fn start(settings: &Settings, inbox: &Inbox) -> Result<Devices, Problem> {
     let hardware = hardware(settings);
     let devices = hardware.sysfs.devices();
-    let (first, events) = (devices.clone(), inbox.clone());
-    threads::spawn("devices", move || sample_devices(&hardware, first, &events))?;
+    let (sysfs, first, events) = (hardware.sysfs.clone(), devices.clone(), inbox.clone());
+    threads::spawn("devices", move || watch_devices(&sysfs, first, &events))?;
+    let events = inbox.clone();
+    threads::spawn("device-counters", move || sample_counters(&hardware, &events))?;
     if devices.accelerators.iter().any(|accelerator| accelerator.kind == AcceleratorKind::Gpu) {
         let (procfs, events) = (settings.flags.cards.nvidia_procfs.clone(), inbox.clone());
         threads::spawn("gpus", move || identify_gpus(procfs, &events))?;
@@ -35,16 +37,10 @@ pub fn start(settings: &Settings, inbox: &Inbox) -> Result<Devices, Problem> {
     Ok(devices)
 }
 
-fn sample_devices(hardware: &Hardware, mut known: Devices, inbox: &Inbox) {
+fn watch_devices(sysfs: &Sysfs, mut known: Devices, inbox: &Inbox) {
     loop {
-        let efas = known
-            .efas
-            .values()
-            .map(|efa| (efa.name.clone(), hardware.sysfs.efa_counters(&efa.name, is_error_counter)));
-        let enas = hardware.sysfs.ena_links().map(|link| (link.clone(), hardware.link_counters(&link)));
-        inbox.event(Event::DeviceCounters(DeviceCounters { efas: efas.collect(), enas: enas.collect() }));
         sleep(SAMPLE_INTERVAL);
-        let devices = hardware.sysfs.devices();
+        let devices = sysfs.devices();
         if devices != known {
             known = devices.clone();
             inbox.event(Event::Devices(devices));
@@ -52,14 +48,33 @@ fn sample_devices(hardware: &Hardware, mut known: Devices, inbox: &Inbox) {
     }
 }
 
+fn sample_counters(hardware: &Hardware, inbox: &Inbox) {
+    let sysfs = &hardware.sysfs;
+    loop {
+        let mut sample = DeviceCounters::default();
+        for efa in sysfs.efa_names() {
+            let counters = sysfs.efa_counters(&efa, is_error_counter);
+            // The driver asks the firmware for the counters. Its port stays `ACTIVE` even if the firmware is dead.
+            if counters.is_empty() && sysfs.has_efa_counters(&efa, is_error_counter) {
+                sample.unresponsive_efas.insert(efa.clone());
+            }
+            sample.efas.insert(efa, counters);
+        }
+        sample.enas = sysfs.ena_links().map(|link| (link.clone(), hardware.link_counters(&link))).collect();
+        inbox.event(Event::DeviceCounters(sample));
+        sleep(SAMPLE_INTERVAL);
+    }
+}
+
 fn identify_gpus(procfs: PathBuf, inbox: &Inbox) {
     let mut known = GpuIdentities::new();
     loop {
-        let identities = gpu_identities(&procfs, &known);
-        if identities != known {
+        let identities = identify_next_gpu(&procfs, &known);
+        if identities == known {
+            sleep(GPU_POLL_INTERVAL);
+        } else {
             known = identities.clone();
             inbox.event(Event::GpuIdentities(identities));
         }
-        sleep(GPU_POLL_INTERVAL);
     }
 }

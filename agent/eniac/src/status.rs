@@ -17,7 +17,7 @@ pub fn render(status: &Status) -> String {
         tables = vec![
             table("CARD SLOTS DEVICES", cards(details)),
             table("CARDS IP NUMA PODS EFA LIMITS", bandwidth_groups(details)),
-            table("ROOT NUMA CARDS DEVICES HOLDERS", pcie_roots(details)),
+            table("ROOT NUMA CARDS DEVICES PODS", pcie_roots(details)),
             table("SLOT ENI TYPE LINK SUBNET PODS FREE STATE", enis(details)),
             table("POD ADDRESS SLOT VETH CACHE", pods(details)),
             table("STRIPED SOURCES", striped(details)),

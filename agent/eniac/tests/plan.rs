@@ -61,6 +61,15 @@ fn a_node_has_the_pods_that_its_slots_allow() {
 }
 
 #[test]
+fn each_pair_of_a_gb200s_cards_has_an_efa_on_one_card_and_pods_on_the_other() {
+    let plan = plan("p6e-gb200.36xlarge --efa current-with-enas");
+    let at_launch = plan["slots"].as_array().unwrap().iter().filter(|slot| slot["at_launch"] == true);
+    let found: Vec<_> = at_launch.map(|slot| pick(slot, ["card", "type", "holds_pods"])).collect();
+    let expected = |card| json!([card, if card % 2 == 1 { "efa-only" } else { "interface" }, card % 2 == 0]);
+    assert_eq!(found, (0..=16).map(expected).collect::<Vec<_>>());
+}
+
+#[test]
 fn ipv6_alone_takes_one_eni_and_no_address_for_a_pod() {
     let p5 = |family| plan(&format!("p5.48xlarge --efa current --custom-networking --ip-family {family}"));
     assert_eq!(["ipv6", "dual"].map(|family| p5(family)["pod_addresses"].take()), [4094, 31 * 49]);

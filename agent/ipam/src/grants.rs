@@ -46,9 +46,9 @@ impl Ipam {
         let (eni, address) = self.next_free(placement, now)?;
         let ipv6 = self.ipv6_for(address, self.record.enis.get(&eni));
         self.record.leases.active.insert(address, Lease { eni: Some(eni), ipv6, ..lease });
-        // The number of warm addresses follows the number of recent grants. A warm address may be on any card, so it
-        // would not help pods that need specific cards. Grants to such pods are therefore not counted.
-        if placement.cards.is_none() {
+        // The number of warm addresses follows the number of recent grants. Warm addresses would not help pods that
+        // need other cards, so grants to such pods are not counted.
+        if placement.cards.is_none() || placement.cards == self.demand.warm_cards.as_ref() {
             self.recent_grants.push_back(now);
         }
         Some(Grant { address, is_new: true })

@@ -21,6 +21,9 @@ impl Ipam {
         for (cards, waiting) in self.demand.placed.clone() {
             self.grow(Watermarks::between(waiting, waiting), CardFilter::only(&cards), now);
         }
+        if let Some(cards) = self.demand.warm_cards.clone() {
+            self.grow(self.watermarks(), CardFilter::only(&cards), now);
+        }
         self.plan_spreading(now);
         self.plan_lanes(now);
         self.grow(self.watermarks(), CardFilter::ALL, now)

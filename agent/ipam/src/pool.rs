@@ -29,6 +29,8 @@ pub struct Demand {
     pub placed: BTreeMap<Cards, usize>,
     /// The number of pods that are scheduled to this node and have not started, including the waiting pods.
     pub expected: usize,
+    /// The cards that most new pods will ask for, if not all cards suit them. The warm addresses are kept there.
+    pub warm_cards: Option<Cards>,
 }
 
 #[derive(Debug)]

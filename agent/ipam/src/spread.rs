@@ -96,13 +96,20 @@ impl Ipam {
         }
     }
 
-    /// How many of the `surplus` addresses an ENI may release while its bandwidth group keeps its spare addresses.
+    /// How many of the `surplus` addresses an ENI may release while its bandwidth group keeps its spare and warm addresses.
     pub(crate) fn releasable_surplus(&self, attached: &AttachedEni, surplus: usize) -> usize {
         if !self.keeps_spares_in_each_group() {
             return surplus;
         }
-        let group = self.limits.group_of(attached.slot().card);
-        let in_group = self.serving_enis().into_iter().filter(|other| group.contains(&other.slot().card));
-        surplus.min(in_group.map(|other| self.free_on(other)).sum::<usize>().saturating_sub(SPARES_PER_GROUP))
+        let card = attached.slot().card;
+        let free_beyond = |cards: &Cards, kept: usize| {
+            let enis = self.serving_enis().into_iter().filter(|other| cards.contains(&other.slot().card));
+            enis.map(|other| self.free_on(other)).sum::<usize>().saturating_sub(kept)
+        };
+        let surplus = surplus.min(free_beyond(&self.limits.group_of(card), SPARES_PER_GROUP));
+        match self.demand.warm_cards.as_ref().filter(|cards| cards.contains(&card)) {
+            Some(cards) => surplus.min(free_beyond(cards, self.watermarks().target)),
+            None => surplus,
+        }
     }
 }

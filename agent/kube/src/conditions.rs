@@ -29,7 +29,9 @@ impl Condition {
                 let stopped = |kind| {
                     Self::new(kind, State::AgentStopped, "AgentStopped", "eniac's agent has stopped".into())
                 };
-                return kinds().map(stopped).collect();
+                // A broken device outlasts the agent. Its condition stays, so that an upgrade does not reset the timer of a
+                // remediation controller.
+                return [NO_ADDRESSES, FaultCondition::NetworkDegraded.name()].map(stopped).into();
             }
             Some(Availability::Available) => {
                 Some((State::Healthy, "PodAddressesAvailable", "eniac has addresses for new pods".into()))

@@ -168,7 +168,7 @@ fn changed_conditions(status: &NodeStatus, node: &NodeView) -> Vec<Condition> {
     conditions.retain(|condition| {
         let old = &node.conditions[condition.kind];
         match condition.state {
-            // A stopping agent only withdraws what it has reported as wrong.
+            // A stopping agent sets only a true condition to Unknown.
             State::AgentStopped => old["status"] == "True",
             _ => old["status"] != condition.status() || old["message"] != condition.message,
         }
@@ -277,7 +277,7 @@ mod tests {
     }
 
     #[test]
-    fn a_fault_sets_only_its_own_condition_and_no_taint_and_a_stopping_agent_withdraws_it() {
+    fn a_fault_sets_only_its_own_condition_and_no_taint_and_outlasts_the_agent() {
         let finding = Finding {
             fault: Fault::EfaPortDown,
             card: None,
@@ -301,6 +301,8 @@ mod tests {
             ["eniac.io/EFAUnavailable", "True", "EFAPortDown"]
         );
         let stopped = NodeStatus { availability: Some(Availability::Stopped), ..NodeStatus::default() };
-        assert_eq!(written(&stopped, &node_with(&[], &raised))["status"], "Unknown");
+        assert_eq!(status_patch(&stopped, &node_with(&[], &raised), "now"), None);
+        let degraded = json!({ "type": "eniac.io/NetworkDegraded", "status": "True" });
+        assert_eq!(written(&stopped, &node_with(&[], &degraded))["status"], "Unknown");
     }
 }

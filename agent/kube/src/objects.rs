@@ -141,6 +141,7 @@ pub fn read(kind: Kind, item: &Value) -> Result<Option<Object>, String> {
                     opts_out_of_cache,
                     uids,
                     wants_branch,
+                    has_claims: !spec["resourceClaims"][0].is_null(),
                     branch,
                     annotations: relevant(&annotations),
                     identity: identity::of_pod(item, &labels),

@@ -83,6 +83,8 @@ pub struct Pod {
     pub uids: Vec<String>,
     /// Whether the pod has a limit for the resource `vpc.amazonaws.com/pod-eni`.
     pub wants_branch: bool,
+    /// Whether the pod asks for devices through DRA.
+    pub has_claims: bool,
     /// The annotation in which the resource controller describes the pod's branch ENI.
     pub branch: Option<String>,
     /// The annotations that the plugin reads.

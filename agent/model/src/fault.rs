@@ -10,16 +10,18 @@ pub enum Fault {
     EfaDriverMissing,
     EfaDeviceMissing,
     EfaPortDown,
+    EfaUnresponsive,
     EfaErrors,
     AllowanceExceeded,
     EniDown,
 }
 
 impl Fault {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::EfaDriverMissing,
         Self::EfaDeviceMissing,
         Self::EfaPortDown,
+        Self::EfaUnresponsive,
         Self::EfaErrors,
         Self::AllowanceExceeded,
         Self::EniDown,
@@ -36,6 +38,7 @@ impl Fault {
             Self::EfaDriverMissing => "EFADriverMissing",
             Self::EfaDeviceMissing => "EFADeviceMissing",
             Self::EfaPortDown => "EFAPortDown",
+            Self::EfaUnresponsive => "EFAUnresponsive",
             Self::EfaErrors => "EFAErrors",
             Self::AllowanceExceeded => "ENAAllowanceExceeded",
             Self::EniDown => "ENIDown",
@@ -44,7 +47,7 @@ impl Fault {
 
     pub fn condition(self) -> FaultCondition {
         match self {
-            Self::EfaDriverMissing | Self::EfaDeviceMissing | Self::EfaPortDown => {
+            Self::EfaDriverMissing | Self::EfaDeviceMissing | Self::EfaPortDown | Self::EfaUnresponsive => {
                 FaultCondition::EfaUnavailable
             }
             Self::EfaErrors | Self::AllowanceExceeded => FaultCondition::NetworkDegraded,

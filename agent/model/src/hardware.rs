@@ -94,6 +94,8 @@ pub type Counters = BTreeMap<String, u64>;
 pub struct DeviceCounters {
     /// The counters of each EFA, by its RDMA device's name.
     pub efas: BTreeMap<String, Counters>,
+    /// The EFAs that have counters, none of which could be read.
+    pub unresponsive_efas: BTreeSet<String>,
     /// The counters of each ENA, by its link's name.
     pub enas: BTreeMap<String, Counters>,
 }

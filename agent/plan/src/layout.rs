@@ -75,7 +75,7 @@ impl Layout {
         for (&CardIndex(card), limits) in cards {
             // This is device index 1, or 0 on a card that has only one slot.
             let second_device = limits.slots.saturating_sub(1).min(1);
-            // A card that shares its NIC with a card for EFAs alone leaves the EFA to that card.
+            // Where two cards share a NIC, the EFA goes on the pair's EFA-only card.
             let group = instance.limits.group_of(CardIndex(card));
             let is_paired =
                 limits.carries_ip && group.iter().any(|other| !instance.limits.cards[other].carries_ip);

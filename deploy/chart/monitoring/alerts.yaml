@@ -141,7 +141,7 @@ groups:
 
       # The agent has already debounced the faults, so the next four alerts do not wait.
       - alert: EniacEfaUnavailable
-        expr: eniac_card_faults{fault=~"efa_driver_missing|efa_device_missing|efa_port_down"} > 0
+        expr: eniac_card_faults{fault=~"efa_driver_missing|efa_device_missing|efa_port_down|efa_unresponsive"} > 0
         labels:
           severity: critical
         annotations:

@@ -32,10 +32,11 @@ const fn fault(
     Fault { label, condition, reason, alert }
 }
 
-pub const FAULTS: [Fault; 6] = [
+pub const FAULTS: [Fault; 7] = [
     fault("efa_driver_missing", "eniac.io/EFAUnavailable", "EFADriverMissing", "EniacEfaUnavailable"),
     fault("efa_device_missing", "eniac.io/EFAUnavailable", "EFADeviceMissing", "EniacEfaUnavailable"),
     fault("efa_port_down", "eniac.io/EFAUnavailable", "EFAPortDown", "EniacEfaUnavailable"),
+    fault("efa_unresponsive", "eniac.io/EFAUnavailable", "EFAUnresponsive", "EniacEfaUnavailable"),
     fault("efa_errors", "eniac.io/NetworkDegraded", "EFAErrors", "EniacEfaErrors"),
     fault("allowance_exceeded", "eniac.io/NetworkDegraded", "ENAAllowanceExceeded", "EniacAllowanceExceeded"),
     fault("eni_down", "eniac.io/ENIUnavailable", "ENIDown", "EniacEniDown"),
@@ -140,6 +141,12 @@ impl Cluster {
             "efa_driver_missing" => self.fault(&format!("efa-driver={}", !is_on)),
             "efa_device_missing" => self.fault(&format!("efa-missing={card}")),
             "efa_port_down" => self.fault(&format!("efa-port-down={card}")),
+            // A plain file cannot fail a read, so it holds no number instead.
+            "efa_unresponsive" => {
+                for counter in fs::read_dir(&victim.efa_counters).unwrap() {
+                    fs::write(counter.unwrap().path(), if is_on { "" } else { "0\n" }).unwrap();
+                }
+            }
             "efa_errors" => {
                 fs::write(victim.efa_counters.join("unresponsive_remote_events"), "900000\n").unwrap()
             }

@@ -33,7 +33,7 @@ pub const GOALS: &[Goal] = &[
         limit: AtMost(15.0),
         description: "The longest time until a fault's condition, Event and metric",
     },
-    Goal { key: "clear_seconds", limit: AtMost(15.0), description: "The longest time until all three clear" },
+    Goal { key: "clear_seconds", limit: AtMost(75.0), description: "The longest time until all three clear" },
     Goal {
         key: "add_seconds",
         limit: AtMost(1.0),

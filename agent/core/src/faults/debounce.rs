@@ -10,6 +10,8 @@ use eniac_model::{CardIndex, Time};
 const RAISE_DELAY: Duration = Duration::from_secs(4);
 /// How long a finding outlasts its symptom. The delay grows each time that the fault returns within `MAX_CLEAR_DELAY`.
 const FIRST_CLEAR_DELAY: Duration = Duration::from_secs(8);
+/// A counter may jump only once, and its finding must last long enough for Prometheus to scrape it.
+const FIRST_COUNTER_CLEAR_DELAY: Duration = Duration::from_secs(60);
 const CLEAR_DELAY_FACTOR: u32 = 4;
 const MAX_CLEAR_DELAY: Duration = Duration::from_secs(30 * 60);
 
@@ -57,7 +59,8 @@ impl Debouncer {
             } else if is_counted || now.since(since) >= RAISE_DELAY {
                 tracing::warn!(fault = finding.fault.label(), device = finding.device, "reporting a fault");
                 let longer = |(_, delay): (_, Duration)| (delay * CLEAR_DELAY_FACTOR).min(MAX_CLEAR_DELAY);
-                let clear_delay = self.cleared.remove(&key).map_or(FIRST_CLEAR_DELAY, longer);
+                let first = if is_counted { FIRST_COUNTER_CLEAR_DELAY } else { FIRST_CLEAR_DELAY };
+                let clear_delay = self.cleared.remove(&key).map_or(first, longer);
                 self.raised.insert(key, Raised { finding, last_seen: now, clear_delay });
             }
         }

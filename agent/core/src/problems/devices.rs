@@ -11,7 +11,7 @@ const RESTART_FIX: &str = "The pod works, but may have less bandwidth. Restart i
 pub fn kubelet_is_slow(timeout: Duration) -> Problem {
     Problem::new(
         format!(
-            "kubelet's PodResources API takes more than {timeout:?} to answer, which is too slow for a new pod"
+            "kubelet's PodResources API takes more than {timeout:?} to answer, which is too slow for new pods"
         ),
         "Check kubelet's load and its log.",
     )
@@ -43,7 +43,7 @@ pub fn placed_far_from_devices(card: CardIndex, best: &Cards, reason: Option<Pro
 pub fn placed_beside_foreign_efa(card: CardIndex) -> Problem {
     Problem::new(
         format!(
-            "the pod is on card {card}, whose EFA another pod has, because no other card is as near to its devices"
+            "the pod is on card {card}, whose EFA is allocated to another pod, because no other card is as near to its devices"
         ),
         "The two pods share that card's bandwidth. Give each pod all the accelerators of a PCIe root to avoid this.",
     )
@@ -55,5 +55,19 @@ pub fn placed_on_busy_card(card: CardIndex) -> Problem {
             "the pod is on card {card}, whose bandwidth a pod with accelerators uses, because no other card had an address"
         ),
         "Its traffic can slow that pod. Run it on another node if it moves much data.",
+    )
+}
+
+pub fn claims_are_not_listed(card: CardIndex) -> Problem {
+    Problem::new(
+        format!("the pod is on card {card}, and kubelet lists no device for its ResourceClaims"),
+        "Before Kubernetes 1.34, turn on kubelet's feature gate KubeletPodResourcesDynamicResources.",
+    )
+}
+
+pub fn translated_flows_ignore_placement() -> Problem {
+    Problem::new(
+        "pods' flows to S3 and other hosts outside the VPC are translated, so they leave by card 0 unless they are striped",
+        "Add S3's prefix list to AWS_VPC_K8S_CNI_EXCLUDE_SNAT_CIDRS, or set AWS_VPC_K8S_CNI_EXTERNALSNAT (docs/efa.md).",
     )
 }

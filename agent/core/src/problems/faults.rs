@@ -1,4 +1,4 @@
-//! The faults of EFAs and ENIs. A text has no current figure in it, so that it stays the same while the fault lasts.
+//! The faults of EFAs and ENIs. Messages omit counter values, so that they stay the same while a fault lasts.
 
 use eniac_model::{CardIndex, Cards, Eni, Problem, Slot};
 
@@ -25,6 +25,13 @@ pub fn efa_port_down(card: CardIndex, device: &str) -> Problem {
     Problem::new(
         format!("the port of the EFA {device} on card {card} is down"),
         "Check the kernel log for errors from the efa driver, and replace the node if this persists.",
+    )
+}
+
+pub fn efa_unresponsive(card: CardIndex, device: &str) -> Problem {
+    Problem::new(
+        format!("the EFA {device} on card {card} does not answer requests for its counters"),
+        "Check the kernel log for errors from the efa driver. Reboot the node, and replace it if this persists.",
     )
 }
 

@@ -16,11 +16,12 @@ pub(crate) use adds::{
 pub use cards::ena_express;
 pub(crate) use cards::{lane_notice, no_card_near, unusable_cards};
 pub(crate) use devices::{
-    kubelet_is_slow, placed_beside_foreign_efa, placed_far_from_devices, placed_on_busy_card,
-    placed_without_devices,
+    claims_are_not_listed, kubelet_is_slow, placed_beside_foreign_efa, placed_far_from_devices,
+    placed_on_busy_card, placed_without_devices, translated_flows_ignore_placement,
 };
 pub(crate) use faults::{
-    allowance_exceeded, efa_device_missing, efa_driver_missing, efa_errors, efa_port_down, eni_down,
+    allowance_exceeded, efa_device_missing, efa_driver_missing, efa_errors, efa_port_down, efa_unresponsive,
+    eni_down,
 };
 pub use no_slot::DEFAULT_MAX_PODS;
 pub use pool::{

@@ -16,9 +16,10 @@ pub fn unreadable_prefix_list(list: &PrefixList, error: &PrefixListError) -> Pro
             "Name the list by its id.",
         ),
         PrefixListError::NotIpv4 => Problem::new("it holds IPv6 ranges", "Name a list of IPv4 ranges."),
-        PrefixListError::NoEc2 => {
-            Problem::new("ENABLE_IMDS_ONLY_MODE allows no call to EC2", "List the CIDRs in its place.")
-        }
+        PrefixListError::NoEc2 => Problem::new(
+            "ENABLE_IMDS_ONLY_MODE allows no call to EC2",
+            "Use CIDRs instead of the prefix list.",
+        ),
         PrefixListError::Call(action, error) => failed_call(action, error),
     };
     Problem::new(format!("the prefix list {list} cannot be read: {cause}"), fix)

@@ -60,6 +60,10 @@ impl Scene {
             let link = self.node.core.host.links[&eni].name.clone();
             self.node.send(Event::DeviceCounters(DeviceCounters {
                 efas: [("efa4".into(), counter(Fault::EfaErrors, "unresponsive_remote_events"))].into(),
+                unresponsive_efas: (fault == Some(Fault::EfaUnresponsive))
+                    .then(|| "efa4".into())
+                    .into_iter()
+                    .collect(),
                 enas: [(link, counter(Fault::AllowanceExceeded, "pps_allowance_exceeded"))].into(),
             }));
             self.node.wait(1);
@@ -96,6 +100,10 @@ fn each_fault_reaches_its_condition_and_its_pods_once_and_clears_in_time() {
         scene.run(Some(fault), 120);
         assert!(scene.take_events().is_empty() && scene.node.core.is_ready(), "{fault:?}");
 
+        if fault.condition() == FaultCondition::NetworkDegraded {
+            scene.run(None, 55);
+            assert_eq!(scene.reported().len(), 1, "a scrape every 30 s could miss {fault:?}");
+        }
         scene.run(None, DEADLINE_SECONDS);
         assert_eq!(scene.reported(), []);
         assert_eq!(scene.take_events(), events("NetworkFaultEnded"));
@@ -118,10 +126,10 @@ fn a_restarted_agent_does_not_clear_a_condition_before_it_could_find_the_fault_a
 fn an_efa_in_a_pods_network_namespace_is_not_missing() {
     let mut scene = Scene::new();
     scene.healthy.efas.retain(|_, efa| efa.name != "efa4");
+    scene.node.kubelet.allocations.clear();
     scene.run(None, 60);
     assert_eq!(scene.reported(), []);
 
-    scene.node.kubelet.allocations.remove("default/pod0");
-    scene.run(None, 15);
+    scene.run(Some(Fault::EfaDeviceMissing), DEADLINE_SECONDS);
     assert_eq!(scene.reported(), [(FaultCondition::EfaUnavailable, Fault::EfaDeviceMissing, Some(4))]);
 }

@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use eniac_model::annotations::CardSelector;
+use eniac_model::cluster::{ClusterEvent, Object, Pod};
 use eniac_model::hardware::{GpuIdentity, NumaNode};
 use eniac_model::veth::VethOwner;
-use eniac_model::{CardIndex, PoolConfig, Problem};
+use eniac_model::{CardIndex, PoolConfig, Problem, Targets};
 
-use super::model::{Node, sandbox};
+use super::model::{NODE, Node, sandbox};
 use crate::Event;
 
 fn node() -> Node {
@@ -189,4 +190,42 @@ fn a_new_pod_is_not_placed_by_the_devices_of_an_earlier_pod_of_its_name() {
     node.kubelet.allocations.clear();
     node.kubelet.give_gpu(0, 3);
     assert_eq!(node.place(&sandbox(0, 1)) / 2, 3);
+}
+
+#[test]
+fn one_refusal_from_kubelet_does_not_misplace_a_pod() {
+    let mut node = node();
+    node.kubelet.give_gpu(0, 3);
+    node.kubelet.failure = Some(Problem::new("too many requests", ""));
+    node.begin_add(&sandbox(0, 0));
+    node.wait_for(Duration::from_millis(100));
+    node.kubelet.failure = None;
+    node.wait(1);
+    let address = node.address_of(&sandbox(0, 0)).unwrap();
+    assert_eq!(node.core.ipam().card_of(&node.core.ipam().leases()[&address]).unwrap().0 / 2, 3);
+}
+
+#[test]
+fn a_pod_whose_claims_kubelet_does_not_list_gets_an_event() {
+    let mut node = node();
+    let pod = Pod { name: "default/pod0".into(), has_claims: true, ..Pod::default() };
+    node.send(Event::Cluster(ClusterEvent::Applied(Object::Pod(Pod { node: NODE.into(), ..pod }))));
+    node.place(&sandbox(0, 0));
+    node.assert_only_event(0, "KubeletPodResourcesDynamicResources");
+}
+
+#[test]
+fn the_warm_addresses_are_where_pods_without_devices_go() {
+    let targets = Targets { warm_ips: 6, ..Targets::default() };
+    let mut node = Node::with_gpus(0..8, PoolConfig { targets, ..PoolConfig::default() });
+    node.kubelet.give_gpu(0, 0);
+    node.place(&sandbox(0, 0));
+    node.wait(300);
+    let calls = node.ec2_calls.len();
+    node.wait(200);
+    assert!(node.ec2_calls[calls..].iter().all(|call| !call.action().mutates()));
+
+    let began = node.now;
+    assert!((1..=6).all(|pod| node.place(&sandbox(pod, 0)) == 2));
+    assert!(node.now.since(began) < Duration::from_millis(500), "{:?}", node.now.since(began));
 }

@@ -23,7 +23,7 @@ fn ranges(numbers: impl IntoIterator<Item = u32>) -> Vec<Ipv4Net> {
 /// Returns a node that stripes to range 1 and to the list. An earlier agent has left `previous` in the maps.
 fn striping(previous: Vec<Ipv4Net>) -> Node {
     let mut node = Node::new(PoolConfig::default());
-    node.core.prefix_lists = PrefixLists::new(PreviousRanges { striped: previous, excluded: Vec::new() });
+    node.core.prefix_lists = PrefixLists::new(PreviousRanges { striped: previous, excluded: Vec::new() }, 1);
     let mut settings = node.core.cluster.live_settings.clone();
     settings.cards.stripe_cidrs.ranges = ranges([1]);
     settings.cards.stripe_cidrs.prefix_lists = [s3()].into();
@@ -57,4 +57,21 @@ fn a_list_that_outgrows_the_map_is_reported_and_changes_nothing() {
     assert_eq!(node.core.desired_state().striped, fitting);
     assert!(node.core.problems()[0].cause.starts_with("ENIAC_STRIPE_CIDRS has 1025 ranges"));
     assert!(node.core.is_ready());
+}
+
+#[test]
+fn the_pool_stays_as_it_is_while_the_exclusions_cannot_be_read() {
+    let mut node = Node::new(PoolConfig::default());
+    node.restart_without_checkpoint();
+    node.core.settings.excluded_cidrs.prefix_lists = [s3()].into();
+    node.core.prefix_lists = PrefixLists::new(PreviousRanges::default(), 1);
+    node.core.update_ranges();
+    node.send(Event::PrefixListRead(s3(), Err(PrefixListError::NotFound)));
+    let enis = node.ec2.attached().count();
+    node.wait(600);
+    assert_eq!((node.ec2.attached().count(), node.core.is_ready()), (enis, false));
+
+    node.send(Event::PrefixListRead(s3(), Ok(ranges([1]))));
+    node.wait(5);
+    assert_eq!((node.ec2.attached().count(), node.core.is_ready()), (enis, true));
 }

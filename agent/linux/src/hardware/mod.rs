@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use eniac_model::hardware::Counters;
 
 pub use ethtool::driver_counters;
-pub use nvidia::gpu_identities;
+pub use nvidia::identify_next_gpu;
 pub use sysfs::Sysfs;
 
 /// The sources of the devices' counters.

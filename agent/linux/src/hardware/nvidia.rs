@@ -1,21 +1,24 @@
 //! Reads the names that NVIDIA's driver gives to the GPUs. Its device plugin and its DRA driver use those names.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use eniac_model::hardware::{GpuIdentities, GpuIdentity, PciAddress};
 
 use super::files::{entries, read};
 
-/// Returns the GPUs that the driver lists in `procfs`. A GPU in `known` is not read again, because reading an idle GPU
-/// makes the driver initialise it, which takes seconds.
-pub fn gpu_identities(procfs: &Path, known: &GpuIdentities) -> GpuIdentities {
-    let identify = |(address, folder): (String, std::path::PathBuf)| {
-        let address = PciAddress(address);
-        let identity =
-            known.get(&address).cloned().or_else(|| parse(&read::<String>(&folder.join("information"))?))?;
-        Some((address, identity))
-    };
-    entries(&procfs.join("gpus")).filter_map(identify).collect()
+/// Returns the GPUs of `known` that the driver still lists in `procfs`, and at most one more. Reading an idle GPU makes
+/// the driver initialise it, which takes seconds.
+pub fn identify_next_gpu(procfs: &Path, known: &GpuIdentities) -> GpuIdentities {
+    let listed: BTreeMap<_, _> =
+        entries(&procfs.join("gpus")).map(|(address, folder)| (PciAddress(address), folder)).collect();
+    let mut identities = known.clone();
+    identities.retain(|address, _| listed.contains_key(address));
+    let mut unknown = listed.into_iter().filter(|(address, _)| !known.contains_key(address));
+    identities.extend(unknown.find_map(|(address, folder)| {
+        Some((address, parse(&read::<String>(&folder.join("information"))?)?))
+    }));
+    identities
 }
 
 fn parse(information: &str) -> Option<GpuIdentity> {

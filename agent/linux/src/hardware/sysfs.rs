@@ -71,9 +71,23 @@ impl Sysfs {
 
     /// Reading a counter may cost a command to the device's firmware, so only the wanted counters are read.
     pub fn efa_counters(&self, device: &str, is_wanted: impl Fn(&str) -> bool) -> Counters {
-        let folder = self.0.join("class/infiniband").join(device).join("ports/1/hw_counters");
         // `lifespan` is not a counter. It sets how long the kernel caches the counters.
-        counters(&folder, |name| name != "lifespan" && is_wanted(name))
+        counters(&self.efa_counter_folder(device), |name| name != "lifespan" && is_wanted(name))
+    }
+
+    pub fn has_efa_counters(&self, device: &str, is_wanted: impl Fn(&str) -> bool) -> bool {
+        entries(&self.efa_counter_folder(device)).any(|(name, _)| is_wanted(&name))
+    }
+
+    fn efa_counter_folder(&self, device: &str) -> PathBuf {
+        self.0.join("class/infiniband").join(device).join("ports/1/hw_counters")
+    }
+
+    /// Returns the names of the EFAs' RDMA devices.
+    pub fn efa_names(&self) -> impl Iterator<Item = String> + use<> {
+        self.bound_to("efa")
+            .flat_map(|(_, function)| entries(&function.join("infiniband")))
+            .map(|(name, _)| name)
     }
 }
 

@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 
 use ipnet::{IpNet, Ipv4Net};
 
-use super::{ApiError, ApiResult, Cloud, Resource, resource_id};
+use super::{ApiError, ApiResult};
 use crate::scenario::REGION;
 
 #[derive(Clone)]
@@ -34,6 +34,11 @@ impl PrefixList {
         }
     }
 
+    /// Returns a list of the account's own, which has no version yet.
+    pub fn new(id: String, name: String, is_ipv6: bool, max_entries: usize) -> Self {
+        Self { id, name, is_ipv6, max_entries: Some(max_entries), versions: Vec::new(), is_deleted: false }
+    }
+
     pub fn add_version(&mut self, entries: BTreeSet<IpNet>) -> ApiResult {
         if self.max_entries.is_none_or(|max| entries.len() > max) {
             return Err(ApiError::new(
@@ -46,33 +51,5 @@ impl PrefixList {
         }
         self.versions.push(entries);
         Ok(())
-    }
-}
-
-impl Cloud {
-    pub fn new_prefix_list(&self, name: String, is_ipv6: bool, max_entries: usize) -> PrefixList {
-        let id = resource_id("pl", self.prefix_lists.len() as u32);
-        PrefixList {
-            id,
-            name,
-            is_ipv6,
-            max_entries: Some(max_entries),
-            versions: Vec::new(),
-            is_deleted: false,
-        }
-    }
-
-    pub fn prefix_list(&self, id: &str) -> ApiResult<&PrefixList> {
-        let found = self.prefix_lists.iter().find(|list| list.id == id && !list.is_deleted);
-        found.ok_or_else(|| ApiError::not_found(Resource::PrefixList, id))
-    }
-
-    /// Only the account's own lists can be changed.
-    pub fn own_prefix_list(&mut self, id: &str) -> ApiResult<&mut PrefixList> {
-        let found = self
-            .prefix_lists
-            .iter_mut()
-            .find(|list| list.id == id && !list.is_deleted && list.max_entries.is_some());
-        found.ok_or_else(|| ApiError::not_found(Resource::PrefixList, id))
     }
 }

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use super::params::Params;
 use super::query::Listing;
 use super::xml::Xml;
-use crate::cloud::{ACCOUNT, ApiError, ApiResult, Cloud, PrefixList, Resource};
+use crate::cloud::{ACCOUNT, ApiError, ApiResult, Cloud, PrefixList, Resource, resource_id};
 
 pub fn describe(cloud: &Cloud, params: Params) -> ApiResult<Xml> {
     Listing::<PrefixList> {
@@ -26,7 +26,7 @@ pub fn describe(cloud: &Cloud, params: Params) -> ApiResult<Xml> {
 }
 
 pub fn entries(cloud: &Cloud, mut params: Params) -> ApiResult<Xml> {
-    let list = cloud.prefix_list(&params.required::<String>("PrefixListId")?)?;
+    let list = find(cloud, &params.required::<String>("PrefixListId")?)?;
     let version: usize = params.optional("TargetVersion")?.unwrap_or(list.versions.len());
     let entries = version.checked_sub(1).and_then(|index| list.versions.get(index));
     let entries =
@@ -50,8 +50,12 @@ pub fn create(cloud: &mut Cloud, mut params: Params) -> ApiResult<Xml> {
         "IPv6" => true,
         other => return Err(ApiError::invalid_value(format!("Invalid value '{other}' for AddressFamily"))),
     };
-    let mut list =
-        cloud.new_prefix_list(params.required("PrefixListName")?, is_ipv6, params.required("MaxEntries")?);
+    let mut list = PrefixList::new(
+        resource_id("pl", cloud.prefix_lists.len() as u32),
+        params.required("PrefixListName")?,
+        is_ipv6,
+        params.required("MaxEntries")?,
+    );
     list.add_version(cidrs(&mut params, "Entry")?)?;
     params.finish()?;
     let reply = Xml::new().child("prefixList", shape(&list));
@@ -60,7 +64,7 @@ pub fn create(cloud: &mut Cloud, mut params: Params) -> ApiResult<Xml> {
 }
 
 pub fn modify(cloud: &mut Cloud, mut params: Params) -> ApiResult<Xml> {
-    let list = cloud.own_prefix_list(&params.required::<String>("PrefixListId")?)?;
+    let list = find_own(cloud, &params.required::<String>("PrefixListId")?)?;
     if params.required::<usize>("CurrentVersion")? != list.versions.len() {
         return Err(ApiError::new("PrefixListVersionMismatch", "The list has another version"));
     }
@@ -72,7 +76,7 @@ pub fn modify(cloud: &mut Cloud, mut params: Params) -> ApiResult<Xml> {
 }
 
 pub fn delete(cloud: &mut Cloud, mut params: Params) -> ApiResult<Xml> {
-    let list = cloud.own_prefix_list(&params.required::<String>("PrefixListId")?)?;
+    let list = find_own(cloud, &params.required::<String>("PrefixListId")?)?;
     params.finish()?;
     list.is_deleted = true;
     Ok(Xml::new().child("prefixList", shape(list)))
@@ -80,6 +84,17 @@ pub fn delete(cloud: &mut Cloud, mut params: Params) -> ApiResult<Xml> {
 
 fn cidrs(params: &mut Params, name: &str) -> ApiResult<BTreeSet<IpNet>> {
     Ok(params.each(name, |params, entry| params.required(&format!("{entry}.Cidr")))?.into_iter().collect())
+}
+
+fn find<'a>(cloud: &'a Cloud, id: &str) -> ApiResult<&'a PrefixList> {
+    let found = cloud.prefix_lists.iter().find(|list| list.id == id && !list.is_deleted);
+    found.ok_or_else(|| ApiError::not_found(Resource::PrefixList, id))
+}
+
+/// Only the account's own lists can be changed.
+fn find_own<'a>(cloud: &'a mut Cloud, id: &str) -> ApiResult<&'a mut PrefixList> {
+    let is_own = |list: &&mut PrefixList| list.id == id && !list.is_deleted && list.max_entries.is_some();
+    cloud.prefix_lists.iter_mut().find(is_own).ok_or_else(|| ApiError::not_found(Resource::PrefixList, id))
 }
 
 fn shape(list: &PrefixList) -> Xml {

@@ -101,6 +101,11 @@ impl Lab {
         self.node_folder(node).join("drivers")
     }
 
+    pub fn pod_resources_listener(&self, node: &str) -> PathBuf {
+        self.node_folder(node).join("listener.sock")
+    }
+
+    /// The agent's link to the listener. The fault `pod-resources=absent` removes it.
     pub fn pod_resources_socket(&self, node: &str) -> PathBuf {
         self.node_folder(node).join("kubelet.sock")
     }

@@ -16,8 +16,6 @@ use crate::grpc::pod_resources::{Container, Devices, Empty, NumaNode, Pod, PodLi
 use crate::lab::Lab;
 use crate::lab::sandbox::{self, Sandbox};
 
-/// The real socket. The agent uses a link to it, which the fault `pod-resources=absent` removes.
-pub const SOCKET_NAME: &str = "listener.sock";
 /// The delay of an answer under the fault `pod-resources=slow`.
 const SLOW_ANSWER: Duration = Duration::from_secs(3);
 
@@ -28,7 +26,7 @@ struct Kubelet {
 }
 
 pub fn serve(lab: &Lab, instance: Instance, simulation: Arc<Simulation>) -> Result<()> {
-    let socket = lab.pod_resources_socket(&instance.node).with_file_name(SOCKET_NAME);
+    let socket = lab.pod_resources_listener(&instance.node);
     grpc::serve(
         &socket,
         Routes::new(PodResourcesListerServer::new(Kubelet { lab: lab.clone(), instance, simulation })),

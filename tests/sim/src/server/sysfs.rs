@@ -124,8 +124,7 @@ impl Tree {
         let mut tree = Self { sysfs: lab.sysfs(node), drivers: lab.drivers(node), entries: Vec::new() };
         tree.entries.push(Entry::Folder(tree.drivers.clone()));
         if faults.pod_resources != PodResources::Absent {
-            tree.entries
-                .push(Entry::Link(lab.pod_resources_socket(node), super::kubelet::SOCKET_NAME.into()));
+            tree.entries.push(Entry::Link(lab.pod_resources_socket(node), lab.pod_resources_listener(node)));
         }
         for (minor, accelerator) in instance.limits.accelerators().iter().enumerate() {
             tree.add_accelerator(accelerator, minor);

@@ -77,6 +77,10 @@ fn a_detached_eni_is_avoided_and_reported_for_as_long_as_it_has_a_pod() {
         lab.assert_pods_work(&lab.add_pods(0..3));
         assert_ne!(lab.status()["problems"], json!([]));
         if is_old {
+            eventually("the pod's loss of its ENI is a fault", || {
+                let fault = lab.status()["faults"][0].clone();
+                fault["fault"] == "eni_down" && fault["cause"].to_string().contains("on no ENI")
+            });
             lab.del_pod("web");
             await_health(lab);
         }
