@@ -115,6 +115,7 @@ impl Core {
             }
         }
         self.pass.demand = demand;
+        self.pass.awaits_kubelet = self.has_add_awaiting_kubelet();
         if self.can_add_plain_pods() {
             self.run(Operation::SaveCheckpoint);
         }

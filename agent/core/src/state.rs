@@ -150,6 +150,8 @@ pub(crate) struct Pass {
     pub demand: Demand,
     /// The ADDs that wait for kubelet or for a better card, although another card may have an address.
     pub deferred: BTreeSet<RequestId>,
+    /// Whether an ADD was waiting for kubelet when this pass allocated addresses. Its timeout may have ended since.
+    pub awaits_kubelet: bool,
     /// The EC2 calls that are made once the checkpoint has been written.
     pub planned_calls: Vec<ec2::Request>,
     /// The CNI DEL and GC requests that are answered once their pods have been removed from the maps.

@@ -312,7 +312,7 @@ impl Core {
         if !self.endpoints.being_programmed().is_empty() {
             self.pass.next_pass = self.pass.next_pass.min(self.now + POLICY_POLL_INTERVAL);
         }
-        if self.has_add_awaiting_kubelet() {
+        if self.pass.awaits_kubelet {
             self.pass.next_pass = self.pass.next_pass.min(self.now + MIN_LIST_INTERVAL);
         }
         if awaits_gateway || self.host.awaits_rename {

@@ -229,3 +229,15 @@ fn the_warm_addresses_are_where_pods_without_devices_go() {
     assert!((1..=6).all(|pod| node.place(&sandbox(pod, 0)) == 2));
     assert!(node.now.since(began) < Duration::from_millis(500), "{:?}", node.now.since(began));
 }
+
+#[test]
+fn an_add_does_not_wait_longer_if_kubelets_timeout_ends_during_a_pass() {
+    for milliseconds in 1..=10 {
+        let mut node = node();
+        node.kubelet.latency = Duration::from_secs(3);
+        node.operation_time = Duration::from_millis(milliseconds);
+        node.begin_add(&sandbox(0, 0));
+        node.wait(1);
+        assert!(node.address_of(&sandbox(0, 0)).is_some(), "with operations of {milliseconds} ms");
+    }
+}

@@ -59,6 +59,8 @@ pub struct Node {
     /// What the watches report when the agent starts, in place of their lists.
     pub api_outage: Option<Problem>,
     pub kubelet: Kubelet,
+    /// How long each operation on the host takes.
+    pub operation_time: Duration,
     /// The findings behind each Node condition, as last published.
     pub conditions: BTreeMap<FaultCondition, Vec<Finding>>,
     pub pod_events: Vec<PodEvent>,
@@ -123,6 +125,7 @@ impl Node {
             availability: None,
             api_outage: None,
             kubelet: Kubelet::new(),
+            operation_time: Duration::ZERO,
             conditions: BTreeMap::new(),
             pod_events: Vec::new(),
             settings,
@@ -296,6 +299,7 @@ impl Node {
                 assert!(next.is_none(), "an operation must be the last effect of its step");
                 match effect {
                     Effect::Run(operation) => {
+                        self.now = self.now + self.operation_time;
                         next = Some(Event::Done(self.host.run(operation, &self.core, &self.ec2)));
                     }
                     effect => results.extend(self.carry_out(effect)),
