@@ -38,6 +38,7 @@ mod queries;
 mod readiness;
 mod repair;
 mod repair_queue;
+mod service_lookup;
 mod services;
 mod state;
 mod status;

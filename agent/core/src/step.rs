@@ -149,6 +149,9 @@ impl Core {
             Request::Status if self.is_pass_due() => return self.pass.status_requests.push(id),
             Request::Status => return self.emit(Effect::ReplyWithStatus(id)),
             Request::Examine => return self.emit(Effect::RunDoctor(id)),
+            Request::Service { query } => self
+                .look_up_service(&query)
+                .map_or_else(Response::Refused, |found| Response::of_document(&found)),
             Request::Rewire { owner } => {
                 self.begin_rewiring(&owner.sandbox());
                 Response::Done

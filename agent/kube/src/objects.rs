@@ -33,6 +33,7 @@ pub const FIELDS: &[&str] = &[
     "hostNetwork",
     "containers",
     "resources",
+    "resourceClaims",
     "limits",
     "status",
     "capacity",

@@ -16,10 +16,14 @@ pub const FIELDS: &[&str] = &[
     "clusterIPs",
     "conditions",
     "endpoints",
+    "externalIPs",
+    "externalTrafficPolicy",
     "forNodes",
     "forZones",
     "hints",
     "internalTrafficPolicy",
+    "loadBalancer",
+    "nodePort",
     "ready",
     "serving",
     "sessionAffinity",
@@ -48,12 +52,18 @@ pub fn read_service(name: &str, object: &Value, labels: &Values) -> Result<Optio
     };
     let is_local = choice("internalTrafficPolicy", &[("Cluster", false), ("Local", true)]);
     let has_affinity = choice("sessionAffinity", &[("None", false), ("ClientIP", true)]);
+    // Only `explain` uses the external addresses, so one that cannot be read must not cost the Service the direct path.
+    let balancers = items(&object["status"]["loadBalancer"]["ingress"]).iter().map(|ingress| &ingress["ip"]);
+    let external_ips = items(&spec["externalIPs"]).iter().chain(balancers).flat_map(address).collect();
     Ok(Some(Service {
+        external_ips,
         name: name.into(),
         cluster_ips,
         ports: ports(&spec["ports"])?,
         is_local: is_local?,
-        needs_kube_proxy: has_affinity? || labels.contains_key(OTHER_PROXY_LABEL),
+        is_externally_local: choice("externalTrafficPolicy", &[("Cluster", false), ("Local", true)])?,
+        has_session_affinity: has_affinity?,
+        has_other_proxy: labels.contains_key(OTHER_PROXY_LABEL),
     }))
 }
 
@@ -81,7 +91,12 @@ pub fn read_slice(
 fn ports(list: &Value) -> Result<Vec<Port>, String> {
     let read = |entry: &Value| {
         let name = scalar(&entry["name"]).unwrap_or_default().trim().to_lowercase();
-        Ok(Port { name, protocol: protocol(&entry["protocol"])?, number: port(&entry["port"])? })
+        Ok(Port {
+            name,
+            protocol: protocol(&entry["protocol"])?,
+            number: port(&entry["port"])?,
+            node_port: port(&entry["nodePort"]).ok(),
+        })
     };
     items(list).iter().filter(|entry| !entry["port"].is_null()).map(read).collect()
 }
@@ -148,7 +163,7 @@ endpoints:
         let [Object::Service(service), Object::EndpointSlice(slice)] = &clean[..] else {
             panic!("{clean:?}")
         };
-        assert!(service.is_local && !service.needs_kube_proxy);
+        assert!(service.is_local && !service.has_session_affinity);
         assert_eq!((slice.service.as_str(), slice.ports.len()), (service.name.as_str(), 1));
         let conditions = slice.endpoints.iter().map(|it| (it.is_ready, it.is_serving, it.is_terminating));
         assert_eq!(conditions.collect::<Vec<_>>(), [(true, true, false), (false, true, true)]);
@@ -175,7 +190,17 @@ endpoints:
             assert_eq!(read(from, to).unwrap().len(), 1, "{to}");
         }
         let objects = read("internalTrafficPolicy: Local", "sessionAffinity: ClientIP").unwrap();
-        assert!(matches!(&objects[0], Object::Service(service) if service.needs_kube_proxy));
+        assert!(matches!(&objects[0], Object::Service(service) if service.has_session_affinity));
+    }
+
+    #[test]
+    fn node_ports_and_external_addresses_are_read() {
+        let external = "port: 53, nodePort: 30053}]\n  externalIPs: [192.0.2.1]\n\
+            status: {loadBalancer: {ingress: [{hostname: lb.example}, {ip: 192.0.2.2}]}}";
+        let objects = read("port: 53}]", external).unwrap();
+        let Object::Service(service) = &objects[0] else { panic!("{objects:?}") };
+        assert_eq!(format!("{:?}", service.external_ips), "[192.0.2.1, 192.0.2.2]");
+        assert_eq!(service.ports[0].node_port, Some(30053));
     }
 
     #[test]

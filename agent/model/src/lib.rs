@@ -27,6 +27,7 @@ mod pool_config;
 mod problem;
 pub mod protocol;
 pub mod service;
+pub mod service_lookup;
 pub mod settings;
 pub mod status;
 pub mod text;

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::Problem;
 use crate::annotations::CardSelector;
 use crate::branch::BranchEni;
+use crate::service_lookup::ServiceQuery;
 use crate::veth::VethOwner;
 
 pub const SOCKET: &str = "/run/eniac/eniac.sock";
@@ -86,6 +87,10 @@ pub enum Request {
     Serving,
     /// Runs the checks of `eniac doctor` that need the agent's settings and IAM role.
     Examine,
+    /// Asks for a Service and its endpoints, for `eniac explain`.
+    Service {
+        query: ServiceQuery,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -117,7 +122,7 @@ impl Addresses {
 }
 
 impl Response {
-    /// Wraps the answer to [`Request::Status`] or [`Request::Examine`].
+    /// Wraps the answer to [`Request::Status`], [`Request::Examine`] or [`Request::Service`].
     pub fn of_document(document: &impl Serialize) -> Self {
         match serde_json::to_value(document) {
             Ok(json) => Self::Status(json),
@@ -128,7 +133,7 @@ impl Response {
         }
     }
 
-    /// Parses the answer to [`Request::Status`] or [`Request::Examine`].
+    /// Parses the answer to [`Request::Status`], [`Request::Examine`] or [`Request::Service`].
     pub fn document<T: DeserializeOwned>(self) -> Result<T, Problem> {
         let unreadable = |reason| {
             Problem::new(

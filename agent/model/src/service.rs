@@ -1,4 +1,4 @@
-//! Services and EndpointSlices, cut down to what the direct path uses, and what the core computes from them.
+//! Services and EndpointSlices, cut down to what the direct path and `eniac explain` use, and what the core computes from them.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -10,11 +10,16 @@ pub struct Service {
     /// `namespace/name`.
     pub name: String,
     pub cluster_ips: Vec<IpAddr>,
+    /// The `externalIPs`, and the addresses of the Service's load balancer.
+    pub external_ips: Vec<IpAddr>,
     pub ports: Vec<Port>,
     /// Whether `internalTrafficPolicy` is `Local`.
     pub is_local: bool,
-    /// Whether the Service uses a feature that eniac does not implement, such as session affinity.
-    pub needs_kube_proxy: bool,
+    /// Whether `externalTrafficPolicy` is `Local`.
+    pub is_externally_local: bool,
+    pub has_session_affinity: bool,
+    /// Whether a label hands the Service to another program than kube-proxy.
+    pub has_other_proxy: bool,
 }
 
 /// A port of a Service, or the port of an EndpointSlice that has the same name and protocol.
@@ -23,6 +28,7 @@ pub struct Port {
     pub name: String,
     pub protocol: PortProtocol,
     pub number: u16,
+    pub node_port: Option<u16>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

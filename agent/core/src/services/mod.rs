@@ -1,5 +1,6 @@
 //! Keeps the cluster's Services and EndpointSlices, and computes each Service port's endpoints for the direct path.
 
+mod lookup;
 mod selection;
 #[cfg(test)]
 mod tests;
@@ -9,6 +10,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use eniac_model::Problem;
 use eniac_model::cluster::{ClusterEvent, Kind, Node, Object};
 use eniac_model::service::{EndpointSlice, Frontend, Service, ServiceUpdate};
+use eniac_model::service_lookup::{ServiceDescription, ServiceQuery};
 
 use self::selection::Place;
 
@@ -89,13 +91,33 @@ impl ServiceStore {
         let former = changed.iter().filter_map(|name| self.published.remove(name)).flatten();
         let mut changes: BTreeMap<_, _> = former.map(|frontend| (frontend, None)).collect();
         for service in changed.iter().filter_map(|name| self.services.get(name)) {
-            let slices = self.slices.get(&service.name).map_or(&[][..], Vec::as_slice);
-            let frontends = selection::frontends(service, slices, self.place.as_ref());
+            let frontends = selection::frontends(service, self.slices_of(service), self.place.as_ref());
             self.published
                 .insert(service.name.clone(), frontends.iter().map(|(frontend, _)| *frontend).collect());
             changes.extend(frontends.into_iter().map(|(frontend, backends)| (frontend, Some(backends))));
         }
         Some(ServiceUpdate::Changes(changes.into_iter().collect()))
+    }
+
+    fn slices_of(&self, service: &Service) -> &[EndpointSlice] {
+        self.slices.get(&service.name).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn look_up(&self, query: &ServiceQuery) -> Result<Option<ServiceDescription>, Problem> {
+        if let Some(Problem { cause, fix, .. }) = self.outage() {
+            return Err(Problem::new(
+                format!("the agent's Services may be out of date: {cause}"),
+                fix.clone(),
+            ));
+        }
+        let Some(place) = self.place.as_ref().filter(|_| self.is_current == Some(true)) else {
+            return Err(Problem::new(
+                "the agent has not read the cluster's Services and its own Node",
+                "Try again. If this persists, `eniac status` says why.",
+            ));
+        };
+        let found = lookup::find(self.services.values(), query);
+        found.map(|found| lookup::describe(&found, self.slices_of(found.service), place)).transpose()
     }
 
     fn outage(&self) -> Option<&Problem> {

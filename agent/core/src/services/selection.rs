@@ -28,8 +28,11 @@ pub fn frontends(
         let endpoints = endpoints_of(slices, port, address.is_ipv6(), place);
         let serving =
             matching(&endpoints, |endpoint| port.protocol == PortProtocol::Udp && endpoint.is_serving);
-        let for_new_flows =
-            if service.needs_kube_proxy { Vec::new() } else { select(service, &endpoints, place) };
+        let for_new_flows = if service.has_session_affinity || service.has_other_proxy {
+            Vec::new()
+        } else {
+            select(service.is_local, &endpoints, place)
+        };
         (
             Frontend { address: SocketAddr::new(address, port.number), protocol: port.protocol },
             Backends { for_new_flows, serving },
@@ -39,7 +42,7 @@ pub fn frontends(
 }
 
 /// An endpoint can be in two slices for a while. The copy that is on this node counts, and otherwise any.
-fn endpoints_of<'a>(
+pub fn endpoints_of<'a>(
     slices: &'a [EndpointSlice],
     port: &Port,
     is_ipv6: bool,
@@ -62,16 +65,16 @@ fn endpoints_of<'a>(
     endpoints
 }
 
-fn select(service: &Service, endpoints: &Endpoints<'_>, place: Option<&Place>) -> Vec<SocketAddr> {
+/// `is_local` says that only endpoints on this node count.
+pub fn select(is_local: bool, endpoints: &Endpoints<'_>, place: Option<&Place>) -> Vec<SocketAddr> {
     let has_hints =
         endpoints.values().any(|endpoint| !endpoint.for_zones.is_empty() || !endpoint.for_nodes.is_empty());
-    if place.is_none() && (service.is_local || has_hints) {
+    if place.is_none() && (is_local || has_hints) {
         return Vec::new();
     }
-    let is_eligible = |endpoint: &SliceEndpoint| {
-        !service.is_local || place.is_some_and(|place| *endpoint.node == place.node)
-    };
-    let hinted = place.filter(|_| !service.is_local).and_then(|place| {
+    let is_eligible =
+        |endpoint: &SliceEndpoint| !is_local || place.is_some_and(|place| *endpoint.node == place.node);
+    let hinted = place.filter(|_| !is_local).and_then(|place| {
         by_hint(endpoints, |endpoint| &endpoint.for_nodes, &place.node)
             .or_else(|| by_hint(endpoints, |endpoint| &endpoint.for_zones, &place.zone))
     });

@@ -6,7 +6,7 @@ use eniac_model::service::{Backends, Port, SliceEndpoint};
 use super::*;
 
 fn port(number: u16) -> Port {
-    Port { name: "dns".into(), protocol: PortProtocol::Udp, number }
+    Port { name: "dns".into(), protocol: PortProtocol::Udp, number, node_port: Some(30053) }
 }
 
 fn service(name: &str) -> Service {
@@ -91,7 +91,7 @@ fn an_endpoint_counts_once_and_only_for_its_own_port_and_family() {
 #[test]
 fn open_udp_flows_keep_any_serving_endpoint_even_if_new_flows_go_to_kube_proxy() {
     let slices = [slice("n/1", "n/dns", &["ready", "serving terminating", "terminating"])];
-    let backends = backends(&Service { needs_kube_proxy: true, ..service("n/dns") }, &slices);
+    let backends = backends(&Service { has_session_affinity: true, ..service("n/dns") }, &slices);
     assert_eq!((hosts(&backends.for_new_flows), hosts(&backends.serving)), (vec![], vec![1, 2]));
 }
 
@@ -151,4 +151,72 @@ fn an_address_that_passes_to_another_service_is_not_removed() {
     assert_eq!(changes(&mut store), [Some(vec![1])]);
     store.apply(ClusterEvent::Deleted(Kind::Service, "n/new".into()));
     assert_eq!(changes(&mut store), [None]);
+}
+
+fn store_with(service: Service, slices: Vec<EndpointSlice>) -> ServiceStore {
+    let mut store = ServiceStore::default();
+    let objects = slices.into_iter().map(Object::EndpointSlice).chain([Object::Service(service)]);
+    objects.for_each(|object| store.apply(ClusterEvent::Applied(object)));
+    store.take_update(Some(&Node { name: "here".into(), ..Node::default() }), false);
+    store
+}
+
+fn destination(address: [u8; 4], port: u16, is_node: bool) -> ServiceQuery {
+    ServiceQuery::Destination { address: address.into(), port: Some((PortProtocol::Udp, port)), is_node }
+}
+
+#[test]
+fn a_lookup_says_why_a_port_has_no_endpoints() {
+    let with = |words| vec![slice("n/1", "n/dns", &[words])];
+    let without_port = EndpointSlice { ports: Vec::new(), ..slice("n/1", "n/dns", &["ready"]) };
+    for (is_local, slices, words) in [
+        (false, vec![], "has no endpoints"),
+        (false, vec![without_port], "none has the targetPort of its port 53"),
+        (false, with(""), "none is ready"),
+        (true, with("ready on=there"), "no ready endpoint on this node"),
+    ] {
+        let store = store_with(Service { is_local, ..service("n/dns") }, slices);
+        let mut found = store.look_up(&ServiceQuery::Name("n/dns".into())).unwrap().unwrap();
+        assert!(found.frontends.remove(0).endpoints.unwrap_err().cause.ends_with(words), "{words}");
+    }
+}
+
+#[test]
+fn a_lookup_finds_a_service_by_each_of_its_addresses_and_by_no_other() {
+    let external_ips = vec![[192, 0, 2, 1].into()];
+    let service = Service { is_local: true, has_session_affinity: true, external_ips, ..service("n/dns") };
+    let store = store_with(service, vec![slice("n/1", "n/dns", &["ready on=here", "ready on=there"])]);
+    for (query, endpoints) in [
+        (destination([172, 20, 0, 10], 54, false), Some(1)),
+        (destination([192, 0, 2, 1], 53, false), Some(2)),
+        (destination([10, 0, 0, 9], 30053, true), Some(2)),
+        (destination([192, 0, 2, 1], 54, false), None),
+        (destination([10, 0, 0, 9], 30053, false), None),
+        (ServiceQuery::Name("other/dns".into()), None),
+    ] {
+        let found = store.look_up(&query).unwrap();
+        assert_eq!(
+            found.map(|found| found.frontends[0].endpoints.clone().unwrap().len()),
+            endpoints,
+            "{query:?}"
+        );
+    }
+}
+
+#[test]
+fn a_lookup_fails_where_the_endpoints_are_not_known() {
+    let node_port = destination([10, 0, 0, 9], 30053, true);
+    let mut stale = store_with(service("n/dns"), Vec::new());
+    stale.apply(ClusterEvent::Outage(Kind::Service, Some(Problem::new("forbidden", "Allow it."))));
+    for (store, words) in [
+        (ServiceStore::default(), "has not read"),
+        (stale, "out of date: forbidden"),
+        (store_with(Service { has_other_proxy: true, ..service("n/dns") }, Vec::new()), "another program"),
+        (
+            store_with(Service { is_externally_local: true, ..service("n/dns") }, Vec::new()),
+            "kube-proxy's settings",
+        ),
+    ] {
+        assert!(store.look_up(&node_port).unwrap_err().cause.contains(words), "{words}");
+    }
 }

@@ -1,10 +1,13 @@
-//! The commands that read the pinned maps. They work without the agent.
+//! The commands that read the pinned maps. They work without the agent, except that `explain` asks it about Services.
 
 mod direct;
 pub mod explain;
+mod explanation;
 pub mod flows;
 pub mod monitor;
+mod outcome;
 mod policy;
+mod service;
 mod trace;
 
 use std::collections::BTreeMap;

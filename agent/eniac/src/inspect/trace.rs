@@ -6,11 +6,12 @@
 
 use std::net::IpAddr;
 
-use eniac_common::{Address, AddressUse, Direct, DropReason, Lanes, Protocol};
+use eniac_common::{Address, AddressUse, Direct, DropReason, Lanes, PolicyDirection, Protocol};
 use eniac_datapath::live::Route;
 use ipnet::IpNet;
 use serde::Serialize;
 
+use super::policy::{Action, Verdict};
 use super::{Node, Pod, string};
 use crate::text::rate;
 
@@ -31,6 +32,13 @@ pub enum Path {
     /// The packet comes from the node or from elsewhere, and goes to a pod of this node.
     Inbound,
     Dropped,
+}
+
+impl Path {
+    /// The name that the JSON has.
+    pub fn label(self) -> String {
+        serde_json::to_value(self).ok().and_then(|name| name.as_str().map(String::from)).unwrap_or_default()
+    }
 }
 
 /// An ENI by which the packet may leave, and the source address that the packet has there.
@@ -73,10 +81,19 @@ impl Trace {
         Self { path, exits: Vec::new(), drop_reason: None, reasons }
     }
 
-    pub fn drop_as(&mut self, reason: DropReason) {
-        self.path = Path::Dropped;
-        self.exits.clear();
-        self.drop_reason = Some(reason.label());
+    pub fn apply_verdicts(&mut self, verdicts: &[Verdict]) {
+        for verdict in verdicts {
+            self.reasons.push(verdict.sentence());
+            if verdict.action == Action::Deny {
+                let reason = match verdict.direction {
+                    PolicyDirection::Ingress => DropReason::PolicyIngress,
+                    PolicyDirection::Egress => DropReason::PolicyEgress,
+                };
+                self.path = Path::Dropped;
+                self.exits.clear();
+                self.drop_reason = Some(reason.label());
+            }
+        }
     }
 }
 

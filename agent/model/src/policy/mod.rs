@@ -8,6 +8,7 @@ use std::ops::RangeInclusive;
 pub use eniac_common::{PolicyDirection, PolicyMode};
 use ipnet::IpNet;
 pub use labels::{Labels, NAMESPACE_NAME_LABEL, Operator, Requirement, Selector};
+use serde::{Deserialize, Serialize};
 
 use crate::Problem;
 
@@ -137,7 +138,8 @@ pub enum PortSelector {
 }
 
 /// The values are the IP protocol numbers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum PortProtocol {
     Tcp = 6,
     Udp = 17,

@@ -7,6 +7,7 @@ mod branches;
 mod capacity;
 mod chart;
 mod direct_path;
+mod explain;
 mod gpus;
 mod iam;
 mod packages;

@@ -129,8 +129,8 @@ fn explain_names_drops_and_services_and_refuses_what_it_cannot_know() {
     Connection::through(&testbed.pod, 0, CLUSTER_IP.parse().unwrap(), &backend.listen(8080));
     let explanation = run(lab, &format!("eniac explain web {CLUSTER_IP} --json")).json();
     assert_eq!(
-        (text(&explanation["path"]), &explanation["endpoints"]),
-        ("service", &serde_json::json!([backend.address]))
+        (text(&explanation["path"]), &explanation["endpoints"], text(&explanation["outcome"])),
+        ("service", &serde_json::json!([backend.address]), "unknown")
     );
 
     lab.sim("link", &[&lab.eni_of(testbed.pod.address).id, "down"]);
@@ -140,6 +140,7 @@ fn explain_names_drops_and_services_and_refuses_what_it_cannot_know() {
     for (arguments, cause) in [
         ("nobody 10.0.0.1", "no pod of this node is \"nobody\""),
         ("web s3.amazonaws.com", "neither an address nor a pod"),
+        ("web svc/nothing", "nor a Service"),
         ("web 10.0.0.0/8", "neither an address nor a pod"),
         ("web web", "the pod's own address"),
     ] {

@@ -1,42 +1,50 @@
 //! `eniac explain`: the path that a packet from or to a pod would take, and what network policy decides for it.
 
+mod to_service;
+
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::process::ExitCode;
 
-use anstyle::AnsiColor;
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use eniac_common::{DropReason, PolicyDirection, Protocol};
+use eniac_common::Protocol;
 use eniac_datapath::live::{Live, ServiceView};
 use eniac_model::Problem;
-use serde::Serialize;
+use eniac_model::service_lookup::ServiceQuery;
 
 use super::direct::{self, NewFlow};
-use super::policy::{self, Action, Attempt, Verdict};
+use super::explanation::{Explanation, render};
+use super::outcome::Outcome;
+use super::policy::{self, Attempt};
+use super::service;
 use super::trace::{self, Packet, Path, Trace};
 use super::{End, Node, PROTOCOLS, Pod, VERSION, protocol_name};
-use crate::text::{self, printable, sections, table};
+use crate::text;
 
 const EXAMPLES: &str = "\
 Examples:
   eniac explain default/web 10.0.64.10
   eniac explain loader 52.92.128.1:443 --json
   eniac explain web db:53 --protocol udp
+  eniac explain web svc/api:http
   eniac explain 10.0.64.10 web:8080
 
-It exits with 0 if the packet would be forwarded, 1 if it would be dropped, and 2 if it cannot tell.";
+It exits with 0 if the packet would be forwarded, 1 if it would be dropped or a Service would fail, and 2 if it cannot tell.";
 
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Flags {
     /// A pod of this node (NAMESPACE/NAME, NAME or its address), or any address if the destination is such a pod.
     source: String,
-    /// An address or a pod of this node, with or without :PORT.
+    /// An address, a pod of this node, or a Service (svc/NAME or NAME.NAMESPACE), with or without :PORT.
     destination: String,
     #[arg(long, default_value = "tcp", ignore_case = true)]
     #[arg(value_parser = PossibleValuesParser::new(PROTOCOLS.map(|(_, name)| name)).map(protocol))]
     protocol: Protocol,
+    /// Do not check from the node that a Service's endpoints listen.
+    #[arg(long)]
+    no_probe: bool,
     /// Print JSON.
     #[arg(long)]
     json: bool,
@@ -49,45 +57,29 @@ fn protocol(name: String) -> Protocol {
         .map_or(Protocol::Tcp, |known| known.0)
 }
 
-#[derive(Serialize)]
-struct Explanation {
-    version: u32,
-    /// The sender, or the receiver if the sender is not a pod of this node.
-    pod: String,
-    address: IpAddr,
-    source: IpAddr,
-    destination: End,
-    protocol: String,
-    #[serde(flatten)]
-    trace: Trace,
-    /// Whether the flow would skip the network stack from its first packet.
-    direct_path: bool,
-    /// The Service's current or recent endpoints. This is empty unless the path is `service`.
-    endpoints: Vec<IpAddr>,
-    network_policy: Vec<Verdict>,
-}
-
 impl Flags {
     pub async fn run(self) -> Result<ExitCode, Problem> {
         let live = super::open()?;
-        let explanation = self.explain(&live, &Node::read(&live).await?).await?;
+        let mut explanation = self.explain(&live, &Node::read(&live).await?).await?;
+        if explanation.trace.path == Path::Dropped {
+            explanation.outcome = Outcome::Dropped;
+        }
         text::print(&if self.json { text::json(&explanation)? } else { render(&explanation) });
-        Ok(if explanation.trace.path == Path::Dropped { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+        Ok(explanation.outcome.exit_code())
     }
 
     async fn explain(&self, live: &Live, node: &Node) -> Result<Explanation, Problem> {
-        let (destination, port) = self.destination(node)?;
         // The source's port is of no use, but may have been copied from `eniac monitor`.
         let source = parse_address(self.source.trim()).map(|(address, _)| address);
+        let find_pod = || node.find(&source.map_or_else(|| self.source.clone(), |source| source.to_string()));
+        let Some((destination, port)) = self.destination(node)? else {
+            return self.explain_named_service(live, node, find_pod()?).await;
+        };
         match source {
             Some(source) if !node.pods.contains_key(&source) && node.pods.contains_key(&destination) => {
                 self.explain_inbound(live, node, source, (destination, port))
             }
-            _ => {
-                let pod =
-                    node.find(&source.map_or_else(|| self.source.clone(), |source| source.to_string()))?;
-                self.explain_outbound(live, node, pod, (destination, port)).await
-            }
+            _ => self.explain_outbound(live, node, find_pod()?, (destination, port)).await,
         }
     }
 
@@ -132,6 +124,82 @@ impl Flags {
         pod: &Pod,
         (destination, port): (IpAddr, Option<u16>),
     ) -> Result<Explanation, Problem> {
+        let (packet, veth) = self.packet(node, pod, destination)?;
+        let pod = packet.pod;
+        if destination == pod.address {
+            return Err(Problem::new(
+                format!("{destination} is the pod's own address"),
+                "Give another destination.",
+            ));
+        }
+        let dialled = service::port_protocol(self.protocol).zip(port);
+        let query = ServiceQuery::Destination {
+            address: destination,
+            port: dialled,
+            is_node: node.has_address(destination),
+        };
+        let lookup = if node.pods.contains_key(&destination) { Ok(None) } else { service::look_up(query) };
+        if let Ok(Some(service)) = &lookup {
+            // An external port may differ from the Service's port that it leads to.
+            let service_port = port.filter(|_| !service.is_external).map(|port| port.to_string());
+            return self
+                .explain_service(live, node, (&packet, veth), service, (port, service_port.as_deref()))
+                .await;
+        }
+        let service = live.service(destination, self.protocol, port)?;
+        let mut endpoints: BTreeSet<_> =
+            service.iter().flat_map(|service| &service.endpoints).map(SocketAddr::ip).collect();
+        if endpoints.is_empty() {
+            // These are the addresses to which conntrack shows the destination being rewritten, as for a Service.
+            endpoints = live.rewritten_to(destination, port)?;
+        }
+        let route = live.route(veth, (pod.address, destination), packet.is_strict()).await;
+        let trace = trace::follow(node, &packet, &route?);
+        let node_ports = node.tables.config.node_ports;
+        let may_be_service =
+            matches!(trace.path, Path::Translated | Path::Untranslated | Path::Excluded | Path::Striped)
+                && is_private(destination)
+                || service.is_some()
+                || lookup.as_ref().is_err_and(|_| {
+                    trace.path == Path::Node
+                        && port.is_some_and(|port| (node_ports.first..=node_ports.last).contains(&port))
+                });
+        let mut explanation = self.explanation(pod, pod.address, (destination, port), trace);
+
+        // If no port is given, a conntrack entry for the node's own address shows only that some NodePort is in use.
+        if !endpoints.is_empty() && (port.is_some() || !node.has_address(destination)) {
+            let reason = format!("The node rewrites connections to {destination}, as for a Service.");
+            explanation.trace = Trace::without_exits(Path::Service, vec![reason]);
+            explanation.endpoints = endpoints.into_iter().collect();
+            explanation.outcome = Outcome::Unknown(lookup.err().unwrap_or_else(|| {
+                Problem::new(
+                    "the agent knows no Service at that address",
+                    "Run this again with an endpoint as the destination.",
+                )
+            }));
+        } else if explanation.trace.path != Path::Dropped {
+            self.apply_policy(live, node, &mut explanation)?;
+            if let (Err(Problem { cause, fix, .. }), true) = (lookup, may_be_service) {
+                let cause = format!("eniac cannot tell whether the destination is a Service: {cause}");
+                explanation.outcome = Outcome::Unknown(Problem::new(cause, fix));
+            }
+        }
+        self.apply_direct_path(live, node, service.as_ref(), &mut explanation)?;
+        if node.pods.values().any(|other| other.name == pod.name && other.veth != pod.veth) {
+            explanation.trace.reasons.push(
+                "The pod has other interfaces. To trace one of them, give its address in place of the pod's name.".into(),
+            );
+        }
+        Ok(explanation)
+    }
+
+    /// Returns the pod's packet to the destination, and the ifindex of the pod's veth.
+    fn packet<'a>(
+        &self,
+        node: &'a Node,
+        pod: &Pod,
+        destination: IpAddr,
+    ) -> Result<(Packet<'a>, u32), Problem> {
         let pod = node.in_family(pod, destination.is_ipv6()).ok_or_else(|| {
             let (family, setting) = if destination.is_ipv6() { ("IPv6", "V6") } else { ("IPv4", "V4") };
             Problem::new(
@@ -145,49 +213,7 @@ impl Flags {
                 "Restart the pod.",
             ));
         };
-        if destination == pod.address {
-            return Err(Problem::new(
-                format!("{destination} is the pod's own address"),
-                "Give another destination.",
-            ));
-        }
-        let packet = Packet { pod, entry, destination, protocol: self.protocol };
-        let service = live.service(destination, self.protocol, port)?;
-        let mut endpoints: BTreeSet<_> =
-            service.iter().flat_map(|service| &service.endpoints).map(SocketAddr::ip).collect();
-        if endpoints.is_empty() {
-            // These are the addresses to which conntrack shows the destination being rewritten, as for a Service.
-            endpoints = live.rewritten_to(destination, port)?;
-        }
-        let route = live.route(veth, (pod.address, destination), packet.is_strict()).await;
-        let trace = trace::follow(node, &packet, &route?);
-        let may_be_service =
-            matches!(trace.path, Path::Translated | Path::Untranslated) && is_private(destination);
-        let mut explanation = self.explanation(pod, pod.address, (destination, port), trace);
-
-        // If no port is given, a conntrack entry for the node's own address shows only that some NodePort is in use.
-        if !endpoints.is_empty() && (port.is_some() || !node.has_address(destination)) {
-            let reasons = vec![
-                format!("The node rewrites connections to {destination}, as for a Service."),
-                "Run this again with an endpoint as the destination, which is also what network policy judges. Such a flow is never striped, and kube-proxy may masquerade it."
-                    .into(),
-            ];
-            explanation.trace = Trace::without_exits(Path::Service, reasons);
-            explanation.endpoints = endpoints.into_iter().collect();
-        } else if explanation.trace.path != Path::Dropped {
-            self.apply_policy(live, node, &mut explanation)?;
-            if may_be_service {
-                let caveat = "This does not apply if the destination is a Service's address. In that case, give one of its endpoints.";
-                explanation.trace.reasons.push(caveat.into());
-            }
-        }
-        self.apply_direct_path(live, node, service.as_ref(), &mut explanation)?;
-        if node.pods.values().any(|other| other.name == pod.name && other.veth != pod.veth) {
-            explanation.trace.reasons.push(
-                "The pod has other interfaces. To trace one of them, give its address in place of the pod's name.".into(),
-            );
-        }
-        Ok(explanation)
+        Ok((Packet { pod, entry, destination, protocol: self.protocol }, veth))
     }
 
     fn explanation(
@@ -208,6 +234,8 @@ impl Flags {
             direct_path: false,
             endpoints: Vec::new(),
             network_policy: Vec::new(),
+            service: None,
+            outcome: Outcome::Forwarded,
         }
     }
 
@@ -215,15 +243,7 @@ impl Flags {
         let End { address: server, port } = explanation.destination;
         let attempt = Attempt { client: explanation.source, server, protocol: self.protocol, port };
         explanation.network_policy = policy::judge(&live.policy()?, node, &attempt)?;
-        for verdict in &explanation.network_policy {
-            explanation.trace.reasons.push(verdict.sentence());
-            if verdict.action == Action::Deny {
-                explanation.trace.drop_as(match verdict.direction {
-                    PolicyDirection::Ingress => DropReason::PolicyIngress,
-                    PolicyDirection::Egress => DropReason::PolicyEgress,
-                });
-            }
-        }
+        explanation.trace.apply_verdicts(&explanation.network_policy);
         Ok(())
     }
 
@@ -249,7 +269,8 @@ impl Flags {
         Ok(())
     }
 
-    fn destination(&self, node: &Node) -> Result<(IpAddr, Option<u16>), Problem> {
+    /// Returns `None` if the destination is neither an address nor a pod of this node.
+    fn destination(&self, node: &Node) -> Result<Option<(IpAddr, Option<u16>)>, Problem> {
         let given = self.destination.trim();
         let with_port =
             given.rsplit_once(':').and_then(|(name, port)| Some((name, Some(port.parse().ok()?))));
@@ -259,14 +280,11 @@ impl Flags {
                 format!("{address} is link-local, so it never leaves the pod's veth"),
                 "Give another destination.",
             )),
-            Some(destination) => Ok(destination),
+            Some(destination) => Ok(Some(destination)),
             None if node.pods.values().any(|pod| pod.is_called(&name.to_lowercase())) => {
-                Ok((node.find(name)?.address, port))
+                Ok(Some((node.find(name)?.address, port)))
             }
-            None => Err(Problem::new(
-                format!("the destination {given:?} is neither an address nor a pod of this node"),
-                "Give ADDRESS or ADDRESS:PORT. Resolve a host name inside the pod, whose DNS may differ from the node's.",
-            )),
+            None => Ok(None),
         }
     }
 }
@@ -283,44 +301,4 @@ fn is_private(address: IpAddr) -> bool {
         IpAddr::V4(address) => address.is_private(),
         IpAddr::V6(address) => address.is_unique_local(),
     }
-}
-
-fn render(explanation: &Explanation) -> String {
-    let Explanation { pod, address, source, destination, protocol, trace, endpoints, .. } = explanation;
-    let pod = printable(pod);
-    let ends = if source == address {
-        format!("{pod} ({address}) to {destination}")
-    } else {
-        format!("{source} to {pod} ({destination})")
-    };
-    let endpoints: Vec<_> = endpoints.iter().map(IpAddr::to_string).collect();
-    let verdict = match trace.path {
-        Path::Vpc => "through the VPC, under its own address".into(),
-        Path::Excluded | Path::Untranslated => "under its own address".into(),
-        Path::Translated => "translated to the node's address".into(),
-        Path::Striped => format!("striped over {} lanes", trace.exits.len()),
-        Path::LocalPod => "from veth to veth, without an ENI".into(),
-        Path::Node => "to the node, without an ENI".into(),
-        Path::OtherLink => "through a link that eniac does not manage".into(),
-        Path::Service => format!("to a Service endpoint, recently {}", endpoints.join(", ")),
-        Path::Inbound => "delivered to the pod".into(),
-        Path::Dropped => format!("dropped ({})", trace.drop_reason.unwrap_or("by the kernel")),
-    };
-    let colour = if trace.path == Path::Dropped { AnsiColor::Red } else { AnsiColor::Green };
-    let exits = trace.exits.iter().map(|exit| {
-        let vlan = exit.vlan.map_or("-".into(), |vlan| vlan.to_string());
-        vec![
-            exit.eni.clone(),
-            exit.card.to_string(),
-            exit.device.to_string(),
-            exit.link.clone(),
-            vlan,
-            exit.source.to_string(),
-        ]
-    });
-    sections([
-        format!("{ends}, {protocol}: {}\n", text::paint(colour, &verdict)),
-        table("ENI CARD DEVICE LINK VLAN SOURCE", exits.collect()),
-        trace.reasons.iter().map(|reason| format!("- {}\n", printable(reason))).collect(),
-    ])
 }
