@@ -25,12 +25,12 @@ pub fn run(arguments: &[&str], input: &str) -> (i32, String) {
     (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
 }
 
-/// Asserts that each query returns something, given two identical scrapes of the instance `node1`.
+/// Asserts that each query returns something, given two identical scrapes of the node `node1`.
 #[track_caller]
 pub fn assert_answered(queries: &[String], scrape: &Scrape) {
     let stored = |(series, value): (&str, f64)| {
         let (name, labels) = series.split_once('{').unwrap_or((series, "}"));
-        json!({ "series": format!("{name}{{instance=\"node1\",{labels}"), "values": format!("{value} {value}") })
+        json!({ "series": format!("{name}{{instance=\"10.0.0.1\",node=\"node1\",{labels}"), "values": format!("{value} {value}") })
     };
     let answered = |query| {
         json!({

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
 use eniac_e2e::Plan;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::promtool::{self, checkout};
 use super::scrape::Scrape;
@@ -95,9 +95,13 @@ fn assert_the_reference_has_each_metric_and_no_other(scrape: &Scrape) {
     }
 }
 
+/// Returns the dashboard as Grafana would query it for the nodes that match `nodes`.
+fn dashboard_for(nodes: &str) -> Value {
+    serde_json::from_str(&read(DASHBOARD).replace("$node", nodes).replace("$__rate_interval", "5m")).unwrap()
+}
+
 fn assert_the_dashboard_finds_its_series(scrape: &Scrape) {
-    let filled_in = read(DASHBOARD).replace("$instance", "node1").replace("$__rate_interval", "5m");
-    let dashboard: Value = serde_json::from_str(&filled_in).unwrap();
+    let dashboard = dashboard_for("node1");
     let mut queries = selectors(&dashboard["templating"].to_string());
     for panel in dashboard["panels"].as_array().unwrap().iter().filter(|panel| panel["type"] != "row") {
         for target in panel["targets"].as_array().unwrap() {
@@ -111,6 +115,44 @@ fn assert_the_dashboard_finds_its_series(scrape: &Scrape) {
     }
     assert!(queries.len() > 50);
     promtool::assert_answered(&queries, scrape);
+}
+
+#[test]
+fn the_dashboard_counts_a_dead_agent_and_keeps_the_cards_of_two_nodes_apart() {
+    let on = |node: &str, name: &str, labels: &str, values: &str| {
+        let series =
+            format!(r#"{name}{{job="kube-system/eniac", instance="{node}:1", node="{node}", {labels}}}"#);
+        json!({ "series": series, "values": values })
+    };
+    let mut input = vec![on("dead", "up", "", "0x10")];
+    for (node, bytes) in [("a", "0+3000x10"), ("b", "0+1500x10")] {
+        input.extend([
+            on(node, "up", "", "1x10"),
+            on(node, "eniac_ready", "", "1x10"),
+            on(node, "eniac_card_info", r#"card="1", group="0""#, "1x10"),
+            on(node, "eniac_card_group_ip_bandwidth_bytes", r#"group="0""#, "100x10"),
+            on(node, "eniac_card_ip_bytes_total", r#"card="1", direction="egress""#, bytes),
+        ]);
+    }
+    let dashboard = dashboard_for(".*");
+    let expect = |title: &str, samples: &[(&str, f64)]| {
+        let panel =
+            dashboard["panels"].as_array().unwrap().iter().find(|panel| panel["title"] == title).unwrap();
+        let query = panel["targets"][0]["expr"].as_str().unwrap();
+        let samples = samples.iter().map(|(labels, value)| json!({ "labels": labels, "value": value }));
+        let expr = format!("sum by (node) (round({query}, 0.25))");
+        json!({ "expr": expr, "eval_time": "5m", "exp_samples": Value::from_iter(samples) })
+    };
+    let [a, b, dead] = [r#"{node="a"}"#, r#"{node="b"}"#, r#"{node="dead"}"#];
+    let tests = [
+        expect("Not ready", &[("{}", 1.0)]),
+        expect("Not ready, by node", &[(a, 0.0), (b, 0.0), (dead, 1.0)]),
+        expect("Busiest bandwidth groups", &[(a, 0.5), (b, 0.25)]),
+        expect("IP traffic, busiest cards", &[(a, 400.0), (b, 200.0)]),
+    ];
+    let file = json!({ "tests": [{ "interval": "1m", "input_series": input, "promql_expr_test": tests }] });
+    let (code, report) = promtool::run(&["test", "rules", "/dev/stdin"], &file.to_string());
+    assert!(code == 0, "{report}");
 }
 
 #[test]
