@@ -49,6 +49,9 @@ fn collect_objects(value: &Value, implied: Option<&str>, objects: &mut Vec<Objec
         let implied = if item_kind.is_empty() { None } else { Some(item_kind) };
         return collect_objects(&value["items"], implied, objects);
     }
+    if !written.is_ascii() {
+        return Err(format!("the kind {written:?} has characters that are not ASCII: type it again"));
+    }
     let kinds: Vec<_> = KINDS.into_iter().filter(|kind| kind.name().eq_ignore_ascii_case(&written)).collect();
     if kinds.is_empty()
         && let Some(meant) = did_you_mean(&written, KINDS.map(Kind::name), 1 + written.len() / 7)
@@ -57,7 +60,7 @@ fn collect_objects(value: &Value, implied: Option<&str>, objects: &mut Vec<Objec
     }
     let group = value["apiVersion"].as_str().unwrap_or_default().split('/').next();
     let is_in_policy_group = PolicyKind::ALL.iter().any(|kind| Some(kind.group()) == group);
-    if kinds.is_empty() && is_in_policy_group && (written.contains("policy") || !written.is_ascii()) {
+    if kinds.is_empty() && is_in_policy_group && written.contains("policy") {
         return Err(format!(
             "eniac does not enforce the kind {written:?}: use NetworkPolicy or ClusterNetworkPolicy"
         ));
@@ -219,6 +222,7 @@ spec: {nodeName: node1, hostNetwork: true}
             ("'3'", "[1, 2]", "eniac.io/warm-ip-target is not text: put it in quotes"),
             ("unschedulable: true", "unschedulable: maybe", "spec.unschedulable is neither true nor false"),
             ("ENIConfig", "ENIConfigs", "did you mean ENIConfig?"),
+            ("kind: Node", "kind: \u{ff2e}\u{ff4f}\u{ff44}\u{ff45}", "not ASCII"),
             ("kind: Node", "kind: Nod", "did you mean Node?"),
             ("name: zone-a", "name:", "metadata.name is empty"),
             ("  name: node1", "  name: node1\n  Name: node2", "`name` appears twice"),
