@@ -144,7 +144,7 @@ impl Core {
         let address = self.main_address_at(*key);
         Some(Problem::new(
             format!("the pod behind {} has {address}, which EC2 shows on no ENI of this node", lease.veth),
-            "EC2 is eventually consistent, so eniac keeps checking. If this persists, restart the pod.",
+            "If its ENI was detached, restart the pod. Otherwise EC2's answer is stale, and eniac keeps checking.",
         ))
     }
 

@@ -21,6 +21,7 @@ impl Core {
         let found = self.cluster.store.services.look_up(query)?;
         Ok(found.map(|service| ServiceDescription {
             may_deny_ingress: self.may_deny_ingress(&service.name),
+            other_enforcer: self.other_enforcer().map(String::from),
             ..service
         }))
     }

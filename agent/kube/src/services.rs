@@ -22,7 +22,9 @@ pub const FIELDS: &[&str] = &[
     "forZones",
     "hints",
     "internalTrafficPolicy",
+    "ipMode",
     "loadBalancer",
+    "loadBalancerSourceRanges",
     "nodePort",
     "ready",
     "serving",
@@ -53,7 +55,8 @@ pub fn read_service(name: &str, object: &Value, labels: &Values) -> Result<Optio
     let is_local = choice("internalTrafficPolicy", &[("Cluster", false), ("Local", true)]);
     let has_affinity = choice("sessionAffinity", &[("None", false), ("ClientIP", true)]);
     // Only `explain` uses the external addresses, so one that cannot be read must not cost the Service the direct path.
-    let balancers = items(&object["status"]["loadBalancer"]["ingress"]).iter().map(|ingress| &ingress["ip"]);
+    let balancers = items(&object["status"]["loadBalancer"]["ingress"]).iter();
+    let balancers = balancers.filter(|ingress| ingress["ipMode"] != "Proxy").map(|ingress| &ingress["ip"]);
     let external_ips = items(&spec["externalIPs"]).iter().chain(balancers).flat_map(address).collect();
     Ok(Some(Service {
         external_ips,
@@ -62,6 +65,7 @@ pub fn read_service(name: &str, object: &Value, labels: &Values) -> Result<Optio
         ports: ports(&spec["ports"])?,
         is_local: is_local?,
         is_externally_local: choice("externalTrafficPolicy", &[("Cluster", false), ("Local", true)])?,
+        has_source_ranges: !items(&spec["loadBalancerSourceRanges"]).is_empty(),
         has_session_affinity: has_affinity?,
         has_other_proxy: labels.contains_key(OTHER_PROXY_LABEL),
     }))
@@ -196,7 +200,7 @@ endpoints:
     #[test]
     fn node_ports_and_external_addresses_are_read() {
         let external = "port: 53, nodePort: 30053}]\n  externalIPs: [192.0.2.1]\n\
-            status: {loadBalancer: {ingress: [{hostname: lb.example}, {ip: 192.0.2.2}]}}";
+            status: {loadBalancer: {ingress: [{hostname: lb.example}, {ip: 192.0.2.2}, {ip: 192.0.2.3, ipMode: Proxy}]}}";
         let objects = read("port: 53}]", external).unwrap();
         let Object::Service(service) = &objects[0] else { panic!("{objects:?}") };
         assert_eq!(format!("{:?}", service.external_ips), "[192.0.2.1, 192.0.2.2]");

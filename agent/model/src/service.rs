@@ -10,13 +10,15 @@ pub struct Service {
     /// `namespace/name`.
     pub name: String,
     pub cluster_ips: Vec<IpAddr>,
-    /// The `externalIPs`, and the addresses of the Service's load balancer.
+    /// The `externalIPs`, and the addresses of the Service's load balancer that kube-proxy intercepts.
     pub external_ips: Vec<IpAddr>,
     pub ports: Vec<Port>,
     /// Whether `internalTrafficPolicy` is `Local`.
     pub is_local: bool,
     /// Whether `externalTrafficPolicy` is `Local`.
     pub is_externally_local: bool,
+    /// Whether `loadBalancerSourceRanges` limits the clients of the load balancer's addresses.
+    pub has_source_ranges: bool,
     pub has_session_affinity: bool,
     /// Whether a label hands the Service to another program than kube-proxy.
     pub has_other_proxy: bool,

@@ -31,6 +31,10 @@ pub struct ServiceDescription {
     pub is_external: bool,
     /// Whether a network policy of the cluster could deny ingress to an endpoint on another node.
     pub may_deny_ingress: bool,
+    /// The program that enforces network policy, if that is not eniac.
+    pub other_enforcer: Option<String>,
+    /// Why the endpoints in `frontends` may not be the ones that a flow gets.
+    pub doubt: Option<Problem>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

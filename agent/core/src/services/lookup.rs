@@ -40,30 +40,33 @@ pub fn find<'a>(
     }
 }
 
-/// Fails if eniac cannot know which endpoints the flow may get.
-pub fn describe(
-    found: &Found<'_>,
-    slices: &[EndpointSlice],
-    place: &Place,
-) -> Result<ServiceDescription, Problem> {
-    let Found { service, external_port } = *found;
+/// Returns why eniac cannot know which endpoints the flow may get.
+fn doubt(Found { service, external_port }: &Found<'_>) -> Option<Problem> {
     let name = &service.name;
     if service.has_other_proxy {
-        return Err(Problem::new(
+        return Some(Problem::new(
             format!(
                 "the Service {name} has the label service.kubernetes.io/service-proxy-name, so another program chooses its endpoints"
             ),
             "Give one of its endpoints as the destination.",
         ));
     }
-    if external_port.is_some() && service.is_externally_local {
-        return Err(Problem::new(
-            format!(
-                "the destination leads to the Service {name}, whose externalTrafficPolicy is Local, so a pod's endpoints depend on kube-proxy's settings"
-            ),
-            format!("Give service/{name} as the destination, to see what its ClusterIP does."),
-        ));
-    }
+    let feature = match external_port {
+        Some(_) if service.is_externally_local => "the externalTrafficPolicy Local",
+        Some(_) if service.has_source_ranges => "loadBalancerSourceRanges",
+        _ => return None,
+    };
+    Some(Problem::new(
+        format!(
+            "the Service {name} has {feature}, and eniac does not know how kube-proxy applies that to a pod"
+        ),
+        format!("Give svc/{name} as the destination, to see what its ClusterIP does."),
+    ))
+}
+
+pub fn describe(found: &Found<'_>, slices: &[EndpointSlice], place: &Place) -> ServiceDescription {
+    let Found { service, external_port } = *found;
+    let name = &service.name;
     // `internalTrafficPolicy` applies only to the ClusterIPs.
     let is_local = service.is_local && external_port.is_none();
     let ports = service.ports.iter().filter(|port| external_port.is_none_or(|dialled| dialled == *port));
@@ -75,12 +78,14 @@ pub fn describe(
         endpoints: choose(slices, port, address.is_ipv6(), is_local, place)
             .map_err(|shortage| shortage.explain(name, port)),
     };
-    Ok(ServiceDescription {
+    ServiceDescription {
         name: name.clone(),
         frontends: pairs.map(frontend).collect(),
         is_external: external_port.is_some(),
         may_deny_ingress: false,
-    })
+        other_enforcer: None,
+        doubt: doubt(found),
+    }
 }
 
 /// Why a port has no endpoints for new flows.

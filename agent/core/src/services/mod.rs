@@ -117,7 +117,7 @@ impl ServiceStore {
             ));
         };
         let found = lookup::find(self.services.values(), query);
-        found.map(|found| lookup::describe(&found, self.slices_of(found.service), place)).transpose()
+        Ok(found.map(|found| lookup::describe(&found, self.slices_of(found.service), place)))
     }
 
     fn outage(&self) -> Option<&Problem> {

@@ -204,7 +204,7 @@ fn a_lookup_finds_a_service_by_each_of_its_addresses_and_by_no_other() {
 }
 
 #[test]
-fn a_lookup_fails_where_the_endpoints_are_not_known() {
+fn a_lookup_says_where_the_endpoints_are_not_known() {
     let node_port = destination([10, 0, 0, 9], 30053, true);
     let mut stale = store_with(service("n/dns"), Vec::new());
     stale.apply(ClusterEvent::Outage(Kind::Service, Some(Problem::new("forbidden", "Allow it."))));
@@ -214,9 +214,14 @@ fn a_lookup_fails_where_the_endpoints_are_not_known() {
         (store_with(Service { has_other_proxy: true, ..service("n/dns") }, Vec::new()), "another program"),
         (
             store_with(Service { is_externally_local: true, ..service("n/dns") }, Vec::new()),
-            "kube-proxy's settings",
+            "externalTrafficPolicy Local",
+        ),
+        (
+            store_with(Service { has_source_ranges: true, ..service("n/dns") }, Vec::new()),
+            "loadBalancerSourceRanges",
         ),
     ] {
-        assert!(store.look_up(&node_port).unwrap_err().cause.contains(words), "{words}");
+        let problem = store.look_up(&node_port).map_or_else(Some, |found| found?.doubt);
+        assert!(problem.unwrap().cause.contains(words), "{words}");
     }
 }

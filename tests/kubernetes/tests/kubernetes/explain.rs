@@ -99,6 +99,8 @@ fn explain_gives_the_cause_for_each_broken_service_and_admits_what_it_cannot_kno
     ] {
         assert!(!connects(&client, &await_answer(&cluster, destination, 1, cause)), "{destination}");
     }
+    let other_node = format!("{}:{node_port}", cluster.host(NODES[1]).address());
+    await_answer(&cluster, &other_node, 2, "is a NodePort of the Service default/healthy");
     await_answer(&cluster, "wrong-udp --protocol udp", 1, "nothing listens at the endpoint");
     assert_mentions(
         &cluster.host(NODES[0]).run("eniac explain client wrong-number || true"),
@@ -117,4 +119,5 @@ fn explain_gives_the_cause_for_each_broken_service_and_admits_what_it_cannot_kno
 
     cluster.deploy(&["--set-string=env.ENIAC_DIRECT_PATH=off"]);
     await_answer(&cluster, &format!("{}:81", destination_of(&healthy).ip()), 2, "does not watch Services");
+    assert_eq!(explain(&cluster, "192.168.7.7:443 --not-a-service").0, 0);
 }

@@ -3,7 +3,7 @@
 mod to_service;
 
 use std::collections::BTreeSet;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::process::ExitCode;
 
 use clap::Args;
@@ -11,7 +11,9 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use eniac_common::Protocol;
 use eniac_datapath::live::{Live, ServiceView};
 use eniac_model::Problem;
+use eniac_model::policy::PortProtocol;
 use eniac_model::service_lookup::ServiceQuery;
+use ipnet::Ipv4Net;
 
 use super::direct::{self, NewFlow};
 use super::explanation::{Explanation, render};
@@ -45,6 +47,9 @@ pub struct Flags {
     /// Do not check from the node that a Service's endpoints listen.
     #[arg(long)]
     no_probe: bool,
+    /// Take an address as not being a Service's, where the agent cannot tell.
+    #[arg(long)]
+    not_a_service: bool,
     /// Print JSON.
     #[arg(long)]
     json: bool,
@@ -79,7 +84,17 @@ impl Flags {
             Some(source) if !node.pods.contains_key(&source) && node.pods.contains_key(&destination) => {
                 self.explain_inbound(live, node, source, (destination, port))
             }
-            _ => self.explain_outbound(live, node, find_pod()?, (destination, port)).await,
+            _ => {
+                let pod = find_pod()?;
+                let mut explanation = self.explain_outbound(live, node, pod, (destination, port)).await?;
+                if let Some(name) = self.service_with_pods_name(pod) {
+                    let hint = format!(
+                        "The destination was taken as a pod. For the Service of that name, give svc/{name}."
+                    );
+                    explanation.trace.reasons.push(hint);
+                }
+                Ok(explanation)
+            }
         }
     }
 
@@ -156,14 +171,12 @@ impl Flags {
         let route = live.route(veth, (pod.address, destination), packet.is_strict()).await;
         let trace = trace::follow(node, &packet, &route?);
         let node_ports = node.tables.config.node_ports;
-        let may_be_service =
-            matches!(trace.path, Path::Translated | Path::Untranslated | Path::Excluded | Path::Striped)
-                && is_private(destination)
-                || service.is_some()
-                || lookup.as_ref().is_err_and(|_| {
-                    trace.path == Path::Node
-                        && port.is_some_and(|port| (node_ports.first..=node_ports.last).contains(&port))
-                });
+        let is_node_port = port.is_some_and(|port| (node_ports.first..=node_ports.last).contains(&port));
+        let leaves_vpc =
+            matches!(trace.path, Path::Translated | Path::Untranslated | Path::Excluded | Path::Striped);
+        let may_be_service = service.is_some()
+            || (leaves_vpc && is_private(destination))
+            || (trace.path == Path::Node && is_node_port);
         let mut explanation = self.explanation(pod, pod.address, (destination, port), trace);
 
         // If no port is given, a conntrack entry for the node's own address shows only that some NodePort is in use.
@@ -179,9 +192,18 @@ impl Flags {
             }));
         } else if explanation.trace.path != Path::Dropped {
             self.apply_policy(live, node, &mut explanation)?;
-            if let (Err(Problem { cause, fix, .. }), true) = (lookup, may_be_service) {
-                let cause = format!("eniac cannot tell whether the destination is a Service: {cause}");
-                explanation.outcome = Outcome::Unknown(Problem::new(cause, fix));
+            let doubt = match lookup {
+                Err(Problem { cause, fix, .. }) if may_be_service => Some(Problem::new(
+                    format!("eniac cannot tell whether the destination is a Service: {cause}"),
+                    format!("{fix} If it is not a Service, pass --not-a-service."),
+                )),
+                _ if explanation.trace.path == Path::Vpc && is_node_port => {
+                    other_nodes_node_port(destination, dialled)
+                }
+                _ => None,
+            };
+            if let Some(doubt) = doubt.filter(|_| !self.not_a_service) {
+                explanation.outcome = Outcome::Unknown(doubt);
             }
         }
         self.apply_direct_path(live, node, service.as_ref(), &mut explanation)?;
@@ -296,9 +318,22 @@ fn parse_address(text: &str) -> Option<(IpAddr, Option<u16>)> {
     Some((address.to_canonical(), port))
 }
 
+/// The agent does not know the other nodes' addresses, so any address of the VPC may have the NodePorts.
+fn other_nodes_node_port(address: IpAddr, port: Option<(PortProtocol, u16)>) -> Option<Problem> {
+    let name = service::look_up(ServiceQuery::Destination { address, port, is_node: true }).ok()??.name;
+    Some(Problem::new(
+        format!(
+            "if {address} is a node, the port is a NodePort of the Service {name}, and that node chooses the endpoint"
+        ),
+        format!("Give svc/{name} as the destination. If the address is not a node's, pass --not-a-service."),
+    ))
+}
+
+/// Whether the address is in a range from which clusters take their ClusterIPs.
 fn is_private(address: IpAddr) -> bool {
+    const SHARED_RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(100, 64, 0, 0), 10);
     match address {
-        IpAddr::V4(address) => address.is_private(),
+        IpAddr::V4(address) => address.is_private() || SHARED_RANGE.contains(&address),
         IpAddr::V6(address) => address.is_unique_local(),
     }
 }

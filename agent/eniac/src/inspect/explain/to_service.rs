@@ -14,6 +14,12 @@ use crate::inspect::trace::{Packet, Path, Trace};
 use crate::inspect::{Node, Pod};
 
 impl Flags {
+    /// Returns the Service that the destination names too, although it has been taken as a pod's name.
+    pub(super) fn service_with_pods_name(&self, source: &Pod) -> Option<String> {
+        let ServiceName { name, .. } = ServiceName::parse(&self.destination, namespace_of(source))?;
+        Some(service::look_up(ServiceQuery::Name(name)).ok()??.name)
+    }
+
     pub(super) async fn explain_named_service(
         &self,
         live: &Live,
@@ -30,8 +36,7 @@ impl Flags {
                  DNS may differ from the node's.",
             )
         };
-        let namespace = pod.name.split('/').next().unwrap_or_default();
-        let ServiceName { name, port } = ServiceName::parse(given, namespace).ok_or_else(unknown)?;
+        let ServiceName { name, port } = ServiceName::parse(given, namespace_of(pod)).ok_or_else(unknown)?;
         let service = service::look_up(ServiceQuery::Name(name))?.ok_or_else(unknown)?;
         let addresses = service.frontends.iter().map(|frontend| frontend.address.ip());
         let is_in_own_family =
@@ -62,16 +67,16 @@ impl Flags {
         let chosen = frontend.and_then(|frontend| {
             Ok((frontend.protocol, frontend.endpoints.as_ref().map_err(|none| Outcome::Fails(none.clone()))?))
         });
-        match chosen {
-            _ if is_held_by_node => {
+        match service.doubt.clone().map_or(chosen, |doubt| Err(Outcome::Unknown(doubt))) {
+            Err(outcome) => explanation.outcome = outcome,
+            Ok(_) if is_held_by_node => {
                 explanation.outcome = Outcome::Unknown(Problem::new(
                     format!(
-                        "the node itself has the address {destination}, so a local program such as a DNS cache may answer instead"
+                        "the node itself has the address {destination}, as with a DNS cache or kube-proxy's IPVS mode"
                     ),
                     "Check that program, or give one of the Service's endpoints as the destination.",
                 ));
             }
-            Err(outcome) => explanation.outcome = outcome,
             Ok((port_protocol, endpoints)) => {
                 let (policy, probes) = (&live.policy()?, !self.no_probe);
                 let flow = service::Flow {
@@ -95,6 +100,10 @@ impl Flags {
                     );
                     explanation.trace.reasons.push(sample);
                 }
+                if report.has_silent_endpoint() {
+                    let caveat = "A UDP endpoint that stays silent may be listening, or a security group may block it.";
+                    explanation.trace.reasons.push(caveat.into());
+                }
                 let view = live.service(destination, protocol, dialled)?;
                 let lacks_rules = view.is_none() && !service.is_external && live.direct_path()?.is_open;
                 if lacks_rules && explanation.outcome.problem().is_none() {
@@ -111,4 +120,8 @@ impl Flags {
         explanation.service = Some(report);
         Ok(explanation)
     }
+}
+
+fn namespace_of(pod: &Pod) -> &str {
+    pod.name.split('/').next().unwrap_or_default()
 }

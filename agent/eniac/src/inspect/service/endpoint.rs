@@ -72,7 +72,12 @@ impl Flow<'_> {
         let entry = eniac_common::Pod { striped_netns: -1, ..*self.packet.entry };
         let packet = Packet { destination, entry: &entry, ..*self.packet };
         let route = self.live.route(self.veth, (client, destination), packet.is_strict()).await?;
-        Ok(trace::follow(self.node, &packet, &route))
+        let trace = trace::follow(self.node, &packet, &route);
+        if self.service.is_external && !trace.exits.is_empty() {
+            let reason = "kube-proxy masquerades the flow, so the endpoint sees the node's address.";
+            return Ok(Trace::without_exits(Path::Translated, vec![reason.into()]));
+        }
+        Ok(trace)
     }
 
     fn outcome(&self, endpoint: &ChosenEndpoint, trace: &Trace, probe: Probe) -> Outcome {
@@ -91,7 +96,19 @@ impl Flow<'_> {
                 format!("nothing listens at the endpoint {address}"),
                 "Set the Service's targetPort to the port on which its pods listen. They must not listen on localhost alone.",
             ))
+        } else if self.service.is_external && self.packet.is_strict() {
+            Outcome::Fails(Problem::new(
+                "kube-proxy masquerades this flow, which would bypass the security groups of a pod in strict mode",
+                "Use the Service's ClusterIP.",
+            ))
+        } else if let Some(enforcer) = &self.service.other_enforcer {
+            Outcome::Unknown(Problem::new(
+                format!("network policy is enforced by {enforcer}, whose verdicts eniac does not know"),
+                "Check the pods' policies with that program's tools.",
+            ))
         } else if is_remote_pod && self.service.may_deny_ingress {
+            let client =
+                if self.service.is_external { "THIS-NODES-ADDRESS".into() } else { client.to_string() };
             Outcome::Unknown(Problem::new(
                 format!("a network policy may select the endpoint {address}, and only its own node can tell"),
                 format!("Run `eniac explain {client} {address}` on the node {node}."),

@@ -19,6 +19,7 @@ use serde::Serialize;
 use self::endpoint::EndpointReport;
 pub use self::endpoint::Flow;
 pub use self::name::ServiceName;
+use self::probe::Probe;
 use super::outcome::Outcome;
 use super::protocol_name;
 use crate::text::table;
@@ -64,6 +65,10 @@ pub fn choose_frontend<'a>(
     let (name, protocol) = (&service.name, protocol_name(protocol as u32));
     match in_family.filter(is_dialled).collect::<Vec<_>>()[..] {
         [only] => Ok(only),
+        [] if ports.is_empty() => Err(Outcome::Fails(Problem::new(
+            format!("the Service {name} has no ClusterIP in the IP family of {address}"),
+            "Connect in the other family, or set the Service's ipFamilyPolicy to PreferDualStack.",
+        ))),
         [] => Err(Outcome::Fails(Problem::new(
             match port {
                 Some(port) => format!("the Service {name} has no port {port}/{protocol}"),
@@ -99,6 +104,10 @@ impl ServiceReport {
         let failure = outcomes.clone().find(|outcome| matches!(outcome, Outcome::Fails(_)));
         let worst = failure.or_else(|| outcomes.clone().find(|outcome| outcome.problem().is_some()));
         worst.cloned().unwrap_or(Outcome::Forwarded)
+    }
+
+    pub fn has_silent_endpoint(&self) -> bool {
+        self.endpoints.iter().any(|endpoint| endpoint.probe == Probe::NotRefused)
     }
 
     pub fn table(&self) -> String {

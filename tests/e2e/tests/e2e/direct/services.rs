@@ -76,7 +76,8 @@ fn a_udp_flow_follows_a_removed_endpoint_and_a_connection_stays<A: Family>() {
 
 fn what_eniac_does_not_implement_goes_to_kube_proxy<A: Family>() {
     let testbed = DirectTestbed::<A>::new();
-    let explain = |number| testbed.node.run(&format!("eniac explain web '{}'", service::<A>(number)));
+    let explain =
+        |number| testbed.node.run(&format!("eniac explain --no-probe web '{}'", service::<A>(number)));
     assert_mentions(
         &explain(REMOTE_SERVICE),
         &["takes the direct path", &testbed.peer.address().to_string()],
