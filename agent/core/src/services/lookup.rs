@@ -23,7 +23,12 @@ pub fn find<'a>(
     match query {
         ServiceQuery::Name(name) => services.find(|service| service.name == *name).map(by_cluster_ip),
         ServiceQuery::Destination { address, port, is_node } => {
-            let owner = services.clone().find(|service| service.cluster_ips.contains(address));
+            // Manifests, unlike an API server, may give one ClusterIP to several Services.
+            let has_port = |service: &&Service| {
+                service.ports.iter().any(|own| Some((own.protocol, own.number)) == *port)
+            };
+            let owner =
+                services.clone().filter(|service| service.cluster_ips.contains(address)).max_by_key(has_port);
             owner.map(by_cluster_ip).or_else(|| {
                 let (protocol, number) = (*port)?;
                 services.find_map(|service| {

@@ -225,3 +225,14 @@ fn a_lookup_says_where_the_endpoints_are_not_known() {
         assert!(problem.unwrap().cause.contains(words), "{words}");
     }
 }
+
+#[test]
+fn of_services_that_share_a_cluster_ip_a_lookup_finds_the_one_with_the_port() {
+    let mut store = store_with(service("n/dns"), Vec::new());
+    store.apply(ClusterEvent::Applied(Object::Service(Service {
+        ports: vec![port(54)],
+        ..service("n/other")
+    })));
+    let name = |port| store.look_up(&destination([172, 20, 0, 10], port, false)).unwrap().unwrap().name;
+    assert_eq!([name(53), name(54)], ["n/dns", "n/other"]);
+}
