@@ -36,12 +36,12 @@ pub fn serve(lab: &Lab, instance: Instance, simulation: Arc<Simulation>) -> Resu
 #[tonic::async_trait]
 impl PodResourcesLister for Kubelet {
     async fn list(&self, _: Request<Empty>) -> Result<Response<PodList>, Status> {
-        // Both calls may block, and the runtime has only one thread.
-        let (lab, node, simulation) = (self.lab.clone(), self.instance.node.clone(), self.simulation.clone());
-        let read = move || (simulation.faults().pod_resources, sandbox::live_on_node(&lab, &node));
-        let (fault, sandboxes) =
+        // Reading the sandboxes may block, and the runtime has only one thread.
+        let (lab, node) = (self.lab.clone(), self.instance.node.clone());
+        let read = move || sandbox::live_on_node(&lab, &node);
+        let sandboxes =
             tokio::task::spawn_blocking(read).await.map_err(|error| Status::internal(error.to_string()))?;
-        match fault {
+        match self.simulation.pod_resources() {
             PodResources::Refuse => return Err(Status::resource_exhausted("rejected by rate limit")),
             PodResources::Slow => tokio::time::sleep(SLOW_ANSWER).await,
             PodResources::Ok | PodResources::Absent => {}

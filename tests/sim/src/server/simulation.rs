@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use super::sysfs::Sysfs;
 use crate::cloud::instance_types::InstanceType;
 use crate::cloud::pci::{Accelerator, AcceleratorKind};
-use crate::cloud::{ApiError, Cloud, EnaExpress, Eni, Faults};
+use crate::cloud::{ApiError, Cloud, EnaExpress, Eni, Faults, PodResources};
 use crate::controller::{self, ControllerCommand};
 use crate::ec2::{self, Ec2};
 use crate::imds::{self, Imds};
@@ -27,6 +27,8 @@ pub struct Simulation {
     changed: Condvar,
     /// Wakes the calls that the `hold-reply` fault is blocking.
     faults_set: Condvar,
+    /// A copy of the fault `pod-resources`. kubelet must not wait for `state`, which is locked while links are created.
+    pod_resources: Mutex<PodResources>,
 }
 
 struct State {
@@ -55,7 +57,13 @@ impl Simulation {
             peak_concurrent_calls: 0,
         };
         state.sync_all()?;
-        Ok(Self { state: Mutex::new(state), changed: Condvar::new(), faults_set: Condvar::new() })
+        let pod_resources = Mutex::new(state.cloud.faults.pod_resources);
+        Ok(Self {
+            pod_resources,
+            state: Mutex::new(state),
+            changed: Condvar::new(),
+            faults_set: Condvar::new(),
+        })
     }
 
     /// Locks the state, and first applies the delayed changes that are due.
@@ -131,6 +139,10 @@ impl Simulation {
         self.lock().cloud.faults.clone()
     }
 
+    pub fn pod_resources(&self) -> PodResources {
+        *self.pod_resources.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     pub fn report(&self) -> Result<Value> {
         self.lock().report()
     }
@@ -180,6 +192,8 @@ impl Simulation {
                     .try_for_each(|(name, value)| faults.set(name, value, &ec2::action_names()))?;
                 vpc.check_kernel_support(&faults)?;
                 cloud.faults = faults;
+                *self.pod_resources.lock().unwrap_or_else(PoisonError::into_inner) =
+                    cloud.faults.pod_resources;
                 self.faults_set.notify_all();
             }
             Change::AddCidr(cidr) => cloud.add_cidr(cidr)?,
