@@ -22,7 +22,7 @@ impl Core {
         }
     }
 
-    /// Each affected pod gets one Event when it comes under a finding, and one when the finding clears.
+    /// Each affected pod gets one Event when a fault begins to affect it, and one when the fault clears.
     fn notify_pods(&mut self) {
         let mut earlier = std::mem::take(&mut self.faults.notified);
         let mut notified = BTreeMap::new();

@@ -76,7 +76,8 @@ impl Core {
             attached.eni.kind.is_efa() && !devices.efas.contains_key(&attached.eni.mac)
         };
         let mut missing: Vec<_> = self.ipam.enis().filter(lacks_device).collect();
-        let bound = match &devices.efa_driver {
+        // These are the PCI functions that the driver is bound to.
+        let mut moved = match &devices.efa_driver {
             EfaDriver::Unknown => return Vec::new(),
             EfaDriver::Missing if devices.efas.is_empty() && !missing.is_empty() => {
                 let cards: Cards = missing.iter().map(|attached| attached.slot().card).collect();
@@ -88,7 +89,6 @@ impl Core {
         };
         // A DRA driver may move an RDMA device into a pod's network namespace, where sysfs no longer shows it here.
         // The driver then stays bound to the function, which it does not after a failed probe.
-        let mut moved = bound;
         moved.retain(|address| devices.efas.values().all(|efa| efa.pci.address != **address));
         if missing.len() <= moved.len() {
             return Vec::new();

@@ -37,7 +37,7 @@ pub(crate) struct CardUse {
     busy_groups: Cards,
 }
 
-/// The use of each pod that has devices, by `namespace/name`.
+/// The cards that each pod with devices uses, by `namespace/name`.
 pub(crate) struct CardUses(BTreeMap<String, CardUse>);
 
 impl CardUses {

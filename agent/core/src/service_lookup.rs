@@ -4,6 +4,7 @@ use eniac_model::Problem;
 use eniac_model::policy::{Policy, PolicyKind, PolicyMode};
 use eniac_model::service_lookup::{ServiceDescription, ServiceQuery};
 
+use crate::policy::namespace_of;
 use crate::state::Core;
 
 impl Core {
@@ -28,7 +29,7 @@ impl Core {
 
     /// The agent compiles policies only for its own pods. So any policy that reaches the Service's namespace counts.
     fn may_deny_ingress(&self, service: &str) -> bool {
-        let in_namespace = |policy: &Policy| policy.name.split('/').next() == service.split('/').next();
+        let in_namespace = |policy: &Policy| namespace_of(&policy.name) == namespace_of(service);
         self.policy_mode() == PolicyMode::Enforce
             && self.cluster.store.policy.policies().any(|policy| {
                 policy.ingress.is_some() && (policy.kind != PolicyKind::Network || in_namespace(policy))

@@ -1,6 +1,7 @@
 //! The commands of the `eniac` executable, each in a file or folder of its own.
 #![deny(unsafe_code)]
 
+mod agent;
 mod allocator;
 mod command;
 pub mod doctor;

@@ -17,7 +17,7 @@ use crate::{AttachedEni, EniExclusion, Ipam, Link, Scope};
 /// pods.
 const MIN_BATCH: Batch = Batch { kind: BlockKind::Single, count: 1 };
 
-/// What decides a pod's lanes: its ENI, and its choices of cards. Many pods have the same.
+/// A striped pod's ENI and its choices of cards, which together decide its lanes. Many pods share one value.
 type Stripe<'a> = (&'a EniId, &'a [Cards]);
 
 impl Ipam {

@@ -29,7 +29,7 @@ impl Fault {
 
     /// The name in JSON and in the metrics.
     pub fn label(self) -> String {
-        serde_json::to_value(self).ok().and_then(|name| name.as_str().map(String::from)).unwrap_or_default()
+        crate::text::json_name(self)
     }
 
     /// The reason of the Node condition and of the Events.

@@ -71,6 +71,11 @@ pub fn list(text: &str) -> impl Iterator<Item = &str> {
     text.split(|c: char| ",[]\"".contains(c) || c.is_whitespace()).filter(|item| !item.is_empty())
 }
 
+/// Returns the name that a variant without fields has in JSON.
+pub fn json_name(variant: impl serde::Serialize) -> String {
+    serde_json::to_value(variant).ok().and_then(|name| name.as_str().map(String::from)).unwrap_or_default()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -6,7 +6,7 @@ use eniac_model::Time;
 use eniac_model::hardware::Counters;
 
 /// The counters that show a fault, and by how much each may rise in a minute. The figures are eniac's own choice. A
-/// healthy device does count some: a peer restarts, or a burst of packets is queued.
+/// healthy device counts a few errors too, for example when a peer restarts.
 const TOLERANCES: [(&str, u32); 11] = [
     ("unresponsive_remote_events", 10),
     ("impaired_remote_conn_events", 10),

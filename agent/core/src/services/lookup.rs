@@ -81,7 +81,7 @@ pub fn describe(found: &Found<'_>, slices: &[EndpointSlice], place: &Place) -> S
         protocol: port.protocol,
         name: port.name.clone(),
         endpoints: choose(slices, port, address.is_ipv6(), is_local, place)
-            .map_err(|shortage| shortage.explain(name, port)),
+            .map_err(|cause| cause.explain(name, port)),
     };
     ServiceDescription {
         name: name.clone(),
@@ -94,7 +94,7 @@ pub fn describe(found: &Found<'_>, slices: &[EndpointSlice], place: &Place) -> S
 }
 
 /// Why a port has no endpoints for new flows.
-enum Shortage {
+enum NoEndpoints {
     NoPods,
     NoTargetPort,
     NoneReady,
@@ -107,7 +107,7 @@ fn choose(
     is_ipv6: bool,
     is_local: bool,
     place: &Place,
-) -> Result<Vec<ChosenEndpoint>, Shortage> {
+) -> Result<Vec<ChosenEndpoint>, NoEndpoints> {
     let endpoints = endpoints_of(slices, port, is_ipv6, Some(place));
     let chosen = select(is_local, &endpoints, Some(place));
     let mut for_any_port = slices.iter().flat_map(|slice| &slice.endpoints);
@@ -115,17 +115,17 @@ fn choose(
         let with_node = |address| ChosenEndpoint { address, node: endpoints[&address].node.to_string() };
         Ok(chosen.into_iter().map(with_node).collect())
     } else if endpoints.values().any(|endpoint| endpoint.is_ready) {
-        Err(Shortage::NoneOnThisNode)
+        Err(NoEndpoints::NoneOnThisNode)
     } else if !endpoints.is_empty() {
-        Err(Shortage::NoneReady)
+        Err(NoEndpoints::NoneReady)
     } else if for_any_port.any(|endpoint| endpoint.address.is_ipv6() == is_ipv6) {
-        Err(Shortage::NoTargetPort)
+        Err(NoEndpoints::NoTargetPort)
     } else {
-        Err(Shortage::NoPods)
+        Err(NoEndpoints::NoPods)
     }
 }
 
-impl Shortage {
+impl NoEndpoints {
     fn explain(self, service: &str, port: &Port) -> Problem {
         match self {
             Self::NoPods => Problem::new(

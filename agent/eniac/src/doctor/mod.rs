@@ -26,6 +26,7 @@ use eniac_model::protocol::{Request, SOCKET};
 use eniac_model::status::{Details, Status};
 
 use self::host::Host;
+use crate::agent::ask;
 use crate::text;
 
 const EXAMPLES: &str = "\
@@ -136,10 +137,6 @@ fn examine_node(host: Option<&Host>, settings: Option<&Settings>, tables: Option
     let reason = "the node's files are not in this container: run this on the node, or pass --host-root";
     report.skip(&[Subject::NetworkManager, Subject::Containerd], reason);
     report
-}
-
-fn ask<T: serde::de::DeserializeOwned>(request: Request, timeout: Duration) -> Result<T, Problem> {
-    tokio::task::block_in_place(|| Client::connect()?.ask(request, timeout)?.document())
 }
 
 fn ask_for_status() -> Result<Status, Problem> {

@@ -34,13 +34,6 @@ pub enum Path {
     Dropped,
 }
 
-impl Path {
-    /// The name that the JSON has.
-    pub fn label(self) -> String {
-        serde_json::to_value(self).ok().and_then(|name| name.as_str().map(String::from)).unwrap_or_default()
-    }
-}
-
 /// An ENI by which the packet may leave, and the source address that the packet has there.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Exit {

@@ -47,7 +47,7 @@ pub struct Flags {
     /// Do not check from the node that a Service's endpoints listen.
     #[arg(long)]
     no_probe: bool,
-    /// Take an address as not being a Service's, where the agent cannot tell.
+    /// Assume that the destination is not a Service, if the agent cannot tell.
     #[arg(long)]
     not_a_service: bool,
     /// Print JSON.
@@ -170,8 +170,7 @@ impl Flags {
         }
         let route = live.route(veth, (pod.address, destination), packet.is_strict()).await;
         let trace = trace::follow(node, &packet, &route?);
-        let node_ports = node.tables.config.node_ports;
-        let is_node_port = port.is_some_and(|port| (node_ports.first..=node_ports.last).contains(&port));
+        let is_node_port = port.is_some_and(|port| node.tables.config.node_ports.contains(port));
         let leaves_vpc =
             matches!(trace.path, Path::Translated | Path::Untranslated | Path::Excluded | Path::Striped);
         let may_be_service = service.is_some()

@@ -7,12 +7,12 @@ mod probe;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use eniac_cni::client::Client;
 use eniac_common::Protocol;
 use eniac_model::Problem;
 use eniac_model::policy::PortProtocol;
 use eniac_model::protocol::Request;
 use eniac_model::service_lookup::{ChosenEndpoint, FrontendDescription, ServiceDescription, ServiceQuery};
+use eniac_model::text::json_name;
 use futures::future::try_join_all;
 use serde::Serialize;
 
@@ -22,6 +22,7 @@ pub use self::name::ServiceName;
 use self::probe::Probe;
 use super::outcome::Outcome;
 use super::protocol_name;
+use crate::agent;
 use crate::text::table;
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
@@ -36,9 +37,7 @@ pub struct ServiceReport {
 
 /// Returns `None` if the agent knows that there is no such Service.
 pub fn look_up(query: ServiceQuery) -> Result<Option<ServiceDescription>, Problem> {
-    tokio::task::block_in_place(|| {
-        Client::connect()?.ask(Request::Service { query }, LOOKUP_TIMEOUT)?.document()
-    })
+    agent::ask(Request::Service { query }, LOOKUP_TIMEOUT)
 }
 
 pub fn port_protocol(protocol: Protocol) -> Option<PortProtocol> {
@@ -116,7 +115,9 @@ impl ServiceReport {
             vec![
                 std::net::SocketAddr::new(*address, *port).to_string(),
                 node.clone().unwrap_or("-".into()),
-                trace.drop_reason.map_or_else(|| trace.path.label(), |reason| format!("dropped ({reason})")),
+                trace
+                    .drop_reason
+                    .map_or_else(|| json_name(trace.path), |reason| format!("dropped ({reason})")),
                 trace.exits.first().map_or("-".into(), |exit| exit.card.to_string()),
                 probe.label().into(),
                 match outcome {
