@@ -2,7 +2,7 @@
 //!
 //! All times are on the monotonic clock. They are in seconds, unless the name ends in `_ns` or `_ms`.
 
-use crate::{Family, Flow, Owner, Protocol};
+use crate::{DestinationClass, Family, Flow, Owner, Protocol};
 
 pub const SECOND_NS: u64 = 1_000_000_000;
 
@@ -138,7 +138,10 @@ pub struct FlowAction<A = [u8; 4]> {
     pub address_change: u16,
     /// What the rewrite of the ports adds to a checksum.
     pub port_change: u16,
-    pub _pad: [u8; 2],
+    /// Where the flow's other end is.
+    pub destination_class: DestinationClass,
+    /// Whether the flow log was on in the tick `leased_tick`.
+    pub is_logged: bool,
     pub destination_mac: [u8; 6],
     pub source_mac: [u8; 6],
     /// The outgoing link, and the addresses and ports with which the packet leaves.

@@ -149,6 +149,8 @@ counters! {
         PolicyIngressAudited = 8, policy_ingress_audited;
         /// In the mode `audit`, a connection was forwarded that would have been dropped as `policy_egress`.
         PolicyEgressAudited = 9, policy_egress_audited;
+        /// A connection was given to the flow log, whether or not the log had space for it.
+        FlowLogged = 10, flow_logged;
     }
 }
 

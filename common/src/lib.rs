@@ -17,12 +17,14 @@ mod counters;
 mod crc32c;
 mod direct_path;
 mod flow;
+mod flow_log;
 mod fragment;
 mod ipsec;
 mod monitor;
 mod node;
 mod policy;
 mod ports;
+mod traffic;
 
 pub use address::{Address, Family, IPV6_GATEWAY, Text, characters, text};
 pub use branch::{Branch, MAX_VLANS, STRICT_MARK, VlanGateway};
@@ -44,6 +46,7 @@ pub use direct_path::{
     ServiceEndpoint, ServiceKey, ServicePage, StackFlow,
 };
 pub use flow::{Flow, Outside, Owner, Protocol};
+pub use flow_log::{LoggedFlow, LoggedFlowKey, MAX_LOGGED_FLOWS, Opener, PacketPath, may_begin_log};
 pub use fragment::{Fragment, FragmentKey, HeldFragment, MAX_FRAGMENT_LEN, MAX_HELD_FRAGMENTS};
 pub use ipsec::{
     IpsecControl, IpsecPacket, IpsecPolicy, MAX_IPSEC_POLICIES, XfrmLayout, XfrmPolicy, XfrmSelector,
@@ -56,12 +59,16 @@ pub use policy::{
     PolicyAction, PolicyControl, PolicyDirection, PolicyLink, PolicyMode, PolicyPod, PolicyQuery,
     PolicyTables, RuleKey, RuleName, RuleSet, judge,
 };
+pub use traffic::{
+    CpuTraffic, DestinationClass, MAX_CLASSIFIED_RANGES, PacketCount, PendingTraffic, TrafficCounts,
+    TrafficKey, Volume,
+};
 
 /// The version of the maps' byte layouts, which names the directory in which the maps are pinned.
 ///
 /// An agent that finds maps of another version converts them field by field, by name, and fills new fields with zeros.
 /// So in a new field, zero must select the behaviour from before the field existed.
-pub const LAYOUT_VERSION: u32 = 6;
+pub const LAYOUT_VERSION: u32 = 7;
 
 /// Implements `aya::Pod` (plain old data, not a Kubernetes pod), so that the agent can read and write these types.
 #[cfg(feature = "user")]
@@ -87,5 +94,7 @@ mod pod {
         Decision = 8, PeerKey = 24, PolicyControl = 8, PolicyLink = 32, PolicyPod = 28, PolicyQuery = 40,
         RuleKey = 12, RuleName = 440, LinkHeader = 4, DirectControl = 16, Exception = 244,
         ServiceKey = 24, ServicePage = 340, StackFlow = 8, HotFlow = 112, HotFlow<Address> = 160,
+        DestinationClass = 1, TrafficKey = 8, TrafficCounts = 96, CpuTraffic = 14_816, LoggedFlowKey = 48,
+        LoggedFlow = 112,
     }
 }

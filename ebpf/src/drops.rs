@@ -10,7 +10,7 @@ use eniac_common::DropReason;
 use crate::ethernet::ETHERNET_LEN;
 use crate::verdict::Verdict;
 use crate::version::{V4, Version};
-use crate::{maps, monitor, packet};
+use crate::{accounting, maps, monitor, packet};
 
 /// Returns the verdict's tc action. A drop is reported first.
 #[inline(always)]
@@ -28,6 +28,7 @@ extern "C" fn report_drop(skb: *mut __sk_buff, reason: DropReason) -> i32 {
     let ctx = &TcContext::new(skb);
     maps::count_drop(reason);
     monitor::record(ctx, reason);
+    accounting::drops::in_tc(skb, reason);
     let mut addresses = [[0u8; 4]; 2];
     if packet::has_ethertype::<V4>(ctx) {
         packet::load(ctx, ETHERNET_LEN + V4::SOURCE_OFFSET, &mut addresses);

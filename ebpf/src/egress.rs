@@ -14,7 +14,7 @@ use crate::redirect::redirect_to_eni;
 use crate::tag::{Stage, Tag};
 use crate::verdict::CONTINUE;
 use crate::version::Version;
-use crate::{branch, clock, maps};
+use crate::{accounting, branch, clock, maps};
 
 /// How long the map `addresses` is trusted after the agent's heartbeat, a deadline that the running agent keeps
 /// extending, has expired.
@@ -83,11 +83,15 @@ pub fn select_eni_and_snat<A: Version>(
         Outcome::Untranslated
     };
     let (out_ifindex, stage) = match outcome {
-        Outcome::Consumed => return Ok(consume()),
+        Outcome::Consumed => {
+            accounting::stack::note_exit(0, false);
+            return Ok(consume());
+        }
         Outcome::Translated(out_ifindex) => (out_ifindex.get(), Stage::Redirected),
         Outcome::Untranslated if source.is_egress_only() => return Err(DropReason::EgressOnly),
         Outcome::Untranslated => (own_eni, Stage::Steered),
     };
+    accounting::stack::note_exit(out_ifindex, stage == Stage::Redirected);
     if out_ifindex == ifindex {
         return Ok(CONTINUE);
     }

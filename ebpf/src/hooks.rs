@@ -15,14 +15,15 @@ use crate::verdict::{CONTINUE, Verdict};
 use crate::verifier::global_function;
 use crate::version::{V4, V6, Version, has_ipv6};
 use crate::{
-    branch, budget, cache, direct, egress, guard, ingress, maps, packet_scratch, policy, redirect,
-    source_check,
+    accounting, branch, budget, cache, direct, egress, guard, ingress, maps, packet_scratch, policy,
+    redirect, source_check,
 };
 
 /// If a packet is redirected to another ENI, `to_eni` runs again there, and the packet's [`Tag`] says which stages to
 /// skip.
 #[inline(always)]
 pub fn to_eni<A: Version>(ctx: &TcContext) -> i32 {
+    let is_counted = Tag::is_counted(ctx);
     let tag = Tag::take_from(ctx);
     if tag.is_at(Stage::Hit) {
         if tag == Tag::VIA_GATEWAY {
@@ -32,11 +33,11 @@ pub fn to_eni<A: Version>(ctx: &TcContext) -> i32 {
         return egress_budget_and_vlan::<A>(ctx);
     }
     cold_path();
-    if tag.is_at(Stage::Routed)
-        && direct::is_enabled()
-        && direct_exit::<A>(ctx.skb.skb, LinkKind::Eni) != CONTINUE
-    {
-        return TC_ACT_SHOT;
+    if tag.is_at(Stage::Routed) {
+        accounting::stack::before_snat::<A>(ctx.skb.skb, is_counted);
+        if direct::is_enabled() && direct_exit::<A>(ctx.skb.skb, LinkKind::Eni) != CONTINUE {
+            return TC_ACT_SHOT;
+        }
     }
     let checks_policy = tag.is_at(Stage::Routed) && policy::is_on();
     let mut verdict = if tag.is_at(Stage::Routed) { CONTINUE } else { redirect::check_macs::<A>(ctx, tag) };
@@ -47,8 +48,11 @@ pub fn to_eni<A: Version>(ctx: &TcContext) -> i32 {
         let is_untranslated = checks_policy && policy::has_found_untranslated();
         verdict = select_eni_and_snat::<A>(ctx.skb.skb, tag.bits(), is_untranslated);
     }
-    if checks_policy && verdict != TC_ACT_SHOT && policy_after_snat(ctx.skb.skb) != CONTINUE {
+    if verdict == TC_ACT_SHOT || (checks_policy && policy_after_snat(ctx.skb.skb) != CONTINUE) {
         return TC_ACT_SHOT;
+    }
+    if tag.is_at(Stage::Routed) {
+        accounting::stack::after_snat::<A>();
     }
     if verdict == CONTINUE {
         verdict = cache_learn_if_missed::<A>(ctx, LinkKind::Eni, tag);
@@ -69,7 +73,13 @@ pub fn from_eni<A: Version>(ctx: &TcContext) -> i32 {
         verdict = policy_from_eni::<A>(ctx.skb.skb);
         is_untranslated = policy::has_found_untranslated();
     }
-    if verdict == CONTINUE { reverse_snat::<A>(ctx.skb.skb, is_untranslated) } else { verdict }
+    if verdict == CONTINUE {
+        verdict = reverse_snat::<A>(ctx.skb.skb, is_untranslated);
+    }
+    if verdict == CONTINUE {
+        accounting::stack::from_eni::<A>(ctx.skb.skb);
+    }
+    verdict
 }
 
 /// Forwards the packet from the flow cache, or on the direct path. Returns `CONTINUE` if it takes the stack path.
@@ -100,17 +110,25 @@ pub fn from_pod<A: Version>(ctx: &TcContext) -> i32 {
     // A pod with CAP_NET_ADMIN can put a tag on its packets.
     Tag::take_from(ctx);
     let mut verdict = bypass_stack::<A>(ctx, LinkKind::Pod);
-    if verdict == CONTINUE && policy::is_on() {
+    if verdict != CONTINUE {
+        return verdict;
+    }
+    cold_path();
+    if policy::is_on() {
         verdict = policy_from_pod::<A>(ctx.skb.skb);
     }
     if verdict == CONTINUE && (A::IS_IPV6 || has_branches() || has_ipv6()) {
         verdict = check_source::<A>(ctx.skb.skb);
+    }
+    if verdict != TC_ACT_SHOT {
+        accounting::stack::from_pod::<A>(ctx.skb.skb);
     }
     verdict
 }
 
 #[inline(always)]
 pub fn to_pod<A: Version>(ctx: &TcContext) -> i32 {
+    let is_counted = Tag::is_counted(ctx);
     let tag = Tag::take_from(ctx);
     if direct::is_enabled() && direct_exit::<A>(ctx.skb.skb, LinkKind::Pod) != CONTINUE {
         return TC_ACT_SHOT;
@@ -128,7 +146,11 @@ pub fn to_pod<A: Version>(ctx: &TcContext) -> i32 {
         let trusted_tag = if is_from_trunk() { tag } else { Tag::NONE };
         enforce_strict_mode::<A>(ctx.skb.skb, trusted_tag.bits())
     };
-    if verdict == CONTINUE { cache_learn_if_missed::<A>(ctx, LinkKind::Pod, tag) } else { verdict }
+    if verdict != CONTINUE {
+        return verdict;
+    }
+    accounting::stack::to_pod::<A>(ctx, tag, is_counted);
+    cache_learn_if_missed::<A>(ctx, LinkKind::Pod, tag)
 }
 
 #[inline(always)]

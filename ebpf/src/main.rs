@@ -36,13 +36,14 @@
 //! | `from_link` | any other ingress | Recognise a reply, for network policy         | `policy`           |
 //!
 //! A cache hit or a direct packet skips the stack path. It is redirected to the destination pod, or to stage 5 of
-//! `to_eni`.
+//! `to_eni`. Each of the four main programs also passes its packets to [`accounting`].
 #![no_std]
 #![no_main]
 #![feature(core_intrinsics)]
 #![expect(internal_features, reason = "this target has atomic operations only as intrinsics")]
 #![expect(clippy::needless_borrows_for_generic_args, reason = "a key that is passed by value is copied")]
 
+mod accounting;
 mod any_bit_pattern;
 mod atomic;
 mod branch;
@@ -162,6 +163,7 @@ pub fn guard_eni(ctx: XdpContext) -> u32 {
         Err(reason) => {
             maps::count_drop(reason);
             monitor::record(&ctx, reason);
+            accounting::drops::in_xdp(ctx.ctx, reason);
             xdp_action::XDP_DROP
         }
     }

@@ -13,17 +13,18 @@
 use aya_ebpf::bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST};
 use aya_ebpf::btf_maps::lpm_trie::Key;
 use aya_ebpf::btf_maps::{
-    Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, PerCpuHashMap, ProgramArray, RingBuf,
+    Array, ArrayOfMaps, HashMap, LpmTrie, LruHashMap, PerCpuArray, PerCpuHashMap, ProgramArray, RingBuf,
 };
 use aya_ebpf::macros::btf_map;
 use eniac_common::{
-    Address, AddressUse, CacheControl, CacheCount, CacheCounts, Card, Config, Connection, Decision, Direct,
-    DirectControl, DropReason, DropStats, DroppedFlow, Eni, Event, Exception, Families, Family, Flow,
-    FlowAction, FlowKey, Fragment, FragmentKey, HotFlow, IpsecControl, IpsecPolicy, Lanes, LinkHeader,
-    LinkKind, MAX_CARDS, MAX_DROPPED_FLOWS, MAX_EXCEPTIONS, MAX_HOT_FLOWS, MAX_IPSEC_POLICIES,
-    MAX_KUBE_PROXY_ADDRESSES, MAX_POLICY_NAMES, MAX_POLICY_PEERS, MAX_POLICY_RULES, MAX_VLANS, Meter,
-    NatLoad, Outside, OwnedAddress, PeerKey, Pod, PolicyControl, PolicyLink, PolicyPod, PolicyQuery,
-    RecordKey, RuleKey, RuleName, ServiceKey, ServicePage, SlotPage, StackFlow, VlanGateway,
+    Address, AddressUse, CacheControl, CacheCount, CacheCounts, Card, Config, Connection, CpuTraffic,
+    Decision, DestinationClass, Direct, DirectControl, DropReason, DropStats, DroppedFlow, Eni, Event,
+    Exception, Families, Family, Flow, FlowAction, FlowKey, Fragment, FragmentKey, HotFlow, IpsecControl,
+    IpsecPolicy, Lanes, LinkHeader, LinkKind, LoggedFlow, LoggedFlowKey, MAX_CARDS, MAX_CLASSIFIED_RANGES,
+    MAX_DROPPED_FLOWS, MAX_EXCEPTIONS, MAX_HOT_FLOWS, MAX_IPSEC_POLICIES, MAX_KUBE_PROXY_ADDRESSES,
+    MAX_POLICY_NAMES, MAX_POLICY_PEERS, MAX_POLICY_RULES, MAX_VLANS, Meter, NatLoad, Outside, OwnedAddress,
+    PeerKey, Pod, PolicyControl, PolicyLink, PolicyPod, PolicyQuery, RecordKey, RuleKey, RuleName,
+    ServiceKey, ServicePage, SlotPage, StackFlow, TrafficCounts, TrafficKey, VlanGateway,
 };
 
 /// The flag that makes a large map allocate memory as it fills, and not up front.
@@ -234,6 +235,46 @@ pub static DROPPED_FLOWS: HashMap<DroppedFlow, DropStats, MAX_DROPPED_FLOWS, ON_
 #[btf_map(name = "events")]
 static EVENTS: PerCpuHashMap<Event, u64, 64> = PerCpuHashMap::new();
 
+/// The ifindex of each pod's host veth, by each of the pod's addresses.
+#[btf_map(name = "veth_indexes")]
+static VETH_INDEXES: HashMap<Address, u32, 8192, ON_DEMAND> = HashMap::new();
+
+/// The key in `pods` of the pod on each host veth, by the veth's ifindex.
+#[btf_map(name = "veth_pods")]
+static VETH_PODS: HashMap<u32, Address, 8192, ON_DEMAND> = HashMap::new();
+
+#[btf_map(name = "destination_classes")]
+pub static DESTINATION_CLASSES: LpmTrie<Address, DestinationClass, MAX_CLASSIFIED_RANGES> = LpmTrie::new();
+
+#[btf_map(name = "cpu_traffic")]
+pub static CPU_TRAFFIC: PerCpuArray<CpuTraffic, 1> = PerCpuArray::new();
+
+#[btf_map(name = "pod_traffic")]
+pub static POD_TRAFFIC: HashMap<TrafficKey, TrafficCounts, 32768, ON_DEMAND> = HashMap::new();
+
+/// The second in which each recent connection on the stack path was last seen, by a hash of the connection.
+#[btf_map(name = "recent_flows")]
+pub static RECENT_FLOWS: LruHashMap<u64, u32, SIZED_BY_AGENT> = LruHashMap::new();
+
+/// The flow log's table, whose size its reader sets.
+pub type FlowLogTable = HashMap<LoggedFlowKey, LoggedFlow, 1, ON_DEMAND>;
+
+/// The only entry exists while the flow log has a reader.
+#[btf_map(name = "flow_log")]
+pub static FLOW_LOG: ArrayOfMaps<FlowLogTable, 1> = ArrayOfMaps::new();
+
+/// Returns the ifindex of the host veth of the pod that has this address.
+#[inline(always)]
+pub fn veth_index(address: &Address) -> Option<u32> {
+    // SAFETY: as in `eni`.
+    unsafe { VETH_INDEXES.get(address) }.copied()
+}
+
+#[inline(always)]
+pub fn is_pod_veth(ifindex: u32) -> bool {
+    VETH_PODS.get_ptr(ifindex).is_some()
+}
+
 #[inline(always)]
 pub fn config() -> Option<&'static Config> {
     CONFIG.get(0)
@@ -369,6 +410,13 @@ pub fn owned_address<A: Family>(address: A) -> Option<&'static OwnedAddress> {
     }
     // SAFETY: as in `eni`.
     unsafe { ADDRESSES.get(&key) }.filter(|owned| owned.used_by == AddressUse::Pods)
+}
+
+/// Like [`owned_address`], for an address in its 16-byte form that has an entry of its own.
+#[inline(always)]
+pub fn owned_address_at(address: &Address) -> Option<&'static OwnedAddress> {
+    // SAFETY: as in `eni`.
+    unsafe { ADDRESSES.get(address) }
 }
 
 /// Returns why pods reach `address` without SNAT, or `None` if SNAT may apply. A pod's own IPv6 address is never

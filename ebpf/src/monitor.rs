@@ -1,18 +1,16 @@
 //! Records drops for `eniac monitor`. This code never runs for a packet that is forwarded.
 
 use aya_ebpf::bindings::BPF_NOEXIST;
-use aya_ebpf::btf_maps::PerCpuArray;
-use aya_ebpf::macros::btf_map;
 use eniac_common::{Address, DropReason, DropStats, DroppedFlow, PolicyQuery, Protocol};
 
 use crate::ethernet::ETHERNET_LEN;
 use crate::maps::{DROPPED_FLOWS, MONITORED_UNTIL};
 use crate::packet::Frame;
+use crate::scratch::{Part, Scratch};
 use crate::version::{Header, V4, V6, Version};
-use crate::{atomic, clock, scratch};
+use crate::{atomic, clock};
 
-#[btf_map(name = "drop_record")]
-static DROP_SCRATCH: PerCpuArray<DropScratch, 1> = PerCpuArray::new();
+const DROP_SCRATCH: Scratch<DropScratch> = Scratch::at(Part::DropRecord);
 
 /// Scratch memory for recording one drop.
 struct DropScratch {
@@ -57,7 +55,7 @@ fn record_with(describe_flow: impl FnOnce(&mut DropScratch)) {
     }
     // SAFETY: only this function borrows the map. `describe_flow` writes `flow.reason`, for which zero is not valid,
     // before anything reads it.
-    let Some(record) = (unsafe { scratch::of_this_cpu(&DROP_SCRATCH) }) else { return };
+    let Some(record) = (unsafe { DROP_SCRATCH.borrow() }) else { return };
     describe_flow(record);
     if DROPPED_FLOWS.get_ptr(&record.flow).is_none() {
         record.tally = DropStats { packets: 0, first_ns: now, last_ns: now };

@@ -279,6 +279,12 @@ pub trait Frame {
     fn ifindex(&self) -> u32;
 
     fn load<T: AnyBitPattern>(&self, offset: u32, into: &mut T) -> bool;
+
+    /// Like [`Self::load`], and faster in tc if `offset` is the constant `usual`.
+    #[inline(always)]
+    fn copy<T: AnyBitPattern + Copy>(&self, offset: u32, _usual: u32, into: &mut T) -> bool {
+        self.load(offset, into)
+    }
 }
 
 impl Frame for TcContext {
@@ -290,6 +296,11 @@ impl Frame for TcContext {
     #[inline(always)]
     fn load<T: AnyBitPattern>(&self, offset: u32, into: &mut T) -> bool {
         load(self, offset, into)
+    }
+
+    #[inline(always)]
+    fn copy<T: AnyBitPattern + Copy>(&self, offset: u32, usual: u32, into: &mut T) -> bool {
+        copy(self, offset, usual, into)
     }
 }
 

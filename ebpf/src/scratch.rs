@@ -1,6 +1,6 @@
 //! Per-CPU scratch memory, for data that does not fit the 512 bytes of BPF stack that a program and its functions
-//! share. Each value is the only entry of a per-CPU array. The arrays are not pinned, because nothing in them has to
-//! outlast the programs.
+//! share. Each value is one entry of the map `scratch`, because a program may use only so many maps. That map is not
+//! pinned, because nothing in it has to outlast the programs.
 //!
 //! # The borrowing rule
 //!
@@ -17,16 +17,56 @@
 //! There is one known exception. [`release_held`](crate::nat::fragments::release_held) can run `to_eni` recursively,
 //! which overwrites the IP header while the outer callers still have it as an argument. They never read it again.
 
-use aya_ebpf::btf_maps::PerCpuArray;
+use core::marker::PhantomData;
 
-/// Borrows this CPU's value of a scratch map that another module declares.
-///
-/// # Safety
-/// The caller must follow the [borrowing rule](self) for `map`. The memory starts as zeros, so the caller must write a
-/// field for which zero is not valid before it reads that field.
-#[inline(always)]
-#[expect(clippy::mut_from_ref, reason = "the memory is the kernel's, not the map definition's")]
-pub unsafe fn of_this_cpu<T>(map: &'static PerCpuArray<T, 1>) -> Option<&'static mut T> {
-    // SAFETY: the memory is this CPU's and is never freed. The caller guarantees that no other reference is in use.
-    map.get_ptr_mut(0).map(|value| unsafe { &mut *value })
+use aya_ebpf::btf_maps::PerCpuArray;
+use aya_ebpf::macros::btf_map;
+
+type Memory = [u64; 64];
+
+#[btf_map(name = "scratch")]
+static SCRATCH: PerCpuArray<Memory, { Part::Accounting as usize + 1 }> = PerCpuArray::new();
+
+/// The entries of the map `scratch`. Each belongs to one [`Scratch`] constant.
+#[derive(Clone, Copy)]
+pub enum Part {
+    NewRecord,
+    UnreportedLoad,
+    PortSearch,
+    XfrmSearch,
+    IpsecCheck,
+    CrcChange,
+    PolicyCheck,
+    LatestDatagram,
+    DropRecord,
+    RecentClasses,
+    /// This is the last part.
+    Accounting,
+}
+
+/// The place of a `T` in each CPU's scratch memory.
+pub struct Scratch<T>(Part, PhantomData<T>);
+
+impl<T> Scratch<T> {
+    pub const fn at(part: Part) -> Self {
+        assert!(size_of::<T>() <= size_of::<Memory>() && align_of::<T>() <= align_of::<Memory>());
+        Self(part, PhantomData)
+    }
+
+    /// Returns this CPU's value, which starts as zeros.
+    #[inline(always)]
+    pub fn pointer(self) -> Option<*mut T> {
+        SCRATCH.get_ptr_mut(self.0 as u32).map(<*mut Memory>::cast)
+    }
+
+    /// Borrows this CPU's value.
+    ///
+    /// # Safety
+    /// The caller must follow the [borrowing rule](self). The memory starts as zeros, so the caller must write a field
+    /// for which zero is not valid before it reads that field.
+    #[inline(always)]
+    pub unsafe fn borrow(self) -> Option<&'static mut T> {
+        // SAFETY: the memory is this CPU's and is never freed. The caller guarantees that no other reference is in use.
+        self.pointer().map(|value| unsafe { &mut *value })
+    }
 }

@@ -3,22 +3,19 @@
 use core::ffi::c_void;
 
 use aya_ebpf::bindings::BPF_F_RECOMPUTE_CSUM;
-use aya_ebpf::btf_maps::PerCpuArray;
 use aya_ebpf::helpers::bpf_loop;
-use aya_ebpf::macros::btf_map;
 use aya_ebpf::programs::TcContext;
 use eniac_common::{CrcChange, DropReason, Protocol};
 
 use crate::nat::fragments;
 use crate::packet::Ip;
-use crate::scratch;
+use crate::scratch::{Part, Scratch};
 use crate::transport::{PacketKind, Transport};
 use crate::version::Version;
 
 const CHECKSUM_OFFSET: u32 = 8;
 
-#[btf_map(name = "crc_change")]
-static CRC_CHANGE: PerCpuArray<CrcChange, 1> = PerCpuArray::new();
+const CRC_CHANGE: Scratch<CrcChange> = Scratch::at(Part::CrcChange);
 
 /// Whether translation changes the packet's CRC. The new CRC depends on the datagram's total length, which a first
 /// fragment does not state.
@@ -51,7 +48,7 @@ pub fn change_port<A: Version>(
     if crc != 0 {
         let difference = u32::from(old ^ new) << (8 * offset);
         // SAFETY: each borrow lasts for one statement, so none is in use while `step` runs.
-        let change = || unsafe { scratch::of_this_cpu(&CRC_CHANGE) }.ok_or(DropReason::RewriteFailed);
+        let change = || unsafe { CRC_CHANGE.borrow() }.ok_or(DropReason::RewriteFailed);
         *change()? = CrcChange::new(difference, ip.end - ip.payload + later_bytes);
         // SAFETY: `step` has the signature that the helper calls, and needs no context.
         unsafe { bpf_loop(CrcChange::STEPS, step as *mut c_void, core::ptr::null_mut(), 0) };
@@ -65,7 +62,7 @@ pub fn change_port<A: Version>(
 /// The `bpf_loop` callback that runs one step of the CRC's computation.
 extern "C" fn step(_index: u32) -> i64 {
     // SAFETY: the borrow ends with this callback, which calls nothing that borrows scratch memory.
-    if let Some(change) = unsafe { scratch::of_this_cpu(&CRC_CHANGE) } {
+    if let Some(change) = unsafe { CRC_CHANGE.borrow() } {
         change.step();
     }
     0

@@ -12,9 +12,13 @@ const MAGIC: u16 = 0xe800;
 const ALLOWED_BY_POLICY: u16 = 0x1000;
 /// The bits that hold the [`Stage`].
 const STAGE_MASK: u16 = 0x0600;
-/// Set if the packet missed the flow cache. The low byte is then the serial number of its ingress snapshot: the saved
+/// Set if the packet missed the flow cache. The tag then has the serial number of its ingress snapshot: the saved
 /// headers with which the packet came in.
 const HAS_SNAPSHOT: u16 = 0x0100;
+pub const SERIAL_MASK: u8 = 0x7f;
+/// Set if the link by which the packet came in has [counted](crate::accounting) it. This bit is not part of a [`Tag`],
+/// and is valid without one.
+const COUNTED: u16 = 0x0080;
 
 /// How far a packet has got, and so what `to_eni` still has to do.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -77,7 +81,19 @@ impl Tag {
             return Self::NONE;
         }
         skb.set_tc_index(0);
-        Self(found)
+        Self(found & !COUNTED)
+    }
+
+    #[inline(always)]
+    pub fn is_counted(ctx: &TcContext) -> bool {
+        packet::skb(ctx).tc_index() as u16 & COUNTED != 0
+    }
+
+    /// Putting a tag on the packet undoes this, so it must come last.
+    #[inline(always)]
+    pub fn set_counted(ctx: &TcContext, is_counted: bool) {
+        let skb = packet::skb(ctx);
+        skb.set_tc_index(skb.tc_index() & !u32::from(COUNTED) | if is_counted { COUNTED.into() } else { 0 });
     }
 
     #[inline(always)]

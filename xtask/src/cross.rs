@@ -46,7 +46,7 @@ fn build_targets(architecture: Architecture, more_targets: &[&str]) -> Result<Ve
         // Build scripts see `RUSTC_BOOTSTRAP`. In a shared folder, they would invalidate each other's cache.
         .args(["--target-dir", &format!("target/{architecture}")])
         // The example brings in the features of dev-dependencies, so that the tests reuse this build.
-        .args(["--bin=eniac", "--bin=eniac-cni", "--example=other_release"])
+        .args(["--bin=eniac", "--bin=eniac-cni", "--bin=kubectl-eniac", "--example=other_release"])
         .args(more_targets)
         .env("RUSTC_BOOTSTRAP", "1")
         .env(linker_variable, format!("{cpu}-linux-gnu-gcc"));

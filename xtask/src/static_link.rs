@@ -1,6 +1,6 @@
-//! Links the two shipped programs statically, so that they do not depend on a node's libc.
+//! Links the shipped programs statically, so that they do not depend on a machine's libc.
 //!
-//! In RUSTFLAGS, the `crt-static` flag would make cargo compile every dependency again, so it is added to the two final
+//! In RUSTFLAGS, the `crt-static` flag would make cargo compile every dependency again, so it is added to the final
 //! crates only. The tests then run the same binaries that ship.
 
 use std::fs;
@@ -12,7 +12,9 @@ use anyhow::{Context, Result};
 
 use crate::architecture::Architecture;
 
-pub const PROGRAMS: [&str; 2] = ["eniac", "eniac-cni"];
+pub const NODE_PROGRAMS: [&str; 2] = ["eniac", "eniac-cni"];
+pub const KUBECTL_PLUGIN: &str = "kubectl-eniac";
+pub const PROGRAMS: [&str; 3] = [NODE_PROGRAMS[0], NODE_PROGRAMS[1], KUBECTL_PLUGIN];
 
 pub fn add_flags(rustc: &mut Command) {
     let resolver = bpf_toolchain::workspace().join("xtask/src/static_nss.c");

@@ -84,13 +84,14 @@ pub(crate) fn attachment(interface: &sdk::NetworkInterface) -> Option<Attachment
 }
 
 pub(crate) fn subnet(subnet: &sdk::Subnet) -> Option<Subnet> {
+    let ipv6_ranges = subnet.ipv6_cidr_block_association_set().iter().filter(|range| {
+        range.ipv6_cidr_block_state().and_then(|block| block.state())
+            == Some(&sdk::SubnetCidrBlockStateCode::Associated)
+    });
     Some(Subnet {
         id: SubnetId(subnet.subnet_id()?.into()),
         cidr: subnet.cidr_block()?.parse().ok()?,
-        has_ipv6: subnet.ipv6_cidr_block_association_set().iter().any(|range| {
-            range.ipv6_cidr_block_state().and_then(|block| block.state())
-                == Some(&sdk::SubnetCidrBlockStateCode::Associated)
-        }),
+        ipv6_cidrs: ipv6_ranges.filter_map(|range| range.ipv6_cidr_block()?.parse().ok()).collect(),
         zone: subnet.availability_zone()?.into(),
         free_addresses: subnet
             .available_ip_address_count()

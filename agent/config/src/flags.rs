@@ -92,6 +92,11 @@ pub struct Flags {
     #[arg(value_parser = Trimmed(socket_address))]
     pub metrics_address: SocketAddr,
 
+    /// Add series for each pod to /metrics, which has no authentication.
+    #[arg(long, env = "ENIAC_POD_METRICS", value_name = "ENIAC_POD_METRICS", default_value = "false")]
+    #[arg(value_parser = Trimmed(BoolishValueParser::new()), action = clap::ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    pub pod_metrics: bool,
+
     /// The version in the CNI config. Runtimes call STATUS and GC only at 1.1.0, which containerd 1.6 refuses.
     #[arg(long, env = "ENIAC_CNI_VERSION", value_name = "ENIAC_CNI_VERSION", default_value = "1.0.0")]
     #[arg(value_parser = Trimmed(PossibleValuesParser::new(["0.4.0", "1.0.0", "1.1.0"])))]

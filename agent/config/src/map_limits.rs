@@ -15,7 +15,7 @@ mod tests {
     use super::*;
 
     /// The layout and capacity of each map. An end-to-end test checks that the real maps match the included file.
-    const LAYOUTS: &str = include_str!("../../../tests/e2e/fixtures/maps-v6.txt");
+    const LAYOUTS: &str = include_str!("../../../tests/e2e/fixtures/maps-v7.txt");
     const MAX_ENIS: usize = 192;
     const MAX_VPC_RANGES: usize = 50;
 
@@ -28,6 +28,8 @@ mod tests {
     fn the_largest_allowed_settings_fit_the_maps() {
         for (map, needed) in [
             ("pods", MAX_PODS.max(2 * MAX_IPV6_PODS)),
+            ("veth_indexes", MAX_PODS.max(2 * MAX_IPV6_PODS)),
+            ("veth_pods", MAX_PODS),
             ("nat_shares", MAX_PODS),
             ("lanes", MAX_ENIS),
             ("cache_links", MAX_PODS + MAX_ENIS),

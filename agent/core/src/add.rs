@@ -67,9 +67,7 @@ impl Core {
         let span = tracing::error_span!("add", %request, pod = ?owner.pod, interface = ?owner.interface);
         tracing::debug!(parent: &span, container = ?owner.container_id, ?veth, "received");
         let cannot_stripe = owner.striped && self.cluster.effective.cards.stripe_cidrs.is_empty();
-        let needs_link =
-            owner.striped || owner.branch.is_some() || self.host.has_ipv6 || self.policy_needs_veths();
-        let step = if needs_link { AddStep::FindVeth } else { AddStep::Allocate };
+        let step = AddStep::FindVeth;
         let add =
             PendingAdd { request, step, cards, interfaces, uid, since: self.now, created_lease: false, span };
         self.endpoints.insert(Endpoint { owner, veth, link: None, state: EndpointState::Adding(add) });
@@ -207,10 +205,7 @@ impl Core {
         if let Some(problem) = self.health.why_adds_are_refused().cloned().or_else(fault) {
             return self.finish_add(request, Err(problem));
         }
-        // The first policy may have arrived after this ADD. The next pass then finds the veth.
-        let lacks_programs = self.policy.compiler.is_on() && endpoint.link.is_none();
-        let missing = self.why_policy_is_missing(&endpoint.owner.pod, add.uid.as_deref());
-        if let Some(problem) = missing.or_else(|| lacks_programs.then(problems::veth_gone)) {
+        if let Some(problem) = self.why_policy_is_missing(&endpoint.owner.pod, add.uid.as_deref()) {
             if self.now.since(add.since) >= self.settings.add_timeout {
                 self.finish_add(request, Err(problem));
             }

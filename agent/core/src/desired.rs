@@ -34,6 +34,7 @@ impl Core {
             flow_cache: self.cluster.effective.flow_cache,
             direct: excluded.chain(of_vpc).collect(),
             striped: &self.prefix_lists.striped.in_force,
+            destination_classes: self.destination_classes(),
             cards: ipam
                 .limits()
                 .cards

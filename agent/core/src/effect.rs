@@ -1,5 +1,6 @@
 //! The outputs of the core: the work that it asks the daemon to do.
 
+use std::collections::BTreeMap;
 use std::collections::{BTreeSet, HashSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
@@ -31,6 +32,8 @@ pub enum Effect {
     Reply(RequestId, Response),
     /// Reply with [`Core::status`](crate::Core::status), which needs the datapath's counters.
     ReplyWithStatus(RequestId),
+    /// Replies with the pods that hold each EFA, by the name of its RDMA device.
+    ReplyWithEfaHolders(RequestId, BTreeMap<String, Vec<String>>),
     /// Run the checks of `eniac doctor` that need the agent's IAM role, and reply with their report.
     RunDoctor(RequestId),
     RepairVeth(VethRepair),

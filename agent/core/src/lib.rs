@@ -14,6 +14,7 @@ mod cleanup;
 mod cluster;
 mod del;
 mod desired;
+mod destination_classes;
 mod devices;
 mod effect;
 mod endpoint;

@@ -33,12 +33,6 @@ impl Core {
         }
     }
 
-    /// Whether the programs must be on a new pod's veth, or may soon have to be.
-    pub(crate) fn policy_needs_veths(&self) -> bool {
-        self.policy.compiler.is_on()
-            || (self.cluster.store.policy.policies().len() > 0 && self.policy_mode() != PolicyMode::Off)
-    }
-
     /// Returns when network policy has work to do, if it has any.
     pub(crate) fn next_policy_sync(&self) -> Option<Time> {
         // Before the links are reconciled, the agent has not looked for another program that enforces policy.

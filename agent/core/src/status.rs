@@ -92,6 +92,7 @@ impl Core {
             flow_cache: stats.flow_cache,
             direct_path: stats.direct_path,
             network_policy: self.policy_status(),
+            traffic: stats.traffic,
             drops: stats.drops,
             events: stats.events,
             repairs: stats.repairs,

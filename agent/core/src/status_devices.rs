@@ -30,20 +30,25 @@ impl Core {
                     devices: Vec::new(),
                 }
             });
-            let pods = self
-                .allocations
-                .by_pod
-                .iter()
-                .filter(|(_, devices)| devices.addresses.contains(&pci.address));
             entry.devices.push(status::PciDevice {
                 kind: kind.into(),
                 address: pci.address.0.clone(),
                 name: name.cloned(),
                 card,
-                pods: pods.map(|(pod, _)| pod.clone()).collect(),
+                pods: self.holders_of(pci),
             });
         }
         roots.into_values().collect()
+    }
+
+    pub(crate) fn efa_holders(&self) -> BTreeMap<String, Vec<String>> {
+        self.topology.devices.efas.values().map(|efa| (efa.name.clone(), self.holders_of(&efa.pci))).collect()
+    }
+
+    fn holders_of(&self, device: &PciDevice) -> Vec<String> {
+        let holders =
+            self.allocations.by_pod.iter().filter(|(_, devices)| devices.addresses.contains(&device.address));
+        holders.map(|(pod, _)| pod.clone()).collect()
     }
 
     fn described_devices(&self) -> Vec<Described<'_>> {

@@ -148,6 +148,7 @@ impl Core {
             }
             Request::Status if self.is_pass_due() => return self.pass.status_requests.push(id),
             Request::Status => return self.emit(Effect::ReplyWithStatus(id)),
+            Request::EfaHolders => return self.emit(Effect::ReplyWithEfaHolders(id, self.efa_holders())),
             Request::Examine => return self.emit(Effect::RunDoctor(id)),
             Request::Service { query } => self
                 .look_up_service(&query)
@@ -207,8 +208,6 @@ impl Core {
         self.pass.stages = STAGES.into();
         self.pass.has_granted = false;
         self.pass.deferred.clear();
-        // The programs are attached by ifindex, which is not looked up for a plain pod in a cluster without policies.
-        self.pass.needs_veth_list |= self.policy_needs_veths() && self.lacks_a_link();
         if self.now >= self.pass.next_resync {
             self.pass.next_resync = self.now + RESYNC_INTERVAL;
             self.pass.needs_veth_list = true;

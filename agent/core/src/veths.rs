@@ -14,7 +14,7 @@ use eniac_model::veth::{self, UNKNOWN_CONTAINER, VethOwner};
 use eniac_model::{Lease, Problem};
 
 use crate::effect::{Operation, PreviousPool};
-use crate::endpoint::{AddStep, Endpoint, EndpointState};
+use crate::endpoint::{Endpoint, EndpointState};
 use crate::health::HealthCheck;
 use crate::problems;
 use crate::state::{Core, Stage};
@@ -25,15 +25,6 @@ impl Core {
             let expected = self.ipam.leases().values().map(|lease| lease.veth.clone()).collect();
             self.run(Operation::ListLinks { expected });
         }
-    }
-
-    /// Whether the ifindex of some pod's veth is not known.
-    pub(crate) fn lacks_a_link(&self) -> bool {
-        let is_looked_up =
-            |endpoint: &Endpoint| endpoint.pending_add().is_some_and(|add| add.step == AddStep::FindVeth);
-        self.endpoints.iter().any(|(sandbox, endpoint)| {
-            endpoint.link.is_none() && !is_looked_up(endpoint) && self.ipam.address_of(sandbox).is_some()
-        })
     }
 
     pub(crate) fn on_links_listed(&mut self, links: Result<Vec<RoutedLink>, Problem>) {

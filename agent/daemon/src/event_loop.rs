@@ -11,7 +11,7 @@ use eniac_datapath::Datapath;
 use eniac_metrics::Metrics;
 use eniac_model::cluster::{ClusterEvent, Object};
 use eniac_model::protocol::Response;
-use eniac_model::status::Status;
+use eniac_model::status::{EfaHolders, Status};
 use eniac_model::{EniId, Problem};
 use tokio::sync::{mpsc, oneshot};
 
@@ -131,6 +131,10 @@ impl EventLoop {
             Effect::Run(operation) => return Some(self.run_operation(operation).await),
             Effect::Reply(id, response) => self.reply(id, response),
             Effect::ReplyWithStatus(id) => self.reply(id, Response::of_document(&self.status())),
+            Effect::ReplyWithEfaHolders(id, pods_by_device) => {
+                let sysfs = self.settings.flags.cards.sysfs.clone();
+                self.reply(id, Response::of_document(&EfaHolders { pods_by_device, sysfs }));
+            }
             Effect::RunDoctor(id) => {
                 let client = self.clients.remove(&id)?;
                 let context = DoctorContext::of_agent(&self.core, &self.settings);

@@ -21,6 +21,7 @@ mod journal;
 pub mod liveness;
 pub mod log;
 mod metrics_server;
+mod pod_readings;
 mod records;
 mod registration;
 mod socket;

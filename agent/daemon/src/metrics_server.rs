@@ -15,13 +15,20 @@ use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::oneshot;
 
 use crate::inbox::{Inbox, Message};
+use crate::pod_readings::PodReadings;
 use crate::web::{Listener, RateLimitedPage};
 
 const BIND_RETRY_INTERVAL: Duration = Duration::from_secs(2);
 const BACKLOG: u32 = 1024;
 
 /// Pods do not depend on the metrics, so a port that is in use is reported and tried again.
-pub async fn serve(metrics: Metrics, address: SocketAddr, hardware: Hardware, inbox: Inbox) {
+pub async fn serve(
+    metrics: Metrics,
+    address: SocketAddr,
+    names_pods: bool,
+    hardware: Hardware,
+    inbox: Inbox,
+) {
     let report = inbox.reporter(HealthCheck::Metrics);
     let mut bound = bind(address);
     if let Err(error) = &bound {
@@ -36,18 +43,26 @@ pub async fn serve(metrics: Metrics, address: SocketAddr, hardware: Hardware, in
         bound = bind(address);
     };
     report(Ok(()));
-    let page =
-        RateLimitedPage::new(CONTENT_TYPE, move || scrape(metrics.clone(), hardware.clone(), inbox.clone()));
+    let pods = names_pods.then(PodReadings::default);
+    let page = RateLimitedPage::new(CONTENT_TYPE, move || {
+        scrape(metrics.clone(), pods.clone(), hardware.clone(), inbox.clone())
+    });
     Listener::Tcp(listener).serve_http(Router::new().route("/metrics", get(async move || page.get().await)));
 }
 
-async fn scrape(metrics: Metrics, hardware: Hardware, inbox: Inbox) -> Option<String> {
+async fn scrape(
+    metrics: Metrics,
+    pods: Option<PodReadings>,
+    hardware: Hardware,
+    inbox: Inbox,
+) -> Option<String> {
     let (reply, status) = oneshot::channel();
     inbox.send(Message::Scrape(reply));
     let status = status.await.ok()?;
     let counts = metrics.snapshot();
     let write = move || {
-        eniac_metrics::page(&status, &counts, &hardware).text
+        let pods = pods.zip(status.details.as_ref()).map(|(pods, details)| pods.read(details));
+        eniac_metrics::page(&status, &counts, pods.as_ref(), &hardware).text
             + &eniac_aws_node::metrics::page(&status, &counts).text
     };
     // The page is built on a blocking thread, because reading a network device's counters waits for its firmware.

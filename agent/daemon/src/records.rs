@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use eniac_core::Event;
-use eniac_datapath::NatTables;
+use eniac_datapath::{NatTables, TrafficMaps, remove_unused_flow_log};
 use eniac_linux::threads;
 use eniac_model::Problem;
 use eniac_model::datapath::Timeouts;
@@ -30,14 +30,22 @@ pub struct RecordTasks {
 }
 
 impl RecordTasks {
-    /// Starts the thread that sweeps.
-    pub fn start(tables: Arc<NatTables>, timeouts: Timeouts, inbox: Inbox) -> Result<Self, Problem> {
+    /// Starts the thread that sweeps. It also removes the counts of deleted pods, and a flow log that has no reader.
+    pub fn start(
+        tables: Arc<NatTables>,
+        traffic: Arc<TrafficMaps>,
+        timeouts: Timeouts,
+        inbox: Inbox,
+    ) -> Result<Self, Problem> {
         let tasks = Self { tables, next_flush: Arc::new(Instant::now().into()), inbox };
         let Self { tables, inbox, .. } = tasks.clone();
         threads::spawn("record-sweeper", move || {
             loop {
                 let start = Instant::now();
                 inbox.event(Event::Swept(tables.sweep(timeouts).map_err(Problem::from)));
+                if let Err(problem) = traffic.sweep().map_err(Problem::from).and(remove_unused_flow_log()) {
+                    tracing::warn!("{problem}");
+                }
                 std::thread::sleep(SWEEP_INTERVAL.max(start.elapsed() * SWEEP_PAUSE_FACTOR));
             }
         })?;

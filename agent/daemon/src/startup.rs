@@ -57,6 +57,7 @@ pub async fn run(settings: Settings, mistakes: Vec<Problem>) -> Result<(), Probl
             tokio::spawn(metrics_server::serve(
                 metrics.clone(),
                 settings.flags.metrics_address,
+                settings.flags.pod_metrics,
                 devices::hardware(&settings),
                 inbox.clone(),
             ));
@@ -124,7 +125,12 @@ async fn start(
     let has_policy_agent = policy_agent.as_ref().is_some_and(PolicyAgent::is_expected);
     let tasks = Tasks {
         cloud: Cloud { ec2, imds, primary: identity.mac, metrics: metrics.clone(), inbox: inbox.clone() },
-        records: RecordTasks::start(datapath.nat(), settings.node.snat.timeouts, inbox.clone())?,
+        records: RecordTasks::start(
+            datapath.nat(),
+            datapath.traffic(),
+            settings.node.snat.timeouts,
+            inbox.clone(),
+        )?,
         registrar: Registrar::new(policy_agent, pod_api, inbox.clone()),
         cluster,
     };

@@ -6,12 +6,13 @@
 use std::mem::offset_of;
 
 use eniac_common::{
-    Address, AddressUse, Branch, CacheStage, CacheState, Card, Connection, DirectControl, DirectState,
-    DropReason, DropStats, DroppedFlow, End, EndMatch, Eni, EniKind, EniRole, Exception, ExceptionScope,
-    Flow, FlowAction, FlowKey, FlowPath, Guard, Hop, IpsecControl, IpsecPolicy, Lanes, LinkKind, Meter,
-    NatLoad, NextHop, Outside, OwnedAddress, Owner, Pod, PolicyQuery, PolicyState, PolicyVerdict, PortRange,
-    Protocol, Purpose, RecordKey, ServiceEndpoint, ServiceKey, ServicePage, StackFlow, State, TcpPeer,
-    VlanGateway, XfrmVersion,
+    Address, AddressUse, Branch, CacheStage, CacheState, Card, Connection, CpuTraffic, DestinationClass,
+    DirectControl, DirectState, DropReason, DropStats, DroppedFlow, End, EndMatch, Eni, EniKind, EniRole,
+    Exception, ExceptionScope, Flow, FlowAction, FlowKey, FlowPath, Guard, Hop, IpsecControl, IpsecPolicy,
+    Lanes, LinkKind, LoggedFlow, LoggedFlowKey, Meter, NatLoad, NextHop, Opener, Outside, OwnedAddress,
+    Owner, PacketPath, PendingTraffic, Pod, PolicyQuery, PolicyState, PolicyVerdict, PortRange, Protocol,
+    Purpose, RecordKey, ServiceEndpoint, ServiceKey, ServicePage, StackFlow, State, TcpPeer, TrafficCounts,
+    TrafficKey, VlanGateway, Volume, XfrmVersion,
 };
 
 /// A type whose bytes can be validated.
@@ -99,11 +100,12 @@ macro_rules! impl_for_structs {
     )*};
 }
 
-impl_for_integers!(u8, u16, u32, u64, i8, i32, i64);
+impl_for_integers!(u8, u16, u32, u64, i8, i16, i32, i64);
 
 impl_for_enums! {
     AddressUse { Node, Pods, Broadcast }
     CacheStage { Uncached, Requested, Allowed, Refused, ResetConfirmed }
+    DestinationClass { SameNode, SameZone, OtherZone, PrivateNetwork, Outside }
     End { Local, Remote }
     EniKind { Interface, Efa, Trunk, Other }
     EniRole { Primary, Pods, Foreign }
@@ -112,7 +114,9 @@ impl_for_enums! {
     Guard { Off, Xdp, Tc }
     LinkKind { Pod, Eni }
     NextHop { Gateway, Neighbour, Pod }
+    Opener { Unknown, Pod, Peer }
     Owner { Pod, Host }
+    PacketPath { Stack, Cached, Direct }
     PolicyVerdict { Unseen, Adopted, Allowed, Audited, Denied, FromNode }
     Protocol { Other, Icmp, Tcp, Udp, Gre, Sctp }
     Purpose { Nat, Cache, CacheOnVeth, PolicyOnEni, PolicyOnVeth }
@@ -135,6 +139,7 @@ impl_for_structs! {
         inside, inside_port, state, last_seen, opened_ms, slot, inside_remote_port, opener, purpose,
         unassured, policy, local, remote, cache, direct
     }
+    CpuTraffic { totals, pending }
     DirectControl { open_until_ns, exceptions, is_enabled, has_current_services, udp_timeout_excess }
     DirectState {
         dialled, dialled_port, client_port, to_local, to_remote, path, is_service, unanswered_seconds, generation
@@ -147,20 +152,27 @@ impl_for_structs! {
     Flow { protocol, local, remote, local_port, remote_port }
     FlowAction<A> {
         key_digest, generation, expires_ns, leased_tick, queued_ns, acked, end, first_progress, largest, dscp,
-        ttl, priority, to_pod, address_change, port_change, destination_mac, source_mac, _pad, out
+        ttl, priority, to_pod, address_change, port_change, destination_class, is_logged, destination_mac,
+        source_mac, out
     }
     FlowKey<A> { ifindex, protocol, source, destination, source_port, destination_port }
-    Hop { ifindex, mtu, next, _pad, macs }
+    Hop { ifindex, mtu, next, destination_class, macs }
     IpsecControl { first, count, copied }
     IpsecPolicy {
         source, source_mask, destination, destination_mask, source_port, source_port_mask, destination_port,
         destination_port_mask, mark, mark_mask, ifindex, protocol, is_ipv6, is_bypass, _pad
     }
     Lanes { count, ifindexes }
+    LoggedFlow {
+        first_ns, last_ns, sent, received, outer, eni_ifindex, drop_reason, rule, initial_sequence, opener, path,
+        has_outer, is_audited, has_pod_fin, has_peer_fin, is_reset, _pad
+    }
+    LoggedFlowKey { flow, veth_ifindex, superseded }
     Meter { busy_until_ns, dropped, _pad }
     NatLoad { used, capacity }
     Outside { local, local_port, remote_port, remote }
     OwnedAddress { eni_ifindex, used_by }
+    PendingTraffic { key, eni_ifindex, _pad, counts }
     Pod { name, veth, eni, eni_ifindex, card, device, striped_netns, next_lane, branch }
     PolicyQuery { client, server, client_port, server_port, protocol }
     PolicyState { generation, verdict, has_origin }
@@ -171,7 +183,12 @@ impl_for_structs! {
     ServicePage { key_digest, total, count, stack_until, backoff, endpoints }
     StackFlow { first_seen, last_seen }
     TcpPeer { end, acked, window, repeats, seen, sent_fin, unacknowledged, retransmitting, zero_window }
+    TrafficCounts {
+        sent, received_by_veth, received_past_veth, sent_and_dropped, received_and_dropped, opened, accepted
+    }
+    TrafficKey { veth_ifindex, card, destination, _pad }
     VlanGateway { mac, branch_mac }
+    Volume { packets, bytes }
     XfrmVersion { policies, newest_index, newest_added_at }
 }
 

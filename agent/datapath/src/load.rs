@@ -17,7 +17,7 @@ use tokio::io::unix::AsyncFd;
 use crate::kernel_layout::KERNEL_LAYOUT;
 use crate::pins::{self, IPV6_MAPS, MAPS, Pins};
 use crate::programs::{Programs, guard};
-use crate::{policy, records};
+use crate::{map_types, policy, records};
 
 /// The most entries that `nat_index` gets for the node's own flows whose source port had to be changed.
 const MAX_MOVED_HOST_FLOWS: u32 = 65_536;
@@ -90,7 +90,7 @@ pub fn cpu_count() -> u32 {
 }
 
 /// Returns the capacity of each map whose capacity depends on the settings and the number of CPUs.
-fn map_sizes(Options { nat_entries, host_nat_entries, .. }: Options, cpus: u32) -> [(&'static str, u32); 11] {
+fn map_sizes(Options { nat_entries, host_nat_entries, .. }: Options, cpus: u32) -> [(&'static str, u32); 12] {
     // Each CPU reserves up to 128 free entries of an LRU map (`LOCAL_FREE_TARGET` in kernel/bpf/bpf_lru_list.c). In a
     // small map, one CPU would evict live entries while other CPUs still have free entries.
     let lru = |min: u32, per_cpu: u32| min.max(cpus.saturating_mul(per_cpu));
@@ -112,7 +112,8 @@ fn map_sizes(Options { nat_entries, host_nat_entries, .. }: Options, cpus: u32) 
         ("services", (nat_entries / 9).clamp(16_384, 65_536)),
         ("fragments", lru(8192, 256)),
         ("flows", lru(32_768, 512)),
-        ("ipv6_flows", lru(32_768, 512)),
+        ("ipv6_flows", lru(24_576, 512)),
+        ("recent_flows", lru(4096, 256)),
     ]
 }
 
@@ -133,6 +134,7 @@ pub(crate) fn create_maps(object: Object<'_>, pins: &Pins, options: Options) -> 
             loader.map_max_entries(name, 1);
         }
     }
+    map_types::store(object.elf, pins)?;
     load_object(&mut loader, object)
 }
 

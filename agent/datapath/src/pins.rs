@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 
 use aya::maps::{Map, MapData, MapError, MapInfo};
 use eniac_common::{
-    Address, CacheControl, CacheCounts, Card, Config, Connection, Decision, Direct, DirectControl, DropStats,
-    DroppedFlow, Eni, Exception, Families, Flow, FlowAction, FlowKey, Fragment, FragmentKey, HotFlow,
-    IpsecControl, IpsecPolicy, LAYOUT_VERSION, Lanes, LinkHeader, LinkKind, Meter, NatLoad, Outside,
-    OwnedAddress, PeerKey, Pod, PolicyControl, PolicyLink, PolicyPod, PolicyQuery, RuleKey, RuleName,
-    ServiceKey, ServicePage, SlotPage, StackFlow, VlanGateway,
+    Address, CacheControl, CacheCounts, Card, Config, Connection, CpuTraffic, Decision, DestinationClass,
+    Direct, DirectControl, DropStats, DroppedFlow, Eni, Exception, Families, Flow, FlowAction, FlowKey,
+    Fragment, FragmentKey, HotFlow, IpsecControl, IpsecPolicy, LAYOUT_VERSION, Lanes, LinkHeader, LinkKind,
+    Meter, NatLoad, Outside, OwnedAddress, PeerKey, Pod, PolicyControl, PolicyLink, PolicyPod, PolicyQuery,
+    RuleKey, RuleName, ServiceKey, ServicePage, SlotPage, StackFlow, TrafficCounts, TrafficKey, VlanGateway,
 };
 use eniac_linux::{Context, Error};
 use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
@@ -29,7 +29,7 @@ pub(crate) const NODE_LINKS: &str = "node_links";
 pub(crate) const PROGRAMS: &str = "programs";
 
 /// Each pinned map, with the sizes of its key and value.
-pub(crate) const MAPS: [(&str, usize, usize); 51] = [
+pub(crate) const MAPS: [(&str, usize, usize); 58] = [
     layout::<u32, Config>("config"),
     layout::<u32, Families>("families"),
     layout::<u32, u32>("ipv6_programs"),
@@ -81,6 +81,13 @@ pub(crate) const MAPS: [(&str, usize, usize); 51] = [
     layout::<u32, u64>("events"),
     layout::<u32, u64>("monitored_until"),
     layout::<DroppedFlow, DropStats>("dropped_flows"),
+    layout::<Address, u32>("veth_indexes"),
+    layout::<u32, Address>("veth_pods"),
+    layout::<(u32, Address), DestinationClass>("destination_classes"),
+    layout::<u32, CpuTraffic>("cpu_traffic"),
+    layout::<TrafficKey, TrafficCounts>("pod_traffic"),
+    layout::<u64, u32>("recent_flows"),
+    layout::<u32, u32>("flow_log"),
 ];
 
 /// The maps that are pinned only on a node that has had IPv6 since it booted.

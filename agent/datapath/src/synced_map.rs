@@ -8,7 +8,7 @@ use aya::maps::{self, MapData, MapError};
 use eniac_common::Address;
 use eniac_linux::{Context, Error};
 use foldhash::HashMap;
-use ipnet::Ipv4Net;
+use ipnet::{IpNet, Ipv4Net};
 
 use crate::pins::Pins;
 
@@ -88,11 +88,22 @@ impl<K: Plain + Eq + Hash, V: Plain + PartialEq> SyncedMap<K, V> {
     }
 }
 
-/// Like [`SyncedMap`], but for a longest-prefix-match map of IPv4 ranges.
+/// Like [`SyncedMap`], but for a longest-prefix-match map of address ranges.
 pub(crate) struct SyncedRanges<V> {
     name: &'static str,
     map: LpmTrie<MapData, Address, V>,
-    written: Option<HashMap<(u32, Address), V>>,
+    /// The ranges of the last write, and whether it removed all others.
+    written: Option<(Ranges<V>, bool)>,
+}
+
+type Ranges<V> = HashMap<(u32, Address), V>;
+
+fn by_key<V>(ranges: impl Iterator<Item = (impl Into<IpNet>, V)>) -> Ranges<V> {
+    let key = |net: IpNet| {
+        let offset = if net.addr().is_ipv4() { MAPPED_PREFIX } else { 0 };
+        (offset + u32::from(net.prefix_len()), net.network().into())
+    };
+    ranges.map(|(net, value)| (key(net.into()), value)).collect()
 }
 
 impl<V: Plain + PartialEq> SyncedRanges<V> {
@@ -100,6 +111,7 @@ impl<V: Plain + PartialEq> SyncedRanges<V> {
         Ok(Self { name, map: pins.open_as(name)?, written: None })
     }
 
+    /// Returns the IPv4 ranges.
     pub fn read(&self) -> Result<Vec<(Ipv4Net, V)>, Error> {
         let entries: Vec<_> =
             self.map.iter().collect::<Result<_, _>>().context(format!("read the map {}", self.name))?;
@@ -110,11 +122,22 @@ impl<V: Plain + PartialEq> SyncedRanges<V> {
         Ok(ranges.collect())
     }
 
-    pub fn sync(&mut self, ranges: impl Iterator<Item = (Ipv4Net, V)>) -> Result<(), Error> {
-        let key = |net: Ipv4Net| (MAPPED_PREFIX + u32::from(net.prefix_len()), net.network().into());
-        let ranges: HashMap<_, _> = ranges.map(|(net, value)| (key(net), value)).collect();
+    pub fn sync(&mut self, ranges: impl Iterator<Item = (impl Into<IpNet>, V)>) -> Result<(), Error> {
+        self.write(by_key(ranges), true)
+    }
+
+    /// Like [`Self::sync`], but keeps the map's other ranges.
+    pub fn extend(&mut self, ranges: impl Iterator<Item = (impl Into<IpNet>, V)>) -> Result<(), Error> {
+        self.write(by_key(ranges), false)
+    }
+
+    fn write(&mut self, ranges: Ranges<V>, removes_others: bool) -> Result<(), Error> {
         let name = self.name;
-        if self.written.as_ref() == Some(&ranges) {
+        if self
+            .written
+            .as_ref()
+            .is_some_and(|(written, removed)| *written == ranges && *removed == removes_others)
+        {
             return Ok(());
         }
         self.written = None;
@@ -125,10 +148,11 @@ impl<V: Plain + PartialEq> SyncedRanges<V> {
         }
         let present: Vec<_> =
             self.map.keys().collect::<Result<_, _>>().context(format!("read the map {name}"))?;
-        for key in present.iter().filter(|key| !ranges.contains_key(&(key.prefix_len(), key.data()))) {
+        let others = present.iter().filter(|key| !ranges.contains_key(&(key.prefix_len(), key.data())));
+        for key in others.filter(|_| removes_others) {
             self.map.remove(key).context(format!("remove from the map {name}"))?;
         }
-        self.written = Some(ranges);
+        self.written = Some((ranges, removes_others));
         Ok(())
     }
 }

@@ -11,9 +11,10 @@ use eniac_daemon::{liveness, log};
 use eniac_linux::files;
 use eniac_model::Problem;
 use eniac_model::protocol::{Request, Response};
+use eniac_output::{status, text};
 
 use crate::uninstall::{self, Uninstall};
-use crate::{allocator, doctor, inspect, plan, status, text, verify};
+use crate::{allocator, doctor, inspect, plan, verify};
 
 /// An eBPF node agent that replaces the Amazon VPC CNI.
 #[derive(Parser)]
@@ -36,7 +37,9 @@ enum Command {
     Doctor(doctor::Flags),
     /// Show the ENI, card and source address that a pod's packet would use, and why.
     Explain(inspect::explain::Flags),
-    /// List the NAT mappings and the flow cache's entries, with their pods.
+    /// Show which pods, cards and flows carry the most traffic.
+    Top(inspect::top::Flags),
+    /// List the NAT mappings and the flow cache's entries, or print each connection as it opens and ends.
     Flows(inspect::flows::Flags),
     /// Print the packets that eniac's eBPF programs drop, in real time.
     Monitor(inspect::monitor::Flags),
@@ -78,6 +81,9 @@ pub fn run_command_line() -> ExitCode {
             return exit_code(block_on(flags.run(settings)));
         }
         Command::Explain(flags) => return exit_code(block_on(flags.run())),
+        Command::Top(flags) => {
+            return exit_code(block_on(flags.run()));
+        }
         Command::Flows(flags) => return exit_code(block_on(flags.run())),
         Command::Monitor(flags) => return exit_code(block_on(flags.run())),
         Command::Verify(flags) => {
@@ -106,7 +112,7 @@ fn exit_code(outcome: Result<ExitCode, Vec<Problem>>) -> ExitCode {
 fn print_completions(shell: clap_complete::Shell) -> ExitCode {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Command::command(), "eniac", &mut script);
-    text::print(&String::from_utf8_lossy(&script));
+    text::print_data(&String::from_utf8_lossy(&script));
     ExitCode::SUCCESS
 }
 
@@ -162,11 +168,10 @@ fn probe(check: Check) -> Result<(), Problem> {
 
 fn print_status(as_json: bool) -> Result<(), Problem> {
     let answer = Client::connect()?.ask(Request::Status, Duration::from_secs(10))?;
-    let output = if as_json {
-        text::json(&answer.document::<serde_json::Value>()?)?
+    if as_json {
+        text::print_data(&text::json(&answer.document::<serde_json::Value>()?)?);
     } else {
-        status::render(&answer.document()?)
-    };
-    text::print(&output);
+        text::print(&status::render(&answer.document()?));
+    }
     Ok(())
 }

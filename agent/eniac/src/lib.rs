@@ -7,8 +7,6 @@ mod command;
 pub mod doctor;
 mod inspect;
 mod plan;
-mod status;
-mod text;
 mod uninstall;
 mod verify;
 

@@ -134,7 +134,7 @@ impl Uninstall {
         };
         let name = |pod: &InstalledPod| {
             let name = owner_of(pod).map(|owner| owner.pod).filter(|name| !name.is_empty());
-            crate::text::printable(&name.unwrap_or_else(|| pod.link.name.clone()))
+            eniac_output::text::printable(&name.unwrap_or_else(|| pod.link.name.clone()))
         };
         let pods = installation.pods.iter();
         let mut losses: Vec<_> = pods
@@ -164,7 +164,7 @@ impl Uninstall {
     }
 
     fn confirm(&self) -> Result<(), Problem> {
-        if self.yes || !io::stdin().is_terminal() || crate::text::confirms("Go on?") {
+        if self.yes || !io::stdin().is_terminal() || eniac_output::text::confirms("Go on?") {
             return Ok(());
         }
         Err(Problem::new("nothing was changed", "Drain the node first, or answer y."))

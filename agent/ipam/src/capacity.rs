@@ -190,7 +190,9 @@ impl Ipam {
             Some(found) if found.zone != self.instance.zone => {
                 Some(Shortage::SubnetInOtherZone { subnet: id.clone(), zone: found.zone.clone() })
             }
-            Some(found) if needs_ipv6 && !found.has_ipv6 => Some(Shortage::SubnetWithoutIpv6(id.clone())),
+            Some(found) if needs_ipv6 && found.ipv6_cidrs.is_empty() => {
+                Some(Shortage::SubnetWithoutIpv6(id.clone()))
+            }
             Some(_) => None,
         }
     }

@@ -253,6 +253,11 @@ impl Ipam {
         self.record.subnet_cidrs.get(subnet).copied()
     }
 
+    /// Returns the VPC's subnets, or `None` until they have been listed.
+    pub fn vpc_subnets(&self) -> Option<impl Iterator<Item = &Subnet>> {
+        self.subnets.as_ref().map(BTreeMap::values)
+    }
+
     pub fn recent_failures(&self, now: Time) -> impl Iterator<Item = (&Scope, &RecentFailure)> {
         self.offerings.active_failures(now)
     }

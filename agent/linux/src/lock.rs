@@ -24,10 +24,22 @@ pub fn take(name: &str, if_taken: &str) -> Result<File, Problem> {
 
 /// Returns `None` if another process holds the lock. The kernel releases a lock however its process ends.
 pub fn try_take(name: &str) -> Result<Option<File>, Problem> {
+    let lock = open(name)?;
+    match lock.try_lock() {
+        Ok(()) => Ok(Some(lock)),
+        Err(TryLockError::WouldBlock) => Ok(None),
+        Err(TryLockError::Error(error)) => Err(failed(error)),
+    }
+}
+
+/// Takes a lock that other callers of this function can hold too. It waits while [`try_take`] holds the lock.
+pub fn share(name: &str) -> Result<File, Problem> {
+    let lock = open(name)?;
+    lock.lock_shared().map_err(failed).map(|()| lock)
+}
+
+fn open(name: &str) -> Result<File, Problem> {
     let folder = Path::new(FOLDER);
-    let failed = |error| {
-        Problem::new(format!("could not use {FOLDER}: {error}"), "Run eniac as root, with /run writable.")
-    };
     files::create_folder(folder, 0o700).map_err(failed)?;
     let path = folder.join(format!("{name}.lock"));
     let lock =
@@ -35,9 +47,9 @@ pub fn try_take(name: &str) -> Result<Option<File>, Problem> {
     files::check_is_own_folder(folder)?;
     // Any user who can read the file can take the lock, and so keep eniac from starting.
     lock.set_permissions(Permissions::from_mode(0o600)).map_err(failed)?;
-    match lock.try_lock() {
-        Ok(()) => Ok(Some(lock)),
-        Err(TryLockError::WouldBlock) => Ok(None),
-        Err(TryLockError::Error(error)) => Err(failed(error)),
-    }
+    Ok(lock)
+}
+
+fn failed(error: std::io::Error) -> Problem {
+    Problem::new(format!("could not use {FOLDER}: {error}"), "Run eniac as root, with /run writable.")
 }

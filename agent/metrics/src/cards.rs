@@ -39,6 +39,13 @@ impl Readings {
         }
         readings
     }
+
+    /// Returns the counters of one EFA, each with the labels of the card and the device.
+    pub fn efa_counters(&self, device: &str) -> impl Iterator<Item = (&Labels, &String, u64)> {
+        let efa = self.efa.iter().find(|(labels, _)| labels.contains(&("efa_device", device.into())));
+        efa.into_iter()
+            .flat_map(|(labels, counters)| counters.iter().map(move |(name, value)| (labels, name, *value)))
+    }
 }
 
 impl Page {

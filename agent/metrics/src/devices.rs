@@ -3,11 +3,7 @@
 use eniac_model::fault::Fault;
 use eniac_model::status::Details;
 
-use crate::page::{Page, by};
-
-fn or_empty(value: Option<impl ToString>) -> String {
-    value.map(|value| value.to_string()).unwrap_or_default()
-}
+use crate::page::{Page, by, or_empty};
 
 impl Page {
     pub(crate) fn topology(&mut self, details: &Details) {

@@ -10,6 +10,7 @@ mod counts;
 mod devices;
 mod page;
 mod series;
+mod traffic;
 
 pub use counts::{Counts, Metrics, Start};
 pub use page::{CONTENT_TYPE, Labels, Page, Total, by, histogram};

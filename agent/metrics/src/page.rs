@@ -20,6 +20,11 @@ pub fn by(name: &'static str, value: &dyn ToString) -> Labels {
     vec![(name, value.to_string())]
 }
 
+/// Returns a label's value, which is empty if it is not known.
+pub(crate) fn or_empty(value: Option<impl ToString>) -> String {
+    value.map(|value| value.to_string()).unwrap_or_default()
+}
+
 /// Returns a histogram with these upper bounds, which must be in ascending order. [`Page::histogram`] names it.
 pub fn histogram(bounds: &[f64]) -> Histogram {
     let options = HistogramOpts::new("unnamed", "The page names it").buckets(bounds.to_vec());

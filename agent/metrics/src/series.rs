@@ -1,8 +1,11 @@
 //! The `eniac_` series. Their names and labels are stable.
 
+use std::collections::BTreeMap;
+
 use eniac_linux::hardware::Hardware;
 use eniac_model::ec2::BlockKind;
 use eniac_model::status::{Details, DirectPath, FlowCache, NetworkPolicy, Status, Unavailable};
+use eniac_model::traffic::PodTraffic;
 
 use crate::cards::Readings;
 use crate::counts::Counts;
@@ -11,7 +14,13 @@ use crate::page::{Labels, Page, by};
 /// The values of the label `scope` of `offerings_unavailable`, which says what is marked as failing.
 const SCOPES: [&str; 6] = ["card", "addresses", "prefixes", "new_eni", "eni", "trunk"];
 
-pub fn page(status: &Status, counts: &Counts, hardware: &Hardware) -> Page {
+/// `pods` is each pod's traffic by `namespace/name`, if the series may name pods.
+pub fn page(
+    status: &Status,
+    counts: &Counts,
+    pods: Option<&BTreeMap<String, PodTraffic>>,
+    hardware: &Hardware,
+) -> Page {
     let mut page = Page { prefix: "eniac_", ..Page::default() };
     page.gauges("build_info", "The agent's version", [(by("version", &env!("CARGO_PKG_VERSION")), 1)]);
     page.gauge("ready", "Whether a pod would get an address now", status.ready.into());
@@ -19,7 +28,10 @@ pub fn page(status: &Status, counts: &Counts, hardware: &Hardware) -> Page {
     page.adds_and_calls(counts);
     if let Some(details) = &status.details {
         page.pool(details);
-        page.cards(details, &Readings::take(details, hardware));
+        let readings = Readings::take(details, hardware);
+        page.cards(details, &readings);
+        page.traffic(details);
+        page.pod_traffic(details, pods, &readings);
         page.topology(details);
         page.faults(details);
         page.datapath(details);

@@ -102,7 +102,7 @@ pub struct Attachment {
 pub struct Subnet {
     pub id: SubnetId,
     pub cidr: Ipv4Net,
-    pub has_ipv6: bool,
+    pub ipv6_cidrs: Vec<Ipv6Net>,
     pub zone: String,
     pub free_addresses: u32,
     pub tags: Tags,

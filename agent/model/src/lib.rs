@@ -13,6 +13,7 @@ pub mod doctor;
 pub mod ec2;
 mod eni;
 pub mod fault;
+pub mod flow_log;
 pub mod hardware;
 mod ids;
 mod instance;
@@ -32,6 +33,7 @@ pub mod settings;
 pub mod status;
 pub mod text;
 mod time;
+pub mod traffic;
 pub mod veth;
 
 pub use eni::{

@@ -91,6 +91,8 @@ pub enum Request {
     Service {
         query: ServiceQuery,
     },
+    /// Asks which pods hold the EFAs, for `eniac top`.
+    EfaHolders,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -122,7 +124,7 @@ impl Addresses {
 }
 
 impl Response {
-    /// Wraps the answer to [`Request::Status`], [`Request::Examine`] or [`Request::Service`].
+    /// Wraps the answer to one of the command line's requests, such as [`Request::Status`].
     pub fn of_document(document: &impl Serialize) -> Self {
         match serde_json::to_value(document) {
             Ok(json) => Self::Status(json),
@@ -133,7 +135,7 @@ impl Response {
         }
     }
 
-    /// Parses the answer to [`Request::Status`], [`Request::Examine`] or [`Request::Service`].
+    /// Parses the answer to one of the command line's requests, such as [`Request::Status`].
     pub fn document<T: DeserializeOwned>(self) -> Result<T, Problem> {
         let unreadable = |reason| {
             Problem::new(

@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::path::PathBuf;
 
 use ipnet::{Ipv4Net, Ipv6Net};
 use serde::{Deserialize, Serialize};
 
 use crate::ec2::BlockKind;
 use crate::fault::Finding;
+use crate::traffic::Counts;
 use crate::{Branch, CardIndex, DeviceIndex, EniId, EniKind, GroupId, Mac, Problem, SubnetId};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -44,6 +46,9 @@ pub struct Details {
     pub flow_cache: FlowCache,
     pub direct_path: DirectPath,
     pub network_policy: NetworkPolicy,
+    /// The traffic of all pods since the maps were created, by destination class.
+    #[serde(default)]
+    pub traffic: BTreeMap<String, Counts>,
     pub drops: BTreeMap<String, u64>,
     pub events: BTreeMap<String, u64>,
     pub repairs: BTreeMap<String, u64>,
@@ -119,6 +124,21 @@ pub struct PciDevice {
     pub card: Option<CardIndex>,
     /// The pods to which kubelet has given the device.
     pub pods: Vec<String>,
+}
+
+/// The answer to [`Request::EfaHolders`](crate::protocol::Request::EfaHolders).
+#[derive(Debug, Serialize, Deserialize)]
+pub struct EfaHolders {
+    /// The pods to which kubelet has given each EFA, by the name of its RDMA device.
+    pub pods_by_device: BTreeMap<String, Vec<String>>,
+    /// Where the agent finds sysfs, which has the EFAs' counters.
+    pub sysfs: PathBuf,
+}
+
+impl Default for EfaHolders {
+    fn default() -> Self {
+        Self { pods_by_device: BTreeMap::new(), sysfs: "/sys".into() }
+    }
 }
 
 /// A managed prefix list that a setting names.

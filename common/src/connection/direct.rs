@@ -5,7 +5,7 @@
 //! the map `nat_index` leads from it to the key.
 
 use super::end::End;
-use crate::{Address, Flow};
+use crate::{Address, DestinationClass, Flow};
 
 #[repr(u8)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,7 +38,7 @@ pub struct Hop {
     pub ifindex: u32,
     pub mtu: u16,
     pub next: NextHop,
-    pub _pad: u8,
+    pub destination_class: DestinationClass,
     /// The destination and source MACs. They are not used for a gateway.
     pub macs: [[u8; 6]; 2],
 }
@@ -65,7 +65,13 @@ pub struct DirectState {
 
 impl DirectState {
     pub const NONE: Self = {
-        let hop = Hop { ifindex: 0, mtu: 0, next: NextHop::Gateway, _pad: 0, macs: [[0; 6]; 2] };
+        let hop = Hop {
+            ifindex: 0,
+            mtu: 0,
+            next: NextHop::Gateway,
+            destination_class: DestinationClass::SameNode,
+            macs: [[0; 6]; 2],
+        };
         Self {
             dialled: Address::NONE,
             dialled_port: 0,

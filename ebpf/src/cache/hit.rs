@@ -5,7 +5,7 @@ use core::hint::cold_path;
 use aya_ebpf::bindings::{BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR};
 use aya_ebpf::helpers::{bpf_redirect, bpf_redirect_peer};
 use aya_ebpf::programs::TcContext;
-use eniac_common::{DropReason, FlowAction};
+use eniac_common::{DropReason, FlowAction, PacketPath};
 
 use super::packet_info::{Headers, Macs, PacketInfo};
 use super::table;
@@ -14,7 +14,7 @@ use crate::ethernet::ETHERNET_LEN;
 use crate::rewrite::{self, fold};
 use crate::tag::Tag;
 use crate::version::{Header, Version};
-use crate::{checksum_state, clock, packet};
+use crate::{accounting, checksum_state, clock, packet};
 
 /// After this long, a packet that was sent through a veth has reached the pod. This is one kernel tick at 100 Hz.
 const VETH_DRAIN_TIMEOUT_NS: u64 = 10_000_000;
@@ -43,6 +43,7 @@ fn is_unexpired<A: Version>(action: &mut FlowAction<A>) -> bool {
         if clock::nanoseconds() >= action.expires_ns || bytes >= MAX_UNREPORTED_BYTES {
             return false;
         }
+        action.is_logged = accounting::is_logging();
         action.leased_tick = tick;
     }
     true
@@ -54,9 +55,8 @@ pub fn forward<A: Version>(
     ctx: &TcContext,
     action: &mut FlowAction<A>,
     info: &PacketInfo<A>,
+    path: PacketPath,
 ) -> Result<i32, DropReason> {
-    rewrite(ctx, action, info.is_tcp())?;
-    let ifindex = action.out.ifindex;
     let to_pod = action.to_pod;
     let skips_veth = to_pod && (action.queued_ns == 0 || has_drained(action, info));
     if !to_pod {
@@ -67,6 +67,9 @@ pub fn forward<A: Version>(
     } else if !skips_veth {
         Tag::add_allowed_by_policy(ctx);
     }
+    accounting::fast_path::count(ctx, action, skips_veth, path);
+    rewrite(ctx, action, info.is_tcp())?;
+    let ifindex = action.out.ifindex;
     // An LRU map reuses an evicted entry's memory at once. If this CPU was stalled, the entry may now belong to another
     // flow, and the packet would be sent to that flow's destination.
     if core::hint::black_box(&*action).key_digest != info.key().digest() {

@@ -4,8 +4,8 @@
 use aya_ebpf::bindings::__sk_buff;
 use aya_ebpf::programs::TcContext;
 use eniac_common::{
-    CACHE_LIFETIME_SECONDS, CacheCount, Connection, DropReason, End, Flow, FlowAction, FlowKey, LinkKind,
-    Now, Owner, SECOND_NS, State,
+    CACHE_LIFETIME_SECONDS, CacheCount, Connection, DestinationClass, DropReason, End, Flow, FlowAction,
+    FlowKey, LinkKind, Now, Owner, SECOND_NS, State,
 };
 
 use super::entries::{address_change, port_change, priority_of};
@@ -14,7 +14,7 @@ use super::packet_info::{PacketInfo, Parsed};
 use super::table;
 use super::{age, record, route, tcp};
 use crate::version::Version;
-use crate::{clock, maps, packet, packet_scratch};
+use crate::{accounting, clock, maps, packet, packet_scratch};
 
 /// No link of a node has a smaller MTU, so a packet of this size fits every route.
 const MIN_MTU: u16 = 576;
@@ -183,6 +183,7 @@ fn learn<A: Version>(
         return reason;
     }
 
+    let destination_class = classify(forwarded);
     let before = incoming.key();
     let after = outgoing.key();
     let expires_ns = forwarded
@@ -211,7 +212,8 @@ fn learn<A: Version>(
         to_pod: forwarded.to == LinkKind::Pod,
         address_change: address_change(before, after),
         port_change: port_change(before, after),
-        _pad: [0; 2],
+        destination_class,
+        is_logged: false,
         destination_mac,
         source_mac,
         out: *after,
@@ -226,4 +228,13 @@ fn learn<A: Version>(
     }
     record.mark_cached(forwarded.sender, forwarded.now.seconds);
     CacheCount::Learned
+}
+
+#[inline(always)]
+fn classify<A: Version>(forwarded: &ForwardedPacket<A>) -> DestinationClass {
+    if forwarded.is_between_pods() {
+        DestinationClass::SameNode
+    } else {
+        accounting::classify(&forwarded.key.remote)
+    }
 }

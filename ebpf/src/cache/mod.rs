@@ -22,7 +22,8 @@ use core::hint::cold_path;
 use aya_ebpf::bindings::__sk_buff;
 use aya_ebpf::programs::TcContext;
 use eniac_common::{
-    CacheControl, CacheCount, CacheMode, DropReason, FlowAction, FlowKey, LinkKind, Protocol, SECOND_NS,
+    CacheControl, CacheCount, CacheMode, DropReason, FlowAction, FlowKey, LinkKind, PacketPath, Protocol,
+    SECOND_NS,
 };
 
 use self::entries::expire;
@@ -94,7 +95,7 @@ fn use_entry<A: Version>(
         action.end = info.end();
         if applies {
             maps::count_hit();
-            return hit::forward(ctx, action, &info);
+            return hit::forward(ctx, action, &info, PacketPath::Cached);
         }
     }
     cold_path();

@@ -6,7 +6,7 @@ use eniac_common::LinkKind;
 
 use super::packet_info::PacketInfo;
 use crate::packet;
-use crate::tag::Tag;
+use crate::tag::{SERIAL_MASK, Tag};
 use crate::version::Version;
 
 /// A driver passes packets to the network stack in batches of up to this many. All packets of a batch come in before
@@ -51,13 +51,20 @@ impl<A: Version> SnapshotRing<A> {
     /// Returns a blank snapshot, which replaces this CPU's oldest.
     #[inline(always)]
     pub fn next_snapshot(&mut self) -> &mut Snapshot<A> {
-        let serial = self.last_serial.wrapping_add(1);
+        let serial = self.last_serial.wrapping_add(1) & SERIAL_MASK;
         self.last_serial = serial;
         let snapshot = &mut self.ring[usize::from(serial) % MAX_BATCH];
         snapshot.sample = PacketInfo::empty();
         snapshot.serial = serial;
         snapshot.is_spent = false;
         snapshot
+    }
+
+    /// Returns the headers of the snapshot with this serial number, which may by now be another packet's.
+    #[inline(always)]
+    pub fn headers(&self, serial: u8) -> Option<&PacketInfo<A>> {
+        let snapshot = &self.ring[usize::from(serial) % MAX_BATCH];
+        (snapshot.serial == serial).then_some(&snapshot.sample)
     }
 
     /// Returns the snapshot of the packet that is leaving with the headers `outgoing`.

@@ -2,14 +2,11 @@
 //! [`super::slots`], which defines *slot* and *probe*). Both are in per-CPU scratch memory, where `bpf_loop` callbacks
 //! can reach them.
 
-use aya_ebpf::btf_maps::PerCpuArray;
-use aya_ebpf::macros::btf_map;
 use eniac_common::{Connection, Flow, Owner};
 
-use crate::scratch;
+use crate::scratch::{Part, Scratch};
 
-#[btf_map(name = "new_record")]
-pub(super) static NEW_RECORD: PerCpuArray<NewRecord, 1> = PerCpuArray::new();
+pub(super) const NEW_RECORD: Scratch<NewRecord> = Scratch::at(Part::NewRecord);
 
 /// Whether a flow can be forwarded without a record, which determines how long the search for a slot lasts.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -38,11 +35,11 @@ impl NewRecord {
     /// Borrows the record that this CPU is building.
     ///
     /// # Safety
-    /// The caller must follow the [borrowing rule](scratch).
+    /// The caller must follow the [borrowing rule](crate::scratch).
     #[inline(always)]
     pub unsafe fn current() -> Option<&'static mut Self> {
         // SAFETY: the caller follows the borrowing rule, and zero is valid for every field.
-        unsafe { scratch::of_this_cpu(&NEW_RECORD) }
+        unsafe { NEW_RECORD.borrow() }
     }
 }
 

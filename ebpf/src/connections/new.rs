@@ -72,7 +72,7 @@ impl NewRecord {
         new.init(flow, opener, purpose);
         match find_slot() {
             0 => NEW_RECORD
-                .get_ptr_mut(0)
+                .pointer()
                 .and_then(NonNull::new)
                 .map(PreparedRecord)
                 .ok_or(DropReason::NatTableFull),

@@ -2,17 +2,15 @@
 //! that is nearly full.
 
 use aya_ebpf::bindings::BPF_NOEXIST;
-use aya_ebpf::btf_maps::PerCpuArray;
-use aya_ebpf::macros::btf_map;
 use eniac_common::{Address, NatLoad, Owner};
 
 use crate::atomic;
 use crate::maps::{NAT_LOAD, NAT_SHARES};
+use crate::scratch::{Part, Scratch};
 
-/// The changes that each CPU has not yet added to `nat_load`. If every new flow wrote to `nat_load`, all CPUs would
+/// The changes that each CPU has not yet added to `nat_load`, by `Owner`. If every new flow wrote to `nat_load`, all CPUs would
 /// contend for one cache line.
-#[btf_map(name = "unreported_load")]
-static UNREPORTED_LOAD: PerCpuArray<i64, 2> = PerCpuArray::new();
+const UNREPORTED_LOAD: Scratch<[i64; 2]> = Scratch::at(Part::UnreportedLoad);
 
 /// Returns how full the NAT table of `owner` is.
 #[inline(always)]
@@ -63,11 +61,11 @@ fn add_to_counts(owner: Owner, address: &Address, change: i64) {
             None => {}
         }
     }
-    let (Some(unreported), Some(load)) =
-        (UNREPORTED_LOAD.get_ptr_mut(owner as u32), NAT_LOAD.get_ptr_mut(owner as u32))
+    let (Some(unreported), Some(load)) = (UNREPORTED_LOAD.pointer(), NAT_LOAD.get_ptr_mut(owner as u32))
     else {
         return;
     };
+    let unreported = unreported.cast::<i64>().wrapping_add(core::hint::black_box(owner as usize) & 1);
     // A packet can interrupt `edit_record` here, so even this CPU's own count is changed atomically.
     add(unreported, change);
     // SAFETY: both pointers point into maps.

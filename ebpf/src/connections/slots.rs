@@ -9,9 +9,7 @@
 use core::ffi::c_void;
 
 use aya_ebpf::bindings::BPF_NOEXIST;
-use aya_ebpf::btf_maps::Array;
 use aya_ebpf::helpers::{bpf_get_prandom_u32, bpf_loop};
-use aya_ebpf::macros::btf_map;
 use eniac_common::{Connection, DropReason, Event, EvictionRank, Flow, Owner, Protocol, SlotPage};
 
 use super::draft::{Need, NewRecord, SlotSearch};
@@ -34,8 +32,8 @@ pub const STRIDE: u64 = 2_654_435_761;
 
 /// A page (one value of `nat_slots`) of zeros that is never written, from which new pages are copied. A page is too
 /// large for the BPF stack.
-#[btf_map(name = "blank_slots")]
-static BLANK_PAGE: Array<SlotPage, 1> = Array::new();
+// SAFETY: zero is valid for every field.
+static BLANK_PAGE: SlotPage = unsafe { core::mem::zeroed() };
 
 /// Returns the key in `nat_slots` of the page that has `slot`. The pods' table has the even keys, and the node's table
 /// has the odd keys.
@@ -92,9 +90,9 @@ pub fn find_slot() -> Result<(), DropReason> {
         // SAFETY: the count is in a map.
         let slot = unsafe { atomic::fetch_add(count, 1) };
         // SAFETY: the reference is discarded at once.
-        if let (None, Some(blank)) = (unsafe { slot_key(owner, slot) }, BLANK_PAGE.get(0)) {
+        if unsafe { slot_key(owner, slot) }.is_none() {
             // If the insert fails, the record has no slot, and only the agent's sweep removes it.
-            let _ = NAT_SLOTS.insert(page_key(owner, slot), blank, BPF_NOEXIST.into());
+            let _ = NAT_SLOTS.insert(page_key(owner, slot), &BLANK_PAGE, BPF_NOEXIST.into());
         }
         new.record.slot = slot + 1;
     }

@@ -5,7 +5,7 @@ use core::hint::cold_path;
 use aya_ebpf::programs::TcContext;
 use eniac_common::{
     CACHE_LIFETIME_SECONDS, CacheControl, CacheCount, CacheMode, CacheStage, Connection, DropReason, End,
-    Flow, FlowAction, FlowPath, LinkKind, NextHop, Now, Owner, SECOND_NS, Segment, State,
+    Flow, FlowAction, FlowPath, LinkKind, NextHop, Now, Owner, PacketPath, SECOND_NS, Segment, State,
 };
 
 use super::outcome::{MAY_OPEN, NEEDS_RECHECK, NOT_DIRECT, UNUSUAL};
@@ -20,7 +20,7 @@ use crate::redirect::redirect_to_neighbour;
 use crate::tag::Tag;
 use crate::verdict::Verdict;
 use crate::version::Version;
-use crate::{clock, connections, maps, packet, policy};
+use crate::{accounting, clock, connections, maps, packet, policy};
 
 /// A flow gets cache entries once it has sent this many packets within one second. A short connection has fewer, and
 /// would not regain the cost of writing the entries.
@@ -128,6 +128,8 @@ fn fill_action<A: Version>(scratch: &mut DirectScratch<A>, record: &Connection) 
     action.port_change = port_change(info.key(), &action.out);
     action.to_pod = hop.next == NextHop::Pod;
     action.queued_ns = 0;
+    action.destination_class = record.direct.to_remote.destination_class;
+    action.is_logged = accounting::is_logging();
     action.largest = hop.mtu;
     action.priority = if A::IS_IPV6 { 0 } else { priority_of(info.tos) as u8 };
     action.set_macs(&hop.macs);
@@ -192,8 +194,9 @@ fn send<A: Version>(
         }
     }
     if has_macs && next != NextHop::Neighbour {
-        return hit::forward(ctx, action, info);
+        return hit::forward(ctx, action, info, PacketPath::Direct);
     }
+    accounting::fast_path::count(ctx, action, false, PacketPath::Direct);
     // The kernel sets the MACs, and so also checks that the neighbour is still there.
     hit::rewrite(ctx, action, info.is_tcp())?;
     packet::skb(ctx).set_priority(action.priority.into());

@@ -3,13 +3,14 @@
 //! The fragments are in order and together. A pod has just created them, or the kernel has: conntrack reassembles each
 //! datagram on a node with kube-proxy.
 
-use aya_ebpf::btf_maps::{Array, PerCpuArray};
+use aya_ebpf::btf_maps::Array;
 use aya_ebpf::macros::btf_map;
 use aya_ebpf::programs::TcContext;
 use eniac_common::{Address, DropReason, FragmentKey};
 
 use crate::nat::fragments::key;
 use crate::packet::{Ip, Side};
+use crate::scratch::{Part, Scratch};
 use crate::version::Version;
 use crate::{clock, rewrite};
 
@@ -23,8 +24,7 @@ static TRANSLATED: Array<TranslatedDatagram, { MAX_DATAGRAMS as usize }> = Array
 
 /// This CPU's latest such datagram, which another CPU cannot overwrite. `TRANSLATED` serves a sender that moves to
 /// another CPU between two fragments.
-#[btf_map(name = "latest_datagram")]
-static LATEST: PerCpuArray<TranslatedDatagram, 1> = PerCpuArray::new();
+const LATEST: Scratch<TranslatedDatagram> = Scratch::at(Part::LatestDatagram);
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -42,7 +42,7 @@ struct TranslatedDatagram {
 unsafe fn entries_of<A: Version>(ip: &Ip<A>) -> Option<[&'static mut TranslatedDatagram; 2]> {
     let addresses = ip.address(Side::Source).sum() ^ ip.address(Side::Destination).sum().rotate_left(8);
     let hash = ip.id().wrapping_add(addresses.wrapping_mul(0x9e37_79b9) >> 16);
-    let (latest, shared) = (LATEST.get_ptr_mut(0)?, TRANSLATED.get_ptr_mut(hash % MAX_DATAGRAMS)?);
+    let (latest, shared) = (LATEST.pointer()?, TRANSLATED.get_ptr_mut(hash % MAX_DATAGRAMS)?);
     // SAFETY: an array's entry is never freed, and any mixture of two CPUs' writes is a valid value.
     Some(unsafe { [&mut *latest, &mut *shared] })
 }

@@ -2,14 +2,14 @@
 
 use aya_ebpf::bindings::__sk_buff;
 use aya_ebpf::programs::TcContext;
-use eniac_common::{End, EniRole, Hop, NextHop};
+use eniac_common::{DestinationClass, End, EniRole, Hop, NextHop};
 
 use super::working_data::DirectScratch;
-use crate::maps;
 use crate::packet_scratch::direct as scratch;
 use crate::route::{self, RouteQuery};
 use crate::verifier::global_function;
 use crate::version::Version;
+use crate::{accounting, maps};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Routing {
@@ -73,6 +73,8 @@ fn find<A: Version>(skb: *mut __sk_buff, towards: End, ifindex: u32) -> Routing 
         _ => return Routing::Unsupported,
     };
     hop.ifindex = route.ifindex;
+    hop.destination_class =
+        if hop.next == NextHop::Pod { DestinationClass::SameNode } else { accounting::classify(destination) };
     // SAFETY: both members of the union are a `u16`.
     hop.mtu = unsafe { lookup.__bindgen_anon_1.mtu_result };
     hop.macs[0] = lookup.dmac;

@@ -20,7 +20,7 @@ use crate::packet_scratch::direct as scratch;
 use crate::verdict::Verdict;
 use crate::verifier::global_function;
 use crate::version::Version;
-use crate::{clock, connections, packet, policy};
+use crate::{accounting, clock, connections, packet, policy};
 
 /// How many other source ports are tried if a flow would have the same addresses and ports as another.
 const PORT_ATTEMPTS: u32 = 4;
@@ -54,6 +54,7 @@ pub fn open<A: Version>(ctx: &TcContext, from: LinkKind) -> Verdict {
         if *has_lane {
             maps::count(Event::FlowStriped);
         }
+        accounting::fast_path::count_connection(state, from, packet::skb(ctx).ifindex());
         return Ok(READY);
     }
     if state.is_service && !*has_collided {

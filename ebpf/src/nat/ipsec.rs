@@ -8,22 +8,19 @@
 use core::ffi::c_void;
 
 use aya_ebpf::bindings::__sk_buff;
-use aya_ebpf::btf_maps::PerCpuArray;
 use aya_ebpf::helpers::bpf_loop;
-use aya_ebpf::macros::btf_map;
 use aya_ebpf::programs::TcContext;
 use eniac_common::IpsecPacket;
 
 use super::xfrm::{self, SearchResult};
 use crate::maps::{IPSEC_CONTROL, IPSEC_POLICIES};
 use crate::packet::{self, Ip, Side};
-use crate::scratch;
+use crate::scratch::{Part, Scratch};
 use crate::transport::{PacketKind, Transport};
 use crate::verifier::global_function;
 use crate::version::Version;
 
-#[btf_map(name = "ipsec_check")]
-static CHECK: PerCpuArray<PolicyCheck, 1> = PerCpuArray::new();
+const CHECK: Scratch<PolicyCheck> = Scratch::at(Part::IpsecCheck);
 
 /// Scratch memory for the search through the agent's copy of the IPsec policies.
 #[repr(C)]
@@ -75,7 +72,7 @@ fn is_covered<A: Version>(
     }
     let Some(control) = IPSEC_CONTROL.get(0) else { return true };
     // SAFETY: only `check_policy` borrows the map too, and this reference is not used once that has run.
-    let Some(check) = (unsafe { scratch::of_this_cpu(&CHECK) }) else { return true };
+    let Some(check) = (unsafe { CHECK.borrow() }) else { return true };
     let flow = &transport.translated;
     let packet = &mut check.packet;
     let is_icmp = ip.protocol() == A::ICMP;
@@ -105,13 +102,13 @@ fn is_covered<A: Version>(
     // SAFETY: `check_policy` has the signature that the helper calls, and needs no context.
     unsafe { bpf_loop(count.into(), check_policy as *mut c_void, core::ptr::null_mut(), 0) };
     // SAFETY: the loop has ended, and the borrow lasts for one read.
-    unsafe { scratch::of_this_cpu(&CHECK) }.is_none_or(|check| check.is_covered)
+    unsafe { CHECK.borrow() }.is_none_or(|check| check.is_covered)
 }
 
 /// The `bpf_loop` callback that checks one IPsec policy. Returns 1 on a match, which ends the search.
 extern "C" fn check_policy(index: u32) -> i64 {
     // SAFETY: the borrow ends with this callback, which calls nothing that borrows scratch memory.
-    let Some(check) = (unsafe { scratch::of_this_cpu(&CHECK) }) else { return 1 };
+    let Some(check) = (unsafe { CHECK.borrow() }) else { return 1 };
     // SAFETY: the agent removes an entry only after the packets that could read it have been handled.
     match unsafe { IPSEC_POLICIES.get(check.first_policy.wrapping_add(index)) } {
         Some(policy) if !policy.matches(&check.packet) => 0,

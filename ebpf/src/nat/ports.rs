@@ -4,9 +4,7 @@
 use core::ffi::c_void;
 
 use aya_ebpf::bindings::__sk_buff;
-use aya_ebpf::btf_maps::PerCpuArray;
 use aya_ebpf::helpers::{bpf_get_prandom_u32, bpf_loop};
-use aya_ebpf::macros::btf_map;
 use eniac_common::{
     Address, Config, Connection, DropReason, Event, Flow, Owner, PortRange, Protocol, Segment,
 };
@@ -14,9 +12,10 @@ use eniac_common::{
 use super::socket;
 use crate::connections::new::{Insertion, NewRecord, PreparedRecord, STRIDE};
 use crate::maps::{self, MOVED_PORTS, NAT_PAUSED_UNTIL};
+use crate::scratch::{Part, Scratch};
 use crate::verifier::{bpf_loop_verdict, global_function};
 use crate::version::Version;
-use crate::{clock, connections, scratch};
+use crate::{clock, connections};
 
 /// The most probes in one search. With 99% of the ports to one destination taken, fewer than 1 search in 100,000 fails.
 const MAX_PROBES: u32 = 1280;
@@ -32,8 +31,7 @@ const SERVER_TIME_WAIT_SECONDS: u32 = 60;
 /// How many random ports [`move_remote_port`] tries.
 const REMOTE_PORT_PROBES: u32 = 32;
 
-#[btf_map(name = "port_search")]
-static SEARCH: PerCpuArray<PortSearch, 1> = PerCpuArray::new();
+const SEARCH: Scratch<PortSearch> = Scratch::at(Part::PortSearch);
 
 /// Scratch memory for one search for a port.
 #[repr(C)]
@@ -74,7 +72,7 @@ pub fn claim<A: Version>(
         return Err(DropReason::NatMoving);
     }
     // SAFETY: the reference is not used once `search_port` has run.
-    let search = unsafe { scratch::of_this_cpu(&SEARCH) }.ok_or(DropReason::NatTableFull)?;
+    let search = unsafe { SEARCH.borrow() }.ok_or(DropReason::NatTableFull)?;
     search.segment = *segment;
     match search_port::<A>(skb) {
         result if result == Insertion::Done as u32 => Ok(()),
@@ -89,7 +87,7 @@ global_function!(search_port(skb: *mut __sk_buff) -> u32 = search as search_ipv4
 fn search<A: Version>(skb: *mut __sk_buff) -> Insertion {
     // SAFETY: neither reference is used once `probe` has run.
     let (Some(config), Some(new), Some(search)) =
-        (unsafe { (maps::config(), NewRecord::current(), scratch::of_this_cpu(&SEARCH)) })
+        (unsafe { (maps::config(), NewRecord::current(), SEARCH.borrow()) })
     else {
         return Insertion::TableFull;
     };
@@ -100,7 +98,7 @@ fn search<A: Version>(skb: *mut __sk_buff) -> Insertion {
     unsafe { bpf_loop(probes, probe::<A> as *mut c_void, (&raw mut context).cast(), 0) };
 
     // SAFETY: the loop has ended, and nothing below borrows either again.
-    let (Some(new), Some(search)) = (unsafe { (NewRecord::current(), scratch::of_this_cpu(&SEARCH)) }) else {
+    let (Some(new), Some(search)) = (unsafe { (NewRecord::current(), SEARCH.borrow()) }) else {
         return Insertion::TableFull;
     };
     if search.result != Insertion::Done || !new.record.is_translated(&new.key) {
@@ -204,7 +202,7 @@ impl PortSearch {
 extern "C" fn probe<A: Version>(attempt: u32, context: &Context) -> i64 {
     // SAFETY: both borrows end with this callback, which calls nothing that borrows either again.
     let (Some(config), Some(new), Some(search)) =
-        (unsafe { (maps::config(), NewRecord::current(), scratch::of_this_cpu(&SEARCH)) })
+        (unsafe { (maps::config(), NewRecord::current(), SEARCH.borrow()) })
     else {
         return 1;
     };

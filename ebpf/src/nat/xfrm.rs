@@ -8,14 +8,12 @@
 use core::ffi::c_void;
 
 use aya_ebpf::bindings::__sk_buff;
-use aya_ebpf::btf_maps::PerCpuArray;
 use aya_ebpf::helpers::bpf_loop;
 use aya_ebpf::helpers::generated::bpf_probe_read_kernel;
-use aya_ebpf::macros::btf_map;
 use eniac_common::{IpsecPacket, IpsecPolicy, XfrmLayout, XfrmPolicy, XfrmVersion};
 
 use crate::any_bit_pattern::AnyBitPattern;
-use crate::scratch;
+use crate::scratch::{Part, Scratch};
 
 /// If the search has not ended after this many list entries, the packet counts as covered, and is dropped.
 const MAX_STEPS: u32 = 1 << 16;
@@ -28,8 +26,7 @@ const DIRECTION_MASK: u32 = 7;
 // SAFETY: the struct has only integers, so zero is valid for every field.
 static XFRM_LAYOUT: XfrmLayout = unsafe { core::mem::zeroed() };
 
-#[btf_map(name = "xfrm_search")]
-static SEARCH: PerCpuArray<XfrmSearch, 1> = PerCpuArray::new();
+const SEARCH: Scratch<XfrmSearch> = Scratch::at(Part::XfrmSearch);
 
 /// Reads a field of `XFRM_LAYOUT`. The read is volatile so that the compiler does not assume zero.
 macro_rules! offset {
@@ -111,7 +108,7 @@ pub fn outbound_count(namespace: Namespace) -> u32 {
 #[inline(always)]
 pub fn check(namespace: Namespace, packet: &IpsecPacket, copied: &XfrmVersion) -> SearchResult {
     // SAFETY: the reference is not used once `step` has run.
-    let Some(search) = (unsafe { scratch::of_this_cpu(&SEARCH) }) else { return SearchResult::Covered };
+    let Some(search) = (unsafe { SEARCH.borrow() }) else { return SearchResult::Covered };
     search.packet = *packet;
     search.copied = *copied;
     search.namespace = namespace;
@@ -120,13 +117,13 @@ pub fn check(namespace: Namespace, packet: &IpsecPacket, copied: &XfrmVersion) -
     // SAFETY: `step` has the signature that the helper calls, and needs no context.
     unsafe { bpf_loop(MAX_STEPS, step as *mut c_void, core::ptr::null_mut(), 0) };
     // SAFETY: the loop has ended, and the borrow lasts for one read.
-    unsafe { scratch::of_this_cpu(&SEARCH) }.map_or(SearchResult::Covered, |search| search.finding)
+    unsafe { SEARCH.borrow() }.map_or(SearchResult::Covered, |search| search.finding)
 }
 
 /// The `bpf_loop` callback that reads one entry of the list. Returns 1 to end the search.
 extern "C" fn step(_index: u32) -> i64 {
     // SAFETY: the borrow ends with this callback, which calls nothing that borrows scratch memory.
-    let Some(search) = (unsafe { scratch::of_this_cpu(&SEARCH) }) else { return 1 };
+    let Some(search) = (unsafe { SEARCH.borrow() }) else { return 1 };
     let next: u64 = read(search.node);
     // A node that has been taken out of the list points to itself: see `__xfrm_policy_unlink()` in
     // net/xfrm/xfrm_policy.c.

@@ -1,18 +1,16 @@
 //! The packet that this CPU is checking against network policy. It is in [scratch memory](crate::scratch), in a form
 //! that is the same for both IP versions, so that the steps which use it are compiled and verified only once.
 
-use aya_ebpf::btf_maps::PerCpuArray;
-use aya_ebpf::macros::btf_map;
 use aya_ebpf::programs::TcContext;
 use eniac_common::{DropReason, End, Flow, Owner, PolicyQuery, PolicyState, Protocol, Purpose, Segment};
 
 use crate::packet::{self, Ip, Side};
+use crate::packet_scratch;
+use crate::scratch::{Part, Scratch};
 use crate::transport::PacketKind;
 use crate::version::Version;
-use crate::{packet_scratch, scratch};
 
-#[btf_map(name = "policy_check")]
-static CHECK: PerCpuArray<Check, 1> = PerCpuArray::new();
+const CHECK: Scratch<Check> = Scratch::at(Part::PolicyCheck);
 
 #[repr(u8)]
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -91,11 +89,11 @@ pub struct Check {
 
 impl Check {
     /// # Safety
-    /// The caller must follow the [borrowing rule](scratch).
+    /// The caller must follow the [borrowing rule](crate::scratch).
     #[inline(always)]
     pub unsafe fn current() -> Result<&'static mut Self, DropReason> {
         // SAFETY: the caller follows the borrowing rule, and zero is valid for every field.
-        unsafe { scratch::of_this_cpu(&CHECK) }.ok_or(DropReason::RewriteFailed)
+        unsafe { CHECK.borrow() }.ok_or(DropReason::RewriteFailed)
     }
 
     /// Describes a packet that is not a later fragment. `local` is the packet's side on this node.

@@ -6,7 +6,7 @@ use eniac_common::{Address, DropReason, End, Owner, PolicyState, Protocol, Segme
 
 use super::check::{Check, Contents, Place};
 use super::record::{self, Relation};
-use crate::maps;
+use crate::{accounting, maps};
 
 const AF_INET: u32 = 2;
 
@@ -53,7 +53,9 @@ pub fn to_node(ctx: &SkLookupContext) -> bool {
     check.query.server_port = field!(ctx.local_port) as u16;
     check.query.protocol = field!(ctx.protocol);
     describe_flow(check);
-    let Err(reason) = judge() else { return true };
+    let verdict = judge();
+    accounting::drops::in_socket_lookup(ifindex, verdict);
+    let Err(reason) = verdict else { return true };
     maps::count_drop(reason);
     // SAFETY: the borrow lasts for one write.
     if let Ok(check) = unsafe { Check::current() } {

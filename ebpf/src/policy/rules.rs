@@ -8,7 +8,7 @@ use eniac_common::{
 
 use super::check::{Check, Contents, from_code, to_code};
 use crate::maps::{self, POLICY_PEERS, POLICY_RULES};
-use crate::monitor;
+use crate::{accounting, monitor};
 
 struct Maps;
 
@@ -60,6 +60,7 @@ fn judge_both_directions(check: &mut Check) -> Result<(), DropReason> {
         return Ok(());
     }
     monitor::record_denial(&check.query, check.ifindex, reason, decision.rule, is_audit);
+    accounting::drops::note_denial(&check.query, decision.rule, is_audit);
     if !is_audit {
         check.state.verdict = PolicyVerdict::Denied;
         return Err(reason);

@@ -1,5 +1,5 @@
 //! Implements `cargo xtask dist`. For each architecture it makes a tarball to unpack in /usr/local, and an image with
-//! the same files in its /usr/local. One image index holds both images.
+//! the same files in its /usr/local. One image index holds both images. The kubectl plugin has a tarball of its own.
 
 mod archive;
 mod bundled;
@@ -41,7 +41,7 @@ pub fn run(only: Option<Architecture>, own_plugins: Option<&Path>) -> Result<()>
             if architecture.is_foreign() { cross::build(architecture)? } else { host_programs.clone() };
         let root = Root::assemble(architecture, &programs, plugins)?;
         let Packages { tarball, image } = root.package(&folder)?;
-        packages.extend([tarball, image]);
+        packages.extend([tarball, image, package_kubectl_plugin(architecture, &programs, &folder)?]);
         roots.push(root);
     }
     if only.is_none() {
@@ -62,6 +62,18 @@ pub fn run(only: Option<Architecture>, own_plugins: Option<&Path>) -> Result<()>
 pub fn package(programs: &Path) -> Result<Packages> {
     let plugins = bundled::plugins(Architecture::HOST)?;
     Root::assemble(Architecture::HOST, programs, &plugins)?.package(&programs.with_file_name("dist"))
+}
+
+/// The tarball holds the program and the licence at its top level, as Krew expects.
+fn package_kubectl_plugin(architecture: Architecture, programs: &Path, folder: &Path) -> Result<PathBuf> {
+    let name = static_link::KUBECTL_PLUGIN;
+    let root = tempfile::tempdir()?;
+    copy_program(architecture, &programs.join(name), &root.path().join(name))?;
+    copy(&bpf_toolchain::workspace().join("LICENSE"), &root.path().join("LICENSE"))?;
+    let file = |ending| folder.join(format!("{name}-{VERSION}-linux-{architecture}.{ending}"));
+    archive::pack(root.path(), &file("tar"))?;
+    archive::compress(&file("tar"))?;
+    Ok(file("tar.gz"))
 }
 
 /// Returns the folder of CNI plugins for each architecture.
@@ -120,20 +132,9 @@ impl Root {
 
 fn install_files(architecture: Architecture, prefix: &Path, programs: &Path, plugins: &Path) -> Result<()> {
     // The agent installs the plugins that it finds in its own folder. That folder is not on the PATH.
-    let own_programs = static_link::PROGRAMS.map(|name| (programs, name));
+    let own_programs = static_link::NODE_PROGRAMS.map(|name| (programs, name));
     for (folder, name) in own_programs.into_iter().chain(bundled::PLUGINS.map(|name| (plugins, name))) {
-        let program = folder.join(name);
-        ensure!(
-            static_link::is_static(&program)?,
-            "{} is linked dynamically, so not every node could run it; use a static build",
-            program.display()
-        );
-        ensure!(
-            static_link::is_built_for(&program, architecture)?,
-            "{} is not built for {architecture}",
-            program.display()
-        );
-        copy(&program, &prefix.join("lib/eniac").join(name))?;
+        copy_program(architecture, &folder.join(name), &prefix.join("lib/eniac").join(name))?;
     }
     fs::create_dir(prefix.join("bin"))?;
     symlink("../lib/eniac/eniac", prefix.join("bin/eniac"))?;
@@ -153,4 +154,18 @@ fn install_files(architecture: Architecture, prefix: &Path, programs: &Path, plu
         copy(&plugins.join(third_party), &licences.join(third_party))?;
     }
     Ok(())
+}
+
+fn copy_program(architecture: Architecture, program: &Path, target: &Path) -> Result<()> {
+    ensure!(
+        static_link::is_static(program)?,
+        "{} is linked dynamically, so not every machine could run it; use a static build",
+        program.display()
+    );
+    ensure!(
+        static_link::is_built_for(program, architecture)?,
+        "{} is not built for {architecture}",
+        program.display()
+    );
+    copy(program, target)
 }

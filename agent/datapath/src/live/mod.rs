@@ -1,5 +1,6 @@
 //! Reading the pinned maps from outside the agent, which need not be running.
 
+mod classes;
 mod direct;
 mod flows;
 mod monitor;
@@ -12,6 +13,7 @@ use std::collections::{BTreeMap, BTreeSet};
 pub use crate::route::Route;
 use aya::Pod as Plain;
 use aya::maps::Array;
+pub use classes::ClassView;
 pub use direct::{DirectView, ServiceView};
 use eniac_common::{
     Address, CacheControl, CacheMode, Card, Config, Direct, Eni, Families, Lanes, LinkKind, OwnedAddress,
@@ -19,6 +21,8 @@ use eniac_common::{
 };
 use eniac_linux::netlink::Netlink;
 use eniac_linux::{Context, Error};
+use eniac_model::Problem;
+use eniac_model::flow_log::Update;
 use eniac_model::link::RoutedLink;
 pub use flows::Translation;
 use ipnet::Ipv4Net;
@@ -27,6 +31,7 @@ pub use network::describe_network;
 pub use policy::PolicyView;
 
 pub use crate::cache::tables::CachedFlow;
+use crate::flow_log::FlowLog;
 use crate::from_bytes::FromBytes;
 use crate::pins::Pins;
 use crate::synced_map::SyncedRanges;
@@ -101,6 +106,16 @@ impl Live {
             pods,
             pods_without_gateway,
         })
+    }
+
+    /// Starts the flow log, and returns it with the connections that are already in it.
+    pub fn flow_log(&self) -> Result<(FlowLog, Update), Problem> {
+        FlowLog::open(&self.pins)
+    }
+
+    /// Returns the time on the clock of the flow log's entries.
+    pub fn now_ns(&self) -> Result<u64, Error> {
+        clock::nanoseconds()
     }
 
     /// Lists every link with its alias and host routes, which identify a pod's veth.

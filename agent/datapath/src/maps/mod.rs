@@ -1,5 +1,6 @@
 //! Keeps the maps that the agent fills equal to the desired state, and reads the counters.
 
+mod accounting;
 mod entries;
 mod lanes;
 
@@ -17,6 +18,7 @@ use eniac_model::datapath::{CardStats, DatapathStats, DesiredEni, DesiredPod, De
 use eniac_model::{CardIndex, EniId};
 use foldhash::HashMap;
 
+use self::accounting::AccountingMaps;
 use self::entries::{addresses_of, card_entry, eni_entry, pod_entry};
 use crate::clock;
 use crate::counters::{totals, with_counters};
@@ -44,6 +46,7 @@ pub(crate) struct Maps {
     addresses: SyncedMap<Address, OwnedAddress>,
     pods: SyncedMap<Address, Pod>,
     strict_links: SyncedMap<u32, Address>,
+    accounting: AccountingMaps,
     drops: PerCpuHashMap<MapData, DropReason, u64>,
     events: PerCpuHashMap<MapData, Event, u64>,
 }
@@ -66,6 +69,7 @@ impl Maps {
             addresses: SyncedMap::open(pins, "addresses")?,
             pods: SyncedMap::open(pins, "pods")?,
             strict_links: SyncedMap::open(pins, "strict_links")?,
+            accounting: AccountingMaps::open(pins)?,
             drops: with_counters(pins.open_as("drops")?, DropReason::ALL)?,
             events: with_counters(pins.open_as("events")?, Event::ALL)?,
         })
@@ -115,6 +119,7 @@ impl Maps {
         let strict = strict.filter_map(|pod| Some((pod.link?.index, pod.address.into())));
         self.strict_links.sync(strict, |_| false)?;
         self.sync_ipv6(desired)?;
+        self.accounting.sync(desired)?;
 
         let addresses = linked().filter(|(eni, _)| eni.role != EniRole::Foreign).flat_map(|(eni, link)| {
             let pool = eni.eni.pod_addresses().filter(|_| eni.serves_pods);
@@ -170,6 +175,7 @@ impl Maps {
         // The pod's home is the ENI that owns its address: that ENI's ifindex, and its entry in the map `enis`.
         let home = owner.and_then(|owned| Some((owned.eni_ifindex, *self.enis.written(&owned.eni_ifindex)?)));
         let Some((eni_ifindex, eni)) = home.filter(|(_, eni)| eni.id == entry.eni) else { return Ok(false) };
+        self.accounting.add_pod(pod)?;
         self.pods.write(address, Pod { eni_ifindex, card: eni.card, device: eni.device, ..entry })?;
         Ok(true)
     }

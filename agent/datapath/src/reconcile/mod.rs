@@ -34,6 +34,7 @@ use crate::policy::{FallbackRule, PolicyMaps, ThirdPartyLinks};
 use crate::programs::LinkPrograms;
 use crate::programs::guard::Guards;
 use crate::repairs::Changes;
+use crate::traffic::TrafficMaps;
 use crate::{host_events, sysctls, upgrade};
 
 pub struct Datapath {
@@ -51,6 +52,7 @@ pub struct Datapath {
     third_party_links: ThirdPartyLinks,
     fallback_rule: FallbackRule,
     nat: Arc<NatTables>,
+    traffic: Arc<TrafficMaps>,
     cache: FlowCache,
     /// This is `None` if the setting turns the direct path off.
     direct: Option<DirectPath>,
@@ -129,6 +131,7 @@ impl Datapath {
             third_party_links,
             fallback_rule: FallbackRule::default(),
             nat: Arc::new(NatTables::open(&pins)?),
+            traffic: Arc::new(TrafficMaps::open(&pins)?),
             ipsec: IpsecPolicies::start(&pins, cache.invalidator())?,
             cache,
             direct,

@@ -13,6 +13,7 @@ use nix::net::if_::if_indextoname;
 use super::Datapath;
 use crate::ipsec::notices::ipsec_notices;
 use crate::nat::NatTables;
+use crate::traffic::TrafficMaps;
 use crate::{limiting, policy};
 
 impl Datapath {
@@ -23,6 +24,10 @@ impl Datapath {
 
     pub fn nat(&self) -> Arc<NatTables> {
         Arc::clone(&self.nat)
+    }
+
+    pub fn traffic(&self) -> Arc<TrafficMaps> {
+        Arc::clone(&self.traffic)
     }
 
     /// Returns the pool as the previous agent left it in the maps. Call it before the first reconciliation.
@@ -59,7 +64,10 @@ impl Datapath {
     pub fn stats(&self, cards: impl Iterator<Item = CardIndex>) -> DatapathStats {
         let mut stats = DatapathStats { repairs: self.repairs.by_label(), ..DatapathStats::default() };
         let is_eni = |name: &str| self.links.values().any(|link| link.name == name);
-        for outcome in [self.maps.add_stats(&mut stats, cards), self.cache.add_stats(&mut stats, is_eni)] {
+        let traffic = self.traffic.totals().map(|totals| stats.traffic = totals);
+        for outcome in
+            [traffic, self.maps.add_stats(&mut stats, cards), self.cache.add_stats(&mut stats, is_eni)]
+        {
             if let Err(error) = outcome {
                 tracing::warn!("{error}");
             }

@@ -1,6 +1,6 @@
 //! Replaces the programs of another release, newer or older, while they carry traffic.
 //!
-//! Each pinned map describes itself in BTF, so most changes need no migration code: a compatible map is shared, and any
+//! Each pinned map's [types](crate::map_types) are known, so most changes need no migration code: a compatible map is shared, and any
 //! other map is converted by the names of its fields. All of that happens in a temporary folder of pins (the *draft*),
 //! and changes nothing until the new programs have passed the verifier.
 
@@ -16,15 +16,15 @@ use eniac_linux::bpf::byte_map::ByteMap;
 use eniac_linux::{Context, Error};
 
 use self::transfer::{DescribedMap, Transfer};
-use crate::clock;
 use crate::load::{self, Object, Options};
 use crate::meters::Meters;
 use crate::pins::{self, ENI_LINKS, NODE_LINKS, POD_LINKS, Pins};
 use crate::programs::{self, Programs};
 use crate::typed_map::TypedMap;
+use crate::{clock, map_types};
 
-/// This map holds the programs of one release, so two releases cannot share it.
-const NEVER_SHARED: &str = "ipv6_programs";
+/// These maps hold the programs, the flow log's table and the types of one release, so two releases cannot share them.
+const NEVER_SHARED: [&str; 3] = ["ipv6_programs", "flow_log", map_types::NAME];
 const NAT_TABLES: [&str; 3] = ["nat", "host_nat", "nat_index"];
 /// A [`Pause`] of new flows ends by itself after this time, in case the agent is killed during the pause.
 const MAX_PAUSE: Duration = Duration::from_secs(5);
@@ -152,11 +152,14 @@ fn require_every_flow(transfers: &[Transfer]) -> Result<(), Error> {
 /// Replaces each new map with the old map if that is compatible, and returns a transfer for each other map.
 fn share_maps(former: &Pins, draft: &Pins) -> Result<Vec<Transfer>, Error> {
     let mut transfers = Vec::new();
-    for name in draft.list("").into_iter().filter(|name| name != NEVER_SHARED && former.path(name).exists()) {
-        let open = |pins: &Pins| {
-            DescribedMap::open(&pins.path(&name)).context(format!("open the map {}", name.display()))
+    let (old_types, new_types) = (map_types::read(former)?, map_types::read(draft)?);
+    let may_be_shared = |name: &Path| !NEVER_SHARED.map(Path::new).contains(&name);
+    for name in draft.list("").into_iter().filter(|name| may_be_shared(name) && former.path(name).exists()) {
+        let open = |pins: &Pins, types: &map_types::MapTypes| {
+            let stored = types.get(&name.display().to_string());
+            DescribedMap::open(&pins.path(&name), stored).context(format!("open the map {}", name.display()))
         };
-        match (open(former)?, open(draft)?) {
+        match (open(former, &old_types)?, open(draft, &new_types)?) {
             (old, new) if old.is_compatible_with(&new) => share(former, draft, &name)?,
             (old, _) if !old.has_keys() => {}
             // `cache_counts::migrate` converts this map once the old programs have stopped.

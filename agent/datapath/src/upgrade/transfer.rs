@@ -9,7 +9,9 @@ use eniac_linux::bpf::byte_map::{ByteMap, When};
 use eniac_linux::bpf::shape::Shape;
 use eniac_linux::bpf::syscall;
 
-/// A map, with the layouts of its key and value from its BTF.
+use crate::map_types::MapType;
+
+/// A map, with the layouts of its key and value.
 pub struct DescribedMap {
     map: ByteMap,
     key: Shape,
@@ -17,9 +19,13 @@ pub struct DescribedMap {
 }
 
 impl DescribedMap {
-    pub fn open(pin: &Path) -> io::Result<Self> {
+    /// The types are asked of the kernel only if they are not `stored`. A map without BTF consists of plain bytes.
+    pub fn open(pin: &Path, stored: Option<&MapType>) -> io::Result<Self> {
         let map = ByteMap::open(pin)?;
-        let data = if map.info.btf == 0 { Vec::new() } else { syscall::btf(map.info.btf)? };
+        if let Some(MapType { key, value }) = stored.filter(|_| map.info.value_type != 0).cloned() {
+            return Ok(Self { map, key, value });
+        }
+        let data = if map.info.value_type == 0 { Vec::new() } else { syscall::btf(map.info.btf)? };
         let btf = Btf::parse(&data);
         let shape =
             |id, size| btf.as_ref().and_then(|btf| btf.shape(id)).unwrap_or(Shape::bytes(size as usize));

@@ -17,7 +17,7 @@ use jiff::Timestamp;
 
 use super::kernel::release_name;
 use crate::inspect::flows;
-use crate::text;
+use eniac_output::text;
 
 /// The name and text of each file in the archive.
 pub type Contents = Vec<(&'static str, String)>;

@@ -6,7 +6,6 @@ pub mod containerd;
 pub mod host;
 mod kernel;
 mod managers;
-mod render;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -27,7 +26,7 @@ use eniac_model::status::{Details, Status};
 
 use self::host::Host;
 use crate::agent::ask;
-use crate::text;
+use eniac_output::text;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -99,7 +98,7 @@ impl Flags {
 
         let bundle_to_stdout = self.bundle.as_ref().is_some_and(|path| path.as_os_str() == "-");
         if !bundle_to_stdout {
-            text::print(&if self.json { text::json(&report)? } else { render::render(&report) });
+            text::print_report(&report, self.json, eniac_output::doctor::render)?;
         }
         if let Some(path) = &self.bundle {
             let status = status.and_then(Result::ok);

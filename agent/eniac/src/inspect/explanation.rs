@@ -11,7 +11,7 @@ use super::outcome::Outcome;
 use super::policy::Verdict;
 use super::service::ServiceReport;
 use super::trace::{Path, Trace};
-use crate::text::{self, printable, sections, table};
+use eniac_output::text::{self, printable, sections, table};
 
 #[derive(Serialize)]
 pub struct Explanation {

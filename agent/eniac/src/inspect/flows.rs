@@ -1,4 +1,4 @@
-//! `eniac flows`: the NAT mappings and cache entries that are active.
+//! `eniac flows`: the NAT mappings and cache entries that are active. [`follow`](super::follow) prints the flow log.
 
 use std::process::ExitCode;
 
@@ -6,16 +6,20 @@ use clap::{Args, ValueEnum};
 use eniac_common::{Address, FlowKey, State};
 use eniac_datapath::live::{CachedFlow, Live, Translation};
 use eniac_model::Problem;
+use eniac_output::PodFilter;
 use serde::Serialize;
 
+use super::follow::FollowFlags;
 use super::{End, Node, VERSION, protocol_name};
-use crate::text::{self, sections, table};
+use eniac_output::text::{self, sections, table};
 
 const EXAMPLES: &str = "\
 Examples:
   eniac flows
   eniac flows default/web --table nat
   eniac flows --json | jq -r '.nat[].pod' | sort | uniq -c | sort -n
+  eniac flows --follow --namespace shop --port 5432
+  eniac flows --follow --verdict denied,dropped --json
 
 It exits with 0 if it has read the maps, and 2 if it could not.";
 
@@ -24,13 +28,17 @@ It exits with 0 if it has read the maps, and 2 if it could not.";
 pub struct Flags {
     /// Show only this pod's flows: NAMESPACE/NAME, NAME or its address.
     pod: Option<String>,
+    #[command(flatten)]
+    pods: PodFilter,
+    #[command(flatten)]
+    follow: FollowFlags,
     /// Show only this table.
-    #[arg(long, ignore_case = true)]
+    #[arg(long, ignore_case = true, conflicts_with = "follow")]
     table: Option<Table>,
     /// Also show the node's own flows to outside the VPC. They take ports of the addresses that SNAT uses for pods.
-    #[arg(long, conflicts_with = "pod")]
+    #[arg(long, conflicts_with_all = ["pod", "namespace", "pods", "follow"])]
     node: bool,
-    /// Print JSON.
+    /// Print JSON. With --follow, each line is one object.
     #[arg(long)]
     json: bool,
 }
@@ -85,18 +93,22 @@ struct PacketOnLink {
 
 impl Flags {
     pub async fn run(self) -> Result<ExitCode, Problem> {
-        let flows = self.read().await?;
-        text::print(&if self.json { text::json(&flows)? } else { render(&flows) });
+        if self.follow.is_on() {
+            self.follow.run(self.pods, self.pod.as_deref(), self.json).await?;
+        } else {
+            text::print_report(&self.read().await?, self.json, render)?;
+        }
         Ok(ExitCode::SUCCESS)
     }
 
     pub async fn read(&self) -> Result<Flows, Problem> {
         let live = super::open()?;
         let node = Node::read(&live).await?;
-        let selected_pod = self.pod.as_deref().map(|pod| node.find(pod)).transpose()?.map(|pod| &pod.name);
+        let pods = node.select(self.pods.clone(), self.pod.as_deref())?;
         let (translations, cached) = self.entries(&live)?;
 
-        let is_selected = |pod: &Option<String>| selected_pod.is_none() || pod.as_ref() == selected_pod;
+        let is_selected =
+            |pod: &Option<String>| pods.is_everything() || pod.as_ref().is_some_and(|pod| pods.matches(pod));
         let nat = translations
             .iter()
             .filter(|flow| self.node || !flow.belongs_to_node)

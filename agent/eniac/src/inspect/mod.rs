@@ -1,27 +1,27 @@
-//! The commands that read the pinned maps. They work without the agent, except that `explain` asks it about Services.
+//! The commands that read the pinned maps. They work without the agent, which they ask only about Services and
+//! devices.
 
+mod connections;
 mod direct;
 pub mod explain;
 mod explanation;
 pub mod flows;
+mod follow;
 pub mod monitor;
 mod outcome;
 mod policy;
 mod service;
+pub mod top;
 mod trace;
 
 use std::collections::BTreeMap;
-use std::fmt;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 
 use eniac_common::{Address, AddressUse, Family, Protocol, characters};
 use eniac_datapath::live::{Live, Tables};
 use eniac_model::Problem;
 use eniac_model::veth::{VethOwner, nic_number};
-use serde::Serialize;
-
-/// The version of these commands' JSON.
-const VERSION: u32 = 1;
+use eniac_output::{End, PodFilter, VERSION};
 
 /// A snapshot of the maps and the links.
 struct Node {
@@ -109,6 +109,16 @@ impl Node {
             && (pod.address.is_ipv4() || self.in_family(pod, false).is_none_or(|ipv4| ipv4.is_egress_only))
     }
 
+    /// Narrows `filter` to the pod that a command's argument names, if it names one.
+    fn select(&self, mut filter: PodFilter, pod: Option<&str>) -> Result<PodFilter, Problem> {
+        let Some(pod) = pod else { return Ok(filter) };
+        let is_bare_name = !pod.contains('/') && pod.trim().parse::<IpAddr>().is_err();
+        let name =
+            filter.namespace.as_ref().filter(|_| is_bare_name).map(|namespace| format!("{namespace}/{pod}"));
+        filter.pods.push(self.find(name.as_deref().unwrap_or(pod))?.name.clone());
+        Ok(filter)
+    }
+
     /// Finds a pod by its address, by `namespace/name`, or by a name that only one namespace has.
     fn find(&self, given: &str) -> Result<&Pod, Problem> {
         let normalized = given.trim().to_lowercase();
@@ -143,28 +153,6 @@ impl Pod {
 /// Converts a text field of a map's value.
 fn string(text: &[i8]) -> String {
     characters(text).collect()
-}
-
-/// One end of a flow. For an ICMP echo, the identifier is shown as the port.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-struct End {
-    address: IpAddr,
-    port: Option<u16>,
-}
-
-impl End {
-    fn new(address: Address, port: u16) -> Self {
-        Self { address: address.into(), port: if port == 0 { None } else { Some(port) } }
-    }
-}
-
-impl fmt::Display for End {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.port {
-            Some(port) => SocketAddr::new(self.address, port).fmt(f),
-            None => self.address.fmt(f),
-        }
-    }
 }
 
 const ICMPV6: u32 = 58;

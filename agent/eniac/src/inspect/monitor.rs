@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep};
 
 use super::policy::RuleName;
 use super::{End, Node, PROTOCOLS, Pod, VERSION, protocol_name, string};
-use crate::text::{self, printable};
+use eniac_output::text::{self, printable};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 const SECOND: Duration = Duration::from_secs(1);
@@ -147,7 +147,8 @@ impl Flags {
                 unrecorded = 0;
             }
             let lines: String = events.into_iter().map(|event| self.line(event)).collect();
-            if !text::print(&lines) || is_over {
+            let print = if self.json { text::print_data } else { text::print };
+            if !print(&lines) || is_over {
                 return Ok(if is_over && has_seen_any { ExitCode::FAILURE } else { ExitCode::SUCCESS });
             }
         }
@@ -161,7 +162,7 @@ impl Flags {
     fn line(&self, event: Event) -> String {
         let line = Line { version: VERSION, time: Timestamp::now(), event };
         if self.json {
-            return text::printable_json(&serde_json::to_string(&line).unwrap_or_default()) + "\n";
+            return text::json_line(&line);
         }
         let description = match line.event {
             Event::Drop(drop) => format!("{}  {}", text::paint(AnsiColor::Red, drop.reason), render(&drop)),

@@ -13,7 +13,7 @@ use serde::Serialize;
 
 use super::policy::{Action, Verdict};
 use super::{Node, Pod, string};
-use crate::text::rate;
+use eniac_output::text::rate;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]

@@ -14,7 +14,7 @@ use eniac_plan::{Fleet, Group, Launch, Launcher, Layout, Node, ParseValue, Subne
 use ipnet::Ipv4Net;
 use serde_json::json;
 
-use crate::text;
+use eniac_output::text;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -132,9 +132,10 @@ struct FleetFlags {
 
 impl Flags {
     pub fn run(self) -> ExitCode {
+        let print = if self.json || self.interfaces.is_some() { text::print_data } else { text::print };
         match self.report() {
             Ok((report, works)) => {
-                text::print(&report);
+                print(&report);
                 if works { ExitCode::SUCCESS } else { ExitCode::FAILURE }
             }
             Err(problem) => {

@@ -5,7 +5,7 @@ use eniac_model::text::ranges;
 use eniac_model::{EniKind, Slot};
 use eniac_plan::{FleetPlan, GroupPlan, Limit, NodePlan, SlotPlan, StartupDelay, SubnetPlan};
 
-use crate::text::{align, fold, paint, remarks, sections, table};
+use eniac_output::text::{align, fold, paint, remarks, sections, table};
 
 pub fn node(plan: &NodePlan) -> String {
     let summary = [

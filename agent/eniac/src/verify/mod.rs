@@ -15,7 +15,7 @@ use eniac_model::Problem;
 
 use self::report::{Point, Report};
 use self::testbed::Testbed;
-use crate::text;
+use eniac_output::text;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -59,7 +59,7 @@ impl Flags {
         let cleaned = testbed.clean_up().await;
         report.is_complete = tried.is_ok();
         report.is_cleaned_up = cleaned.is_ok();
-        text::print(&if self.json { text::json(&report)? } else { report.render() });
+        text::print_report(&report, self.json, |report| report.render())?;
         if let (Err(problem), Err(_)) = (&tried, &cleaned) {
             text::print_error(problem);
         }

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::testbed::Testbed;
-use crate::text::{align, paint, printable, sections};
+use eniac_output::text::{align, paint, printable, sections};
 
 /// A question about EC2's behaviour that one experiment answers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]

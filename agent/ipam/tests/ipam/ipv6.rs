@@ -52,7 +52,7 @@ fn after_a_lost_reply_the_enis_are_listed_before_another_prefix_is_requested() {
 fn a_subnet_without_ipv6_is_skipped() {
     let mut world = World::new(small(), with_families(Families::Dual, custom(&[PODS, "second"])), 1);
     world.cloud.add_subnet("second", 24);
-    world.cloud.net(PODS).subnet.has_ipv6 = false;
+    world.cloud.net(PODS).subnet.ipv6_cidrs.clear();
     world.add(3);
     world.run(60);
     assert!(world.served() == (3, 0) && !world.layout().contains(PODS), "{}", world.layout());

@@ -1,8 +1,10 @@
 //! Converting a value from one layout to another, by the names of its fields and variants.
 
+use serde::{Deserialize, Serialize};
+
 /// The layout of a type in memory: an integer, an enum (`Choice`), an array (`List`) or a struct (`Record`). Sizes and
 /// offsets are in bytes.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Shape {
     Number { size: usize, is_signed: bool },
     Choice { size: usize, variants: Vec<(String, i128)> },
@@ -10,7 +12,7 @@ pub enum Shape {
     Record { size: usize, fields: Vec<Field> },
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Field {
     pub name: String,
     pub offset: usize,

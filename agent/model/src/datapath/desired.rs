@@ -4,8 +4,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use eniac_common::{Direct, EniRole, PortRange, Timeouts};
-use ipnet::Ipv4Net;
+use eniac_common::{DestinationClass, Direct, EniRole, PortRange, Timeouts};
+use ipnet::{IpNet, Ipv4Net};
 
 use crate::hardware::Location;
 use crate::link::LinkId;
@@ -23,6 +23,7 @@ pub struct DesiredState<'a> {
     pub direct: Vec<(Ipv4Net, Direct)>,
     /// The destinations to which striped pods' flows are spread over the cards.
     pub striped: &'a [Ipv4Net],
+    pub destination_classes: DestinationClasses,
     pub cards: BTreeMap<CardIndex, DesiredCard<'a>>,
     /// The ENIs that have an IP address.
     pub enis: Vec<DesiredEni<'a>>,
@@ -47,6 +48,14 @@ impl DesiredState<'_> {
     pub fn trunk(&self) -> Option<&DesiredEni<'_>> {
         self.enis.iter().find(|eni| eni.eni.kind == EniKind::Trunk && eni.role != EniRole::Foreign)
     }
+}
+
+/// The ranges by which pods' traffic is counted. An address in none of them is outside the VPC.
+#[derive(Debug)]
+pub struct DestinationClasses {
+    pub ranges: BTreeMap<IpNet, DestinationClass>,
+    /// Whether the VPC's subnets have been listed. Until then, the ranges that an earlier agent knew are kept.
+    pub is_complete: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -111,8 +120,7 @@ pub struct DesiredPod<'a> {
     /// The ENIs over which a striped pod's new flows are spread.
     pub lanes: Vec<&'a EniId>,
     pub branch: Option<Branch>,
-    /// The veth's ifindex and peer namespace. They are known for striped and branch pods, and for every pod on a node
-    /// with IPv6 or network policy.
+    /// The veth's ifindex and peer namespace. This is `None` until the veth has been found.
     pub link: Option<LinkId>,
     /// Whether the main table lacks a route to the pod. aws-node adds none for a strict branch pod.
     pub lacks_route: bool,

@@ -6,7 +6,7 @@ mod drift;
 mod policy;
 mod reports;
 
-pub use desired::{DesiredCard, DesiredEni, DesiredPod, DesiredState, Snat};
+pub use desired::{DesiredCard, DesiredEni, DesiredPod, DesiredState, DestinationClasses, Snat};
 pub use drift::{DriftEvent, HostEvent, Part, VethRepair};
 pub use eniac_common::{
     ClusterPolicies, Decision, Direct, EniRole, Guard, MAX_POLICY_RULES, PolicyAction, PolicyPod, PortRange,

@@ -8,6 +8,7 @@ use ipnet::Ipv4Net;
 
 use crate::hardware::PciDevice;
 use crate::status::{DirectPath, FlowCache};
+use crate::traffic::Counts;
 use crate::{CardIndex, EniId, Problem};
 
 /// The facts about the node that the desired state depends on.
@@ -87,6 +88,8 @@ pub struct DatapathStats {
     /// For each link's name, `on` if its flows are cached, or else the reason why they are not.
     pub link_caching: BTreeMap<String, &'static str>,
     pub cards: BTreeMap<CardIndex, CardStats>,
+    /// The traffic of all pods, by the label of its destination class.
+    pub traffic: BTreeMap<String, Counts>,
     pub drops: BTreeMap<String, u64>,
     pub events: BTreeMap<String, u64>,
     /// The repairs since this agent started, by the kind of kernel object ([`Part`](super::Part)).

@@ -163,7 +163,7 @@ fn an_upgrade_that_is_killed_at_any_point_is_undone_by_the_next_start() {
             pins.join(pin).exists() && pins.join("current").read_link().is_ok_and(|it| it == *current)
         });
         upgrade.kill();
-        assert!(testbed.node.succeeds("[ -e /sys/fs/bpf/eniac/v6 ]"), "the upgrade ran to its end");
+        assert!(testbed.node.succeeds("[ -e /sys/fs/bpf/eniac/v7 ]"), "the upgrade ran to its end");
         quiet.exchange();
         testbed.lab.start_agent(&[]);
         assert_eq!(folders(&testbed), "current v6 v6", "{pin} with {current}");

@@ -128,7 +128,7 @@ impl Ec2 {
             zone: ZONE.into(),
             free_addresses: self.free.len() as u32,
             tags: Tags::new(),
-            has_ipv6: false,
+            ipv6_cidrs: Vec::new(),
         }
     }
 

@@ -22,7 +22,7 @@ use super::policy::{self, Attempt};
 use super::service;
 use super::trace::{self, Packet, Path, Trace};
 use super::{End, Node, PROTOCOLS, Pod, VERSION, protocol_name};
-use crate::text;
+use eniac_output::text;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -69,7 +69,7 @@ impl Flags {
         if explanation.trace.path == Path::Dropped {
             explanation.outcome = Outcome::Dropped;
         }
-        text::print(&if self.json { text::json(&explanation)? } else { render(&explanation) });
+        text::print_report(&explanation, self.json, render)?;
         Ok(explanation.outcome.exit_code())
     }
 
@@ -249,7 +249,7 @@ impl Flags {
             pod: pod.name.clone(),
             address: pod.address,
             source,
-            destination: End::new(address.into(), port.unwrap_or(0)),
+            destination: End::new(address, port.unwrap_or(0)),
             protocol: protocol_name(self.protocol as u32),
             trace,
             direct_path: false,

@@ -23,7 +23,7 @@ use self::probe::Probe;
 use super::outcome::Outcome;
 use super::protocol_name;
 use crate::agent;
-use crate::text::table;
+use eniac_output::text::table;
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 /// Each endpoint that is followed gets a probe, so a large Service is sampled.

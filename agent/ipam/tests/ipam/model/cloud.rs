@@ -123,7 +123,7 @@ impl Cloud {
             zone: ZONE.into(),
             free_addresses: 0,
             tags: Tags::new(),
-            has_ipv6: true,
+            ipv6_cidrs: vec!["2001:db8::/64".parse().expect("a valid range")],
         };
         let net = SubnetState { subnet, free, is_fragmented: false };
         &mut self.nets.entry(net.subnet.id.clone()).or_insert(net).subnet
