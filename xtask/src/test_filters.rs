@@ -60,6 +60,8 @@ pub const ON_BOTH_KERNELS: &[&str] = &[
 ];
 /// The other tests whose outcome depends on the kernel. `cargo xtask test kernel` runs them on Linux 6.1.
 pub const ON_LINUX_6_1: &[&str] = &[
+    "accounting::counts::",
+    "accounting::flow_log::a_direct_connection",
     "cache::closing::ports_that_are_reused",
     "datapath::",
     "direct::",

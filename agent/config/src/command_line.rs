@@ -7,8 +7,10 @@ use eniac_model::Problem;
 
 use crate::flags::Flags;
 
-/// Exits if an argument is invalid. An invalid environment variable is ignored, and returned as a problem.
-pub fn parse<P: Parser>(arguments: impl IntoIterator<Item = OsString>) -> (P, Vec<Problem>) {
+/// Fails if an argument is invalid. An invalid environment variable is ignored, and returned as a problem.
+pub fn parse<P: Parser>(
+    arguments: impl IntoIterator<Item = OsString>,
+) -> Result<(P, Vec<Problem>), clap::Error> {
     let arguments: Vec<_> = arguments.into_iter().collect();
     let parse_without = |names: &[OsString]| {
         let is_ignored = |name: &OsStr| is_blank(name) || names.iter().any(|other| other == name);
@@ -16,11 +18,10 @@ pub fn parse<P: Parser>(arguments: impl IntoIterator<Item = OsString>) -> (P, Ve
         P::from_arg_matches(&command.try_get_matches_from(&arguments)?)
     };
     if let Ok(command) = parse_without(&[]) {
-        return (command, Vec::new());
+        return Ok((command, Vec::new()));
     }
     let (names, problems): (Vec<_>, _) = bad_variables().into_iter().unzip();
-    let command = parse_without(&names).unwrap_or_else(|error: clap::Error| error.exit());
-    (command, problems)
+    parse_without(&names).map(|command| (command, problems))
 }
 
 /// An empty variable counts as unset, because a template renders a missing value as an empty string.

@@ -34,7 +34,7 @@ impl Core {
             if !self.progress.has_listed_veths {
                 // The checkpoint may lack running pods. A full pass would remove them from the maps, and could give
                 // their addresses to other pods or back to EC2.
-                self.pass.stages = [Stage::Reply, Stage::Report].into();
+                self.pass.stages = [Stage::FindVeths, Stage::Reply, Stage::Report].into();
                 self.pass.needs_veth_list = true;
             }
             return;

@@ -67,7 +67,8 @@ enum Check {
 
 pub fn run_command_line() -> ExitCode {
     files::set_umask();
-    let (command, mistakes) = command_line::parse(std::env::args_os());
+    let (command, mistakes) =
+        command_line::parse(std::env::args_os()).unwrap_or_else(|error| text::exit_with(&error));
     let outcome = match command {
         Command::Run(flags) => run(*flags, mistakes),
         Command::Status { json } => print_status(json).map_err(|problem| vec![problem]),
@@ -81,9 +82,7 @@ pub fn run_command_line() -> ExitCode {
             return exit_code(block_on(flags.run(settings)));
         }
         Command::Explain(flags) => return exit_code(block_on(flags.run())),
-        Command::Top(flags) => {
-            return exit_code(block_on(flags.run()));
-        }
+        Command::Top(flags) => return exit_code(block_on(flags.run())),
         Command::Flows(flags) => return exit_code(block_on(flags.run())),
         Command::Monitor(flags) => return exit_code(block_on(flags.run())),
         Command::Verify(flags) => {
@@ -137,7 +136,8 @@ fn run(flags: Flags, mistakes: Vec<Problem>) -> Result<(), Vec<Problem>> {
 /// Reads the settings as `eniac run` would, so that other commands use the same paths as the agent.
 fn agent_settings(flags: impl IntoIterator<Item = OsString>) -> Result<Settings, Vec<Problem>> {
     let (command, mistakes) =
-        command_line::parse(["eniac", "run"].map(OsString::from).into_iter().chain(flags));
+        command_line::parse(["eniac", "run"].map(OsString::from).into_iter().chain(flags))
+            .unwrap_or_else(|error| text::exit_with(&error));
     let Command::Run(flags) = command else { return Err(mistakes) };
     let (settings, mistakes) = read_settings(*flags, mistakes);
     if mistakes.is_empty() { Ok(settings) } else { Err(mistakes) }

@@ -57,7 +57,8 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let CommandLine { command, options } = CommandLine::parse();
+    let CommandLine { command, options } =
+        CommandLine::try_parse().unwrap_or_else(|error| text::exit_with(&error));
     // Following a whole cluster takes a connection for each node.
     let _ = getrlimit(Resource::RLIMIT_NOFILE)
         .and_then(|(_, hard_limit)| setrlimit(Resource::RLIMIT_NOFILE, hard_limit, hard_limit));

@@ -176,6 +176,15 @@ pub fn confirms(question: &str) -> bool {
     ["y", "yes"].iter().any(|yes| yes.eq_ignore_ascii_case(answer.trim()))
 }
 
+/// Like [`clap::Error::exit`], which fits only the help to the terminal's width.
+pub fn exit_with(error: &clap::Error) -> ! {
+    if !error.use_stderr() {
+        error.exit();
+    }
+    note(&error.to_string());
+    std::process::exit(error.exit_code())
+}
+
 pub fn print_error(problem: &Problem) {
     note(&format!("error: {}\n  fix: {}", printable(&problem.cause), printable(&problem.fix)));
 }

@@ -1,12 +1,14 @@
 //! Counts the new connections on the stack path. Many of them have no connection record, so the map `recent_flows`
 //! tells whether a packet is its connection's first.
 
-use eniac_common::{Family, Protocol};
+use core::hint::black_box;
+
+use eniac_common::{Family, Flow, Owner, Protocol, State};
 
 use super::counters::Account;
-use super::working_data::WorkingData;
-use crate::clock;
+use super::working_data::{WorkingData, reverse};
 use crate::maps::RECENT_FLOWS;
+use crate::{clock, connections};
 
 /// After this many idle seconds, a UDP flow counts as new. This is conntrack's timeout for a flow without a reply.
 const UDP_TIMEOUT_SECONDS: u32 = 30;
@@ -16,14 +18,22 @@ const SYN_TIMEOUT_SECONDS: u32 = 120;
 /// Counts the selected connection if the packet begins it.
 #[inline(always)]
 pub fn count_if_new(data: &WorkingData, account: Account) {
-    if (data.key.flow.protocol == Protocol::Udp || data.packet.is_bare_syn()) && is_new(data) {
+    let is_udp = data.key.flow.protocol == Protocol::Udp;
+    if !(is_udp || data.packet.is_bare_syn()) {
+        return;
+    }
+    let mut is_first = is_new(data, &data.key.flow);
+    // While a veth lacks the programs, a flow to a Service is seen with its endpoint's address. So both are remembered.
+    if is_udp && data.sighting.has_outer && !data.sighting.outer.remote.is(&data.key.flow.remote) {
+        is_first &= is_new(data, &data.sighting.outer);
+    }
+    if is_first && !(is_udp && has_older_record() != 0) {
         account.add_connection(data.sighting.is_from_pod);
     }
 }
 
 #[inline(never)]
-fn is_new(WorkingData { key, packet, .. }: &WorkingData) -> bool {
-    let flow = &key.flow;
+fn is_new(WorkingData { key, packet, .. }: &WorkingData, flow: &Flow) -> bool {
     let ports = u64::from(flow.local_port) << 16 | u64::from(flow.remote_port);
     let ends = u64::from(flow.remote.sum()) << 32 | ports;
     let origin = u64::from(key.veth_ifindex) << 32 | u64::from(packet.sequence);
@@ -37,4 +47,28 @@ fn is_new(WorkingData { key, packet, .. }: &WorkingData) -> bool {
     // SAFETY: the entry's memory is valid until the program returns, and CPUs that race write the same second.
     let idle = now.saturating_sub(unsafe { last_seen.replace(now) });
     idle > if flow.protocol == Protocol::Udp { UDP_TIMEOUT_SECONDS } else { SYN_TIMEOUT_SECONDS }
+}
+
+/// Returns 1 if the selected UDP flow began on the direct path, which has counted it. Such a flow comes here with a
+/// fragment, or once it has been given to conntrack. This is a [global function](crate::verifier).
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn has_older_record() -> u32 {
+    // SAFETY: the caller does not use `record_key`, which is all that this function writes.
+    let Some(WorkingData { key, record_key, .. }) = (unsafe { WorkingData::current() }) else { return 0 };
+    if let Some(entry) = connections::index_entry(&key.flow) {
+        *record_key = entry.flow(&key.flow);
+        return black_box(is_older(record_key).into());
+    }
+    // A flow between two pods has one record, whose key is the flow as one of them sees it.
+    reverse(&key.flow, record_key);
+    black_box((is_older(&key.flow) || is_older(record_key)).into())
+}
+
+/// The stack path may have created the record for this very packet. That record is neither direct nor answered.
+#[inline(never)]
+fn is_older(key: &Flow) -> bool {
+    // SAFETY: the reference is only read, and ends with this function.
+    let Some(record) = (unsafe { connections::get(Owner::Pod, key) }) else { return false };
+    (record.is_direct() || record.state != State::Opening) && connections::is_alive(record, Protocol::Udp)
 }

@@ -23,8 +23,9 @@ const IPV6_FRAGMENT: u8 = 44;
 
 /// Whether the veth's programs are known to see all of the pod's packets.
 #[inline(always)]
-fn has_programs(veth_ifindex: u32) -> bool {
-    maps::may_cache_on(veth_ifindex) || maps::policy_link(veth_ifindex).is_some()
+fn has_programs<A: Version>(veth_ifindex: u32) -> bool {
+    // A pod with IPv6 always has them, for its source check.
+    A::IS_IPV6 || maps::may_cache_on(veth_ifindex) || maps::policy_link(veth_ifindex).is_some()
 }
 
 /// Reads the packet into the scratch memory. Returns `None` if it is not of version `A`.
@@ -47,7 +48,14 @@ fn enter_from_pod<A: Version>(skb: *mut __sk_buff) -> u32 {
     // SAFETY: the reference is not used once the packet has been logged.
     let Some(data) = (unsafe { read::<A>(ctx) }) else { return 0 };
     let veth_ifindex = packet::skb(ctx).ifindex();
-    data.last_sent = data.packet;
+    // Conntrack holds a datagram's first fragment until the last has come, so later fragments must not replace it.
+    let is_later_fragment = !A::IS_IPV6
+        && data.packet.flow.protocol == Protocol::Other
+        && data.packet.id == data.last_sent.id
+        && data.last_sent.ingress_ifindex == veth_ifindex;
+    if !is_later_fragment {
+        data.last_sent = data.packet;
+    }
     data.select_sender(veth_ifindex, false);
     let is_to_node = is_to_node::<A>(skb, data);
     Tag::set_counted(ctx, is_to_node);
@@ -90,7 +98,7 @@ fn enter_from_eni<A: Version>(skb: *mut __sk_buff) -> u32 {
     let account = Account::through_eni(veth_ifindex, packet::skb(ctx).ifindex(), &data.packet.flow.local);
     account.add_packet(PacketCount::ReceivedByVeth, data.packet.bytes);
     Tag::set_counted(ctx, true);
-    if data.packet.needs_following() && !has_programs(veth_ifindex) {
+    if data.packet.needs_following() && !has_programs::<A>(veth_ifindex) {
         data.select_receiver(veth_ifindex);
         data.sighting.eni_ifindex = account.eni_ifindex;
         connections::count_if_new(data, account);
@@ -153,7 +161,7 @@ fn leave_by_eni<A: Version>() -> u32 {
     }
     if is_last_sent {
         flow_log::amend();
-    } else if flow_log::is_on() && !has_programs(veth_ifindex) {
+    } else if flow_log::is_on() && !has_programs::<A>(veth_ifindex) {
         flow_log::add_packet();
     }
     black_box(0)
@@ -208,7 +216,7 @@ fn deliver<A: Version>(skb: *mut __sk_buff, tag: u16, is_counted: bool) -> u32 {
     // SAFETY: the earlier reference is no longer in use, and this one is not used once the packet has been logged.
     let Some(data) = (unsafe { WorkingData::current() }) else { return 0 };
     let veth_ifindex = packet::skb(ctx).ifindex();
-    if is_from_eni && is_counted && !(data.packet.needs_following() && has_programs(veth_ifindex)) {
+    if is_from_eni && is_counted && !(data.packet.needs_following() && has_programs::<A>(veth_ifindex)) {
         return 0;
     }
     data.select_receiver(veth_ifindex);

@@ -33,6 +33,8 @@ pub struct WorkingData {
     pub exit: Exit,
     /// Memory in which a new entry of the flow log is built.
     pub new_entry: LoggedFlow,
+    /// Memory in which the key of a connection record is built.
+    pub record_key: Flow,
 }
 
 #[repr(C)]

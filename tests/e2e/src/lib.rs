@@ -8,6 +8,7 @@
 pub mod aws_node;
 mod background;
 pub mod bpf;
+mod capture;
 mod family;
 mod host;
 pub mod kube_proxy;
@@ -26,12 +27,14 @@ mod stepping;
 pub mod stopwatch;
 mod tap;
 pub mod tcx;
+mod terminal;
 mod traffic;
 pub mod wire;
 
 use std::time::{Duration, Instant};
 
 pub use background::{exchange_round, repeat_during, under_traffic};
+pub use capture::{Capture, Captured};
 pub use family::{Family, v4};
 pub use host::Host;
 pub use lab::Lab;
@@ -43,6 +46,7 @@ pub use process::program;
 pub use signals::retry_on_eintr;
 pub use stepping::TracedProcess;
 pub use tap::Tap;
+pub use terminal::Terminal;
 pub use traffic::{Connection, UdpFlow, receive, receive_any};
 
 /// How long to wait for something that must happen. Only a failing test waits this long.

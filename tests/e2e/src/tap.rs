@@ -5,7 +5,7 @@ use std::io::Read;
 use std::net::Ipv4Addr;
 
 use nix::libc;
-use socket2::{Domain, Protocol, Socket, Type};
+use socket2::{Domain, Protocol, SockAddr, Socket, Type};
 
 use crate::Host;
 use crate::wire::Packet;
@@ -17,9 +17,7 @@ pub struct Tap {
 
 impl Tap {
     pub fn open(host: &Host) -> Self {
-        let all = Protocol::from(i32::from((libc::ETH_P_ALL as u16).to_be()));
-        let socket = host.enter(|| Socket::new(Domain::PACKET, Type::DGRAM, Some(all))).unwrap();
-        socket.set_nonblocking(true).unwrap();
+        let socket = host.enter(packet_socket);
         socket.set_recv_buffer_size(4 << 20).unwrap();
         Self { socket, host: host.clone() }
     }
@@ -34,8 +32,7 @@ impl Tap {
         let names: HashMap<_, _> = links.as_array().unwrap().iter().map(named).collect();
         let mut sent = Vec::new();
         while let Ok(link) = self.socket.peek_sender() {
-            // SAFETY: a packet socket's sender is a `sockaddr_ll`, and the storage is aligned for any address.
-            let link = unsafe { *link.as_ptr().cast::<libc::sockaddr_ll>() };
+            let link = link_of(&link);
             let mut bytes = vec![0; 256];
             let length = (&self.socket).read(&mut bytes).unwrap();
             let packet = Packet(bytes[..length].to_vec());
@@ -49,4 +46,15 @@ impl Tap {
         }
         sent
     }
+}
+
+/// Opens a socket that receives the packets of all links without their Ethernet headers, and does not block.
+pub(crate) fn packet_socket() -> Socket {
+    let all = Protocol::from(i32::from((libc::ETH_P_ALL as u16).to_be()));
+    Socket::new(Domain::PACKET, Type::DGRAM.nonblocking(), Some(all)).unwrap()
+}
+
+pub(crate) fn link_of(sender: &SockAddr) -> libc::sockaddr_ll {
+    // SAFETY: the storage is large enough and aligned for any address, and every bit pattern is a `sockaddr_ll`.
+    unsafe { *sender.as_ptr().cast() }
 }

@@ -105,6 +105,14 @@ impl Cluster {
         command
     }
 
+    /// The command `kubectl eniac`, with arguments that are separated by spaces. kubectl finds the plugin in PATH.
+    pub fn plugin_command(&self, arguments: &str) -> Command {
+        let mut command = self.host("control").command();
+        command.args(["sh", "-c", r#"PATH="${0%/*}:$PATH" exec kubectl eniac "$@""#]);
+        command.arg(program("kubectl-eniac")).args(arguments.split(' '));
+        command
+    }
+
     /// Runs `kubectl get` for one object.
     #[track_caller]
     pub fn get(&self, arguments: &[&str]) -> Value {

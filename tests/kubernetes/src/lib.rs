@@ -2,6 +2,7 @@
 //! when it fails.
 #![expect(clippy::unwrap_used, reason = "a test harness reports failure by panicking")]
 
+mod api;
 mod cluster;
 pub mod gpu_node;
 mod host_agent;
@@ -11,6 +12,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+pub use api::Api;
 pub use cluster::{Cluster, NODES};
 pub use host_agent::HostAgent;
 pub use workloads::{PORT, Pod, Service};

@@ -11,6 +11,7 @@ mod ipam;
 mod policy;
 mod scale;
 mod snat;
+mod visibility;
 
 use std::fs;
 use std::path::PathBuf;
@@ -56,6 +57,8 @@ pub enum Suite {
         #[arg(long, default_value_t = 180, value_parser = clap::value_parser!(u16).range(1..=3600))]
         seconds: u16,
     },
+    /// Follow 5,000 connections a second in the flow log, and time `kubectl eniac status` with 1,000 agents
+    Visibility,
 }
 
 /// Builds the examples, and returns their folder.
@@ -97,6 +100,10 @@ pub fn run(suite: Suite, json: bool) -> Result<()> {
         Suite::Snat { seconds } => {
             let figures = snat::measure(&examples, seconds)?;
             print(&figures, table(&figures, snat::GOALS)?, json);
+        }
+        Suite::Visibility => {
+            let figures = visibility::measure(&examples)?;
+            print(&figures, table(&figures, visibility::GOALS)?, json);
         }
         Suite::Datapath { chart, options } => {
             let figures = datapath::measure(&examples, &options)?;

@@ -71,7 +71,8 @@ fn title(sample: &Sample, view: &View, takes_keys: bool) -> String {
     let only = if only.is_empty() { String::new() } else { format!(", {} only", only.join(" ")) };
     let keys = if takes_keys { "  s:sort q:quit" } else { "" };
     let time = sample.time.strftime("%H:%M:%SZ");
-    format!("{time}  {} pods by {}{only}, rates in bit/s{keys}\n", sample.pods.len(), json_name(view.sort))
+    let pods = if sample.pods.len() == 1 { "1 pod".into() } else { format!("{} pods", sample.pods.len()) };
+    format!("{time}  {pods} by {}{only}, rates in bit/s{keys}\n", json_name(view.sort))
 }
 
 fn bits(bytes_per_second: u64) -> String {

@@ -3,6 +3,7 @@
 //! the second argument `one-pod`, it runs only the last load.
 #![expect(clippy::unwrap_used, reason = "like the harness, this program reports failure by panicking")]
 
+#[path = "../shared/load.rs"]
 mod load;
 #[path = "../shared/mod.rs"]
 mod shared;

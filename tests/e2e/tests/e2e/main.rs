@@ -19,6 +19,7 @@ macro_rules! in_both_families {
     )*};
 }
 
+mod accounting;
 mod branches;
 mod cache;
 mod cards;

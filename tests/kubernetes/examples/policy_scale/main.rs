@@ -2,7 +2,6 @@
 //! `cargo xtask bench policy`. Needs root, and prints one line of JSON.
 #![expect(clippy::unwrap_used, reason = "like the harness, this program reports failure by panicking")]
 
-mod api;
 mod objects;
 
 use std::ops::Range;
@@ -11,10 +10,9 @@ use std::time::{Duration, Instant};
 
 use eniac_e2e::runtime::{self, Plugin, median_ms, sandboxes};
 use eniac_e2e::{Family, Host, receive};
-use eniac_kubernetes::{Cluster, HostAgent, PORT, eventually};
+use eniac_kubernetes::{Api, Cluster, HostAgent, PORT, eventually};
 use serde_json::json;
 
-use crate::api::Api;
 use crate::objects::{NAMESPACES, NODE, NODES};
 
 const REMOTE_PODS: usize = 50_000;

@@ -3,10 +3,8 @@
 use std::net::Ipv4Addr;
 
 use eniac_e2e::policy::{app, port};
-use eniac_kubernetes::{PORT, Pod};
+use eniac_kubernetes::{Api, PORT, Pod};
 use serde_json::{Value, json};
-
-use crate::api::Api;
 
 pub const NODES: usize = 500;
 /// The Node of the agent under test.

@@ -98,6 +98,10 @@ fn explain_gives_the_cause_for_each_broken_service_and_admits_what_it_cannot_kno
         ("healthy:81", "has no port 81/tcp"),
     ] {
         assert!(!connects(&client, &await_answer(&cluster, destination, 1, cause)), "{destination}");
+        let by_plugin =
+            cluster.plugin_command(&format!("explain pod/client svc/{destination}")).output().unwrap();
+        assert_eq!(by_plugin.status.code(), Some(1));
+        assert_mentions(&String::from_utf8_lossy(&by_plugin.stdout), &[cause]);
     }
     let other_node = format!("{}:{node_port}", cluster.host(NODES[1]).address());
     await_answer(&cluster, &other_node, 2, "is a NodePort of the Service default/healthy");

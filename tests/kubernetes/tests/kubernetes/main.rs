@@ -12,6 +12,7 @@ mod gpus;
 mod iam;
 mod packages;
 mod paths;
+mod plugin;
 mod policy;
 mod unit;
 mod upgrade;

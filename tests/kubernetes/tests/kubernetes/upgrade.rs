@@ -50,7 +50,9 @@ fn helm_upgrade_rollback_and_hand_back_break_no_connection() {
         assert_new_agents_serve(false);
         let values =
             "--set=env.ENABLE_BANDWIDTH_PLUGIN=true,env.DISABLE_POD_V6=true,env.ANNOTATE_POD_IP=true";
-        cluster.deploy(&[values]);
+        // Larger NAT tables make the agent convert its maps, with only the chart's capabilities.
+        cluster.deploy(&[values, "--set-string=env.ENIAC_NAT_ENTRIES=2000000"]);
+        assert_eq!(cluster.status_of(NODES[0])["nat"]["pod_capacity"], 2_000_000);
         assert_new_agents_serve(true);
         // This pod's ADD runs all four of the image's standard CNI plugins, and needs the ClusterRole's optional rule
         // for annotating pods.

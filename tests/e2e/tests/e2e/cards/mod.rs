@@ -22,7 +22,7 @@ pub fn p4d() -> Plan {
 }
 
 /// A p5 whose card 0 is full, with an EFA on every card.
-fn p5() -> Plan {
+pub fn p5() -> Plan {
     Plan::new("p5-card0-full").add("host", "name = \"client\"\naddress = \"203.0.113.7\"\nrouted = true")
 }
 

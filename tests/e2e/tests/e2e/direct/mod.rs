@@ -25,17 +25,17 @@ const LOCAL_SERVICE: u8 = 10;
 const REMOTE_SERVICE: u8 = 11;
 
 /// A node with kube-proxy's rules and two pods, `web` and `backend`, which have only the IP family `A`.
-struct DirectTestbed<A: Family = Ipv4Addr> {
-    pod: Host<A>,
-    backend: Host<A>,
-    node: Host<A>,
-    peer: Host<A>,
+pub struct DirectTestbed<A: Family = Ipv4Addr> {
+    pub pod: Host<A>,
+    pub backend: Host<A>,
+    pub node: Host<A>,
+    pub peer: Host<A>,
     internet: Host<A>,
     /// The name of the veth of `pod`.
     veth: String,
     mode: Mode,
     has_rules: Cell<bool>,
-    lab: Lab,
+    pub lab: Lab,
 }
 
 /// A TCP connection and a UDP flow on one route.
@@ -63,11 +63,18 @@ fn service<A: Family>(number: u8) -> A::Endpoint {
 }
 
 impl<A: Family> DirectTestbed<A> {
-    fn new() -> Self {
+    pub fn new() -> Self {
         Self::with(Testbed::plan(), Mode::Iptables)
     }
 
     fn with(plan: Plan, mode: Mode) -> Self {
+        let testbed = Self::unready(plan, mode);
+        testbed.await_all_direct();
+        testbed
+    }
+
+    /// Like `with`, but does not wait for the direct path, which the plan may turn off.
+    pub fn unready(plan: Plan, mode: Mode) -> Self {
         let Testbed { pod, node, peer, internet, lab, .. } =
             Testbed::from(if A::IS_IPV6 { crate::ipv6::ipv6_only(plan) } else { plan });
         let testbed = Self {
@@ -81,8 +88,9 @@ impl<A: Family> DirectTestbed<A> {
             has_rules: Cell::new(false),
             lab,
         };
-        testbed.set_services(&[(LOCAL_SERVICE, &[&testbed.backend]), (REMOTE_SERVICE, &[&testbed.peer])]);
-        testbed.await_all_direct();
+        let ports =
+            testbed.set_rules(&[(LOCAL_SERVICE, &[&testbed.backend]), (REMOTE_SERVICE, &[&testbed.peer])]);
+        testbed.lab.write_manifest("services.json", &manifests(&ports));
         testbed
     }
 
@@ -136,7 +144,7 @@ impl<A: Family> DirectTestbed<A> {
     }
 
     /// One route of each kind that the direct path serves.
-    fn routes(&self) -> [Route<'_, A>; 6] {
+    pub fn routes(&self) -> [Route<'_, A>; 6] {
         [
             self.to(&self.peer),
             Route::direct(&self.peer, &self.pod, PORT),
@@ -161,7 +169,7 @@ impl<A: Family> DirectTestbed<A> {
     }
 
     /// Returns how many packets the node's network stack forwards during `work`.
-    fn forwarded_during(&self, work: impl FnOnce()) -> u64 {
+    pub fn forwarded_during(&self, work: impl FnOnce()) -> u64 {
         let before = forwarded(&self.node);
         work();
         forwarded(&self.node) - before

@@ -63,6 +63,9 @@ fn a_hostile_name_is_refused_or_stays_text_everywhere() {
     assert_is_text("the log", &lab.log());
 
     let explain = format!("eniac explain {address} 198.51.100.10");
+    let follow = |format| {
+        format!("(sleep 1; ping -c 1 {address}) >/dev/null & eniac flows --follow --seconds 3 {format}")
+    };
     for (command, words) in [
         ("ip link", SHOWN),
         ("eniac status", SHOWN),
@@ -74,12 +77,16 @@ fn a_hostile_name_is_refused_or_stays_text_everywhere() {
         (&format!("{explain} --json"), "../../x"),
         ("eniac flows", "../../x"),
         ("eniac flows --json", "../../x"),
+        ("eniac top", "????end"),
+        ("eniac top --json", "../../x"),
+        (&follow(""), "../../x"),
+        (&follow("--json"), "../../x"),
         ("eniac uninstall --dry-run", SHOWN),
         ("eniac doctor --host-root \"$(printf 'a\\nFORGED')\"", "a?FORGED"),
     ] {
         // Without `CLICOLOR_FORCE`, escape sequences are stripped from output to a pipe, though not from output to a
         // terminal.
-        let output = node.run(&format!("CLICOLOR_FORCE=1 {command} 2>&1 || true"));
+        let output = node.run(&format!("export CLICOLOR_FORCE=1; {command} 2>&1 || true"));
         let own_styles = ["0", "1", "2", "31", "32", "33", "36", "90"].map(|style| format!("\x1b[{style}m"));
         assert_is_text(
             command,
@@ -93,6 +100,6 @@ fn a_hostile_name_is_refused_or_stays_text_everywhere() {
     // The journal is removed two seconds after the last change.
     eniac_e2e::eventually("no file is named after a pod", || {
         node.run("ls -A /var/lib/eniac /run/eniac | grep -v :$ | xargs")
-            == "eniac.lock eniac.sock checkpoint.json\n"
+            == "eniac.lock eniac.sock flow-log.lock checkpoint.json\n"
     });
 }

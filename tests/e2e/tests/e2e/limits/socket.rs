@@ -92,7 +92,5 @@ fn adds_that_wait_leave_room_for_dels_and_probes() {
     assert_mentions(&lab.scrape(), &["awscni_del_ip_req_count{reason=\"PodDeleted\"} 1\n"]);
     assert_eq!(lab.status()["pods"], json!([]));
     drop(adds);
-    eventually("the ADDs are withdrawn", || {
-        answer(&send(&socket, &format!("{}\n", add()))).starts_with(r#"{"addresses""#)
-    });
+    eventually("the ADDs are withdrawn", || lab.try_add_pod("surplus", &[]).is_ok());
 }

@@ -6,6 +6,7 @@ mod scrape;
 mod shipped;
 
 use eniac_e2e::{Connection, assert_mentions};
+pub use scrape::Scrape;
 
 use crate::datapath::Testbed;
 

@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
+use std::net::Ipv4Addr;
 
-use eniac_e2e::Plan;
+use eniac_e2e::{Family, Plan, eventually};
 use serde_json::{Value, json};
 
 use super::promtool::{self, checkout};
@@ -57,8 +58,10 @@ fn selectors(query: &str) -> Vec<String> {
 /// One lab serves all four checks, because a p5 takes a while to build.
 #[test]
 fn a_live_scrape_is_well_formed_is_documented_and_answers_every_query() {
-    let lab = Plan::new("p5-card0-full").env("ENIAC_CARD_BUDGETS=1=20G").up();
-    lab.add_pod("web");
+    let lab = Plan::new("p5-card0-full").env("ENIAC_CARD_BUDGETS=1=20G").env("ENIAC_POD_METRICS=true").up();
+    let pod = lab.try_add_pod("trainer", &["--efas=2"]).unwrap();
+    pod.udp(0).send_to(b"ping", (Ipv4Addr::INTERNET_ADDRESS, 9)).unwrap();
+    eventually("the pod's EFA is known", || lab.scrape().contains("eniac_pod_efa_total{"));
     let scrape = Scrape::of(&lab);
     assert_promtool_flags_only_aws_nodes_names(&scrape);
     assert_the_reference_has_each_metric_and_no_other(&scrape);

@@ -19,12 +19,17 @@ pub struct Monitor {
 impl Monitor {
     /// Returns once the monitor is watching.
     pub fn start(lab: &Lab, arguments: &str) -> Self {
+        Self::of_command(lab, &format!("monitor {arguments}"), "Watching")
+    }
+
+    /// Runs `eniac` with these arguments, and returns once it has printed the word `ready` to standard error.
+    pub fn of_command(lab: &Lab, arguments: &str, ready: &str) -> Self {
         let mut command = lab.node().command();
-        command.args(["eniac", "monitor"]).args(arguments.split_whitespace());
+        command.arg("eniac").args(arguments.split_whitespace());
         let mut process = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         let mut greeting = String::new();
         BufReader::new(process.stderr.as_mut().unwrap()).read_line(&mut greeting).unwrap();
-        assert_mentions(&greeting, &["Watching"]);
+        assert_mentions(&greeting, &[ready]);
         let (sender, lines) = channel();
         let out = BufReader::new(process.stdout.take().unwrap());
         std::thread::spawn(move || out.lines().map_while(Result::ok).try_for_each(|line| sender.send(line)));
@@ -37,6 +42,19 @@ impl Monitor {
 
     pub fn event(&self) -> Value {
         serde_json::from_str(&self.line()).unwrap()
+    }
+
+    /// Returns the events until the command ends.
+    pub fn remaining_events(&self) -> impl Iterator<Item = Value> {
+        self.lines.iter().map(|line| serde_json::from_str(&line).unwrap())
+    }
+
+    /// Waits until the command has failed, and returns its error.
+    pub fn failure(&mut self) -> String {
+        eventually("the command fails", || {
+            self.process.try_wait().unwrap().is_some_and(|exit| !exit.success())
+        });
+        std::io::read_to_string(self.process.stderr.take().unwrap()).unwrap()
     }
 
     /// Skips the summary lines.

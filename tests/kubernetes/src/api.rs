@@ -7,8 +7,9 @@ use std::process::{Child, Stdio};
 use std::thread;
 
 use eniac_e2e::{Family, Host, wait_timeout};
-use eniac_kubernetes::{Cluster, eventually};
 use serde_json::Value;
+
+use crate::{Cluster, eventually};
 
 const PROXY_PORT: u16 = 8001;
 const THREADS: usize = 16;
