@@ -105,6 +105,13 @@ pub struct TrafficKey {
     pub _pad: u8,
 }
 
+impl TrafficKey {
+    /// Returns the key under which the agent stores a veth's own counters if the pod is older than the counting.
+    pub const fn of_earlier_traffic(veth_ifindex: u32) -> Self {
+        Self { veth_ifindex, card: -2, destination: DestinationClass::SameNode, _pad: 0 }
+    }
+}
+
 /// The counts of one key that a CPU has not yet added to the map `pod_traffic`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -22,7 +22,8 @@ const FIXED_RANGES: [(IpNet, DestinationClass); 8] = [
     (ipv6(0xfd00, 0xec2, 32), SameZone),
 ];
 /// The usual prefix lengths of a subnet's and of a VPC's IPv6 range.
-const USUAL_IPV6_RANGES: [(u8, DestinationClass); 2] = [(64, SameZone), (56, OtherZone)];
+const SUBNET_IPV6_LENGTH: u8 = 64;
+const VPC_IPV6_LENGTH: u8 = 56;
 
 const fn ipv4(first: u8, second: u8, length: u8) -> IpNet {
     IpNet::new_assert(IpAddr::V4(Ipv4Addr::new(first, second, 0, 0)), length)
@@ -38,6 +39,9 @@ impl Core {
     pub(crate) fn destination_classes(&self) -> DestinationClasses {
         let mut ranges = BTreeMap::from(FIXED_RANGES);
         ranges.extend(self.imds.snapshot.vpc_cidrs.iter().map(|cidr| (IpNet::V4(*cidr), OtherZone)));
+        // The VPC's resolver is answered by the instance's host too.
+        let resolvers = self.imds.snapshot.vpc_cidrs.iter().filter_map(|cidr| cidr.hosts().nth(1));
+        ranges.extend(resolvers.map(|resolver| (IpAddr::V4(resolver).into(), SameZone)));
         let Some(subnets) = self.ipam.vpc_subnets() else {
             let own = self.ipam.enis().filter_map(|attached| self.ipam.subnet_cidr(&attached.eni.subnet));
             ranges.extend(own.map(|cidr| (IpNet::V4(cidr), SameZone)));
@@ -45,13 +49,18 @@ impl Core {
                 self.ipam.enis().flat_map(|attached| &attached.eni.ipv6_prefixes).map(Ipv6Net::network);
             for address in prefixes.chain(self.ipam.node_ipv6_address()) {
                 let around = |(length, class)| (IpNet::new_assert(address.into(), length).trunc(), class);
-                ranges.extend(USUAL_IPV6_RANGES.map(around));
+                ranges.extend([(SUBNET_IPV6_LENGTH, SameZone), (VPC_IPV6_LENGTH, OtherZone)].map(around));
             }
             return DestinationClasses { ranges, is_complete: false };
         };
         for subnet in subnets {
             let class = if subnet.zone == self.identity.zone { SameZone } else { OtherZone };
-            ranges.extend(subnet.ipv6_cidrs.iter().map(|cidr| (IpNet::V6(*cidr), class)));
+            for cidr in &subnet.ipv6_cidrs {
+                // The list lacks the subnets that have only IPv6.
+                let usual_vpc_range = IpNet::new_assert(cidr.network().into(), VPC_IPV6_LENGTH).trunc();
+                ranges.entry(usual_vpc_range).or_insert(OtherZone);
+                ranges.insert(IpNet::V6(*cidr), class);
+            }
             if class == SameZone {
                 ranges.insert(IpNet::V4(subnet.cidr), class);
             }

@@ -6,6 +6,7 @@
 use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::MetadataExt;
 
 use aya::maps::{HashMap, IterableMap, MapData, PerCpuHashMap};
 use eniac_common::{Event, LoggedFlow, LoggedFlowKey, MAX_LOGGED_FLOWS};
@@ -32,6 +33,8 @@ pub struct FlowLog {
     /// This is `None` once the reader is being dropped.
     lock: Option<File>,
     table: TypedMap<LoggedFlowKey, LoggedFlow>,
+    /// The inode of the table's pin.
+    inode: Option<u64>,
     events: PerCpuHashMap<MapData, Event, u64>,
     traffic: TrafficMaps,
     tracker: FlowTracker,
@@ -49,6 +52,7 @@ impl FlowLog {
             pins: pins.clone(),
             lock: Some(lock),
             table: join(pins)?,
+            inode: inode_of_table(pins),
             events: pins.open_as("events")?,
             traffic: TrafficMaps::open(pins)?,
             tracker: FlowTracker::default(),
@@ -62,8 +66,9 @@ impl FlowLog {
     /// Returns what has changed since the last poll, which must be less than two seconds ago.
     pub fn poll(&mut self) -> Result<Update, Error> {
         // An agent that has enlarged its maps has replaced the folder of pins.
-        if !self.pins.path(TABLE).exists() {
+        if inode_of_table(&self.pins).is_none_or(|inode| Some(inode) != self.inode) {
             self.table = join(&Pins::of_this_release()?)?;
+            self.inode = inode_of_table(&self.pins);
         }
         let logged = self.logged()?;
         self.entries.clear();
@@ -92,6 +97,10 @@ impl Drop for FlowLog {
         // If this fails, the agent's next sweep removes the table.
         let _ = remove_if_unused(&self.pins);
     }
+}
+
+fn inode_of_table(pins: &Pins) -> Option<u64> {
+    pins.path(TABLE).metadata().ok().map(|pin| pin.ino())
 }
 
 /// Opens the table, after creating it if no other reader has.

@@ -59,17 +59,38 @@ impl TrafficMaps {
         let names = self.veth_names()?;
         let links = link_traffic();
         let counted = self.read_counts()?;
-        let volume = |Traffic { bytes, packets }| Volume { packets, bytes };
-        let describe = |(index, veth): (u32, String)| {
-            // The host's end of the veth receives what the pod sends.
-            let [sent, received] = links.get(&veth)?.map(volume);
-            let counted = counted.get(&index).cloned().unwrap_or_default();
-            Some((
-                index,
-                VethTraffic { veth, traffic: PodTraffic::new(VethCounters { sent, received }, &counted) },
-            ))
-        };
-        Ok(names.into_iter().filter_map(describe).collect())
+        let mut veths = BTreeMap::new();
+        for (index, veth) in names {
+            let Some(mut counters) = links.get(&veth).map(veth_counters) else { continue };
+            let earlier = self.counts.get(&TrafficKey::of_earlier_traffic(index));
+            if let Some(earlier) = earlier.context("read the map pod_traffic")? {
+                counters.sent = since(earlier.sent, counters.sent);
+                counters.received = since(earlier.received_by_veth, counters.received);
+            }
+            let traffic = PodTraffic::new(counters, counted.get(&index).unwrap_or(&BTreeMap::new()));
+            veths.insert(index, VethTraffic { veth, traffic });
+        }
+        Ok(veths)
+    }
+
+    /// Stores what these veths, given by ifindex and name, have carried so far. Its destinations are unknown, and it
+    /// would otherwise be taken for traffic within the node.
+    pub(crate) fn exclude_earlier_traffic<'a>(
+        &self,
+        veths: impl Iterator<Item = (u32, &'a str)>,
+    ) -> Result<(), Error> {
+        let links = link_traffic();
+        for (index, VethCounters { sent, received }) in
+            veths.filter_map(|(index, name)| Some((index, veth_counters(links.get(name)?))))
+        {
+            let counts = TrafficCounts { sent, received_by_veth: received, ..TrafficCounts::default() };
+            if counts != TrafficCounts::default() {
+                self.counts
+                    .insert(&TrafficKey::of_earlier_traffic(index), &counts)
+                    .context("write the map pod_traffic")?;
+            }
+        }
+        Ok(())
     }
 
     fn veth_names(&self) -> Result<BTreeMap<u32, String>, Error> {
@@ -99,6 +120,9 @@ impl TrafficMaps {
     fn read_counts_once(&self) -> Result<CountsByVeth, Error> {
         let mut sums = CountsByVeth::new();
         let mut add = |key: &TrafficKey, counts: &TrafficCounts| {
+            if *key == TrafficKey::of_earlier_traffic(key.veth_ifindex) {
+                return;
+            }
             let group =
                 TrafficGroup { card: key.card.try_into().ok().map(CardIndex), destination: key.destination };
             sums.entry(key.veth_ifindex).or_default().entry(group).or_default().add(*counts);
@@ -133,5 +157,18 @@ impl TrafficMaps {
         let exists =
             |index| veths.contains(&index) || if_indextoname(index).is_ok_and(|name| !name.is_empty());
         self.counts.remove_where(|key, _| !exists(key.veth_ifindex)).context("sweep the map pod_traffic")
+    }
+}
+
+/// The host's end of a veth receives what the pod sends.
+fn veth_counters(of_host_end: &[Traffic; 2]) -> VethCounters {
+    let [sent, received] = of_host_end.map(|Traffic { bytes, packets }| Volume { packets, bytes });
+    VethCounters { sent, received }
+}
+
+fn since(earlier: Volume, now: Volume) -> Volume {
+    Volume {
+        packets: now.packets.saturating_sub(earlier.packets),
+        bytes: now.bytes.saturating_sub(earlier.bytes),
     }
 }

@@ -1,7 +1,7 @@
 //! `eniac uninstall`. It works from the kernel's state alone, and can be run again if it is interrupted.
 
 use std::fs;
-use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::io::{self, ErrorKind, IsTerminal};
 use std::net::IpAddr;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -205,6 +205,6 @@ fn remove(path: &Path) -> Result<(), Problem> {
 }
 
 /// Prints a line and ignores errors, since a closed pipe must not stop the uninstall halfway.
-fn print_line(text: &str) {
-    let _ = writeln!(io::stdout(), "{text}");
+fn print_line(line: &str) {
+    eniac_output::text::print(&format!("{line}\n"));
 }

@@ -9,13 +9,13 @@ use k8s_openapi::api::core::v1::Pod as PodResource;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Status;
 use kube::Api;
 use kube::api::{AttachParams, AttachedProcess, ListParams};
-use kube::client::UpgradeConnectionError;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use crate::cluster::{Cluster, Pod, causes};
 
 const SELECTOR: &str = "app.kubernetes.io/name=eniac";
+const FORBIDDEN: u16 = 403;
 const CONTAINER: &str = "eniac";
 /// How many nodes are asked at once. A node that hangs takes one of these places until its timeout.
 pub const MAX_CONCURRENT: usize = 200;
@@ -97,7 +97,7 @@ impl<'a> Agents<'a> {
         work: Duration,
         answer: impl Future<Output = Result<T, Problem>>,
     ) -> Result<T, Problem> {
-        let timeout = self.cluster.options.request_timeout.unwrap_or(TIMEOUT + work);
+        let timeout = self.cluster.options.request_timeout.unwrap_or(TIMEOUT).saturating_add(work);
         tokio::time::timeout(timeout, answer).await.map_err(|_| {
             Problem::new(
                 format!("the node did not answer within {timeout:?}"),
@@ -131,12 +131,10 @@ impl<'a> Agents<'a> {
         let command = ["eniac".to_owned()].into_iter().chain(arguments).collect::<Vec<_>>();
         let api = Api::<PodResource>::namespaced(self.cluster.client.clone(), namespace);
         api.exec(name, command, &params).await.map_err(|error| match error {
-            kube::Error::UpgradeConnection(UpgradeConnectionError::ProtocolSwitch(code)) if code == 403 => {
-                Problem::new(
-                    format!("the API server does not let you exec in {namespace}/{name}"),
-                    format!("Ask for `get` and `create` on pods/exec in {namespace}."),
-                )
-            }
+            kube::Error::Api(status) if status.code == FORBIDDEN => Problem::new(
+                format!("the API server does not let you exec in {namespace}/{name}"),
+                format!("Ask for `get` and `create` on pods/exec in {namespace}."),
+            ),
             error => {
                 Problem::new(format!("could not exec in {namespace}/{name}: {}", causes(&error)), describe)
             }

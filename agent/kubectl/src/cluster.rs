@@ -1,6 +1,8 @@
 //! The connection to the API server, and the few fields that the plugin reads of Pods and Nodes.
 
+use std::env;
 use std::error::Error;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use eniac_model::Problem;
@@ -52,6 +54,8 @@ pub struct Metadata {
 #[serde(rename_all = "camelCase")]
 pub struct PodSpec {
     pub node_name: Option<String>,
+    #[serde(default)]
+    pub host_network: bool,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -85,17 +89,18 @@ impl Cluster {
                 "Check that `kubectl get nodes` works with the same --kubeconfig and --context.",
             )
         };
-        let kubeconfig = options.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from);
         let choice = KubeConfigOptions { context: options.context.clone(), ..KubeConfigOptions::default() };
-        let config = match kubeconfig {
-            Ok(kubeconfig) => {
-                Config::from_custom_kubeconfig(kubeconfig, &choice).await.map_err(|error| unusable(&error))?
-            }
-            // In a pod, kubectl uses the service account unless it is told otherwise.
-            Err(error) if options.kubeconfig.is_none() && options.context.is_none() => {
-                Config::incluster().map_err(|_| unusable(&error))?
-            }
-            Err(error) => return Err(unusable(&error)),
+        let files = kubeconfig_files(&options);
+        // In a pod, kubectl uses the service account unless it is told otherwise.
+        let config = if files.is_empty() && options.context.is_none() {
+            Config::incluster().map_err(|_| {
+                Problem::new("there is no kubeconfig", "Give one with --kubeconfig or KUBECONFIG.")
+            })?
+        } else {
+            let merge = |merged: Kubeconfig, file| merged.merge(Kubeconfig::read_from(file)?);
+            let kubeconfig =
+                files.iter().try_fold(Kubeconfig::default(), merge).map_err(|error| unusable(&error))?;
+            Config::from_custom_kubeconfig(kubeconfig, &choice).await.map_err(|error| unusable(&error))?
         };
         Ok(Self { client: Client::try_from(config).map_err(|error| unusable(&error))?, options })
     }
@@ -121,6 +126,12 @@ impl Cluster {
             &format!("the pods in {namespace}"),
         )
         .await
+    }
+
+    /// Lists the pods that match `-l`, or all pods without it, unless they have finished.
+    pub async fn selected_pods(&self, namespace: Option<&str>) -> Result<Vec<Pod>, Problem> {
+        let params = ListParams { label_selector: self.options.selector.clone(), ..ListParams::default() };
+        self.pods(namespace, &params.fields("status.phase!=Succeeded,status.phase!=Failed")).await
     }
 
     pub async fn pod(&self, namespace: &str, name: &str) -> Result<Pod, Problem> {
@@ -161,6 +172,19 @@ impl Cluster {
             Err(_) => Err(failed(format!("the API server did not answer within {timeout:?}"))),
         }
     }
+}
+
+/// As in kubectl, a file that does not exist is an error only if `--kubeconfig` names it.
+fn kubeconfig_files(options: &Options) -> Vec<PathBuf> {
+    if let Some(file) = &options.kubeconfig {
+        return vec![file.clone()];
+    }
+    let mut files: Vec<_> = match env::var_os("KUBECONFIG").filter(|list| !list.is_empty()) {
+        Some(list) => env::split_paths(&list).collect(),
+        None => env::home_dir().map(|home| home.join(".kube/config")).into_iter().collect(),
+    };
+    files.retain(|file| file.exists());
+    files
 }
 
 /// Returns an error's message, followed by those of its sources that it does not already quote.

@@ -7,7 +7,6 @@ use std::time::Duration;
 use clap::Args;
 use eniac_model::Problem;
 use eniac_output::End;
-use kube::api::ListParams;
 
 use crate::agents::Agents;
 use crate::cluster::{Cluster, Pod};
@@ -91,7 +90,7 @@ impl Flags {
             }]),
             (None, Some(selector)) => {
                 let namespace = (!options.all_namespaces).then(|| cluster.namespace());
-                let mut pods = cluster.pods(namespace, &ListParams::default().labels(selector)).await?;
+                let mut pods = cluster.selected_pods(namespace).await?;
                 pods.retain(|pod| pod.status.pod_ip.is_some());
                 if pods.is_empty() {
                     return Err(Problem::new(

@@ -6,6 +6,7 @@ mod cluster;
 mod doctor;
 mod explain;
 mod flows;
+mod follow;
 mod options;
 mod relay;
 mod scope;

@@ -30,7 +30,7 @@ pub struct Options {
     /// The kubeconfig, in place of KUBECONFIG or ~/.kube/config.
     #[arg(long, global = true, value_name = "FILE")]
     pub kubeconfig: Option<PathBuf>,
-    /// How long to wait for each node, such as 20s. The default is 5s, plus what the command itself takes.
+    /// How long to wait for each node, beyond what the command itself takes. The default is 5s.
     #[arg(long, global = true, value_name = "DURATION", value_parser = duration)]
     pub request_timeout: Option<Duration>,
     /// The namespace of eniac's DaemonSet.

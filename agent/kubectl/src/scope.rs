@@ -72,6 +72,8 @@ pub struct Scope<'a> {
     pub nodes: BTreeMap<String, PodFilter>,
     /// Whether the scope is one target, and nothing else.
     pub is_single: bool,
+    /// A remark on each named pod whose traffic is the node's own.
+    pub host_network_problems: Vec<Problem>,
 }
 
 impl Targets {
@@ -90,12 +92,14 @@ impl Targets {
         let agents = Agents::find(cluster, None).await?;
         let mut nodes = BTreeMap::new();
         let mut chosen_nodes = Vec::new();
+        let mut host_network_problems = Vec::new();
         for target in &self.targets {
             match target {
                 Target::Node(name) => chosen_nodes.push(name.clone()),
                 Target::Pod { namespace, name } => {
                     let pod = cluster.pod(namespace.as_deref().unwrap_or(cluster.namespace()), name).await?;
                     add_pod(&mut nodes, node_of(&pod)?, &pod);
+                    host_network_problems.extend(pod.spec.host_network.then(|| has_host_network(&pod)));
                 }
             }
         }
@@ -118,7 +122,12 @@ impl Targets {
             let keeps_all = has_chosen_nodes || default == DefaultScope::NamespaceOnAllNodes;
             nodes = select_pods(cluster, namespace, candidates, keeps_all).await?;
         }
-        Ok(Scope { agents, nodes, is_single: self.targets.len() == 1 && options.node_selector.is_none() })
+        Ok(Scope {
+            agents,
+            nodes,
+            is_single: self.targets.len() == 1 && options.node_selector.is_none(),
+            host_network_problems,
+        })
     }
 }
 
@@ -136,10 +145,7 @@ async fn select_pods(
     if selector.is_none() && (namespace.is_none() || keeps_all) {
         nodes.extend(candidates.into_iter().map(|node| (node, by_namespace())));
     } else {
-        for pod in cluster
-            .pods(namespace, &ListParams { label_selector: selector.clone(), ..ListParams::default() })
-            .await?
-        {
+        for pod in cluster.selected_pods(namespace).await? {
             match pod.spec.node_name.as_ref().filter(|node| candidates.contains(node)) {
                 Some(node) if selector.is_some() => add_pod(&mut nodes, node, &pod),
                 Some(node) => drop(nodes.insert(node.clone(), by_namespace())),
@@ -159,6 +165,13 @@ async fn select_pods(
 
 fn add_pod(nodes: &mut BTreeMap<String, PodFilter>, node: &str, pod: &Pod) {
     nodes.entry(node.into()).or_default().pods.push(pod.full_name());
+}
+
+fn has_host_network(pod: &Pod) -> Problem {
+    Problem::new(
+        format!("the pod {} has hostNetwork, so its IP traffic is the node's own", pod.full_name()),
+        "See the node's cards in `kubectl eniac top node/NAME`.",
+    )
 }
 
 pub fn node_of(pod: &Pod) -> Result<&str, Problem> {

@@ -2,6 +2,7 @@
 
 use std::fmt::Write;
 use std::net::IpAddr;
+use std::time::Duration;
 
 use anstyle::AnsiColor;
 use clap::{Args, ValueEnum};
@@ -13,6 +14,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::End;
 use crate::text::{amount, json_line, paint, printable};
+
+/// A reader that serves the kubectl plugin prints an empty line at its start, and after each such time without a line.
+pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Line {

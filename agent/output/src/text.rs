@@ -176,12 +176,13 @@ pub fn confirms(question: &str) -> bool {
     ["y", "yes"].iter().any(|yes| yes.eq_ignore_ascii_case(answer.trim()))
 }
 
-/// Like [`clap::Error::exit`], which fits only the help to the terminal's width.
+/// Like [`clap::Error::exit`], which does not wrap an error, or a long word in the help.
 pub fn exit_with(error: &clap::Error) -> ! {
-    if !error.use_stderr() {
-        error.exit();
+    if error.use_stderr() {
+        note(&error.to_string());
+    } else {
+        print(&error.render().ansi().to_string());
     }
-    note(&error.to_string());
     std::process::exit(error.exit_code())
 }
 

@@ -22,21 +22,34 @@ pub fn count_if_new(data: &WorkingData, account: Account) {
     if !(is_udp || data.packet.is_bare_syn()) {
         return;
     }
-    let mut is_first = is_new(data, &data.key.flow);
+    let mut is_first = is_new(data, &data.key.flow, Use::Counting);
     // While a veth lacks the programs, a flow to a Service is seen with its endpoint's address. So both are remembered.
     if is_udp && data.sighting.has_outer && !data.sighting.outer.remote.is(&data.key.flow.remote) {
-        is_first &= is_new(data, &data.sighting.outer);
+        is_first &= is_new(data, &data.sighting.outer, Use::Counting);
     }
     if is_first && !(is_udp && has_older_record() != 0) {
         account.add_connection(data.sighting.is_from_pod);
     }
 }
 
+/// Whether the flow log has not yet counted the selected connection among those that its table has no room for.
+#[inline(always)]
+pub fn is_newly_lost(data: &WorkingData) -> bool {
+    is_new(data, &data.key.flow, Use::FlowLog)
+}
+
+/// Each use has its own entries in the map.
+#[derive(Clone, Copy)]
+enum Use {
+    Counting,
+    FlowLog,
+}
+
 #[inline(never)]
-fn is_new(WorkingData { key, packet, .. }: &WorkingData, flow: &Flow) -> bool {
+fn is_new(WorkingData { key, packet, .. }: &WorkingData, flow: &Flow, used_for: Use) -> bool {
     let ports = u64::from(flow.local_port) << 16 | u64::from(flow.remote_port);
     let ends = u64::from(flow.remote.sum()) << 32 | ports;
-    let origin = u64::from(key.veth_ifindex) << 32 | u64::from(packet.sequence);
+    let origin = (used_for as u64) << 62 | u64::from(key.veth_ifindex) << 32 | u64::from(packet.sequence);
     let hash = ends ^ origin.wrapping_mul(0x9e37_79b9_7f4a_7c15);
     let now = clock::seconds();
     let Some(last_seen) = RECENT_FLOWS.get_ptr_mut(hash) else {

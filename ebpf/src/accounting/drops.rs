@@ -62,6 +62,7 @@ pub fn in_socket_lookup(veth_ifindex: u32, verdict: Result<(), DropReason>) {
     data.select_sender(veth_ifindex, true);
     if let Err(reason) = verdict {
         data.sighting.drop_reason = reason as u32;
+        data.to_node.veth_ifindex = 0;
         Account::same_node(veth_ifindex).add_packet(PacketCount::SentAndDropped, data.last_sent.bytes);
     }
     flow_log::amend();

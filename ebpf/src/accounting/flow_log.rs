@@ -7,6 +7,7 @@ use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_ebpf::helpers::bpf_ktime_get_ns;
 use eniac_common::{DropReason, Event, LoggedFlow, Opener, Protocol, Segment, may_begin_log};
 
+use super::connections::is_newly_lost;
 use super::working_data::WorkingData;
 use crate::maps::{self, FLOW_LOG, FlowLogTable};
 use crate::{atomic, clock};
@@ -124,8 +125,8 @@ unsafe fn find_or_add(
     let is_inserted = table.insert(&data.key, &data.new_entry, BPF_NOEXIST.into()).is_ok();
     // SAFETY: the earlier reference is no longer in use.
     let entry = unsafe { find(table, data) };
-    // While the table is full, every packet comes here. So a TCP connection is then counted only by its SYN.
-    if is_inserted || (entry.is_none() && data.new_entry.opener != Opener::Unknown) {
+    // While the table is full, every packet comes here, and only a connection's first may be counted.
+    if is_inserted || (entry.is_none() && data.new_entry.opener != Opener::Unknown && is_newly_lost(data)) {
         maps::count(Event::FlowLogged);
     }
     entry

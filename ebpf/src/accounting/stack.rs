@@ -11,7 +11,7 @@ use aya_ebpf::programs::TcContext;
 use eniac_common::{PacketCount, Protocol};
 
 use super::counters::Account;
-use super::working_data::{Exit, WorkingData, reverse};
+use super::working_data::{Exit, UncountedPacket, WorkingData, reverse};
 use super::{connections, flow_log};
 use crate::route::{self, RouteQuery};
 use crate::tag::Tag;
@@ -41,7 +41,10 @@ unsafe fn read<A: Version>(ctx: &TcContext) -> Option<&'static mut WorkingData> 
 
 global_function!(pub from_pod(skb: *mut __sk_buff) -> u32 = enter_from_pod as account_from_pod_ipv4, account_from_pod_ipv6);
 
-/// Logs a pod's packet. It also counts a packet that is addressed to the node, which will pass no other hook.
+/// Logs a pod's packet. It also counts the packets that are addressed to the node, which pass no other hook.
+///
+/// A reply to a masqueraded client is addressed to the node too, but leaves by an ENI. So the bytes are counted only
+/// when this CPU's next packet comes, unless `to_eni` has counted them meanwhile.
 #[inline(always)]
 fn enter_from_pod<A: Version>(skb: *mut __sk_buff) -> u32 {
     let ctx = &TcContext::new(skb);
@@ -56,13 +59,16 @@ fn enter_from_pod<A: Version>(skb: *mut __sk_buff) -> u32 {
     if !is_later_fragment {
         data.last_sent = data.packet;
     }
+    if data.to_node.veth_ifindex != 0 {
+        Account::same_node(data.to_node.veth_ifindex).add_packet(PacketCount::Sent, data.to_node.bytes);
+        data.to_node.veth_ifindex = 0;
+    }
     data.select_sender(veth_ifindex, false);
     let is_to_node = is_to_node::<A>(skb, data);
     Tag::set_counted(ctx, is_to_node);
     if is_to_node {
-        let account = Account::same_node(veth_ifindex);
-        account.add_packet(PacketCount::Sent, data.packet.bytes);
-        connections::count_if_new(data, account);
+        data.to_node = UncountedPacket { veth_ifindex, bytes: data.packet.bytes };
+        connections::count_if_new(data, Account::same_node(veth_ifindex));
     }
     flow_log::add_packet();
     black_box(0)
@@ -113,7 +119,7 @@ global_function! {
 }
 
 /// Reads a packet that `to_eni` has not translated yet, for [`after_snat`]. `is_counted` says that `from_pod` has
-/// counted the packet.
+/// taken it for a packet to the node.
 #[inline(always)]
 fn read_before_snat<A: Version>(skb: *mut __sk_buff, is_counted: bool) -> u32 {
     let ctx = &TcContext::new(skb);
@@ -143,7 +149,7 @@ pub fn note_exit(eni_ifindex: u32, is_translated: bool) {
 
 global_function!(pub after_snat() -> u32 = leave_by_eni as account_to_eni_ipv4, account_to_eni_ipv6);
 
-/// Counts the packet that [`before_snat`] has read, unless `from_pod` has.
+/// Counts the packet that [`before_snat`] has read.
 #[inline(always)]
 fn leave_by_eni<A: Version>() -> u32 {
     // SAFETY: the reference is not used once the packet has been logged.
@@ -153,7 +159,10 @@ fn leave_by_eni<A: Version>() -> u32 {
         return 0;
     }
     let account = Account::through_eni(veth_ifindex, data.exit.eni_ifindex, &data.packet.flow.remote);
-    let Some(is_last_sent) = count_for_sender(data, account, data.exit.is_counted) else { return 0 };
+    if data.exit.is_counted {
+        data.to_node.veth_ifindex = 0;
+    }
+    let Some(is_last_sent) = count_for_sender(data, account, false) else { return 0 };
     // SAFETY: `to_eni` has finished with the transport header, and the borrow lasts for two reads.
     if let (true, Some(transport)) = (data.exit.is_translated, unsafe { packet_scratch::transport::<A>() }) {
         data.sighting.outer.local = transport.translated.local;

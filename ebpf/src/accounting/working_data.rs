@@ -24,6 +24,8 @@ pub struct WorkingData {
     pub packet: Packet,
     /// The last packet that `from_pod` gave to the network stack on this CPU, before any DNAT.
     pub last_sent: Packet,
+    /// The last packet that `from_pod` saw on this CPU, if it was addressed to the node.
+    pub to_node: UncountedPacket,
     /// The connection that is being counted or logged.
     pub key: LoggedFlowKey,
     /// What the packet shows of that connection.
@@ -55,6 +57,13 @@ pub struct Packet {
 }
 
 #[repr(C)]
+pub struct UncountedPacket {
+    /// This is 0 if there is no such packet.
+    pub veth_ifindex: u32,
+    pub bytes: u32,
+}
+
+#[repr(C)]
 pub struct Sighting {
     /// See [`LoggedFlow::outer`].
     pub outer: Flow,
@@ -71,7 +80,7 @@ pub struct Sighting {
 pub struct Exit {
     pub eni_ifindex: u32,
     pub is_translated: bool,
-    /// Whether `from_pod` has counted the packet.
+    /// Whether `from_pod` has taken it for a packet to the node.
     pub is_counted: bool,
 }
 

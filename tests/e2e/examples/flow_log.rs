@@ -50,7 +50,7 @@ fn main() {
 /// Returns the number of connections, the lines about them, and the CPUs that the reader has used.
 fn measure(lab: &Lab, pods: &[Pod], kind: Kind) -> (u32, Lines, f64) {
     let mut command = lab.node().command();
-    command.args("eniac flows --follow --json --until-stdin-closes".split(' '));
+    command.args("eniac flows --follow --json --remote".split(' '));
     let mut reader =
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     BufReader::new(reader.stderr.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
@@ -68,8 +68,8 @@ fn measure(lab: &Lab, pods: &[Pod], kind: Kind) -> (u32, Lines, f64) {
 
 fn count(output: ChildStdout) -> Lines {
     let mut lines = Lines::default();
-    for line in BufReader::new(output).lines() {
-        let line: Value = serde_json::from_str(&line.unwrap()).unwrap();
+    for line in BufReader::new(output).lines().map(Result::unwrap).filter(|line| !line.is_empty()) {
+        let line: Value = serde_json::from_str(&line).unwrap();
         lines.opened += u32::from(line["event"] == "open");
         lines.ended += u32::from(line["event"] == "end");
     }

@@ -7,6 +7,7 @@ use eniac_model::datapath::{DesiredPod, DesiredState};
 use super::entries::addresses_of;
 use crate::pins::Pins;
 use crate::synced_map::{SyncedMap, SyncedRanges};
+use crate::traffic::TrafficMaps;
 
 /// The map holds the old and the new ranges while they change. Only a VPC with about a thousand subnets has more.
 const MAX_RANGES: usize = MAX_CLASSIFIED_RANGES / 2;
@@ -15,6 +16,8 @@ pub struct AccountingMaps {
     veth_indexes: SyncedMap<Address, u32>,
     veth_pods: SyncedMap<u32, Address>,
     classes: SyncedRanges<DestinationClass>,
+    /// This is `None` after the first sync, since any later pod is counted from its start.
+    traffic: Option<TrafficMaps>,
 }
 
 impl AccountingMaps {
@@ -23,6 +26,7 @@ impl AccountingMaps {
             veth_indexes: SyncedMap::open(pins, "veth_indexes")?,
             veth_pods: SyncedMap::open(pins, "veth_pods")?,
             classes: SyncedRanges::open(pins, "destination_classes")?,
+            traffic: Some(TrafficMaps::open(pins)?),
         })
     }
 
@@ -32,6 +36,10 @@ impl AccountingMaps {
         if classes.is_complete { self.classes.sync(ranges) } else { self.classes.extend(ranges) }?;
 
         let linked = || desired.pods.iter().filter_map(|pod| Some((pod, pod.link?.index)));
+        if let Some(traffic) = self.traffic.take() {
+            let uncounted = linked().filter(|(_, index)| self.veth_pods.get(index).is_none());
+            traffic.exclude_earlier_traffic(uncounted.map(|(pod, index)| (index, pod.veth)))?;
+        }
         self.veth_pods.sync(linked().map(|(pod, index)| (index, pod.address.into())), |_| false)?;
         let indexes =
             linked().flat_map(|(pod, index)| addresses_of(pod).map(move |address| (address, index)));

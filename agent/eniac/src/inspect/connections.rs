@@ -159,9 +159,22 @@ impl<'a> Describer<'a> {
         [outer_local, outer_remote]: [End; 2],
     ) -> (Option<Service>, Option<End>) {
         let differs = |end: End, other: End| (end != other).then_some(end);
+        let (at_local, at_remote) = (differs(outer_local, local), differs(remote, outer_remote));
         let (dialled, translation) = match entry.opener {
-            Opener::Peer => (differs(outer_local, local), differs(remote, outer_remote)),
-            Opener::Pod | Opener::Unknown => (differs(remote, outer_remote), differs(outer_local, local)),
+            Opener::Peer => (at_local, at_remote),
+            Opener::Pod => (at_remote, at_local),
+            // Only the agent's Services can tell which end was dialled.
+            Opener::Unknown => {
+                let mut is_service =
+                    |end: Option<End>| end.and_then(|end| self.service_name(end, protocol)).is_some();
+                if is_service(at_remote) {
+                    (at_remote, at_local)
+                } else if is_service(at_local) {
+                    (at_local, at_remote)
+                } else {
+                    (None, at_local.filter(|_| at_remote.is_none()))
+                }
+            }
         };
         let service = match dialled {
             Some(end) => Some(Service { name: self.service_name(end, protocol), end }),

@@ -1,14 +1,14 @@
 //! `eniac flows --follow`: prints each connection as it opens and ends.
 
 use std::io;
-use std::sync::mpsc::{self, SyncSender, TrySendError};
+use std::sync::mpsc::{self, RecvTimeoutError, SyncSender, TrySendError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use clap::{Args, value_parser};
 use eniac_model::Problem;
 use eniac_model::flow_log::{Change, FlowChange, Update};
-use eniac_output::flow_log::{Connection, ConnectionFilter, Event, Line};
+use eniac_output::flow_log::{Connection, ConnectionFilter, Event, HEARTBEAT_INTERVAL, Line};
 use eniac_output::{PodFilter, text};
 use jiff::Timestamp;
 use tokio::time::{Instant, MissedTickBehavior, interval};
@@ -31,9 +31,10 @@ pub struct FollowFlags {
     /// Stop following after this many seconds.
     #[arg(long, requires = "follow", value_parser = value_parser!(u32).range(1..))]
     seconds: Option<u32>,
-    /// Stop following when standard input closes. A container runtime does not end a command whose client has gone.
+    /// Print heartbeats, and stop when standard input closes. A container runtime does not end a command whose client
+    /// has gone.
     #[arg(long, requires = "follow", hide = true)]
-    until_stdin_closes: bool,
+    remote: bool,
 }
 
 impl FollowFlags {
@@ -46,11 +47,9 @@ impl FollowFlags {
         let mut describer = Describer::new(&live).await?;
         let pods = describer.node.select(pods, pod)?;
         let (mut log, mut update) = live.flow_log()?;
-        let mut output = Output::start(as_json)?;
-        let stdin = self
-            .until_stdin_closes
-            .then(|| spawn(|| drop(io::copy(&mut io::stdin(), &mut io::sink()))))
-            .transpose()?;
+        let mut output = Output::start(as_json, self.remote)?;
+        let stdin =
+            self.remote.then(|| spawn(|| drop(io::copy(&mut io::stdin(), &mut io::sink())))).transpose()?;
         text::note("Following connections.");
 
         let deadline = self.seconds.map(|seconds| Instant::now() + Duration::from_secs(seconds.into()));
@@ -113,15 +112,21 @@ struct Output {
 }
 
 impl Output {
-    fn start(as_json: bool) -> Result<Self, Problem> {
+    fn start(as_json: bool, has_heartbeat: bool) -> Result<Self, Problem> {
         let (lines, waiting) = mpsc::sync_channel::<Line>(MAX_WAITING_LINES);
         let print = if as_json { text::print_data } else { text::print };
         let writer = spawn(move || {
-            while let Ok(first) = waiting.recv() {
-                let batch = [first].into_iter().chain(waiting.try_iter().take(MAX_LINES_PER_WRITE));
-                if !print(&batch.map(|line| line.format(as_json)).collect::<String>()) {
-                    return;
-                }
+            let heartbeat = if has_heartbeat { "\n" } else { "" };
+            let mut text = heartbeat.to_owned();
+            while print(&text) {
+                text = match waiting.recv_timeout(HEARTBEAT_INTERVAL) {
+                    Ok(first) => {
+                        let batch = [first].into_iter().chain(waiting.try_iter().take(MAX_LINES_PER_WRITE));
+                        batch.map(|line| line.format(as_json)).collect()
+                    }
+                    Err(RecvTimeoutError::Timeout) => heartbeat.into(),
+                    Err(RecvTimeoutError::Disconnected) => return,
+                };
             }
         })?;
         Ok(Self { lines, writer, lost_connections: 0, lost_lines: 0 })

@@ -43,6 +43,7 @@ pub fn start(host: &Host, output: String) {
     );
     let certificate = CertificateDer::from_pem_slice(pem.as_bytes()).unwrap();
     let key = PrivateKeyDer::from_pem_slice(pem.as_bytes()).unwrap();
+    #[expect(deprecated, reason = "ring is the only provider that the workspace builds")]
     let builder = ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
     let config = Arc::new(
         builder

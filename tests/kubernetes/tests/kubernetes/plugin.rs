@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::process::Stdio;
 use std::time::Duration;
 
-use eniac_e2e::{Connection, Terminal, assert_mentions, repeat_during};
+use eniac_e2e::{Connection, Terminal, assert_mentions, program, repeat_during};
 use eniac_kubernetes::{Cluster, NODES, PORT, Pod, eventually};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -58,7 +58,12 @@ fn one_command_answers_each_question_about_the_cluster() {
 
     assert_targets_select_pods_and_nodes(&cluster);
     assert_flows_are_followed(&cluster, &victim, &uploader);
-    assert_prints(&cluster, "explain pod/victim pod/uploader:8080", 0, &["On node1:", "card 4", "On node2:"]);
+    assert_prints(
+        &cluster,
+        "explain pod/victim pod/uploader:8080",
+        0,
+        &["On node1:", "through the VPC", "On node2:", "delivered"],
+    );
     assert_prints(&cluster, "explain -l app=victim 198.51.100.10:443 -o json", 0, &["default/victim"]);
     let doctor = json_of(&cluster, "doctor");
     assert!(
@@ -107,6 +112,9 @@ fn assert_targets_select_pods_and_nodes(cluster: &Cluster) {
     assert_prints(cluster, "status", 0, &["2 of 2 nodes are healthy"]);
     assert_prints(cluster, "status pod/victim", 0, &["node1", "default/victim", "p5.48xlarge"]);
     assert_prints(cluster, "flows pod/uploader", 0, &["On node2:", "198.51.100.10"]);
+    assert_prints(cluster, "flows --follow --seconds 1 -l app=victim", 0, &[]);
+    let agent = cluster.agents()[0]["metadata"]["name"].as_str().unwrap().to_owned();
+    assert_prints(cluster, &format!("flows --follow kube-system/{agent}"), 2, &["has hostNetwork"]);
     assert_prints(cluster, "status pod/nobody", 2, &["there is no pod \"nobody\"", "-n"]);
     assert_prints(cluster, "status --context elsewhere", 2, &["elsewhere"]);
     assert_prints(cluster, "status --agent-namespace default", 2, &["--agent-namespace"]);
@@ -180,8 +188,15 @@ fn assert_the_users_own_credentials_are_used(cluster: &Cluster) {
     assert_prints(cluster, &status, 2, &["could not list the pods in kube-system", "oncall"]);
     grant("list", &["--verb=list", "--resource=pods"]);
     eventually("only the exec is refused", || run(cluster, &status).1.contains("does not let you exec"));
+    assert_prints(cluster, &status.replace("status", "flows --follow"), 2, &["does not let you exec"]);
     grant("exec", &["--verb=get,create", "--resource=pods/exec"]);
     eventually("the documented rules suffice", || run(cluster, &status).0 == 0);
+    let with_list = format!(
+        "KUBECONFIG=/no/such/file:{} {} status --context gpu",
+        file.display(),
+        program("kubectl-eniac").display()
+    );
+    cluster.host("control").run(&with_list);
 }
 
 fn assert_a_hanging_node_is_one_row(cluster: &Cluster) {
@@ -190,7 +205,9 @@ fn assert_a_hanging_node_is_one_row(cluster: &Cluster) {
         Pid::from_raw(sockets.split_once("pid=").unwrap().1.split(',').next().unwrap().parse().unwrap());
     kill(kubelet, Signal::SIGSTOP).unwrap();
     let (code, text) = run(cluster, "status");
+    let followed = run(cluster, "flows --follow --seconds 1");
     kill(kubelet, Signal::SIGCONT).unwrap();
+    assert!(followed.0 == 1 && followed.1.contains("node2 is not being followed"), "{followed:?}");
     assert_eq!((code, first_row(&text, "STATE", 2)), (1, vec![NODES[1], "no-answer"]), "{text}");
     assert_mentions(&text, &["did not answer within 5s", "1 of 2 nodes are healthy"]);
 }

@@ -198,6 +198,38 @@ fn traffic_is_split_by_card_and_by_where_it_goes() {
 }
 
 #[test]
+fn a_reply_to_a_masqueraded_client_has_the_clients_class() {
+    let Testbed { lab, pod, node, client, .. } = Testbed::new();
+    node.run(&format!(
+        "iptables -t nat -A PREROUTING -p tcp --dport 30080 -j DNAT --to-destination {}
+         iptables -t nat -A POSTROUTING -m conntrack --ctstate DNAT -j MASQUERADE",
+        pod.at(8080)
+    ));
+    lab.await_veth_programs();
+    Connection::through(&client, 0, node.at(30080), &pod.listen(8080)).download(3);
+    Connection::open(&pod, &node).upload(1);
+    let sample = sample(&lab, "");
+    let of_pod = |class| count_for(pod_in(&sample, "web"), class, "sent_bytes") as f64;
+    let of_node = |class| lab.status()["traffic"][class]["sent_bytes"].as_f64().unwrap();
+    let bytes = [of_pod("outside"), of_node("outside"), of_pod("same_node"), of_node("same_node")];
+    assert_eq!(bytes.map(|bytes| (bytes / 1e6).round()), [3.0, 3.0, 1.0, 1.0], "{sample}");
+}
+
+#[test]
+fn traffic_from_before_the_counting_began_is_not_taken_for_local_traffic() {
+    let Testbed { lab, pod, node, internet, .. } = Testbed::new();
+    Connection::open(&pod, &internet).upload(3);
+    lab.kill_agent();
+    node.run("eniac uninstall --hand-back --yes");
+    lab.start_agent(&[]);
+    Connection::open(&pod, &internet).upload(1);
+    lab.restart_agent(&[]);
+    let sample = sample(&lab, "");
+    let megabytes = |class| count_for(pod_in(&sample, "web"), class, "sent_bytes") / 1_000_000;
+    assert_eq!(["outside", "same_node"].map(megabytes), [1, 0]);
+}
+
+#[test]
 fn a_drop_is_counted_for_the_pod_whose_policy_denies_it() {
     let Testbed { lab, pod, peer, internet, .. } = Testbed::new();
     lab.apply_policies(&[isolating("web", json!([]), json!([]))]);

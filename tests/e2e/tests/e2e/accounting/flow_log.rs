@@ -4,10 +4,12 @@ use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::process::Stdio;
+use std::time::Duration;
 
+use eniac_common::MAX_LOGGED_FLOWS;
 use eniac_e2e::kube_proxy::Mode;
 use eniac_e2e::policy::{Route, isolating};
-use eniac_e2e::{Capture, Connection, Family, Lab, UdpFlow, assert_mentions, eventually};
+use eniac_e2e::{Capture, Connection, Family, Lab, UdpFlow, assert_mentions, eventually, repeat_during};
 use serde_json::{Value, json};
 
 use super::assert_within_one_percent;
@@ -22,6 +24,9 @@ in_both_families! {
 }
 
 const TABLE: &str = "/sys/fs/bpf/eniac/current/temporary/flow_log_table";
+/// This keeps the peer from answering with ICMP errors.
+const DROP_UDP: &str =
+    "nft 'table ip quiet { chain input { type filter hook input priority 0; meta l4proto udp drop; }; }'";
 
 fn follow(lab: &Lab, arguments: &str) -> Monitor {
     Monitor::of_command(lab, &format!("flows --follow {arguments}"), "Following")
@@ -186,14 +191,12 @@ fn a_slow_reader_is_told_how_many_lines_it_lost() {
     let Testbed { lab, pod, peer, node, .. } = Testbed::new();
     lab.await_veth_programs();
     let mut command = node.command();
-    command.args("eniac flows --follow --json --until-stdin-closes".split(' '));
+    command.args("eniac flows --follow --json --remote".split(' '));
     let mut reader =
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     BufReader::new(reader.stderr.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
     let before = lab.events("flow_logged");
-    peer.run(
-        "nft 'table ip quiet { chain input { type filter hook input priority 0; meta l4proto udp drop; }; }'",
-    );
+    peer.run(DROP_UDP);
     let (socket, address) = (pod.udp(0), peer.address());
     for port in 1..=FLOWS {
         socket.send_to(b"x", (address, port as u16)).unwrap();
@@ -203,8 +206,12 @@ fn a_slow_reader_is_told_how_many_lines_it_lost() {
     std::thread::sleep(4 * eniac_e2e::quiet_period());
 
     let (mut opened, mut lost) = (0, 0);
-    for line in BufReader::new(reader.stdout.take().unwrap()).lines() {
-        let line: Value = serde_json::from_str(&line.unwrap()).unwrap();
+    for line in BufReader::new(reader.stdout.take().unwrap())
+        .lines()
+        .map(Result::unwrap)
+        .filter(|line| !line.is_empty())
+    {
+        let line: Value = serde_json::from_str(&line).unwrap();
         opened += u64::from(line["event"] == "open");
         lost += ["lines", "connections"].iter().filter_map(|key| line[key].as_u64()).sum::<u64>();
         if opened + lost >= FLOWS {
@@ -216,11 +223,37 @@ fn a_slow_reader_is_told_how_many_lines_it_lost() {
 }
 
 #[test]
+fn a_flow_that_finds_the_table_full_is_lost_once() {
+    let Testbed { lab, pod, peer, .. } = Testbed::new();
+    lab.await_veth_programs();
+    let log = follow(&lab, "--json --verdict denied");
+    peer.run(DROP_UDP);
+    let (sockets, address) = ([(); 3].map(|()| pod.udp(0)), peer.address());
+    let flows = sockets.iter().flat_map(|socket| (1..=u16::MAX).map(move |port| (socket, port)));
+    for (socket, port) in flows.take(MAX_LOGGED_FLOWS as usize) {
+        socket.send_to(b"x", (address, port)).unwrap();
+    }
+    let (before, surplus) = (lab.events("flow_logged"), pod.udp(0));
+    for _ in 0..100 {
+        surplus.send_to(b"x", (address, 9)).unwrap();
+    }
+    assert_eq!((lab.events("flow_logged") - before, log.event()["connections"].take()), (1, 1.into()));
+}
+
+#[test]
 fn a_reader_outlasts_the_agents_restart_and_says_when_an_upgrade_ends_it() {
     let Testbed { lab, pod, peer, node, .. } = Testbed::new();
     let mut log = follow(&lab, "--json");
-    lab.restart_agent(&[]);
-    await_event(&log, "open", Connection::open(&pod, &peer).seen.port());
+    let other = follow(&lab, "--json");
+    // Larger NAT tables replace the folder of pins, and with it the flow log's table.
+    for settings in [&[][..], &["ENIAC_NAT_ENTRIES=3000000"]] {
+        lab.restart_agent(settings);
+        let mut connection = Connection::open(&pod, &peer);
+        let port = connection.seen.port();
+        repeat_during([|| connection.exchange()], Duration::from_millis(20), || {
+            [&log, &other].map(|log| await_event(log, "open", port))
+        });
+    }
     lab.kill_agent();
     node.run(&other_release(&other_object()));
     assert_mentions(&log.failure(), &["another release"]);
