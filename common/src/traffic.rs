@@ -42,6 +42,15 @@ pub struct Volume {
     pub bytes: u64,
 }
 
+impl Volume {
+    pub fn since(self, earlier: Self) -> Self {
+        Self {
+            packets: self.packets.saturating_sub(earlier.packets),
+            bytes: self.bytes.saturating_sub(earlier.bytes),
+        }
+    }
+}
+
 /// What happened to a packet. The values are the positions of the first fields of [`TrafficCounts`].
 #[repr(u32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -64,8 +64,8 @@ impl TrafficMaps {
             let Some(mut counters) = links.get(&veth).map(veth_counters) else { continue };
             let earlier = self.counts.get(&TrafficKey::of_earlier_traffic(index));
             if let Some(earlier) = earlier.context("read the map pod_traffic")? {
-                counters.sent = since(earlier.sent, counters.sent);
-                counters.received = since(earlier.received_by_veth, counters.received);
+                counters.sent = counters.sent.since(earlier.sent);
+                counters.received = counters.received.since(earlier.received_by_veth);
             }
             let traffic = PodTraffic::new(counters, counted.get(&index).unwrap_or(&BTreeMap::new()));
             veths.insert(index, VethTraffic { veth, traffic });
@@ -164,11 +164,4 @@ impl TrafficMaps {
 fn veth_counters(of_host_end: &[Traffic; 2]) -> VethCounters {
     let [sent, received] = of_host_end.map(|Traffic { bytes, packets }| Volume { packets, bytes });
     VethCounters { sent, received }
-}
-
-fn since(earlier: Volume, now: Volume) -> Volume {
-    Volume {
-        packets: now.packets.saturating_sub(earlier.packets),
-        bytes: now.bytes.saturating_sub(earlier.bytes),
-    }
 }

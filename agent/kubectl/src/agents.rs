@@ -71,16 +71,17 @@ impl<'a> Agents<'a> {
         self.pods.contains_key(node)
     }
 
-    /// Runs each node's command, and returns the outputs in the same order. `work` is how long the command may take.
-    pub async fn run_all(
+    /// Runs each node's command, and returns the results in the same order. `work` is how long the command may take.
+    /// Each output is passed to `read` as it arrives, so that it is parsed while other nodes are still being waited for.
+    pub async fn run_all<T>(
         &self,
         commands: Vec<(&str, Vec<String>)>,
         work: Duration,
-    ) -> Vec<Result<Output, Problem>> {
-        let runs = commands
-            .into_iter()
-            .enumerate()
-            .map(async |(number, (node, arguments))| (number, self.run(node, arguments, work).await));
+        read: impl Fn(Output) -> Result<T, Problem>,
+    ) -> Vec<Result<T, Problem>> {
+        let runs = commands.into_iter().enumerate().map(async |(number, (node, arguments))| {
+            (number, self.run(node, arguments, work).await.and_then(&read))
+        });
         // An ordered buffer would stop starting commands while its oldest one hangs.
         let outputs: BTreeMap<_, _> = stream::iter(runs).buffer_unordered(MAX_CONCURRENT).collect().await;
         outputs.into_values().collect()

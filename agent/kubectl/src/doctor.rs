@@ -12,6 +12,7 @@ use eniac_output::text::{self, printable};
 use eniac_output::{VERSION, doctor};
 use serde::Serialize;
 
+use crate::agents::Output;
 use crate::cluster::Cluster;
 use crate::scope::{DefaultScope, Targets};
 
@@ -44,10 +45,9 @@ struct NodeReport {
 impl Flags {
     pub async fn run(self, cluster: &Cluster) -> Result<ExitCode, Problem> {
         let scope = self.targets.resolve(cluster, DefaultScope::Cluster).await?;
-        let outputs = scope.agents.run_all(scope.commands(&["doctor", "--json"]), WORK).await;
-        let describe = |(node, output): (&String, Result<_, _>)| match output
-            .and_then(crate::agents::Output::json::<Report>)
-        {
+        let outputs =
+            scope.agents.run_all(scope.commands(&["doctor", "--json"]), WORK, Output::json::<Report>).await;
+        let describe = |(node, output): (&String, Result<Report, _>)| match output {
             Ok(report) => NodeReport {
                 node: node.clone(),
                 outcome: report.worst().unwrap_or(Outcome::Ok),

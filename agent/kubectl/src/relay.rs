@@ -53,16 +53,13 @@ pub async fn run(
         let (command, rest) = arguments.split_at(1);
         [command, &Vec::from_iter(is_json.then(|| "--json".into())), rest].concat()
     };
-    let outputs = agents
-        .run_all(runs.iter().map(|run| (run.node.as_str(), with_format(&run.arguments))).collect(), work)
-        .await;
     let read = |output: Output| {
         let code = output.code;
         if is_json { output.json() } else { output.text().map(Value::String) }.map(|value| (code, value))
     };
-    let describe = |(Run { node, pod, .. }, output): (Run, Result<Output, Problem>)| match output
-        .and_then(read)
-    {
+    let commands = runs.iter().map(|run| (run.node.as_str(), with_format(&run.arguments))).collect();
+    let outputs = agents.run_all(commands, work, read).await;
+    let describe = |(Run { node, pod, .. }, output): (Run, _)| match output {
         Ok((exit_code, output)) => RunResult { node, pod, exit_code, problem: None, output: Some(output) },
         Err(problem) => RunResult { node, pod, exit_code: CANNOT_RUN, problem: Some(problem), output: None },
     };

@@ -12,6 +12,7 @@ use kube::api::ListParams;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::agents::Output;
 use crate::cluster::Cluster;
 use crate::scope::{DefaultScope, Targets};
 
@@ -55,7 +56,7 @@ impl Flags {
         let scope = self.targets.resolve(cluster, DefaultScope::Cluster).await?;
         let is_cluster = self.targets.is_whole_cluster(cluster);
         let (outputs, all_nodes) = tokio::join!(
-            scope.agents.run_all(scope.commands(&["status", "--json"]), Duration::ZERO),
+            scope.agents.run_all(scope.commands(&["status", "--json"]), Duration::ZERO, Output::json),
             async {
                 // A user who may not list nodes still gets the nodes that have an agent.
                 if is_cluster {
@@ -66,9 +67,7 @@ impl Flags {
             }
         );
         let answers = scope.nodes.keys().zip(outputs);
-        let mut nodes: Vec<_> = answers
-            .map(|(node, output)| NodeStatus::new(node, output.and_then(|output| output.json())))
-            .collect();
+        let mut nodes: Vec<_> = answers.map(|(node, output)| NodeStatus::new(node, output)).collect();
         let without_agent = all_nodes.into_iter().filter(|node| !scope.agents.is_on(node));
         nodes.extend(without_agent.map(|node| NodeStatus {
             node,

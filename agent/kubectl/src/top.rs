@@ -64,7 +64,8 @@ impl Flags {
     async fn take_sample(&self, scope: &Scope<'_>) -> (Sample, bool) {
         let arguments = [vec!["top".into(), "--json".into()], self.view.arguments()].concat();
         let work = Duration::from_secs(u64::from(self.view.interval) + 1);
-        let outputs = scope.agents.run_all(scope.commands_for_pods(&arguments), work).await;
+        let outputs =
+            scope.agents.run_all(scope.commands_for_pods(&arguments), work, Output::json::<Sample>).await;
 
         let (pods, cards, flows) = Default::default();
         let mut merged = Sample {
@@ -80,7 +81,7 @@ impl Flags {
         for (node, output) in scope.nodes.keys().zip(outputs) {
             let on_node =
                 |problem: &Problem| Problem::new(format!("{node}: {}", problem.cause), &problem.fix);
-            match output.and_then(Output::json::<Sample>) {
+            match output {
                 Ok(sample) => {
                     merged.notices.extend(sample.notices.iter().map(on_node));
                     merged.merge(node, sample);

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use eniac_common::{Flow, LoggedFlow, LoggedFlowKey, Opener, Protocol, SECOND_NS};
+use eniac_common::{Flow, LoggedFlow, LoggedFlowKey, Opener, Protocol, SECOND_NS, Volume};
 
 /// An ended connection's entry is kept for this long, so that every reader sees it.
 const RETENTION_NS: u64 = 2 * SECOND_NS;
@@ -75,6 +75,10 @@ struct Reported {
     has_opened: bool,
     has_dropped: bool,
     has_ended: bool,
+    /// What the flow had sent and received when it was last reported as ended.
+    at_ending: [Volume; 2],
+    /// For a flow that has resumed since then, when it did, and what it had carried before.
+    resumed: Option<(u64, [Volume; 2])>,
 }
 
 /// One reader's view of the table.
@@ -110,7 +114,8 @@ impl FlowTracker {
                     has_opened: is_history,
                     has_dropped: is_history,
                     has_ended: is_history,
-                    last_reading: 0,
+                    at_ending: [entry.sent, entry.received],
+                    ..Reported::default()
                 }
             });
             reported.last_reading = self.reading;
@@ -118,7 +123,8 @@ impl FlowTracker {
                 continue;
             }
             let changes = reported.changes(entry, ending.map(|(ending, _)| ending));
-            update.changes.extend(changes.map(|change| FlowChange { change, key: *key, entry: *entry }));
+            let shown = reported.since_resuming(entry);
+            update.changes.extend(changes.map(|change| FlowChange { change, key: *key, entry: shown }));
             if ending.is_some_and(|(_, at_ns)| now_ns >= at_ns.saturating_add(RETENTION_NS)) {
                 update.expired.push((*key, *entry));
             }
@@ -154,15 +160,33 @@ impl Reported {
         ending: Option<Ending>,
     ) -> impl Iterator<Item = Change> + use<> {
         // A flow that was reported as idle may resume before its entry is removed.
-        let opens = !self.has_opened || (self.has_ended && ending.is_none());
+        let resumes = self.has_ended && ending.is_none();
+        if resumes {
+            self.resumed = Some((entry.last_ns, self.at_ending));
+        }
+        let opens = !self.has_opened || resumes;
         let drops = !opens && !self.has_dropped && entry.drop_reason != 0;
         let ends = ending.filter(|_| !self.has_ended);
+        if ends.is_some() {
+            self.at_ending = [entry.sent, entry.received];
+        }
         self.has_opened = true;
         self.has_dropped = entry.drop_reason != 0;
         self.has_ended = ending.is_some();
         [opens.then_some(Change::Opened), drops.then_some(Change::Dropped), ends.map(Change::Ended)]
             .into_iter()
             .flatten()
+    }
+
+    /// Leaves out what an earlier line has reported.
+    fn since_resuming(&self, entry: &LoggedFlow) -> LoggedFlow {
+        let Some((first_ns, [sent, received])) = self.resumed else { return *entry };
+        LoggedFlow {
+            first_ns,
+            sent: entry.sent.since(sent),
+            received: entry.received.since(received),
+            ..*entry
+        }
     }
 }
 
@@ -191,7 +215,7 @@ fn ending(key: &LoggedFlowKey, entry: &LoggedFlow, has_veth: bool, now_ns: u64) 
 
 #[cfg(test)]
 mod tests {
-    use eniac_common::{Address, PacketPath, Volume};
+    use eniac_common::{Address, PacketPath};
 
     use super::*;
 
@@ -277,5 +301,19 @@ mod tests {
             |logged, entries: &[Entry]| tracker.update(logged, entries, |_| true, 101 * SECOND_NS).lost;
         assert_eq!([lost(2, &[first]), lost(2, &[first, second]), lost(2, &[first, second])], [0, 0, 0]);
         assert_eq!([lost(7, &[first, second]), lost(7, &[first, second]), lost(7, &[])], [0, 5, 0]);
+    }
+
+    #[test]
+    fn a_flow_that_resumes_reports_each_byte_once() {
+        let (key, first) = connection(Protocol::Udp, 1);
+        let resumed =
+            LoggedFlow { last_ns: 104 * SECOND_NS, sent: Volume { packets: 2, bytes: 160 }, ..first };
+        let mut tracker = FlowTracker::default();
+        let readings = [(101, first), (103, first), (105, resumed), (134, resumed)];
+        let changes = readings.into_iter().flat_map(|(second, entry)| {
+            tracker.update(1, &[(key, entry)], |_| true, second * SECOND_NS).changes
+        });
+        let endings = changes.filter(|change| change.change != Change::Opened);
+        assert_eq!(endings.map(|change| change.entry.sent.bytes).collect::<Vec<_>>(), [60, 100]);
     }
 }

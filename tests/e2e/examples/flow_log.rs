@@ -18,14 +18,16 @@ use shared::{interrupt, step};
 
 const PER_SECOND: u32 = 5000;
 const LENGTH: Duration = Duration::from_secs(60);
-/// The log reports the end of a DNS query after three idle seconds.
-const TIME_TO_END: Duration = Duration::from_secs(5);
+/// The log reports the end of a UDP flow after at most 30 idle seconds.
+const TIME_TO_END: Duration = Duration::from_secs(32);
 const TICKS_PER_SECOND: f64 = 100.0;
 
 #[derive(Default)]
 struct Lines {
     opened: u32,
     ended: u32,
+    /// The packets that the ended connections have sent.
+    sent_packets: u32,
 }
 
 fn main() {
@@ -38,7 +40,9 @@ fn main() {
     for (name, kind) in [("tcp", Kind::Tcp), ("dns", Kind::Dns)] {
         let (attempts, lines, cores) = step(name, || measure(&lab, &pods, kind));
         lowest_rate = lowest_rate.min(f64::from(attempts) / LENGTH.as_secs_f64());
-        missing += attempts.abs_diff(lines.opened) + attempts.abs_diff(lines.ended);
+        // Two queries that happen to get the same port within seconds are one flow, of two packets.
+        let logged = if matches!(kind, Kind::Tcp) { lines.ended } else { lines.sent_packets };
+        missing += attempts.abs_diff(logged) + lines.opened.abs_diff(lines.ended);
         figures[format!("{name}_connections")] = attempts.into();
         figures[format!("{name}_reader_cores")] = cores.into();
     }
@@ -71,7 +75,10 @@ fn count(output: ChildStdout) -> Lines {
     for line in BufReader::new(output).lines().map(Result::unwrap).filter(|line| !line.is_empty()) {
         let line: Value = serde_json::from_str(&line).unwrap();
         lines.opened += u32::from(line["event"] == "open");
-        lines.ended += u32::from(line["event"] == "end");
+        if line["event"] == "end" {
+            lines.ended += 1;
+            lines.sent_packets += line["sent_packets"].as_u64().unwrap() as u32;
+        }
     }
     lines
 }

@@ -7,7 +7,7 @@ mod kubelet;
 use std::time::Instant;
 
 use eniac_kubernetes::{Api, Cluster, NODES, eventually};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::kubelet::Behaviour;
 
@@ -70,22 +70,17 @@ fn main() {
 /// Also checks that exactly the hanging nodes have no answer, and that they come first.
 fn time_status(cluster: &Cluster) -> f64 {
     let start = Instant::now();
-    let output = cluster.plugin_command("status -o json").output().unwrap();
+    let output = cluster.plugin_command("status").output().unwrap();
     let seconds = start.elapsed().as_secs_f64();
-    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
-    let nodes = report["nodes"].as_array().unwrap();
-    assert_eq!(nodes.len(), SIMULATED_NODES + NODES.len());
-    for (row, node) in nodes.iter().enumerate() {
-        let number =
-            node["node"].as_str().unwrap().strip_prefix("simulated").map(|number| number.parse().unwrap());
+    let text = String::from_utf8(output.stdout).unwrap();
+    let rows: Vec<_> = text.lines().skip(1).take_while(|line| !line.is_empty()).collect();
+    assert_eq!(rows.len(), SIMULATED_NODES + NODES.len());
+    for (position, row) in rows.iter().enumerate() {
+        let cells: Vec<_> = row.split_whitespace().collect();
+        let number = cells[0].strip_prefix("simulated").map(|number| number.parse().unwrap());
         let hangs = number.is_some_and(|number| behaviour(number) != Behaviour::Answers);
         let state = if hangs { "no-answer" } else { "ready" };
-        assert!(
-            node["state"] == state && hangs == (row < SIMULATED_NODES / 20),
-            "{} {}",
-            node["node"],
-            node["problem"]
-        );
+        assert!(cells[1] == state && hangs == (position < SIMULATED_NODES / 20), "{row}");
     }
     seconds
 }
