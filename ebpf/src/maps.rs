@@ -10,6 +10,7 @@
 //! keeps the memory valid until the program returns, each field is valid whichever write wins, and a read that must see
 //! another CPU's write is atomic, volatile or behind `black_box`.
 
+use aya_ebpf::bindings::bpf_map_type::BPF_MAP_TYPE_HASH;
 use aya_ebpf::bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST};
 use aya_ebpf::btf_maps::lpm_trie::Key;
 use aya_ebpf::btf_maps::{
@@ -259,9 +260,26 @@ pub static RECENT_FLOWS: LruHashMap<u64, u32, SIZED_BY_AGENT> = LruHashMap::new(
 /// The flow log's table, whose size its reader sets.
 pub type FlowLogTable = HashMap<LoggedFlowKey, LoggedFlow, 1, ON_DEMAND>;
 
+/// The definition of a [`FlowLogTable`] by its sizes. The reader creates the table without BTF, and Linux 6.1 accepts
+/// that only if the template has none either: see `timer_off` in its `bpf_map_meta_equal()`.
+#[repr(C)]
+struct FlowLogTemplate {
+    r#type: *const [i32; BPF_MAP_TYPE_HASH as usize],
+    key_size: *const [i32; size_of::<LoggedFlowKey>()],
+    value_size: *const [i32; size_of::<LoggedFlow>()],
+    max_entries: *const [i32; 1],
+    map_flags: *const [i32; ON_DEMAND],
+}
+
 /// The only entry exists while the flow log has a reader.
 #[btf_map(name = "flow_log")]
-pub static FLOW_LOG: ArrayOfMaps<FlowLogTable, 1> = ArrayOfMaps::new();
+static FLOW_LOG: ArrayOfMaps<FlowLogTemplate, 1> = ArrayOfMaps::new();
+
+#[inline(always)]
+pub fn flow_log() -> Option<&'static FlowLogTable> {
+    // SAFETY: both types only stand for the map's address, and their fields are never read.
+    FLOW_LOG.get(0).map(|table| unsafe { &*core::ptr::from_ref(table).cast() })
+}
 
 /// Returns the ifindex of the host veth of the pod that has this address.
 #[inline(always)]

@@ -31,6 +31,7 @@ pub const LINUX_6_1_SAMPLES: [&[&str]; 2] = [
         GUEST_ONLY[0],
     ],
     &[
+        "accounting::flow_log::a_direct_connection_is_logged_as_it_opens_and_ends::ipv4",
         "cards::guard::the_guard_runs_in_native_xdp",
         "direct::fallback::open_flows_move_to_the_stack_path_without_losing_a_packet::ipv4",
         "loading::a_foreign_filter",
@@ -42,6 +43,7 @@ pub const LINUX_6_1_SAMPLES: [&[&str]; 2] = [
 pub const LINUX_6_12_SAMPLE: &[&str] = &["ipv6::egress::an_ipv4_pod"];
 /// The tests that `cargo xtask test kernel` adds to [`LINUX_6_1_SAMPLES`] on both kernels.
 pub const ON_BOTH_KERNELS: &[&str] = &[
+    "accounting::counts::the_direct_path",
     "cache::batches::a_reset",
     "cache::differential::",
     "cache::neighbours::a_filter_that_comes_after",
@@ -61,7 +63,6 @@ pub const ON_BOTH_KERNELS: &[&str] = &[
 /// The other tests whose outcome depends on the kernel. `cargo xtask test kernel` runs them on Linux 6.1.
 pub const ON_LINUX_6_1: &[&str] = &[
     "accounting::counts::",
-    "accounting::flow_log::a_direct_connection",
     "cache::closing::ports_that_are_reused",
     "datapath::",
     "direct::",

@@ -55,7 +55,8 @@ impl Account {
 #[inline(never)]
 extern "C" fn count_packet(veth_ifindex: u32, eni_ifindex: u32, class: u32, count: u32, bytes: u32) -> u32 {
     update(veth_ifindex, eni_ifindex, class, |counts| {
-        if let Some(volume) = counts.volumes_mut().get_mut(count as usize) {
+        // Linux 6.1 and 6.12 forget the bounds of a spilled 32-bit value, so each use must check them again.
+        if let Some(volume) = counts.volumes_mut().get_mut(black_box(count) as usize) {
             volume.packets += 1;
             volume.bytes += u64::from(bytes);
         }

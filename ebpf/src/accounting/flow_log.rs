@@ -9,12 +9,12 @@ use eniac_common::{DropReason, Event, LoggedFlow, Opener, Protocol, Segment, may
 
 use super::connections::is_newly_lost;
 use super::working_data::WorkingData;
-use crate::maps::{self, FLOW_LOG, FlowLogTable};
+use crate::maps::{self, FlowLogTable};
 use crate::{atomic, clock};
 
 #[inline(always)]
 pub fn is_on() -> bool {
-    FLOW_LOG.get(0).is_some()
+    maps::flow_log().is_some()
 }
 
 /// Adds the packet to the selected connection, and creates the connection's entry if necessary. This borrows the
@@ -36,7 +36,7 @@ pub fn amend() {
 #[inline(never)]
 extern "C" fn log_packet() -> u32 {
     // SAFETY: nothing that this function calls borrows the scratch memory.
-    let (Some(table), Some(data)) = (FLOW_LOG.get(0), unsafe { WorkingData::current() }) else { return 0 };
+    let (Some(table), Some(data)) = (maps::flow_log(), unsafe { WorkingData::current() }) else { return 0 };
     if data.key.flow.protocol == Protocol::Other {
         return 0;
     }
@@ -69,7 +69,7 @@ extern "C" fn log_packet() -> u32 {
 #[inline(never)]
 extern "C" fn amend_logged_flow() -> u32 {
     // SAFETY: nothing that this function calls borrows the scratch memory.
-    if let (Some(table), Some(data)) = (FLOW_LOG.get(0), unsafe { WorkingData::current() })
+    if let (Some(table), Some(data)) = (maps::flow_log(), unsafe { WorkingData::current() })
         // SAFETY: this is the only entry that the function borrows.
         && let Some(entry) = unsafe { find(table, data) }
     {

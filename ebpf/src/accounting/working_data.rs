@@ -6,7 +6,7 @@ use eniac_common::{Address, Flow, LoggedFlow, LoggedFlowKey, PacketPath, Protoco
 
 use crate::any_bit_pattern::AnyBitPattern;
 use crate::ethernet::ETHERNET_LEN;
-use crate::maps::FLOW_LOG;
+use crate::maps;
 use crate::packet::{self, Frame};
 use crate::scratch::{Part, Scratch};
 use crate::transport::{TcpTail, TransportHead};
@@ -170,7 +170,7 @@ impl Packet {
     /// Whether the packet needs more than its bytes counted, because it may begin a connection or must be logged.
     #[inline(always)]
     pub fn needs_following(&self) -> bool {
-        self.flow.protocol == Protocol::Udp || self.is_bare_syn() || FLOW_LOG.get(0).is_some()
+        self.flow.protocol == Protocol::Udp || self.is_bare_syn() || maps::flow_log().is_some()
     }
 
     /// Returns false if the packet is not of version `A`.
