@@ -114,6 +114,7 @@ fn all_invalid_settings_are_reported_together() {
         ("NETWORK_POLICY_ENFORCING_MODE", "lax"),
         ("CLUSTER_ENDPOINT", "ftp://api"),
         ("INTROSPECTION_BIND_ADDRESS", "61679"),
+        ("AWS_EXTERNAL_SERVICE_CIDRS", "al"),
     ];
     let problems = read(&junk).unwrap_err();
     assert_eq!(problems.len(), junk.len());

@@ -7,5 +7,8 @@ pub fn read(source: &mut Source<'_>) {
     for name in ["DISABLE_TCP_EARLY_DEMUX", "AWS_VPC_CNI_NODE_PORT_SUPPORT"] {
         source.flag(name);
     }
-    source.parse("AWS_EXTERNAL_SERVICE_CIDRS", crate::parsers::destinations);
+    source.parse("AWS_EXTERNAL_SERVICE_CIDRS", |text| match crate::parsers::destinations(text) {
+        Ok(destinations) if destinations.prefix_lists.is_empty() => Ok(()),
+        _ => Err("CIDRs separated by commas, such as 10.0.0.0/8".to_owned()),
+    });
 }

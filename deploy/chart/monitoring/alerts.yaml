@@ -157,8 +157,8 @@ groups:
         annotations:
           summary: An ENI has no link or no carrier.
           description: >-
-            An ENI on card {{ $labels.card }} of {{ or $labels.node $labels.instance }} is down, and its pods are cut off
-            from the VPC. Run `eniac status` on the node to see which pods they are.
+            An ENI{{ with $labels.card }} on card {{ . }}{{ end }} of {{ or $labels.node $labels.instance }} is down, and its pods
+            are cut off from the VPC. Run `eniac status` on the node to see which pods they are.
 
       - alert: EniacEfaErrors
         expr: eniac_card_faults{fault="efa_errors"} > 0
