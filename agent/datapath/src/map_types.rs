@@ -82,6 +82,8 @@ mod tests {
     #[test]
     fn the_stored_format_reads_back_unchanged() {
         let types: MapTypes = serde_json::from_str(LAYOUT_1).unwrap();
+        // The release pinned 35 maps, and `ipv6_programs` is never converted.
+        assert_eq!(types.len(), 34);
         assert_eq!(types["cache_counts"].value, Shape::Number { size: 8, is_signed: false });
         assert_eq!(serde_json::to_string(&types).unwrap(), LAYOUT_1.replace('\n', ""));
     }

@@ -4,7 +4,7 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -85,6 +85,7 @@ fn upgrade(lab: &Lab, release: &Path) -> usize {
     repeat_during(rounds, Duration::from_millis(3), || {
         sleep(WARM_UP);
         lab.sim("agent stop", &[]);
+        convert_maps_without_sys_admin(lab);
         lab.start_agent(&[]);
         sleep(WARM_UP);
     });
@@ -111,6 +112,20 @@ fn upgrade(lab: &Lab, release: &Path) -> usize {
     lab.assert_vpc_dropped_nothing();
     assert_eq!(lab.add_pod("new").seen_by(&internet), node.address());
     count
+}
+
+/// Runs the current agent until it is ready. As under the chart, it cannot ask the kernel for the old maps' types.
+fn convert_maps_without_sys_admin(lab: &Lab) {
+    let mut command = lab.node().command();
+    command
+        .args("setpriv --bounding-set -sys_admin eniac run --manifests".split(' '))
+        .arg(lab.path("manifests"));
+    let mut agent = command.stdout(Stdio::null()).spawn().unwrap();
+    eventually("the agent is ready", || {
+        assert_eq!(agent.try_wait().unwrap(), None, "the agent has exited");
+        lab.node().succeeds("eniac probe ready")
+    });
+    agent.kill().and_then(|()| agent.wait()).unwrap();
 }
 
 fn transfer(connections: &mut [Connection]) {
