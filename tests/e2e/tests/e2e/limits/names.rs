@@ -64,7 +64,9 @@ fn a_hostile_name_is_refused_or_stays_text_everywhere() {
 
     let explain = format!("eniac explain {address} 198.51.100.10");
     let follow = |format| {
-        format!("(sleep 1; ping -c 1 {address}) >/dev/null & eniac flows --follow --seconds 3 {format}")
+        format!(
+            "ping -i 0.2 -w 60 {address} >/dev/null & eniac flows --follow --seconds 3 {format} 2>&1; kill $!"
+        )
     };
     for (command, words) in [
         ("ip link", SHOWN),
