@@ -115,8 +115,8 @@ pub struct FlowAction<A = [u8; 4]> {
     pub expires_ns: u64,
     /// The last kernel tick (jiffy) in which the entry was checked and had not expired.
     pub leased_tick: u64,
-    /// When a packet was last sent through the pod's veth, where it may still be queued. It is 0 once no packet can
-    /// still be queued there.
+    /// When the packet from which the entry was learned was sent through the pod's veth, where it may still be queued.
+    /// It is 0 once no packet can still be queued there.
     pub queued_ns: u64,
     /// The last TCP acknowledgement number. Conntrack and the connection record may not have seen it.
     pub acked: u32,

@@ -16,9 +16,6 @@ use crate::tag::Tag;
 use crate::version::{Header, Version};
 use crate::{accounting, checksum_state, clock, packet};
 
-/// After this long, a packet that was sent through a veth has reached the pod. This is one kernel tick at 100 Hz.
-const VETH_DRAIN_TIMEOUT_NS: u64 = 10_000_000;
-
 /// Whether the entry is valid for this packet. The TTL must equal that of a packet which the network stack forwarded,
 /// so it cannot reach zero here.
 #[inline(always)]
@@ -80,17 +77,20 @@ pub fn forward<A: Version>(
     Ok(unsafe { if skips_veth { bpf_redirect_peer(ifindex, 0) } else { bpf_redirect(ifindex, 0) } } as i32)
 }
 
-/// Whether all packets that were sent through the veth have reached the pod, because enough time has passed or the pod
-/// has acknowledged them. If not, this packet must go through the veth too. `bpf_redirect_peer`, which delivers
-/// straight into the pod's namespace, would let it overtake them.
+/// Whether the pod has acknowledged all data that was sent through the veth. If not, this packet must go through the
+/// veth too. `bpf_redirect_peer`, which delivers straight into the pod's namespace, would let it overtake that data.
+///
+/// A pause in the flow proves nothing, because a busy CPU can leave packets in its backlog for any length of time. So
+/// this is never true for UDP.
 #[inline(always)]
 fn has_drained<A: Version>(action: &mut FlowAction<A>, info: &PacketInfo<A>) -> bool {
     cold_path();
-    let now = clock::nanoseconds();
-    let reply_entry = || table::find(&action.out.reversed());
-    let has_drained = now > action.queued_ns + VETH_DRAIN_TIMEOUT_NS
-        || (info.data_length != 0 && reply_entry().is_some_and(|reply| reply.acked == info.sequence));
-    action.queued_ns = if has_drained { 0 } else { now };
+    let has_drained = info.is_tcp()
+        && info.data_length != 0
+        && table::find(&action.out.reversed()).is_some_and(|reply| reply.acked == info.sequence);
+    if has_drained {
+        action.queued_ns = 0;
+    }
     has_drained
 }
 

@@ -12,6 +12,12 @@ use super::crafted::{CraftedFlow, SERVER};
 use super::{CacheTestbed, PAST_CACHE_EXPIRY};
 
 impl CacheTestbed {
+    /// Counts the packets that reached the pod through its veth, and not straight from the ENI.
+    fn sent_through_veth(&self) -> u64 {
+        let veth = &self.pod.veth;
+        self.node.run(&format!("cat /sys/class/net/{veth}/statistics/tx_packets")).trim().parse().unwrap()
+    }
+
     /// Makes the pod's ENI pass lists of packets to the stack, as a driver with GRO does.
     fn receive_in_lists(&self) {
         let link = self.lab.eni_of(self.pod.address).link;
@@ -51,8 +57,8 @@ fn no_packet_overtakes_the_one_that_renews_the_cache_entry() {
     testbed.await_cached(|| flow.exchange(4));
     setsockopt(&flow.client.as_fd(), sockopt::UdpGsoSegment, &4).unwrap();
     let before = testbed.forwarded();
+    let through_veth_before = testbed.sent_through_veth();
     let mut sent = 0;
-    // With pauses, a burst goes straight into the pod. Without pauses, a burst is always queued behind the veth.
     for pause in [Duration::from_millis(30), Duration::ZERO] {
         let until = Instant::now() + 2 * PAST_CACHE_EXPIRY;
         while Instant::now() < until {
@@ -65,6 +71,8 @@ fn no_packet_overtakes_the_one_that_renews_the_cache_entry() {
     }
     let misses = testbed.forwarded() - before;
     assert!(misses >= 2 && misses < u64::from(sent) / 2, "{misses} of {sent}");
+    // A CPU that stalls within a burst looks like a pause, so no pause may send a packet straight into the pod.
+    assert!(testbed.sent_through_veth() - through_veth_before >= u64::from(sent));
 }
 
 #[test]
