@@ -20,7 +20,13 @@ pub fn check(scenario: &Scenario) -> Result<()> {
     check_names("eniconfig", scenario.eniconfigs.iter().map(|config| &config.name))?;
     check_names("security group", scenario.security_groups.iter().map(|group| &group.id))?;
     check_names("instance type", scenario.instance_types.iter().map(|declared| &declared.name))?;
-    check_unique("host address", scenario.hosts.iter().map(|host| host.address))?;
+    let nat_gateways: BTreeSet<_> = scenario.subnets.iter().filter_map(|subnet| subnet.nat_gateway).collect();
+    if let Some(address) =
+        nat_gateways.iter().find(|address| scenario.vpc.cidrs.iter().any(|cidr| cidr.contains(*address)))
+    {
+        bail!("the nat_gateway {address} is in the VPC; give its public address, such as 203.0.113.1");
+    }
+    check_unique("host address", scenario.hosts.iter().map(|host| host.address).chain(nat_gateways))?;
 
     for node in &scenario.nodes {
         for (name, value) in &node.env {

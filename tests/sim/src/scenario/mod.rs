@@ -72,6 +72,8 @@ pub struct Subnet {
     /// Whether other users of the subnet hold an address in every /28, so that no prefix can be assigned.
     #[serde(default)]
     pub fragmented: bool,
+    /// The public address of the NAT gateway through which the subnet reaches the internet, if it has one.
+    pub nat_gateway: Option<Ipv4Addr>,
     /// With `false`, the subnet has no IPv6 range even if the VPC has one.
     ipv6: Option<bool>,
     #[serde(skip)]

@@ -1,5 +1,6 @@
 //! Builds the internet gateway, an ordinary Linux router between the switch (the namespace that forwards the
-//! VPC's frames) and the internet hosts. It also answers pings to the subnets' gateway addresses.
+//! VPC's frames) and the internet hosts. It also answers pings to the subnets' gateway addresses, and does the
+//! translation of the NAT gateways.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::Path;
@@ -12,7 +13,7 @@ use crate::cloud::{Cloud, Faults};
 use crate::lab::Lab;
 use crate::os::netns::Netns;
 use crate::os::tools;
-use crate::scenario::{Host, INTERNET_GATEWAY};
+use crate::scenario::{Host, INTERNET_GATEWAY, Subnet};
 
 /// The source address of the internet gateway's ICMPv6 errors.
 const INTERNET_GATEWAY6: Ipv6Addr = Ipv6Addr::new(0x2001, 0xdb8, 0xffff, 0, 0, 0, 0, 1);
@@ -66,6 +67,10 @@ impl InternetGateway {
             hosts.push(((*host).clone(), device));
         }
         namespace.ip(&lines)?;
+        let nat_rules: Vec<_> = cloud.subnets.iter().flat_map(nat_gateway_rules).collect();
+        if !nat_rules.is_empty() {
+            namespace.within(|| tools::nft(&nat_rules))?;
+        }
         for host in internet_hosts {
             let host_namespace = lab.namespace(&host.name);
             host_namespace.ip(&machines::setup_internet_host(host.address))?;
@@ -119,6 +124,20 @@ impl InternetGateway {
         }
         self.namespace.within(|| tools::ip(&routes).and_then(|()| tools::nft(&rules)))
     }
+}
+
+/// A NAT gateway translates what its subnet sends to the internet, and lets nothing but the replies back in.
+fn nat_gateway_rules(Subnet { cidr, nat_gateway, .. }: &Subnet) -> Vec<String> {
+    let Some(address) = nat_gateway else { return Vec::new() };
+    vec![
+        "add table ip nat_gateways".into(),
+        "add chain ip nat_gateways outbound { type nat hook postrouting priority srcnat; }".into(),
+        "add chain ip nat_gateways inbound { type filter hook forward priority filter; }".into(),
+        format!("add rule ip nat_gateways outbound ip saddr {cidr} oifname != vpc0 snat to {address}"),
+        format!(
+            "add rule ip nat_gateways inbound ip daddr {cidr} ct state != {{ established, related }} drop"
+        ),
+    ]
 }
 
 /// Turns forwarding on. Turns off redirects, IPv6, and the reverse-path and ARP filters, so that the

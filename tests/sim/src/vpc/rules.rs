@@ -46,10 +46,12 @@ fn ingress_hook(device: &str) -> String {
 pub fn base(gateway_addresses: &[Ipv4Addr], ipv6: bool) -> Vec<String> {
     // `cidrs` holds the VPC's ranges, and `deliver` maps each address to the chain of its port. `assigned`
     // holds the IPv4 addresses of all ports, `public` the addresses that may reach the internet, and
-    // `routers` the gateway addresses. The chain `foreign` drops frames of an unsupported EtherType.
+    // `routers` the gateway addresses. `behind_nat` holds the subnets that have a NAT gateway. The chain
+    // `foreign` drops frames of an unsupported EtherType.
     let mut lines = vec![
         format!("add table {TABLE}"),
         format!("add set {TABLE} cidrs {{ type ipv4_addr; flags interval; }}"),
+        format!("add set {TABLE} behind_nat {{ type ipv4_addr; flags interval; }}"),
     ];
     lines.extend(Key::all(ipv6).map(|key| {
         format!("add map {TABLE} {} {{ type {} : verdict; }}", key.set_name("deliver"), key.data_type())
@@ -83,6 +85,7 @@ pub fn base(gateway_addresses: &[Ipv4Addr], ipv6: bool) -> Vec<String> {
             "ip daddr @routers goto to_gateway".into(),
             format!("ip daddr @cidrs {}", count_and_drop("no_owner")),
             "ip saddr @public goto to_gateway".into(),
+            "ip saddr @behind_nat goto to_gateway".into(),
             count_and_drop("no_public_address"),
         ],
     ));
@@ -90,6 +93,7 @@ pub fn base(gateway_addresses: &[Ipv4Addr], ipv6: bool) -> Vec<String> {
         "from_gateway",
         &[
             "ip daddr @public ip daddr vmap @deliver".into(),
+            "ip daddr @behind_nat ip daddr vmap @deliver".into(),
             "ip saddr @routers ip daddr vmap @deliver".into(),
             format!("ip daddr @cidrs {}", count_and_drop("no_public_address")),
             count_and_drop("no_route"),
@@ -289,6 +293,7 @@ fn elements(topology: &Topology) -> BTreeSet<Element> {
     };
     let mut elements = BTreeSet::new();
     elements.extend(topology.cidrs.iter().map(|cidr| member("cidrs", cidr.to_string())));
+    elements.extend(topology.behind_nat.iter().map(|cidr| member("behind_nat", cidr.to_string())));
     elements.extend(topology.public.iter().map(|address| member("public", address.to_string())));
     for (set, addresses) in &topology.group_members {
         elements.extend(addresses.iter().map(|destination| address_element(set, destination)));

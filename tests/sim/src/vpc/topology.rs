@@ -21,6 +21,8 @@ pub struct Topology {
     /// The IPv4 addresses that may reach the internet, as if they had a public address: the nodes' primary
     /// addresses.
     pub public: BTreeSet<Ipv4Addr>,
+    /// The subnets that reach the internet through a NAT gateway.
+    pub behind_nat: BTreeSet<Ipv4Net>,
     /// The addresses of every security group that a rule refers to, by the name of the group's nftables set.
     pub group_members: BTreeMap<String, BTreeSet<IpNet>>,
     /// The rate of every shaper, in Mbit/s.
@@ -105,6 +107,11 @@ impl Topology {
             cidrs: cloud.cidrs.iter().copied().collect(),
             ipv6: cloud.ipv6_cidr.is_some(),
             public: primaries.filter_map(|eni| eni.addresses.first().copied()).collect(),
+            behind_nat: cloud
+                .subnets
+                .iter()
+                .filter_map(|subnet| subnet.nat_gateway.and(Some(subnet.cidr)))
+                .collect(),
             group_members: firewall::group_members(cloud),
             group_mbps: cloud.faults.group_mbps,
             rename_delay: cloud.faults.rename_delay,
