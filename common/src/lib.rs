@@ -53,7 +53,10 @@ pub use ipsec::{
     XfrmVersion,
 };
 pub use monitor::{DropStats, DroppedFlow, MAX_DROPPED_FLOWS};
-pub use node::{AddressUse, Config, Direct, Eni, EniKind, EniRole, Families, OwnedAddress, Pod, PortRange};
+pub use node::{
+    AddressUse, Config, Direct, Eni, EniKind, EniRole, Families, OwnedAddress, Pod, PortRange,
+    TeamDestination,
+};
 pub use policy::{
     ClusterPolicies, Decision, LinkHeader, MAX_POLICY_NAMES, MAX_POLICY_PEERS, MAX_POLICY_RULES, PeerKey,
     PolicyAction, PolicyControl, PolicyDirection, PolicyLink, PolicyMode, PolicyPod, PolicyQuery,
@@ -68,7 +71,7 @@ pub use traffic::{
 ///
 /// An agent that finds maps of another version converts them field by field, by name, and fills new fields with zeros.
 /// So in a new field, zero must select the behaviour from before the field existed.
-pub const LAYOUT_VERSION: u32 = 7;
+pub const LAYOUT_VERSION: u32 = 8;
 
 /// Implements `aya::Pod` (plain old data, not a Kubernetes pod), so that the agent can read and write these types.
 #[cfg(feature = "user")]
@@ -86,15 +89,15 @@ mod pod {
     }
 
     impl_aya_pod! {
-        Address = 16, CacheControl = 16, Card = 80, Config = 48, Connection = 160, FlowKey = 20,
-        FlowKey<Address> = 44, Direct = 4, DropReason = 4, DroppedFlow = 56, EditRequest = 48, Eni = 88, Event = 4,
+        Address = 16, CacheControl = 16, Card = 80, Config = 52, Connection = 160, FlowKey = 20,
+        FlowKey<Address> = 44, Direct = 4, DropReason = 4, DroppedFlow = 56, EditRequest = 48, Eni = 96, Event = 4,
         Families = 36, Flow = 40, IpsecControl = 16, IpsecPolicy = 88, Lanes = 132, LinkKind = 4, Meter = 64,
-        NatLoad = 16, Outside = 36, OwnedAddress = 8, Pod = 184, RecordKey = 48, FlowAction = 88,
+        NatLoad = 16, Outside = 36, OwnedAddress = 8, Pod = 320, RecordKey = 48, FlowAction = 88,
         FlowAction<Address> = 112, DropStats = 24, VlanGateway = 12, ChecksumStateField = 4, XfrmLayout = 64, CacheCounts = 144,
         Decision = 8, PeerKey = 24, PolicyControl = 8, PolicyLink = 32, PolicyPod = 28, PolicyQuery = 40,
         RuleKey = 12, RuleName = 440, LinkHeader = 4, DirectControl = 16, Exception = 244,
         ServiceKey = 24, ServicePage = 340, StackFlow = 8, HotFlow = 112, HotFlow<Address> = 160,
         DestinationClass = 1, TrafficKey = 8, TrafficCounts = 96, CpuTraffic = 14_816, LoggedFlowKey = 48,
-        LoggedFlow = 112,
+        LoggedFlow = 112, TeamDestination = 12,
     }
 }

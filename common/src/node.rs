@@ -25,10 +25,14 @@ pub struct Config {
     pub snat: bool,
     /// Whether a pod's own source port is tried first.
     pub keep_port: bool,
-    /// Whether there is a striped range or pod. If so, pods' flows are also translated to the ENIs' own addresses.
+    /// Whether pods' flows are also translated to the ENIs' own addresses. They are if there is a striped range or pod,
+    /// or if a team's pods have only IPv6.
     pub striping: bool,
     /// Whether any card has a budget or any ENI has a guard. If not, packets skip the lookups for both.
     pub limiting: bool,
+    /// Whether any team has an ENI or a pod. If not, packets skip the checks that keep the pools apart.
+    pub teams: bool,
+    pub _pad: [u8; 3],
 }
 
 /// The node's use of IPv4 and IPv6. This is the only entry of the map `families`, and is all zeros on a node without
@@ -88,6 +92,8 @@ pub struct Eni {
     pub gateway: Address,
     pub mac: [u8; 6],
     pub mtu: u16,
+    /// See [`Pod::pool`].
+    pub pool: u64,
 }
 
 #[repr(u8)]
@@ -134,7 +140,7 @@ pub enum AddressUse {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pod {
-    /// `namespace/name`. If this were longer, the kernel would allocate 512 bytes for each entry instead of 256.
+    /// `namespace/name`.
     pub name: Text<112>,
     pub veth: Text<16>,
     pub eni: Text<24>,
@@ -147,6 +153,25 @@ pub struct Pod {
     /// A count of the pod's striped flows, by which they are given lanes round-robin.
     pub next_lane: u32,
     pub branch: Branch,
+    /// The number of the pod's pool, which is 0 for the default pool and otherwise a hash of the team's full name.
+    pub pool: u64,
+    /// The name of a team's ENIConfig. It is empty for the default pool.
+    pub team: Text<128>,
+}
+
+/// A destination of a team's pods. This is the key of the map `team_snat`, which has the ranges for which those pods get
+/// the node's SNAT. The map's values are not used.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct TeamDestination {
+    /// [`Pod::pool`], in the machine's byte order. A key has no padding, so it cannot hold a `u64`.
+    pub pool: [u8; 8],
+    pub destination: [u8; 4],
+}
+
+impl TeamDestination {
+    /// The length of the prefix that matches every destination of one pool.
+    pub const POOL_BITS: u32 = 64;
 }
 
 /// Why traffic to a range is not translated. This is the value of the map `direct`, which is keyed by CIDR.

@@ -30,6 +30,7 @@ env: {}
 #     subnet: subnet-0a
 #     securityGroups: [sg-0a]    # optional: the primary ENI's by default
 #     extraSubnets: [subnet-0b]  # optional: tried in order when the first runs out
+#     snat: none                 # optional, for a team's ENIConfig: none, node, or a list of IPv4 ranges
 eniConfigs: {}
 
 # Runs `eniac uninstall` on each node in place of the agent. "hand-back" leaves the pods for aws-node to take

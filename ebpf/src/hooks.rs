@@ -16,7 +16,7 @@ use crate::verifier::global_function;
 use crate::version::{V4, V6, Version, has_ipv6};
 use crate::{
     accounting, branch, budget, cache, direct, egress, guard, ingress, maps, packet_scratch, policy,
-    redirect, source_check,
+    redirect, source_check, teams,
 };
 
 /// If a packet is redirected to another ENI, `to_eni` runs again there, and the packet's [`Tag`] says which stages to
@@ -36,6 +36,9 @@ pub fn to_eni<A: Version>(ctx: &TcContext) -> i32 {
     if tag.is_at(Stage::Routed) {
         accounting::stack::before_snat::<A>(ctx.skb.skb, is_counted);
         if direct::is_enabled() && direct_exit::<A>(ctx.skb.skb, LinkKind::Eni) != CONTINUE {
+            return TC_ACT_SHOT;
+        }
+        if teams::exist() && isolate_to_eni::<A>(ctx.skb.skb, tag.without_policy().bits()) != CONTINUE {
             return TC_ACT_SHOT;
         }
     }
@@ -75,6 +78,9 @@ pub fn from_eni<A: Version>(ctx: &TcContext) -> i32 {
     }
     if verdict == CONTINUE {
         verdict = reverse_snat::<A>(ctx.skb.skb, is_untranslated);
+    }
+    if verdict == CONTINUE && teams::exist() {
+        verdict = isolate_from_eni::<A>(ctx.skb.skb);
     }
     if verdict == CONTINUE {
         accounting::stack::from_eni::<A>(ctx.skb.skb);
@@ -117,7 +123,7 @@ pub fn from_pod<A: Version>(ctx: &TcContext) -> i32 {
     if policy::is_on() {
         verdict = policy_from_pod::<A>(ctx.skb.skb);
     }
-    if verdict == CONTINUE && (A::IS_IPV6 || has_branches() || has_ipv6()) {
+    if verdict == CONTINUE && (A::IS_IPV6 || has_branches() || has_ipv6() || teams::exist()) {
         verdict = check_source::<A>(ctx.skb.skb);
     }
     if verdict != TC_ACT_SHOT {
@@ -140,12 +146,15 @@ pub fn to_pod<A: Version>(ctx: &TcContext) -> i32 {
     let trunk = maps::config().map_or(0, |config| config.trunk_ifindex);
     // A pod can forge the tag, but not the link on which a packet came in.
     let is_from_trunk = || packet::skb(ctx).ingress_ifindex() == trunk;
-    let verdict = if trunk == 0 || (tag.is_at(Stage::Hit) && is_from_trunk()) {
+    let mut verdict = if trunk == 0 || (tag.is_at(Stage::Hit) && is_from_trunk()) {
         CONTINUE
     } else {
         let trusted_tag = if is_from_trunk() { tag } else { Tag::NONE };
         enforce_strict_mode::<A>(ctx.skb.skb, trusted_tag.bits())
     };
+    if verdict == CONTINUE && teams::exist() {
+        verdict = isolate_to_pod::<A>(ctx.skb.skb, tag.bits());
+    }
     if verdict != CONTINUE {
         return verdict;
     }
@@ -263,6 +272,36 @@ fn enforce_strict_mode<A: Version>(skb: *mut __sk_buff, tag: u16) -> i32 {
 }
 
 global_function! {
+    isolate_to_pod(skb: *mut __sk_buff, tag: u16) -> i32
+        = isolate_to_pod_body as isolate_to_pod_ipv4, isolate_to_pod_ipv6
+}
+
+#[inline(always)]
+fn isolate_to_pod_body<A: Version>(skb: *mut __sk_buff, tag: u16) -> i32 {
+    with_ip_header::<A>(skb, |ctx, ip, _| teams::isolation::to_pod(ctx, ip, Tag::from_bits(tag)))
+}
+
+global_function! {
+    isolate_to_eni(skb: *mut __sk_buff, tag: u16) -> i32
+        = isolate_to_eni_body as isolate_to_eni_ipv4, isolate_to_eni_ipv6
+}
+
+#[inline(always)]
+fn isolate_to_eni_body<A: Version>(skb: *mut __sk_buff, tag: u16) -> i32 {
+    with_ip_header::<A>(skb, |ctx, ip, _| teams::isolation::to_eni(ctx, ip, Tag::from_bits(tag)))
+}
+
+global_function! {
+    isolate_from_eni(skb: *mut __sk_buff) -> i32
+        = isolate_from_eni_body as isolate_from_eni_ipv4, isolate_from_eni_ipv6
+}
+
+#[inline(always)]
+fn isolate_from_eni_body<A: Version>(skb: *mut __sk_buff) -> i32 {
+    with_ip_header::<A>(skb, |ctx, ip, _| teams::isolation::from_eni(ctx, ip))
+}
+
+global_function! {
     select_eni_and_snat(skb: *mut __sk_buff, tag: u16, is_untranslated: bool) -> i32
         = select_eni_and_snat_body as select_eni_and_snat_ipv4, select_eni_and_snat_ipv6
 }
@@ -348,7 +387,7 @@ global_function! {
 
 #[inline(always)]
 fn policy_to_pod_body<A: Version>(skb: *mut __sk_buff, tag: u16) -> i32 {
-    with_ip_header::<A>(skb, |ctx, ip, config| policy::to_pod(ctx, ip, config, Tag::from_bits(tag)))
+    with_ip_header::<A>(skb, |ctx, ip, _| policy::to_pod(ctx, ip, Tag::from_bits(tag)))
 }
 
 #[inline(never)]

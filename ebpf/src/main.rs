@@ -14,12 +14,14 @@
 //! |             |                   | 2. Forward on the direct path                 | `direct`           |
 //! |             |                   | 3. Recognise a reply, for network policy      | `policy`           |
 //! |             |                   | 4. Check the source, and enforce strict mode  | `source_check`     |
+//! |             |                   | 5. Keep teams' pools apart                    | `teams`            |
 //! | `to_eni`    | ENI egress        | 1. Keep the flow apart from direct flows      | `direct::exit`     |
-//! |             |                   | 2. Enforce network policy                     | `policy`           |
-//! |             |                   | 3. Select the ENI, and apply SNAT             | `egress`, `nat`    |
-//! |             |                   | 4. Learn a flow cache entry                   | `cache`            |
-//! |             |                   | 5. Enforce the egress budget                  | `budget`           |
-//! |             |                   | 6. Add a branch pod's VLAN tag                | `branch`           |
+//! |             |                   | 2. Keep teams' pools apart                    | `teams`            |
+//! |             |                   | 3. Enforce network policy                     | `policy`           |
+//! |             |                   | 4. Select the ENI, and apply SNAT             | `egress`, `nat`    |
+//! |             |                   | 5. Learn a flow cache entry                   | `cache`            |
+//! |             |                   | 6. Enforce the egress budget                  | `budget`           |
+//! |             |                   | 7. Add a branch pod's VLAN tag                | `branch`           |
 //! | `guard_eni` | ENI XDP           | Run the guard, and enforce the ingress budget | `guard`, `budget`  |
 //! | `from_eni`  | ENI ingress       | 1. Do the same, unless `guard_eni` has        | `guard`, `budget`  |
 //! |             |                   | 2. Remove a branch pod's VLAN tag             | `branch`           |
@@ -27,15 +29,17 @@
 //! |             |                   | 4. Forward on the direct path                 | `direct`           |
 //! |             |                   | 5. Recognise a reply, for network policy      | `policy`           |
 //! |             |                   | 6. Reverse SNAT                               | `ingress`, `nat`   |
+//! |             |                   | 7. Keep teams' pools apart                    | `teams`            |
 //! | `to_pod`    | host veth egress  | 1. Restore a direct flow's Service address    | `direct::exit`     |
 //! |             |                   | 2. Enforce network policy                     | `policy`           |
 //! |             |                   | 3. Enforce strict mode                        | `branch::strict`   |
-//! |             |                   | 4. Learn a flow cache entry                   | `cache`            |
+//! |             |                   | 4. Keep teams' pools apart                    | `teams`            |
+//! |             |                   | 5. Learn a flow cache entry                   | `cache`            |
 //! | `to_node`   | socket lookup     | Enforce network policy                        | `policy`           |
 //! | `to_link`   | any other egress  | Enforce network policy                        | `policy`           |
 //! | `from_link` | any other ingress | Recognise a reply, for network policy         | `policy`           |
 //!
-//! A cache hit or a direct packet skips the stack path. It is redirected to the destination pod, or to stage 5 of
+//! A cache hit or a direct packet skips the stack path. It is redirected to the destination pod, or to stage 6 of
 //! `to_eni`. Each of the four main programs also passes its packets to [`accounting`].
 #![no_std]
 #![no_main]
@@ -73,6 +77,7 @@ mod sctp;
 mod socket_tuple;
 mod source_check;
 mod tag;
+mod teams;
 mod transport;
 mod verdict;
 mod verifier;

@@ -25,7 +25,7 @@ use eniac_common::{
     MAX_DROPPED_FLOWS, MAX_EXCEPTIONS, MAX_HOT_FLOWS, MAX_IPSEC_POLICIES, MAX_KUBE_PROXY_ADDRESSES,
     MAX_POLICY_NAMES, MAX_POLICY_PEERS, MAX_POLICY_RULES, MAX_VLANS, Meter, NatLoad, Outside, OwnedAddress,
     PeerKey, Pod, PolicyControl, PolicyLink, PolicyPod, PolicyQuery, RecordKey, RuleKey, RuleName,
-    ServiceKey, ServicePage, SlotPage, StackFlow, TrafficCounts, TrafficKey, VlanGateway,
+    ServiceKey, ServicePage, SlotPage, StackFlow, TeamDestination, TrafficCounts, TrafficKey, VlanGateway,
 };
 
 /// The flag that makes a large map allocate memory as it fills, and not up front.
@@ -85,6 +85,9 @@ static DIRECT: LpmTrie<Address, Direct, 4096> = LpmTrie::new();
 /// The destination ranges for which striped pods' flows are spread over lanes. The values are not used.
 #[btf_map(name = "striped")]
 static STRIPED: LpmTrie<Address, u32, 2048> = LpmTrie::new();
+
+#[btf_map(name = "team_snat")]
+static TEAM_SNAT: LpmTrie<TeamDestination, u32, 32768> = LpmTrie::new();
 
 #[btf_map(name = "lanes")]
 static LANES: HashMap<u32, Lanes, { eniac_common::MAX_LANE_ENTRIES }, ON_DEMAND> = HashMap::new();
@@ -294,6 +297,12 @@ pub fn is_pod_veth(ifindex: u32) -> bool {
 }
 
 #[inline(always)]
+pub fn pod_by_veth(ifindex: u32) -> Option<&'static Pod> {
+    // SAFETY: as in `eni`.
+    pod_at(unsafe { VETH_PODS.get(ifindex) }?)
+}
+
+#[inline(always)]
 pub fn config() -> Option<&'static Config> {
     CONFIG.get(0)
 }
@@ -430,6 +439,12 @@ pub fn owned_address<A: Family>(address: A) -> Option<&'static OwnedAddress> {
     unsafe { ADDRESSES.get(&key) }.filter(|owned| owned.used_by == AddressUse::Pods)
 }
 
+/// Whether the node has `address` as its own, on any ENI.
+#[inline(always)]
+pub fn is_node_owned<A: Family>(address: A) -> bool {
+    owned_address_at(&address.to_address()).is_some_and(|owned| owned.used_by == AddressUse::Node)
+}
+
 /// Like [`owned_address`], for an address in its 16-byte form that has an entry of its own.
 #[inline(always)]
 pub fn owned_address_at(address: &Address) -> Option<&'static OwnedAddress> {
@@ -447,6 +462,13 @@ pub fn direct<A: Family>(address: A) -> Option<Direct> {
 #[inline(always)]
 pub fn is_striped<A: Family>(address: A, config: &Config) -> bool {
     !A::IS_IPV6 && config.striping && STRIPED.get(&Key::new(128, address.to_address())).is_some()
+}
+
+/// Whether the ENIConfig of a team's pool chooses the node's SNAT for this destination.
+#[inline(always)]
+pub fn is_team_snat(pool: u64, destination: [u8; 4]) -> bool {
+    let key = TeamDestination { pool: pool.to_ne_bytes(), destination };
+    TEAM_SNAT.get(&Key::new(TeamDestination::POOL_BITS + 32, key)).is_some()
 }
 
 #[inline(always)]

@@ -7,10 +7,10 @@ use eniac_common::DropReason;
 use crate::packet::{self, Ip, Side};
 use crate::verdict::{CONTINUE, Verdict};
 use crate::version::Version;
-use crate::{branch, ethernet, maps, packet_scratch};
+use crate::{branch, ethernet, maps, packet_scratch, teams};
 
-/// Checks a frame that a pod has sent and that is about to take the stack path. It then applies strict mode, if the pod
-/// is in that mode.
+/// Checks a frame that a pod has sent and that is about to take the stack path. It then applies strict mode, or the
+/// rules for teams.
 #[inline(always)]
 pub fn from_pod<A: Version>(ctx: &TcContext) -> Verdict {
     let ifindex = packet::skb(ctx).ifindex();
@@ -26,9 +26,10 @@ pub fn from_pod<A: Version>(ctx: &TcContext) -> Verdict {
     } else if could_evade_check::<A>(ctx) {
         return Err(DropReason::ForgedSource);
     }
-    match maps::strict_pod_by_veth(ifindex) {
-        Some(own) => branch::strict::from_pod(ctx, is_ip.then_some(&*ip), own),
-        None => Ok(CONTINUE),
+    match (maps::strict_pod_by_veth(ifindex), maps::config()) {
+        (Some(own), _) => branch::strict::from_pod(ctx, is_ip.then_some(&*ip), own),
+        (None, Some(config)) if config.teams && is_ip => teams::isolation::from_pod(ctx, ip, config),
+        _ => Ok(CONTINUE),
     }
 }
 

@@ -41,24 +41,34 @@ impl Tag {
     pub const HIT: Self = Self(MAGIC | Stage::Hit as u16);
     /// Like [`Self::HIT`], for a packet to which the kernel has given the MACs of the ENI's gateway.
     pub const VIA_GATEWAY: Self = Self(Self::HIT.0 | 1);
-    /// The tag of a packet that came in on a strict-mode pod's VLAN, and so has passed the pod's security groups.
-    pub const FROM_VLAN: Self = Self(MAGIC | Stage::Steered as u16);
+    /// The tag of a packet from an ENI that needs no further pass through the VPC. For a strict-mode pod, it came in on the
+    /// pod's VLAN. For a team's pod, it was addressed to the pod or answers a translated flow.
+    pub const PASSED_GROUPS: Self = Self(MAGIC | Stage::Steered as u16);
     /// The tag of a packet that a strict-mode pod of this node has sent to the node through the VPC.
     pub const FROM_STRICT_POD: Self = Self(MAGIC | 1);
-    /// The tags of an IPv6 fragment from an ENI and from a pod, on a node with network policy. When the kernel has
+    /// The tag of a packet that a team's pod has addressed to the node.
+    pub const FROM_TEAM_TO_NODE: Self = Self(MAGIC | 3);
+    /// The tags of an IPv6 fragment from an ENI and from a pod, with network policy or teams. When the kernel has
     /// reassembled a datagram and fragments it again, it may lose the link on which the datagram came in, but keeps the
     /// tag: see `ip6_copy_metadata()` in net/ipv6/ip6_output.c.
     pub const FRAGMENT_FROM_ENI: Self = Self(MAGIC);
     pub const FRAGMENT_FROM_POD: Self = Self(MAGIC | 2);
+    /// This replaces [`Self::FRAGMENT_FROM_POD`] if the pod is a team's, and the fragment must not be masqueraded.
+    pub const FRAGMENT_FROM_TEAM: Self = Self(MAGIC | 4);
+
+    #[inline(always)]
+    pub fn is_fragment_from_pod(self) -> bool {
+        self == Self::FRAGMENT_FROM_POD || self == Self::FRAGMENT_FROM_TEAM
+    }
 
     #[inline(always)]
     pub fn with_snapshot(self, serial: u8) -> Self {
         Self(self.0 | MAGIC | HAS_SNAPSHOT | u16::from(serial))
     }
 
-    /// Whether the tag is [`Self::FROM_VLAN`], which shares its bits with [`Stage::Steered`].
+    /// Whether the tag is [`Self::PASSED_GROUPS`], which shares its bits with [`Stage::Steered`].
     #[inline(always)]
-    pub fn is_from_vlan(self) -> bool {
+    pub fn has_passed_groups(self) -> bool {
         self.is_at(Stage::Steered)
     }
 
@@ -113,9 +123,26 @@ impl Tag {
         Self(Self::take_from(ctx).0 | MAGIC | ALLOWED_BY_POLICY).put_on(ctx);
     }
 
+    /// Adds [`Self::PASSED_GROUPS`] to the packet's tag.
+    #[inline(always)]
+    pub fn add_passed_groups(ctx: &TcContext) {
+        Self::take_from(ctx).with_stage(Stage::Steered).put_on(ctx);
+    }
+
+    /// Gives the packet the tag [`Self::FRAGMENT_FROM_ENI`], unless it has a tag.
+    #[inline(always)]
+    pub fn ensure_on(ctx: &TcContext) {
+        Self(Self::take_from(ctx).0 | MAGIC).put_on(ctx);
+    }
+
     #[inline(always)]
     pub fn is_allowed_by_policy(self) -> bool {
         self.0 & ALLOWED_BY_POLICY != 0
+    }
+
+    #[inline(always)]
+    pub fn with_policy(self) -> Self {
+        Self(self.0 | ALLOWED_BY_POLICY)
     }
 
     #[inline(always)]

@@ -6,7 +6,8 @@
 //! must check for null. It must return an integer. Linux 6.1 does not accept a pointer argument as a map key: see
 //! `map_key_value_types` in its kernel/bpf/verifier.c.
 //!
-//! A program may use at most 64 maps (`MAX_USED_MAPS`), or Linux 6.1 refuses it with E2BIG. `to_eni` uses 62.
+//! A program may use at most 64 maps (`MAX_USED_MAPS`), or Linux 6.1 refuses it with E2BIG. `to_eni` and `from_eni`
+//! use the most, up to 63.
 
 /// Returns the result of a `bpf_loop` callback: 1 to stop, or 0 to go on. The mask is needed because the verifier does
 /// not know that a `bool` from a map is 0 or 1.

@@ -21,7 +21,8 @@ pub fn write_checkpoints(pods: &[InstalledPod], path: &Path) -> Result<(), Probl
         let owner = pod.link.alias.as_deref().and_then(VethOwner::from_alias);
         (card, Allocation::new(pod.address, &pod.link.name, owner, jiff::Timestamp::now()))
     };
-    let allocations: Vec<_> = pods.iter().filter(|pod| pod.branch.is_none()).map(allocation).collect();
+    let allocations: Vec<_> =
+        pods.iter().filter(|pod| pod.branch.is_none() && pod.team.is_none()).map(allocation).collect();
     checkpoints::write(path, allocations.iter()).map_err(|error| {
         let cause = format!("aws-node's checkpoint {} cannot be written: {error}", path.display());
         Problem::new(cause, "Make that folder writable, and run this again. The pods still work.")

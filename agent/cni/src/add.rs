@@ -89,7 +89,8 @@ fn plan_interfaces(mut first: Target, config: &Config) -> Result<(Vec<Target>, V
     if first.owner.is_strict() {
         first = first.strict();
     }
-    let selectors = if requested.multi_nic { ask_for_nics(requested.place)? } else { vec![requested.place] };
+    let selectors =
+        if requested.multi_nic { ask_for_nics(&first, requested.place)? } else { vec![requested.place] };
     let targets = (0..=u8::MAX).take(selectors.len()).map(|number| first.nic(number)).collect();
     Ok((targets, selectors))
 }
@@ -126,8 +127,10 @@ fn ask_for_annotations(target: &Target) -> Result<BTreeMap<String, String>, Erro
 }
 
 /// Returns the acceptable cards for each interface of a multi-NIC pod.
-fn ask_for_nics(cards: CardSelector) -> Result<Vec<CardSelector>, Error> {
-    match client::ask(Request::Nics { cards }, REPLY_TIMEOUT).map_err(try_later)? {
+fn ask_for_nics(first: &Target, cards: CardSelector) -> Result<Vec<CardSelector>, Error> {
+    match client::ask(Request::Nics { cards, pod: first.owner.pod.clone() }, REPLY_TIMEOUT)
+        .map_err(try_later)?
+    {
         Response::Nics(nics) if !nics.is_empty() => {
             Ok(nics.into_iter().map(|cards| CardSelector { cards: Some(cards), numa_node: None }).collect())
         }

@@ -15,7 +15,7 @@ mod tests {
     use super::*;
 
     /// The layout and capacity of each map. An end-to-end test checks that the real maps match the included file.
-    const LAYOUTS: &str = include_str!("../../../tests/e2e/fixtures/maps-v7.txt");
+    const LAYOUTS: &str = include_str!("../../../tests/e2e/fixtures/maps-v8.txt");
     const MAX_ENIS: usize = 192;
     const MAX_VPC_RANGES: usize = 50;
 

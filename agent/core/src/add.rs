@@ -9,18 +9,20 @@ use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use eniac_ipam::{Demand, Placement};
+use eniac_ipam::Placement;
 use eniac_model::annotations::CardSelector;
 use eniac_model::link::LinkId;
 use eniac_model::metrics::{Observation, Refusal};
 use eniac_model::protocol::Response;
 use eniac_model::veth::{VethOwner, nic_number};
-use eniac_model::{Problem, Sandbox};
+use eniac_model::{PoolId, Problem, Sandbox};
 
+use crate::demands::PoolDemands;
 use crate::effect::{Effect, Operation, Registration};
 use crate::endpoint::{AddStep, Endpoint, EndpointState, PendingAdd};
 use crate::event::RequestId;
 use crate::gpu_placement::CardChoice;
+use crate::policy::namespace_of;
 use crate::problems;
 use crate::state::Core;
 
@@ -101,7 +103,7 @@ impl Core {
     pub(crate) fn allocate(&mut self) {
         self.list_allocations();
         self.update_lane_cards();
-        let mut demand = Demand::default();
+        let mut demand = PoolDemands::default();
         for request in self.endpoints.waiting_for_address() {
             match self.allocate_one(request, &mut demand) {
                 Ok(Some(key)) => {
@@ -109,7 +111,7 @@ impl Core {
                     self.pass.has_granted = true;
                 }
                 Ok(None) => {}
-                Err(problem) => self.refuse_add(request, Refusal::NodeFault, problem),
+                Err((refusal, problem)) => self.refuse_add(request, refusal, problem),
             }
         }
         self.pass.demand = demand;
@@ -120,30 +122,51 @@ impl Core {
     }
 
     /// Returns the key of the lease, or `None` if the ADD has to go on waiting.
-    fn allocate_one(&mut self, request: RequestId, demand: &mut Demand) -> Result<Option<Ipv4Addr>, Problem> {
+    fn allocate_one(
+        &mut self,
+        request: RequestId,
+        demands: &mut PoolDemands,
+    ) -> Result<Option<Ipv4Addr>, (Refusal, Problem)> {
         let Some((endpoint, add)) = self.endpoints.pending_add(request) else { return Ok(None) };
         let lease = endpoint.owner.lease(&endpoint.veth);
         let needs_address = self.ipam.address_of(&lease.sandbox).is_none();
         if needs_address {
-            problems::check_room_for_pod(self.ipam.leases().len(), self.host.has_ipv6)?;
+            problems::check_room_for_pod(self.ipam.leases().len(), self.host.has_ipv6)
+                .map_err(|problem| (Refusal::NodeFault, problem))?;
         }
         let waited = self.now.since(add.since);
+        let team = match self.team_of_add(&endpoint.owner) {
+            Ok(team) => team,
+            Err(problem) if waited >= self.settings.add_timeout => {
+                let is_mistake = self.cluster.store.namespaces.mistake_of(namespace_of(&lease.pod)).is_some();
+                return Err((if is_mistake { Refusal::InvalidPod } else { Refusal::NodeFault }, problem));
+            }
+            Err(_) => {
+                self.pass.deferred.insert(request);
+                return Ok(None);
+            }
+        };
+        let pool = PoolId::of_team(team.as_deref());
         if let Some(branch) = endpoint.owner.branch {
+            if let PoolId::Team(name) = pool {
+                return Err((Refusal::InvalidPod, problems::branch_in_team(name)));
+            }
             return match self.allocate_branch(request, branch, lease) {
                 Ok(key) => Ok(Some(key)),
                 Err(_) if waited < self.settings.add_timeout => Ok(None),
-                Err(problem) => Err(problem),
+                Err(problem) => Err((Refusal::NodeFault, problem)),
             };
         }
         // The cards of a NUMA node may not be known yet. If they never are, the ADD is refused later in the pass.
         let Ok(mut cards) = self.topology.select_cards(&add.cards) else { return Ok(None) };
         let may_wait = |timeout: Duration| waited < timeout.min(self.settings.add_timeout / 2);
         if needs_address && self.is_placed_by_devices(&endpoint.owner, add) {
-            match self.choose_cards(&lease.pod, add, cards, may_wait(BEST_CARD_TIMEOUT)) {
+            match self.choose_cards(self.ipam.pool(pool), &lease.pod, add, cards, may_wait(BEST_CARD_TIMEOUT))
+            {
                 CardChoice::Take(chosen) => cards = chosen,
                 choice => {
                     if let CardChoice::Grow(cards) = choice {
-                        *demand.placed.entry(cards).or_default() += 1;
+                        *demands.of(pool).placed.entry(cards).or_default() += 1;
                     }
                     self.pass.deferred.insert(request);
                     return Ok(None);
@@ -152,11 +175,11 @@ impl Core {
         }
         let is_striped = lease.striped;
         let waits_for_lanes = is_striped && may_wait(LANES_TIMEOUT);
-        let placement = Placement { cards: cards.as_ref(), can_wait: may_wait(BEST_GROUP_TIMEOUT) };
+        let placement = Placement { pool, cards: cards.as_ref(), can_wait: may_wait(BEST_GROUP_TIMEOUT) };
         let Some(grant) = self.ipam.grant(lease, placement, self.now) else {
             match cards {
-                Some(cards) => *demand.placed.entry(cards).or_default() += 1,
-                None => demand.waiting += 1,
+                Some(cards) => *demands.of(pool).placed.entry(cards).or_default() += 1,
+                None => demands.of(pool).waiting += 1,
             }
             return Ok(None);
         };
@@ -234,7 +257,8 @@ impl Core {
 
     pub(crate) fn on_pod_registered(&mut self, request: RequestId, result: Result<(), Problem>) {
         let Some((endpoint, _)) = self.endpoints.pending_add(request) else { return };
-        let has_source_check = self.host.has_ipv6 || endpoint.owner.is_strict();
+        let has_source_check =
+            self.host.has_ipv6 || endpoint.owner.is_strict() || self.ipam.teams().next().is_some();
         match endpoint.link {
             // The network policy agent has just put its filters on the veth, possibly ahead of the source check.
             Some(link) if has_source_check && result.is_ok() => {

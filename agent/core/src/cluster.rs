@@ -2,13 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use eniac_model::cluster::{ClusterEvent, EXTRA_SUBNETS_ANNOTATION, EniConfig, Kind, Node, Object, Pod};
+use eniac_model::cluster::{
+    ClusterEvent, ClusterSnapshot, EXTRA_SUBNETS_ANNOTATION, EniConfig, Kind, Node, Object, Pod,
+};
 use eniac_model::service::ServiceUpdate;
 use eniac_model::settings::{CardRules, LiveSettings, NodeSettings, ObjectSource};
+use eniac_model::team::{EniConfigTemplate, SNAT_ANNOTATION, TeamSnat};
 use eniac_model::text::{did_you_mean, list};
 use eniac_model::{GroupId, Network, PoolConfig, Problem, SubnetId};
 
-use crate::policy::PolicyObjects;
+use crate::namespaces::NamespaceStore;
+use crate::policy::{PolicyObjects, namespace_of};
 use crate::services::ServiceStore;
 
 const EXTERNAL_ENICONFIG_LABEL: &str = "vpc.amazonaws.com/externalEniConfig";
@@ -18,12 +22,15 @@ const EXTERNAL_ENICONFIG_LABEL: &str = "vpc.amazonaws.com/externalEniConfig";
 pub struct ClusterStore {
     node: Option<Node>,
     eniconfigs: BTreeMap<String, EniConfig>,
+    /// The last valid SNAT annotation of each ENIConfig. A typing mistake must not change running pods' addresses.
+    team_snat: BTreeMap<String, TeamSnat>,
     /// The pods that are bound to this node, by `namespace/name`.
     pods: BTreeMap<String, Pod>,
     /// One problem for each object or manifest file that cannot be read.
     problems: Vec<Problem>,
     /// Why the objects of a kind may be out of date or missing.
     outages: BTreeMap<Kind, Problem>,
+    pub(crate) namespaces: NamespaceStore,
     pub(crate) policy: PolicyObjects,
     pub(crate) services: ServiceStore,
 }
@@ -38,21 +45,33 @@ pub struct EffectiveSettings {
     pub eniconfig: Option<String>,
     /// Why the pods' subnet and security groups are unknown, if they are.
     pub no_network: Option<Problem>,
+    /// The ENIConfigs that Namespaces choose, each with one of those Namespaces.
+    pub teams: BTreeMap<EniConfigTemplate, String>,
+    /// The SNAT that each ENIConfig chooses for its team, by the ENIConfig's name.
+    pub team_snat: BTreeMap<String, TeamSnat>,
+    /// The mistakes in the Namespaces' annotations.
+    pub namespace_mistakes: Vec<Problem>,
+    /// Why ENIConfigs may be missing.
+    pub eniconfig_outage: Option<Problem>,
     pub problems: Vec<Problem>,
 }
 
 impl ClusterStore {
-    /// Returns whether the event may change [`Self::effective_settings`]. A Pod, a policy or a Service never does.
+    /// Returns whether the event may change [`Self::effective_settings`] or [`Self::snapshot`].
     pub fn apply(&mut self, event: ClusterEvent) -> bool {
         if event.is_for_services() {
             self.services.apply(event);
             return false;
         }
-        let Some(event) = self.policy.apply(event) else { return false };
+        let changes_namespaces = self.namespaces.apply(&event);
+        let Some(event) = self.policy.apply(event) else { return changes_namespaces };
         match event {
             ClusterEvent::Applied(Object::Pod(pod)) => {
+                let prefix = format!("{}/", namespace_of(&pod.name));
+                let next = self.pods.range(prefix.clone()..).next();
+                let is_first_of_namespace = next.is_none_or(|(name, _)| !name.starts_with(&prefix));
                 self.pods.insert(pod.name.clone(), pod);
-                return false;
+                return is_first_of_namespace;
             }
             ClusterEvent::Deleted(Kind::Pod, name) => {
                 self.pods.remove(&name);
@@ -61,10 +80,14 @@ impl ClusterStore {
             ClusterEvent::Applied(Object::Node(node)) => self.node = Some(node),
             ClusterEvent::Deleted(Kind::Node, _) => {}
             ClusterEvent::Applied(Object::EniConfig(config)) => {
+                if let Ok(snat) = TeamSnat::read(&config.annotations) {
+                    self.team_snat.insert(config.name.clone(), snat);
+                }
                 self.eniconfigs.insert(config.name.clone(), config);
             }
             ClusterEvent::Deleted(Kind::EniConfig, name) => {
                 self.eniconfigs.remove(&name);
+                self.team_snat.remove(&name);
             }
             ClusterEvent::Applied(_) | ClusterEvent::Deleted(..) => return false,
             ClusterEvent::Outage(kind, Some(problem)) => {
@@ -75,6 +98,7 @@ impl ClusterStore {
             }
             ClusterEvent::ProblemFound(problem) => self.problems.push(problem),
             ClusterEvent::ProblemSolved(problem) => self.problems.retain(|other| *other != problem),
+            ClusterEvent::RememberedNamespaces(_) => {}
         }
         true
     }
@@ -89,6 +113,17 @@ impl ClusterStore {
 
     pub fn eniconfigs(&self) -> impl Iterator<Item = &EniConfig> {
         self.eniconfigs.values()
+    }
+
+    /// Returns what to store in `cluster.json`. `leased_pods` names the pods that have an address.
+    pub fn snapshot<'a>(&'a self, leased_pods: impl Iterator<Item = &'a String>) -> Option<ClusterSnapshot> {
+        Some(ClusterSnapshot {
+            node: self.node.clone()?,
+            eniconfigs: self.eniconfigs().cloned().collect(),
+            namespaces: self
+                .namespaces
+                .snapshot(self.pods.keys().chain(leased_pods).map(|pod| namespace_of(pod))),
+        })
     }
 
     /// Returns the names of the pods that have not started, and will need an address from the pool.
@@ -121,7 +156,13 @@ impl ClusterStore {
         let is_custom = pool.network == Network::Unknown;
         let outages = self.outages.iter().filter(|(kind, _)| is_custom || **kind != Kind::EniConfig);
         problems.extend(outages.map(|(_, problem)| problem).chain(&self.problems).cloned());
-        if is_custom {
+        problems.extend(self.namespaces.outage().cloned());
+        let teams = self.namespaces.teams();
+        pool.team_count = teams.len();
+        let usable = self.eniconfigs().filter(|config| snat_mistake(config).is_none());
+        pool.eniconfigs = usable.map(|config| (config.name.clone(), network_of(config))).collect();
+        if is_custom || !teams.is_empty() {
+            problems.extend(self.eniconfigs().filter_map(snat_mistake));
             problems.extend(self.eniconfigs.values().flat_map(mistyped_annotations));
         }
 
@@ -138,7 +179,18 @@ impl ClusterStore {
             }
             eniconfig = Some(name);
         }
-        EffectiveSettings { pool, flow_cache, cards, eniconfig, no_network, problems }
+        EffectiveSettings {
+            pool,
+            flow_cache,
+            cards,
+            eniconfig,
+            no_network,
+            teams,
+            team_snat: self.team_snat.clone(),
+            namespace_mistakes: self.namespaces.mistakes().cloned().collect(),
+            eniconfig_outage: self.outages.get(&Kind::EniConfig).cloned(),
+            problems,
+        }
     }
 
     /// Returns why the Node object is missing, or `None` if it is present or not needed.
@@ -200,16 +252,21 @@ impl ClusterStore {
     }
 }
 
-/// Reports each unknown annotation that starts with `eniac.io/`, or is within two edits of the extra-subnets key.
+fn snat_mistake(config: &EniConfig) -> Option<Problem> {
+    let expected = TeamSnat::read(&config.annotations).err()?;
+    let cause = format!("the annotation {SNAT_ANNOTATION} of ENIConfig {:?} is invalid", config.name);
+    Some(Problem::new(cause, format!("Set it to {expected}.")))
+}
+
+/// Reports each unknown annotation that starts with `eniac.io/`, or is within two edits of one of eniac's.
 fn mistyped_annotations(config: &EniConfig) -> impl Iterator<Item = Problem> {
-    let is_mistyped = |key: &&String| {
-        *key != EXTRA_SUBNETS_ANNOTATION
-            && (key.starts_with("eniac.io/") || did_you_mean(key, [EXTRA_SUBNETS_ANNOTATION], 2).is_some())
-    };
-    config.annotations.keys().filter(is_mistyped).map(|key| {
+    const KNOWN: [&str; 2] = [EXTRA_SUBNETS_ANNOTATION, SNAT_ANNOTATION];
+    config.annotations.keys().filter(|key| !KNOWN.contains(&key.as_str())).filter_map(|key| {
+        let intended = did_you_mean(key, KNOWN, 2).map(str::to_owned);
+        let intended = intended.or_else(|| key.starts_with("eniac.io/").then(|| KNOWN.join(" or ")))?;
         let cause =
             format!("the annotation {key:?} of ENIConfig {:?} is not an eniac annotation", config.name);
-        Problem::new(cause, format!("Did you mean {EXTRA_SUBNETS_ANNOTATION}?"))
+        Some(Problem::new(cause, format!("Did you mean {intended}?")))
     })
 }
 

@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use eniac_ipam::AttachedEni;
+use eniac_ipam::{AttachedEni, Pool};
 use eniac_model::datapath::{DesiredCard, DesiredEni, DesiredPod, DesiredState, Direct, EniRole};
 use eniac_model::veth::UNKNOWN_CONTAINER;
 use eniac_model::{CardIndex, CardLimits, EGRESS_RANGE, Lease, is_ipv6_egress};
@@ -26,6 +26,7 @@ impl Core {
             lanes: lanes.get(key).into_iter().flatten().map(|lane| &lane.eni.id).collect(),
             ..self.pod_of_lease(*key, lease)
         };
+        let has_eni = |pool: &Pool<'_>| pool.own_enis().next().is_some();
         DesiredState {
             node_address: self.identity.address,
             node_ipv6_address: ipam.node_ipv6_address(),
@@ -46,6 +47,11 @@ impl Core {
             host_addresses: ipam.withheld_addresses().collect(),
             ipv4_egress: (stack.egress && !stack.families.has_ipv4()) || has_ipv4_egress_pod,
             ipv6_egress: ipam.node_ipv6_address().filter(|_| needs_ipv6_egress),
+            teams: ipam
+                .teams()
+                .filter(has_eni)
+                .map(|pool| (pool.id, self.snat_of(pool.id).0.as_slice()))
+                .collect(),
             strict_routing: (settings.pod_eni && settings.is_strict) || ipam.leases().values().any(is_strict),
         }
     }
@@ -65,7 +71,7 @@ impl Core {
         }
     }
 
-    fn pod_of_lease<'a>(&self, key: Ipv4Addr, lease: &'a Lease) -> DesiredPod<'a> {
+    fn pod_of_lease<'a>(&'a self, key: Ipv4Addr, lease: &'a Lease) -> DesiredPod<'a> {
         let endpoint = self.endpoints.get(&lease.sandbox);
         // The Pod object has the current annotations. The endpoint has the annotations as they were at the ADD.
         let opts_out_of_cache = match self.cluster.store.pod(&lease.pod, None) {
@@ -78,6 +84,7 @@ impl Core {
             name: &lease.pod,
             veth: &lease.veth,
             eni: lease.eni.as_ref(),
+            pool: self.ipam.pool_of(lease),
             opts_out_of_cache,
             is_striped: lease.striped,
             lanes: Vec::new(),

@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 
 use eniac_model::aws_node::CleanupScope;
-use eniac_model::cluster::{CniNodeFeatures, EniConfig, Kind, Node, NodeStatus, PodEvent};
+use eniac_model::cluster::{ClusterSnapshot, CniNodeFeatures, Kind, NodeStatus, PodEvent};
 use eniac_model::datapath::{Part, PolicyUpdate, VethRepair};
 use eniac_model::destinations::PrefixList;
 use eniac_model::link::LinkId;
@@ -65,8 +65,8 @@ pub enum Effect {
     UpdateServices(ServiceUpdate),
     /// Report the parts of a policy that eniac cannot enforce as written.
     ReportPolicy(Arc<Policy>),
-    /// Store the Node and the ENIConfigs in `cluster.json`, for a start during an outage of the API server.
-    SaveCluster(Node, Vec<EniConfig>),
+    /// Store these objects in `cluster.json`, for a start during an outage of the API server.
+    SaveCluster(ClusterSnapshot),
     PublishNodeStatus(NodeStatus),
     CreatePodEvent(PodEvent),
     /// Update the node's CNINode object, which tells the resource controller to provide branch ENIs.

@@ -5,6 +5,7 @@
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
+use eniac_ipam::Pool;
 use eniac_model::annotations::CardSelector;
 use eniac_model::cluster::PodEvent;
 use eniac_model::veth::VethOwner;
@@ -99,6 +100,7 @@ impl Core {
     /// `selected` are the cards that the pod's annotations allow.
     pub(crate) fn choose_cards(
         &self,
+        pool: Pool<'_>,
         pod: &str,
         add: &PendingAdd,
         selected: Option<Cards>,
@@ -133,10 +135,10 @@ impl Core {
             None => self.choices_without_devices(&others),
         };
         for cards in within(choices, selected.as_ref()) {
-            if self.ipam.has_free_address(&cards, self.now) {
+            if pool.has_free_address(&cards, self.now) {
                 return CardChoice::Take(Some(cards));
             }
-            if may_wait && self.ipam.can_supply_soon(&cards, self.now) {
+            if may_wait && pool.can_supply_soon(&cards, self.now) {
                 return CardChoice::Grow(cards);
             }
         }
@@ -158,9 +160,9 @@ impl Core {
     /// Returns the cards on which the next pod without devices would get its address.
     pub(crate) fn cards_for_warm_pool(&self) -> Option<Cards> {
         let others = self.places_by_devices().then(|| self.card_uses().of_others_than(""))?;
-        let can_supply = |cards: &Cards| {
-            self.ipam.has_free_address(cards, self.now) || self.ipam.can_supply_soon(cards, self.now)
-        };
+        let pool = self.ipam.default_pool();
+        let can_supply =
+            |cards: &Cards| pool.has_free_address(cards, self.now) || pool.can_supply_soon(cards, self.now);
         self.choices_without_devices(&others).into_iter().find(can_supply)
     }
 
@@ -170,7 +172,9 @@ impl Core {
             self.ipam.enis_on(*card).any(|attached| self.host.links.contains_key(&attached.eni.id))
         };
         let is_unknown = |card: &CardIndex| !self.topology.locations.contains_key(card) && !has_link(card);
-        self.ipam.can_supply_soon(&self.all_cards().into_iter().filter(is_unknown).collect(), self.now)
+        self.ipam
+            .default_pool()
+            .can_supply_soon(&self.all_cards().into_iter().filter(is_unknown).collect(), self.now)
     }
 
     pub(crate) fn all_cards(&self) -> Cards {
@@ -228,13 +232,20 @@ impl Core {
         if !self.is_placed_by_devices(owner, add) || !add.cards.is_anywhere() || owner.pod.is_empty() {
             return None;
         }
-        let card = self.ipam.card_of(self.ipam.leases().get(&key)?)?;
-        let problem = self.placement_problem(&owner.pod, add, card)?;
+        let lease = self.ipam.leases().get(&key)?;
+        let pool = self.ipam.pool(self.ipam.pool_of(lease));
+        let problem = self.placement_problem(pool, &owner.pod, add, self.ipam.card_of(lease)?)?;
         tracing::warn!(parent: &add.span, "{}", problem.cause);
         Some(self.pod_event(&owner.pod, true, EVENT_REASON, problem.to_string()))
     }
 
-    fn placement_problem(&self, pod: &str, add: &PendingAdd, card: CardIndex) -> Option<Problem> {
+    fn placement_problem(
+        &self,
+        pool: Pool<'_>,
+        pod: &str,
+        add: &PendingAdd,
+        card: CardIndex,
+    ) -> Option<Problem> {
         if !self.allocations.is_current_for(add.since) {
             let reason = self.allocations.problem(self.now);
             return Some(problems::placed_without_devices(card, reason));
@@ -254,7 +265,11 @@ impl Core {
         let near = [self.topology.cards_under_roots(devices), self.topology.cards_on_numa_nodes(devices)];
         let best = near.into_iter().map(with_ip).find(|cards| !cards.is_empty()).unwrap_or_default();
         if !best.contains(&card) {
-            return Some(problems::placed_far_from_devices(card, &best, self.why_cards_are_unusable(&best)));
+            return Some(problems::placed_far_from_devices(
+                card,
+                &best,
+                self.why_cards_are_unusable(pool, &best),
+            ));
         }
         others.efa_cards.contains(&card).then(|| problems::placed_beside_foreign_efa(card))
     }

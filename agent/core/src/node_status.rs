@@ -23,9 +23,10 @@ impl Core {
         });
         self.update_ranges();
         if self.settings.has_api_server()
-            && let Some(node) = self.cluster.store.node()
+            && let Some(snapshot) =
+                self.cluster.store.snapshot(self.ipam.leases().values().map(|lease| &lease.pod))
         {
-            self.emit(Effect::SaveCluster(node.clone(), self.cluster.store.eniconfigs().cloned().collect()));
+            self.emit(Effect::SaveCluster(snapshot));
         }
     }
 
@@ -41,10 +42,11 @@ impl Core {
         if !self.settings.has_api_server() {
             return;
         }
-        if self.ipam.counts().free > 0 {
+        if self.ipam.default_pool().counts().free > 0 {
             self.availability.is_starved = false;
         }
-        let capacity = if self.host.links.is_empty() { None } else { Some(self.ipam.present_capacity()) };
+        let capacity =
+            if self.host.links.is_empty() { None } else { Some(self.ipam.default_pool().present_capacity()) };
         if self.availability.observe(self.supply(), capacity, self.now) {
             let problem = self.why_no_address().unwrap_or_else(|| {
                 Problem::new(
@@ -80,14 +82,14 @@ impl Core {
     /// Once the node has addresses for `maxPods` pods, kubelet itself admits no further pod. Tainting the node as out
     /// of addresses would only block preemption and DaemonSet updates.
     fn has_addresses_for_max_pods(&self) -> bool {
-        let addresses = self.ipam.leases().len() + self.ipam.cooling_ends().len();
+        let addresses = self.ipam.leases().len() + self.ipam.default_pool().cooling_ends().len();
         self.ipam.config().max_pods.is_some_and(|max_pods| addresses + HOST_NETWORK_PODS >= max_pods)
     }
 
     /// Whether an ADD that came now would be kept waiting, and not refused.
     fn expects_address(&self) -> bool {
         let deadline = self.now + self.settings.add_timeout;
-        self.ipam.expected_addresses(self.now) > 0
-            || self.ipam.cooling_ends().first().is_some_and(|end| *end < deadline)
+        self.ipam.default_pool().expected_addresses(self.now) > 0
+            || self.ipam.default_pool().cooling_ends().first().is_some_and(|end| *end < deadline)
     }
 }

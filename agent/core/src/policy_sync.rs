@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use eniac_ipam::Ipam;
 use eniac_model::cluster::{Kind, Pod};
-use eniac_model::policy::PolicyMode;
+use eniac_model::policy::{PolicyKind, PolicyMode};
 use eniac_model::settings::ObjectSource;
 use eniac_model::{Problem, Time};
 
@@ -102,7 +102,8 @@ impl Core {
 
     /// Returns the problem of a manifest that may hold a policy, and that this agent has never been able to read.
     fn unreadable_manifest(&self) -> Option<&Problem> {
-        self.cluster.store.policy.outages.values().next().filter(|_| !self.settings.has_api_server())
+        let outages = &self.cluster.store.policy.outages;
+        outages.get(&Kind::Policy(PolicyKind::Network)).filter(|_| !self.settings.has_api_server())
     }
 
     /// Returns why no pod may start, if some of the cluster's policies are not known.

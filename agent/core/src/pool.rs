@@ -7,7 +7,7 @@ use std::net::Ipv4Addr;
 use eniac_ipam::TrunkState;
 use eniac_model::ec2::{CallError, Failure, Reply, Request};
 use eniac_model::metrics::Observation;
-use eniac_model::{ImdsSnapshot, Problem};
+use eniac_model::{ImdsSnapshot, PoolId, Problem};
 
 use crate::effect::Effect;
 use crate::health::HealthCheck;
@@ -32,17 +32,20 @@ impl Core {
     /// Tells ipam how many pods need an address. These are the waiting ADDs, and the pods that are scheduled to the
     /// node but have no lease yet.
     pub(crate) fn announce_demand(&mut self) {
-        let mut demand = std::mem::take(&mut self.pass.demand);
+        let mut demands = std::mem::take(&mut self.pass.demand);
         let mut expected: BTreeSet<_> = self.cluster.store.pending_pods().collect();
         for lease in self.ipam.leases().values() {
             expected.remove(&lease.pod);
         }
-        demand.expected = expected.len();
-        demand.warm_cards = self.cards_for_warm_pool();
-        if self.availability.is_starved {
-            demand.waiting = demand.waiting.max(1);
+        for team in expected.into_iter().filter_map(|pod| self.team_of_new_pod(pod).ok()) {
+            demands.of(PoolId::of_team(team.as_deref())).expected += 1;
         }
-        self.ipam.set_demand(demand);
+        demands.default.warm_cards = self.cards_for_warm_pool();
+        if self.availability.is_starved {
+            demands.default.waiting = demands.default.waiting.max(1);
+        }
+        self.ipam.set_demand(demands.default);
+        self.ipam.set_team_demand(demands.teams);
     }
 
     /// A call that changes EC2 is made only if the checkpoint records it. Otherwise a crash could leak its result.

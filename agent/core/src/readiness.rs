@@ -1,6 +1,6 @@
 //! Whether the node can serve pods, and the list of problems that says why not.
 
-use eniac_ipam::{AttachedEni, Scope, Shortage};
+use eniac_ipam::{AttachedEni, Pool, Scope, Shortage};
 use eniac_model::Problem;
 use eniac_model::metrics::Observation;
 
@@ -12,12 +12,12 @@ use crate::state::Core;
 impl Core {
     /// Whether a pod would get an address now.
     pub(crate) fn is_ready(&self) -> bool {
-        self.progress.has_cni_config && self.why_not_ready().is_none() && self.ipam.is_ready()
+        self.progress.has_cni_config && self.why_not_ready().is_none() && self.ipam.default_pool().is_ready()
     }
 
     /// Answers CNI's STATUS. A runtime treats a failure as a broken node, so a pool that is merely growing passes.
     pub(crate) fn why_adds_would_fail(&self) -> Option<Problem> {
-        let is_growing = self.ipam.shortage().is_none() && !self.ipam.leases().is_empty();
+        let is_growing = self.ipam.default_pool().shortage().is_none() && !self.ipam.leases().is_empty();
         if self.is_ready() || (is_growing && self.why_not_ready().is_none()) {
             return None;
         }
@@ -36,15 +36,19 @@ impl Core {
         self.health.why_not_ready().cloned().or_else(|| self.why_policies_are_unknown())
     }
 
-    /// Returns the likeliest reason that a pod gets no address.
+    /// Returns the likeliest reason that a pod of the default pool gets no address.
     pub(crate) fn why_no_address(&self) -> Option<Problem> {
-        self.why_not_ready().or_else(|| self.pod_problems().into_iter().next())
+        self.why_pool_has_no_address(self.ipam.default_pool())
+    }
+
+    pub(crate) fn why_pool_has_no_address(&self, pool: Pool<'_>) -> Option<Problem> {
+        self.why_not_ready().or_else(|| self.pod_problems(pool).into_iter().next())
     }
 
     /// The Node becomes Ready when the CNI config appears, so the config is first written when a pod could be served.
     pub(crate) fn reconcile_cni_config(&mut self) {
         if !self.progress.has_cni_config {
-            let create = self.ipam.is_ready() && self.health.why_adds_are_refused().is_none();
+            let create = self.ipam.default_pool().is_ready() && self.health.why_adds_are_refused().is_none();
             self.run(Operation::ReconcileCniConfig { create });
         }
     }
@@ -78,7 +82,8 @@ impl Core {
 
     /// Returns each problem once.
     pub(crate) fn problems(&self) -> Vec<Problem> {
-        let mut all = self.pod_problems();
+        let mut all = self.pod_problems(self.ipam.default_pool());
+        all.extend(self.team_problems());
         all.extend(self.faults.findings().map(|finding| finding.problem.clone()));
         all.extend(self.prefix_lists.problems().cloned());
         all.extend(self.allocations.problem(self.now).filter(|_| self.places_by_devices()));
@@ -92,12 +97,12 @@ impl Core {
         distinct
     }
 
-    /// Returns the problems that may keep a pod from getting an address, with the likeliest first.
-    fn pod_problems(&self) -> Vec<Problem> {
+    /// Returns the problems that may keep a pod of this pool from getting an address, with the likeliest first.
+    fn pod_problems(&self, pool: Pool<'_>) -> Vec<Problem> {
         let Self { ipam, now, .. } = self;
         let mut all = Vec::new();
-        if let Some(shortage) = ipam.shortage().filter(|shortage| !self.only_lacks_spares(shortage)) {
-            all.push(self.explain_shortage(shortage));
+        if let Some(shortage) = pool.shortage().filter(|shortage| !self.only_lacks_spares(pool, shortage)) {
+            all.push(self.explain_shortage(pool, shortage));
         }
         all.extend(self.health.failures().cloned());
         let failed_calls = ipam
@@ -114,15 +119,15 @@ impl Core {
         all
     }
 
-    pub(crate) fn explain_shortage(&self, shortage: &Shortage) -> Problem {
-        problems::shortage(shortage, &self.ipam, &self.cluster.effective, &self.identity, self.now)
+    pub(crate) fn explain_shortage(&self, pool: Pool<'_>, shortage: &Shortage) -> Problem {
+        problems::shortage(shortage, pool, &self.cluster.effective, &self.identity, self.now)
     }
 
     /// Whether the shortage only means that a nearly full node has no slot for an ENI with more warm addresses. Such a
     /// shortage is not reported as a problem.
-    fn only_lacks_spares(&self, shortage: &Shortage) -> bool {
+    fn only_lacks_spares(&self, pool: Pool<'_>, shortage: &Shortage) -> bool {
         *shortage == Shortage::NoSlot
-            && self.ipam.counts().free > 0
+            && pool.counts().free > 0
             && !self.ipam.recent_failures(self.now).any(|(scope, _)| matches!(scope, Scope::Card(_)))
     }
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::net::{IpAddr, Ipv4Addr};
 
-use eniac_ipam::{Demand, Instance, Ipam, Record};
+use eniac_ipam::{Instance, Ipam, Record};
 use eniac_model::cluster::{CniNodeFeatures, Kind, NodeStatus};
 use eniac_model::datapath::{NatUsage, PreviousPolicy, PreviousRanges};
 use eniac_model::hardware::Devices;
@@ -16,6 +16,7 @@ use eniac_model::{Identity, ImdsSnapshot, Limits, Problem, Time, ec2, is_ipv6_eg
 use crate::allocations::AllocationTracker;
 use crate::availability::AvailabilityTracker;
 use crate::cluster::{ClusterStore, EffectiveSettings};
+use crate::demands::PoolDemands;
 use crate::effect::{Effect, Operation};
 use crate::endpoint::{Endpoint, EndpointState, Endpoints};
 use crate::event::RequestId;
@@ -147,8 +148,8 @@ pub(crate) struct Pass {
     /// Whether any ADD has got its address in this pass.
     pub has_granted: bool,
     /// The ADDs that have got no address in this pass.
-    pub demand: Demand,
-    /// The ADDs that wait for kubelet or for a better card, although another card may have an address.
+    pub demand: PoolDemands,
+    /// The ADDs that wait for their Namespace, for kubelet or for a better card, although an address may be free.
     pub deferred: BTreeSet<RequestId>,
     /// Whether an ADD was waiting for kubelet when this pass allocated addresses. Its timeout may have ended since.
     pub awaits_kubelet: bool,

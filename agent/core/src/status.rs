@@ -6,9 +6,9 @@ use std::net::Ipv4Addr;
 use eniac_ipam::{AttachedEni, EniExclusion, Link, RecentFailure, Scope};
 use eniac_model::datapath::{DatapathStats, Guard};
 use eniac_model::status::{
-    Addresses, Budget, Card, Details, Eni, Nat, Network, Node, Pod, Status, Unavailable,
+    Addresses, Budget, Card, Details, Eni, Nat, Network, Node, Pod, Pool, Status, Unavailable,
 };
-use eniac_model::{CardIndex, CardLimits, Lease, Problem};
+use eniac_model::{CardIndex, CardLimits, Lease, PoolId, Problem};
 
 use crate::problems;
 use crate::state::Core;
@@ -35,8 +35,8 @@ impl Core {
 
     fn details(&self, stats: DatapathStats) -> Details {
         let Self { ipam, identity, .. } = self;
-        let counts = ipam.counts();
-        let (subnets, groups) = ipam.pod_network();
+        let pool = ipam.default_pool();
+        let pools: Vec<_> = ipam.pools().map(|pool| self.pool_details(pool)).collect();
         let usage = self.host.nat_usage;
         let lanes = ipam.lanes();
         let mut enis: Vec<_> = ipam.enis().map(|attached| self.eni_details(attached, &stats)).collect();
@@ -50,17 +50,18 @@ impl Core {
             },
             network: Network {
                 eniconfig: self.cluster.effective.eniconfig.clone(),
-                subnets: subnets.to_vec(),
-                security_groups: groups.iter().cloned().collect(),
+                subnets: pool.pod_subnets().to_vec(),
+                security_groups: pool.pod_groups().iter().cloned().collect(),
             },
             addresses: Addresses {
-                assigned: counts.assigned,
-                free: counts.free,
-                cooling: counts.cooling,
+                assigned: ipam.leases().len(),
+                free: pool.counts().free,
+                cooling: pools.iter().map(|pool| pool.cooling).sum(),
                 waiting: self.endpoints.waiting_for_address().len(),
-                capacity: ipam.capacity(),
-                remaining: ipam.present_capacity().saturating_sub(counts.assigned),
+                capacity: pool.capacity(),
+                remaining: pool.present_capacity().saturating_sub(ipam.leases().len()),
             },
+            pools,
             cards: ipam
                 .limits()
                 .cards
@@ -99,6 +100,27 @@ impl Core {
         }
     }
 
+    fn pool_details(&self, pool: eniac_ipam::Pool<'_>) -> Pool {
+        let counts = pool.counts();
+        let snat = match pool.id {
+            _ if !self.settings.snat.enabled => "none".into(),
+            PoolId::Default => "node".into(),
+            team => self.snat_of(team).to_string(),
+        };
+        Pool {
+            team: pool.id.team().map(str::to_owned),
+            subnets: pool.pod_subnets().to_vec(),
+            security_groups: pool.pod_groups().iter().cloned().collect(),
+            snat,
+            enis: pool.own_enis().filter(|attached| attached.served).count(),
+            pods: counts.assigned,
+            free: counts.free,
+            cooling: counts.cooling,
+            pending: pool.demand().pods(),
+            problem: self.pool_problem(pool),
+        }
+    }
+
     fn pod_details(
         &self,
         key: Ipv4Addr,
@@ -114,6 +136,7 @@ impl Core {
             addresses: addresses.listed,
             egress_address: addresses.egress,
             eni: lease.eni.clone(),
+            team: self.ipam.pool_of(lease).team().map(str::to_owned),
             veth: lease.veth.clone(),
             container_id: lease.sandbox.container_id.clone(),
             flow_cache: stats.link_caching.get(&lease.veth).copied().unwrap_or("waiting").into(),
@@ -183,6 +206,7 @@ impl Core {
             kind: eni.kind,
             mac: eni.mac,
             link: link.cloned(),
+            team: attached.pool().team().map(str::to_owned),
             flow_cache: link.and_then(|link| stats.link_caching.get(link)).map(|caching| (*caching).into()),
             guard: self.host.links.get(&eni.id).map_or(Guard::Off, |report| report.guard).label().into(),
             subnet: eni.subnet.clone(),
@@ -211,6 +235,7 @@ fn unavailable(scope: &Scope, failure: &RecentFailure) -> Unavailable {
         Scope::Card(card) => Unavailable { card: Some(card), ..base },
         Scope::Blocks(subnet, kind) => Unavailable { subnet: Some(subnet), kind: Some(kind), ..base },
         Scope::NewEni(subnet) => Unavailable { subnet: Some(subnet), ..base },
+        Scope::NewTeamEni(team, subnet) => Unavailable { team: Some(team), subnet: Some(subnet), ..base },
         Scope::Trunk => Unavailable { trunk: true, ..base },
         Scope::Eni(eni) => Unavailable { eni: Some(eni), ..base },
     }

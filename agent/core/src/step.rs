@@ -157,8 +157,8 @@ impl Core {
                 self.begin_rewiring(&owner.sandbox());
                 Response::Done
             }
-            Request::Nics { cards } => {
-                self.cards_for_nics(&cards).map_or_else(Response::Refused, Response::Nics)
+            Request::Nics { cards, pod } => {
+                self.cards_for_nics(&pod, &cards).map_or_else(Response::Refused, Response::Nics)
             }
             Request::Check { owner } => match self.ipam.address_of(&owner.sandbox()) {
                 Some(key) => Response::Addresses(self.addresses_at(key)),

@@ -7,32 +7,32 @@ use std::time::Duration;
 use eniac_config::Settings;
 use eniac_core::{ClusterStore, HealthCheck};
 use eniac_kube::{Api, Folder, NodeStatusPublisher, OptionalWatches, Watches, cni_node, node_name};
-use eniac_linux::threads;
 use eniac_model::Problem;
-use eniac_model::cluster::{ClusterEvent, CniNodeFeatures, EniConfig, Kind, Node, NodeStatus, PodEvent};
+use eniac_model::cluster::{ClusterEvent, ClusterSnapshot, CniNodeFeatures, Kind, NodeStatus, PodEvent};
 use eniac_model::policy::{Policy, PolicyMode};
 use eniac_model::settings::{ApiAccess, LiveSettings, ObjectSource};
 use tokio::sync::{mpsc, watch};
 
 use crate::cluster_file::ClusterFile;
+use crate::folder_watch::FolderWatch;
 use crate::inbox::{Inbox, Message};
 
 /// How long a starting agent waits for the API server before it falls back to `cluster.json`.
 const FIRST_LIST_TIMEOUT: Duration = Duration::from_secs(2);
 /// Further Events are dropped while this many wait for the API server.
 const MAX_QUEUED_EVENTS: usize = 1024;
-const FOLDER_POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 /// The channels to the tasks that write the Node's status, the CNINode and `cluster.json`. Each channel holds the
 /// latest value for its task to write. Without an API server there are no such tasks.
 #[derive(Default)]
 pub struct ClusterWriters {
     pub api: Option<Api>,
+    pub folder: Option<FolderWatch>,
     on_demand: Option<mpsc::UnboundedSender<BTreeSet<Kind>>>,
     pod_events: Option<mpsc::Sender<PodEvent>>,
     node_status: watch::Sender<NodeStatus>,
     cni_node: watch::Sender<Option<CniNodeFeatures>>,
-    file: watch::Sender<Option<(Node, Vec<EniConfig>)>>,
+    file: watch::Sender<Option<ClusterSnapshot>>,
 }
 
 impl ClusterWriters {
@@ -66,8 +66,8 @@ impl ClusterWriters {
         }
     }
 
-    pub fn save(&self, node: Node, eniconfigs: Vec<EniConfig>) {
-        self.file.send_replace(Some((node, eniconfigs)));
+    pub fn save(&self, objects: ClusterSnapshot) {
+        self.file.send_replace(Some(objects));
     }
 }
 
@@ -83,7 +83,10 @@ pub async fn start(
             start_api_tasks(access, settings, instance_id, inbox, &mut writers).await?
         }
         ObjectSource::Folder(path) => {
-            watch_folder(Folder::new(path.clone(), settings.node.node_name.clone()), inbox)?
+            let mut folder = Folder::new(path.clone(), settings.node.node_name.clone());
+            let first = folder.poll();
+            writers.folder = Some(FolderWatch::start(folder, inbox.clone())?);
+            first
         }
         ObjectSource::Nowhere => Vec::new(),
     };
@@ -116,21 +119,6 @@ fn store_of(events: Vec<ClusterEvent>) -> ClusterStore {
         store.apply(event);
     }
     store
-}
-
-fn watch_folder(mut folder: Folder, inbox: &Inbox) -> Result<Vec<ClusterEvent>, Problem> {
-    let first = folder.poll();
-    let inbox = inbox.clone();
-    threads::spawn("manifests", move || {
-        loop {
-            std::thread::sleep(FOLDER_POLL_INTERVAL);
-            let changes = folder.poll();
-            if !changes.is_empty() {
-                inbox.send(Message::Cluster(changes));
-            }
-        }
-    })?;
-    Ok(first)
 }
 
 async fn start_api_tasks(
@@ -182,14 +170,14 @@ async fn start_api_tasks(
 /// arrive.
 async fn keep_file_current(
     mut file: ClusterFile,
-    mut latest: watch::Receiver<Option<(Node, Vec<EniConfig>)>>,
+    mut latest: watch::Receiver<Option<ClusterSnapshot>>,
     report: impl Fn(Result<(), Problem>),
 ) {
     let mut delays = eniac_kube::backoff();
     let mut retry_after = Duration::MAX;
     while !matches!(tokio::time::timeout(retry_after, latest.changed()).await, Ok(Err(_))) {
-        let Some((node, eniconfigs)) = latest.borrow_and_update().clone() else { continue };
-        let saved = tokio::task::block_in_place(|| file.save(node, eniconfigs));
+        let Some(objects) = latest.borrow_and_update().clone() else { continue };
+        let saved = tokio::task::block_in_place(|| file.save(objects));
         retry_after = if saved.is_ok() { Duration::MAX } else { delays.next().unwrap_or(Duration::MAX) };
         report(saved.map_err(|error| {
             Problem::new(

@@ -10,7 +10,7 @@ use eniac_core::{Core, Effect, Event, HealthCheck, Operation, Outcome, RequestId
 use eniac_datapath::Datapath;
 use eniac_metrics::Metrics;
 use eniac_model::cluster::{ClusterEvent, Object};
-use eniac_model::protocol::Response;
+use eniac_model::protocol::{Request, Response};
 use eniac_model::status::{EfaHolders, Status};
 use eniac_model::{EniId, Problem};
 use tokio::sync::{mpsc, oneshot};
@@ -85,6 +85,10 @@ impl EventLoop {
     async fn handle(&mut self, message: Message) {
         match message {
             Message::Request(id, request, client) => {
+                // The plugin asks about a branch in every ADD, before it asks for an address.
+                if let (Request::Branch { .. }, Some(folder)) = (&request, &self.tasks.cluster.folder) {
+                    folder.send_new_namespaces();
+                }
                 self.clients.insert(id, client);
                 self.step(Event::Request(id, request)).await;
             }
@@ -182,7 +186,7 @@ impl EventLoop {
             Effect::WatchOnDemand(kinds) => cluster.watch_on_demand(kinds),
             Effect::UpdateServices(update) => self.node.datapath.update_services(update),
             Effect::ReportPolicy(policy) => cluster.report_policy(policy),
-            Effect::SaveCluster(node, eniconfigs) => cluster.save(node, eniconfigs),
+            Effect::SaveCluster(objects) => cluster.save(objects),
             Effect::PublishNodeStatus(status) => cluster.publish_node_status(status),
             Effect::CreatePodEvent(event) => cluster.create_pod_event(event),
             Effect::PublishCniNode(features) => cluster.publish_cni_node(features),

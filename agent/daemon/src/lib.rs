@@ -14,6 +14,7 @@ mod cluster_tests;
 mod devices;
 pub mod doctor;
 mod event_loop;
+mod folder_watch;
 mod inbox;
 pub mod install;
 pub mod instance_limits;

@@ -147,7 +147,7 @@ impl_for_structs! {
     DropStats { packets, first_ns, last_ns }
     DroppedFlow { reason, ifindex, protocol, source, destination, source_port, destination_port, rule, audited, _pad }
     EndMatch { network, mask, ports, is_negated, _pad }
-    Eni { id, link, card, device, kind, role, up, guard, address, gateway, mac, mtu }
+    Eni { id, link, card, device, kind, role, up, guard, address, gateway, mac, mtu, pool }
     Exception { source, destination, version, protocol, scope, _pad, rule }
     Flow { protocol, local, remote, local_port, remote_port }
     FlowAction<A> {
@@ -173,7 +173,7 @@ impl_for_structs! {
     Outside { local, local_port, remote_port, remote }
     OwnedAddress { eni_ifindex, used_by }
     PendingTraffic { key, eni_ifindex, _pad, counts }
-    Pod { name, veth, eni, eni_ifindex, card, device, striped_netns, next_lane, branch }
+    Pod { name, veth, eni, eni_ifindex, card, device, striped_netns, next_lane, branch, pool, team }
     PolicyQuery { client, server, client_port, server_port, protocol }
     PolicyState { generation, verdict, has_origin }
     PortRange { first, last }

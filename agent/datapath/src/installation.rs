@@ -7,7 +7,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use aya::maps::Array;
 use eniac_common::{
     Address, CacheControl, CacheMode, Config, Connection, Eni, EniKind, EniRole, Family, Flow, OwnedAddress,
-    Owner, Pod, VlanGateway,
+    Owner, Pod, VlanGateway, characters,
 };
 use eniac_linux::netlink::{Netlink, host_route};
 use eniac_linux::tc::Tc;
@@ -44,6 +44,8 @@ pub struct InstalledPod {
     pub other_address: Option<IpAddr>,
     pub link: RoutedLink,
     pub eni: Option<InstalledEni>,
+    /// The name of the ENIConfig of a team's pod.
+    pub team: Option<String>,
     pub branch: Option<Branch>,
     /// The MAC of the branch's gateway, if it has answered ARP.
     pub gateway_mac: Option<Mac>,
@@ -136,9 +138,13 @@ impl Installation {
             });
         pool.context("read the map addresses")?;
         let mut branch_of = HashMap::new();
+        let mut team_of = HashMap::<_, String>::new();
         let mut strict_address_by_veth = HashMap::new();
         let pods = TypedMap::<Address, Pod>::open(&self.pins, "pods")?.for_each(|address, pod| {
             let eniac_common::Branch { vlan, mac, gateway, strict_veth } = pod.branch;
+            if pod.pool != 0 {
+                team_of.insert(IpAddr::from(*address), characters(&pod.team).collect());
+            }
             if vlan != 0 {
                 let branch = Branch {
                     vlan: VlanId(vlan),
@@ -178,6 +184,7 @@ impl Installation {
                 address,
                 other_address,
                 eni: eni_of.get(&address).or_else(by_prefix)?.cloned(),
+                team: team_of.get(&address).cloned(),
                 branch: branch_of.get(&address).copied(),
                 gateway_mac: branch_of.get(&address).and_then(gateway_mac_of),
                 link,

@@ -10,7 +10,8 @@ use eniac_common::{
     Direct, DirectControl, DropStats, DroppedFlow, Eni, Exception, Families, Flow, FlowAction, FlowKey,
     Fragment, FragmentKey, HotFlow, IpsecControl, IpsecPolicy, LAYOUT_VERSION, Lanes, LinkHeader, LinkKind,
     Meter, NatLoad, Outside, OwnedAddress, PeerKey, Pod, PolicyControl, PolicyLink, PolicyPod, PolicyQuery,
-    RuleKey, RuleName, ServiceKey, ServicePage, SlotPage, StackFlow, TrafficCounts, TrafficKey, VlanGateway,
+    RuleKey, RuleName, ServiceKey, ServicePage, SlotPage, StackFlow, TeamDestination, TrafficCounts,
+    TrafficKey, VlanGateway,
 };
 use eniac_linux::{Context, Error};
 use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
@@ -29,7 +30,7 @@ pub(crate) const NODE_LINKS: &str = "node_links";
 pub(crate) const PROGRAMS: &str = "programs";
 
 /// Each pinned map, with the sizes of its key and value.
-pub(crate) const MAPS: [(&str, usize, usize); 58] = [
+pub(crate) const MAPS: [(&str, usize, usize); 59] = [
     layout::<u32, Config>("config"),
     layout::<u32, Families>("families"),
     layout::<u32, u32>("ipv6_programs"),
@@ -43,6 +44,7 @@ pub(crate) const MAPS: [(&str, usize, usize); 58] = [
     layout::<u32, VlanGateway>("vlan_routers"),
     layout::<(u32, Address), Direct>("direct"),
     layout::<(u32, Address), u32>("striped"),
+    layout::<(u32, TeamDestination), u32>("team_snat"),
     layout::<u32, Lanes>("lanes"),
     layout::<Flow, Connection>("nat"),
     layout::<Flow, Connection>("host_nat"),

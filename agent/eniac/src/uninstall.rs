@@ -107,7 +107,9 @@ impl Uninstall {
         } else {
             "Uninstalled."
         });
-        print_line("The ENIs stay attached. aws-node adopts them, and they are deleted with the instance.");
+        print_line(
+            "The ENIs stay attached, and are deleted with the instance. aws-node adopts all but the teams'.",
+        );
         Ok(())
     }
 
@@ -118,6 +120,9 @@ impl Uninstall {
         };
         let loss = |pod: &InstalledPod| match &pod.eni {
             _ if !self.hand_back => Some("it will have no network".to_owned()),
+            _ if let Some(team) = &pod.team => {
+                Some(format!("its Namespace chose ENIConfig {team:?}, and aws-node has no pools for teams"))
+            }
             None => Some("its address is on no ENI".to_owned()),
             Some(_)
                 if owner_of(pod).and_then(|owner| owner.branch).is_some_and(|eni| eni.branch.ipv6_alone) =>

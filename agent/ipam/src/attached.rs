@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use eniac_model::{Attachment, Eni, Slot, Time};
+use eniac_model::{Attachment, Eni, EniKind, PoolId, Slot, Time};
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
@@ -65,6 +65,12 @@ impl AttachedEni {
 
     pub fn is_primary(&self) -> bool {
         self.slot() == Slot::PRIMARY
+    }
+
+    /// The primary ENI and a trunk serve the whole node, so no tag makes them a team's.
+    pub fn pool(&self) -> PoolId<'_> {
+        let is_shared = self.is_primary() || self.eni.kind == EniKind::Trunk;
+        if is_shared { PoolId::Default } else { PoolId::of_tags(&self.eni.tags) }
     }
 
     /// Whether the ENI carries traffic now, or is new and expected to do so shortly.

@@ -29,7 +29,7 @@ impl Ipam {
     /// Whether the ENI is closed to new pods only until a call in flight has updated its security groups.
     pub(crate) fn is_changing_groups(&self, attached: &AttachedEni) -> bool {
         let request = self.scheduler.in_flight(&Subject::Attributes(attached.eni.id.clone()));
-        matches!(request, Some(Request::SetGroups { groups, .. }) if *groups == self.pod_network.groups)
+        matches!(request, Some(Request::SetGroups { groups, .. }) if groups == self.default_pool().pod_groups())
             && self.exclusion(attached) == Some(EniExclusion::OtherGroups)
     }
 
@@ -51,11 +51,12 @@ impl Ipam {
                 attachment: attached.attachment.id.clone(),
             });
         }
+        let pool = self.pool(attached.pool());
         if (is_ours || attached.served)
-            && matches!(self.config.network, Network::Node { .. })
+            && matches!(pool.network(), Network::Node { .. })
             && self.exclusion(attached) == Some(EniExclusion::OtherGroups)
         {
-            requests.push(Request::SetGroups { eni: eni(), groups: self.pod_network.groups.clone() });
+            requests.push(Request::SetGroups { eni: eni(), groups: pool.pod_groups().clone() });
         }
         // After a hand-back, aws-node cannot set up an ENI that has a prefix and no address of its own (`setupENI` in
         // its pkg/ipamd/ipamd.go).
@@ -68,7 +69,7 @@ impl Ipam {
         }
         // The resource controller manages a trunk's tags.
         if (attached.served || attached.is_primary()) && attached.eni.kind != EniKind::Trunk {
-            let mut tags = self.desired_tags();
+            let mut tags = pool.desired_tags();
             tags.retain(|key, value| attached.eni.tags.get(key) != Some(value));
             if !tags.is_empty() {
                 requests.push(Request::Tag { eni: eni(), tags });

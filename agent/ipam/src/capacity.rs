@@ -7,23 +7,24 @@ use eniac_model::ec2::{Action, BlockKind, CallError, Failure};
 use eniac_model::{EGRESS_RANGE, MAX_IPV6_PODS, Network, SubnetId, Time};
 
 use crate::card_filter::CardFilter;
-use crate::{AttachedEni, Ipam, Scope, Shortage};
+use crate::{AttachedEni, Ipam, Pool, Scope, Shortage};
 
-impl Ipam {
-    /// The shortage that the last [`Self::plan`] found. There can be a shortage while addresses are still free.
-    pub fn shortage(&self) -> Option<&Shortage> {
-        self.shortage.as_ref()
+impl<'a> Pool<'a> {
+    /// The shortage that the last [`Ipam::plan`] found. There can be a shortage while addresses are still free.
+    pub fn shortage(&self) -> Option<&'a Shortage> {
+        self.state.shortage.as_ref()
     }
 
     /// Whether a pod would get an address now, or after growth that nothing is known to prevent.
     pub fn is_ready(&self) -> bool {
         let needs_no_spares =
-            self.watermarks().low == 0 && self.reads.has_initial_listings() && self.shortage.is_none();
+            self.watermarks().low == 0 && self.reads.has_initial_listings() && self.shortage().is_none();
         self.counts().free > 0
             || (needs_no_spares && self.config.provisioning && self.capacity() > self.leases().len())
     }
 
-    /// How many pods the node could give an address, if no subnet runs out and no further card refuses an ENI.
+    /// How many pods the node could give an address if all further pods were of this pool, no subnet ran out and no
+    /// further card refused an ENI.
     pub fn capacity(&self) -> usize {
         if !self.config.families.has_ipv4() {
             return self.ipv6_capacity();
@@ -37,7 +38,7 @@ impl Ipam {
             self.limits.cards.keys().filter(|card| self.offerings.last_error(&Scope::Card(**card)).is_none());
         let slots = cards.map(|card| self.free_slots(*card).len()).sum::<usize>()
             + self.incoming_enis(CardFilter::ALL).count();
-        let can_grow = self.config.provisioning && !self.pod_network.subnets.is_empty();
+        let can_grow = self.config.provisioning && !self.pod_subnets().is_empty();
         let addresses = eligible.iter().flat_map(|attached| attached.eni.pod_addresses());
         let unused = addresses
             .filter(|address| {
@@ -53,7 +54,7 @@ impl Ipam {
         let has_slot = self.limits.cards.keys().any(|card| {
             self.offerings.last_error(&Scope::Card(*card)).is_none() && !self.free_slots(*card).is_empty()
         });
-        let can_grow = self.config.provisioning && !self.pod_network.subnets.is_empty();
+        let can_grow = self.config.provisioning && !self.pod_subnets().is_empty();
         let has_eni = self.eligible_enis().iter().any(|attached| can_grow || !self.lacks_prefix(attached));
         let can_serve_pods =
             has_eni || (can_grow && (has_slot || self.incoming_enis(CardFilter::ALL).next().is_some()));
@@ -64,23 +65,23 @@ impl Ipam {
     /// The same as [`Self::capacity`], except during a shortage: then it counts only the addresses that the node
     /// holds.
     pub fn present_capacity(&self) -> usize {
-        match self.shortage {
+        match self.shortage() {
             None | Some(Shortage::Cordoned) => self.capacity(),
             Some(_) => self.leases().len() + self.counts().free + self.cooling_ends().len(),
         }
     }
 
     /// The subnets in which single addresses are used instead of prefixes, each with EC2's last refusal of a prefix.
-    pub fn subnets_without_prefixes(&self) -> impl Iterator<Item = (&SubnetId, &CallError)> {
-        self.pod_network.subnets.iter().filter(|_| self.uses_prefixes()).filter_map(|subnet| {
-            let error = self.offerings.last_error(&Scope::Blocks(subnet.clone(), BlockKind::Prefix))?;
+    pub fn subnets_without_prefixes(self) -> impl Iterator<Item = (&'a SubnetId, &'a CallError)> {
+        self.pod_subnets().iter().filter(move |_| self.uses_prefixes()).filter_map(move |subnet| {
+            let error = self.ipam.offerings.last_error(&Scope::Blocks(subnet.clone(), BlockKind::Prefix))?;
             Some((subnet, error))
         })
     }
 
     /// How many of the waiting pods will get an address without the operator's help.
     pub fn expected_addresses(&self, now: Time) -> usize {
-        match &self.shortage {
+        match self.shortage() {
             None => usize::MAX,
             // These shortages block only some ways to grow, so count what the other ways can supply.
             Some(Shortage::Subnets(_) | Shortage::NoSlot | Shortage::NoPrefix(..) | Shortage::Denied(..)) => {
@@ -100,25 +101,17 @@ impl Ipam {
         }
     }
 
-    /// Returns a shortage for the first of `actions` that is currently denied.
-    pub(crate) fn denial(&self, actions: &[Action]) -> Option<Shortage> {
-        actions.iter().find_map(|action| {
-            let error =
-                self.scheduler.action_error(*action).filter(|error| error.failure == Failure::Denied)?;
-            Some(Shortage::Denied(*action, error.clone()))
-        })
-    }
-
     /// `is_stuck` means that the pool has too few free addresses and that planning found no way to grow it.
     pub(crate) fn find_shortage(&self, is_stuck: bool, now: Time) -> Option<Shortage> {
-        if self.config.network == Network::Unknown {
+        if *self.network() == Network::Unknown {
             return Some(Shortage::NoNetwork);
         }
         if !self.reads.has_initial_listings() {
             return self.denial(&[Action::DescribeNetworkInterfaces]);
         }
-        if self.pod_network.subnets.is_empty() {
-            return Some(self.why_no_subnet());
+        if self.pod_subnets().is_empty() {
+            // A team's subnet may be newer than the last listing.
+            return Some(self.why_no_subnet()).filter(|_| self.is_default() || !self.is_listing_subnets());
         }
         let free = self.counts().free;
         if !self.config.provisioning {
@@ -151,15 +144,18 @@ impl Ipam {
         // An ENI that new pods may no longer use, and that has no pods, is detached as soon as its addresses have
         // cooled, which frees its slot.
         let is_leaving = |attached: &AttachedEni| self.is_outdated(attached, now) && self.is_unused(attached);
-        if self.record.pending_ops.iter().any(|op| op.is_freeing_slot()) || self.enis().any(is_leaving) {
+        if self.record.pending_ops.iter().any(|op| op.is_freeing_slot())
+            || self.enis().any(is_leaving)
+            || self.expects_slot(CardFilter::ALL, now)
+        {
             return self.denial(&[Action::DetachNetworkInterface, Action::DeleteNetworkInterface]);
         }
         Some(Shortage::NoSlot)
     }
 
     pub(crate) fn failing_subnets(&self, now: Time) -> Shortage {
-        let errors = self.pod_network.subnets.iter().filter_map(|subnet| {
-            let scopes = [Scope::Blocks(subnet.clone(), BlockKind::Single), Scope::NewEni(subnet.clone())];
+        let errors = self.pod_subnets().iter().filter_map(|subnet| {
+            let scopes = [Scope::Blocks(subnet.clone(), BlockKind::Single), self.new_eni_scope(subnet)];
             let failure = scopes.iter().find_map(|scope| self.offerings.active_failure(scope, now))?;
             Some((subnet.clone(), failure.error.clone()))
         });
@@ -168,7 +164,8 @@ impl Ipam {
 
     fn why_no_subnet(&self) -> Shortage {
         let node_subnet = self.primary().map(|primary| &primary.eni.subnet);
-        match &self.config.network {
+        match self.network() {
+            _ if self.is_irreversible() => Shortage::Irreversible,
             Network::Custom { subnets, .. } => {
                 subnets.first().and_then(|subnet| self.subnet_obstacle(subnet)).unwrap_or(Shortage::NoNetwork)
             }
@@ -176,6 +173,17 @@ impl Ipam {
                 .and_then(|subnet| self.subnet_obstacle(subnet))
                 .unwrap_or(Shortage::NoSubnetDiscovered),
         }
+    }
+}
+
+impl Ipam {
+    /// Returns a shortage for the first of `actions` that is currently denied.
+    pub(crate) fn denial(&self, actions: &[Action]) -> Option<Shortage> {
+        actions.iter().find_map(|action| {
+            let error =
+                self.scheduler.action_error(*action).filter(|error| error.failure == Failure::Denied)?;
+            Some(Shortage::Denied(*action, error.clone()))
+        })
     }
 
     /// Returns why pods cannot use this subnet. If the subnets cannot be listed, the subnet is assumed to be usable,

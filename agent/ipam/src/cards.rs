@@ -4,7 +4,7 @@ use eniac_model::ec2::{Action, CallError};
 use eniac_model::{CardIndex, Cards, EniKind, Lease, Time};
 
 use crate::card_filter::CardFilter;
-use crate::{AttachedEni, Ipam, Scope, Shortage};
+use crate::{AttachedEni, Ipam, Pool, Scope, Shortage};
 
 /// Why a card has no address for a pod and will not get one.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -42,6 +42,17 @@ impl Ipam {
         self.enis_on(card).any(|attached| attached.eni.kind.is_efa())
     }
 
+    /// Whether one of the card's ENIs should carry traffic and does not.
+    pub(crate) fn has_failed_link(&self, card: CardIndex, now: Time) -> bool {
+        self.enis_on(card).any(|attached| self.configures(attached) && !attached.is_usable_soon(now))
+    }
+
+    pub(crate) fn has_efa_only(&self, card: CardIndex) -> bool {
+        self.enis_on(card).any(|attached| attached.eni.kind == EniKind::EfaOnly)
+    }
+}
+
+impl Pool<'_> {
     pub fn card_obstacle(&self, card: CardIndex, now: Time) -> Option<CardObstacle> {
         let cards = Cards::from([card]);
         let this_card = CardFilter::only(&cards);
@@ -61,7 +72,7 @@ impl Ipam {
         }
         let non_full_enis = self.enis_with_room(this_card, now);
         let slot = self.next_slot(this_card, now);
-        if non_full_enis.is_empty() && slot.is_none() {
+        if non_full_enis.is_empty() && slot.is_none() && !self.expects_slot(this_card, now) {
             return Some(match self.offerings.active_failure(&Scope::Card(card), now) {
                 Some(failure) => CardObstacle::Refused(failure.error.clone()),
                 None if self.has_failed_link(card, now) => CardObstacle::LinkDown,
@@ -86,15 +97,6 @@ impl Ipam {
         } else {
             self.denial(&Action::NEW_ENI)
         }
-    }
-
-    /// Whether one of the card's ENIs should carry traffic and does not.
-    pub(crate) fn has_failed_link(&self, card: CardIndex, now: Time) -> bool {
-        self.enis_on(card).any(|attached| self.configures(attached) && !attached.is_usable_soon(now))
-    }
-
-    pub(crate) fn has_efa_only(&self, card: CardIndex) -> bool {
-        self.enis_on(card).any(|attached| attached.eni.kind == EniKind::EfaOnly)
     }
 
     /// Returns the cards that each interface of a multi-NIC pod may use. The pod gets an interface on each card that

@@ -1,31 +1,32 @@
 //! Creates, attaches, detaches and deletes ENIs. Every step is safe to repeat, so the work continues after a restart.
 
 use eniac_model::ec2::{CallError, Failure, Reply, Request};
-use eniac_model::{Attachment, Eni, EniKind, Time};
+use eniac_model::{Attachment, Eni, EniKind, PoolId, Time};
 
 use crate::card_filter::CardFilter;
 use crate::pending_op::{IncomingEni, PendingEniOp};
 use crate::scheduler::Subject;
-use crate::{AttachedEni, Ipam, Scope};
+use crate::{AttachedEni, Ipam, Pool, Scope};
 
 /// How many times to retry a call about an ENI that is not found or is still in use. The retries take about a minute in
 /// all.
 const MAX_RETRIES: u32 = 15;
 
-impl Ipam {
-    /// The ENIs that are being created or attached, and that new pods will be able to use.
-    pub(crate) fn incoming_enis<'a>(
-        &'a self,
-        cards: CardFilter<'_>,
-    ) -> impl Iterator<Item = IncomingEni<'a>> {
-        let incoming_enis = self.record.pending_ops.iter().filter_map(PendingEniOp::as_incoming);
-        incoming_enis
-            .filter(move |incoming| cards.contains(incoming.card) && self.is_incoming_eligible(incoming))
+impl<'a> Pool<'a> {
+    /// The pool's ENIs that are being created or attached, and that new pods will be able to use.
+    pub(crate) fn incoming_enis(&self, cards: CardFilter<'_>) -> impl Iterator<Item = IncomingEni<'a>> {
+        let incoming_enis = self.ipam.record.pending_ops.iter().filter_map(PendingEniOp::as_incoming);
+        incoming_enis.filter(move |incoming| {
+            incoming.pool == self.id && cards.contains(incoming.card) && self.is_incoming_eligible(incoming)
+        })
     }
+}
 
+impl Ipam {
     fn is_incoming_eligible(&self, incoming: &IncomingEni<'_>) -> bool {
-        self.pod_network.subnets.contains(incoming.subnet)
-            && *incoming.groups == self.pod_network.groups
+        let pool = self.pool(incoming.pool);
+        pool.pod_subnets().contains(incoming.subnet)
+            && incoming.groups == pool.pod_groups()
             && !self.config.reserved.contains(&incoming.card)
     }
 
@@ -91,7 +92,10 @@ impl Ipam {
     fn step_after_success(&mut self, op: PendingEniOp, reply: Reply, now: Time) -> Option<PendingEniOp> {
         match (op, reply) {
             (PendingEniOp::Creating { new, slot }, Reply::Created(eni)) => {
-                self.offerings.clear(&Scope::NewEni(new.subnet.clone()));
+                // A team's failure may have been a refused attachment, so its backoff lasts until one succeeds.
+                if PoolId::of_tags(&new.tags) == PoolId::Default {
+                    self.offerings.clear(&Scope::NewEni(new.subnet.clone()));
+                }
                 self.offerings.clear(&Scope::Blocks(new.subnet, new.batch.kind));
                 Some(PendingEniOp::Attaching {
                     eni: Eni { description: new.description, tags: new.tags, ..*eni },
@@ -100,6 +104,9 @@ impl Ipam {
             }
             (PendingEniOp::Attaching { eni, slot }, Reply::Attached(id)) => {
                 self.offerings.clear(&Scope::Card(slot.card));
+                if let PoolId::Team(team) = PoolId::of_tags(&eni.tags) {
+                    self.offerings.clear(&Scope::NewTeamEni(team.into(), eni.subnet.clone()));
+                }
                 let attached =
                     AttachedEni::new(eni, Attachment { id, slot, delete_on_termination: false }, now);
                 let eni = attached.eni.id.clone();
@@ -118,6 +125,13 @@ impl Ipam {
         }
     }
 
+    /// Whether EC2 may have refused to attach a team's ENI because of that team's ENIConfig. Blaming the card would
+    /// keep every other pool off it. Without the list of subnets, the ENI may be in another zone.
+    fn may_be_fault_of_team(&self, eni: &Eni, error: &CallError) -> bool {
+        PoolId::of_tags(&eni.tags) != PoolId::Default
+            && (error.code == CallError::UNAUTHORIZED || self.subnet(&eni.subnet).is_none())
+    }
+
     /// Returns the step that follows a refused call, or `None` if the operation is over.
     fn step_after_refusal(
         &mut self,
@@ -132,7 +146,8 @@ impl Ipam {
                 None
             }
             (PendingEniOp::Creating { new, .. }, _) => {
-                let scope = if new.is_trunk { Scope::Trunk } else { Scope::NewEni(new.subnet) };
+                let pool = self.pool(PoolId::of_tags(&new.tags));
+                let scope = if new.is_trunk { Scope::Trunk } else { pool.new_eni_scope(&new.subnet) };
                 self.offerings.record_failure(scope, error, now);
                 None
             }
@@ -155,14 +170,20 @@ impl Ipam {
                 if eni.kind == EniKind::Trunk {
                     return Some(self.retry_trunk_attachment(eni, slot, error, now));
                 }
+                let pool_id = PoolId::of_tags(&eni.tags);
+                if self.may_be_fault_of_team(&eni, error) {
+                    self.offerings.record_failure(self.pool(pool_id).new_eni_scope(&eni.subnet), error, now);
+                    return Some(PendingEniOp::Deleting { eni: eni.id, slot: None });
+                }
                 self.offerings.record_failure(Scope::Card(slot.card), error, now);
+                let pool = self.pool(pool_id);
                 // Try the same ENI on another card, preferably in the same bandwidth group.
-                let slot_in_group = self.next_slot(CardFilter::only(&self.limits.group_of(slot.card)), now);
+                let slot_in_group = pool.next_slot(CardFilter::only(&self.limits.group_of(slot.card)), now);
                 // An ENI that was added only for its group's bandwidth is useless in another group. So it moves to
                 // another group only if the pool has too few addresses.
-                let is_needed = self.supply(CardFilter::ALL, now) < self.watermarks().low;
+                let is_needed = pool.supply(CardFilter::ALL, now) < pool.watermarks().low;
                 Some(
-                    match slot_in_group.or_else(|| self.next_slot(CardFilter::ALL, now).filter(|_| is_needed))
+                    match slot_in_group.or_else(|| pool.next_slot(CardFilter::ALL, now).filter(|_| is_needed))
                     {
                         Some(slot) => PendingEniOp::Attaching { eni, slot },
                         None => PendingEniOp::Deleting { eni: eni.id, slot: None },

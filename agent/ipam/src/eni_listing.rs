@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use eniac_model::ec2::Request;
-use eniac_model::{Attachment, Eni, Time};
+use eniac_model::{Attachment, Eni, Time, tag};
 
 use crate::pending_op::PendingEniOp;
 use crate::scheduler::Subject;
@@ -72,6 +72,7 @@ impl Ipam {
     fn merge_eni(&mut self, mut eni: Eni, attachment: Attachment, now: Time) {
         let record = &mut self.record;
         let Some(mut attached) = record.enis.remove(&eni.id) else { return };
+        let team = attached.eni.tags.get(tag::ENICONFIG).cloned();
         // An unassignment fails as a whole if one of its blocks is already gone. After such a failure, the listing
         // shows which blocks are gone.
         if self.scheduler.last_error(&Subject::Eni(eni.id.clone())).is_some() {
@@ -112,6 +113,11 @@ impl Ipam {
             attached.attachment.delete_on_termination |= attachment.delete_on_termination;
         } else {
             attached.attachment = attachment;
+        }
+        // Running pods stay in their pool, even if someone changes the tag of their ENI.
+        if record.leases.active.count_on(&eni.id) > 0 {
+            eni.tags.remove(tag::ENICONFIG);
+            eni.tags.extend(team.map(|team| (tag::ENICONFIG.into(), team)));
         }
         record.enis.insert(eni.id.clone(), AttachedEni { eni, ..attached });
     }

@@ -3,10 +3,10 @@
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
 
-use eniac_model::{Cards, EGRESS_RANGE, EniId, Lease, MAX_IPV6_PODS, Sandbox, Time, addresses_of};
+use eniac_model::{Cards, EGRESS_RANGE, EniId, Lease, MAX_IPV6_PODS, PoolId, Sandbox, Time, addresses_of};
 
 use crate::card_filter::CardFilter;
-use crate::{AttachedEni, Ipam, Link};
+use crate::{AttachedEni, Ipam, Link, Pool};
 
 /// The address that a sandbox has been given.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,6 +19,7 @@ pub struct Grant {
 /// A pod's constraints on where its address may be.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Placement<'a> {
+    pub pool: PoolId<'a>,
     /// The cards that the address may be on. `None` allows any card.
     pub cards: Option<&'a Cards>,
     /// On a node that spreads pods over its bandwidth groups, whether the pod waits for the least loaded bandwidth
@@ -43,51 +44,16 @@ impl Ipam {
             self.record.leases.active.change(address, |existing| existing.striped = lease.striped);
             return Some(Grant { address, is_new: false });
         }
-        let (eni, address) = self.next_free(placement, now)?;
+        let (eni, address) = self.pool(placement.pool).next_free(placement.cards, placement.can_wait, now)?;
         let ipv6 = self.ipv6_for(address, self.record.enis.get(&eni));
         self.record.leases.active.insert(address, Lease { eni: Some(eni), ipv6, ..lease });
         // The number of warm addresses follows the number of recent grants. Warm addresses would not help pods that
         // need other cards, so grants to such pods are not counted.
-        if placement.cards.is_none() || placement.cards == self.demand.warm_cards.as_ref() {
-            self.recent_grants.push_back(now);
+        let pool = self.pool_mut(placement.pool);
+        if placement.cards.is_none() || placement.cards == pool.demand.warm_cards.as_ref() {
+            pool.recent_grants.push_back(now);
         }
         Some(Grant { address, is_new: true })
-    }
-
-    pub fn has_free_address(&self, cards: &Cards, now: Time) -> bool {
-        self.next_free(Placement { cards: Some(cards), can_wait: false }, now).is_some()
-    }
-
-    /// Chooses a free address. Pods are packed onto the first ENI and into prefixes that are already in use, so that
-    /// the other ENIs and prefixes become empty and can be given back to EC2.
-    fn next_free(&self, placement: Placement<'_>, now: Time) -> Option<(EniId, Ipv4Addr)> {
-        let leases = &self.record.leases;
-        let cards = CardFilter(placement.cards);
-        let mut enis = self.serving_enis();
-        enis.retain(|attached| cards.contains(attached.slot().card));
-        self.rank_by_load(&mut enis, cards, placement.can_wait, now);
-        if !self.config.families.has_ipv4() {
-            return Some((enis.first()?.eni.id.clone(), self.next_key()?));
-        }
-        enis.into_iter().find_map(|attached| {
-            let candidates =
-                attached.eni.blocks.iter().filter(|block| leases.free_in(**block) > 0).filter_map(|block| {
-                    let address = addresses_of(*block).find(|address| leases.is_free(*address))?;
-                    let is_block_unused = addresses_of(*block).all(|address| leases.is_free(address));
-                    Some((is_block_unused, address))
-                });
-            candidates.min().map(|(_, address)| (attached.eni.id.clone(), address))
-        })
-    }
-
-    /// The ENIs whose free addresses can be granted right now.
-    pub(crate) fn serving_enis(&self) -> Vec<&AttachedEni> {
-        self.eligible_enis()
-            .into_iter()
-            .filter(|attached| {
-                attached.served && attached.link == Link::Ready && !self.lacks_prefix(attached)
-            })
-            .collect()
     }
 
     /// Takes back a new grant that was never sent to its pod, so the address needs no cooldown.
@@ -149,29 +115,7 @@ impl Ipam {
             }
         }
         leases.cooling_ipv6.retain(|address, _| leases.cooling.contains_key(address));
-        self.swap_single_for_prefix(now);
-    }
-
-    /// When each cooldown ends, soonest first. Only addresses that a new pod could get are included.
-    pub fn cooling_ends(&self) -> Vec<Time> {
-        let serving = self.serving_enis();
-        let is_for_new_pods = |address: &Ipv4Addr| {
-            if self.config.families.has_ipv4() {
-                serving.iter().flat_map(|attached| &attached.eni.blocks).any(|block| block.contains(address))
-            } else {
-                !serving.is_empty() && EGRESS_RANGE.contains(address)
-            }
-        };
-        let released = self
-            .record
-            .leases
-            .cooling
-            .iter()
-            .filter(|(address, _)| is_for_new_pods(address))
-            .map(|(_, time)| time);
-        let mut ends: Vec<_> = released.map(|released| *released + self.config.cooldown).collect();
-        ends.sort_unstable();
-        ends
+        self.for_each_pool(|ipam, id| ipam.swap_single_for_prefix(id, now));
     }
 
     pub fn address_of(&self, sandbox: &Sandbox) -> Option<Ipv4Addr> {
@@ -221,13 +165,90 @@ impl Ipam {
     pub fn pods_on(&self, eni: &EniId) -> usize {
         self.record.leases.active.count_on(eni)
     }
+}
+
+impl<'a> Pool<'a> {
+    pub fn has_free_address(&self, cards: &Cards, now: Time) -> bool {
+        self.next_free(Some(cards), false, now).is_some()
+    }
+
+    /// Chooses a free address. Pods are packed onto the first ENI and into prefixes that are already in use, so that
+    /// the other ENIs and prefixes become empty and can be given back to EC2.
+    fn next_free(&self, cards: Option<&Cards>, can_wait: bool, now: Time) -> Option<(EniId, Ipv4Addr)> {
+        let leases = &self.record.leases;
+        let cards = CardFilter(cards);
+        let mut enis = self.serving_enis();
+        enis.retain(|attached| cards.contains(attached.slot().card));
+        self.rank_by_load(&mut enis, cards, can_wait, now);
+        if !self.config.families.has_ipv4() {
+            return Some((enis.first()?.eni.id.clone(), self.next_key()?));
+        }
+        enis.into_iter().find_map(|attached| {
+            let candidates =
+                attached.eni.blocks.iter().filter(|block| leases.free_in(**block) > 0).filter_map(|block| {
+                    let address = addresses_of(*block).find(|address| leases.is_free(*address))?;
+                    let is_block_unused = addresses_of(*block).all(|address| leases.is_free(address));
+                    Some((is_block_unused, address))
+                });
+            candidates.min().map(|(_, address)| (attached.eni.id.clone(), address))
+        })
+    }
+
+    /// The ENIs whose free addresses can be granted right now.
+    pub(crate) fn serving_enis(&self) -> Vec<&'a AttachedEni> {
+        self.eligible_enis()
+            .into_iter()
+            .filter(|attached| {
+                attached.served && attached.link == Link::Ready && !self.lacks_prefix(attached)
+            })
+            .collect()
+    }
+
+    /// When each cooldown ends, soonest first. Only addresses that a new pod could get are included.
+    pub fn cooling_ends(&self) -> Vec<Time> {
+        let serving = self.serving_enis();
+        let is_for_new_pods = |address: &Ipv4Addr| {
+            if self.config.families.has_ipv4() {
+                serving.iter().flat_map(|attached| &attached.eni.blocks).any(|block| block.contains(address))
+            } else {
+                !serving.is_empty() && EGRESS_RANGE.contains(address)
+            }
+        };
+        let released = self
+            .record
+            .leases
+            .cooling
+            .iter()
+            .filter(|(address, _)| is_for_new_pods(address))
+            .map(|(_, time)| time);
+        let mut ends: Vec<_> = released.map(|released| *released + self.config.cooldown).collect();
+        ends.sort_unstable();
+        ends
+    }
 
     pub fn counts(&self) -> Counts {
         let free = self.serving_enis().into_iter().map(|attached| self.free_on(attached));
         Counts {
-            assigned: self.record.leases.active.len(),
+            assigned: self.pod_count(),
             free: if self.config.families.has_ipv4() { free.sum() } else { free.max().unwrap_or(0) },
-            cooling: self.record.leases.cooling.len(),
+            cooling: self.cooling_count(),
+        }
+    }
+
+    /// An address that is on no ENI counts for the default pool.
+    pub(crate) fn cooling_count(&self) -> usize {
+        let cooling = &self.record.leases.cooling;
+        let cooling_on = |attached: &AttachedEni| -> usize {
+            attached
+                .eni
+                .blocks
+                .iter()
+                .map(|block| cooling.range(block.network()..=block.broadcast()).count())
+                .sum()
+        };
+        match self.id {
+            PoolId::Default => cooling.len().saturating_sub(self.team_enis().map(cooling_on).sum()),
+            PoolId::Team(_) => self.own_enis().map(cooling_on).sum(),
         }
     }
 }

@@ -4,40 +4,46 @@
 //! requests. The *watermarks* are the thresholds for the number of free addresses, defined in `watermarks.rs`.
 
 use eniac_model::ec2::{Batch, BlockKind, CallError, Failure, NewEni, Reply, Request};
-use eniac_model::{EniId, SubnetId, Time};
+use eniac_model::{EniId, PoolId, Slot, SubnetId, Time};
 
 use crate::card_filter::CardFilter;
 use crate::pending_op::{IncomingEni, PendingEniOp};
 use crate::scheduler::Subject;
 use crate::watermarks::Watermarks;
-use crate::{AttachedEni, Ipam, Scope};
+use crate::{AttachedEni, Demand, Ipam, Pool, Scope};
 
 impl Ipam {
     /// Returns false if the pool is below its low watermark and no offering can supply the missing addresses.
-    pub(crate) fn plan_growth(&mut self, now: Time) -> bool {
-        self.plan_trunk(now);
-        // Grow for the pods that need specific cards first, because their addresses also count towards the node's
+    pub(crate) fn plan_growth(&mut self, id: PoolId<'_>, now: Time) -> bool {
+        // Grow for the pods that need specific cards first, because their addresses also count towards the pool's
         // total.
-        for (cards, waiting) in self.demand.placed.clone() {
-            self.grow(Watermarks::between(waiting, waiting), CardFilter::only(&cards), now);
+        let Demand { placed, warm_cards, .. } = self.pool(id).demand().clone();
+        for (cards, waiting) in placed {
+            self.grow(id, Watermarks::between(waiting, waiting), CardFilter::only(&cards), now);
         }
-        if let Some(cards) = self.demand.warm_cards.clone() {
-            self.grow(self.watermarks(), CardFilter::only(&cards), now);
+        if let Some(cards) = warm_cards {
+            self.grow(id, self.pool(id).watermarks(), CardFilter::only(&cards), now);
         }
-        self.plan_spreading(now);
-        self.plan_lanes(now);
-        self.grow(self.watermarks(), CardFilter::ALL, now)
+        self.plan_spreading(id, now);
+        self.plan_lanes(id, now);
+        self.grow(id, self.pool(id).watermarks(), CardFilter::ALL, now)
     }
 
     /// Plans the calls that raise the supply on `cards` to the target, if it is below the low watermark. Returns false
     /// if no subnet or slot can provide enough addresses.
-    pub(crate) fn grow(&mut self, watermarks: Watermarks, cards: CardFilter<'_>, now: Time) -> bool {
-        let supply = self.supply(cards, now);
+    pub(crate) fn grow(
+        &mut self,
+        id: PoolId<'_>,
+        watermarks: Watermarks,
+        cards: CardFilter<'_>,
+        now: Time,
+    ) -> bool {
+        let supply = self.pool(id).supply(cards, now);
         if supply >= watermarks.low {
             return true;
         }
         if !self.config.families.has_ipv4() {
-            return self.add_ipv6_eni(cards, now);
+            return self.add_ipv6_eni(id, cards, now);
         }
         // `missing` more addresses would reach the target. `useful` is the most that pods could still use.
         let mut missing = watermarks.target - supply;
@@ -56,7 +62,7 @@ impl Ipam {
                 batch
             };
 
-        for (eni, subnet, room) in self.enis_with_room(cards, now) {
+        for (eni, subnet, room) in self.pool(id).enis_with_room(cards, now) {
             let Some(kind) = self.block_kind(&subnet, now).filter(|_| missing > 0) else { continue };
             let batch = take_batch(&mut missing, kind, room, self.offerings.max_batch(&subnet, kind, now));
             if let Some(attached) = eni.and_then(|eni| self.record.enis.get_mut(&eni))
@@ -68,53 +74,30 @@ impl Ipam {
         }
 
         // A new ENI costs three calls (create, attach, and set DeleteOnTermination), so add one only if the pool would
-        // stay below the low watermark without it.
-        while missing > watermarks.target - watermarks.low {
+        // stay below the watermark without it.
+        while missing > watermarks.target - watermarks.low_for_new_eni {
             let room = self.limits.blocks_per_eni();
             if room == 0 {
                 return false;
             }
-            let Some((subnet, kind)) = self.subnet_for_new_eni(now) else { return false };
-            let Some(slot) = self.next_slot(cards, now) else { return false };
+            let Some((subnet, kind)) = self.pool(id).subnet_for_new_eni(now) else { return false };
+            let Some(slot) = self.pool(id).next_slot(cards, now) else { return false };
             let batch = take_batch(&mut missing, kind, room, self.offerings.max_batch(&subnet, kind, now));
-            let new = self.new_eni(subnet, batch, now);
-            self.record.pending_ops.push(PendingEniOp::Creating { new, slot });
+            self.add_eni(id, subnet, batch, slot, now);
         }
         true
     }
 
     /// Adds an ENI for IPv6-only pods. One ENI can serve all of a node's pods, so the same cards never need a second.
-    fn add_ipv6_eni(&mut self, cards: CardFilter<'_>, now: Time) -> bool {
-        let is_needed = self.free_keys() > 0 && self.supply(cards, now) == 0;
+    fn add_ipv6_eni(&mut self, id: PoolId<'_>, cards: CardFilter<'_>, now: Time) -> bool {
+        let is_needed = self.free_keys() > 0 && self.pool(id).supply(cards, now) == 0;
         if !is_needed {
             return false;
         }
-        let Some((subnet, kind)) = self.subnet_for_new_eni(now) else { return false };
-        let Some(slot) = self.next_slot(cards, now) else { return false };
-        let new = self.new_eni(subnet, Batch { kind, count: 0 }, now);
-        self.record.pending_ops.push(PendingEniOp::Creating { new, slot });
+        let Some((subnet, kind)) = self.pool(id).subnet_for_new_eni(now) else { return false };
+        let Some(slot) = self.pool(id).next_slot(cards, now) else { return false };
+        self.add_eni(id, subnet, Batch { kind, count: 0 }, slot, now);
         true
-    }
-
-    /// The number of addresses that are free, are being assigned, or will come with a new ENI.
-    pub(crate) fn supply(&self, cards: CardFilter<'_>, now: Time) -> usize {
-        let addresses_of_incoming = |incoming: IncomingEni<'_>| {
-            if self.config.families.has_ipv4() { incoming.addresses } else { self.free_keys() }
-        };
-        self.supply_on_enis(cards, now) + self.incoming_enis(cards).map(addresses_of_incoming).sum::<usize>()
-    }
-
-    /// The part of the supply that needs no new ENI.
-    pub(crate) fn supply_on_enis(&self, cards: CardFilter<'_>, now: Time) -> usize {
-        let enis = self
-            .enis()
-            .filter(|attached| cards.contains(attached.slot().card))
-            .filter(|attached| self.exclusion(attached).is_none() || self.is_changing_groups(attached));
-        (enis.filter(|attached| attached.is_usable_soon(now) && self.may_get_prefix(attached, now)))
-            .map(|attached| {
-                self.free_on(attached) + self.batch_in_flight(attached).map_or(0, Batch::addresses)
-            })
-            .sum()
     }
 
     fn batch_in_flight(&self, attached: &AttachedEni) -> Option<Batch> {
@@ -122,35 +105,6 @@ impl Ipam {
             Some(Request::Assign { batch, .. }) => Some(*batch),
             _ => None,
         }
-    }
-
-    /// Returns the ID, the subnet and the room in blocks of each ENI that can take more blocks. The ID is `None` for
-    /// an ENI that is not attached yet.
-    pub(crate) fn enis_with_room(
-        &self,
-        cards: CardFilter<'_>,
-        now: Time,
-    ) -> Vec<(Option<EniId>, SubnetId, usize)> {
-        let max_blocks = if self.config.families.has_ipv4() { self.limits.blocks_per_eni() } else { 0 };
-        let room = |used: usize| max_blocks.saturating_sub(used);
-        let existing = (self.eligible_enis().into_iter())
-            .filter(|attached| {
-                cards.contains(attached.slot().card)
-                    && attached.is_usable_soon(now)
-                    && self.may_get_prefix(attached, now)
-            })
-            .filter(|attached| {
-                self.offerings.active_failure(&Scope::Eni(attached.eni.id.clone()), now).is_none()
-            })
-            .map(|attached| {
-                let used = attached.eni.blocks.len()
-                    + attached.releasing.len()
-                    + self.batch_in_flight(attached).map_or(0, |batch| batch.count);
-                (Some(attached.eni.id.clone()), attached.eni.subnet.clone(), room(used))
-            });
-        let incoming =
-            self.incoming_enis(cards).map(|incoming| (None, incoming.subnet.clone(), room(incoming.blocks)));
-        existing.chain(incoming).filter(|(_, _, room)| *room > 0).collect()
     }
 
     /// The kind of block to request: prefixes if they are enabled and available, otherwise single addresses. Returns
@@ -162,22 +116,21 @@ impl Ipam {
             .find(|kind| self.offerings.active_failure(&Scope::Blocks(subnet.clone(), *kind), now).is_none())
     }
 
-    pub(crate) fn subnet_for_new_eni(&self, now: Time) -> Option<(SubnetId, BlockKind)> {
-        (self.pod_network.subnets.iter())
-            .filter(|subnet| self.offerings.active_failure(&Scope::NewEni((*subnet).clone()), now).is_none())
-            .filter_map(|subnet| Some((subnet.clone(), self.block_kind(subnet, now)?)))
-            .min_by_key(|(_, kind)| *kind)
+    pub(crate) fn add_eni(&mut self, id: PoolId<'_>, subnet: SubnetId, batch: Batch, slot: Slot, now: Time) {
+        let new = self.new_eni(id, subnet, batch, now);
+        self.record.pending_ops.push(PendingEniOp::Creating { new, slot });
+        self.update_needed_slots(id, now);
     }
 
-    pub(crate) fn new_eni(&mut self, subnet: SubnetId, batch: Batch, now: Time) -> NewEni {
+    pub(crate) fn new_eni(&mut self, id: PoolId<'_>, subnet: SubnetId, batch: Batch, now: Time) -> NewEni {
         let token = format!("eniac-{}-{:016x}", self.instance.id, self.scheduler.random.u64(..));
         self.unused_tokens.insert(token.clone());
         NewEni {
             token,
             subnet,
-            groups: self.pod_network.groups.clone(),
+            groups: self.pool(id).pod_groups().clone(),
             description: self.description(),
-            tags: self.desired_tags(),
+            tags: self.pool(id).desired_tags(),
             created_at: now,
             idle_timeouts: self
                 .config
@@ -247,5 +200,64 @@ impl Ipam {
             }
         }
         self.reads.request_eni_listing();
+    }
+}
+
+impl Pool<'_> {
+    /// The number of addresses that are free, are being assigned, or will come with a new ENI.
+    pub(crate) fn supply(&self, cards: CardFilter<'_>, now: Time) -> usize {
+        let addresses_of_incoming = |incoming: IncomingEni<'_>| {
+            if self.config.families.has_ipv4() { incoming.addresses } else { self.free_keys() }
+        };
+        self.supply_on_enis(cards, now) + self.incoming_enis(cards).map(addresses_of_incoming).sum::<usize>()
+    }
+
+    /// The part of the supply that needs no new ENI.
+    pub(crate) fn supply_on_enis(&self, cards: CardFilter<'_>, now: Time) -> usize {
+        let enis = self
+            .own_enis()
+            .filter(|attached| cards.contains(attached.slot().card))
+            .filter(|attached| self.exclusion(attached).is_none() || self.is_changing_groups(attached));
+        (enis.filter(|attached| attached.is_usable_soon(now) && self.may_get_prefix(attached, now)))
+            .map(|attached| {
+                self.free_on(attached) + self.batch_in_flight(attached).map_or(0, Batch::addresses)
+            })
+            .sum()
+    }
+
+    /// Returns the ID, the subnet and the room in blocks of each ENI that can take more blocks. The ID is `None` for
+    /// an ENI that is not attached yet.
+    pub(crate) fn enis_with_room(
+        &self,
+        cards: CardFilter<'_>,
+        now: Time,
+    ) -> Vec<(Option<EniId>, SubnetId, usize)> {
+        let max_blocks = if self.config.families.has_ipv4() { self.limits.blocks_per_eni() } else { 0 };
+        let room = |used: usize| max_blocks.saturating_sub(used);
+        let existing = (self.eligible_enis().into_iter())
+            .filter(|attached| {
+                cards.contains(attached.slot().card)
+                    && attached.is_usable_soon(now)
+                    && self.may_get_prefix(attached, now)
+            })
+            .filter(|attached| {
+                self.offerings.active_failure(&Scope::Eni(attached.eni.id.clone()), now).is_none()
+            })
+            .map(|attached| {
+                let used = attached.eni.blocks.len()
+                    + attached.releasing.len()
+                    + self.batch_in_flight(attached).map_or(0, |batch| batch.count);
+                (Some(attached.eni.id.clone()), attached.eni.subnet.clone(), room(used))
+            });
+        let incoming =
+            self.incoming_enis(cards).map(|incoming| (None, incoming.subnet.clone(), room(incoming.blocks)));
+        existing.chain(incoming).filter(|(_, _, room)| *room > 0).collect()
+    }
+
+    pub(crate) fn subnet_for_new_eni(&self, now: Time) -> Option<(SubnetId, BlockKind)> {
+        (self.pod_subnets().iter())
+            .filter(|subnet| self.offerings.active_failure(&self.new_eni_scope(subnet), now).is_none())
+            .filter_map(|subnet| Some((subnet.clone(), self.block_kind(subnet, now)?)))
+            .min_by_key(|(_, kind)| *kind)
     }
 }

@@ -7,9 +7,9 @@
 use std::net::{Ipv4Addr, Ipv6Addr};
 
 use eniac_model::ec2::{Action, CallError, Failure, Reply, Request};
-use eniac_model::{EGRESS_RANGE, EniId, Families, IPV6_EGRESS_PREFIX, Lease, MAX_IPV6_PODS, Time};
+use eniac_model::{EGRESS_RANGE, EniId, Families, IPV6_EGRESS_PREFIX, Lease, MAX_IPV6_PODS, PoolId, Time};
 
-use crate::{AttachedEni, Ipam, Scope, Shortage};
+use crate::{AttachedEni, Ipam, Pool, Scope, Shortage};
 
 fn embed_ipv4(prefix: Ipv6Addr, ipv4: Ipv4Addr) -> Ipv6Addr {
     (prefix.to_bits() | u128::from(ipv4.to_bits())).into()
@@ -24,6 +24,8 @@ impl Ipam {
     /// The IPv6 address that belongs to `address` on `eni`. For a branch, `eni` is `None`.
     pub(crate) fn ipv6_for(&self, address: Ipv4Addr, eni: Option<&AttachedEni>) -> Option<Ipv6Addr> {
         match self.config.families {
+            // A team's ENI has no IPv6 address to translate to, and the node's would bypass the team's groups.
+            Families::Ipv4 if eni.is_some_and(|attached| attached.pool() != PoolId::Default) => None,
             Families::Ipv4 if self.config.egress && self.node_ipv6_address().is_some() => {
                 Some(embed_ipv4(IPV6_EGRESS_PREFIX, address))
             }
@@ -72,8 +74,8 @@ impl Ipam {
     /// its ENI.
     pub(crate) fn plan_prefixes(&mut self, now: Time) {
         let lacking = self
-            .eligible_enis()
-            .into_iter()
+            .pools()
+            .flat_map(|pool| pool.eligible_enis())
             .filter(|attached| self.lacks_prefix(attached) && !attached.has_unconfirmed_assignment);
         for eni in lacking.map(|attached| attached.eni.id.clone()).collect::<Vec<_>>() {
             if self.offerings.active_failure(&Scope::Eni(eni.clone()), now).is_none()
@@ -104,6 +106,20 @@ impl Ipam {
         }
     }
 
+    /// Whether the ENI has the IPv6 prefix that it needs or can still get it, so that ipam may count on its addresses.
+    pub(crate) fn may_get_prefix(&self, attached: &AttachedEni, now: Time) -> bool {
+        let is_denied = self
+            .scheduler
+            .action_error(Action::AssignIpv6Addresses)
+            .is_some_and(|error| error.failure == Failure::Denied);
+        !self.lacks_prefix(attached)
+            || (self.config.provisioning
+                && !is_denied
+                && self.offerings.active_failure(&Scope::Eni(attached.eni.id.clone()), now).is_none())
+    }
+}
+
+impl Pool<'_> {
     /// Returns why an ENI that new pods may use cannot get a prefix.
     pub(crate) fn prefix_shortage(&self, now: Time) -> Option<Shortage> {
         let mut lacking =
@@ -115,17 +131,5 @@ impl Ipam {
                 Some(Shortage::NoPrefix(attached.eni.id.clone(), failure.error.clone()))
             })
         })
-    }
-
-    /// Whether the ENI has the IPv6 prefix that it needs or can still get it, so that ipam may count on its addresses.
-    pub(crate) fn may_get_prefix(&self, attached: &AttachedEni, now: Time) -> bool {
-        let is_denied = self
-            .scheduler
-            .action_error(Action::AssignIpv6Addresses)
-            .is_some_and(|error| error.failure == Failure::Denied);
-        !self.lacks_prefix(attached)
-            || (self.config.provisioning
-                && !is_denied
-                && self.offerings.active_failure(&Scope::Eni(attached.eni.id.clone()), now).is_none())
     }
 }

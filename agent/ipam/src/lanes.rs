@@ -1,5 +1,5 @@
 //! Lanes are the ENIs over which a striped pod's flows are spread. There is one lane in each bandwidth group that the
-//! pod may use, with the pod's subnet and security groups.
+//! pod may use, with the pod's pool, subnet and security groups.
 //!
 //! `pod_eni` is always the ENI that holds the striped pod's address.
 
@@ -7,10 +7,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
 use eniac_model::ec2::{Batch, BlockKind};
-use eniac_model::{Cards, EniId, Slot, SubnetId, Time};
+use eniac_model::{Cards, EniId, PoolId, Slot, SubnetId, Time};
 
 use crate::card_filter::CardFilter;
-use crate::pending_op::PendingEniOp;
 use crate::{AttachedEni, EniExclusion, Ipam, Link, Scope};
 
 /// A lane needs only its ENI's own address, but eniac's call to create an ENI also requests at least one address for
@@ -141,44 +140,46 @@ impl Ipam {
     }
 
     fn expects_lane(&self, pod_eni: &AttachedEni, group: &Cards, now: Time) -> bool {
+        let pool = self.pool(pod_eni.pool());
         self.lane_candidates(pod_eni, group).any(|attached| attached.is_usable_soon(now))
-            || (self.why_no_growth(false, now).is_none()
-                && self
+            || (pool.why_no_growth(false, now).is_none()
+                && pool
                     .incoming_enis(CardFilter::only(group))
                     .any(|incoming| *incoming.subnet == pod_eni.eni.subnet))
     }
 
     fn slot_for_lane(&self, pod_eni: &AttachedEni, group: &Cards, now: Time) -> Option<Slot> {
+        let pool = self.pool(pod_eni.pool());
         let subnet = &pod_eni.eni.subnet;
         let has_no_recent_failure =
-            [Scope::NewEni(subnet.clone()), Scope::Blocks(subnet.clone(), MIN_BATCH.kind)]
+            [pool.new_eni_scope(subnet), Scope::Blocks(subnet.clone(), MIN_BATCH.kind)]
                 .iter()
                 .all(|scope| self.offerings.active_failure(scope, now).is_none());
-        let is_current =
-            self.pod_network.subnets.contains(subnet) && pod_eni.eni.groups == self.pod_network.groups;
-        if !has_no_recent_failure || !is_current || self.why_no_growth(false, now).is_some() {
+        let is_current = pool.pod_subnets().contains(subnet) && pod_eni.eni.groups == *pool.pod_groups();
+        if !has_no_recent_failure || !is_current || pool.why_no_growth(false, now).is_some() {
             return None;
         }
         let healthy_cards = group.iter().copied().filter(|card| !self.has_failed_link(*card, now)).collect();
-        self.next_slot(CardFilter::only(&healthy_cards), now)
+        pool.next_optional_slot(CardFilter::only(&healthy_cards), now)
     }
 
-    pub(crate) fn plan_lanes(&mut self, now: Time) {
-        while let Some((subnet, slot)) = self.missing_lane(now) {
+    pub(crate) fn plan_lanes(&mut self, id: PoolId<'_>, now: Time) {
+        while let Some((subnet, slot)) = self.missing_lane(id, now) {
             let count = if self.config.families.has_ipv4() { MIN_BATCH.count } else { 0 };
-            let new = self.new_eni(subnet, Batch { count, ..MIN_BATCH }, now);
-            self.record.pending_ops.push(PendingEniOp::Creating { new, slot });
+            self.add_eni(id, subnet, Batch { count, ..MIN_BATCH }, slot, now);
         }
     }
 
-    fn missing_lane(&self, now: Time) -> Option<(SubnetId, Slot)> {
+    fn missing_lane(&self, id: PoolId<'_>, now: Time) -> Option<(SubnetId, Slot)> {
         let lacking = self.stripes().into_iter().flat_map(|stripe| self.groups_without_lane(stripe, now));
-        lacking.filter(|(pod_eni, group)| !self.expects_lane(pod_eni, group, now)).find_map(
-            |(pod_eni, group)| Some((pod_eni.eni.subnet.clone(), self.slot_for_lane(pod_eni, &group, now)?)),
-        )
+        lacking
+            .filter(|(pod_eni, group)| pod_eni.pool() == id && !self.expects_lane(pod_eni, group, now))
+            .find_map(|(pod_eni, group)| {
+                Some((pod_eni.eni.subnet.clone(), self.slot_for_lane(pod_eni, &group, now)?))
+            })
     }
 }
 
 fn is_same_network(one: &AttachedEni, other: &AttachedEni) -> bool {
-    one.eni.subnet == other.eni.subnet && one.eni.groups == other.eni.groups
+    one.pool() == other.pool() && one.eni.subnet == other.eni.subnet && one.eni.groups == other.eni.groups
 }

@@ -4,7 +4,8 @@
 //! returns the EC2 calls to make. If the caller stores the [`Record`] before it makes those calls or replies to a
 //! pod, a crash at any point loses nothing.
 //!
-//! Start reading at `pool.rs`, which defines [`Ipam`] and its entry points. Most other files add methods to it.
+//! Start reading at `state.rs`, which defines [`Ipam`] and its entry points, and `pool.rs`, which defines the view of
+//! one [`Pool`]. Most other files add methods to the two.
 #![forbid(unsafe_code)]
 
 mod attached;
@@ -23,15 +24,17 @@ mod leases;
 mod offerings;
 mod pending_op;
 mod placement;
-mod pod_network;
 mod pool;
+mod pool_state;
 mod read_schedule;
 mod reads;
 mod record;
 mod scheduler;
 mod shortage;
 mod shrink;
+mod slots;
 mod spread;
+mod state;
 mod swap;
 mod trunk;
 mod watermarks;
@@ -42,7 +45,9 @@ pub use grants::{Counts, Grant, Placement};
 pub use leases::LeaseChange;
 pub use offerings::{RecentFailure, Scope};
 pub use placement::EniExclusion;
-pub use pool::{Demand, Instance, Ipam};
+pub use pool::Pool;
+pub use pool_state::Demand;
 pub use record::Record;
 pub use shortage::Shortage;
+pub use state::{Instance, Ipam};
 pub use trunk::{BranchInUse, TrunkState};

@@ -17,8 +17,10 @@ pub enum Scope {
     Card(CardIndex),
     /// The subnet has no block of this kind left.
     Blocks(SubnetId, BlockKind),
-    /// An ENI could not be created in the subnet.
+    /// An ENI of the default pool could not be created in the subnet.
     NewEni(SubnetId),
+    /// An ENI of the team with this ENIConfig could not be added in the subnet.
+    NewTeamEni(String, SubnetId),
     /// The ENI refused more addresses.
     Eni(EniId),
     /// A trunk could not be added, although another kind of ENI might succeed.
@@ -86,6 +88,11 @@ impl Offerings {
 
     pub fn clear(&mut self, scope: &Scope) {
         self.failures.remove(scope);
+    }
+
+    /// Forgets the failures of the teams for whose ENIConfig's name `is_outdated` is true.
+    pub fn clear_teams(&mut self, is_outdated: impl Fn(&str) -> bool) {
+        self.failures.retain(|scope, _| !matches!(scope, Scope::NewTeamEni(team, _) if is_outdated(team)));
     }
 
     /// The scope's failure, if its backoff has not expired.

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use eniac_model::ec2::{NewEni, Request};
-use eniac_model::{Attachment, CardIndex, Eni, EniId, EniKind, GroupId, Slot, SubnetId};
+use eniac_model::{Attachment, CardIndex, Eni, EniId, EniKind, GroupId, PoolId, Slot, SubnetId};
 use serde::{Deserialize, Serialize};
 
 /// The step that an ENI has reached. Its serialised form is part of the checkpoint.
@@ -31,6 +31,7 @@ pub(crate) enum PendingEniOp {
 
 /// What an ENI that is being created or attached will add to the pool.
 pub(crate) struct IncomingEni<'a> {
+    pub pool: PoolId<'a>,
     pub subnet: &'a SubnetId,
     pub groups: &'a BTreeSet<GroupId>,
     pub card: CardIndex,
@@ -70,20 +71,24 @@ impl PendingEniOp {
 
     pub fn as_incoming(&self) -> Option<IncomingEni<'_>> {
         match self {
-            Self::Creating { new: NewEni { subnet, groups, batch, .. }, slot } => Some(IncomingEni {
+            Self::Creating { new: NewEni { subnet, groups, batch, tags, .. }, slot } => Some(IncomingEni {
+                pool: PoolId::of_tags(tags),
                 subnet,
                 groups,
                 card: slot.card,
                 blocks: batch.count,
                 addresses: batch.addresses(),
             }),
-            Self::Attaching { eni: eni @ Eni { subnet, groups, blocks, .. }, slot } => Some(IncomingEni {
-                subnet,
-                groups,
-                card: slot.card,
-                blocks: blocks.len(),
-                addresses: eni.pod_addresses().count(),
-            }),
+            Self::Attaching { eni: eni @ Eni { subnet, groups, blocks, tags, .. }, slot } => {
+                Some(IncomingEni {
+                    pool: PoolId::of_tags(tags),
+                    subnet,
+                    groups,
+                    card: slot.card,
+                    blocks: blocks.len(),
+                    addresses: eni.pod_addresses().count(),
+                })
+            }
             Self::Detaching { .. } | Self::Deleting { .. } => None,
         }
     }

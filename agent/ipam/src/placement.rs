@@ -4,13 +4,12 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use eniac_model::{
-    CardIndex, DeviceIndex, Eni, EniKind, GroupId, Network, Slot, Subnet, SubnetId, Tags, Time, Trunking,
+    CardIndex, DeviceIndex, Eni, EniKind, Network, PoolId, Slot, Subnet, SubnetId, Tags, Trunking,
     UsableSlots, tag,
 };
 
-use crate::card_filter::CardFilter;
-use crate::pod_network::PodNetwork;
-use crate::{AttachedEni, Ipam, Scope, Shortage};
+use crate::pool_state::PodNetwork;
+use crate::{AttachedEni, Ipam, Pool, Shortage};
 
 /// Why an ENI takes no new pods.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,33 +32,11 @@ impl Ipam {
         self.record.enis.values().find(|attached| attached.is_primary())
     }
 
-    /// The subnets and security groups that new pods get.
-    pub fn pod_network(&self) -> (&[SubnetId], &BTreeSet<GroupId>) {
-        (&self.pod_network.subnets, &self.pod_network.groups)
-    }
-
-    /// Recomputes the pod network after a change to the settings, the subnets or the ENIs.
-    pub(crate) fn update_pod_network(&mut self) {
-        self.pod_network = match (self.primary(), &self.config.network) {
-            (None, _) | (_, Network::Unknown) => PodNetwork::default(),
-            (Some(primary), Network::Node { discovery }) => PodNetwork {
-                subnets: self.node_subnets(&primary.eni.subnet, *discovery),
-                groups: primary.eni.groups.clone(),
-            },
-            (Some(primary), Network::Custom { subnets, groups }) => PodNetwork {
-                subnets: subnets.iter().filter(|id| self.subnet_obstacle(id).is_none()).cloned().collect(),
-                groups: if groups.is_empty() { primary.eni.groups.clone() } else { groups.clone() },
-            },
-        };
-        let mut subnets = std::mem::take(&mut self.pod_network.subnets);
-        subnets.retain(|id| {
-            !matches!(self.subnet_obstacle(id), Some(Shortage::SubnetWithoutIpv6(_) | Shortage::NotNitro))
-        });
-        self.pod_network.subnets = subnets;
+    pub(crate) fn mark_eligible_enis_served(&mut self) {
         // Until the subnets are known, an ENI can seem open to new pods when it is not.
         if self.reads.has_tried_subnets() {
-            let eligible: Vec<_> =
-                self.eligible_enis().iter().map(|attached| attached.eni.id.clone()).collect();
+            let eligible = self.enis().filter(|attached| self.exclusion(attached).is_none());
+            let eligible: Vec<_> = eligible.map(|attached| attached.eni.id.clone()).collect();
             for (id, attached) in &mut self.record.enis {
                 attached.served |= eligible.contains(id);
             }
@@ -100,6 +77,7 @@ impl Ipam {
     pub fn exclusion(&self, attached: &AttachedEni) -> Option<EniExclusion> {
         let eni = &attached.eni;
         let usable_slots = self.config.usable_slots;
+        let pool = self.pool(attached.pool());
         if matches!(eni.kind, EniKind::EfaOnly | EniKind::Other) || eni.address.is_none() {
             Some(EniExclusion::NoIp)
         } else if !self.manages(attached) {
@@ -112,27 +90,20 @@ impl Ipam {
             Some(EniExclusion::Irreversible)
         } else if self.config.reserved.contains(&attached.slot().card) {
             Some(EniExclusion::Reserved)
-        } else if !self.pod_network.subnets.contains(&eni.subnet) {
+        } else if !pool.pod_subnets().contains(&eni.subnet) {
             Some(EniExclusion::OtherSubnet)
-        } else if eni.groups != self.pod_network.groups {
+        } else if eni.groups != *pool.pod_groups() {
             Some(EniExclusion::OtherGroups)
         } else {
             None
         }
     }
 
-    /// The ENIs that take new pods, in slot order.
-    pub(crate) fn eligible_enis(&self) -> Vec<&AttachedEni> {
-        let mut eligible: Vec<_> =
-            self.record.enis.values().filter(|attached| self.exclusion(attached).is_none()).collect();
-        eligible.sort_by_key(|attached| attached.slot());
-        eligible
-    }
-
     /// Whether the ENI's tags allow eniac to use and change it.
     pub(crate) fn manages(&self, attached: &AttachedEni) -> bool {
         let tags = &attached.eni.tags;
         attached.is_primary()
+            || attached.pool() != PoolId::Default
             || match tags.get(tag::NO_MANAGE) {
                 Some(value) => value != "true",
                 None => self.config.manage_untagged || tags.get(tag::INSTANCE_ID) == Some(&self.instance.id),
@@ -161,16 +132,6 @@ impl Ipam {
 
     pub(crate) fn description(&self) -> String {
         format!("{}{}", tag::DESCRIPTION_PREFIX, self.instance.id)
-    }
-
-    pub fn desired_tags(&self) -> Tags {
-        let mut tags = self.config.extra_tags.clone();
-        tags.insert(tag::INSTANCE_ID.into(), self.instance.id.clone());
-        if let Some(cluster) = &self.config.cluster {
-            tags.insert(tag::CLUSTER.into(), cluster.clone());
-            tags.insert(tag::OWNER.into(), "amazon-vpc-cni".into());
-        }
-        tags
     }
 
     /// The slots of `card` that can still take an ENI with IP.
@@ -217,18 +178,63 @@ impl Ipam {
     pub(crate) fn card_order(&self, card: CardIndex) -> (bool, CardIndex) {
         (card != CardIndex(0) && self.has_efa_only(card), card)
     }
+}
 
-    /// The slot for the next ENI. A card with a failed link comes last, because a new ENI there would probably fail
-    /// too.
-    pub(crate) fn next_slot(&self, cards: CardFilter<'_>, now: Time) -> Option<Slot> {
-        (self.limits.cards.keys())
-            .filter(|card| {
-                cards.contains(**card) && self.offerings.active_failure(&Scope::Card(**card), now).is_none()
-            })
-            .filter_map(|card| self.free_slots(*card).first().copied())
-            .min_by_key(|slot| {
-                let (may_refuse, card) = self.card_order(slot.card);
-                (self.has_failed_link(card, now), may_refuse, slot.device == DeviceIndex(0), card)
-            })
+impl<'a> Pool<'a> {
+    /// Works out the subnets and security groups of new pods.
+    pub(crate) fn find_pod_network(&self) -> PodNetwork {
+        let mut network = match (self.primary(), self.network()) {
+            _ if self.is_irreversible() => PodNetwork::default(),
+            (None, _) | (_, Network::Unknown) => PodNetwork::default(),
+            (Some(primary), Network::Node { discovery }) => PodNetwork {
+                subnets: self.node_subnets(&primary.eni.subnet, *discovery),
+                groups: primary.eni.groups.clone(),
+            },
+            (Some(primary), Network::Custom { subnets, groups }) => PodNetwork {
+                subnets: subnets.iter().filter(|id| self.subnet_obstacle(id).is_none()).cloned().collect(),
+                groups: if groups.is_empty() { primary.eni.groups.clone() } else { groups.clone() },
+            },
+        };
+        network.subnets.retain(|id| {
+            !matches!(self.subnet_obstacle(id), Some(Shortage::SubnetWithoutIpv6(_) | Shortage::NotNitro))
+        });
+        network
+    }
+
+    /// Whether the pool must take no pods, because aws-node could not take them over.
+    pub fn is_irreversible(&self) -> bool {
+        !self.is_default() && self.config.usable_slots != UsableSlots::Anywhere
+    }
+
+    /// Whether the ENIConfig names a subnet that a new listing might show to be usable.
+    pub(crate) fn has_unusable_subnet(&self) -> bool {
+        let Network::Custom { subnets, .. } = self.network() else { return false };
+        let mut obstacles = subnets.iter().filter_map(|id| self.subnet_obstacle(id));
+        obstacles
+            .any(|obstacle| matches!(obstacle, Shortage::SubnetMissing(_) | Shortage::SubnetWithoutIpv6(_)))
+    }
+
+    /// The pool's ENIs that take new pods, in slot order.
+    pub(crate) fn eligible_enis(&self) -> Vec<&'a AttachedEni> {
+        let mut eligible: Vec<_> =
+            self.own_enis().filter(|attached| self.exclusion(attached).is_none()).collect();
+        eligible.sort_by_key(|attached| attached.slot());
+        eligible
+    }
+
+    pub fn desired_tags(&self) -> Tags {
+        let mut tags = self.config.extra_tags.clone();
+        tags.insert(tag::INSTANCE_ID.into(), self.instance.id.clone());
+        if let Some(cluster) = &self.config.cluster {
+            tags.insert(tag::CLUSTER.into(), cluster.clone());
+            tags.insert(tag::OWNER.into(), "amazon-vpc-cni".into());
+        }
+        tags.remove(tag::ENICONFIG);
+        if let PoolId::Team(name) = self.id {
+            tags.insert(tag::ENICONFIG.into(), name.into());
+            // Without this tag, aws-node or an earlier eniac would give the team's addresses to any pod.
+            tags.insert(tag::NO_MANAGE.into(), "true".into());
+        }
+        tags
     }
 }

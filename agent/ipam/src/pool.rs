@@ -1,269 +1,190 @@
-//! [`Ipam`], the state machine, with the entry points that plan EC2 calls and take their results.
+//! A node's pools. A pool is a set of ENIs with the same subnets and security groups, and the demand for their
+//! addresses. Every node has the default pool. A team's pool has the ENIs that are tagged with its ENIConfig's name.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::net::Ipv4Addr;
-use std::time::Duration;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Deref;
 
-use eniac_model::ec2::{Action, CallError, Failure, NewEni, Reply, Request};
-use eniac_model::{Cards, EniId, Lease, Limits, Network, PoolConfig, Subnet, SubnetId, Time};
-use ipnet::Ipv4Net;
+use eniac_model::{GroupId, Lease, Network, PoolId, SubnetId};
 
-use crate::offerings::Offerings;
-use crate::pod_network::PodNetwork;
-use crate::read_schedule::ReadSchedule;
-use crate::scheduler::CallScheduler;
-use crate::{AttachedEni, Link, RecentFailure, Record, Scope, Shortage};
+use crate::pending_op::PendingEniOp;
+use crate::pool_state::{PoolState, UNKNOWN_POOL};
+use crate::{AttachedEni, Demand, Ipam, Scope};
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Instance {
-    pub id: String,
-    pub zone: String,
+/// A read-only view of one pool. It dereferences to [`Ipam`], for everything that the pools share.
+#[derive(Clone, Copy)]
+pub struct Pool<'a> {
+    pub id: PoolId<'a>,
+    pub(crate) state: &'a PoolState,
+    pub(crate) ipam: &'a Ipam,
 }
 
-/// Pods that have no address yet.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Demand {
-    /// The number of ADDs that are waiting for an address on any card.
-    pub waiting: usize,
-    /// The number of ADDs that are waiting for an address on specific cards. `waiting` does not include them.
-    pub placed: BTreeMap<Cards, usize>,
-    /// The number of pods that are scheduled to this node and have not started, including the waiting pods.
-    pub expected: usize,
-    /// The cards that most new pods will ask for, if not all cards suit them. The warm addresses are kept there.
-    pub warm_cards: Option<Cards>,
+impl Deref for Pool<'_> {
+    type Target = Ipam;
+
+    fn deref(&self) -> &Ipam {
+        self.ipam
+    }
 }
 
-#[derive(Debug)]
-pub struct Ipam {
-    pub(crate) instance: Instance,
-    pub(crate) limits: Limits,
-    pub(crate) config: PoolConfig,
-    pub(crate) record: Record,
-    /// The VPC's subnets, or `None` until they have been listed.
-    pub(crate) subnets: Option<BTreeMap<SubnetId, Subnet>>,
-    pub(crate) pod_network: PodNetwork,
-    pub(crate) offerings: Offerings,
-    pub(crate) scheduler: CallScheduler,
-    pub(crate) reads: ReadSchedule,
-    pub(crate) demand: Demand,
-    /// See [`Self::set_lane_cards`].
-    pub(crate) lane_cards: BTreeMap<Ipv4Addr, Vec<Cards>>,
-    /// When each recent pod got its address. The more recent grants there are, the more warm addresses the pool keeps.
-    pub(crate) recent_grants: VecDeque<Time>,
-    /// Since when the pool has had addresses that it could give back to EC2.
-    pub(crate) surplus_since: Option<Time>,
-    pub(crate) shortage: Option<Shortage>,
-    /// The trunk on which the agent, since it started, has given the resource controller's account permission to attach
-    /// branches.
-    pub(crate) granted_trunk: Option<EniId>,
-    /// The client tokens of the CreateNetworkInterface calls that EC2 has certainly not acted on. A retry with such a
-    /// token may use other parameters.
-    pub(crate) unused_tokens: BTreeSet<String>,
+impl<'a> Pool<'a> {
+    pub fn is_default(&self) -> bool {
+        self.id == PoolId::Default
+    }
+
+    /// The subnets and security groups that the settings or the ENIConfig ask for.
+    pub fn network(&self) -> &'a Network {
+        match self.id {
+            PoolId::Default => &self.ipam.config.network,
+            PoolId::Team(name) => self.ipam.config.eniconfigs.get(name).unwrap_or(&Network::Unknown),
+        }
+    }
+
+    /// The subnets that new pods get, in order of preference.
+    pub fn pod_subnets(&self) -> &'a [SubnetId] {
+        &self.state.pod_network.subnets
+    }
+
+    /// The security groups that new pods get.
+    pub fn pod_groups(&self) -> &'a BTreeSet<GroupId> {
+        &self.state.pod_network.groups
+    }
+
+    pub fn demand(&self) -> &'a Demand {
+        &self.state.demand
+    }
+
+    /// The pool's attached ENIs, whether or not they take new pods.
+    pub fn own_enis(&self) -> impl Iterator<Item = &'a AttachedEni> + use<'a> {
+        let id = self.id;
+        self.ipam.enis().filter(move |attached| attached.pool() == id)
+    }
+
+    /// The number of the pool's pods. A pod whose ENI is not known counts for the default pool.
+    pub fn pod_count(&self) -> usize {
+        let pods_on = |attached: &AttachedEni| self.pods_on(&attached.eni.id);
+        match self.id {
+            PoolId::Default => self.leases().len() - self.team_enis().map(pods_on).sum::<usize>(),
+            PoolId::Team(_) => self.own_enis().map(pods_on).sum(),
+        }
+    }
+
+    /// Whether this is a team's pool that no pod uses or needs.
+    pub(crate) fn is_idle_team(&self) -> bool {
+        !self.is_default() && self.demand().pods() == 0 && self.pod_count() == 0
+    }
+
+    /// The scope of a failure to add an ENI in `subnet`. Each team has its own, since the cause may be its groups.
+    pub(crate) fn new_eni_scope(&self, subnet: &SubnetId) -> Scope {
+        match self.id {
+            PoolId::Default => Scope::NewEni(subnet.clone()),
+            PoolId::Team(name) => Scope::NewTeamEni(name.into(), subnet.clone()),
+        }
+    }
 }
 
 impl Ipam {
-    /// `seed` determines the jitter and the client tokens, so it must differ from run to run.
-    pub fn new(
-        instance: Instance,
-        limits: Limits,
-        config: PoolConfig,
-        mut record: Record,
-        seed: u64,
-        now: Time,
-    ) -> Self {
-        record.resume(now);
-        let scheduler = CallScheduler::new(seed);
-        let reads = ReadSchedule::new(now);
-        let mut ipam = Self {
-            instance,
-            limits,
-            config,
-            record,
-            subnets: None,
-            pod_network: PodNetwork::default(),
-            offerings: Offerings::default(),
-            scheduler,
-            reads,
-            demand: Demand::default(),
-            lane_cards: BTreeMap::new(),
-            recent_grants: VecDeque::new(),
-            surplus_since: None,
-            shortage: None,
-            granted_trunk: None,
-            unused_tokens: BTreeSet::new(),
+    pub fn pool<'a>(&'a self, id: PoolId<'a>) -> Pool<'a> {
+        let state = match id {
+            PoolId::Default => &self.default_pool,
+            PoolId::Team(name) => self.team_pools.get(name).unwrap_or(&UNKNOWN_POOL),
         };
-        ipam.update_pod_network();
-        ipam
+        Pool { id, state, ipam: self }
     }
 
-    pub fn set_config(&mut self, config: PoolConfig) {
-        if config == self.config {
-            return;
-        }
-        if config.network != self.config.network {
-            self.offerings = Offerings::default();
-            self.reads.request_subnet_listing();
-            // The subnet may be newer than the last listing, so list the subnets again before reporting it as missing.
-            if let (Network::Custom { subnets, .. }, Some(known)) = (&config.network, &self.subnets)
-                && subnets.iter().any(|subnet| !known.contains_key(subnet))
-            {
-                self.reads.await_subnets();
-            }
-        }
-        self.config = config;
-        self.update_pod_network();
+    pub fn default_pool(&self) -> Pool<'_> {
+        self.pool(PoolId::Default)
     }
 
+    /// The pools of the teams that have an ENI on this node, or a pod that needs one.
+    pub fn teams(&self) -> impl Iterator<Item = Pool<'_>> {
+        let in_use = self.team_pools.iter().filter(|(_, state)| state.is_in_use);
+        in_use.map(|(name, state)| Pool { id: PoolId::Team(name), state, ipam: self })
+    }
+
+    /// The default pool, followed by [`Self::teams`].
+    pub fn pools(&self) -> impl Iterator<Item = Pool<'_>> {
+        [self.default_pool()].into_iter().chain(self.teams())
+    }
+
+    /// Returns the pool of the lease's ENI.
+    pub fn pool_of(&self, lease: &Lease) -> PoolId<'_> {
+        lease
+            .eni
+            .as_ref()
+            .and_then(|eni| self.record.enis.get(eni))
+            .map_or(PoolId::Default, AttachedEni::pool)
+    }
+
+    pub(crate) fn team_enis(&self) -> impl Iterator<Item = &AttachedEni> {
+        self.enis().filter(|attached| attached.pool() != PoolId::Default)
+    }
+
+    /// Calls `change` for each of [`Self::pools`].
+    pub(crate) fn for_each_pool(&mut self, mut change: impl FnMut(&mut Self, PoolId<'_>)) {
+        let teams: Vec<_> = self.teams().filter_map(|pool| pool.id.team().map(str::to_owned)).collect();
+        change(self, PoolId::Default);
+        for team in &teams {
+            change(self, PoolId::Team(team));
+        }
+    }
+
+    pub(crate) fn pool_mut(&mut self, id: PoolId<'_>) -> &mut PoolState {
+        match id {
+            PoolId::Default => &mut self.default_pool,
+            PoolId::Team(name) => self.team_pools.entry(name.into()).or_default(),
+        }
+    }
+
+    /// Sets the demand on the default pool.
     pub fn set_demand(&mut self, demand: Demand) {
-        self.demand = demand;
+        self.default_pool.demand = demand;
     }
 
-    pub fn set_link(&mut self, eni: &EniId, link: Link, now: Time) {
-        let Some(attached) = self.record.enis.get_mut(eni) else { return };
-        if attached.link == link {
-            return;
+    /// Sets the demand of each team, by the name of its ENIConfig. A team that is left out has none.
+    pub fn set_team_demand(&mut self, mut demands: BTreeMap<String, Demand>) {
+        let mut has_changed = false;
+        for (name, state) in &mut self.team_pools {
+            let demand = demands.remove(name).unwrap_or_default();
+            has_changed |= (demand.pods() > 0) != (state.demand.pods() > 0);
+            state.demand = demand;
         }
-        if link == Link::Absent {
-            self.reads.request_eni_listing();
+        has_changed |= !demands.is_empty();
+        self.team_pools.extend(
+            demands.into_iter().map(|(name, demand)| (name, PoolState { demand, ..PoolState::default() })),
+        );
+        if has_changed {
+            self.update_pools();
         }
-        if link == Link::Ready {
-            attached.awaits_first_link = false;
+    }
+
+    /// Creates and removes the teams' pools, and recomputes every pool's network. Call this after a change to the
+    /// settings, the subnets or the ENIs.
+    pub(crate) fn update_pools(&mut self) {
+        let incoming = self.record.pending_ops.iter().filter_map(PendingEniOp::as_incoming);
+        let pools_with_eni = self.enis().map(AttachedEni::pool).chain(incoming.map(|incoming| incoming.pool));
+        let teams_with_eni: BTreeSet<_> =
+            pools_with_eni.filter_map(PoolId::team).map(str::to_owned).collect();
+        let known = teams_with_eni.iter().chain(self.config.eniconfigs.keys()).chain(self.team_pools.keys());
+        for name in known.cloned().collect::<BTreeSet<_>>() {
+            let id = PoolId::Team(&name);
+            let pool = self.pool(id);
+            let is_in_use = teams_with_eni.contains(&name) || pool.demand().pods() > 0;
+            if !is_in_use && *pool.network() == Network::Unknown {
+                self.team_pools.remove(&name);
+                continue;
+            }
+            let pod_network = pool.find_pod_network();
+            if is_in_use && !pool.state.is_in_use && pool.has_unusable_subnet() {
+                self.reads.request_subnet_listing();
+            }
+            let state = self.pool_mut(id);
+            if !is_in_use {
+                *state = PoolState::default();
+            }
+            state.is_in_use = is_in_use;
+            state.pod_network = pod_network;
         }
-        attached.link = link;
-        attached.link_since = now;
-    }
-
-    /// Sets the addresses of the node's own links. No pod gets one of them, because that pod would receive nothing.
-    pub fn set_host_addresses(&mut self, addresses: BTreeSet<Ipv4Addr>) {
-        self.record.leases.on_host = addresses;
-    }
-
-    /// The pool's addresses that are kept from pods because they are configured on the node's own links.
-    pub fn withheld_addresses(&self) -> impl Iterator<Item = Ipv4Addr> {
-        let blocks = self.enis().filter(|attached| attached.served).flat_map(|attached| &attached.eni.blocks);
-        let on_host =
-            blocks.flat_map(|block| self.record.leases.on_host.range(block.network()..=block.broadcast()));
-        on_host.copied().filter(|address| !self.leases().contains_key(address))
-    }
-
-    pub fn set_subnet_cidr(&mut self, subnet: SubnetId, cidr: Ipv4Net) {
-        self.record.subnet_cidrs.insert(subnet, cidr);
-    }
-
-    /// Returns the EC2 calls to make now. The caller must report the result of each to [`Self::finish`].
-    pub fn plan(&mut self, now: Time) -> Vec<Request> {
-        self.forget_old_grants(now);
-        self.lane_cards.retain(|address, _| self.record.leases.active.contains_key(address));
-        self.plan_reads(now);
-        // The checkpoint is enough to give pods addresses, but changing anything in EC2 needs a fresh listing.
-        let may_change = self.config.provisioning && self.reads.has_initial_listings();
-        let mut is_stuck = false;
-        if may_change {
-            self.plan_shrinking(now);
-            self.swap_single_for_prefix(now);
-            self.plan_attribute_updates(now);
-            self.plan_prefixes(now);
-            is_stuck = !self.is_frozen() && !self.plan_growth(now);
-            self.plan_pending_ops(now);
-        }
-        self.shortage = self.find_shortage(is_stuck, now);
-        self.scheduler.take_planned(now)
-    }
-
-    /// Whether the pool must keep its size because the node is cordoned. A node that registers cordoned still gets
-    /// its first addresses, or it would never become Ready.
-    pub(crate) fn is_frozen(&self) -> bool {
-        self.config.cordoned
-            && (!self.leases().is_empty()
-                || self.eligible_enis().iter().any(|attached| self.size_of(attached) > 0))
-    }
-
-    pub fn finish(&mut self, request: Request, result: Result<Reply, CallError>, now: Time) {
-        let result = result.and_then(Reply::checked).map_err(|error| match &request {
-            // IAM may deny only the creation of trunks, and that must not delay the creation of other ENIs.
-            Request::Create(NewEni { is_trunk: true, .. }) if error.is_denied_by_iam() => {
-                CallError { failure: Failure::Refused, ..error }
-            }
-            _ => error,
-        });
-        self.scheduler.on_call_finished(&request, result.as_ref().err(), now);
-        match &request {
-            Request::DescribeEnis | Request::ListSubnets | Request::ListLeaked { .. } => {
-                self.on_read_finished(&request, result, now)
-            }
-            Request::Assign { eni, batch } => self.on_assign_finished(&request, eni, *batch, result, now),
-            Request::AssignIpv6 { eni } => self.on_prefix_assign_finished(&request, eni, result, now),
-            Request::Unassign { eni, blocks } => {
-                self.on_unassign_finished(&request, eni, blocks, result, now)
-            }
-            Request::Create(_) | Request::Attach { .. } | Request::Detach { .. } | Request::Delete { .. } => {
-                self.on_pending_op_finished(&request, result, now);
-            }
-            Request::DeleteOnTermination { eni, .. }
-            | Request::SetGroups { eni, .. }
-            | Request::AssignIpv6Address { eni }
-            | Request::Grant { eni, .. }
-            | Request::Tag { eni, .. } => {
-                self.on_attribute_update_finished(&request, eni, result, now);
-            }
-        }
-        self.store_used_cidrs();
-        self.update_pod_network();
-    }
-
-    /// When to call [`Self::plan`] again if nothing happens first.
-    pub fn next_wake(&self, now: Time) -> Time {
-        let cooled = self.record.leases.cooling.values().map(|released| *released + self.config.cooldown);
-        let at_latest = now + Duration::from_secs(1);
-        self.scheduler.retry_times().chain(cooled).filter(|time| *time > now).fold(at_latest, Time::min)
-    }
-
-    pub fn record(&self) -> &Record {
-        &self.record
-    }
-
-    pub fn limits(&self) -> &Limits {
-        &self.limits
-    }
-
-    pub fn config(&self) -> &PoolConfig {
-        &self.config
-    }
-
-    pub fn enis(&self) -> impl Iterator<Item = &AttachedEni> {
-        self.record.enis.values()
-    }
-
-    pub fn leases(&self) -> &BTreeMap<Ipv4Addr, Lease> {
-        &self.record.leases.active
-    }
-
-    /// Whether ipam can tell which ENIs are eniac's. Without a checkpoint, an ENI that has served pods looks like
-    /// someone else's until this is true.
-    pub fn knows_its_enis(&self) -> bool {
-        self.primary().is_some() && (self.reads.has_tried_subnets() || !self.record.subnet_cidrs.is_empty())
-    }
-
-    /// Returns the subnet as it was last listed.
-    pub fn subnet(&self, id: &SubnetId) -> Option<&Subnet> {
-        self.subnets.as_ref()?.get(id)
-    }
-
-    pub fn subnet_cidr(&self, subnet: &SubnetId) -> Option<Ipv4Net> {
-        self.record.subnet_cidrs.get(subnet).copied()
-    }
-
-    /// Returns the VPC's subnets, or `None` until they have been listed.
-    pub fn vpc_subnets(&self) -> Option<impl Iterator<Item = &Subnet>> {
-        self.subnets.as_ref().map(BTreeMap::values)
-    }
-
-    pub fn recent_failures(&self, now: Time) -> impl Iterator<Item = (&Scope, &RecentFailure)> {
-        self.offerings.active_failures(now)
-    }
-
-    /// The EC2 API actions that are throttled, denied or unanswered, each with its last error.
-    pub fn faults(&self) -> impl Iterator<Item = (Action, &CallError)> {
-        self.scheduler.faults()
+        self.default_pool.pod_network = self.default_pool().find_pod_network();
+        self.mark_eligible_enis_served();
     }
 }

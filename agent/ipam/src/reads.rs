@@ -55,17 +55,25 @@ impl Ipam {
         }
     }
 
+    pub(crate) fn is_listing_subnets(&self) -> bool {
+        self.reads.needs_subnet_listing || self.scheduler.is_busy(&Subject::Subnets)
+    }
+
     pub(crate) fn plan_reads(&mut self, now: Time) {
-        let lacks_subnet = self.pod_network.subnets.is_empty() && self.config.network != Network::Unknown;
+        let pool = self.default_pool();
+        let lacks_subnet = pool.pod_subnets().is_empty() && self.config.network != Network::Unknown;
+        // One team's mistake can affect every node, so it must not use up the account's limit of reads.
+        let team_lacks_subnet =
+            self.teams().any(|team| team.demand().pods() > 0 && team.has_unusable_subnet());
         // The fix for full subnets is to tag another subnet, and only a listing shows the new tag.
-        let may_discover_subnet = matches!(self.shortage, Some(Shortage::Subnets(_)))
+        let may_discover_subnet = matches!(pool.shortage(), Some(Shortage::Subnets(_)))
             && self.config.network == Network::Node { discovery: true };
         let created_before = self.leak_cutoff(now);
         let reads = &mut self.reads;
         reads.needs_subnet_listing |=
             lacks_subnet && now.since(reads.last_subnet_listing) >= NO_SUBNET_INTERVAL;
-        reads.needs_subnet_listing |=
-            may_discover_subnet && now.since(reads.last_subnet_listing) >= FULL_SUBNETS_INTERVAL;
+        reads.needs_subnet_listing |= (may_discover_subnet || team_lacks_subnet)
+            && now.since(reads.last_subnet_listing) >= FULL_SUBNETS_INTERVAL;
         let is_idle_read_due = now.since(reads.last_read) >= IDLE_READ_INTERVAL;
         // The first search for leaked ENIs is part of startup. It waits only until listing the node's ENIs works.
         let is_first_leak_listing_due = !reads.has_listed_leaks

@@ -6,8 +6,10 @@ use eniac_model::{EniId, SubnetId};
 /// A reason why the pool cannot grow that will not go away within a few seconds.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Shortage {
-    /// Custom networking is on, and the ENIConfig is not known.
+    /// The pool's ENIConfig is not known.
     NoNetwork,
+    /// The settings allow only pods that aws-node could take over, which a team's pods are not.
+    Irreversible,
     /// The ENIConfig names a subnet that this VPC does not have.
     SubnetMissing(SubnetId),
     SubnetInOtherZone {

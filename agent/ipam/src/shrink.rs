@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use eniac_model::ec2::{CallError, Failure, Reply, Request};
-use eniac_model::{EniId, Network, Time, addresses_of};
+use eniac_model::{EniId, Network, PoolId, Time, addresses_of};
 use ipnet::Ipv4Net;
 
 use crate::pending_op::PendingEniOp;
@@ -21,14 +21,16 @@ const LINK_DOWN_TIMEOUT: Duration = Duration::from_secs(300);
 
 impl Ipam {
     pub(crate) fn plan_shrinking(&mut self, now: Time) {
-        // Without a subnet for pods every ENI looks outdated, although only the ENIConfig may be wrong. The ENIs in
-        // discovered subnets also look outdated until the subnets have been listed.
-        if !self.pod_network.subnets.is_empty()
-            && !self.is_frozen()
-            && !self.reads.is_subnet_listing_unanswered()
-        {
-            self.drain_outdated(now);
-            self.trim_surplus(now);
+        if !self.is_frozen() && !self.reads.is_subnet_listing_unanswered() {
+            self.for_each_pool(|ipam, id| {
+                // Without a subnet for pods every ENI looks outdated, although only the ENIConfig may be wrong. The
+                // ENIs in discovered subnets also look outdated until the subnets have been listed.
+                let pool = ipam.pool(id);
+                if !pool.pod_subnets().is_empty() || (!pool.is_default() && pool.pod_count() == 0) {
+                    ipam.drain_outdated(id, now);
+                    ipam.trim_surplus(id, now);
+                }
+            });
         }
         let releasing =
             self.enis().filter(|attached| !attached.releasing.is_empty() && self.manages(attached));
@@ -43,8 +45,8 @@ impl Ipam {
     }
 
     /// Empties the ENIs that new pods may no longer use, as their pods are deleted.
-    fn drain_outdated(&mut self, now: Time) {
-        let outdated = self.enis().filter(|attached| self.is_outdated(attached, now));
+    fn drain_outdated(&mut self, id: PoolId<'_>, now: Time) {
+        let outdated = self.pool(id).own_enis().filter(|attached| self.is_outdated(attached, now));
         for id in outdated.map(|attached| attached.eni.id.clone()).collect::<Vec<_>>() {
             self.release_from_eni(&id, usize::MAX, false, now);
         }
@@ -54,7 +56,11 @@ impl Ipam {
         match self.exclusion(attached) {
             Some(EniExclusion::NoIp | EniExclusion::Unmanaged) => false,
             // The ENI's security groups are about to be updated.
-            Some(EniExclusion::OtherGroups) if matches!(self.config.network, Network::Node { .. }) => false,
+            Some(EniExclusion::OtherGroups)
+                if matches!(self.pool(attached.pool()).network(), Network::Node { .. }) =>
+            {
+                false
+            }
             Some(_) => attached.served || self.created(&attached.eni),
             None => {
                 attached.link != Link::Ready
@@ -64,33 +70,37 @@ impl Ipam {
         }
     }
 
-    fn trim_surplus(&mut self, now: Time) {
-        let watermarks = self.watermarks();
-        let free: usize = self.serving_enis().into_iter().map(|attached| self.free_on(attached)).sum();
+    fn trim_surplus(&mut self, id: PoolId<'_>, now: Time) {
+        let pool = self.pool(id);
+        let watermarks = pool.watermarks();
+        let free: usize = pool.serving_enis().into_iter().map(|attached| self.free_on(attached)).sum();
         let mut surplus = if free > watermarks.high { free - watermarks.target } else { 0 };
         // Only a surplus that can be released counts, such as a whole prefix or ENI. A smaller surplus would start
         // `SHRINK_DELAY` too early.
         let has_spare = |attached: &AttachedEni| {
-            let surplus = self.releasable_surplus(attached, surplus);
+            let surplus = pool.releasable_surplus(attached, surplus);
             (self.can_delete_now(attached) && self.free_on(attached) <= surplus)
                 || (!watermarks.keeps_enis_full && !self.spare_blocks(attached, surplus).is_empty())
         };
         // With no surplus, only an ENI without addresses for pods can be released. Such an ENI was a lane.
         let may_release = |attached: &&AttachedEni| surplus > 0 || attached.eni.blocks.is_empty();
-        if !self.serving_enis().into_iter().filter(may_release).any(has_spare) {
-            self.surplus_since = None;
+        if !pool.serving_enis().into_iter().filter(may_release).any(has_spare) {
+            self.pool_mut(id).surplus_since = None;
             return;
         }
-        if now.since(*self.surplus_since.get_or_insert(now)) < SHRINK_DELAY {
+        if now.since(*self.pool_mut(id).surplus_since.get_or_insert(now)) < SHRINK_DELAY {
             return;
         }
         // Release whole ENIs first, then work backwards from the last slot.
-        let mut enis: Vec<_> = self.serving_enis().into_iter().rev().collect();
+        let mut enis: Vec<_> = self.pool(id).serving_enis().into_iter().rev().collect();
         enis.sort_by_key(|attached| !self.can_delete_now(attached));
-        for id in enis.into_iter().map(|attached| attached.eni.id.clone()).collect::<Vec<_>>() {
-            let max_addresses =
-                self.record.enis.get(&id).map_or(0, |attached| self.releasable_surplus(attached, surplus));
-            surplus -= self.release_from_eni(&id, max_addresses, watermarks.keeps_enis_full, now);
+        for eni in enis.into_iter().map(|attached| attached.eni.id.clone()).collect::<Vec<_>>() {
+            let max_addresses = self
+                .record
+                .enis
+                .get(&eni)
+                .map_or(0, |attached| self.pool(id).releasable_surplus(attached, surplus));
+            surplus -= self.release_from_eni(&eni, max_addresses, watermarks.keeps_enis_full, now);
         }
     }
 
@@ -102,14 +112,14 @@ impl Ipam {
             && !self.may_carry_striped_flows(attached)
     }
 
-    fn can_delete_now(&self, attached: &AttachedEni) -> bool {
+    pub(crate) fn can_delete_now(&self, attached: &AttachedEni) -> bool {
         self.is_unused(attached)
             && attached.eni.pod_addresses().all(|address| self.record.leases.is_free(address))
     }
 
     /// Takes up to `max_addresses` free addresses of an ENI out of the pool, and detaches the ENI if that empties it.
     /// Returns the number of addresses taken.
-    fn release_from_eni(
+    pub(crate) fn release_from_eni(
         &mut self,
         id: &EniId,
         max_addresses: usize,

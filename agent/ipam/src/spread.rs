@@ -3,17 +3,18 @@
 //! A group's *load* is its number of pods.
 
 use eniac_model::ec2::Action;
-use eniac_model::{Cards, PlacementPolicy, Time};
+use eniac_model::{Cards, PlacementPolicy, PoolId, Time};
 
 use crate::card_filter::CardFilter;
 use crate::watermarks::Watermarks;
-use crate::{AttachedEni, Ipam};
+use crate::{AttachedEni, Ipam, Pool};
 
-/// A bandwidth group that has no free address grows to this many.
+/// A bandwidth group in which the default pool has no free address grows to this many. A team keeps no such spares,
+/// since each would take a slot.
 const SPARES_PER_GROUP: usize = 2;
 
-impl Ipam {
-    fn keeps_spares_in_each_group(&self) -> bool {
+impl Pool<'_> {
+    fn uses_each_group(&self) -> bool {
         self.config.placement != PlacementPolicy::Packed
             && self.limits.cards.values().any(|card| card.group.0 > 0)
     }
@@ -28,7 +29,7 @@ impl Ipam {
             let this_card = Cards::from([card]);
             let can_take_more_blocks = || {
                 !self.enis_with_room(CardFilter::only(&this_card), now).is_empty()
-                    || (self.next_slot(CardFilter::only(&this_card), now).is_some()
+                    || (self.next_optional_slot(CardFilter::only(&this_card), now).is_some()
                         && !self.has_failed_link(card, now))
             };
             cards.contains(card)
@@ -48,7 +49,7 @@ impl Ipam {
         can_wait: bool,
         now: Time,
     ) {
-        if self.config.placement != PlacementPolicy::Spread || !self.keeps_spares_in_each_group() {
+        if self.config.placement != PlacementPolicy::Spread || !self.uses_each_group() {
             return;
         }
         let load = |attached: &&AttachedEni| self.pods_in_group(&self.limits.group_of(attached.slot().card));
@@ -70,35 +71,9 @@ impl Ipam {
         self.is_ec2_healthy() && !self.usable_groups(CardFilter::only(cards), now).is_empty()
     }
 
-    /// Grows each bandwidth group by its share of the waiting pods, plus spare addresses.
-    pub(crate) fn plan_spreading(&mut self, now: Time) {
-        if !self.keeps_spares_in_each_group() {
-            return;
-        }
-        let groups = self.usable_groups(CardFilter::ALL, now);
-        let mut shares = vec![0; groups.len()];
-        for _ in 0..self.demand.waiting {
-            let least = shares.iter_mut().zip(&groups).min_by_key(|(share, (load, _))| **share + load);
-            if let Some((share, _)) = least {
-                *share += 1;
-            }
-        }
-        let spares = SPARES_PER_GROUP.min(self.watermarks().max_useful - self.demand.waiting);
-        for (share, (_, mut group)) in shares.into_iter().zip(groups) {
-            let has_serving_eni =
-                |card| self.serving_enis().iter().any(|attached| attached.slot().card == card);
-            group.retain(|card| has_serving_eni(*card) || !self.has_failed_link(*card, now));
-            self.grow(
-                Watermarks::between(share + spares.min(1), share + spares),
-                CardFilter::only(&group),
-                now,
-            );
-        }
-    }
-
     /// How many of the `surplus` addresses an ENI may release while its bandwidth group keeps its spare and warm addresses.
     pub(crate) fn releasable_surplus(&self, attached: &AttachedEni, surplus: usize) -> usize {
-        if !self.keeps_spares_in_each_group() {
+        if !self.is_default() || !self.uses_each_group() {
             return surplus;
         }
         let card = attached.slot().card;
@@ -107,9 +82,47 @@ impl Ipam {
             enis.map(|other| self.free_on(other)).sum::<usize>().saturating_sub(kept)
         };
         let surplus = surplus.min(free_beyond(&self.limits.group_of(card), SPARES_PER_GROUP));
-        match self.demand.warm_cards.as_ref().filter(|cards| cards.contains(&card)) {
+        match self.demand().warm_cards.as_ref().filter(|cards| cards.contains(&card)) {
             Some(cards) => surplus.min(free_beyond(cards, self.watermarks().target)),
             None => surplus,
+        }
+    }
+}
+
+impl Ipam {
+    /// Grows each bandwidth group by its share of the waiting pods, plus spare addresses.
+    pub(crate) fn plan_spreading(&mut self, id: PoolId<'_>, now: Time) {
+        let pool = self.pool(id);
+        let waiting = pool.demand().waiting;
+        let spreads_team = waiting > 0 && self.config.placement == PlacementPolicy::Spread;
+        if !pool.uses_each_group() || !(pool.is_default() || spreads_team) {
+            return;
+        }
+        let groups = pool.usable_groups(CardFilter::ALL, now);
+        let mut shares = vec![0; groups.len()];
+        for _ in 0..waiting {
+            let least = shares.iter_mut().zip(&groups).min_by_key(|(share, (load, _))| **share + load);
+            if let Some((share, _)) = least {
+                *share += 1;
+            }
+        }
+        let spares =
+            if pool.is_default() { SPARES_PER_GROUP.min(pool.watermarks().max_useful - waiting) } else { 0 };
+        for (share, (_, mut group)) in shares.into_iter().zip(groups) {
+            let pool = self.pool(id);
+            // The ENIs for the earlier groups may have been the last that the team may take.
+            if !pool.is_default() && pool.usable_groups(CardFilter::only(&group), now).is_empty() {
+                continue;
+            }
+            let has_serving_eni =
+                |card| pool.serving_enis().iter().any(|attached| attached.slot().card == card);
+            group.retain(|card| has_serving_eni(*card) || !self.has_failed_link(*card, now));
+            self.grow(
+                id,
+                Watermarks::between(share + spares.min(1), share + spares),
+                CardFilter::only(&group),
+                now,
+            );
         }
     }
 }

@@ -9,12 +9,12 @@
 use std::net::Ipv4Addr;
 
 use eniac_model::ec2::BlockKind;
-use eniac_model::{EniId, Time};
+use eniac_model::{EniId, PoolId, Time};
 
 use crate::card_filter::CardFilter;
-use crate::{Ipam, Scope};
+use crate::{Ipam, Pool, Scope};
 
-impl Ipam {
+impl Pool<'_> {
     /// The single addresses to unassign once they are free, each with its ENI.
     pub(crate) fn swap_candidates(&self, now: Time) -> Vec<(EniId, Ipv4Addr)> {
         let may_change = self.config.provisioning && self.reads.has_initial_listings() && !self.is_frozen();
@@ -35,7 +35,7 @@ impl Ipam {
 
     fn has_room(&self, now: Time) -> bool {
         // Blocks that are being assigned count as used room, but will soon be free addresses.
-        self.enis().any(|attached| attached.has_unconfirmed_assignment)
+        self.own_enis().any(|attached| attached.has_unconfirmed_assignment)
             || !self.enis_with_room(CardFilter::ALL, now).is_empty()
             || self.next_slot(CardFilter::ALL, now).is_some()
     }
@@ -45,8 +45,17 @@ impl Ipam {
         self.eligible_enis().iter().any(|attached| !attached.releasing.is_empty())
     }
 
-    pub(crate) fn swap_single_for_prefix(&mut self, now: Time) {
-        let mut candidates = self.swap_candidates(now).into_iter();
+    /// How many extra addresses a swap will bring once its single address has cooled.
+    pub(crate) fn expected_from_swap(&self, now: Time) -> usize {
+        let is_cooling = |(_, address): &(EniId, Ipv4Addr)| self.record.leases.cooling.contains_key(address);
+        let is_coming = self.swap_candidates(now).iter().any(is_cooling);
+        if is_coming { BlockKind::Prefix.addresses() - 1 } else { 0 }
+    }
+}
+
+impl Ipam {
+    pub(crate) fn swap_single_for_prefix(&mut self, id: PoolId<'_>, now: Time) {
+        let mut candidates = self.pool(id).swap_candidates(now).into_iter();
         let Some((eni, address)) = candidates.find(|(_, address)| self.record.leases.is_free(*address))
         else {
             return;
@@ -55,12 +64,5 @@ impl Ipam {
             attached.eni.blocks.remove(&address.into());
             attached.releasing.insert(address.into());
         }
-    }
-
-    /// How many extra addresses a swap will bring once its single address has cooled.
-    pub(crate) fn expected_from_swap(&self, now: Time) -> usize {
-        let is_cooling = |(_, address): &(EniId, Ipv4Addr)| self.record.leases.cooling.contains_key(address);
-        let is_coming = self.swap_candidates(now).iter().any(is_cooling);
-        if is_coming { BlockKind::Prefix.addresses() - 1 } else { 0 }
     }
 }

@@ -4,7 +4,7 @@
 use std::net::Ipv4Addr;
 
 use eniac_model::ec2::{Batch, BlockKind, CallError, Failure, NewEni, Request};
-use eniac_model::{CardIndex, DeviceIndex, Eni, EniKind, Lease, Slot, Time, Trunking};
+use eniac_model::{CardIndex, DeviceIndex, Eni, EniKind, Lease, PoolId, Slot, Time, Trunking};
 
 use crate::card_filter::CardFilter;
 use crate::pending_op::PendingEniOp;
@@ -62,7 +62,7 @@ impl Ipam {
             TrunkState::Refused(error)
         } else if !self.config.provisioning || self.is_frozen() {
             TrunkState::PoolFrozen
-        } else if self.next_slot(CardFilter::ALL, now).is_none() {
+        } else if self.best_free_slot(CardFilter::ALL, now).is_none() {
             TrunkState::NoSlot
         } else {
             TrunkState::Coming
@@ -125,10 +125,10 @@ impl Ipam {
             && self.controller_trunk_slot().is_none()
             && self.offerings.active_failure(&Scope::Trunk, now).is_none();
         if is_needed
-            && let Some((subnet, _)) = self.subnet_for_new_eni(now)
-            && let Some(slot) = self.next_slot(CardFilter::ALL, now)
+            && let Some((subnet, _)) = self.default_pool().subnet_for_new_eni(now)
+            && let Some(slot) = self.best_free_slot(CardFilter::ALL, now)
         {
-            let new = self.new_eni(subnet, Batch { kind: BlockKind::Single, count: 0 }, now);
+            let new = self.new_eni(PoolId::Default, subnet, Batch { kind: BlockKind::Single, count: 0 }, now);
             self.record.pending_ops.push(PendingEniOp::Creating {
                 new: NewEni { is_trunk: true, with_ipv6_prefix: false, ..new },
                 slot,
@@ -155,7 +155,7 @@ impl Ipam {
         let next_slot = if error.failure == Failure::SlotTaken {
             None
         } else {
-            self.next_slot(CardFilter::only(&later_cards.collect()), now)
+            self.best_free_slot(CardFilter::only(&later_cards.collect()), now)
         };
         match next_slot {
             Some(slot) => PendingEniOp::Attaching { eni, slot },

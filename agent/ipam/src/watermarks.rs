@@ -6,9 +6,9 @@
 use std::time::Duration;
 
 use eniac_model::ec2::BlockKind;
-use eniac_model::{Targets, Time};
+use eniac_model::{PoolId, Targets, Time};
 
-use crate::Ipam;
+use crate::{Ipam, Pool};
 
 /// Without warm targets, the pool keeps two spare addresses for each pod that started within this window. That number
 /// is kept between `MIN_SPARES` and `MAX_SPARES`.
@@ -25,6 +25,8 @@ pub(crate) struct Watermarks {
     /// Below this number, the pool grows to `target`. The gap between `low` and `target` lets one EC2 call get several
     /// addresses.
     pub low: usize,
+    /// The pool adds an ENI only if it would otherwise stay below this number. A team takes no slot for spares.
+    pub low_for_new_eni: usize,
     pub target: usize,
     /// Above this number, the pool shrinks to `target`.
     pub high: usize,
@@ -38,7 +40,15 @@ pub(crate) struct Watermarks {
 
 impl Watermarks {
     pub fn between(low: usize, target: usize) -> Self {
-        Self { low, target, high: target, fills_enis: false, keeps_enis_full: false, max_useful: target }
+        Self {
+            low,
+            low_for_new_eni: low,
+            target,
+            high: target,
+            fills_enis: false,
+            keeps_enis_full: false,
+            max_useful: target,
+        }
     }
 }
 
@@ -47,28 +57,35 @@ impl Ipam {
         self.config.prefixes && self.limits.is_nitro && self.config.families.has_ipv4()
     }
 
-    pub(crate) fn forget_old_grants(&mut self, now: Time) {
-        while self.recent_grants.pop_front_if(|granted| now.since(*granted) > DEMAND_WINDOW).is_some() {}
+    pub(crate) fn forget_old_grants(&mut self, id: PoolId<'_>, now: Time) {
+        let recent_grants = &mut self.pool_mut(id).recent_grants;
+        while recent_grants.pop_front_if(|granted| now.since(*granted) > DEMAND_WINDOW).is_some() {}
     }
+}
 
+impl Pool<'_> {
     pub(crate) fn watermarks(&self) -> Watermarks {
-        let Targets { warm_ips, minimum_ips, warm_prefixes, warm_enis } = self.config.targets;
-        let waiting = self.demand.waiting;
-        let pods = self.record.leases.active.len() + waiting;
+        let Targets { warm_ips, minimum_ips, warm_prefixes, warm_enis } =
+            if self.is_default() { self.config.targets } else { Targets::default() };
+        let waiting = self.demand().waiting;
+        let unstarted = self.demand().expected.saturating_sub(waiting);
         let exactly = |target| Watermarks::between(target, target);
 
-        let spares = if !self.config.families.has_ipv4() {
+        let spares = if self.is_idle_team() {
+            exactly(0)
+        } else if !self.config.families.has_ipv4() {
             exactly(1)
         } else if warm_ips > 0 || minimum_ips > 0 {
-            exactly(warm_ips.max(minimum_ips.saturating_sub(pods + self.record.leases.cooling.len())))
+            exactly(
+                warm_ips.max(minimum_ips.saturating_sub(self.pod_count() + waiting + self.cooling_count())),
+            )
         } else if self.uses_prefixes() && warm_prefixes > 0 {
             exactly(warm_prefixes.saturating_mul(BlockKind::Prefix.addresses()))
         } else if let Some(enis) = warm_enis.filter(|_| !self.uses_prefixes()) {
             let target = enis.saturating_mul(self.limits.blocks_per_eni()).max(1);
             Watermarks { fills_enis: true, keeps_enis_full: true, ..exactly(target) }
         } else {
-            let recent_pods = self.recent_grants.len() + waiting;
-            let unstarted = self.demand.expected.saturating_sub(waiting);
+            let recent_pods = self.state.recent_grants.len() + waiting;
             let spares = (2 * recent_pods).clamp(MIN_SPARES, MAX_SPARES);
             Watermarks {
                 low: unstarted + spares / 2,
@@ -78,11 +95,13 @@ impl Ipam {
             }
         };
 
-        let pods_until_max = self.config.max_pods.map_or(usize::MAX, |max| max.saturating_sub(pods));
+        let pods_until_max =
+            self.config.max_pods.map_or(usize::MAX, |max| max.saturating_sub(self.leases().len() + waiting));
         let bounded = |spares: usize| waiting.saturating_add(spares.min(pods_until_max));
         let target = bounded(spares.target);
         Watermarks {
             low: bounded(spares.low),
+            low_for_new_eni: bounded(if self.is_default() { spares.low } else { spares.low.min(unstarted) }),
             target,
             high: target.saturating_add(spares.high - spares.target),
             max_useful: bounded(usize::MAX),

@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 
 use eniac_model::Problem;
 use eniac_model::cluster::{ClusterEvent, Kind, Node, Object};
-use eniac_model::policy::PolicyKind;
+use eniac_model::policy::{Namespace, PolicyKind};
+use eniac_model::team::EniConfigChoice;
 
 use crate::manifest;
 
@@ -16,6 +17,8 @@ use crate::manifest;
 const MAX_ENTRIES: usize = 10_000;
 /// Every kind of policy has this in its name.
 const POLICY_WORD: &[u8] = b"networkpolic";
+/// The letters of the annotation by which a Namespace chooses an ENIConfig.
+const TEAM_WORD: &[u8] = b"eniacioeniconfig";
 
 /// A file's inode, size and change time. One of them changes whenever the contents do.
 type Stamp = (u64, u64, i64, i64);
@@ -28,6 +31,8 @@ struct File {
     fault: Option<String>,
     /// The file has been unreadable since the agent started, and may hold a policy that was enforced until then.
     hides_policies: bool,
+    /// The file is unreadable, and may hold a Namespace that chooses an ENIConfig and is not among `objects`.
+    hides_teams: bool,
 }
 
 /// The objects in the folder that concern this node, and the problems with them.
@@ -37,6 +42,8 @@ struct Contents {
     problems: Vec<Problem>,
     /// The problem because of which some policies may be missing.
     policy_outage: Option<Problem>,
+    /// The problem because of which some Namespaces may be missing.
+    namespace_outage: Option<Problem>,
 }
 
 pub struct Folder {
@@ -44,6 +51,8 @@ pub struct Folder {
     /// This node's name. If it is `None`, the folder's only Node is assumed to be this node.
     node_name: Option<String>,
     files: BTreeMap<PathBuf, File>,
+    /// The folder's own stamp at the last poll. It changes when a file is added, removed or replaced.
+    stamp: Option<Stamp>,
     /// Why the folder itself could not be read the last time.
     fault: Option<String>,
     /// Whether the folder has ever been listed.
@@ -60,6 +69,7 @@ impl Folder {
             path,
             node_name,
             files: BTreeMap::new(),
+            stamp: None,
             fault: None,
             is_listed: false,
             node: None,
@@ -83,6 +93,15 @@ impl Folder {
         changes
     }
 
+    /// Whether a Namespace may have been added or changed since the last poll. This is much quicker than a poll.
+    pub fn may_have_new_namespaces(&self) -> bool {
+        let has_namespace =
+            |file: &File| file.objects.iter().any(|object| matches!(object, Object::Namespace(_)));
+        let mut with_namespaces = self.files.iter().filter(|(_, file)| has_namespace(file));
+        stamp_at(&self.path) != self.stamp
+            || with_namespaces.any(|(path, file)| stamp_at(path) != Some(file.stamp))
+    }
+
     fn contents(&mut self) -> Contents {
         let mut problems = Vec::new();
         if let Some(fault) = &self.fault {
@@ -90,6 +109,7 @@ impl Folder {
             problems.push(Problem::new(cause, "Create it, or correct --manifests."));
         }
         let mut policy_outage = problems.first().filter(|_| !self.is_listed).cloned();
+        let mut namespace_outage = None;
         let node_problem = self.find_node().err();
         let node_name = self.node_name.as_ref().or(self.node.as_ref().map(|node| &node.name));
         let mut objects = BTreeMap::new();
@@ -107,6 +127,9 @@ impl Folder {
                 problems.push(Problem::new(cause, fix));
                 if file.hides_policies {
                     policy_outage = problems.last().cloned();
+                }
+                if file.hides_teams {
+                    namespace_outage = problems.last().cloned();
                 }
             }
             for object in &file.objects {
@@ -139,7 +162,7 @@ impl Folder {
             }
         }
         problems.extend(node_problem);
-        Contents { objects, problems, policy_outage }
+        Contents { objects, problems, policy_outage, namespace_outage }
     }
 
     fn find_node(&mut self) -> Result<(), Problem> {
@@ -164,6 +187,7 @@ impl Folder {
 
     /// Returns whether any file was added, changed or removed.
     fn refresh(&mut self) -> io::Result<bool> {
+        self.stamp = stamp_at(&self.path);
         let entries = fs::read_dir(&self.path)?.take(MAX_ENTRIES + 1);
         let paths = entries.map(|entry| entry.map(|entry| entry.path())).collect::<Result<Vec<_>, _>>()?;
         if paths.len() > MAX_ENTRIES {
@@ -175,15 +199,17 @@ impl Folder {
             // This follows symbolic links, which is how a ConfigMap volume swaps its files.
             let Some(metadata) = fs::metadata(&path).ok().filter(Metadata::is_file) else { continue };
             let mut file = self.files.remove(&path).unwrap_or_default();
-            let stamp = (metadata.ino(), metadata.len(), metadata.ctime(), metadata.ctime_nsec());
+            let stamp = stamp_of(&metadata);
             if file.stamp != stamp {
                 has_changed = true;
                 file = match file.read(&path, &metadata) {
                     Ok(objects) => File { stamp, objects, ..File::default() },
                     Err(fault) => {
                         let hides_policies =
-                            file.hides_policies || (!self.is_listed && may_hold_policy(&path));
-                        File { stamp, fault: Some(fault), hides_policies, ..file }
+                            file.hides_policies || (!self.is_listed && may_contain(&path, POLICY_WORD));
+                        let hides_teams =
+                            file.hides_teams || (!file.has_teams() && may_contain(&path, TEAM_WORD));
+                        File { stamp, fault: Some(fault), hides_policies, hides_teams, ..file }
                     }
                 };
             }
@@ -197,7 +223,20 @@ impl Folder {
     }
 }
 
+fn stamp_of(metadata: &Metadata) -> Stamp {
+    (metadata.ino(), metadata.len(), metadata.ctime(), metadata.ctime_nsec())
+}
+
+fn stamp_at(path: &Path) -> Option<Stamp> {
+    fs::metadata(path).ok().as_ref().map(stamp_of)
+}
+
 impl File {
+    fn has_teams(&self) -> bool {
+        let chooses = |namespace: &Namespace| namespace.eniconfig != EniConfigChoice::None;
+        self.objects.iter().any(|object| matches!(object, Object::Namespace(namespace) if chooses(namespace)))
+    }
+
     fn read(&self, path: &Path, metadata: &Metadata) -> Result<Vec<Object>, String> {
         let had_policies =
             self.hides_policies || self.objects.iter().any(|object| matches!(object, Object::Policy(_)));
@@ -205,17 +244,21 @@ impl File {
         if metadata.len() == 0 && had_policies {
             return Err("it had network policies, and is now empty: delete the file to remove them".into());
         }
+        if metadata.len() == 0 && (self.hides_teams || self.has_teams()) {
+            return Err("it had a team's Namespace, and is now empty: delete the file to remove that".into());
+        }
         fs::File::open(path).map_err(|error| error.to_string()).and_then(manifest::read)
     }
 }
 
-fn may_hold_policy(path: &Path) -> bool {
+/// Whether the file has the letters of `word` in a row, or cannot be read.
+fn may_contain(path: &Path, word: &[u8]) -> bool {
     let mut bytes = Vec::new();
     let read =
         fs::File::open(path).and_then(|file| file.take(manifest::MAX_MIB << 20).read_to_end(&mut bytes));
     // Leaving out all but letters finds the word in UTF-16 too.
     bytes.retain(u8::is_ascii_alphabetic);
-    read.is_err() || bytes.windows(POLICY_WORD.len()).any(|word| word.eq_ignore_ascii_case(POLICY_WORD))
+    read.is_err() || bytes.windows(word.len()).any(|letters| letters.eq_ignore_ascii_case(word))
 }
 
 impl Contents {
@@ -225,11 +268,13 @@ impl Contents {
         let solved = earlier.problems.iter().filter(|problem| !self.problems.contains(problem));
         let found = self.problems.iter().filter(|problem| !earlier.problems.contains(problem));
         let outage = || ClusterEvent::Outage(Kind::Policy(PolicyKind::Network), self.policy_outage.clone());
+        let namespace_outage = || ClusterEvent::Outage(Kind::Namespace, self.namespace_outage.clone());
         (deleted.map(|(kind, name)| ClusterEvent::Deleted(*kind, name.clone())))
             .chain(applied.map(|(_, object)| ClusterEvent::Applied(object.clone())))
             .chain(solved.cloned().map(ClusterEvent::ProblemSolved))
             .chain(found.cloned().map(ClusterEvent::ProblemFound))
             .chain((self.policy_outage != earlier.policy_outage).then(outage))
+            .chain((self.namespace_outage != earlier.namespace_outage).then(namespace_outage))
             .collect()
     }
 }

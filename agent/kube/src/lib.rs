@@ -1,5 +1,5 @@
 //! Reads Kubernetes objects from the API server or from a folder of manifests: the Node, the ENIConfigs, this node's
-//! Pods, the Services with their EndpointSlices, and the network policies with what they select.
+//! Pods, the Namespaces, the Services with their EndpointSlices, and the network policies with what they select.
 //!
 //! It also makes eniac's few writes to the API server. Each task reports through a callback, and knows nothing of the
 //! event loop.

@@ -6,6 +6,7 @@ use eniac_model::annotations::{opt_out_of_cache, relevant};
 use eniac_model::branch::POD_ENI;
 use eniac_model::cluster::{EXTRA_SUBNETS_ANNOTATION, EniConfig, Kind, Node, Object, Pod};
 use eniac_model::policy::{Namespace, Peer};
+use eniac_model::team::EniConfigChoice;
 use eniac_model::text::list;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -91,7 +92,9 @@ pub fn read(kind: Kind, item: &Value) -> Result<Option<Object>, String> {
             services::read_slice(namespace, &name, item, &labels)?.map(Object::EndpointSlice)
         }
         Kind::Namespace => {
-            Some(Object::Namespace(Namespace { name: name.to_lowercase(), labels: labels.iter().collect() }))
+            let name = name.to_lowercase();
+            let eniconfig = EniConfigChoice::read(&name, &annotations, &labels);
+            Some(Object::Namespace(Namespace { name, labels: labels.iter().collect(), eniconfig }))
         }
         Kind::PeerNode => {
             let identity = identity::of_node(item, &labels);

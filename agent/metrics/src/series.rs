@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use eniac_linux::hardware::Hardware;
 use eniac_model::ec2::BlockKind;
-use eniac_model::status::{Details, DirectPath, FlowCache, NetworkPolicy, Status, Unavailable};
+use eniac_model::status::{Details, DirectPath, FlowCache, NetworkPolicy, Pool, Status, Unavailable};
 use eniac_model::traffic::PodTraffic;
 
 use crate::cards::Readings;
 use crate::counts::Counts;
-use crate::page::{Labels, Page, by};
+use crate::page::{Labels, Page, by, or_empty};
 
 /// The values of the label `scope` of `offerings_unavailable`, which says what is marked as failing.
 const SCOPES: [&str; 6] = ["card", "addresses", "prefixes", "new_eni", "eni", "trunk"];
@@ -28,6 +28,7 @@ pub fn page(
     page.adds_and_calls(counts);
     if let Some(details) = &status.details {
         page.pool(details);
+        page.pools(&details.pools);
         let readings = Readings::take(details, hardware);
         page.cards(details, &readings);
         page.traffic(details);
@@ -58,6 +59,27 @@ impl Page {
         });
         self.counters("ec2_calls_total", "EC2 calls, by action and by error code or OK", ended);
         self.counters_by("ec2_failures_total", "EC2 calls that failed", "kind", &calls.failures);
+    }
+
+    fn pools(&mut self, pools: &[Pool]) {
+        let labels = |pool: &Pool| by("team", &or_empty(pool.team.as_ref()));
+        let each = |value: fn(&Pool) -> usize| pools.iter().map(move |pool| (labels(pool), value(pool)));
+        let addresses = pools.iter().flat_map(|pool| {
+            let states = [("assigned", pool.pods), ("free", pool.free), ("cooling", pool.cooling)];
+            states.map(|(state, count)| ([labels(pool), by("state", &state)].concat(), count))
+        });
+        self.gauges("pool_addresses", "Pod addresses in a pool, by state", addresses);
+        self.gauges("pool_enis", "ENIs of a pool", each(|pool| pool.enis));
+        self.gauges(
+            "pool_pending_pods",
+            "Pods that are bound to the node and have no address yet",
+            each(|pool| pool.pending),
+        );
+        self.gauges(
+            "pool_blocked",
+            "Whether something keeps a pool's pending pods from an address",
+            each(|pool| pool.problem.is_some().into()),
+        );
     }
 
     fn pool(&mut self, Details { addresses, unavailable, enis, .. }: &Details) {

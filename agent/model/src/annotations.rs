@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::Problem;
+use crate::team::ENICONFIG_ANNOTATION;
 use crate::text::{did_you_mean, shortened};
 
 const FLOW_CACHE: &str = "eniac.io/flow-cache";
@@ -69,6 +70,13 @@ pub struct CardRequest {
 
 impl CardRequest {
     pub fn read(annotations: &BTreeMap<String, String>) -> Result<Self, Problem> {
+        // Ignoring it would put the pod in a network that its author does not expect.
+        if annotations.contains_key(ENICONFIG_ANNOTATION) {
+            let cause = format!(
+                "the pod has the annotation {ENICONFIG_ANNOTATION}, but a pod cannot choose its ENIConfig"
+            );
+            return Err(Problem::new(cause, "Remove it from the pod, and annotate the pod's Namespace."));
+        }
         if let Some((key, intended)) =
             annotations.keys().find_map(|key| Some((key, intended_annotation(key)?)))
         {

@@ -9,6 +9,7 @@ use crate::Problem;
 use crate::fault::{FaultCondition, Finding};
 use crate::policy::{Identity, Namespace, Peer, Policy, PolicyKind};
 use crate::service::{EndpointSlice, Service};
+use crate::team::EniConfigChoice;
 
 /// The annotation by which an ENIConfig names more subnets than the one in its spec.
 pub const EXTRA_SUBNETS_ANNOTATION: &str = "eniac.io/extra-subnets";
@@ -47,7 +48,7 @@ impl Kind {
         }
     }
 
-    /// Whether only network policy uses objects of this kind.
+    /// Whether network policy uses objects of this kind. Only Namespaces have another use too.
     pub fn is_for_policy(self) -> bool {
         matches!(self, Self::Policy(_) | Self::Namespace | Self::PeerPod | Self::PeerNode)
     }
@@ -129,10 +130,25 @@ pub enum ClusterEvent {
     /// An object or a file cannot be read. Its last valid contents stay in force.
     ProblemFound(Problem),
     ProblemSolved(Problem),
+    /// What an earlier agent knew of some Namespaces. It is used until the Namespaces have been listed.
+    RememberedNamespaces(NamespaceChoices),
+}
+
+/// The ENIConfig that each Namespace chooses, by the Namespace's name.
+pub type NamespaceChoices = BTreeMap<String, EniConfigChoice>;
+
+/// The objects with which an agent can serve pods while the API server is down.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ClusterSnapshot {
+    pub node: Node,
+    pub eniconfigs: Vec<EniConfig>,
+    /// Only the Namespaces in which a pod could start on this node without the API server.
+    #[serde(default)]
+    pub namespaces: NamespaceChoices,
 }
 
 impl ClusterEvent {
-    /// Whether only network policy is affected.
+    /// Whether the event affects only network policy, or pods that have no address yet.
     pub fn is_for_policy(&self) -> bool {
         match self {
             Self::Applied(object) => {
@@ -142,7 +158,10 @@ impl ClusterEvent {
                 )
             }
             Self::Deleted(kind, _) => kind.is_for_policy(),
-            Self::Outage(..) | Self::ProblemFound(_) | Self::ProblemSolved(_) => false,
+            Self::Outage(..)
+            | Self::ProblemFound(_)
+            | Self::ProblemSolved(_)
+            | Self::RememberedNamespaces(_) => false,
         }
     }
 
@@ -151,7 +170,7 @@ impl ClusterEvent {
         match self {
             Self::Applied(object) => matches!(object, Object::Service(_) | Object::EndpointSlice(_)),
             Self::Deleted(kind, _) | Self::Outage(kind, _) => kind.is_for_services(),
-            Self::ProblemFound(_) | Self::ProblemSolved(_) => false,
+            Self::ProblemFound(_) | Self::ProblemSolved(_) | Self::RememberedNamespaces(_) => false,
         }
     }
 }

@@ -21,6 +21,7 @@ pub enum Subject {
     HopLimit,
     Iam,
     Eniconfig,
+    Teams,
     Slots,
     Addresses,
     Prefixes,

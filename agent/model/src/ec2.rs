@@ -280,8 +280,11 @@ impl Failure {
 }
 
 impl CallError {
+    /// The code with which EC2 reports that an IAM policy denies a call.
+    pub const UNAUTHORIZED: &str = "UnauthorizedOperation";
+
     /// Whether an IAM policy denied this action. Bad credentials, which fail every action alike, do not count.
     pub fn is_denied_by_iam(&self) -> bool {
-        self.failure == Failure::Denied && self.code == "UnauthorizedOperation"
+        self.failure == Failure::Denied && self.code == Self::UNAUTHORIZED
     }
 }

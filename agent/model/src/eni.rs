@@ -19,6 +19,8 @@ pub mod tag {
     pub const OWNER: &str = "eks:eni:owner";
     pub const SUBNET_ROLE: &str = "kubernetes.io/role/cni";
     pub const SUBNET_CLUSTER_PREFIX: &str = "cni.networking.k8s.aws/cluster/";
+    /// eniac's own tag, which names the ENIConfig of a team's ENI.
+    pub const ENICONFIG: &str = "eniac.io/eniconfig";
     /// The start of an ENI's description. The instance id follows it.
     pub const DESCRIPTION_PREFIX: &str = "aws-K8S-";
 }

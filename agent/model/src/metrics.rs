@@ -21,7 +21,8 @@ pub enum Refusal {
     NoAddress,
     /// The node cannot serve the pod for another reason.
     NodeFault,
-    /// The pod asks for something that this node does not offer, which only the pod's owner can correct.
+    /// The pod asks for something that this node does not offer, which only the owner of the pod or of its
+    /// Namespace can correct.
     InvalidPod,
 }
 

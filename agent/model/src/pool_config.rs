@@ -1,13 +1,19 @@
 //! The operator's settings for the address pool.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use crate::{CardIndex, Cards, Families, GroupId, IdleTimeouts, SubnetId, Tags};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PoolConfig {
+    /// The network of the default pool.
     pub network: Network,
+    /// The network of each ENIConfig, by name, for the teams' pools.
+    pub eniconfigs: BTreeMap<String, Network>,
+    /// How many different ENIConfigs the cluster's Namespaces choose. Each may come to need a slot on this node.
+    pub team_count: usize,
+    /// The targets apply only to the default pool.
     pub targets: Targets,
     /// The Node's pod capacity. It limits the number of warm addresses, but never causes a pod to be refused.
     pub max_pods: Option<usize>,
@@ -45,6 +51,8 @@ impl Default for PoolConfig {
     fn default() -> Self {
         Self {
             network: Network::Node { discovery: true },
+            eniconfigs: BTreeMap::new(),
+            team_count: 0,
             targets: Targets::default(),
             max_pods: None,
             max_enis_per_card: None,

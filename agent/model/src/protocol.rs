@@ -67,6 +67,9 @@ pub enum Request {
     Nics {
         #[serde(rename = "place")]
         cards: CardSelector,
+        /// `namespace/name`.
+        #[serde(default)]
+        pod: String,
     },
     Del {
         #[serde(rename = "claim")]

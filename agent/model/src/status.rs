@@ -34,6 +34,9 @@ pub struct Details {
     pub node: Node,
     pub network: Network,
     pub addresses: Addresses,
+    /// The default pool, followed by the pool of each team that has an ENI or a pod on the node.
+    #[serde(default)]
+    pub pools: Vec<Pool>,
     pub cards: Vec<Card>,
     pub pcie_roots: Vec<PcieRoot>,
     /// The faults of the EFAs and ENIs. Each is also one of the status's `problems`.
@@ -62,7 +65,7 @@ pub struct Node {
     pub address: Ipv4Addr,
 }
 
-/// The subnets and security groups that new pods get.
+/// The subnets and security groups that new pods of the default pool get.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Network {
     pub eniconfig: Option<String>,
@@ -70,6 +73,25 @@ pub struct Network {
     pub security_groups: Vec<GroupId>,
 }
 
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Pool {
+    /// The name of the team's ENIConfig, or null for the default pool.
+    pub team: Option<String>,
+    pub subnets: Vec<SubnetId>,
+    pub security_groups: Vec<GroupId>,
+    /// The flows that get the node's SNAT: `node` for all, `none`, or those to a list of ranges.
+    pub snat: String,
+    pub enis: usize,
+    pub pods: usize,
+    pub free: usize,
+    pub cooling: usize,
+    /// The number of pods that are bound to the node, and have no address yet.
+    pub pending: usize,
+    /// Why those pods get no address, if they do not.
+    pub problem: Option<Problem>,
+}
+
+/// `free`, `capacity` and `remaining` are for pods of the default pool. The other counts cover all pools.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Addresses {
     pub assigned: usize,
@@ -168,6 +190,8 @@ pub struct Eni {
     pub kind: EniKind,
     pub mac: Mac,
     pub link: Option<String>,
+    /// The name of the ENIConfig of a team's ENI.
+    pub team: Option<String>,
     pub subnet: SubnetId,
     pub security_groups: Vec<GroupId>,
     pub address: Option<Ipv4Addr>,
@@ -194,6 +218,8 @@ pub struct Pod {
     /// The egress-only address, with which the pod reaches the IP family that it lacks.
     pub egress_address: Option<IpAddr>,
     pub eni: Option<EniId>,
+    /// The name of the ENIConfig of a team's pod.
+    pub team: Option<String>,
     pub veth: String,
     pub container_id: String,
     /// `on` if the pod's flows are cached, or else the reason why they are not.
@@ -215,6 +241,8 @@ pub struct Unavailable {
     pub eni: Option<EniId>,
     /// Whether only a trunk is unavailable.
     pub trunk: bool,
+    /// The name of a team's ENIConfig, if only that team is affected.
+    pub team: Option<String>,
     pub code: String,
     pub message: String,
     pub until: jiff::Timestamp,

@@ -3,23 +3,25 @@
 use std::collections::BTreeSet;
 
 use eniac_model::ec2::BlockKind;
-use eniac_model::status::{Budget, Card, Details, Eni, PcieRoot, Pod, Status, Unavailable};
+use eniac_model::status::{Budget, Card, Details, Eni, PcieRoot, Pod, Pool, Status, Unavailable};
 use eniac_model::text::ranges;
 use eniac_model::{EniKind, Slot};
 
-use crate::text::{Rows, align, fold, rate, remarks, sections, table};
+use crate::text::{Rows, align, fold, pool_name, rate, remarks, sections, table};
 
 pub fn render(status: &Status) -> String {
     let mut summary = vec![vec!["State".into(), if status.ready { "ready" } else { "NOT READY" }.to_owned()]];
     let mut tables = Vec::new();
     if let Some(details) = &status.details {
         summary.extend(overview(details));
+        let pool = if has_teams(details) { " POOL" } else { "" };
         tables = vec![
+            table("POOL SUBNETS GROUPS SNAT ENIS PODS FREE PENDING", pools(details)),
             table("CARD SLOTS DEVICES", cards(details)),
             table("CARDS IP NUMA PODS EFA LIMITS", bandwidth_groups(details)),
             table("ROOT NUMA CARDS DEVICES PODS", pcie_roots(details)),
-            table("SLOT ENI TYPE LINK SUBNET PODS FREE STATE", enis(details)),
-            table("POD ADDRESS SLOT VETH CACHE", pods(details)),
+            table(&format!("SLOT ENI TYPE LINK SUBNET PODS FREE STATE{pool}"), enis(details)),
+            table(&format!("POD ADDRESS SLOT VETH CACHE{pool}"), pods(details)),
             table("STRIPED SOURCES", striped(details)),
             table("PREFIX-LIST RANGES", prefix_lists(details)),
             table("NOT-DIRECT RULE", exceptions(details)),
@@ -86,6 +88,29 @@ fn overview(details: &Details) -> Rows {
         ("Dropped", join_or_none(drops)),
     ];
     lines.into_iter().map(|(label, text)| vec![label.to_owned(), text]).collect()
+}
+
+fn has_teams(details: &Details) -> bool {
+    details.pools.iter().any(|pool| pool.team.is_some())
+}
+
+/// Adds the cell of the column POOL, which only a node with teams has.
+fn with_pool(mut row: Vec<String>, team: Option<&str>, details: &Details) -> Vec<String> {
+    row.extend(has_teams(details).then(|| pool_name(team)));
+    row
+}
+
+fn pools(details: &Details) -> Rows {
+    let row = |pool: &Pool| {
+        let names = [
+            pool_name(pool.team.as_deref()),
+            join_or_none(&pool.subnets),
+            join_or_none(&pool.security_groups),
+        ];
+        let counts = [pool.enis, pool.pods, pool.free, pool.pending].map(|count| count.to_string());
+        names.into_iter().chain([pool.snat.clone()]).chain(counts).collect()
+    };
+    details.pools.iter().filter(|_| has_teams(details)).map(row).collect()
 }
 
 /// Returns the rows of the cards. Neighbouring cards with equal cells share a row, since a p5's 32 cards would
@@ -178,7 +203,7 @@ fn name(pod: &Pod) -> String {
 
 fn enis(details: &Details) -> Rows {
     let row = |eni: &Eni| {
-        vec![
+        let cells = vec![
             slot(eni).to_string(),
             eni.id.to_string(),
             kind(eni).into(),
@@ -187,7 +212,8 @@ fn enis(details: &Details) -> Rows {
             eni.pods.to_string(),
             eni.free.to_string(),
             eni.state.clone(),
-        ]
+        ];
+        with_pool(cells, eni.team.as_deref(), details)
     };
     details.enis.iter().filter(|eni| eni.kind != EniKind::EfaOnly).map(row).collect()
 }
@@ -198,14 +224,15 @@ fn pods(details: &Details) -> Rows {
         .iter()
         .map(|pod| {
             let eni = details.enis.iter().find(|eni| Some(&eni.id) == pod.eni.as_ref());
-            vec![
+            let cells = vec![
                 name(pod),
                 join_or_none(&pod.addresses),
                 join_or_none(eni.map(slot))
                     + &pod.branch.map(|branch| format!(" VLAN {}", branch.vlan)).unwrap_or_default(),
                 pod.veth.clone(),
                 pod.flow_cache.clone(),
-            ]
+            ];
+            with_pool(cells, pod.team.as_deref(), details)
         })
         .collect();
     rows.sort();
@@ -225,6 +252,9 @@ fn unavailable(details: &Details) -> Rows {
     let others = others.into_iter().map(|failure| {
         let what = match (failure.kind, &failure.eni) {
             _ if failure.trunk => "a trunk".into(),
+            _ if let Some(team) = &failure.team => {
+                format!("new ENIs of {team} in {}", join_or_none(&failure.subnet))
+            }
             (_, Some(eni)) => format!("more addresses on {eni}"),
             (Some(BlockKind::Prefix), _) => format!("prefixes in {}", join_or_none(&failure.subnet)),
             (Some(BlockKind::Single), _) => format!("addresses in {}", join_or_none(&failure.subnet)),

@@ -190,6 +190,11 @@ pub fn print_error(problem: &Problem) {
     note(&format!("error: {}\n  fix: {}", printable(&problem.cause), printable(&problem.fix)));
 }
 
+/// Names a pool in a table. No ENIConfig has brackets in its name.
+pub fn pool_name(team: Option<&str>) -> String {
+    team.unwrap_or("(default)").into()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -22,7 +22,7 @@ pub use launch::Launch;
 pub use launcher::Launcher;
 pub use layout::Layout;
 pub use limit::Limit;
-pub use node::{Node, NodePlan, SlotPlan};
+pub use node::{Node, NodePlan, SlotPlan, TeamPlan};
 pub use parse::ParseValue;
 pub use subnet::{Subnet, SubnetPlan};
 pub use throttles::StartupDelay;

@@ -40,12 +40,23 @@ pub struct NodePlan {
     pub aws_node_max_pods: usize,
     /// The advised value of kubelet's maxPods.
     pub max_pods_to_set: usize,
+    pub teams: TeamPlan,
     pub slots: Vec<SlotPlan>,
     /// The `NetworkInterfaces` of a launch template or of RunInstances, with every subnet named.
     pub launch_template: Vec<Value>,
     /// The EC2NodeClass's `networkInterfaces`, or `None` if an EC2NodeClass cannot describe the layout.
     pub karpenter: Option<Vec<Value>>,
     pub notices: Vec<Problem>,
+}
+
+/// How many teams, each with its own ENIConfig, can have pods on the node at once.
+#[derive(Clone, Debug, Serialize)]
+pub struct TeamPlan {
+    pub most_teams: usize,
+    /// The pods that one ENI holds. A team with more pods takes a further team's slot.
+    pub pods_per_team: usize,
+    /// The pod addresses that are left for the default pool beside `most_teams` teams.
+    pub default_pod_addresses: usize,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -63,7 +74,7 @@ impl Node {
     pub fn plan(&self) -> Result<NodePlan, Problem> {
         let interfaces = self.efa.interfaces(&self.instance_type)?;
         let ipam = self.boot(UsableSlots::Anywhere, None)?.ipam;
-        let pod_addresses = ipam.capacity();
+        let pod_addresses = ipam.default_pool().capacity();
         let max_pods = pod_addresses + HOST_NETWORK_PODS;
         let slots = self
             .instance_type
@@ -83,6 +94,7 @@ impl Node {
             // EKS advises against a maxPods above these values ("Create a managed node group for your cluster" in the
             // EKS User Guide).
             max_pods_to_set: max_pods.min(if self.instance_type.vcpus < 30 { 110 } else { 250 }),
+            teams: self.teams(slots.len())?,
             launch_template: self.entries(Launcher::RunInstances)?.unwrap_or_default(),
             karpenter: self.entries(Launcher::Karpenter)?,
             notices: self.notices(&slots, &ipam),
@@ -90,12 +102,32 @@ impl Node {
         })
     }
 
+    fn teams(&self, slots: usize) -> Result<TeamPlan, Problem> {
+        let mut simulation = self.boot(UsableSlots::Anywhere, None)?;
+        Ok(TeamPlan {
+            most_teams: simulation.start_teams(slots),
+            pods_per_team: self.pods_per_eni(),
+            default_pod_addresses: simulation.ipam.default_pool().capacity(),
+        })
+    }
+
+    fn pods_per_eni(&self) -> usize {
+        let limits = &self.instance_type.limits;
+        if !self.families.has_ipv4() {
+            eniac_model::MAX_IPV6_PODS
+        } else if self.prefixes && limits.is_nitro {
+            limits.blocks_per_eni() * BlockKind::Prefix.addresses()
+        } else {
+            limits.blocks_per_eni()
+        }
+    }
+
     /// How many pods aws-node could give an address. It supports neither dual stack nor custom networking with IPv6
     /// (`isConfigValid` in its pkg/ipamd/ipamd.go).
     fn aws_node_addresses(&self) -> Result<usize, Problem> {
         match (self.families, self.custom_networking) {
             (Families::Dual, _) | (Families::Ipv6, true) => Ok(0),
-            _ => Ok(self.boot(UsableSlots::FirstCardNoTrunk, None)?.ipam.capacity()),
+            _ => Ok(self.boot(UsableSlots::FirstCardNoTrunk, None)?.ipam.default_pool().capacity()),
         }
     }
 
@@ -127,17 +159,9 @@ impl Node {
 
     /// Counts the pod addresses on the ENIs that need no attachment beside an `efa-only` interface after launch.
     fn certain_addresses(&self, slots: &[SlotPlan]) -> usize {
-        let limits = &self.instance_type.limits;
         let enis =
             slots.iter().filter(|slot| slot.holds_pods && !needs_attach_beside_efa_only(slot, slots)).count();
-        let per_block = if !self.families.has_ipv4() {
-            eniac_model::MAX_IPV6_PODS
-        } else if self.prefixes && limits.is_nitro {
-            BlockKind::Prefix.addresses()
-        } else {
-            1
-        };
-        enis * limits.blocks_per_eni() * per_block
+        enis * self.pods_per_eni()
     }
 
     fn notices(&self, slots: &[SlotPlan], ipam: &Ipam) -> Vec<Problem> {

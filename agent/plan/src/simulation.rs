@@ -87,6 +87,18 @@ impl Simulation {
         self.run(CONVERGENCE_TIME);
     }
 
+    /// Binds a pod of each of `count` teams to the node, and returns how many teams then have an ENI.
+    pub fn start_teams(&mut self, count: usize) -> usize {
+        let teams = (0..count).map(|number| number.to_string());
+        let network = Network::Custom { subnets: vec![SubnetId("teams".into())], groups: BTreeSet::new() };
+        let eniconfigs = teams.clone().map(|team| (team, network.clone())).collect();
+        self.ipam.set_config(PoolConfig { eniconfigs, ..self.ipam.config().clone() });
+        self.ipam
+            .set_team_demand(teams.map(|team| (team, Demand { expected: 1, ..Demand::default() })).collect());
+        self.run(BOOT_TIME);
+        self.ipam.teams().filter(|team| team.own_enis().next().is_some()).count()
+    }
+
     pub fn usage(&self, subnet: &SubnetId) -> SubnetUsage {
         let mut usage = SubnetUsage::default();
         for (eni, _) in self.enis.values().filter(|(eni, _)| eni.subnet == *subnet) {

@@ -12,6 +12,9 @@ metadata:
     {{- with $config.extraSubnets }}
     eniac.io/extra-subnets: {{ join "," . | quote }}
     {{- end }}
+    {{- with $config.snat }}
+    eniac.io/snat: {{ join "," . | quote }}
+    {{- end }}
 spec:
   subnet: {{ $config.subnet | quote }}
   {{- with $config.securityGroups }}

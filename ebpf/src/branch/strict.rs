@@ -94,7 +94,9 @@ pub fn to_pod<A: Version>(ctx: &TcContext, ip: &Ip<A>, tag: Tag) -> Verdict {
     match out_ifindex {
         Some(out_ifindex) => redirect_to_eni::<A>(ctx, out_ifindex, Tag::NONE.with_stage(Stage::Steered)),
         // The packet was addressed to the node, and DNAT for a host port or a Local NodePort has sent it here.
-        None if is_from_eni && !tag.is_from_vlan() && !is_hairpin_reply => Err(DropReason::BypassesGroups),
+        None if is_from_eni && !tag.has_passed_groups() && !is_hairpin_reply => {
+            Err(DropReason::BypassesGroups)
+        }
         None => Ok(CONTINUE),
     }
 }
@@ -110,7 +112,7 @@ pub fn check_not_masqueraded<A: Version>(ctx: &TcContext, ip: &Ip<A>) -> Result<
         let receiver = maps::pod(ip.address(Side::Destination));
         receiver.is_some_and(|pod| pod.branch.strict_veth == packet::skb(ctx).ingress_ifindex())
     };
-    if is_any_node_address(ip.address(Side::Source)) && !is_hairpin() {
+    if maps::is_node_owned(ip.address(Side::Source)) && !is_hairpin() {
         Err(DropReason::BypassesGroups)
     } else {
         Ok(())
@@ -121,7 +123,7 @@ pub fn check_not_masqueraded<A: Version>(ctx: &TcContext, ip: &Ip<A>) -> Result<
 #[inline(always)]
 pub fn tag_if_to_node<A: Version>(ctx: &TcContext, ip: &Ip<A>) {
     let is_strict = maps::pod(ip.address(Side::Source)).is_some_and(|pod| pod.branch.strict_veth != 0);
-    if is_strict && is_any_node_address(ip.address(Side::Destination)) {
+    if is_strict && maps::is_node_owned(ip.address(Side::Destination)) {
         Tag::FROM_STRICT_POD.replace_on(ctx);
     }
 }
@@ -134,8 +136,8 @@ pub fn from_vlan<A: Version>(ctx: &TcContext, ip: &Ip<A>, branch: &Branch) -> i3
     if branch.strict_veth == 0 {
         return CONTINUE;
     }
-    if !is_any_node_address(ip.address(Side::Source)) {
-        Tag::FROM_VLAN.put_on(ctx);
+    if !maps::is_node_owned(ip.address(Side::Source)) {
+        Tag::PASSED_GROUPS.put_on(ctx);
         return CONTINUE;
     }
     // The packet is not a cache hit, but this tag makes `to_pod` skip strict mode's checks.
@@ -143,9 +145,4 @@ pub fn from_vlan<A: Version>(ctx: &TcContext, ip: &Ip<A>, branch: &Branch) -> i3
     // SAFETY: the next hop may be null. The helper then looks up the pod's route itself: see
     // `__bpf_redirect_neigh_v4()` in net/core/filter.c.
     unsafe { bpf_redirect_neigh(branch.strict_veth, core::ptr::null_mut(), 0, 0) as i32 }
-}
-
-#[inline(always)]
-fn is_any_node_address<A: Version>(address: A) -> bool {
-    maps::owned_address(address).is_some_and(|owned| owned.used_by == AddressUse::Node)
 }

@@ -62,7 +62,8 @@ pub fn forward<A: Version>(
         skb.clear_queue_mapping();
         Tag::HIT.put_on(ctx);
     } else if !skips_veth {
-        Tag::add_allowed_by_policy(ctx);
+        // The packet from which the entry was learned has passed these checks of `to_pod`.
+        Tag::PASSED_GROUPS.with_policy().put_on(ctx);
     }
     accounting::fast_path::count(ctx, action, skips_veth, path);
     rewrite(ctx, action, info.is_tcp())?;

@@ -41,8 +41,8 @@ impl<A: Version> Snapshot<A> {
         self.from = from;
         self.generation = generation;
         let is_from_vlan =
-            from == LinkKind::Eni && packet::skb(ctx).tc_index() == Tag::FROM_VLAN.bits().into();
-        let tag = if is_from_vlan { Tag::FROM_VLAN } else { Tag::NONE };
+            from == LinkKind::Eni && packet::skb(ctx).tc_index() == Tag::PASSED_GROUPS.bits().into();
+        let tag = if is_from_vlan { Tag::PASSED_GROUPS } else { Tag::NONE };
         tag.with_snapshot(self.serial).put_on(ctx);
     }
 }

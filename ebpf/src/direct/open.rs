@@ -20,7 +20,7 @@ use crate::packet_scratch::direct as scratch;
 use crate::verdict::Verdict;
 use crate::verifier::global_function;
 use crate::version::Version;
-use crate::{accounting, clock, connections, packet, policy};
+use crate::{accounting, clock, connections, packet, policy, teams};
 
 /// How many other source ports are tried if a flow would have the same addresses and ports as another.
 const PORT_ATTEMPTS: u32 = 4;
@@ -175,16 +175,26 @@ fn route<A: Version>(ctx: &TcContext, from: LinkKind) -> Result<Decision, DropRe
     *key = routed.reversed();
     core::mem::swap(&mut state.to_local, &mut state.to_remote);
     let is_egress_only = |address| A::from_address(address).is_egress_only();
-    Ok(if !maps::may_cache_on(server_ifindex) || is_egress_only(&key.local) || is_egress_only(&key.remote) {
-        Decision::StackForServer
-    } else if is_from_pod {
-        Decision::Direct
-    } else if connections::index_entry(key).is_some() {
-        // The pod has a translated flow with the same ports, and `from_eni` must change one of them.
-        Decision::Stack
-    } else {
-        choose_eni(ctx, scratch, End::Remote)
-    })
+    let crosses_pools = || {
+        let pool_of = |address| maps::pod_at(address).map(|pod| pod.pool);
+        teams::exist() && is_from_pod && pool_of(&key.local) != pool_of(&key.remote)
+    };
+    Ok(
+        if !maps::may_cache_on(server_ifindex)
+            || crosses_pools()
+            || is_egress_only(&key.local)
+            || is_egress_only(&key.remote)
+        {
+            Decision::StackForServer
+        } else if is_from_pod {
+            Decision::Direct
+        } else if connections::index_entry(key).is_some() {
+            // The pod has a translated flow with the same ports, and `from_eni` must change one of them.
+            Decision::Stack
+        } else {
+            choose_eni(ctx, scratch, End::Remote)
+        },
+    )
 }
 
 /// Selects the ENI of a flow between a pod and the VPC, and any address for SNAT.

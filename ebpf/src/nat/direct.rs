@@ -43,7 +43,9 @@ pub fn choose_source<A: Version>(
     let is_striped = crate::maps::is_striped(A::from_address(&key.remote), config);
     let lane = if is_striped { stripe::next_lane(skb, key) } else { 0 };
     match lane {
-        0 if treatment == Treatment::Translation => A::node_address(config).store_in(&mut key.local),
+        0 if treatment == Treatment::Translation => {
+            crate::teams::snat::set_translated_source::<A>(key, config)
+        }
         0 => {}
         lane => key.local = V4::to_address(lane.to_ne_bytes()),
     }

@@ -13,8 +13,8 @@ mod xfrm;
 
 use eniac_common::{AddressUse, Config, Direct, Flow, Pod, Protocol, Segment};
 
-use crate::maps;
 use crate::version::Version;
+use crate::{maps, teams};
 
 /// Whether `address` is the node's primary address, to which SNAT translates pods' flows.
 #[inline(always)]
@@ -49,7 +49,7 @@ fn scope<A: Version>(local: A, remote: A, config: &Config) -> Scope {
     }
     match maps::direct(remote) {
         Some(Direct::Vpc) => Scope::Vpc,
-        None if config.snat => Scope::Translated,
+        None if config.snat && teams::snat::gets_node_snat(local, remote, config) => Scope::Translated,
         _ => Scope::Untranslated,
     }
 }
@@ -70,13 +70,12 @@ fn is_translated_if_opened<A: Version>(local: A, remote: A, config: &Config) -> 
 /// accepts.
 #[inline(always)]
 fn is_shared_with_pods<A: Version>(local: A, remote: A, config: &Config) -> bool {
-    let uses_node_address = || {
-        A::IS_IPV6
-            || maps::families().is_some_and(|families| families.ipv4_egress)
-            || (config.snat && maps::direct(remote).is_none())
-    };
+    let has_egress_only = || A::IS_IPV6 || maps::families().is_some_and(|families| families.ipv4_egress);
+    let uses_node_address = || has_egress_only() || (config.snat && maps::direct(remote).is_none());
     remote.is_unicast()
-        && (maps::is_striped(remote, config) || (is_node_address(local, config) && uses_node_address()))
+        && (maps::is_striped(remote, config)
+            || (is_node_address(local, config) && uses_node_address())
+            || (config.teams && has_egress_only()))
 }
 
 /// Whether a flow of the node needs a record, so that no pod's flow is given its port. A NodePort needs none, because

@@ -16,7 +16,7 @@ use crate::packet::Side::{Destination, Source};
 use crate::packet::{self, Ip};
 use crate::transport::{PacketKind, Transport};
 use crate::version::{V4, Version};
-use crate::{clock, connections, maps, packet_scratch, rewrite, sctp};
+use crate::{clock, connections, maps, packet_scratch, rewrite, sctp, teams};
 
 pub enum Outcome {
     /// The packet keeps its source address.
@@ -196,7 +196,7 @@ fn open_for_pod<A: Version>(
     // SAFETY: the reference is not used once `claim` has borrowed the record.
     let key = &mut unsafe { new.borrow() }.key;
     match lane {
-        0 => A::node_address(config).store_in(&mut key.local),
+        0 => teams::snat::set_translated_source::<A>(key, config),
         lane => key.local = V4::to_address(lane.to_ne_bytes()),
     }
     ports::claim::<A>(ctx.skb.skb, new, segment).map(|()| true)

@@ -12,7 +12,7 @@ use crate::route::{self, RouteQuery};
 use crate::tag::Tag;
 use crate::transport::TransportHead;
 use crate::version::Version;
-use crate::{ethernet, maps, nat, packet_scratch};
+use crate::{ethernet, maps, nat, packet_scratch, teams};
 
 /// The ICMPv6 types of multicast listener discovery and neighbour discovery, without which IPv6 does not work.
 const LINK_MAINTENANCE: core::ops::RangeInclusive<u8> = 130..=143;
@@ -23,7 +23,8 @@ pub fn from_eni<A: Version>(ctx: &TcContext, ip: &Ip<A>, config: &Config) -> Res
     let is_to_node = nat::is_snat_address(ip.address(Side::Destination), config);
     let owner = if is_to_node { Owner::Host } else { Owner::Pod };
     from_outside(ctx, ip, owner, |source| {
-        config.trunk_ifindex != 0 && maps::pod(source).is_some_and(|pod| pod.branch.strict_veth != 0)
+        (config.trunk_ifindex != 0 || config.teams)
+            && maps::pod(source).is_some_and(|pod| config.teams || pod.branch.strict_veth != 0)
     })
 }
 
@@ -33,7 +34,7 @@ pub fn from_outside<A: Version>(
     ctx: &TcContext,
     ip: &Ip<A>,
     owner: Owner,
-    is_strict_pod: impl FnOnce(A) -> bool,
+    is_local_pod: impl FnOnce(A) -> bool,
 ) -> Result<(), DropReason> {
     let tag = Tag::take_from(ctx).without_policy();
     let is_untagged_fragment = A::IS_IPV6 && ip.is_fragment() && tag == Tag::NONE;
@@ -46,9 +47,9 @@ pub fn from_outside<A: Version>(
     check.read(ctx, ip, Side::Destination, Place::EniIngress)?;
     check.owner = owner;
     let mut relation = record::follow()?;
-    // A strict-mode pod answers another pod of this node through the VPC. That connection was judged at the strict-mode
-    // pod's veth, so its record has the sender as its local end.
-    if relation == Relation::New && is_strict_pod(ip.address(Side::Source)) {
+    // A strict-mode pod, or a pod of another pool, answers a pod of this node through the VPC. That connection was judged
+    // at the answering pod's veth, so its record has the sender as its local end.
+    if relation == Relation::New && is_local_pod(ip.address(Side::Source)) {
         // SAFETY: the earlier reference is no longer in use, and the borrow ends before `follow` runs.
         unsafe { Check::current() }?.swap_ends();
         relation = record::follow()?;
@@ -137,10 +138,13 @@ fn will_be_judged_later<A: Version>(skb: *mut __sk_buff, ip: &Ip<A>) -> bool {
         return !route.leads_to(|ifindex| !super::has_programs(ifindex));
     }
     // Only unicast TCP and UDP pass the socket lookup, and a new SCTP association is judged by the node's answer. A
-    // strict-mode pod reaches the node's ENIs through the VPC.
+    // strict-mode pod reaches the node's ENIs through the VPC, and a team's pod their NodePorts.
     match maps::owned_address(destination).map(|owned| owned.used_by) {
         Some(AddressUse::Broadcast) => false,
         Some(AddressUse::Node) if maps::strict_pod_by_veth(check.ifindex).is_some() => false,
+        Some(AddressUse::Node) if teams::isolation::is_from_team_to_node_port(&TcContext::new(skb), ip) => {
+            false
+        }
         _ if check.contents != Contents::Flow => false,
         _ if check.flow.protocol == Protocol::Sctp => !sctp_to_node::has_association::<A>(check),
         _ => matches!(check.flow.protocol, Protocol::Tcp | Protocol::Udp),

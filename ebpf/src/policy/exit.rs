@@ -1,7 +1,7 @@
 //! Network policy where a packet leaves the network stack by a link: `to_eni` and `to_pod`.
 
 use aya_ebpf::programs::TcContext;
-use eniac_common::{Address, AddressUse, Config, DropReason, Owner, PolicyVerdict, Protocol, Segment};
+use eniac_common::{Address, AddressUse, DropReason, Owner, PolicyVerdict, Protocol, Segment};
 
 use super::check::{Check, Contents, Place};
 use super::record::{self, Relation};
@@ -22,7 +22,7 @@ pub fn to_eni<A: Version>(ctx: &TcContext, ip: &Ip<A>, tag: Tag) -> Result<(), D
     // SAFETY: the borrow lasts for one write.
     unsafe { Check::current() }?.is_untranslated = false;
     let sender = sending_pod::<A>(ctx);
-    if sender.is_none() && tag != Tag::FRAGMENT_FROM_POD && maps::pod(ip.address(Side::Source)).is_none() {
+    if sender.is_none() && !tag.is_fragment_from_pod() && maps::pod(ip.address(Side::Source)).is_none() {
         return Ok(());
     }
     if !is_allowed_already(ctx, tag) && read_and_judge(ctx, ip, Side::Source, Place::EniEgress, sender, tag)?
@@ -72,8 +72,8 @@ pub fn record_new_connection() -> Result<(), DropReason> {
 }
 
 #[inline(always)]
-pub fn to_pod<A: Version>(ctx: &TcContext, ip: &Ip<A>, config: &Config, tag: Tag) -> Verdict {
-    if is_from_node(ctx, ip, config, tag) {
+pub fn to_pod<A: Version>(ctx: &TcContext, ip: &Ip<A>, tag: Tag) -> Verdict {
+    if is_from_node(ctx, ip, tag) {
         return from_node(ctx, ip);
     }
     if !is_allowed_already(ctx, tag)
@@ -125,7 +125,7 @@ fn read_and_judge<A: Version>(
             }
         }
         // The fragment is from some pod, but has been masqueraded and has lost its link, so its policy is unknown.
-        None if tag == Tag::FRAGMENT_FROM_POD && maps::pod_at(&check.query.client).is_none() => {
+        None if tag.is_fragment_from_pod() && maps::pod_at(&check.query.client).is_none() => {
             return Err(DropReason::PolicyEgress);
         }
         _ => {}
@@ -146,11 +146,12 @@ fn note_first_fragment<A: Version>(ip: &Ip<A>) {
 /// Whether the node itself sent the packet. A NodePort's client has the node's address too once it is masqueraded, but
 /// its packets came in by a link.
 #[inline(always)]
-fn is_from_node<A: Version>(ctx: &TcContext, ip: &Ip<A>, config: &Config, tag: Tag) -> bool {
+fn is_from_node<A: Version>(ctx: &TcContext, ip: &Ip<A>, tag: Tag) -> bool {
     let ingress_ifindex = packet::skb(ctx).ingress_ifindex();
     if ingress_ifindex != 0 {
-        // A packet with the node's address reaches a strict-mode pod through the VPC, and was judged before it left.
-        return ingress_ifindex == config.trunk_ifindex && tag.is_at(Stage::Hit);
+        // A packet with the node's address reaches a strict-mode pod or a team's pod through the VPC, and was judged
+        // before it left.
+        return tag.is_at(Stage::Hit) && maps::eni(ingress_ifindex).is_some();
     }
     let has_node_address = || {
         maps::owned_address(ip.address(Side::Source)).is_some_and(|owned| owned.used_by == AddressUse::Node)

@@ -33,7 +33,7 @@ pub fn to_link<A: Version>(ctx: &TcContext, link_header: LinkHeader) -> Result<(
     let tag = Tag::take_from(ctx);
     // The packet may yet pass another link, and keeps its tag for that. But a tunnel's outer packet is from the node,
     // and must not be taken for a pod's fragment.
-    if tag != Tag::NONE && tag != Tag::FRAGMENT_FROM_POD {
+    if tag != Tag::NONE && !tag.is_fragment_from_pod() {
         tag.put_on(ctx);
     }
     exit::forget_new_connection();

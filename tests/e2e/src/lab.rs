@@ -114,9 +114,14 @@ impl Lab {
 
     /// Atomically writes a file in the folder of manifests, which the agent watches in place of an API server.
     pub fn write_manifest(&self, file: &str, contents: &str) {
-        let folder = self.path("manifests");
-        fs::write(folder.join("draft"), contents).unwrap();
-        fs::rename(folder.join("draft"), folder.join(file)).unwrap();
+        replace_file(&self.path("manifests"), file, contents);
+    }
+
+    /// Like `write_manifest`, on every node.
+    pub fn write_manifest_everywhere(&self, file: &str, contents: &str) {
+        for folder in self.state()["manifests"].as_object().unwrap().values() {
+            replace_file(Path::new(folder.as_str().unwrap()), file, contents);
+        }
     }
 
     pub fn write_eniconfig(&self, name: &str, spec: &str) {
@@ -127,6 +132,11 @@ impl Lab {
     pub fn log(&self) -> String {
         read_log(&self.path("logs"))
     }
+}
+
+fn replace_file(folder: &Path, file: &str, contents: &str) {
+    fs::write(folder.join("draft"), contents).unwrap();
+    fs::rename(folder.join("draft"), folder.join(file)).unwrap();
 }
 
 fn read_log(path: &Path) -> String {

@@ -27,6 +27,7 @@ mod stepping;
 pub mod stopwatch;
 mod tap;
 pub mod tcx;
+pub mod teams;
 mod terminal;
 mod traffic;
 pub mod wire;

@@ -62,7 +62,7 @@ fn resume(record: Record) {
         ipam.set_link(&eni, Link::Ready, NOW);
     }
     ipam.plan(NOW);
-    ipam.counts();
+    ipam.default_pool().counts();
     ipam.next_wake(NOW);
 }
 

@@ -12,6 +12,8 @@ use crate::{interrupt, root};
 
 const GOALS: &[Goal] = &[
     Goal { key: "pod_starts", limit: AtLeast(1.0), description: "ADDs that succeeded" },
+    Goal { key: "pod_starts_in_teams", limit: AtLeast(1.0), description: "Those in the pool of a team" },
+    Goal { key: "wrong_pools", limit: AtMost(0.0), description: "Pods that got an address of another pool" },
     Goal { key: "kills", limit: AtLeast(1.0), description: "SIGKILLs of the agent or the plugin" },
     Goal { key: "duplicates", limit: AtMost(0.0), description: "Addresses that two pods had at once" },
     Goal {

@@ -202,7 +202,6 @@ impl Compiler {
         pods: impl FnOnce() -> BTreeMap<&'a str, LocalPod<'a>>,
         now: Time,
     ) -> Option<PolicyUpdate> {
-        self.watch(objects, Kind::Namespace, now);
         let knows_pods = self.is_listed(objects, Kind::Pod) && self.is_listed(objects, Kind::Namespace);
         if knows_pods {
             self.update_subjects(objects, pods(), now);

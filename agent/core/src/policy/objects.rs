@@ -45,7 +45,7 @@ impl PolicyObjects {
                 self.peers.set_namespace(&namespace.name, Some(namespace.labels));
                 self.changed_namespaces.insert(namespace.name);
             }
-            // A namespace is deleted after its pods. Its watch also stops when no policy is left.
+            // A namespace is deleted after its pods.
             ClusterEvent::Deleted(Kind::Namespace, name) => {
                 self.peers.set_namespace(&name, None);
                 self.changed_namespaces.insert(name);

@@ -61,7 +61,7 @@ pub fn no_card_near(node: NumaNode, named: Option<&Cards>, known: &BTreeMap<Card
 pub fn lane_notice(ipam: &Ipam, now: Time) -> Option<Problem> {
     let should_have_lane = |card: &CardIndex| {
         !matches!(
-            ipam.card_obstacle(*card, now),
+            ipam.default_pool().card_obstacle(*card, now),
             Some(CardObstacle::NoIp | CardObstacle::Reserved | CardObstacle::Irreversible)
         )
     };

@@ -7,6 +7,7 @@ mod faults;
 mod no_slot;
 mod pool;
 mod prefix_lists;
+mod teams;
 mod trunk;
 
 pub use adds::starting;
@@ -29,5 +30,6 @@ pub use pool::{
 };
 pub(crate) use pool::{NOT_SENT, withheld_addresses};
 pub(crate) use prefix_lists::{too_many_ranges, unreadable_prefix_list};
+pub(crate) use teams::branch_in_team;
 pub use trunk::trunk_problem;
 pub(crate) use trunk::{branch_fault, no_trunk, pod_eni_is_off, trunk_notice};

@@ -2,18 +2,20 @@
 
 use std::collections::BTreeMap;
 
-use eniac_ipam::{AttachedEni, EniExclusion, Ipam, Scope, TrunkState};
+use eniac_ipam::{AttachedEni, EniExclusion, Ipam, Pool, Scope, TrunkState};
 use eniac_model::ec2::CallError;
-use eniac_model::{CardIndex, EniKind, Problem, Slot, Time};
+use eniac_model::{CardIndex, EniKind, PoolId, Problem, Slot, Time};
 use serde_json::json;
 
 use super::cards::card_names;
+use super::teams;
 use super::trunk::CONTROLLER_FIX;
 
 /// kubelet's default for `maxPods`.
 pub const DEFAULT_MAX_PODS: usize = 110;
 
-pub fn explain(ipam: &Ipam, now: Time) -> Problem {
+pub fn explain(pool: Pool<'_>, now: Time) -> Problem {
+    let ipam: &Ipam = &pool;
     let mut refusals: BTreeMap<&str, (Vec<CardIndex>, &CallError)> = BTreeMap::new();
     for (scope, failure) in ipam.recent_failures(now) {
         if let Scope::Card(card) = scope {
@@ -39,6 +41,11 @@ pub fn explain(ipam: &Ipam, now: Time) -> Problem {
             describe_cards(refusing, "refused one", "refused one").map(|state| format!("{state} ({error})")),
         );
     }
+    if !pool.is_default() {
+        return teams::no_slot(pool, &states.join("; "));
+    }
+    let team_enis: usize = ipam.teams().map(|team| team.own_enis().count()).sum();
+    states.extend((team_enis > 0).then(|| format!("teams' pools have {team_enis} of the ENIs")));
     Problem::new(
         format!("no network card can take another ENI for pods: {}", states.join("; ")),
         how_to_get_a_slot(ipam, now),
@@ -82,6 +89,7 @@ fn how_to_get_a_slot(ipam: &Ipam, now: Time) -> String {
     }
     if ipam.enis().any(|attached| {
         ipam.exclusion(attached).is_some()
+            && attached.pool() == PoolId::Default
             && ipam.created(&attached.eni)
             && ipam.pods_on(&attached.eni.id) > 0
     }) {
@@ -97,8 +105,8 @@ fn how_to_get_a_slot(ipam: &Ipam, now: Time) -> String {
     let mut replaceable: Vec<_> = ipam.enis().filter_map(|attached| replacement(ipam, attached)).collect();
     replaceable.sort();
     let missing_addresses =
-        ipam.config().max_pods.unwrap_or(DEFAULT_MAX_PODS).saturating_sub(ipam.capacity());
-    let (subnets, groups) = ipam.pod_network();
+        ipam.config().max_pods.unwrap_or(DEFAULT_MAX_PODS).saturating_sub(ipam.default_pool().capacity());
+    let subnets = ipam.default_pool().pod_subnets();
     let other_subnet =
         subnets.first().filter(|subnet| ipam.primary().is_none_or(|primary| primary.eni.subnet != **subnet));
     let enis_needed = missing_addresses.div_ceil(ipam.limits().blocks_per_eni().max(1)).max(1);
@@ -110,7 +118,7 @@ fn how_to_get_a_slot(ipam: &Ipam, now: Time) -> String {
                 "NetworkCardIndex": slot.card,
                 "DeviceIndex": slot.device,
                 "InterfaceType": kind,
-                "Groups": groups,
+                "Groups": ipam.default_pool().pod_groups(),
                 "DeleteOnTermination": true,
             });
             if let Some(subnet) = other_subnet {
@@ -125,7 +133,7 @@ fn how_to_get_a_slot(ipam: &Ipam, now: Time) -> String {
         } else {
             ", set ENABLE_PREFIX_DELEGATION=true"
         };
-        let capacity = ipam.capacity();
+        let capacity = ipam.default_pool().capacity();
         return format!(
             "This node can address {capacity} pods. Lower kubelet's maxPods to match{prefixes}, or use a larger instance type."
         );
@@ -149,5 +157,6 @@ fn replacement(ipam: &Ipam, attached: &AttachedEni) -> Option<(Slot, &'static st
         (_, EniKind::Interface) => "interface",
         (_, EniKind::Trunk | EniKind::Other) => return None,
     };
-    (carries_ip && !attached.is_primary()).then_some((attached.slot(), kind))
+    (carries_ip && !attached.is_primary() && attached.pool() == PoolId::Default)
+        .then_some((attached.slot(), kind))
 }

@@ -1,12 +1,13 @@
 //! Why the pool cannot grow, and why an EC2 call fails.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 
-use eniac_ipam::{Ipam, Shortage};
+use eniac_ipam::{Ipam, Pool, Shortage};
 use eniac_model::ec2::{Action, CallError, Failure};
-use eniac_model::{Identity, Problem, Time};
+use eniac_model::{Identity, PoolId, Problem, Time};
 
-use super::no_slot;
+use super::{no_slot, teams};
 use crate::cluster::EffectiveSettings;
 
 /// The error code of a call that was not made, because the checkpoint could not record it.
@@ -20,14 +21,17 @@ const AWS_NODE_ROLE_HINT: &str = "If aws-node had a role of its own, by IRSA or 
 /// Returns the cause and the fix of a shortage, which is a lasting reason why the pool cannot grow.
 pub fn shortage(
     shortage: &Shortage,
-    ipam: &Ipam,
+    pool: Pool<'_>,
     settings: &EffectiveSettings,
     identity: &Identity,
     now: Time,
 ) -> Problem {
-    let eniconfig = format!("ENIConfig {:?}", settings.eniconfig.as_deref().unwrap_or_default());
+    let name = pool.id.team().or(settings.eniconfig.as_deref()).unwrap_or_default();
+    let eniconfig = format!("ENIConfig {name:?}");
     let Identity { zone, vpc_id, .. } = identity;
     match shortage {
+        Shortage::NoNetwork if !pool.is_default() => teams::missing_eniconfig(name, settings, zone),
+        Shortage::Irreversible => teams::irreversible(name),
         Shortage::NoNetwork => settings
             .no_network
             .clone()
@@ -39,8 +43,12 @@ pub fn shortage(
         Shortage::SubnetInOtherZone { subnet, zone: other } => Problem::new(
             format!("{eniconfig} names {subnet}, which is in {other}, but this node is in {zone}"),
             format!(
-                "Name a subnet in {zone}. With several zones, name one ENIConfig after each and set \
-                 ENI_CONFIG_LABEL_DEF=topology.kubernetes.io/zone."
+                "Name a subnet in {zone}. With several zones, name one ENIConfig after each and {}.",
+                match pool.id {
+                    PoolId::Default => "set ENI_CONFIG_LABEL_DEF=topology.kubernetes.io/zone",
+                    PoolId::Team(_) =>
+                        "write {zone} for the zone in the Namespace's annotation eniac.io/eniconfig",
+                }
             ),
         ),
         Shortage::SubnetWithoutIpv6(subnet) => Problem::new(
@@ -63,7 +71,7 @@ pub fn shortage(
                 "Tag a subnet in {zone} with kubernetes.io/role/cni=1, and leave ENABLE_SUBNET_DISCOVERY on."
             ),
         ),
-        Shortage::ProvisioningOff if ipam.config().families.has_ipv6() => Problem::new(
+        Shortage::ProvisioningOff if pool.config().families.has_ipv6() => Problem::new(
             "no ENI has both a free address and an IPv6 prefix, and eniac is not allowed to ask EC2 for them",
             "Assign a /80 to each of the pods' ENIs yourself, and addresses if pods have IPv4, or unset \
              DISABLE_NETWORK_RESOURCE_PROVISIONING and ENABLE_IMDS_ONLY_MODE.",
@@ -84,19 +92,20 @@ pub fn shortage(
                 _ => format!("EC2 refuses a new ENI in {subnet} ({error})"),
             });
             let fix = if errors.iter().all(|(_, error)| error.failure == Failure::Exhausted) {
-                more_addresses(settings, zone)
+                more_addresses(pool.id, settings, zone)
             } else {
                 "Check that the subnet and the security groups exist in this VPC, and check the account's ENI quota.".into()
             };
-            Problem::new(causes.collect::<Vec<_>>().join("; "), format!("{fix} eniac keeps trying."))
+            let team = if pool.is_default() { String::new() } else { format!("for {eniconfig}, ") };
+            Problem::new(team + &causes.collect::<Vec<_>>().join("; "), format!("{fix} eniac keeps trying."))
         }
-        Shortage::NoSlot => no_slot::explain(ipam, now),
+        Shortage::NoSlot => no_slot::explain(pool, now),
     }
 }
 
 /// Returns the fix for subnets that have too few free addresses.
-pub fn more_addresses(settings: &EffectiveSettings, zone: &str) -> String {
-    match &settings.eniconfig {
+pub fn more_addresses(pool: PoolId<'_>, settings: &EffectiveSettings, zone: &str) -> String {
+    match pool.team().or(settings.eniconfig.as_deref()) {
         Some(name) => format!(
             "Free addresses there, or list more subnets in ENIConfig {name:?}'s annotation eniac.io/extra-subnets."
         ),
@@ -143,7 +152,8 @@ pub fn prefix_notices(ipam: &Ipam) -> Vec<Problem> {
     let notice = |(subnet, error)| {
         Problem::new(format!("{subnet} had no free /28 at the last attempt ({error})"), NO_PREFIX_FIX)
     };
-    ipam.subnets_without_prefixes().map(notice).collect()
+    let subnets: BTreeMap<_, _> = ipam.pools().flat_map(|pool| pool.subnets_without_prefixes()).collect();
+    subnets.into_iter().map(notice).collect()
 }
 
 pub fn failed_call(action: impl Display, error: &CallError) -> Problem {

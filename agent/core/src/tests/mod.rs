@@ -11,3 +11,4 @@ mod policy;
 mod prefix_lists;
 mod property;
 mod sizing;
+mod teams;

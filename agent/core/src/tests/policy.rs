@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use eniac_model::cluster::{ClusterEvent, Kind, Object, Pod};
-use eniac_model::policy::{Identity, Namespace};
+use eniac_model::cluster::{ClusterEvent, Object, Pod};
+use eniac_model::policy::Identity;
 use eniac_model::protocol::{Request, Response};
 use eniac_model::{PoolConfig, Problem};
 
@@ -21,8 +21,6 @@ fn node_with_policy() -> Node {
     let mut node = Node::new(PoolConfig::default());
     apply(&mut node, Object::Policy(Arc::new(allowing("web", None, [80]))));
     node.wait(1);
-    apply(&mut node, Object::Namespace(Namespace { name: "default".into(), labels: Default::default() }));
-    node.send(Event::Cluster(ClusterEvent::Outage(Kind::Namespace, None)));
     node
 }
 

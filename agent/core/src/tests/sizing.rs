@@ -35,7 +35,7 @@ fn addresses_are_fetched_ahead_for_pods_that_are_bound_but_not_started() {
         node.send(Event::Cluster(ClusterEvent::Applied(Object::Pod(pod))));
     }
     node.wait(10);
-    assert!(node.core.ipam().counts().free >= 30);
+    assert!(node.core.ipam().default_pool().counts().free >= 30);
 }
 
 #[test]

@@ -9,7 +9,7 @@ use eniac_core::problems;
 use eniac_ipam::{Instance, Ipam, Record, Shortage};
 use eniac_model::doctor::CheckResult;
 use eniac_model::ec2::{Action, Request};
-use eniac_model::{Eni, Identity, Lease, Problem, Subnet};
+use eniac_model::{Eni, Identity, Lease, PoolId, Problem, Subnet};
 use ipnet::Ipv4Net;
 
 use super::context::{DoctorContext, skipped_for_failed_call};
@@ -50,23 +50,23 @@ pub async fn load_ipam(context: &DoctorContext, ec2: &Ec2, identity: &Identity) 
 
 /// Checks that the node's slots allow more pod addresses than are in use.
 pub fn slots(context: &DoctorContext, ipam: &Ipam, identity: &Identity) -> CheckResult {
-    let capacity = ipam.capacity();
+    let capacity = ipam.default_pool().capacity();
     let in_use = context.in_use.len();
     if capacity > in_use {
         return CheckResult::Ok(format!("the node can address {capacity} pods, and {in_use} are running"));
     }
     let shortage = if ipam.config().provisioning { Shortage::NoSlot } else { Shortage::ProvisioningOff };
-    CheckResult::Errors(vec![context.explain(&shortage, ipam, identity)])
+    CheckResult::Errors(vec![context.explain(&shortage, ipam.default_pool(), identity)])
 }
 
 /// Returns the subnets for new pods, or `None` if EC2 has not listed all of them.
 fn subnets(ipam: &Ipam) -> Option<Vec<&Subnet>> {
-    ipam.pod_network().0.iter().map(|id| ipam.subnet(id)).collect()
+    ipam.default_pool().pod_subnets().iter().map(|id| ipam.subnet(id)).collect()
 }
 
 /// Counts the addresses that the node holds for pods, in use or not.
 fn pool_size(ipam: &Ipam) -> usize {
-    let serving = ipam.enis().filter(|attached| ipam.exclusion(attached).is_none());
+    let serving = ipam.default_pool().own_enis().filter(|attached| ipam.exclusion(attached).is_none());
     serving.map(|attached| ipam.size_of(attached)).sum()
 }
 
@@ -79,11 +79,14 @@ pub fn addresses(context: &DoctorContext, ipam: &Ipam, identity: &Identity) -> C
     let summary: Vec<_> =
         subnets.iter().map(|subnet| format!("{} has {} free", subnet.id, subnet.free_addresses)).collect();
     let summary = summary.join(", ");
-    let max_pods = ipam.capacity().min(ipam.config().max_pods.unwrap_or(problems::DEFAULT_MAX_PODS));
+    let max_pods =
+        ipam.default_pool().capacity().min(ipam.config().max_pods.unwrap_or(problems::DEFAULT_MAX_PODS));
     let needed = match (ipam.config().provisioning, ipam.config().families.has_ipv4()) {
         (true, true) => max_pods.saturating_sub(pool_size(ipam)),
         // An ENI needs an IPv4 address of its own, even if its pods have only IPv6.
-        (true, false) => usize::from(ipam.enis().all(|attached| ipam.exclusion(attached).is_some())),
+        (true, false) => {
+            usize::from(ipam.default_pool().own_enis().all(|attached| ipam.exclusion(attached).is_some()))
+        }
         (false, _) => 0,
     };
     if free >= needed {
@@ -91,7 +94,7 @@ pub fn addresses(context: &DoctorContext, ipam: &Ipam, identity: &Identity) -> C
     }
     let problem = Problem::new(
         format!("{summary}, and this node may need {needed} more addresses for its {max_pods} pods"),
-        problems::more_addresses(&context.effective, &identity.zone),
+        problems::more_addresses(PoolId::Default, &context.effective, &identity.zone),
     );
     // A new ENI takes one address for itself, so a pod needs two to be free.
     if free < 2 { CheckResult::Errors(vec![problem]) } else { CheckResult::Warning(problem) }

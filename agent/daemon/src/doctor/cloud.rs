@@ -4,23 +4,23 @@ use std::collections::BTreeSet;
 
 use eniac_cloud::{Ec2, Group, Imds};
 use eniac_core::problems;
-use eniac_ipam::{Ipam, Shortage};
+use eniac_ipam::Ipam;
 use eniac_model::cluster::Values;
 use eniac_model::doctor::{CheckResult, Examination, Report, Subject};
 use eniac_model::ec2::{Action, CallError, Failure};
-use eniac_model::settings::ObjectSource;
-use eniac_model::{GroupId, Identity, Network, Problem};
+use eniac_model::{GroupId, Identity, PoolId, Problem};
 use futures::future::join_all;
 
 use super::capacity;
 use super::context::{DoctorContext, skipped_for_failed_call};
 
 /// The checks that this file reports on.
-const SUBJECTS: [Subject; 8] = [
+const SUBJECTS: [Subject; 9] = [
     Subject::Imds,
     Subject::HopLimit,
     Subject::Iam,
     Subject::Eniconfig,
+    Subject::Teams,
     Subject::Slots,
     Subject::Addresses,
     Subject::Prefixes,
@@ -72,7 +72,10 @@ impl DoctorContext {
             .enis()
             .filter(|attached| attached.eni.kind.is_efa())
             .flat_map(|attached| &attached.eni.groups);
-        let named: BTreeSet<_> = efa_groups.chain(ipam.pod_network().1).cloned().collect();
+        let teams = self.team_names(&identity);
+        let team_groups = teams.iter().flat_map(|team| ipam.pool(PoolId::Team(team)).pod_groups());
+        let named: BTreeSet<_> =
+            efa_groups.chain(ipam.default_pool().pod_groups()).chain(team_groups).cloned().collect();
         let groups = async { if named.is_empty() { Ok(Vec::new()) } else { ec2.groups(&named).await } };
         let (hop_limit, iam, groups) = futures::join!(ec2.hop_limit(), iam(&ec2, &ipam), groups);
         report.add(Subject::HopLimit, check_hop_limit(hop_limit, instance_id));
@@ -80,7 +83,8 @@ impl DoctorContext {
         report.add(Subject::EfaGroup, efa_group(&ipam, &groups));
 
         report.add(Subject::Eniconfig, self.eniconfig(&ipam, &identity, &groups));
-        if ipam.pod_network().0.is_empty() {
+        report.add(Subject::Teams, self.teams(&ipam, &identity, &groups));
+        if ipam.default_pool().pod_subnets().is_empty() {
             return Err("the pods' subnet is not known".into());
         }
         report.add(Subject::Slots, capacity::slots(self, &ipam, &identity));
@@ -88,60 +92,6 @@ impl DoctorContext {
         report.add(Subject::Prefixes, capacity::prefixes(self, &ipam, &ec2).await);
         Ok(())
     }
-
-    /// Checks that the subnets and security groups for new pods are usable.
-    fn eniconfig(
-        &self,
-        ipam: &Ipam,
-        identity: &Identity,
-        groups: &Result<Vec<Group>, CallError>,
-    ) -> CheckResult {
-        if self.effective.pool.network == Network::Unknown
-            && self.settings.node.object_source == ObjectSource::Nowhere
-        {
-            return CheckResult::Skipped("custom networking is on: pass --kubeconfig or --manifests".into());
-        }
-        let (subnets, pod_groups) = ipam.pod_network();
-        let name = self.effective.eniconfig.as_deref();
-        let mut problems: Vec<_> =
-            unusable_subnets(ipam).iter().map(|shortage| self.explain(shortage, ipam, identity)).collect();
-        if let (Some(name), Ok(groups)) = (name, groups) {
-            let missing = pod_groups.iter().filter(|id| groups.iter().all(|group| group.id != **id));
-            problems.extend(missing.map(|id| {
-                Problem::new(
-                    format!(
-                        "ENIConfig {name:?} names {id}, which is not a security group of {}",
-                        identity.vpc_id
-                    ),
-                    "Correct its spec.securityGroups.",
-                )
-            }));
-        }
-        problems.extend(problems::no_ipv6_egress(ipam));
-        let is_listed = subnets.iter().all(|subnet| ipam.subnet(subnet).is_some());
-        let subnets = subnets.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
-        match name {
-            Some(_) if !is_listed && problems.is_empty() => {
-                CheckResult::Skipped("it needs ec2:DescribeSubnets".into())
-            }
-            Some(name) => CheckResult::ok_unless(
-                problems,
-                format!("ENIConfig {name} names {subnets}, in this zone and VPC"),
-            ),
-            None => CheckResult::ok_unless(
-                problems,
-                format!("custom networking is off, and pods go to {subnets}"),
-            ),
-        }
-    }
-}
-
-/// Returns why each configured subnet is unusable. The agent silently skips such a subnet while it has a usable subnet.
-fn unusable_subnets(ipam: &Ipam) -> Vec<Shortage> {
-    let Network::Custom { subnets, .. } = &ipam.config().network else {
-        return Vec::from_iter(ipam.shortage().filter(|_| ipam.pod_network().0.is_empty()).cloned());
-    };
-    subnets.iter().filter_map(|id| ipam.subnet_obstacle(id)).collect()
 }
 
 fn check_hop_limit(limit: Result<i32, CallError>, instance: &str) -> CheckResult {
@@ -165,8 +115,8 @@ async fn iam(ec2: &Ec2, ipam: &Ipam) -> CheckResult {
             "read calls are allowed, and no others are needed while provisioning is off".into(),
         );
     };
-    let tags = ipam.desired_tags();
-    let subnet = ipam.pod_network().0.first().unwrap_or(&primary.eni.subnet);
+    let tags = ipam.default_pool().desired_tags();
+    let subnet = ipam.default_pool().pod_subnets().first().unwrap_or(&primary.eni.subnet);
     let primary = (primary.eni.clone(), primary.attachment.clone());
     let dry_runs = Action::ALL.into_iter().filter(|action| action.mutates()).filter_map(|action| {
         let call = ec2.dry_run(action, &primary, subnet, &tags)?;

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use eniac_config::Settings;
 use eniac_core::{Core, EffectiveSettings, problems};
 use eniac_datapath::live::Tables;
-use eniac_ipam::{Ipam, Shortage};
+use eniac_ipam::{Pool, Shortage};
 use eniac_model::doctor::CheckResult;
 use eniac_model::ec2::CallError;
 use eniac_model::{Identity, Problem};
@@ -48,8 +48,8 @@ impl DoctorContext {
         }
     }
 
-    pub(super) fn explain(&self, shortage: &Shortage, ipam: &Ipam, identity: &Identity) -> Problem {
-        problems::shortage(shortage, ipam, &self.effective, identity, Clock::start().now())
+    pub(super) fn explain(&self, shortage: &Shortage, pool: Pool<'_>, identity: &Identity) -> Problem {
+        problems::shortage(shortage, pool, &self.effective, identity, Clock::start().now())
     }
 }
 

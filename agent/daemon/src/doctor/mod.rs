@@ -3,6 +3,7 @@
 mod capacity;
 mod cloud;
 mod context;
+mod networks;
 
 pub use cloud::not_examined;
 pub use context::DoctorContext;

@@ -33,6 +33,7 @@ pub use policy::PolicyView;
 pub use crate::cache::tables::CachedFlow;
 use crate::flow_log::FlowLog;
 use crate::from_bytes::FromBytes;
+use crate::maps::team_snat::TeamSnatMap;
 use crate::pins::Pins;
 use crate::synced_map::SyncedRanges;
 use crate::typed_map::TypedMap;
@@ -56,6 +57,8 @@ pub struct Tables {
     /// The destinations that pods reach without SNAT.
     pub direct: Vec<(Ipv4Net, Direct)>,
     pub striped: Vec<Ipv4Net>,
+    /// The destinations for which a team's pods get the node's SNAT, each with the number of the team's pool.
+    pub team_snat: Vec<(u64, Ipv4Net)>,
     /// The branch pods whose gateway has not answered ARP.
     pub pods_without_gateway: BTreeSet<Address>,
     /// The ifindexes of the links that cached flows may use, or `None` while nothing is being cached.
@@ -102,6 +105,7 @@ impl Live {
             lanes: self.entries("lanes")?,
             direct: self.ranges("direct")?,
             striped: self.ranges::<u32>("striped")?.into_iter().map(|(range, _)| range).collect(),
+            team_snat: TeamSnatMap::open(&self.pins)?.read()?,
             cached_links: is_caching.then(|| cached_links.into_keys().collect()),
             pods,
             pods_without_gateway,

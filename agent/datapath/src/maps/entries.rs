@@ -5,6 +5,7 @@ use std::net::Ipv4Addr;
 use eniac_common::{Address, Branch, Card, Eni, EniKind, Guard, Pod, text};
 use eniac_linux::netlink::Link;
 use eniac_model as model;
+use eniac_model::PoolId;
 use eniac_model::datapath::{DesiredCard, DesiredEni, DesiredPod};
 
 pub fn addresses_of(pod: &DesiredPod<'_>) -> impl Iterator<Item = Address> + use<> {
@@ -23,6 +24,8 @@ pub fn pod_entry(pod: &DesiredPod<'_>) -> Pod {
         striped_netns: -1,
         next_lane: 0,
         branch: branch_entry(pod),
+        pool: pod.pool.number(),
+        team: text(pod.pool.team().unwrap_or_default()),
     }
 }
 
@@ -40,6 +43,7 @@ pub fn eni_entry(desired: &DesiredEni<'_>, link: &Link, guard: Guard) -> Eni {
     let eni = &desired.eni;
     let slot = desired.slot;
     Eni {
+        pool: PoolId::of_tags(&desired.eni.tags).number(),
         id: text(&eni.id.0),
         link: text(&link.name),
         card: slot.card.0,

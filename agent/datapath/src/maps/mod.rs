@@ -3,6 +3,7 @@
 mod accounting;
 mod entries;
 mod lanes;
+pub(crate) mod team_snat;
 
 use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;
@@ -20,6 +21,7 @@ use foldhash::HashMap;
 
 use self::accounting::AccountingMaps;
 use self::entries::{addresses_of, card_entry, eni_entry, pod_entry};
+use self::team_snat::TeamSnatMap;
 use crate::clock;
 use crate::counters::{totals, with_counters};
 use crate::limiting::Limiting;
@@ -39,6 +41,7 @@ pub(crate) struct Maps {
     ipv6_links: Option<SyncedMap<u32, Address>>,
     direct: SyncedRanges<Direct>,
     striped: SyncedRanges<u32>,
+    team_snat: TeamSnatMap,
     lanes: SyncedMap<u32, Lanes>,
     cards: SyncedMap<u32, Card>,
     meters: Meters,
@@ -62,6 +65,7 @@ impl Maps {
             ipv6_links: pins.have_ipv6().then(|| SyncedMap::open(pins, "ipv6_links")).transpose()?,
             direct: SyncedRanges::open(pins, "direct")?,
             striped: SyncedRanges::open(pins, "striped")?,
+            team_snat: TeamSnatMap::open(pins)?,
             lanes: SyncedMap::open(pins, "lanes")?,
             meters: Meters::open(pins)?,
             cards: SyncedMap::open(pins, "cards")?,
@@ -77,6 +81,11 @@ impl Maps {
 
     pub fn eni_indexes(&self) -> impl Iterator<Item = u32> {
         self.enis.keys()
+    }
+
+    /// Whether the programs keep teams' pools apart, and so must be on every veth.
+    pub fn has_teams(&self) -> bool {
+        self.written_config.is_some_and(|config| config.teams)
     }
 
     /// Writes the entries that have changed. Each entry is written after the entries that it refers to.
@@ -114,7 +123,12 @@ impl Maps {
         let trunk =
             desired.trunk().and_then(|trunk| links.get(&trunk.eni.id)).map_or(u32::MAX, |link| link.index);
         let trunk = if desired.pods.iter().any(|pod| pod.branch.is_some()) { trunk } else { 0 };
-        self.sync_config(desired, primary.map_or(0, |(_, link)| link.index), trunk)?;
+        // A team's pod whose ENI is unknown or gone keeps its entry, and so stays in its pool.
+        let has_team_pod_without_eni =
+            pods_without_eni.iter().any(|address| self.pods.get(address).is_some_and(|pod| pod.pool != 0));
+        let has_teams = !desired.teams.is_empty() || has_team_pod_without_eni;
+        self.team_snat.sync(desired, has_team_pod_without_eni)?;
+        self.sync_config(desired, primary.map_or(0, |(_, link)| link.index), trunk, has_teams)?;
         let strict = desired.pods.iter().filter(|pod| pod.branch.is_some_and(|branch| branch.strict));
         let strict = strict.filter_map(|pod| Some((pod.link?.index, pod.address.into())));
         self.strict_links.sync(strict, |_| false)?;
@@ -242,6 +256,7 @@ impl Maps {
         desired: &DesiredState<'_>,
         primary_ifindex: u32,
         trunk_ifindex: u32,
+        has_teams: bool,
     ) -> Result<(), Error> {
         let config = Config {
             pickup_from: self.pickup_from(desired)?,
@@ -253,7 +268,11 @@ impl Maps {
             node_ports: desired.snat.node_ports,
             snat: desired.snat.enabled,
             keep_port: desired.snat.keep_port,
-            striping: !desired.striped.is_empty() || desired.pods.iter().any(|pod| pod.is_striped),
+            striping: !desired.striped.is_empty()
+                || desired.pods.iter().any(|pod| pod.is_striped)
+                || (has_teams && desired.ipv4_egress),
+            teams: has_teams,
+            _pad: [0; 3],
             limiting: desired.enis.iter().any(|eni| eni.is_guarded)
                 || desired
                     .cards

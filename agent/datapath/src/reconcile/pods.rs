@@ -23,11 +23,13 @@ impl Datapath {
         if !is_plain {
             return Ok(false);
         }
-        if self.policy.is_on() {
+        if self.policy.is_on() || self.maps.has_teams() {
             let Some(LinkId { index, .. }) = pod.link else { return Ok(false) };
             if !self.programs.has_required(index) {
                 self.programs.attach_required(LinkRef { index, name: pod.veth })?;
             }
+        }
+        if self.policy.is_on() {
             self.policy.add_link(pod)?;
             self.sync_fallback_rule();
         }
@@ -40,7 +42,7 @@ impl Datapath {
     }
 
     fn needs_source_check(&self, pod: &DesiredPod<'_>) -> bool {
-        self.has_ipv6 || pod.branch.is_some_and(|branch| branch.strict)
+        self.has_ipv6 || self.maps.has_teams() || pod.branch.is_some_and(|branch| branch.strict)
     }
 
     /// Attaches the programs to each veth that requires them. With `recheck`, it also checks and repairs the veths that

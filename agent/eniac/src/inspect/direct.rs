@@ -39,6 +39,9 @@ pub fn obstacle(view: &DirectView, node: &Node, flow: &NewFlow<'_>) -> Option<St
     if ends.into_iter().filter_map(entry_of).any(|entry| entry.branch.strict_veth != 0) {
         return Some("strict mode needs the network stack".into());
     }
+    if matches!(ends.map(entry_of), [Some(client), Some(server)] if client.pool != server.pool) {
+        return Some("traffic between two pools of one node needs the network stack".into());
+    }
     if let Some(obstacle) = rule_obstacle(view, flow).or_else(|| service_obstacle(flow)) {
         return Some(obstacle);
     }

@@ -8,6 +8,7 @@ use std::net::IpAddr;
 
 use eniac_common::{Address, AddressUse, Direct, DropReason, Lanes, PolicyDirection, Protocol};
 use eniac_datapath::live::Route;
+use eniac_model::PoolId;
 use ipnet::IpNet;
 use serde::Serialize;
 
@@ -122,7 +123,19 @@ fn is_unicast(address: IpAddr) -> bool {
     }
 }
 
+fn pool_name(pod: &eniac_common::Pod) -> String {
+    PoolId::of_team((pod.pool != 0).then_some(&string(&pod.team))).to_string()
+}
+
 impl Tracer<'_> {
+    /// Whether the pod's pool gets the node's SNAT towards the destination.
+    fn gets_node_snat(&self) -> bool {
+        let Packet { entry, destination, .. } = self.packet;
+        let mut ranges = self.node.tables.team_snat.iter();
+        entry.pool == 0
+            || ranges.any(|(pool, range)| *pool == entry.pool && IpNet::V4(*range).contains(destination))
+    }
+
     fn add_reason(&mut self, reason: impl Into<String>) {
         self.reasons.push(reason.into());
     }
@@ -155,6 +168,9 @@ impl Tracer<'_> {
                     return Err(Some(DropReason::Fenced));
                 }
             }
+        }
+        if self.packet.entry.pool != 0 {
+            self.add_reason(format!("The pod is in {}.", pool_name(self.packet.entry)));
         }
         match route {
             Route::Refused(reason) => {
@@ -190,6 +206,13 @@ impl Tracer<'_> {
             self.add_reason("The pod has only an egress address in this family, and traffic within the node is not translated.");
             return Err(Some(DropReason::EgressOnly));
         }
+        if let Some(receiver) = receiver.filter(|receiver| receiver.pool != self.packet.entry.pool) {
+            let [from, to] = [self.packet.entry, receiver].map(pool_name);
+            self.add_reason(format!(
+                "Traffic from {from} to {to} goes through the VPC, and the security groups of both apply."
+            ));
+            return self.exit_untranslated(Path::Vpc);
+        }
         Ok(Path::LocalPod)
     }
 
@@ -206,7 +229,13 @@ impl Tracer<'_> {
             return Ok(Path::Striped);
         }
         if self.packet.pod.is_egress_only {
-            return self.exit_with_node_address();
+            let is_outside = tables.config.snat
+                && !tables.direct.iter().any(|(range, _)| IpNet::V4(*range).contains(&destination));
+            return if self.packet.entry.pool == 0 || (is_outside && self.gets_node_snat()) {
+                self.exit_with_node_address()
+            } else {
+                self.exit_with_eni_address()
+            };
         }
         let IpAddr::V4(destination) = destination else {
             self.add_reason("IPv6 is not translated.");
@@ -233,11 +262,13 @@ impl Tracer<'_> {
     fn reach_outside(&mut self) -> Outcome {
         let config = &self.node.tables.config;
         self.add_reason(format!("{} is outside the VPC and the excluded ranges.", self.packet.destination));
-        if self.packet.is_strict() || !config.snat {
-            let cause = if config.snat {
+        if self.packet.is_strict() || !config.snat || !self.gets_node_snat() {
+            let cause = if !config.snat {
+                "AWS_VPC_K8S_CNI_EXTERNALSNAT is on"
+            } else if self.packet.is_strict() {
                 "A strict pod is never translated"
             } else {
-                "AWS_VPC_K8S_CNI_EXTERNALSNAT is on"
+                "The annotation eniac.io/snat of the pod's ENIConfig does not cover it"
             };
             self.add_reason(format!(
                 "{cause}, so the pod's subnet needs a route there, such as a NAT gateway."
@@ -258,6 +289,13 @@ impl Tracer<'_> {
             tables.families.ipv6_egress
         };
         self.add_exit(tables.config.primary_ifindex, node).map(|()| Path::Translated)
+    }
+
+    fn exit_with_eni_address(&mut self) -> Outcome {
+        self.add_reason("The pod has no VPC address in this family, so its flows are translated to the address of its own ENI.");
+        let link = self.packet.entry.eni_ifindex;
+        let address = self.node.tables.enis.get(&link).map_or(Address::NONE, |eni| eni.address);
+        self.add_exit(link, address).map(|()| Path::Translated)
     }
 
     /// Returns whether the flow gets a lane.

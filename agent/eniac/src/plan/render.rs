@@ -3,7 +3,7 @@
 use anstyle::AnsiColor;
 use eniac_model::text::ranges;
 use eniac_model::{EniKind, Slot};
-use eniac_plan::{FleetPlan, GroupPlan, Limit, NodePlan, SlotPlan, StartupDelay, SubnetPlan};
+use eniac_plan::{FleetPlan, GroupPlan, Limit, NodePlan, SlotPlan, StartupDelay, SubnetPlan, TeamPlan};
 
 use eniac_output::text::{align, fold, paint, remarks, sections, table};
 
@@ -13,6 +13,7 @@ pub fn node(plan: &NodePlan) -> String {
         ("Addresses", format!("{} for pods", plan.pod_addresses)),
         ("Most pods", format!("{}, where aws-node has {}", plan.max_pods, plan.aws_node_max_pods)),
         ("maxPods", format!("set kubelet's to {}", plan.max_pods_to_set)),
+        ("Teams", teams(&plan.teams)),
     ];
     let cards = plan.slots.chunk_by(|a, b| a.card == b.card).map(|slots| (slots[0].card.0, [devices(slots)]));
     sections([
@@ -20,6 +21,13 @@ pub fn node(plan: &NodePlan) -> String {
         table("CARD DEVICES", fold(cards.collect(), ranges)),
         remarks("Notice", &plan.notices),
     ])
+}
+
+fn teams(TeamPlan { most_teams, pods_per_team, default_pod_addresses }: &TeamPlan) -> String {
+    if *most_teams == 0 {
+        return "none, since no slot is left".into();
+    }
+    format!("{most_teams} of up to {pods_per_team} pods each, beside {default_pod_addresses} other pods")
 }
 
 /// Describes one card's slots. Neighbouring device indexes that have the same description are merged.

@@ -125,7 +125,7 @@ fn the_reason_why_a_card_has_no_address_is_reported() {
     world.cloud.exhaust_subnet(NODE, 0);
     world.add_on(cards([4]));
     world.run(3);
-    let obstacle = |card| world.ipam().card_obstacle(CardIndex(card), world.now);
+    let obstacle = |card| world.ipam().default_pool().card_obstacle(CardIndex(card), world.now);
     assert_eq!(
         [obstacle(0), obstacle(1), obstacle(3), obstacle(5)],
         [Some(CardObstacle::Full), Some(CardObstacle::Reserved), None, Some(CardObstacle::NoSuchCard)]
@@ -147,7 +147,7 @@ fn a_card_that_becomes_reserved_keeps_its_pods_and_then_empties() {
     assert_eq!(world.cards_of_pods(), [0, 0, 0, 2, 2, 3]);
     world.remove(3);
     world.assert_converges();
-    assert_eq!((world.cards_with_created_enis(), world.ipam().capacity()), ([3].into(), 6));
+    assert_eq!((world.cards_with_created_enis(), world.ipam().default_pool().capacity()), ([3].into(), 6));
 }
 
 #[test]
@@ -197,7 +197,7 @@ fn a_multi_nic_pod_gets_aws_nodes_cards_and_one_in_each_other_group() {
     world.change(|config| config.reserved = cards(12..32));
     world.run(10);
     assert_eq!(
-        world.ipam().cards_for_each_nic(&cards(0..32), world.now),
+        world.ipam().default_pool().cards_for_each_nic(&cards(0..32), world.now),
         [cards([0]), cards([5]), cards([6]), cards(8..12)]
     );
 }

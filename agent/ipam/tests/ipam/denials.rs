@@ -11,11 +11,11 @@ fn a_denied_creation_is_planned_again_with_the_corrected_setting() {
     let mut world = World::new(small(), custom(&[PODS]), 1);
     world.cloud.faults.requires_cluster_tag = true;
     world.run(10);
-    assert_eq!(world.ipam().counts().free, 0);
+    assert_eq!(world.ipam().default_pool().counts().free, 0);
     world.change(|config| config.cluster = Some("ours".into()));
     world.restart();
     world.run(30);
-    assert_eq!(world.ipam().counts().free, 4);
+    assert_eq!(world.ipam().default_pool().counts().free, 4);
 }
 
 #[test]
@@ -46,15 +46,15 @@ fn pods_do_not_wait_for_ever_for_the_list_of_subnets() {
     let mut world = World::new(small(), warm_ips(18), 1);
     world.cloud.faults.failing.insert(Action::DescribeSubnets, Failure::Uncertain);
     world.run(50);
-    assert_eq!(world.ipam().counts().free, 0);
+    assert_eq!(world.ipam().default_pool().counts().free, 0);
     world.run(70);
-    assert_eq!(world.ipam().counts().free, 18);
+    assert_eq!(world.ipam().default_pool().counts().free, 18);
 
     // Without the list of subnets, ipam cannot tell which ENIs are needed, so it does not shrink the pool.
     world.change(|config| config.targets.warm_ips = 1);
     world.run(100);
-    assert_eq!(world.ipam().counts().free, 18);
+    assert_eq!(world.ipam().default_pool().counts().free, 18);
     world.cloud.faults.failing.clear();
     world.run(200);
-    assert_eq!(world.ipam().counts().free, 1);
+    assert_eq!(world.ipam().default_pool().counts().free, 1);
 }

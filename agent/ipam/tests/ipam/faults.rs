@@ -44,7 +44,7 @@ fn a_crash_or_a_lost_reply_at_any_call_allocates_nothing_twice() {
             ("0/0 node 9, 0/1 node 3", 2),
             "{action}"
         );
-        assert_eq!(world.ipam().counts().free, 12);
+        assert_eq!(world.ipam().default_pool().counts().free, 12);
     }
 }
 
@@ -95,7 +95,7 @@ fn a_stale_read_does_not_revive_a_block_that_went_to_a_new_eni() {
     world.cloud.faults.failing.extend([(Attach, Failure::Throttled), (Assign, Failure::Throttled)]);
     world.change(|config| config.targets.warm_ips = 18);
     world.run_to(Create);
-    read_stale(&mut world, 20, |world| assert_eq!(world.ipam().counts().free, 1));
+    read_stale(&mut world, 20, |world| assert_eq!(world.ipam().default_pool().counts().free, 1));
 }
 
 #[test]
@@ -114,7 +114,9 @@ fn a_stale_listing_does_not_hide_the_blocks_that_an_earlier_listing_found() {
     world.cloud.faults.lose_next.insert(Assign);
     world.change(|config| config.targets.warm_ips = 5);
     world.run(2);
-    read_stale(&mut world, 30, |world| assert_eq!((world.ipam().counts().free, world.held()), (5, 5)));
+    read_stale(&mut world, 30, |world| {
+        assert_eq!((world.ipam().default_pool().counts().free, world.held()), (5, 5))
+    });
 }
 
 #[test]
@@ -139,7 +141,7 @@ fn groups_fixed_by_hand_are_detected_while_changing_them_is_denied() {
         let Eni { blocks, groups, .. } = world.cloud.nic(&eni).eni.clone();
         world.nodes[0].ipam.compare_with_imds(&eni, ImdsView { blocks, groups });
         world.run(130);
-        assert_eq!(world.ipam().counts().free, free);
+        assert_eq!(world.ipam().default_pool().counts().free, free);
     }
 }
 
@@ -169,7 +171,7 @@ fn an_eni_that_is_not_visible_yet_is_attached_once_it_is() {
     let mut world = World::new(small(), custom(&[PODS]), 1);
     world.cloud.faults.not_found_ms = 3000;
     world.run(12);
-    assert_eq!((world.ipam().counts().free, world.count(Create)), (4, 1));
+    assert_eq!((world.ipam().default_pool().counts().free, world.count(Create)), (4, 1));
 }
 
 #[test]
@@ -286,5 +288,5 @@ fn a_released_block_that_a_lost_assignment_brings_back_is_not_leaked() {
     world.cloud.faults.lose_next.insert(Assign);
     world.change(|config| config.targets.warm_ips = 5);
     world.run(300);
-    assert_eq!((world.held(), world.ipam().counts().free), (5, 5));
+    assert_eq!((world.held(), world.ipam().default_pool().counts().free), (5, 5));
 }

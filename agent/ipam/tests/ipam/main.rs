@@ -10,5 +10,6 @@ mod placement;
 mod property;
 mod single_node;
 mod sizing;
+mod teams;
 mod trunk;
 mod waiting;

@@ -81,7 +81,7 @@ fn a_subnets_tags_mean_what_they_mean_to_aws_node() {
             .tags
             .extend(tags.iter().map(|(key, value)| ((*key).into(), (*value).into())));
         world.run(20);
-        world.ipam().pod_network().0.to_vec()
+        world.ipam().default_pool().pod_subnets().to_vec()
     };
     let cluster_tags = [(tag::SUBNET_ROLE, "1"), ("cni.networking.k8s.aws/cluster/any", "shared")];
     assert!(subnets_with(Network::Node { discovery: true }, PODS, &cluster_tags).contains(&subnet(PODS)));

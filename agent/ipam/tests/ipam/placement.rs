@@ -30,7 +30,7 @@ fn tags_decide_whether_an_eni_is_managed() {
             nic.is_off_limits = !is_managed;
         });
         world.run(10);
-        assert_eq!(world.ipam().counts().free, if is_managed { 18 } else { 9 }, "{pairs:?}");
+        assert_eq!(world.ipam().default_pool().counts().free, if is_managed { 18 } else { 9 }, "{pairs:?}");
     }
 }
 
@@ -62,7 +62,10 @@ fn an_excluded_node_subnet_serves_no_pod() {
     let mut world = World::new(small(), PoolConfig::default(), 1);
     world.cloud.net(NODE).subnet.tags = tags(&[(tag::SUBNET_ROLE, "0")]);
     world.run(5);
-    assert_eq!((world.held(), world.ipam().shortage()), (0, Some(&Shortage::NoSubnetDiscovered)));
+    assert_eq!(
+        (world.held(), world.ipam().default_pool().shortage()),
+        (0, Some(&Shortage::NoSubnetDiscovered))
+    );
 }
 
 #[test]
@@ -81,7 +84,10 @@ fn without_provisioning_pods_get_only_existing_addresses() {
     world.cloud.add_attached_eni(0, Slot::new(0, 1), NODE, 3, |_| {});
     world.run(5);
     world.add(4);
-    assert_eq!((world.served(), world.ipam().shortage()), ((3, 1), Some(&Shortage::ProvisioningOff)));
+    assert_eq!(
+        (world.served(), world.ipam().default_pool().shortage()),
+        ((3, 1), Some(&Shortage::ProvisioningOff))
+    );
     world.run(600);
     assert_eq!(world.mutations_since(START), []);
 }

@@ -7,8 +7,8 @@ use std::time::Duration;
 use eniac_ipam::*;
 use eniac_model::ec2::{Action, Failure};
 use eniac_model::{
-    CardIndex, CardLimits, Cards, EniId, EniKind, Families, Network, PlacementPolicy, PoolConfig, Slot,
-    Targets, tag,
+    CardIndex, CardLimits, Cards, EniId, EniKind, Families, Network, PlacementPolicy, PoolConfig, PoolId,
+    Slot, Targets, tag,
 };
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
@@ -18,6 +18,7 @@ use crate::model::*;
 
 /// The name of a third subnet, which is tagged for subnet discovery.
 const SPARE: &str = "spare";
+const TEAMS: [&str; 3] = ["red", "green", "blue"];
 const ACTIONS: [Action; 11] = [
     Action::DescribeNetworkInterfaces,
     Action::DescribeSubnets,
@@ -55,16 +56,22 @@ enum Step {
     /// Makes this card, or no card, the reserved card.
     Reserve(Option<u16>),
     AddStriped,
+    AddToTeam(&'static str, usize),
+    RemoveTeam(&'static str),
+    /// Changes or deletes a team's ENIConfig.
+    EniConfig(&'static str, Option<Network>),
+}
+
+fn custom_network() -> impl Strategy<Value = Network> {
+    let subnets = prop::sample::subsequence(vec![PODS, SPARE, NODE], 1..=2);
+    (subnets, prop::sample::subsequence(vec!["pods", "node"], 0..=2)).prop_map(|(names, with)| {
+        Network::Custom { subnets: names.into_iter().map(subnet).collect(), groups: groups(&with) }
+    })
 }
 
 fn network() -> impl Strategy<Value = Network> {
-    let subnets = prop::sample::subsequence(vec![PODS, SPARE, NODE], 1..=2);
-    let custom =
-        (subnets, prop::sample::subsequence(vec!["pods", "node"], 0..=2)).prop_map(|(names, with)| {
-            Network::Custom { subnets: names.into_iter().map(subnet).collect(), groups: groups(&with) }
-        });
     let node = any::<bool>().prop_map(|discovery| Network::Node { discovery });
-    prop_oneof![6 => custom, 4 => node, 1 => Just(Network::Unknown)]
+    prop_oneof![6 => custom_network(), 4 => node, 1 => Just(Network::Unknown)]
 }
 
 fn targets() -> impl Strategy<Value = Targets> {
@@ -122,6 +129,18 @@ fn step() -> impl Strategy<Value = Step> {
             .prop_map(Step::Place),
         1 => prop::option::of(0..3u16).prop_map(Step::Reserve),
         1 => Just(Step::AddStriped),
+    ]
+}
+
+/// The teams' networks may equal each other's and the default pool's, so only an ENI's tag tells its pool.
+fn step_with_teams() -> impl Strategy<Value = Step> {
+    let team = || prop::sample::select(&TEAMS[..]);
+    prop_oneof![
+        30 => step(),
+        8 => (team(), 1..8usize).prop_map(|(team, pods)| Step::AddToTeam(team, pods)),
+        2 => team().prop_map(Step::RemoveTeam),
+        2 => (team(), prop::option::weighted(0.8, custom_network()))
+            .prop_map(|(team, network)| Step::EniConfig(team, network)),
     ]
 }
 
@@ -186,6 +205,12 @@ fn run_steps(seed: u64, config: PoolConfig, steps: Vec<Step>) {
                 world.change(|config| config.reserved = card.map(CardIndex).into_iter().collect())
             }
             Step::AddStriped => world.add_striped(),
+            Step::AddToTeam(team, pods) => world.add_to_team(team, pods),
+            Step::RemoveTeam(team) => world.remove_team(team),
+            Step::EniConfig(team, network) => world.change(|config| {
+                config.eniconfigs.remove(team);
+                config.eniconfigs.extend(network.map(|network| (team.into(), network)));
+            }),
         }
         world.reconcile(0);
     }
@@ -216,6 +241,15 @@ fn run_steps(seed: u64, config: PoolConfig, steps: Vec<Step>) {
     }
     run_until_converged(&mut world);
     assert!(world.cloud.nics.values().all(|nic| nic.binding.is_some()), "an ENI was leaked");
+    if !world.node().teams.is_empty() {
+        check_slots_are_shared(&world);
+        for team in TEAMS {
+            world.remove_team(team);
+        }
+        run_until_converged(&mut world);
+    }
+    assert_eq!(world.ipam().teams().count(), 0, "an idle pool was not given back");
+    assert!(world.cloud.nics.values().all(|nic| PoolId::of_tags(&nic.eni.tags) == PoolId::Default));
     if world.ipam().config().families.has_ipv4() { check_converged(&world) } else { check_ipv6_only(&world) }
 }
 
@@ -226,6 +260,48 @@ fn run_until_converged(world: &mut World) {
     world.run(300);
     assert_eq!(world.mutations_since(idle_since), [], "the pool has not converged");
     assert!(world.calls_since(idle_since).count() <= 5, "an idle node reads too often");
+}
+
+/// Asserts that no team keeps an ENI without a pod, and that a pod waits only if its pool can get no further slot.
+fn check_slots_are_shared(world: &World) {
+    let (cloud, node, config) = (&world.cloud, world.node(), world.ipam().config());
+    let has_pod = |id: &EniId| world.ipam().leases().values().any(|lease| lease.eni.as_ref() == Some(id));
+    let idle: Vec<_> = (cloud.attached_to(0).map(|(nic, _)| nic))
+        .filter(|nic| nic.is_created_by_agent && !has_pod(&nic.eni.id))
+        .map(|nic| PoolId::of_tags(&nic.eni.tags))
+        .collect();
+    for team in TEAMS.map(PoolId::Team) {
+        let has_pods = node.pods.keys().any(|pod| node.pool_of(*pod) == team);
+        // A team that has pods keeps its ENIs while its ENIConfig is missing.
+        let is_missing = team.team().is_some_and(|name| !config.eniconfigs.contains_key(name));
+        let most = if has_pods && is_missing { usize::MAX } else { usize::from(has_pods) };
+        assert!(idle.iter().filter(|pool| **pool == team).count() <= most, "{team} keeps idle ENIs");
+    }
+    let max = usize::from(config.max_enis_per_card.unwrap_or(3));
+    let used =
+        |card| cloud.attached_to(0).filter(|(_, binding)| binding.attachment.slot.card.0 == card).count();
+    let free_slots: usize = (0..3).map(|card| max.saturating_sub(used(card))).sum();
+    let default_has_room = world.ipam().default_pool().counts().free > 0
+        || cloud.attached_to(0).any(|(nic, binding)| {
+            PoolId::of_tags(&nic.eni.tags) == PoolId::Default
+                && node.is_eligible(nic, binding, cloud)
+                && nic.eni.blocks.len() < 6
+        });
+    for pool in node.waiting.iter().map(|(pod, _)| node.pool_of(*pod)) {
+        if pool.team().is_none_or(|team| config.eniconfigs.contains_key(team)) {
+            // The default pool may keep one slot, or one ENI, for its next pod.
+            let kept_slots = usize::from(pool != PoolId::Default && !default_has_room);
+            assert!(
+                free_slots <= kept_slots,
+                "a pod of {pool} waits though a slot is free: {}",
+                world.layout()
+            );
+            assert!(
+                idle.is_empty() || (idle == [PoolId::Default] && pool != PoolId::Default),
+                "a pod of {pool} waits though ENIs of {idle:?} are idle"
+            );
+        }
+    }
 }
 
 /// Asserts that ipam agrees with EC2, and that the number of free addresses meets the warm targets. An ENI of the
@@ -261,7 +337,7 @@ fn check_converged(world: &World) {
             assert!(idle.is_empty() && !is_empty, "outdated {} was not drained", nic.eni.id);
         }
     }
-    assert_eq!(world.ipam().counts(), Counts { assigned: node.pods.len(), free, cooling: 0 });
+    assert_eq!(world.ipam().default_pool().counts(), Counts { assigned: node.pods.len(), free, cooling: 0 });
 
     for card in 0..3 {
         let here = || cloud.attached_to(0).filter(|(_, binding)| binding.attachment.slot.card.0 == card);
@@ -317,20 +393,37 @@ fn proptest_settings() -> Config {
     config
 }
 
+prop_compose! {
+    fn pool_config()(
+        (network, targets, prefixes, sweep_leaks) in (network(), targets(), any::<bool>(), any::<bool>()),
+        max_enis_per_card in prop::option::weighted(0.2, 2..=3u16),
+        cooldown in prop::sample::select(vec![0, 5, 30]).prop_map(Duration::from_secs),
+        families in prop::sample::select(&[Families::Ipv4, Families::Ipv4, Families::Ipv4, Families::Ipv4, Families::Dual, Families::Ipv6][..]),
+    ) -> PoolConfig {
+        PoolConfig { network, targets, prefixes, sweep_leaks, max_enis_per_card, cooldown, families, ..PoolConfig::default() }
+    }
+}
+
 proptest! {
     #![proptest_config(proptest_settings())]
 
     #[test]
     fn the_pool_is_safe_under_faults_and_converges_after_them(
         seed: u64,
-        (network, targets, prefixes, sweep_leaks) in (network(), targets(), any::<bool>(), any::<bool>()),
-        max_enis_per_card in prop::option::weighted(0.2, 2..=3u16),
-        cooldown in prop::sample::select(vec![0, 5, 30]).prop_map(Duration::from_secs),
-        families in prop::sample::select(&[Families::Ipv4, Families::Ipv4, Families::Ipv4, Families::Ipv4, Families::Dual, Families::Ipv6][..]),
+        config in pool_config(),
         steps in prop::collection::vec(step(), 0..80),
     ) {
-        let config =
-            PoolConfig { network, targets, prefixes, sweep_leaks, max_enis_per_card, cooldown, families, ..PoolConfig::default() };
         run_steps(seed, config, steps);
+    }
+
+    #[test]
+    fn several_pools_are_safe_under_faults_and_share_the_slots_after_them(
+        seed: u64,
+        config in pool_config(),
+        networks in prop::collection::vec(custom_network(), TEAMS.len()),
+        steps in prop::collection::vec(step_with_teams(), 0..80),
+    ) {
+        let eniconfigs = TEAMS.into_iter().map(String::from).zip(networks).collect();
+        run_steps(seed, PoolConfig { eniconfigs, team_count: TEAMS.len(), ..config }, steps);
     }
 }

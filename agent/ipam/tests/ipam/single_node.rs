@@ -37,6 +37,23 @@ impl World {
         self.add_to(0, pods);
     }
 
+    /// Adds pods whose Namespace chooses the ENIConfig `team`.
+    pub fn add_to_team(&mut self, team: &'static str, pods: usize) {
+        let numbers = (self.next_pod + 1..).take(pods);
+        self.nodes[0].teams.extend(numbers.map(|pod| (pod, team)));
+        self.add(pods);
+    }
+
+    /// Deletes a team's pods, including those that are waiting.
+    pub fn remove_team(&mut self, team: &str) {
+        let node = &mut self.nodes[0];
+        for (pod, _) in node.teams.extract_if(.., |_, name| *name == team).collect::<Vec<_>>() {
+            node.waiting.retain(|(waiting, _)| *waiting != pod);
+            node.delete(pod, self.now);
+        }
+        self.reconcile(0);
+    }
+
     /// Deletes pods, newest first.
     pub fn remove(&mut self, pods: usize) {
         for pod in self.node().pods.keys().rev().take(pods).copied().collect::<Vec<_>>() {

@@ -93,7 +93,7 @@ fn huge_targets_fill_the_node_and_no_more() {
 fn max_eni_limits_each_card() {
     let world = booted(limits(2, 4, 10), PoolConfig { max_enis_per_card: Some(2), ..warm_ips(99) });
     assert_eq!(world.layout(), "0/0 node 9, 0/1 node 9, 1/1 node 9, 1/2 node 9");
-    assert_eq!(world.ipam().shortage(), Some(&Shortage::NoSlot));
+    assert_eq!(world.ipam().default_pool().shortage(), Some(&Shortage::NoSlot));
 }
 
 #[test]
@@ -111,9 +111,9 @@ fn a_cooling_address_is_not_free() {
     world.add(1);
     world.remove(1);
     world.run(29);
-    assert_eq!(world.ipam().counts(), Counts { assigned: 0, free: 2, cooling: 1 });
+    assert_eq!(world.ipam().default_pool().counts(), Counts { assigned: 0, free: 2, cooling: 1 });
     world.run(2);
-    assert_eq!(world.ipam().counts(), Counts { assigned: 0, free: 3, cooling: 0 });
+    assert_eq!(world.ipam().default_pool().counts(), Counts { assigned: 0, free: 3, cooling: 0 });
 }
 
 #[test]
@@ -129,7 +129,7 @@ fn a_flush_does_not_count_for_a_later_lease_of_the_address() {
     ipam.adopt(address, lease.clone(), later);
     ipam.release(&lease.sandbox, later);
     ipam.finish_flush(&[address], true, later);
-    assert_eq!(ipam.counts().cooling, 1);
+    assert_eq!(ipam.default_pool().counts().cooling, 1);
 }
 
 #[test]
@@ -202,7 +202,7 @@ fn a_cordoned_node_gets_its_first_addresses_and_then_neither_grows_nor_shrinks()
     assert_eq!(world.held(), 3);
     world.add(3);
     world.run(10);
-    assert_eq!((world.held(), world.ipam().shortage()), (3, Some(&Shortage::Cordoned)));
+    assert_eq!((world.held(), world.ipam().default_pool().shortage()), (3, Some(&Shortage::Cordoned)));
 
     world.change(|config| config.cordoned = false);
     world.add(9);

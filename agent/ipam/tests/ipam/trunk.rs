@@ -33,7 +33,7 @@ fn the_controllers_device_index_is_kept_free_on_every_card_until_its_trunk_comes
     });
     world.nodes[0].ipam.refresh_enis();
     world.run(130);
-    assert_eq!((world.trunk_slots(), world.ipam().capacity()), (vec![Slot::new(0, 2)], 16));
+    assert_eq!((world.trunk_slots(), world.ipam().default_pool().capacity()), (vec![Slot::new(0, 2)], 16));
 }
 
 #[test]

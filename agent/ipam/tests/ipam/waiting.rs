@@ -12,7 +12,7 @@ use crate::single_node::*;
 #[test]
 fn adds_beyond_the_nodes_capacity_are_refused_at_once() {
     let mut world = booted(small(), PoolConfig::default());
-    assert_eq!(world.ipam().capacity(), 36);
+    assert_eq!(world.ipam().default_pool().capacity(), 36);
     world.add(40);
     assert_eq!(world.served(), (4, 4));
     world.run(5);
@@ -25,11 +25,11 @@ fn a_full_subnet_is_reported_and_recovered_from() {
     let taken = world.cloud.exhaust_subnet(PODS, 0);
     world.run(4);
     world.add(1);
-    assert!(matches!(world.ipam().shortage(), Some(Shortage::Subnets(_))));
-    assert_eq!((world.ipam().is_ready(), world.served()), (false, (0, 1)));
+    assert!(matches!(world.ipam().default_pool().shortage(), Some(Shortage::Subnets(_))));
+    assert_eq!((world.ipam().default_pool().is_ready(), world.served()), (false, (0, 1)));
     world.cloud.net(PODS).free.extend(taken);
     world.run(10);
-    assert!(world.ipam().is_ready());
+    assert!(world.ipam().default_pool().is_ready());
 }
 
 #[test]
@@ -72,7 +72,10 @@ fn a_denial_of_new_enis_refuses_only_the_adds_that_need_one() {
     world.add(12);
     world.run(2);
     assert_eq!(world.served(), (9, 3));
-    assert!(matches!(world.ipam().shortage(), Some(Shortage::Denied(Action::CreateNetworkInterface, _))));
+    assert!(matches!(
+        world.ipam().default_pool().shortage(),
+        Some(Shortage::Denied(Action::CreateNetworkInterface, _))
+    ));
 }
 
 #[test]
@@ -94,7 +97,10 @@ fn no_add_waits_for_a_slot_whose_eni_iam_forbids_detaching() {
     world.add(1);
     world.run(1);
     assert_eq!(world.served(), (0, 1));
-    assert!(matches!(world.ipam().shortage(), Some(Shortage::Denied(Action::DetachNetworkInterface, _))));
+    assert!(matches!(
+        world.ipam().default_pool().shortage(),
+        Some(Shortage::Denied(Action::DetachNetworkInterface, _))
+    ));
 }
 
 #[test]
@@ -109,7 +115,7 @@ fn an_add_waits_for_a_subnet_that_is_newer_than_the_list() {
     world.add(1);
     world.run(1);
     assert_eq!(world.served(), (1, 1));
-    assert_eq!(world.ipam().shortage(), Some(&Shortage::SubnetMissing(subnet("typo"))));
+    assert_eq!(world.ipam().default_pool().shortage(), Some(&Shortage::SubnetMissing(subnet("typo"))));
 }
 
 #[test]

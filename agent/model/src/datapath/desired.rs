@@ -9,7 +9,7 @@ use ipnet::{IpNet, Ipv4Net};
 
 use crate::hardware::Location;
 use crate::link::LinkId;
-use crate::{Branch, CardIndex, CardLimits, Eni, EniId, EniKind, Slot};
+use crate::{Branch, CardIndex, CardLimits, Eni, EniId, EniKind, PoolId, Slot};
 
 #[derive(Debug)]
 pub struct DesiredState<'a> {
@@ -36,6 +36,8 @@ pub struct DesiredState<'a> {
     pub ipv4_egress: bool,
     /// The node's IPv6 address, if IPv4 pods may reach IPv6 destinations translated to it.
     pub ipv6_egress: Option<Ipv6Addr>,
+    /// The teams that have an ENI, each with the destinations for which its pods get the node's SNAT.
+    pub teams: BTreeMap<PoolId<'a>, &'a [Ipv4Net]>,
 }
 
 impl DesiredState<'_> {
@@ -115,6 +117,8 @@ pub struct DesiredPod<'a> {
     pub veth: &'a str,
     /// `None` while EC2 shows the address on no ENI.
     pub eni: Option<&'a EniId>,
+    /// The pool of that ENI.
+    pub pool: PoolId<'a>,
     pub opts_out_of_cache: bool,
     pub is_striped: bool,
     /// The ENIs over which a striped pod's new flows are spread.

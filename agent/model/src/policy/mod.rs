@@ -11,6 +11,7 @@ pub use labels::{Labels, NAMESPACE_NAME_LABEL, Operator, Requirement, Selector};
 use serde::{Deserialize, Serialize};
 
 use crate::Problem;
+use crate::team::EniConfigChoice;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum PolicyKind {
@@ -177,4 +178,5 @@ pub struct Peer {
 pub struct Namespace {
     pub name: String,
     pub labels: Labels,
+    pub eniconfig: EniConfigChoice,
 }

@@ -1,4 +1,4 @@
-//! Formats a sample as three tables that fit 80 columns.
+//! Formats a sample as tables that fit 80 columns.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -8,10 +8,12 @@ use eniac_model::traffic::DestinationClass;
 
 use super::sample::{CardUse, FlowUse, PodUse, Sample};
 use super::view::View;
-use crate::text::{Rows, amount, compact_table, printable, sections};
+use crate::text::{Rows, amount, compact_table, pool_name, printable, sections};
 
-/// The lines of a screen that are not rows: the title, and each table's blank line and headings.
-const FIXED_LINES: usize = 7;
+/// A table's blank line and headings.
+const LINES_ABOVE_TABLE: usize = 2;
+/// The lines of a screen that are not rows, with the title and the three tables that every node has.
+const FIXED_LINES: usize = 1 + 3 * LINES_ABOVE_TABLE;
 /// A screen shows at most this many notices.
 const MAX_NOTICES: usize = 2;
 
@@ -33,15 +35,19 @@ pub fn render(sample: &Sample, view: &View, width: Option<usize>, length: Length
     let mut cards: Rows =
         sample.cards.iter().filter(is_in_use).map(|card| card_row(card, has_efas)).collect();
     let mut flows: Rows = sample.flows.iter().map(flow_row).collect();
+    let mut pools = pool_rows(&sample.pods);
     let mut notices: Vec<_> =
         sample.notices.iter().map(|notice| format!("Notice: {}\n", printable(&notice.to_string()))).collect();
     match length {
         Length::Rows(rows) => {
-            [&mut pods, &mut cards, &mut flows].into_iter().for_each(|table| table.truncate(rows))
+            [&mut pods, &mut pools, &mut cards, &mut flows].into_iter().for_each(|table| table.truncate(rows))
         }
         Length::Screen(height) => {
             notices.truncate(MAX_NOTICES);
             let rows = height.saturating_sub(FIXED_LINES + notices.len());
+            pools.truncate(rows / 4);
+            let rows =
+                rows.saturating_sub(if pools.is_empty() { 0 } else { pools.len() + LINES_ABOVE_TABLE });
             cards.truncate((rows / 4).max(rows.saturating_sub(pods.len() + flows.len())));
             flows.truncate((rows / 4).max(rows.saturating_sub(pods.len() + cards.len())));
             pods.truncate(rows.saturating_sub(cards.len() + flows.len()));
@@ -60,6 +66,7 @@ pub fn render(sample: &Sample, view: &View, width: Option<usize>, length: Length
     sections([
         title(sample, view, matches!(length, Length::Screen(_))) + &notices.concat(),
         compact_table(&format!("{node}POD CARD SENT RECV{outside}{efa} CONN DROP TOTAL"), pods, width),
+        compact_table("POOL PODS SENT RECV OUTSIDE TOTAL", pools, width),
         compact_table(&format!("{node}CARD SENT RECV{efa} OF-LINK OF-BUDGET BUSIEST"), cards, width),
         compact_table(&format!("{node}FLOW PEER CARD SENT RECV"), flows, width),
     ])
@@ -83,13 +90,45 @@ fn or_dash(value: Option<impl ToString>) -> String {
     value.map_or("-".into(), |value| value.to_string())
 }
 
+/// The bytes a second between a pod and outside the VPC.
+fn outside_rate(pod: &PodUse) -> u64 {
+    let outside = pod.groups.iter().filter(|group| group.destination == DestinationClass::Outside.label());
+    outside.fold(0, |sum: u64, group| sum.saturating_add(group.usage.per_second.bytes()))
+}
+
+/// Sums the pods by pool, busiest pool first. There are no rows unless a pod is a team's.
+fn pool_rows(pods: &[PodUse]) -> Rows {
+    if pods.iter().all(|pod| pod.team.is_none()) {
+        return Rows::new();
+    }
+    let mut pools = BTreeMap::<_, [u64; 5]>::new();
+    for pod in pods {
+        let rate = pod.usage.per_second;
+        let values = [1, rate.sent_bytes, rate.received_bytes, outside_rate(pod), pod.usage.counts.bytes()];
+        for (sum, value) in pools.entry(pod.team.as_deref()).or_default().iter_mut().zip(values) {
+            *sum = sum.saturating_add(value);
+        }
+    }
+    let mut pools: Vec<_> = pools.into_iter().collect();
+    pools.sort_by_key(|(_, [_, sent, received, ..])| Reverse(sent.saturating_add(*received)));
+    let row = |(team, [pods, sent, received, outside, total]): (_, [u64; 5])| {
+        vec![
+            pool_name(team),
+            pods.to_string(),
+            bits(sent),
+            bits(received),
+            bits(outside),
+            amount(total) + "B",
+        ]
+    };
+    pools.into_iter().map(row).collect()
+}
+
 fn pod_row(pod: &PodUse, has_efas: bool) -> Vec<String> {
     let rate = pod.usage.per_second;
-    let outside = pod.groups.iter().filter(|group| group.destination == DestinationClass::Outside.label());
-    let outside = outside.fold(0, |sum: u64, group| sum.saturating_add(group.usage.per_second.bytes()));
     let mut row: Vec<_> = pod.node.iter().cloned().collect();
     row.extend([pod.pod.clone(), busiest_card(pod), bits(rate.sent_bytes), bits(rate.received_bytes)]);
-    row.extend(pod.node.is_none().then(|| bits(outside)));
+    row.extend(pod.node.is_none().then(|| bits(outside_rate(pod))));
     row.extend(has_efas.then(|| or_dash((!pod.efas.is_empty()).then(|| bits(pod.efa_bytes_per_second())))));
     row.extend([amount(rate.connections()), amount(rate.drops()), amount(pod.usage.counts.bytes()) + "B"]);
     row
@@ -168,7 +207,9 @@ mod tests {
             busiest_pod: Some(name),
             ..CardUse::default()
         };
-        let (pods, cards) = (vec![pod; 250], vec![card; 32]);
+        let in_team =
+            |number| PodUse { team: Some(format!("{}{}", "t".repeat(250), number % 20)), ..pod.clone() };
+        let (pods, cards) = ((0..250).map(in_team).collect(), vec![card; 32]);
         Sample {
             version: 1,
             time: Timestamp::UNIX_EPOCH,

@@ -47,6 +47,8 @@ pub struct PodUse {
     pub node: Option<String>,
     /// `namespace/name`.
     pub pod: String,
+    /// The name of the ENIConfig of a team's pod.
+    pub team: Option<String>,
     /// The pod's IP traffic.
     #[serde(flatten)]
     pub usage: Usage,

@@ -7,8 +7,10 @@ use std::process::{Output, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use eniac_e2e::teams::Team;
 use eniac_e2e::{Connection, wait_timeout};
 use fastrand::Rng;
+use ipnet::Ipv4Net;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::Value;
@@ -19,17 +21,22 @@ use crate::run::Run;
 /// The limit for each churning thread. Together the threads need up to three ENIs, so ENIs are created and deleted
 /// too.
 const MAX_PODS: usize = 30;
+/// The subnet of the default pool.
+const POD_SUBNET: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 0, 16, 0), 20);
 
 pub struct Pod {
     name: String,
     address: Ipv4Addr,
-    /// One connection within the VPC, and one that is translated.
+    /// One connection within the VPC, and one to the internet.
     connections: Vec<Connection>,
     prober: Prober,
 }
 
-pub fn start_long_lived(run: &Run, count: usize) -> Vec<Pod> {
-    (0..count).map(|number| start(run, format!("resident{number}"), None).unwrap()).collect()
+/// The first of the pods is in `team`.
+pub fn start_long_lived(run: &Run, count: usize, team: Team) -> Vec<Pod> {
+    (0..count)
+        .map(|number| start(run, format!("resident{number}"), (number == 0).then_some(team), None).unwrap())
+        .collect()
 }
 
 /// Uses the long-lived pods' connections often enough for the flow cache to carry them.
@@ -44,16 +51,18 @@ pub fn keep_busy(run: &Run, mut long_lived: Vec<Pod>) {
 
 /// Starts and stops pods until the run ends, towards a pod count that changes at random. `number` identifies the
 /// thread.
-pub fn churn(run: &Run, number: usize, mut rng: Rng) {
+pub fn churn(run: &Run, number: usize, teams: &[Team], mut rng: Rng) {
     let mut pods = Vec::new();
     let mut desired = 0;
+    let mut team = None;
     for serial in (0..).take_while(|_| run.is_running()) {
         // In one call out of 25, the plugin is killed within its first 8 ms.
         let kill_after = (rng.u8(..25) == 0).then(|| Duration::from_micros(rng.u64(..8000)));
         if pods.len() == desired {
             desired = rng.usize(..=MAX_PODS);
+            team = rng.choice(teams).copied().filter(|_| rng.u8(..5) < 2);
         } else if pods.len() < desired {
-            pods.extend(start(run, format!("pod{number}x{serial}"), kill_after));
+            pods.extend(start(run, format!("pod{number}x{serial}"), team, kill_after));
         } else {
             pods.swap_remove(rng.usize(..pods.len())).stop(run, kill_after);
         }
@@ -64,8 +73,9 @@ pub fn churn(run: &Run, number: usize, mut rng: Rng) {
     pods.into_iter().for_each(|pod| pod.stop(run, None));
 }
 
-fn start(run: &Run, name: String, kill_after: Option<Duration>) -> Option<Pod> {
-    let output = call_plugin(run, "pod add", &name, kill_after);
+fn start(run: &Run, name: String, team: Option<Team>, kill_after: Option<Duration>) -> Option<Pod> {
+    let namespace = team.map_or("default".into(), Team::namespace);
+    let output = call_plugin(run, "pod add", &[&name, "--namespace", &namespace], kill_after);
     if !output.status.success() {
         run.count("failed_adds");
         delete(run, &name, None);
@@ -79,11 +89,18 @@ fn start(run: &Run, name: String, kill_after: Option<Duration>) -> Option<Pod> {
     if let Some(other) = run.holders.lock().unwrap().insert(address, name.clone()) {
         run.fail("duplicates", &format!("{name} and {other} have {address}"));
     }
+    if team.is_some() {
+        run.count("pod_starts_in_teams");
+    }
+    if !team.map_or(POD_SUBNET, Team::cidr).contains(&address) {
+        run.fail("wrong_pools", &format!("{name} of the Namespace {namespace} has {address}"));
+    }
     let prober = Prober::new(&run.lab.host(&name), address);
     prober.probe(run);
     let open = |far: &str| {
         let connection = Connection::open(&run.lab.host(&name), &run.lab.host(far));
-        assert_eq!(*connection.seen.ip() == address, far == "peer", "{far} sees {}", connection.seen);
+        let outside = team.map_or_else(|| run.lab.node().address(), Team::egress_address);
+        assert_eq!(*connection.seen.ip(), if far == "peer" { address } else { outside }, "at {far}");
         connection
     };
     let connections =
@@ -120,7 +137,7 @@ fn unless_broken<T>(run: &Run, pod: &str, work: impl FnOnce() -> T) -> Option<T>
 fn delete(run: &Run, name: &str, mut kill_after: Option<Duration>) {
     let deadline = Instant::now() + wait_timeout();
     loop {
-        let output = call_plugin(run, "pod del", name, kill_after.take());
+        let output = call_plugin(run, "pod del", &[name], kill_after.take());
         if output.status.success() {
             return;
         }
@@ -130,9 +147,9 @@ fn delete(run: &Run, name: &str, mut kill_after: Option<Duration>) {
 
 /// Runs `eniac-sim VERB`, which calls the plugin as a runtime does. If `kill_after` is set, the plugin is killed that
 /// long after its start.
-fn call_plugin(run: &Run, verb: &str, name: &str, kill_after: Option<Duration>) -> Output {
+fn call_plugin(run: &Run, verb: &str, arguments: &[&str], kill_after: Option<Duration>) -> Output {
     let mut command = run.lab.command(verb);
-    let mut runtime = command.arg(name).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut runtime = command.args(arguments).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     while let Some(delay) = kill_after
         && runtime.try_wait().unwrap().is_none()
     {

@@ -3,6 +3,7 @@
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use eniac_e2e::teams::Team;
 use eniac_e2e::{Lab, address_in};
 
 use crate::interrupt;
@@ -11,10 +12,12 @@ use crate::interrupt;
 const CLEANUP_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// Waits until nothing is left over, and returns the leaks that remain at the timeout.
-pub fn await_cleanup(lab: &Lab, spare_addresses: usize) -> Vec<String> {
+pub fn await_cleanup(lab: &Lab, spare_addresses: usize, teams: &[Team]) -> Vec<String> {
     let deadline = Instant::now() + CLEANUP_TIMEOUT;
     loop {
-        let leaks = [in_cloud(lab, spare_addresses), in_kernel(lab)].concat();
+        let of_teams = teams.iter().flat_map(|team| lab.enis_in(&team.subnet()));
+        let of_teams = of_teams.map(|eni| format!("the ENI {} in {}", eni.id, eni.subnet)).collect();
+        let leaks = [in_cloud(lab, spare_addresses), of_teams, in_kernel(lab)].concat();
         if leaks.is_empty() || Instant::now() > deadline {
             return leaks;
         }

@@ -6,6 +6,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use eniac_e2e::policy::{list_of, network_policy, only};
+use eniac_e2e::teams::Team;
 use eniac_e2e::{Family, Host, Lab, receive};
 use fastrand::Rng;
 use serde_json::{Value, json};
@@ -19,13 +20,15 @@ pub struct Policies {
     /// The folder of manifests is found once, because the policies change often.
     file: std::path::PathBuf,
     servers: [Ipv4Addr; 2],
+    teams: Vec<Team>,
 }
 
 impl Policies {
-    pub fn new(lab: &Lab) -> Self {
+    pub fn new(lab: &Lab, teams: &[Team]) -> Self {
         Self {
             file: lab.path("manifests").join("policies.json"),
             servers: ["peer", "internet"].map(|name| lab.host(name).address()),
+            teams: teams.into(),
         }
     }
 
@@ -57,7 +60,9 @@ impl Policies {
             0 => json!([]),
             1 => json!([only(peer), only(internet)]),
             2 => json!([{ "ipBlock": { "cidr": "0.0.0.0/0", "except": ["192.168.0.0/16"] } }]),
-            _ => json!([{ "podSelector": { "matchLabels": { "app": "peer" } } }, only(internet)]),
+            _ => {
+                json!([{ "namespaceSelector": {}, "podSelector": { "matchLabels": { "app": "peer" } } }, only(internet)])
+            }
         };
         let spec = json!({ "podSelector": {}, "policyTypes": ["Ingress", "Egress"], "egress": [{ "to": peers, "ports": ports }] });
         let mut objects = vec![remote, network_policy(&format!("main{}", rng.u8(..2)), spec)];
@@ -67,6 +72,13 @@ impl Policies {
                 &format!("extra{number}"),
                 json!({ "podSelector": {}, "ingress": [rule] }),
             ));
+        }
+        for policy in objects.clone().iter().filter(|object| object["kind"] == "NetworkPolicy") {
+            objects.extend(self.teams.iter().map(|team| {
+                let mut copy = policy.clone();
+                copy["metadata"]["namespace"] = team.namespace().into();
+                copy
+            }));
         }
         if rng.bool() {
             let protocols = json!([{ "udp": { "destinationPort": { "number": DENIED_PORT } } }]);

@@ -12,8 +12,10 @@ use crate::interrupt;
 use crate::policy::Receivers;
 
 /// These counters are reported even if they are zero.
-const KEYS: [&str; 8] = [
+const KEYS: [&str; 10] = [
     "pod_starts",
+    "pod_starts_in_teams",
+    "wrong_pools",
     "kills",
     "duplicates",
     "leaks",

@@ -101,13 +101,13 @@ fn killing_and_restarting_the_agent_loses_no_packet() {
 fn a_pin_of_another_layout_is_refused_and_traffic_goes_on() {
     let testbed = Testbed::new();
     testbed.lab.kill_agent();
-    testbed.node.run("cd /sys/fs/bpf/eniac/v7; rm cards; bpftool map create $PWD/cards type hash key 8 value 8 entries 1 name cards");
+    testbed.node.run("cd /sys/fs/bpf/eniac/v8; rm cards; bpftool map create $PWD/cards type hash key 8 value 8 entries 1 name cards");
     assert_mentions(
         &testbed.lab.start_failing_agent(&[]),
-        &["/sys/fs/bpf/eniac/v7/cards", "Remove that pin"],
+        &["/sys/fs/bpf/eniac/v8/cards", "Remove that pin"],
     );
     testbed.assert_pod_works();
-    testbed.node.run("rm /sys/fs/bpf/eniac/v7/cards");
+    testbed.node.run("rm /sys/fs/bpf/eniac/v8/cards");
     testbed.lab.start_agent(&[]);
 }
 
@@ -117,12 +117,12 @@ fn maps_that_were_pinned_without_ipv6_are_used_as_they_are() {
     let plan = Testbed::plan().env("ENIAC_NAT_ENTRIES=147456").env("ENIAC_HOST_NAT_ENTRIES=131072");
     let lab = plan.with_ipv6().up_without_agent();
     let layouts =
-        include_str!("../../fixtures/maps-v7.txt").lines().map(|line| line.split_once(' ').unwrap());
-    let mut create = String::from("mkdir -p /sys/fs/bpf/eniac/v7\n");
+        include_str!("../../fixtures/maps-v8.txt").lines().map(|line| line.split_once(' ').unwrap());
+    let mut create = String::from("mkdir -p /sys/fs/bpf/eniac/v8\n");
     let mut show = String::new();
     for (name, layout) in layouts {
-        create += &format!("bpftool map create /sys/fs/bpf/eniac/v7/{name} {layout} name {name}\n");
-        show += &format!("bpftool map show pinned /sys/fs/bpf/eniac/v7/{name} | head -n 1\n");
+        create += &format!("bpftool map create /sys/fs/bpf/eniac/v8/{name} {layout} name {name}\n");
+        show += &format!("bpftool map show pinned /sys/fs/bpf/eniac/v8/{name} | head -n 1\n");
     }
     lab.node().run(&create);
     let ids = lab.node().run(&show);

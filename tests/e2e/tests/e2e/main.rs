@@ -45,6 +45,7 @@ mod repair;
 mod restart;
 mod scale;
 mod snat;
+mod teams;
 mod tools;
 mod upgrade;
 mod vlan_devices;

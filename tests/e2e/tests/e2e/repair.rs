@@ -93,7 +93,7 @@ fn removed_pins_come_back_as_the_same_maps() {
     let mut connection = Connection::open(&testbed.pod, &testbed.internet);
     let pins =
         "cd /sys/fs/bpf/eniac/current || exit 0; find . | sort; bpftool map show pinned nat | head -n 1";
-    for damage in ["rm /sys/fs/bpf/eniac/v7/nat", "rm /sys/fs/bpf/eniac/current", "rm -r /sys/fs/bpf/eniac"] {
+    for damage in ["rm /sys/fs/bpf/eniac/v8/nat", "rm /sys/fs/bpf/eniac/current", "rm -r /sys/fs/bpf/eniac"] {
         assert_repairs(&testbed.lab, damage, "pin", pins);
     }
     testbed.lab.restart_agent(&[]);
@@ -107,7 +107,7 @@ fn a_program_that_is_taken_off_an_eni_is_put_back() {
     let link = testbed.lab.primary().link;
     let damage = if has_tcx() {
         format!(
-            "bpftool link detach pinned /sys/fs/bpf/eniac/v7/links/$(cat /sys/class/net/{link}/ifindex)-to_eni"
+            "bpftool link detach pinned /sys/fs/bpf/eniac/v8/links/$(cat /sys/class/net/{link}/ifindex)-to_eni"
         )
     } else {
         format!("tc filter del dev {link} egress")

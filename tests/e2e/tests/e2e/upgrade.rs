@@ -78,7 +78,7 @@ fn a_changed_layout_is_applied_and_rolled_back_under_traffic() {
         let second_program = program_id(&testbed);
 
         assert_no_packet_loss(&testbed, || testbed.lab.start_agent(&[]));
-        assert_eq!(folders(&testbed), "current v7 v7");
+        assert_eq!(folders(&testbed), "current v8 v8");
         assert_eq!((id_of("addresses"), testbed.lab.map("pods").len()), (shared, pods.len()));
         works();
         assert!(
@@ -134,7 +134,7 @@ fn a_layout_that_cannot_hold_an_open_flow_is_refused() {
 
     let refusal = testbed.node.run(&format!("! {} 2>&1", other_release(incompatible.path())));
     assert_mentions(&refusal, &["cannot hold", "of the open flows"]);
-    assert_eq!(folders(&testbed), "current v7 v7");
+    assert_eq!(folders(&testbed), "current v8 v8");
     quiet.exchange();
     testbed.assert_pod_works();
 }
@@ -147,11 +147,11 @@ fn an_upgrade_that_is_killed_at_any_point_is_undone_by_the_next_start() {
     // folder is first called `next`, then `passing0`, and finally `v99`. `draft` is the symlink that replaces
     // `current`.
     let stages = [
-        ("next/nat", "v7"),
-        ("next/programs/guard_eni", "v7"),
-        ("passing0", "v7"),
-        ("v99", "v7"),
-        ("draft", "v7"),
+        ("next/nat", "v8"),
+        ("next/programs/guard_eni", "v8"),
+        ("passing0", "v8"),
+        ("v99", "v8"),
+        ("draft", "v8"),
         ("v99", "v99"),
     ];
     for (pin, current) in stages {
@@ -163,10 +163,10 @@ fn an_upgrade_that_is_killed_at_any_point_is_undone_by_the_next_start() {
             pins.join(pin).exists() && pins.join("current").read_link().is_ok_and(|it| it == *current)
         });
         upgrade.kill();
-        assert!(testbed.node.succeeds("[ -e /sys/fs/bpf/eniac/v7 ]"), "the upgrade ran to its end");
+        assert!(testbed.node.succeeds("[ -e /sys/fs/bpf/eniac/v8 ]"), "the upgrade ran to its end");
         quiet.exchange();
         testbed.lab.start_agent(&[]);
-        assert_eq!(folders(&testbed), "current v7 v7", "{pin} with {current}");
+        assert_eq!(folders(&testbed), "current v8 v8", "{pin} with {current}");
         quiet.exchange();
         testbed.assert_pod_works();
     }
@@ -182,7 +182,7 @@ fn a_start_ends_the_pause_and_removes_the_link_that_a_killed_upgrade_left() {
          bpftool map update pinned current/nat_paused_until key 0 0 0 0 value 0 0 0 0 0 0 0 127",
     );
     testbed.lab.start_agent(&[]);
-    assert_eq!(folders(&testbed), "current v7 v7");
+    assert_eq!(folders(&testbed), "current v8 v8");
     testbed.assert_pod_works();
     assert_eq!(testbed.lab.drops("nat_moving"), 0);
 }
@@ -192,7 +192,7 @@ fn the_nat_tables_grow_under_traffic_and_do_not_shrink() {
     let testbed = Testbed::from(Testbed::plan().env("ENIAC_NAT_ENTRIES=10000"));
     let capacity = || testbed.lab.status()["nat"]["pod_capacity"].take();
     assert_no_packet_loss(&testbed, || testbed.lab.restart_agent(&["ENIAC_NAT_ENTRIES=20000"]));
-    assert_eq!((capacity(), folders(&testbed)), (20000.into(), "current v7 v7".into()));
+    assert_eq!((capacity(), folders(&testbed)), (20000.into(), "current v8 v8".into()));
     testbed.lab.restart_agent(&[]);
     assert_eq!(capacity(), 20000);
     assert_mentions(&testbed.node.run("eniac status"), &["keep their sizes of 20000"]);

@@ -14,5 +14,6 @@ mod packages;
 mod paths;
 mod plugin;
 mod policy;
+mod teams;
 mod unit;
 mod upgrade;

@@ -156,7 +156,7 @@ impl Cluster {
         loop {
             self.compile_checking(&check);
             let mut wanted = self.compiler.watched_kinds();
-            wanted.extend(PolicyKind::ALL.map(Kind::Policy).into_iter().chain([Kind::Pod]));
+            wanted.extend(PolicyKind::ALL.map(Kind::Policy).into_iter().chain([Kind::Pod, Kind::Namespace]));
             let Some(kind) = wanted.symmetric_difference(&self.watched).next().copied() else { return };
             let is_stopped = self.watched.remove(&kind);
             for (name, object) in self.objects.of_kind(kind) {
@@ -201,7 +201,12 @@ impl Objects {
             Kind::Namespace => {
                 let namespaces = self.namespaces.clone().into_iter();
                 namespaces
-                    .map(|(name, labels)| (name.clone(), Object::Namespace(Namespace { name, labels })))
+                    .map(|(name, labels)| {
+                        (
+                            name.clone(),
+                            Object::Namespace(Namespace { name, labels, eniconfig: Default::default() }),
+                        )
+                    })
                     .collect()
             }
             Kind::PeerPod => peers(&self.remote_pods, Object::PeerPod),

@@ -72,6 +72,7 @@ impl Ec2 {
                     let mut eni = self.new_eni();
                     eni.description.clone_from(&new.description);
                     eni.tags.clone_from(&new.tags);
+                    eni.groups.clone_from(&new.groups);
                     eni.blocks = self.allocate(new.batch);
                     self.enis.insert(eni.id.clone(), (eni.clone(), None));
                     self.tokens.insert(new.token.clone(), eni);

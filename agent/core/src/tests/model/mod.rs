@@ -9,5 +9,5 @@ mod startup;
 
 pub use self::ec2::ADDRESSES_PER_ENI;
 pub use self::host::Fault;
-pub use self::node::{Node, sandbox};
+pub use self::node::{Node, namespace, sandbox};
 pub use self::startup::{ADD_TIMEOUT, NODE, SLOTS};

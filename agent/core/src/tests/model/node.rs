@@ -11,9 +11,10 @@ use eniac_model::cluster::{self, Availability, ClusterEvent, Kind, Object, PodEv
 use eniac_model::datapath::{PreviousPolicy, VethRepair};
 use eniac_model::fault::{FaultCondition, Finding};
 use eniac_model::hardware::Allocations;
-use eniac_model::policy::PolicyKind;
+use eniac_model::policy::{Namespace, PolicyKind};
 use eniac_model::protocol::{Request, Response};
 use eniac_model::settings::LiveSettings;
+use eniac_model::team::{ENICONFIG_ANNOTATION, EniConfigChoice};
 use eniac_model::veth::VethOwner;
 use eniac_model::{PlacementPolicy, PoolConfig, Problem, Time, ec2};
 
@@ -83,6 +84,13 @@ pub fn sandbox(pod: u8, attempt: u8) -> VethOwner {
         pod: format!("default/pod{pod}"),
         ..VethOwner::default()
     }
+}
+
+/// Returns a Namespace, with the given value in the annotation that chooses an ENIConfig.
+pub fn namespace(name: &str, eniconfig: Option<&str>) -> Object {
+    let annotations = eniconfig.map(|name| (ENICONFIG_ANNOTATION.into(), name.into())).into_iter().collect();
+    let eniconfig = EniConfigChoice::read(name, &annotations, &BTreeMap::new());
+    Object::Namespace(Namespace { name: name.into(), labels: Default::default(), eniconfig })
 }
 
 /// All sandboxes of a pod have a veth of the same name.
@@ -165,7 +173,13 @@ impl Node {
         }
         let node = cluster::Node { name: NODE.into(), ..cluster::Node::default() };
         startup.cluster.apply(ClusterEvent::Applied(Object::Node(node)));
-        for kind in PolicyKind::ALL.map(Kind::Policy).into_iter().chain([Kind::Pod]) {
+        // cluster.json has the Namespace `default` in any case.
+        let remembered = [("default".into(), EniConfigChoice::None)].into();
+        startup.cluster.apply(ClusterEvent::RememberedNamespaces(remembered));
+        if self.api_outage.is_none() {
+            startup.cluster.apply(ClusterEvent::Applied(namespace("default", None)));
+        }
+        for kind in PolicyKind::ALL.map(Kind::Policy).into_iter().chain([Kind::Pod, Kind::Namespace]) {
             startup.cluster.apply(ClusterEvent::Outage(kind, self.api_outage.clone()));
         }
         self.core = Core::new(startup, self.now);

@@ -80,6 +80,10 @@ impl Flow<'_> {
         Ok(trace)
     }
 
+    fn stays_in_pool(&self, endpoint: IpAddr) -> bool {
+        self.node.tables.pods.get(&endpoint.into()).is_some_and(|pod| pod.pool == self.packet.entry.pool)
+    }
+
     fn outcome(&self, endpoint: &ChosenEndpoint, trace: &Trace, probe: Probe) -> Outcome {
         let ChosenEndpoint { address, node } = endpoint;
         let client = self.packet.pod.address;
@@ -99,6 +103,13 @@ impl Flow<'_> {
         } else if self.service.is_external && self.packet.is_strict() {
             Outcome::Fails(Problem::new(
                 "kube-proxy masquerades this flow, which would bypass the security groups of a pod in strict mode",
+                "Use the Service's ClusterIP.",
+            ))
+        } else if self.service.is_external && self.packet.entry.pool != 0 && !self.stays_in_pool(address.ip())
+        {
+            Outcome::Unknown(Problem::new(
+                "kube-proxy masquerades this flow of a team's pod. It is dropped, unless it is for a NodePort that the \
+                 node's security groups open to the pod",
                 "Use the Service's ClusterIP.",
             ))
         } else if let Some(enforcer) = &self.service.other_enforcer {

@@ -21,7 +21,7 @@ use super::reading::{Interval, Reading};
 use crate::agent::ask;
 use crate::inspect::connections::Describer;
 use crate::inspect::follow::POLL_INTERVAL;
-use crate::inspect::{Node, VERSION, string};
+use crate::inspect::{Node, Pod, VERSION, string};
 
 const AGENT_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -118,6 +118,9 @@ fn pods(node: &Node, holders: &EfaHolders, interval: &Interval<'_>) -> Vec<PodUs
     for pod in holders.pods_by_device.values().flatten() {
         traffic.entry(pod).or_default();
     }
+    let team_of = |pod: &Pod| node.tables.pods.get(&pod.address.into()).filter(|entry| entry.pool != 0);
+    let teams: HashMap<_, _> =
+        node.pods.values().filter_map(|pod| Some((&pod.name, string(&team_of(pod)?.team)))).collect();
     let describe = |(pod, [before, after]): (&String, [PodTraffic; 2])| {
         let groups = after.groups.iter().map(|(group, counts)| GroupUse {
             card: group.card.map(|card| card.0),
@@ -127,6 +130,7 @@ fn pods(node: &Node, holders: &EfaHolders, interval: &Interval<'_>) -> Vec<PodUs
         PodUse {
             node: None,
             pod: pod.clone(),
+            team: teams.get(pod).cloned(),
             usage: interval.usage(before.total, after.total),
             groups: groups.collect(),
             efas: efas_of(pod, node, holders, interval),

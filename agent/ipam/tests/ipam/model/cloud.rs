@@ -41,6 +41,8 @@ pub struct Faults {
     pub refuses_trunks: bool,
     /// Whether IAM allows creating and deleting only ENIs that have the cluster's tag.
     pub requires_cluster_tag: bool,
+    /// Whether IAM denies creating ENIs in the teams' subnets.
+    pub denies_teams: bool,
 }
 
 /// An ENI's attachment to a node, with the times at which its link appears and its detachment completes.

@@ -52,7 +52,12 @@ impl Cloud {
         };
         let is_allowed =
             !self.faults.requires_cluster_tag || tags.is_none_or(|tags| tags.contains_key(tag::CLUSTER));
-        require(is_allowed, Failure::Denied, "UnauthorizedOperation")?;
+        let is_for_team = tags.is_some_and(|tags| tags.contains_key(tag::ENICONFIG));
+        require(
+            is_allowed && !(self.faults.denies_teams && is_for_team),
+            Failure::Denied,
+            "UnauthorizedOperation",
+        )?;
         let (size, refill) = bucket(action);
         // The bucket's level is in thousandths of a token, and times are in milliseconds.
         let (tokens, updated_at) = self.buckets.entry(action).or_insert((size * 1000, now));

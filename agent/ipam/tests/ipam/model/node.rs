@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use eniac_ipam::*;
 use eniac_model::ec2::{Failure, Request};
-use eniac_model::{Cards, Lease, Network, PoolConfig, Sandbox, Slot, Time, tag};
+use eniac_model::{Cards, Lease, Network, PoolConfig, PoolId, Sandbox, Slot, Time, tag};
 
 use super::ZONE;
 use super::cloud::{Cloud, Nic, NodeBinding};
@@ -35,6 +35,8 @@ pub struct Node {
     /// The cards of each pod that needs specific cards.
     pub placed: BTreeMap<u32, Cards>,
     pub striped: BTreeSet<u32>,
+    /// The ENIConfig of each pod that is not in the default pool.
+    pub teams: BTreeMap<u32, &'static str>,
     /// How long an ADD may wait. With `None`, no ADD is ever refused.
     pub add_timeout: Option<Duration>,
     pub refused: usize,
@@ -66,6 +68,7 @@ impl Node {
             expected: 0,
             placed: BTreeMap::new(),
             striped: BTreeSet::new(),
+            teams: BTreeMap::new(),
             add_timeout: Some(Duration::from_secs(60)),
             refused: 0,
             last_grant: now,
@@ -92,6 +95,10 @@ impl Node {
         }
     }
 
+    pub fn pool_of(&self, pod: u32) -> PoolId<'static> {
+        PoolId::of_team(self.teams.get(&pod).copied())
+    }
+
     pub fn reconcile(&mut self, cloud: &Cloud, now: Time) -> Vec<Request> {
         for id in self.ipam.enis().map(|attached| attached.eni.id.clone()).collect::<Vec<_>>() {
             let is_up = cloud
@@ -99,8 +106,10 @@ impl Node {
                 .any(|(nic, binding)| nic.eni.id == id && nic.eni.address.is_some() && binding.has_link(now));
             self.ipam.set_link(&id, if is_up { Link::Ready } else { Link::Absent }, now);
         }
-        let mut demand = Demand::default();
+        let mut demands = BTreeMap::<PoolId<'_>, Demand>::new();
         for (pod, since) in std::mem::take(&mut self.waiting) {
+            let pool = self.pool_of(pod);
+            let demand = demands.entry(pool).or_default();
             let cards = self.placed.get(&pod);
             let striped = self.striped.contains(&pod);
             let lease = Lease {
@@ -113,7 +122,7 @@ impl Node {
                 ipv6: None,
             };
             // As in the agent, a pod waits up to five seconds for the least loaded bandwidth group.
-            let placement = Placement { cards, can_wait: now.since(since) < Duration::from_secs(5) };
+            let placement = Placement { pool, cards, can_wait: now.since(since) < Duration::from_secs(5) };
             // If one pod gets no address, the next pod that needs the same cards gets none either.
             let waiting =
                 cards.map_or(&mut demand.waiting, |cards| demand.placed.entry(cards.clone()).or_default());
@@ -123,16 +132,19 @@ impl Node {
                 self.waiting.push_back((pod, since));
                 continue;
             };
-            self.check_grant(grant.address, cloud, now);
+            self.check_grant(grant.address, pool, cloud, now);
             self.pods.insert(pod, grant.address);
-            self.expected = self.expected.saturating_sub(1);
+            self.expected = self.expected.saturating_sub((pool == PoolId::Default).into());
             self.last_grant = now;
         }
+        let demand = demands.remove(&PoolId::Default).unwrap_or_default();
         self.ipam.set_demand(Demand { expected: self.expected, ..demand });
+        let of_teams = demands.into_iter().filter_map(|(pool, demand)| Some((pool.team()?.into(), demand)));
+        self.ipam.set_team_demand(of_teams.collect());
         let calls = self.ipam.plan(now);
         assert!(self.ipam.config().provisioning || calls.iter().all(|call| !call.action().mutates()));
         self.refuse_unservable_adds(now);
-        if self.ready_at.is_none() && self.ipam.counts().free > 0 {
+        if self.ready_at.is_none() && self.ipam.default_pool().counts().free > 0 {
             self.ready_at = Some(now);
         }
         self.check_pods(cloud, now);
@@ -141,13 +153,16 @@ impl Node {
 
     fn refuse_unservable_adds(&mut self, now: Time) {
         let Some(add_timeout) = self.add_timeout.filter(|_| !self.waiting.is_empty()) else { return };
-        let mut expected = self.ipam.expected_addresses(now);
         let before = self.waiting.len();
-        let mut cooling = self.ipam.cooling_ends().into_iter().peekable();
-        self.waiting.retain(|(_, since)| {
+        let mut supplies = BTreeMap::new();
+        self.waiting.retain(|(pod, since)| {
+            let pool = self.ipam.pool(PoolId::of_team(self.teams.get(pod).copied()));
+            let (expected, cooling) = supplies.entry(pool.id).or_insert_with(|| {
+                (pool.expected_addresses(now), pool.cooling_ends().into_iter().peekable())
+            });
             let deadline = *since + add_timeout;
-            let stays = now < deadline && (expected > 0 || cooling.next_if(|end| *end < deadline).is_some());
-            expected = expected.saturating_sub(stays.into());
+            let stays = now < deadline && (*expected > 0 || cooling.next_if(|end| *end < deadline).is_some());
+            *expected = expected.saturating_sub(stays.into());
             stays
         });
         self.refused += before - self.waiting.len();
@@ -170,9 +185,14 @@ impl Node {
         let primary =
             &cloud.attached_to(self.index).find(|(_, binding)| is_primary(binding)).expect("a primary").0.eni;
         let role = cloud.nets[&nic.eni.subnet].subnet.tags.get(tag::SUBNET_ROLE);
+        let config = self.ipam.config();
+        let network = match PoolId::of_tags(&nic.eni.tags) {
+            PoolId::Default => &config.network,
+            PoolId::Team(name) => config.eniconfigs.get(name).unwrap_or(&Network::Unknown),
+        };
         !nic.is_off_limits
-            && !self.ipam.config().reserved.contains(&binding.attachment.slot.card)
-            && match &self.ipam.config().network {
+            && !config.reserved.contains(&binding.attachment.slot.card)
+            && match network {
                 Network::Unknown => false,
                 Network::Node { discovery } => {
                     let role = role.filter(|role| *discovery || *role == "0");
@@ -187,7 +207,7 @@ impl Node {
             }
     }
 
-    fn check_grant(&self, address: Ipv4Addr, cloud: &Cloud, now: Time) {
+    fn check_grant(&self, address: Ipv4Addr, pool: PoolId<'_>, cloud: &Cloud, now: Time) {
         assert!(self.pods.values().all(|other| *other != address), "{address} has two owners");
         let cooled = self.released.get(&address).map(|at| *at + self.ipam.config().cooldown);
         assert!(cooled.is_none_or(|at| at <= now), "{address} was granted while cooling");
@@ -195,6 +215,7 @@ impl Node {
             panic!("{address} is not this node's")
         };
         assert!(binding.has_link(now), "{address} was granted with no link");
+        assert_eq!(PoolId::of_tags(&nic.eni.tags), pool, "{address} was granted in another pool");
         assert!(
             self.is_eligible(nic, binding, cloud),
             "{address} was granted on the ineligible ENI {:?}",
@@ -218,13 +239,18 @@ impl Node {
         assert!(
             self.ipam.leases().values().filter_map(|lease| lease.ipv6).all(|address| ipv6.insert(address))
         );
-        for address in self.pods.values() {
+        for (pod, address) in &self.pods {
             let Some((nic, _)) =
                 self.eni_holding(*address, cloud).filter(|(_, binding)| binding.has_link(now))
             else {
                 panic!("{address} was taken from its pod")
             };
             assert_eq!(self.ipam.leases()[address].eni.as_ref(), Some(&nic.eni.id), "the ENI of {address}");
+            assert_eq!(
+                self.ipam.pool_of(&self.ipam.leases()[address]),
+                self.pool_of(*pod),
+                "the pool of {address}"
+            );
         }
     }
 }

@@ -40,7 +40,7 @@ impl Layout1 {
         let layouts = || LAYOUTS.lines().map(|line| line.split_once(' ').unwrap());
         let kept: Vec<_> = layouts().map(|it| it.0).filter(|name| !CHANGED.contains(name)).collect();
         node.run(&format!(
-            "cd /sys/fs/bpf/eniac; mv v7 v1; rm current; ln -s v1 current; cd v1
+            "cd /sys/fs/bpf/eniac; mv v8 v1; rm current; ln -s v1 current; cd v1
              for pin in *; do [ -d $pin ] || case $pin in {}|families|ipv6_programs) ;; *) rm $pin;; esac; done",
             kept.join("|")
         ));

@@ -69,7 +69,7 @@ fn connections_outlast_the_migration_and_the_sysctls_are_restored<A: Family>() {
     }
 
     testbed.lab.start_agent(&[]);
-    assert_eq!(testbed.node.run("cd /sys/fs/bpf/eniac; echo * $(readlink current)"), "current v7 v7\n");
+    assert_eq!(testbed.node.run("cd /sys/fs/bpf/eniac; echo * $(readlink current)"), "current v8 v8\n");
     assert_eq!(conntrack_sysctls(&testbed.node), DEFAULT_SYSCTLS);
     // The answers come first, so that no flow is opened anew.
     for flow in [&udp.server, &inbound.server].into_iter().zip([udp.seen.into(), inbound.seen.into()]) {
