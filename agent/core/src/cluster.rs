@@ -51,6 +51,8 @@ pub struct EffectiveSettings {
     pub team_snat: BTreeMap<String, TeamSnat>,
     /// The mistakes in the Namespaces' annotations.
     pub namespace_mistakes: Vec<Problem>,
+    /// Why Namespaces may be missing.
+    pub namespace_outage: Option<Problem>,
     /// Why ENIConfigs may be missing.
     pub eniconfig_outage: Option<Problem>,
     pub problems: Vec<Problem>,
@@ -188,6 +190,7 @@ impl ClusterStore {
             teams,
             team_snat: self.team_snat.clone(),
             namespace_mistakes: self.namespaces.mistakes().cloned().collect(),
+            namespace_outage: self.namespaces.outage().cloned(),
             eniconfig_outage: self.outages.get(&Kind::EniConfig).cloned(),
             problems,
         }

@@ -65,6 +65,9 @@ impl DoctorContext {
         if !problems.is_empty() {
             return CheckResult::Warnings(problems);
         }
+        if let Some(outage) = &self.effective.namespace_outage {
+            return CheckResult::Skipped(format!("some Namespaces may be missing: {}", outage.cause));
+        }
         if names.is_empty() {
             return CheckResult::Ok("no Namespace chooses an ENIConfig".into());
         }
@@ -74,7 +77,7 @@ impl DoctorContext {
         let with_eni = ipam.teams().count();
         let free_slots: usize = ipam.limits().cards.keys().map(|card| ipam.free_slots(*card).len()).sum();
         CheckResult::Ok(format!(
-            "{} ENIConfigs are chosen and usable here, {with_eni} have an ENI, and {free_slots} slots are free",
+            "every chosen ENIConfig is usable here; chosen: {}, with an ENI: {with_eni}, free slots: {free_slots}",
             names.len()
         ))
     }

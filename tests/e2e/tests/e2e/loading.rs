@@ -146,6 +146,7 @@ fn bpftool_shows_the_maps_by_name() {
     let expected = serde_json::json!({
         "name": "default/web", "veth": testbed.pod.veth, "eni": eni.id, "eni_ifindex": pod["value"]["eni_ifindex"], "card": 0, "device": 1,
         "striped_netns": -1, "next_lane": 0, "branch": { "vlan": 0, "mac": [0, 0, 0, 0, 0, 0], "gateway": [0, 0, 0, 0], "strict_veth": 0 },
+        "pool": 0, "team": "",
     });
     assert_eq!(pod["value"], expected);
 

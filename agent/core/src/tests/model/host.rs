@@ -97,6 +97,9 @@ impl Host {
                 self.has_cni_config |= create;
                 Outcome::CniConfigReconciled(self.has_cni_config.then_some(Ok(())))
             }
+            Operation::MoveSourceCheck { request, .. } if core.ipam().teams().next().is_some() => {
+                Outcome::SourceCheckMoved(request, Ok(()))
+            }
             other => panic!("plain IPv4 pods do not need {other:?}"),
         }
     }

@@ -88,7 +88,7 @@ fn a_healthy_node_has_no_finding_and_nothing_is_changed() {
     lab.start_agent(&[]);
     lab.add_pods(0..3);
     let report = testbed.assert_healthy();
-    assert_eq!((skipped(&report), items(&report["checks"]).count()), (vec![], 18));
+    assert_eq!((skipped(&report), items(&report["checks"]).count()), (vec![], 19));
     let shown = lab.node().run(&testbed.command());
     assert_mentions(&shown, &["ok       slots", "and 3 are running", "No check has found anything wrong"]);
     assert!(!shown.contains('\x1b'));

@@ -1,6 +1,6 @@
 //! What the commands and the metrics say about pools.
 
-use eniac_e2e::{Connection, assert_mentions};
+use eniac_e2e::{Connection, assert_mentions, eventually};
 use serde_json::{Value, json};
 
 use super::{BLUE, RED, plan};
@@ -50,8 +50,7 @@ fn status_explain_top_and_the_metrics_show_pools() {
 fn doctor_finds_a_teams_mistakes_before_any_pod_starts() {
     let lab = plan().up_with_teams(&[RED]);
     let findings = || -> Vec<String> {
-        let command = format!("eniac doctor --manifests {} --json", lab.path("manifests").display());
-        let report = run(&lab, &command).json();
+        let report = run(&lab, "eniac doctor --json").json();
         let findings = report["findings"].as_array().unwrap().iter().map(Value::to_string);
         findings.filter(|finding| finding.contains("team1")).collect()
     };
@@ -61,10 +60,19 @@ fn doctor_finds_a_teams_mistakes_before_any_pod_starts() {
         (format!("subnet: {}, securityGroups: [sg-absent]", RED.subnet()), "sg-absent"),
     ] {
         lab.write_eniconfig(&RED.eniconfig(), &spec);
-        assert_mentions(&findings().concat(), &[words]);
+        eventually(&format!("doctor names {words}"), || findings().concat().contains(words));
     }
     lab.write_namespace(&RED.namespace(), "absent");
-    assert_mentions(&findings().concat(), &["absent", "does not exist"]);
+    eventually("doctor names the ENIConfig", || findings().concat().contains("does not exist"));
+
+    // A file that cannot be read must not pass for a cluster without teams.
+    lab.write_team(RED);
+    lab.write_eniconfig(&RED.eniconfig(), &format!("subnet: {}", RED.subnet()));
+    lab.write_manifest("tabs.yaml", "kind: Namespace\nmetadata:\n\tannotations: {eniac.io/eniconfig: x}\n");
+    eventually("doctor names the file", || {
+        let report = run(&lab, "eniac doctor").out;
+        report.lines().any(|line| line.starts_with("skipped  teams") && line.contains("tabs.yaml"))
+    });
 }
 
 #[test]
