@@ -256,6 +256,11 @@ pub static CPU_TRAFFIC: PerCpuArray<CpuTraffic, 1> = PerCpuArray::new();
 #[btf_map(name = "pod_traffic")]
 pub static POD_TRAFFIC: HashMap<TrafficKey, TrafficCounts, 32768, ON_DEMAND> = HashMap::new();
 
+/// When each local client with a port of the NodePort range last sent to a team's pod. It is not pinned, because the
+/// client's next packet makes the entry again.
+#[btf_map(name = "node_clients")]
+pub static NODE_CLIENTS: LruHashMap<[u32; 4], u64, 512> = LruHashMap::new();
+
 /// The second in which each recent connection on the stack path was last seen, by a hash of the connection.
 #[btf_map(name = "recent_flows")]
 pub static RECENT_FLOWS: LruHashMap<u64, u32, SIZED_BY_AGENT> = LruHashMap::new();

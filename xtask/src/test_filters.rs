@@ -78,6 +78,7 @@ pub const ON_LINUX_6_1: &[&str] = &[
     "snat::capacity::closed_",
     "snat::fragments::",
     "snat::ipsec::",
+    "teams::isolation::",
     "snat::migration::",
     "snat::node::",
     "snat::ports::",

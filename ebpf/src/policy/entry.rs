@@ -142,7 +142,7 @@ fn will_be_judged_later<A: Version>(skb: *mut __sk_buff, ip: &Ip<A>) -> bool {
     match maps::owned_address(destination).map(|owned| owned.used_by) {
         Some(AddressUse::Broadcast) => false,
         Some(AddressUse::Node) if maps::strict_pod_by_veth(check.ifindex).is_some() => false,
-        Some(AddressUse::Node) if teams::isolation::is_from_team_to_node_port(&TcContext::new(skb), ip) => {
+        Some(AddressUse::Node) if teams::node_ports::is_from_team_to_node_port(&TcContext::new(skb), ip) => {
             false
         }
         _ if check.contents != Contents::Flow => false,

@@ -10,16 +10,13 @@ use aya_ebpf::helpers::bpf_redirect_neigh;
 use aya_ebpf::programs::TcContext;
 use eniac_common::{AddressUse, Config, DropReason, Pod, Protocol, Segment};
 
+use super::node_ports::{self, has_any_flag, is_to_node_port};
 use crate::maps;
 use crate::packet::{self, Ip, Side};
 use crate::redirect::redirect_to_eni;
 use crate::tag::{Stage, Tag};
-use crate::transport::{TcpTail, TransportHead};
 use crate::verdict::{CONTINUE, Verdict};
 use crate::version::Version;
-
-/// The first of Linux's default ephemeral ports, from which a client's port is chosen.
-const FIRST_EPHEMERAL_PORT: u16 = 32768;
 
 /// Checks the source of a pod's packet, and sends a team's packet for a NodePort to the VPC.
 #[inline(always)]
@@ -53,36 +50,6 @@ fn may_answer_masqueraded_client<A: Version>(ctx: &TcContext, ip: &Ip<A>) -> boo
             || has_any_flag(ctx, ip, Segment::ACK | Segment::RST))
 }
 
-/// Whether a team's pod has sent this packet to one of the node's NodePorts.
-#[inline(always)]
-pub fn is_from_team_to_node_port<A: Version>(ctx: &TcContext, ip: &Ip<A>) -> bool {
-    maps::config().is_some_and(|config| config.teams && is_to_node_port(ctx, ip, config))
-        && maps::pod_by_veth(packet::skb(ctx).ifindex()).is_some_and(|sender| sender.pool != 0)
-}
-
-/// A port of the NodePort range can also be that of a probe or of a masqueraded client. So the replies of a TCP server,
-/// whose port is usually not ephemeral, are left out. A packet that opens a connection is never left out.
-#[inline(always)]
-fn is_to_node_port<A: Version>(ctx: &TcContext, ip: &Ip<A>, config: &Config) -> bool {
-    let is_tcp = ip.protocol() == Protocol::Tcp as u8;
-    let has_ports = is_tcp || ip.protocol() == Protocol::Udp as u8 || ip.protocol() == Protocol::Sctp as u8;
-    let mut head = TransportHead::default();
-    has_ports
-        && maps::is_node_owned(ip.address(Side::Destination))
-        && !ip.is_later_fragment()
-        && ip.read_head(ctx, &mut head)
-        && config.node_ports.contains(u16::from_be(head.destination_port))
-        && (!is_tcp
-            || u16::from_be(head.source_port) >= FIRST_EPHEMERAL_PORT
-            || !has_any_flag(ctx, ip, Segment::ACK))
-}
-
-#[inline(always)]
-fn has_any_flag<A: Version>(ctx: &TcContext, ip: &Ip<A>, flags: u8) -> bool {
-    let mut tail = TcpTail::default();
-    ip.read_payload(ctx, size_of::<TransportHead>() as u32, &mut tail) && tail.flags & flags != 0
-}
-
 /// Checks a packet that the kernel has routed to a pod's veth, and redirects it if it has yet to pass the VPC.
 #[inline(always)]
 pub fn to_pod<A: Version>(ctx: &TcContext, ip: &Ip<A>, tag: Tag) -> Verdict {
@@ -96,14 +63,18 @@ pub fn to_pod<A: Version>(ctx: &TcContext, ip: &Ip<A>, tag: Tag) -> Verdict {
     }
     check_fragment_not_masqueraded(ip, tag)?;
     let source = ip.address(Side::Source);
-    match maps::pod(source) {
+    let verdict = match maps::pod(source) {
         Some(sender) if sender.pool == receiver.pool => Ok(CONTINUE),
         Some(_) if is_from_eni => Err(DropReason::BypassesGroups),
         Some(sender) => send_through_vpc::<A>(ctx, sender.eni_ifindex),
         // The node itself has sent the packet.
         None if ingress_ifindex == 0 && !has_lost_link => Ok(CONTINUE),
         None => check_forwarded(ctx, source, receiver, tag, is_from_eni),
+    };
+    if verdict == Ok(CONTINUE) && receiver.pool != 0 {
+        node_ports::note_local_client(ctx, ip);
     }
+    verdict
 }
 
 /// Checks a packet that the node forwards to a pod, and whose source is no pod of this node.

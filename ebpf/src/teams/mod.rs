@@ -1,6 +1,7 @@
 //! The pools of teams. `docs/internals/teams.md` gives the rules.
 
 pub mod isolation;
+pub mod node_ports;
 pub mod snat;
 
 use crate::maps;

@@ -293,3 +293,31 @@ fn a_masqueraded_service_does_not_give_a_team_the_nodes_groups<A: Family>() {
     }
     assert!(lab.drops("bypasses_groups") >= 8);
 }
+
+#[test]
+fn a_client_that_is_masqueraded_to_a_port_of_the_node_port_range_gets_its_replies() {
+    let lab = guarded(plan());
+    let [red, blue, mute] =
+        [(RED, "red"), (BLUE, "blue"), (MUTE, "mute")].map(|(team, name)| lab.add_team_pod(team, name));
+    let other = lab.add_pod("other");
+    let [node, peer] = ["node1", "peer"].map(|name| lab.host(name));
+    // A server's own port may be an ephemeral one.
+    for (server, port) in [(&red, OPEN_PORT), (&blue, 50051), (&mute, OPEN_PORT)] {
+        let endpoint = server.at(port);
+        node.run(&format!(
+            "iptables -t nat -F; for protocol in tcp udp; do
+               iptables -t nat -A PREROUTING -p $protocol -m multiport --dports 80,{NODE_PORT} -j DNAT --to {endpoint}
+               iptables -t nat -A OUTPUT -p $protocol --dport 80 -j DNAT --to {endpoint}
+               iptables -t nat -A POSTROUTING -p $protocol -m conntrack --ctstate DNAT -j MASQUERADE --to-ports 30000-30999
+             done"
+        ));
+        for client in [&peer, &red, &blue, &other] {
+            eprintln!("{} calls {}", client.name, server.name);
+            Route { client, dialled: node.at(NODE_PORT), server, port }.assert_allowed();
+        }
+        // These requests do not leave the node.
+        for client in [&node, server] {
+            Route { client, dialled: services::CLUSTER_IP.parse().unwrap(), server, port }.assert_allowed();
+        }
+    }
+}
