@@ -8,6 +8,7 @@ use eniac_e2e::teams::Team;
 use eniac_e2e::{Connection, Plan, assert_mentions, eventually, wait_timeout, within};
 
 use super::{BLUE, RED, assert_in_team, plan};
+use crate::branches::{branch_pod, reaches, with_groups};
 use crate::cards::nics::MULTI_NIC;
 use crate::cards::p4d;
 use crate::datapath::Testbed;
@@ -98,10 +99,13 @@ fn a_pod_whose_network_is_not_known_waits_and_then_fails_with_the_cause() {
         ("lost", ["\"lost-us-west-2a\"", "does not exist"]),
         ("far", ["subnet-far", "us-west-2b"]),
     ] {
-        let start = Instant::now();
-        let error = lab.try_add_pod(namespace, &["--namespace", namespace]).unwrap_err();
-        assert_mentions(&error.cause, &words);
-        assert!(start.elapsed() >= TIMEOUT, "{error:?}");
+        // An ADD reports only its timeout while the agent is still listing the subnets, so it is retried as by kubelet.
+        eventually(&format!("the ADD fails with {words:?}"), || {
+            let start = Instant::now();
+            let error = lab.try_add_pod(namespace, &["--namespace", namespace]).unwrap_err();
+            assert!(start.elapsed() >= TIMEOUT, "{error:?}");
+            words.iter().all(|word| error.cause.contains(word))
+        });
     }
     assert_eq!(lab.map("pods").len(), 0);
     lab.await_ready();
@@ -171,4 +175,36 @@ fn a_striped_pod_uses_only_its_teams_enis() {
     sources.iter().for_each(|source| assert_in_team(&enis, *source, RED));
     assert_eq!(sources.len(), 4);
     lab.assert_vpc_dropped_nothing();
+}
+
+#[test]
+fn a_pod_does_not_start_in_the_default_pool_while_its_namespaces_manifest_is_unreadable() {
+    let lab = plan().team(RED, "").env("ENIAC_ADD_TIMEOUT=1").up();
+    let manifest =
+        "kind: Namespace\nmetadata:\n\tname: team1\n\tannotations: {eniac.io/eniconfig: 'team1-{zone}'}\n";
+    lab.write_manifest("team.yaml", manifest);
+    assert_mentions(&lab.try_add_team_pod(RED, "red", &[]).unwrap_err().cause, &["team.yaml"]);
+
+    lab.write_manifest("team.yaml", &manifest.replace('\t', "  "));
+    lab.restart_agent(&["ENIAC_ADD_TIMEOUT=60"]);
+    let pod = lab.add_team_pod(RED, "red");
+    assert_in_team(&lab.enis(), pod.address, RED);
+}
+
+#[test]
+fn a_teams_pod_gets_no_branch_and_runs_beside_a_branch_pod() {
+    let lab = with_groups(plan()).up_with_teams(&[RED]);
+    let (branch, red) = (branch_pod(&lab, "branch", "sg-closed"), lab.add_team_pod(RED, "red"));
+    assert_eq!(branch.seen_by(&red), branch.address);
+    Connection::through(&red, 0, branch.at(8080), &branch.listen(8080)).close();
+    assert!(!reaches(&red, &branch));
+    let error = lab.try_add_team_pod(RED, "both", &["--security-groups", "sg-open"]).unwrap_err();
+    assert_mentions(&error.cause, &["branch ENI", &RED.eniconfig()]);
+}
+
+#[test]
+fn a_node_that_must_stay_reversible_refuses_a_teams_pod() {
+    let lab = plan().env("ENIAC_REVERSIBLE=true").up_with_teams(&[RED]);
+    assert_mentions(&lab.try_add_team_pod(RED, "red", &[]).unwrap_err().cause, &["ENIAC_REVERSIBLE"]);
+    assert!(lab.enis_in(&RED.subnet()).is_empty());
 }
