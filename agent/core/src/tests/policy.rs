@@ -3,23 +3,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use eniac_model::cluster::{ClusterEvent, Object, Pod};
+use eniac_model::cluster::{Object, Pod};
 use eniac_model::policy::Identity;
 use eniac_model::protocol::{Request, Response};
 use eniac_model::{PoolConfig, Problem};
 
 use super::model::{Node, sandbox};
-use crate::Event;
 use crate::policy::tests::allowing;
-
-fn apply(node: &mut Node, object: Object) {
-    node.send(Event::Cluster(ClusterEvent::Applied(object)));
-}
 
 /// A node whose cluster has a policy for the app `web`.
 fn node_with_policy() -> Node {
     let mut node = Node::new(PoolConfig::default());
-    apply(&mut node, Object::Policy(Arc::new(allowing("web", None, [80]))));
+    node.apply(Object::Policy(Arc::new(allowing("web", None, [80]))));
     node.wait(1);
     node
 }
@@ -36,7 +31,7 @@ fn an_add_waits_for_the_pods_labels_and_returns_with_its_policy_in_the_maps() {
     node.wait(5);
     assert_eq!(node.address_of(&sandbox(1, 0)), None);
 
-    apply(&mut node, web_pod(1));
+    node.apply(web_pod(1));
     node.wait_for(Duration::from_millis(20));
     let address = node.address_of(&sandbox(1, 0)).expect("the ADD returns as soon as the Pod is known");
     assert_ne!(node.host.policy.pods[&address.into()].ingress.id, 0);
@@ -54,7 +49,7 @@ fn an_add_fails_with_the_cause_if_its_pod_never_arrives() {
 #[test]
 fn without_the_api_server_a_new_agent_keeps_the_rules_and_starts_no_pod() {
     let mut node = node_with_policy();
-    apply(&mut node, web_pod(1));
+    node.apply(web_pod(1));
     node.add(&sandbox(1, 0)).unwrap();
     let before = node.host.policy.pods.clone();
 
@@ -77,13 +72,15 @@ fn without_the_api_server_a_new_agent_starts_pods_if_the_cluster_had_no_policy()
 #[test]
 fn a_sandbox_keeps_its_labels_when_a_new_pod_takes_its_name() {
     let mut node = node_with_policy();
-    apply(&mut node, web_pod(1));
+    node.apply(web_pod(1));
     node.add(&sandbox(1, 0)).unwrap();
     let identity = Identity { created: 1, ..Identity::default() };
-    apply(
-        &mut node,
-        Object::Pod(Pod { name: "default/pod1".into(), is_pending: true, identity, ..Pod::default() }),
-    );
+    node.apply(Object::Pod(Pod {
+        name: "default/pod1".into(),
+        is_pending: true,
+        identity,
+        ..Pod::default()
+    }));
     node.wait(1);
     assert_eq!(node.host.policy.pods.len(), 1);
     node.add(&sandbox(1, 1)).unwrap();

@@ -10,10 +10,6 @@ use eniac_model::{Network, PoolConfig, PoolId, Problem};
 use super::model::{ADD_TIMEOUT, Node, namespace, sandbox};
 use crate::Event;
 
-fn apply(node: &mut Node, object: Object) {
-    node.send(Event::Cluster(ClusterEvent::Applied(object)));
-}
-
 /// Returns an ENIConfig whose one security group has the same name.
 fn eniconfig(name: &str) -> Object {
     let (subnet, security_groups) = ("subnet-1".into(), vec![name.into()]);
@@ -36,8 +32,8 @@ fn group_of(node: &Node, address: Ipv4Addr) -> String {
 
 fn node_with_team() -> Node {
     let mut node = Node::new(PoolConfig::default());
-    apply(&mut node, eniconfig("red-zone-a"));
-    apply(&mut node, namespace("team", Some("red-{zone}")));
+    node.apply(eniconfig("red-zone-a"));
+    node.apply(namespace("team", Some("red-{zone}")));
     node
 }
 
@@ -46,7 +42,7 @@ fn a_pool_is_created_when_its_first_pod_is_bound() {
     let mut node = node_with_team();
     node.wait(60);
     assert_eq!(node.ec2.attached().count(), 1);
-    apply(&mut node, Object::Pod(Pod { name: "team/pod1".into(), is_pending: true, ..Pod::default() }));
+    node.apply(Object::Pod(Pod { name: "team/pod1".into(), is_pending: true, ..Pod::default() }));
     node.wait(10);
     let calls = node.ec2_calls.len();
     let address = node.add(&pod(1)).unwrap();
@@ -61,7 +57,7 @@ fn an_add_waits_for_its_namespace_and_then_for_its_eniconfig() {
     for object in [namespace("team", Some("red")), eniconfig("red")] {
         node.wait(10);
         assert_eq!((node.pending_adds.len(), node.address_of(&pod(1))), (1, None));
-        apply(&mut node, object);
+        node.apply(object);
     }
     node.wait(10);
     assert_eq!(group_of(&node, node.address_of(&pod(1)).unwrap()), "red");
@@ -77,7 +73,7 @@ fn an_add_whose_network_stays_unknown_fails_with_the_cause_and_taints_nothing() 
     for (annotation, cause) in cases {
         let mut node = Node::new(PoolConfig::default());
         if annotation.is_some() {
-            apply(&mut node, namespace("team", annotation));
+            node.apply(namespace("team", annotation));
         }
         let start = node.now;
         let problem = node.add(&pod(1)).unwrap_err();
@@ -93,8 +89,8 @@ fn an_add_whose_network_stays_unknown_fails_with_the_cause_and_taints_nothing() 
 fn a_team_that_gets_no_slot_taints_nothing() {
     let mut node = Node::new(PoolConfig::default());
     for (number, team) in (1..).zip(["a", "b", "c", "d"]) {
-        apply(&mut node, eniconfig(team));
-        apply(&mut node, namespace("team", Some(team)));
+        node.apply(eniconfig(team));
+        node.apply(namespace("team", Some(team)));
         assert_eq!(node.add(&pod(number)).is_ok(), team != "d", "{team}");
     }
     assert!(node.refusals[0].cause.contains(r#"ENIConfig "d""#), "{}", node.refusals[0]);
@@ -106,9 +102,9 @@ fn a_team_that_gets_no_slot_taints_nothing() {
 fn a_changed_annotation_affects_only_new_pods() {
     let mut node = node_with_team();
     let first = node.add(&pod(1)).unwrap();
-    apply(&mut node, eniconfig("blue"));
+    node.apply(eniconfig("blue"));
     for (number, annotation, group) in [(2, Some("blue"), "blue"), (3, None, "sg-1")] {
-        apply(&mut node, namespace("team", annotation));
+        node.apply(namespace("team", annotation));
         let address = node.add(&pod(number)).unwrap();
         assert_eq!(group_of(&node, address), group);
         node.wait(300);
@@ -149,10 +145,10 @@ fn an_invalid_snat_annotation_stops_only_the_teams_new_pods() {
     };
     // Custom networking uses the same ENIConfig.
     let mut node = Node::new(PoolConfig { network: Network::Unknown, ..PoolConfig::default() });
-    apply(&mut node, namespace("team", Some("default")));
-    apply(&mut node, with_snat("node"));
+    node.apply(namespace("team", Some("default")));
+    node.apply(with_snat("node"));
     node.add(&pod(1)).unwrap();
-    apply(&mut node, with_snat("nod"));
+    node.apply(with_snat("nod"));
     let problem = node.add(&pod(2)).unwrap_err();
     assert!(problem.cause.contains("eniac.io/snat of ENIConfig \"default\" is invalid"), "{problem}");
     assert_eq!(node.core.snat_of(PoolId::Team("default")).to_string(), "node");

@@ -284,6 +284,11 @@ impl Node {
         self.send(Event::Imds(Ok(imds_snapshot(&self.ec2))));
     }
 
+    /// Delivers a new or changed Kubernetes object.
+    pub fn apply(&mut self, object: Object) {
+        self.send(Event::Cluster(ClusterEvent::Applied(object)));
+    }
+
     /// Sends a batch of one event.
     pub fn send(&mut self, event: Event) {
         self.step(event);

@@ -56,7 +56,7 @@ impl<A: Family> Flows<A> {
 }
 
 /// Returns the address of the Service that has this number.
-fn service<A: Family>(number: u8) -> A::Endpoint {
+pub fn service<A: Family>(number: u8) -> A::Endpoint {
     let text =
         if A::IS_IPV6 { format!("[fd00:10:96::{number}]:80") } else { format!("172.20.0.{number}:80") };
     A::endpoint(text.parse().unwrap())
@@ -75,8 +75,7 @@ impl<A: Family> DirectTestbed<A> {
 
     /// Like `with`, but does not wait for the direct path, which the plan may turn off.
     pub fn unready(plan: Plan, mode: Mode) -> Self {
-        let Testbed { pod, node, peer, internet, lab, .. } =
-            Testbed::from(if A::IS_IPV6 { crate::ipv6::ipv6_only(plan) } else { plan });
+        let Testbed { pod, node, peer, internet, lab, .. } = Testbed::from(crate::ipv6::with_only::<A>(plan));
         let testbed = Self {
             backend: lab.add_app("backend", &[]).with_family(),
             pod: pod.with_family(),

@@ -17,6 +17,11 @@ pub fn ipv6_only(plan: Plan) -> Plan {
     plan.env("ENABLE_IPv6=true")
 }
 
+/// Gives pods only the IP family `A`.
+pub fn with_only<A: Family>(plan: Plan) -> Plan {
+    if A::IS_IPV6 { ipv6_only(plan) } else { plan }
+}
+
 pub fn dual_stack(plan: Plan) -> Plan {
     ipv6_only(plan).env("ENABLE_IPv4=true")
 }

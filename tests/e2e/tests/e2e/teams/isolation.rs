@@ -12,7 +12,7 @@ use serde_json::json;
 use super::{BLUE, RED, plan};
 use crate::branches::reaches;
 use crate::datapath::services::{self, NODE_PORT};
-use crate::ipv6::ipv6_only;
+use crate::ipv6::with_only;
 
 /// The red team's group lets anyone reach the first port. Only the team itself reaches the second.
 const OPEN_PORT: u16 = 8080;
@@ -38,15 +38,9 @@ fn guarded(plan: Plan) -> Lab {
     lab
 }
 
-fn of_family<A: Family>(plan: Plan) -> Plan {
-    if A::IS_IPV6 { ipv6_only(plan) } else { plan }
-}
-
 /// Returns the address of the Service that leads to this port of the server.
 fn service<A: Family>(port: u16) -> A::Endpoint {
-    let last = port % 100;
-    let text = if A::IS_IPV6 { format!("[fd00:10:96::{last}]:80") } else { format!("172.20.0.{last}:80") };
-    A::endpoint(text.parse().unwrap())
+    crate::direct::service::<A>((port % 100) as u8)
 }
 
 /// Gives every node kube-proxy's rules, and a Service for each of the two ports.
@@ -67,7 +61,7 @@ fn add_services<A: Family>(lab: &Lab, nodes: &[&str], server: &Host<A>, mode: Mo
 fn check_all_routes<A: Family>(settings: &[&str], mode: Mode, is_warm: impl Fn(&Lab) -> bool) {
     let second_node = "name = 'node2'\ntype = 'c5.4xlarge'\nsubnet = 'subnet-node'";
     let plan = settings.iter().fold(plan().add("node", second_node), |plan, setting| plan.env(setting));
-    let lab = guarded(of_family::<A>(plan));
+    let lab = guarded(with_only::<A>(plan));
     let server = lab.add_team_pod(RED, "server").with_family::<A>();
     add_services(&lab, &["node1", "node2"], &server, mode);
     let clients = ["node1", "node2"].map(|node| {
@@ -133,7 +127,7 @@ fn groups_apply_on_the_stack_path_under_clsact<A: Family>() {
 
 fn groups_apply_to_fragments_and_with_the_agent_down<A: Family>() {
     const BYTES: usize = 20_000;
-    let lab = guarded(of_family::<A>(plan()));
+    let lab = guarded(with_only::<A>(plan()));
     let [red, blue] = [(RED, "red"), (BLUE, "blue")].map(|(team, name)| lab.add_team_pod(team, name));
     let [red, blue, other] = [red, blue, lab.add_pod("other")].map(|pod| pod.with_family::<A>());
     add_services(&lab, &["node1"], &red, Mode::Iptables);
@@ -271,7 +265,7 @@ fn a_team_that_lets_nothing_in_reaches_a_host_port_of_its_node() {
 }
 
 fn a_masqueraded_service_does_not_give_a_team_the_nodes_groups<A: Family>() {
-    let lab = guarded(of_family::<A>(plan()));
+    let lab = guarded(with_only::<A>(plan()));
     let [mute, other] =
         [lab.add_team_pod(MUTE, "mute"), lab.add_pod("other")].map(|pod| pod.with_family::<A>());
     let [node, peer] = ["node1", "peer"].map(|name| lab.host(name).with_family::<A>());
