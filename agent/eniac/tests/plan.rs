@@ -268,3 +268,17 @@ fn completions_include_the_flags() {
         assert!(run(&format!("completions {shell}")).1.contains("pods-per-node"), "{shell}");
     }
 }
+
+#[test]
+fn each_free_slot_holds_a_team_once_the_default_pool_has_an_eni() {
+    // With custom networking, the default pool takes one of the free slots.
+    for (flags, teams, pods) in [
+        ("m5.large", 2, 9),
+        ("m5.large --prefixes", 2, 9 * 16),
+        ("m5.xlarge --custom-networking", 2, 14),
+        ("p5.48xlarge --efa current --custom-networking", 30, 49),
+    ] {
+        let found = pick(&plan(flags)["teams"], ["most_teams", "pods_per_team", "default_pod_addresses"]);
+        assert_eq!(found, json!([teams, pods, pods]), "{flags}");
+    }
+}
